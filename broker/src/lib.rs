@@ -1,0 +1,1 @@
+//! Outbound connections: relay, TLS interception and credentials.

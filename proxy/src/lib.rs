@@ -1,0 +1,1 @@
+//! The front door: port URLs, tokens and wake on first request.

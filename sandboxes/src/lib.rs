@@ -1,0 +1,1 @@
+//! Sandbox lifecycle and versions: joins a worker, a network and a policy.

@@ -1,0 +1,1 @@
+//! The world and the lab that Postern's tests run in.

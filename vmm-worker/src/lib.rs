@@ -1,0 +1,1 @@
+//! One VM as one process: the KVM VMM, the emulator driver and snapshot files.
