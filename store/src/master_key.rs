@@ -1,0 +1,72 @@
+//! Encryption at rest, under a key that the database never holds.
+
+use ring::aead::{AES_256_GCM, Aad, LessSafeKey, NONCE_LEN, Nonce, UnboundKey};
+use zeroize::Zeroizing;
+
+use crate::{Result, StoreError, hex, random_bytes, unhex};
+
+/// Leads every sealed value: AES-256-GCM, then the nonce and ciphertext in hex.
+const FORMAT: &str = "v1:";
+
+/// Deliberately lacks `Debug`, `Display` and `Clone`.
+pub struct MasterKey(LessSafeKey);
+
+impl MasterKey {
+    pub fn generate_hex() -> Zeroizing<String> {
+        Zeroizing::new(hex(&*Zeroizing::new(random_bytes::<32>())))
+    }
+
+    pub fn from_hex(text: &str) -> Result<MasterKey> {
+        let bytes = Zeroizing::new(unhex(text.trim()).ok_or(StoreError::MalformedMasterKey)?);
+        let key =
+            UnboundKey::new(&AES_256_GCM, &bytes).map_err(|_| StoreError::MalformedMasterKey)?;
+        Ok(MasterKey(LessSafeKey::new(key)))
+    }
+
+    /// `purpose` is authenticated, so a sealed value cannot be moved to another row.
+    pub(crate) fn seal(&self, purpose: &str, plain: &[u8]) -> String {
+        let nonce = random_bytes::<NONCE_LEN>();
+        let mut buffer = Vec::with_capacity(plain.len() + AES_256_GCM.tag_len());
+        buffer.extend_from_slice(plain);
+        self.0
+            .seal_in_place_append_tag(
+                Nonce::assume_unique_for_key(nonce),
+                Aad::from(purpose),
+                &mut buffer,
+            )
+            .expect("stored values are far below GCM's length limit");
+        format!("{FORMAT}{}{}", hex(&nonce), hex(&buffer))
+    }
+
+    pub(crate) fn open(&self, purpose: &str, sealed: &str) -> Result<Zeroizing<Vec<u8>>> {
+        let open = || {
+            let mut bytes = Zeroizing::new(unhex(sealed.strip_prefix(FORMAT)?)?);
+            let (nonce, ciphertext) = bytes.split_at_mut_checked(NONCE_LEN)?;
+            let nonce = Nonce::try_assume_unique_for_key(nonce).ok()?;
+            let plain = self.0.open_in_place(nonce, Aad::from(purpose), ciphertext);
+            Some(Zeroizing::new(plain.ok()?.to_vec()))
+        };
+        open().ok_or_else(|| StoreError::Damaged(purpose.to_owned()))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_value_opens_only_for_its_own_purpose() {
+        let key = MasterKey::from_hex(&MasterKey::generate_hex()).unwrap();
+        let sealed = key.seal("secret a", b"value");
+        assert_eq!(*key.open("secret a", &sealed).unwrap(), b"value");
+        assert!(key.open("secret b", &sealed).is_err());
+        assert!(key.open("secret a", &sealed[..10]).is_err());
+    }
+
+    #[test]
+    fn malformed_keys_are_refused() {
+        for text in ["", "abc", &"0".repeat(62), &"g".repeat(64), &"é".repeat(32)] {
+            assert!(MasterKey::from_hex(text).is_err(), "{text}");
+        }
+    }
+}

@@ -1,0 +1,29 @@
+//! Schema versions. A released migration is never edited; add the next one.
+
+use sqlx::AnyPool;
+
+use crate::{Result, StoreError};
+
+const MIGRATIONS: &[&str] = &[include_str!("../migrations/0001_first.sql")];
+
+pub(crate) async fn apply(pool: &AnyPool) -> Result<()> {
+    let mut transaction = pool.begin().await?;
+    sqlx::query("CREATE TABLE IF NOT EXISTS migrations (version BIGINT PRIMARY KEY)")
+        .execute(&mut *transaction)
+        .await?;
+    let found: i64 = sqlx::query_scalar("SELECT COALESCE(MAX(version), 0) FROM migrations")
+        .fetch_one(&mut *transaction)
+        .await?;
+    let known = MIGRATIONS.len() as i64;
+    if found > known {
+        return Err(StoreError::NewerSchema { found, known });
+    }
+    for (version, script) in (1_i64..).zip(MIGRATIONS).filter(|(n, _)| *n > found) {
+        sqlx::raw_sql(*script).execute(&mut *transaction).await?;
+        sqlx::query("INSERT INTO migrations (version) VALUES ($1)")
+            .bind(version)
+            .execute(&mut *transaction)
+            .await?;
+    }
+    Ok(transaction.commit().await?)
+}

@@ -1,0 +1,65 @@
+//! Secrets, sealed together with the hosts that they may be sent to.
+
+use chrono::{DateTime, Utc};
+use zeroize::Zeroizing;
+
+use crate::{Result, Store, time_from};
+
+/// Deliberately lacks `Debug`.
+pub struct SecretRow {
+    pub name: String,
+    /// Host patterns, which contain no spaces.
+    pub hosts: Vec<String>,
+    pub value: Zeroizing<Vec<u8>>,
+    pub updated_at: DateTime<Utc>,
+}
+
+impl Store {
+    pub async fn put_secret(&self, secret: &SecretRow) -> Result<()> {
+        let hosts = secret.hosts.join(" ");
+        let sealed = self
+            .master_key
+            .seal(&purpose(&secret.name, &hosts), &secret.value);
+        sqlx::query(
+            "INSERT INTO secrets (name, hosts, sealed, updated_at) VALUES ($1, $2, $3, $4)
+             ON CONFLICT (name) DO UPDATE SET hosts = $2, sealed = $3, updated_at = $4",
+        )
+        .bind(&secret.name)
+        .bind(hosts)
+        .bind(sealed)
+        .bind(secret.updated_at.timestamp_millis())
+        .execute(&self.pool)
+        .await?;
+        Ok(())
+    }
+
+    pub async fn secrets(&self) -> Result<Vec<SecretRow>> {
+        let rows: Vec<(String, String, String, i64)> =
+            sqlx::query_as("SELECT name, hosts, sealed, updated_at FROM secrets ORDER BY name")
+                .fetch_all(&self.pool)
+                .await?;
+        rows.into_iter()
+            .map(|(name, hosts, sealed, updated_at)| {
+                Ok(SecretRow {
+                    value: self.master_key.open(&purpose(&name, &hosts), &sealed)?,
+                    hosts: hosts.split_whitespace().map(str::to_owned).collect(),
+                    updated_at: time_from(updated_at),
+                    name,
+                })
+            })
+            .collect()
+    }
+
+    pub async fn delete_secret(&self, name: &str) -> Result<()> {
+        sqlx::query("DELETE FROM secrets WHERE name = $1")
+            .bind(name)
+            .execute(&self.pool)
+            .await?;
+        Ok(())
+    }
+}
+
+/// Covers the hosts, so that editing the database cannot redirect a secret.
+fn purpose(name: &str, hosts: &str) -> String {
+    format!("secret {name} for {hosts}")
+}

@@ -1,0 +1,155 @@
+use chrono::Utc;
+use postern_store::{
+    MasterKey, SandboxRow, SecretRow, Store, StoreError, TemplateRow, Tokens, VersionRow,
+};
+use tempfile::TempDir;
+
+fn url(dir: &TempDir) -> String {
+    Store::sqlite_url(&dir.path().join("odd name?#%é.db"))
+}
+
+async fn open_with(dir: &TempDir, digit: &str) -> Result<Store, StoreError> {
+    Store::open(&url(dir), MasterKey::from_hex(&digit.repeat(64)).unwrap()).await
+}
+
+async fn open(dir: &TempDir) -> Store {
+    open_with(dir, "a").await.unwrap()
+}
+
+async fn edit_behind_its_back(dir: &TempDir, statement: &'static str) {
+    let pool = sqlx::AnyPool::connect(&url(dir)).await.unwrap();
+    sqlx::query(statement).execute(&pool).await.unwrap();
+    pool.close().await;
+}
+
+fn version(id: &str, parent: Option<&str>) -> VersionRow {
+    VersionRow {
+        id: id.into(),
+        parent: parent.map(Into::into),
+        worker: parent.map(|_| "kvm".into()),
+        bytes: 1 << 40,
+    }
+}
+
+fn template(fingerprint: &str) -> TemplateRow {
+    TemplateRow {
+        name: "base".into(),
+        variant: "disk".into(),
+        fingerprint: fingerprint.into(),
+    }
+}
+
+fn sandbox(id: &str, name: Option<&str>) -> SandboxRow {
+    SandboxRow {
+        id: id.into(),
+        name: name.map(Into::into),
+        version: "root".into(),
+        running: true,
+        settings: "{}".into(),
+        policy: "{}".into(),
+        egress: "{}".into(),
+        tokens: Tokens {
+            traffic: "plain-traffic-token".to_owned().into(),
+            access: "plain-access-token".to_owned().into(),
+        },
+        created_at: Utc::now(),
+    }
+}
+
+fn secret() -> SecretRow {
+    SecretRow {
+        name: "api".into(),
+        hosts: vec!["api.example.test".into(), "*.example.test".into()],
+        value: b"plain-secret-value".to_vec().into(),
+        updated_at: Utc::now(),
+    }
+}
+
+async fn with_root(dir: &TempDir) -> Store {
+    let store = open(dir).await;
+    let root = version("root", None);
+    store.put_template(&template("1"), &root).await.unwrap();
+    store
+}
+
+#[tokio::test]
+async fn secrets_tokens_and_keys_survive_a_reopen_and_are_never_stored_plain() {
+    let dir = TempDir::new().unwrap();
+    let store = with_root(&dir).await;
+    store.put_secret(&secret()).await.unwrap();
+    store.insert_sandbox(&sandbox("a", None)).await.unwrap();
+    store.set_admin_key("plain-old-key").await.unwrap();
+    store.set_admin_key("plain-api-key").await.unwrap();
+    store.close().await;
+
+    for file in std::fs::read_dir(dir.path()).unwrap() {
+        let bytes = std::fs::read(file.unwrap().path()).unwrap();
+        assert!(!bytes.windows(6).any(|window| window == b"plain-"));
+    }
+    let store = open(&dir).await;
+    let secrets = store.secrets().await.unwrap();
+    assert_eq!(secrets[0].value, secret().value);
+    assert_eq!(secrets[0].hosts, secret().hosts);
+    let sandboxes = store.sandboxes().await.unwrap();
+    assert_eq!(*sandboxes[0].tokens.traffic, "plain-traffic-token");
+    assert!(store.is_api_key(b"plain-api-key").await.unwrap());
+    assert!(!store.is_api_key(b"plain-old-key").await.unwrap());
+}
+
+#[tokio::test]
+async fn a_wrong_master_key_or_a_newer_schema_is_refused() {
+    let dir = TempDir::new().unwrap();
+    open(&dir).await.close().await;
+    let wrong = open_with(&dir, "b").await;
+    assert!(matches!(wrong, Err(StoreError::WrongMasterKey)));
+
+    edit_behind_its_back(&dir, "INSERT INTO migrations VALUES (999)").await;
+    let newer = open_with(&dir, "a").await;
+    assert!(matches!(
+        newer,
+        Err(StoreError::NewerSchema { found: 999, .. })
+    ));
+}
+
+#[tokio::test]
+async fn editing_the_database_cannot_redirect_a_secret() {
+    let dir = TempDir::new().unwrap();
+    let store = open(&dir).await;
+    store.put_secret(&secret()).await.unwrap();
+    edit_behind_its_back(&dir, "UPDATE secrets SET hosts = 'other.example.test'").await;
+    assert!(matches!(store.secrets().await, Err(StoreError::Damaged(_))));
+}
+
+#[tokio::test]
+async fn names_are_unique_but_optional() {
+    let dir = TempDir::new().unwrap();
+    let store = with_root(&dir).await;
+    for (id, name) in [("a", None), ("b", None), ("c", Some("web"))] {
+        store.insert_sandbox(&sandbox(id, name)).await.unwrap();
+    }
+    let twin = store.insert_sandbox(&sandbox("d", Some("web"))).await;
+    assert!(matches!(twin, Err(StoreError::NameTaken)));
+}
+
+#[tokio::test]
+async fn a_version_lives_exactly_as_long_as_something_needs_it() {
+    let dir = TempDir::new().unwrap();
+    let store = with_root(&dir).await;
+    store.insert_sandbox(&sandbox("a", None)).await.unwrap();
+    for layer in [version("1", Some("root")), version("2", Some("1"))] {
+        assert!(store.advance_sandbox("a", &layer).await.unwrap().is_empty());
+    }
+    assert!(!store.sandboxes().await.unwrap()[0].running);
+
+    let merged = version("merged", Some("root"));
+    let released = store.advance_sandbox("a", &merged).await.unwrap();
+    assert_eq!(released, ["2", "1"]);
+
+    let rebuilt = version("new-root", None);
+    let released = store.put_template(&template("2"), &rebuilt).await.unwrap();
+    assert!(released.is_empty(), "the sandbox still needs the old root");
+    assert_eq!(store.template_version(&template("1")).await.unwrap(), None);
+
+    assert_eq!(store.delete_sandbox("a").await.unwrap(), ["merged", "root"]);
+    assert_eq!(store.versions().await.unwrap(), [rebuilt]);
+}
