@@ -1,0 +1,216 @@
+//! Finds the few rules that can match a target, however many there are.
+
+use std::cmp::Reverse;
+use std::collections::{BTreeMap, BTreeSet, HashMap};
+
+use chrono::{DateTime, Utc};
+use ipnet::IpNet;
+
+use crate::host::Hostname;
+use crate::language::{HostPattern, Rule};
+
+/// A host pattern with more rules than this is indexed by port and path too.
+const CROWDED: usize = 8;
+/// A rule with more ports than this is tried for every port.
+const FEW_PORTS: usize = 8;
+
+/// Holds positions in the policy's list of rules.
+#[derive(Default)]
+pub(crate) struct Index {
+    exact: HashMap<Box<str>, Bucket>,
+    below: HashMap<Box<str>, Bucket>,
+    /// Sorted, so that a range precedes those inside it.
+    ranges: Vec<RangeEntry>,
+    pub expiries: BTreeSet<DateTime<Utc>>,
+    /// Whether some rule takes knowing a connection's name to restrict it.
+    pub restricts_by_name: bool,
+}
+
+struct RangeEntry {
+    range: IpNet,
+    /// The smallest range around this one.
+    parent: Option<usize>,
+    bucket: Bucket,
+}
+
+/// The rules of one host pattern.
+pub(crate) struct Bucket {
+    all: Vec<usize>,
+    crowd: Option<Box<Crowd>>,
+}
+
+#[derive(Default)]
+struct Crowd {
+    /// The longest-lived allow rule, and the same of the deny rules that refuse lookups.
+    lookup: Vec<usize>,
+    /// These two hold the rules without paths, and one stand-in for each kind of rule with paths.
+    by_port: HashMap<u16, Vec<usize>>,
+    many_ports: Vec<usize>,
+    by_stem: StemTree,
+}
+
+#[derive(Default)]
+struct StemTree {
+    rules: Vec<usize>,
+    children: HashMap<String, StemTree>,
+}
+
+impl Index {
+    pub fn new(rules: &[Rule]) -> Index {
+        let mut by_pattern: HashMap<&HostPattern, Vec<usize>> = HashMap::with_capacity(rules.len());
+        let mut index = Index::default();
+        for (id, rule) in rules.iter().enumerate() {
+            by_pattern.entry(rule.hosts()).or_default().push(id);
+            index.expiries.extend(rule.terms.until);
+            index.restricts_by_name |= !rule.hosts().is_range()
+                && (!rule.allows() || rule.is_http() || rule.terms.max_upload.is_some());
+        }
+        let mut ranges = BTreeMap::new();
+        for (pattern, ids) in by_pattern {
+            let bucket = Bucket::new(ids, rules);
+            match pattern {
+                HostPattern::Exact(name) => index.exact.insert(name.as_str().into(), bucket),
+                HostPattern::Below(name) => index.below.insert(name.as_str().into(), bucket),
+                HostPattern::Range(range) => ranges.insert(*range, bucket),
+            };
+        }
+        for (range, bucket) in ranges {
+            let parent = index.smallest_around(range);
+            index.ranges.push(RangeEntry {
+                range,
+                parent,
+                bucket,
+            });
+        }
+        index
+    }
+
+    pub fn for_name(&self, name: &Hostname) -> impl Iterator<Item = &Bucket> {
+        self.exact
+            .get(name.as_str())
+            .into_iter()
+            .chain(self.wildcards_over(name))
+    }
+
+    /// The buckets of the ranges that contain this one, smallest first.
+    pub fn for_range(&self, range: IpNet) -> impl Iterator<Item = &Bucket> {
+        self.outwards(self.smallest_around(range))
+            .map(|at| &self.ranges[at].bucket)
+    }
+
+    /// The buckets of the patterns that cover this one.
+    pub fn covering<'a>(
+        &'a self,
+        pattern: &'a HostPattern,
+    ) -> Box<dyn Iterator<Item = &'a Bucket> + 'a> {
+        match pattern {
+            HostPattern::Exact(name) => Box::new(self.for_name(name)),
+            HostPattern::Below(name) => Box::new(
+                self.below
+                    .get(name.as_str())
+                    .into_iter()
+                    .chain(self.wildcards_over(name)),
+            ),
+            HostPattern::Range(range) => Box::new(self.for_range(*range)),
+        }
+    }
+
+    fn wildcards_over(&self, name: &Hostname) -> impl Iterator<Item = &Bucket> {
+        name.parents().filter_map(|domain| self.below.get(domain))
+    }
+
+    /// Ranges nest or are apart, so any around `range` is also around its predecessor, or is it.
+    fn smallest_around(&self, range: IpNet) -> Option<usize> {
+        let after = self.ranges.partition_point(|entry| entry.range <= range);
+        self.outwards(after.checked_sub(1))
+            .find(|&at| self.ranges[at].range.contains(&range))
+    }
+
+    fn outwards(&self, from: Option<usize>) -> impl Iterator<Item = usize> {
+        std::iter::successors(from, |&at| self.ranges[at].parent)
+    }
+}
+
+impl Bucket {
+    fn new(all: Vec<usize>, rules: &[Rule]) -> Bucket {
+        let crowd = (all.len() > CROWDED).then(|| Box::new(Crowd::new(&all, rules)));
+        Bucket { all, crowd }
+    }
+
+    pub fn all(&self) -> &[usize] {
+        &self.all
+    }
+
+    /// Enough of the rules to decide a lookup.
+    pub fn for_lookup(&self) -> &[usize] {
+        self.crowd.as_ref().map_or(&self.all, |crowd| &crowd.lookup)
+    }
+
+    /// Enough of the rules to decide a connection, or a request whose path has this stem.
+    /// A rule may come twice.
+    pub fn for_port<'a>(
+        &'a self,
+        port: u16,
+        stem: &'a [String],
+    ) -> impl Iterator<Item = usize> + 'a {
+        let crowd = self.crowd.as_deref();
+        let general = crowd.map_or(&self.all, |crowd| &crowd.many_ports);
+        let by_port = crowd.and_then(|crowd| crowd.by_port.get(&port));
+        let mut segments = stem.iter();
+        let along_path = std::iter::successors(crowd.map(|crowd| &crowd.by_stem), move |tree| {
+            tree.children.get(segments.next()?)
+        });
+        let lists = [general]
+            .into_iter()
+            .chain(by_port)
+            .chain(along_path.map(|tree| &tree.rules));
+        lists.flatten().copied()
+    }
+}
+
+impl Crowd {
+    fn new(ids: &[usize], rules: &[Rule]) -> Crowd {
+        let mut ids = ids.to_vec();
+        ids.sort_by_key(|&id| (Reverse(rules[id].expiry()), rules[id].precedence()));
+        let longest_lived =
+            |wanted: fn(&Rule) -> bool| ids.iter().copied().find(|&id| wanted(&rules[id]));
+        let mut crowd = Crowd::default();
+        crowd.lookup.extend(longest_lived(Rule::allows));
+        crowd.lookup.extend(longest_lived(Rule::denies_everything));
+
+        let mut kinds = std::collections::HashSet::new();
+        for id in ids {
+            let rule = &rules[id];
+            for path in &rule.terms.paths {
+                crowd.by_stem.insert(path.stem(), id);
+            }
+            let kind = (rule.terms.action, &rule.terms.endpoint, rule.terms.internal);
+            if !rule.terms.paths.is_empty() && !kinds.insert(kind) {
+                continue;
+            }
+            if rule.ports.count() > FEW_PORTS {
+                crowd.many_ports.push(id);
+            } else {
+                for port in rule.ports.ranges().flatten() {
+                    crowd.by_port.entry(port).or_default().push(id);
+                }
+            }
+        }
+        crowd
+    }
+}
+
+impl StemTree {
+    /// Deeper segments are left to the pattern, which bounds the tree's depth.
+    const MAX_DEPTH: usize = 16;
+
+    fn insert(&mut self, stem: &[String], id: usize) {
+        let mut tree = self;
+        for segment in stem.iter().take(Self::MAX_DEPTH) {
+            tree = tree.children.entry(segment.clone()).or_default();
+        }
+        if tree.rules.last() != Some(&id) {
+            tree.rules.push(id);
+        }
+    }
+}

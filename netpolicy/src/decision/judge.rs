@@ -1,0 +1,259 @@
+//! What one policy says about one target.
+
+use chrono::{DateTime, Utc};
+
+use super::outcome::{Denial, Permit, UploadLimit};
+use crate::address::{embedded_v4, is_internal_range, is_link_local};
+use crate::host::{Host, Hostname};
+use crate::language::{HostPattern, Mode, Policy, Readings, Rule};
+use crate::target::{Destination, NameSource, Protocol, Target};
+
+const QUIC: (Protocol, u16) = (Protocol::Udp, 443);
+
+/// How much of the traffic the gateway can read.
+enum Sight<'a> {
+    /// Neither TLS with a name nor HTTP.
+    Opaque,
+    /// A connection whose requests can be judged later.
+    Connection,
+    Request {
+        method: &'a str,
+        path: &'a Readings,
+    },
+}
+
+pub(super) fn judge(
+    policy: &Policy,
+    target: &Target,
+    now: DateTime<Utc>,
+) -> Result<Permit, Denial> {
+    match target {
+        Target::Lookup(name) => judge_lookup(policy, name, now),
+        Target::Connection {
+            protocol,
+            name,
+            port,
+            ..
+        } => {
+            let inferred = matches!(name, Some((_, NameSource::Dns)));
+            let opaque = inferred || *protocol == Protocol::Udp;
+            let sight = if opaque {
+                Sight::Opaque
+            } else {
+                Sight::Connection
+            };
+            let rules = rules_for(policy, target, *port, &[]);
+            judge_traffic(policy, target, &rules, *protocol, &sight, now)
+        }
+        Target::Request {
+            port, method, path, ..
+        } => {
+            let path = Readings::of(path);
+            let rules = rules_for(
+                policy,
+                target,
+                *port,
+                path.as_ref().map_or(&[], Readings::stem),
+            );
+            let sight = match &path {
+                Ok(path) => Sight::Request { method, path },
+                Err(_) => Sight::Connection,
+            };
+            let permit = judge_traffic(policy, target, &rules, Protocol::Tcp, &sight, now)?;
+            match path {
+                Err(reason) if permit.http_rules => Err(Denial::Malformed { reason }),
+                _ => Ok(permit),
+            }
+        }
+    }
+}
+
+fn judge_lookup(policy: &Policy, name: &Hostname, now: DateTime<Utc>) -> Result<Permit, Denial> {
+    let ids = policy
+        .index
+        .for_name(name)
+        .flat_map(|bucket| bucket.for_lookup());
+    let rules: Vec<&Rule> = ids
+        .map(|&id| &policy.rules[id])
+        .filter(|rule| rule.is_live(now))
+        .collect();
+    if let Some(rule) = best(&rules, Rule::denies_everything) {
+        return Err(Denial::Rule {
+            rule: rule.label.clone(),
+        });
+    }
+    permit(policy, best(&rules, Rule::allows)).ok_or(Denial::Default)
+}
+
+/// The rules, live or not and of either protocol, that match the target's host and port.
+fn rules_for<'a>(policy: &'a Policy, target: &Target, port: u16, stem: &[String]) -> Vec<&'a Rule> {
+    let index = &policy.index;
+    let address = target.destination().map(|destination| destination.ip);
+    let by_name = target
+        .name()
+        .into_iter()
+        .flat_map(|name| index.for_name(name));
+    let by_address = address
+        .into_iter()
+        .flat_map(|ip| index.for_range(ip.into()));
+    let ids = by_name
+        .chain(by_address)
+        .flat_map(|bucket| bucket.for_port(port, stem));
+    let mut rules: Vec<&Rule> = ids.map(|id| &policy.rules[id]).collect();
+
+    // An address that the target only hints at can get it denied, never admitted.
+    let claimed = match target {
+        Target::Request {
+            host: Host::Address(ip),
+            ..
+        } => Some(ip.to_canonical()),
+        _ => None,
+    };
+    for ip in claimed
+        .filter(|&ip| Some(ip) != address)
+        .into_iter()
+        .chain(address.and_then(embedded_v4))
+    {
+        let ids = index
+            .for_range(ip.into())
+            .flat_map(|bucket| bucket.for_port(port, stem));
+        rules.extend(
+            ids.map(|id| &policy.rules[id])
+                .filter(|rule| !rule.allows()),
+        );
+    }
+    rules.retain(|rule| rule.ports.contains(port));
+    rules
+}
+
+fn judge_traffic(
+    policy: &Policy,
+    target: &Target,
+    rules: &[&Rule],
+    protocol: Protocol,
+    sight: &Sight<'_>,
+    now: DateTime<Utc>,
+) -> Result<Permit, Denial> {
+    let applies = |rule: &Rule| rule.is_live(now) && rule.has_protocol(protocol);
+    let matches = |rule: &Rule| match sight {
+        _ if !rule.is_http() => true,
+        Sight::Request { method, path } => rule.matches_request(method, path),
+        Sight::Connection => rule.allows(),
+        Sight::Opaque => false,
+    };
+    if let Some(rule) = best(rules, |rule| {
+        !rule.allows() && applies(rule) && matches(rule)
+    }) {
+        return Err(Denial::Rule {
+            rule: rule.label.clone(),
+        });
+    }
+
+    // An expired allow rule goes on narrowing: its end must not open the rest of the host.
+    let http_rule = best(rules, |rule| {
+        rule.is_http() && (rule.allows() || rule.is_live(now))
+    });
+    let opaque = matches!(sight, Sight::Opaque);
+    if opaque && let Some(rule) = http_rule {
+        return Err(Denial::NotHttp {
+            rule: rule.label.clone(),
+        });
+    }
+    let narrowing = best(rules, |rule| rule.is_http() && rule.allows());
+    let would_grant = |rule: &Rule| rule.allows() && applies(rule) && matches(rule);
+    // Many sites share an address, so a name that was only inferred needs a port spelt out.
+    let grants = |rule: &Rule| {
+        would_grant(rule) && (!opaque || rule.names_ports() || rule.hosts().is_range())
+    };
+
+    if let Some(destination) = target.destination()
+        && destination.is_internal()
+        && best(rules, |rule| grants(rule) && opens(rule, destination)).is_none()
+    {
+        let opened_for_other_requests =
+            |rule: &Rule| rule.allows() && applies(rule) && opens(rule, destination);
+        return Err(match (narrowing, best(rules, opened_for_other_requests)) {
+            (Some(rule), Some(_)) => Denial::Narrowed {
+                rule: rule.label.clone(),
+            },
+            _ => Denial::Internal {
+                address: destination.ip,
+            },
+        });
+    }
+
+    let admitting = best(rules, |rule| {
+        grants(rule) && (narrowing.is_none() || rule.is_http())
+    });
+    if let (None, Some(rule)) = (admitting, narrowing) {
+        return Err(Denial::Narrowed {
+            rule: rule.label.clone(),
+        });
+    }
+    let mut permit = permit(policy, admitting).ok_or_else(|| match best(rules, would_grant) {
+        Some(rule) => Denial::Unnamed {
+            rule: rule.label.clone(),
+        },
+        None => Denial::Default,
+    })?;
+    if admitting.is_none() && target.port() == Some(QUIC) && policy.index.restricts_by_name {
+        return Err(Denial::Quic);
+    }
+
+    permit.http_rules = http_rule.is_some();
+    let is_request = matches!(sight, Sight::Request { .. });
+    for rule in rules.iter().filter(|rule| would_grant(rule)) {
+        if let Some(name) = &rule.terms.credential {
+            permit.host_has_credential = true;
+            if matches!(target, Target::Request { tls: true, .. }) {
+                permit.credential = policy
+                    .credentials
+                    .get(name)
+                    .map(|(credential, _)| credential.clone());
+            }
+        }
+        if let Some(bytes) = rule
+            .terms
+            .max_upload
+            .filter(|_| is_request || !rule.is_http())
+        {
+            let key = rule.terms.scope(usize::MAX);
+            permit.upload_limits.push(UploadLimit { key, bytes });
+        }
+    }
+    permit
+        .upload_limits
+        .sort_by(|a, b| (&a.key, a.bytes).cmp(&(&b.key, b.bytes)));
+    permit
+        .upload_limits
+        .dedup_by(|later, first| later.key == first.key);
+    Ok(permit)
+}
+
+/// A permit by this rule, else by the default if that lets traffic pass.
+fn permit(policy: &Policy, rule: Option<&Rule>) -> Option<Permit> {
+    let observed = rule.is_none() && !policy.allows_by_default();
+    (!observed || policy.mode == Mode::Observe).then(|| Permit {
+        rule: rule.map(|rule| rule.label.clone()),
+        observed,
+        http_rules: false,
+        host_has_credential: false,
+        credential: None,
+        upload_limits: Vec::new(),
+    })
+}
+
+/// Whether a rule that matches an internal address also opens it.
+fn opens(rule: &Rule, destination: Destination) -> bool {
+    let inside = matches!(rule.hosts(), HostPattern::Range(range)
+        if *range == destination.ip.into() || is_internal_range(range));
+    inside || (rule.terms.internal && !is_link_local(destination.ip))
+}
+
+fn best<'a>(rules: &[&'a Rule], wanted: impl Fn(&Rule) -> bool) -> Option<&'a Rule> {
+    rules
+        .iter()
+        .copied()
+        .filter(|rule| wanted(rule))
+        .min_by_key(|rule| rule.precedence())
+}

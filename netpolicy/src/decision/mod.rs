@@ -1,0 +1,147 @@
+//! The pure decision that DNS, the relay, the broker and `policy explain` share.
+
+mod index;
+mod judge;
+mod kernel;
+mod outcome;
+mod summary;
+
+use std::collections::HashSet;
+use std::ops::Bound;
+use std::sync::Arc;
+
+use chrono::{DateTime, Utc};
+use serde::Serialize;
+
+pub(crate) use index::Index;
+use judge::judge;
+pub use kernel::KernelPlan;
+pub use outcome::{Denial, Permit, UploadLimit};
+
+use crate::host::{Host, Hostname};
+use crate::language::Policy;
+use crate::target::{Destination, Protocol, Target};
+
+const DEFAULT_CONNECTIONS: u32 = 1024;
+
+/// A sandbox's policy under the gateway's ceiling.
+#[derive(Clone, Debug)]
+pub struct Rules {
+    policy: Arc<Policy>,
+    ceiling: Option<Arc<Policy>>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+pub struct Limits {
+    /// Bytes a second.
+    pub bandwidth: Option<u64>,
+    /// Open at one time.
+    pub connections: u32,
+}
+
+impl Rules {
+    pub fn new(policy: Arc<Policy>, ceiling: Option<Arc<Policy>>) -> Rules {
+        Rules { policy, ceiling }
+    }
+
+    pub fn policy(&self) -> &Arc<Policy> {
+        &self.policy
+    }
+
+    pub fn ceiling(&self) -> Option<&Arc<Policy>> {
+        self.ceiling.as_ref()
+    }
+
+    pub fn decide(&self, target: &Target, now: DateTime<Utc>) -> Result<Permit, Denial> {
+        let own = judge(&self.policy, target, now);
+        let Some(ceiling) = &self.ceiling else {
+            return own;
+        };
+        if let Err(Denial::Rule { .. } | Denial::Internal { .. }) = own {
+            return own;
+        }
+        // The ceiling's denial comes first, since no change to the policy would lift it.
+        let cap = match judge(ceiling, target, now) {
+            Ok(cap) if cap.observed => Err(Denial::Default),
+            other => other,
+        };
+        let cap = cap.map_err(Denial::by_ceiling)?;
+        let mut permit = own?;
+        permit.http_rules |= cap.http_rules;
+        permit
+            .upload_limits
+            .extend(cap.upload_limits.into_iter().map(|limit| UploadLimit {
+                key: format!("ceiling: {}", limit.key),
+                ..limit
+            }));
+        Ok(permit)
+    }
+
+    /// Whether DNS may hand out this address for this name: some port must be open there.
+    pub fn decide_answer(
+        &self,
+        name: &Hostname,
+        address: Destination,
+        now: DateTime<Utc>,
+    ) -> Result<Permit, Denial> {
+        let rules = self.policies().flat_map(|policy| {
+            let buckets = policy
+                .index
+                .for_name(name)
+                .chain(policy.index.for_range(address.ip.to_canonical().into()));
+            buckets
+                .flat_map(|bucket| bucket.all())
+                .map(|&id| &policy.rules[id])
+        });
+        // A verdict can only change where some rule's ports begin or end.
+        let edges = rules.flat_map(|rule| rule.ports.ranges());
+        let edges = edges.flat_map(|ports| [*ports.start(), ports.end().saturating_add(1)]);
+        let mut tried = HashSet::new();
+        let mut reason = Denial::Default;
+        for port in edges.chain([1]).filter(|&port| tried.insert(port)) {
+            for protocol in [Protocol::Tcp, Protocol::Udp] {
+                let target = Target::connection(protocol, Host::Name(name.clone()), port);
+                match self.decide(&target.at(address), now) {
+                    Ok(permit) => return Ok(permit),
+                    Err(denial) if reason == Denial::Default => reason = denial,
+                    Err(_) => {}
+                }
+            }
+        }
+        Err(reason)
+    }
+
+    /// When the next rule's `until` comes.
+    pub fn next_expiry(&self, now: DateTime<Utc>) -> Option<DateTime<Utc>> {
+        let later = (Bound::Excluded(now), Bound::Unbounded);
+        self.policies()
+            .filter_map(|policy| policy.index.expiries.range(later).next())
+            .min()
+            .copied()
+    }
+
+    /// The tighter of the policy's and the ceiling's.
+    pub fn limits(&self) -> Limits {
+        let mut limits = self.policy.limits;
+        limits.connections.get_or_insert(DEFAULT_CONNECTIONS);
+        if let Some(ceiling) = &self.ceiling {
+            limits = limits.tighter(ceiling.limits);
+        }
+        Limits {
+            bandwidth: limits.bandwidth,
+            connections: limits.connections.unwrap_or(DEFAULT_CONNECTIONS),
+        }
+    }
+
+    /// The policy, then the ceiling.
+    pub(crate) fn policies(&self) -> impl Iterator<Item = &Policy> {
+        [&*self.policy].into_iter().chain(self.ceiling.as_deref())
+    }
+}
+
+impl From<Policy> for Rules {
+    /// The policy under no ceiling.
+    fn from(policy: Policy) -> Rules {
+        Rules::new(Arc::new(policy), None)
+    }
+}

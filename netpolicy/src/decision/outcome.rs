@@ -1,0 +1,137 @@
+//! What a decision returns.
+
+use std::net::IpAddr;
+use std::sync::Arc;
+
+use crate::address::is_link_local;
+use crate::language::Credential;
+use crate::target::Target;
+
+/// The rule that is reported when none matches.
+pub(super) const DEFAULT_RULE: &str = "default";
+
+/// Leave to go ahead. Only the decision makes one.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Permit {
+    pub(super) rule: Option<Arc<str>>,
+    pub(super) observed: bool,
+    pub(super) http_rules: bool,
+    pub(super) host_has_credential: bool,
+    pub(super) credential: Option<Arc<Credential>>,
+    pub(super) upload_limits: Vec<UploadLimit>,
+}
+
+/// A `max_upload` that the traffic counts against.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct UploadLimit {
+    /// The scope of its rule, which stays the same across reloads, renames and a changed limit.
+    pub key: String,
+    pub bytes: u64,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+pub enum Denial {
+    #[error("no rule allows it, and the default is deny")]
+    Default,
+    #[error("the rule `{rule}` denies it")]
+    Rule { rule: Arc<str> },
+    #[error("only certain requests are allowed on this host and port, such as `{rule}`")]
+    Narrowed { rule: Arc<str> },
+    #[error(
+        "the rule `{rule}` judges HTTP requests on this port, and this traffic cannot be read as such"
+    )]
+    NotHttp { rule: Arc<str> },
+    #[error(
+        "the traffic does not name its host by TLS or HTTP, and the rule `{rule}` names no port"
+    )]
+    Unnamed { rule: Arc<str> },
+    #[error("QUIC would bypass the rules on names; clients fall back to TCP")]
+    Quic,
+    #[error("{address} is an internal address, and no rule opens it")]
+    Internal { address: IpAddr },
+    #[error("the path {reason}")]
+    Malformed { reason: &'static str },
+    #[error("the gateway's ceiling forbids it: {reason}")]
+    Ceiling { rule: Arc<str>, reason: Box<Denial> },
+}
+
+impl Permit {
+    pub fn rule(&self) -> &str {
+        self.rule.as_deref().unwrap_or(DEFAULT_RULE)
+    }
+
+    /// Whether the target passes only because the policy is in `observe` mode.
+    pub fn observed(&self) -> bool {
+        self.observed
+    }
+
+    /// Whether the host has a credential or an HTTP rule on this port, so that each request
+    /// needs a decision of its own.
+    pub fn needs_inspection(&self) -> bool {
+        self.http_rules || self.host_has_credential
+    }
+
+    /// Whether methods or paths are judged here, so that method overrides must be refused.
+    pub fn restricts_requests(&self) -> bool {
+        self.http_rules
+    }
+
+    /// Only ever set for a request over TLS.
+    pub fn credential(&self) -> Option<&Credential> {
+        self.credential.as_deref()
+    }
+
+    /// For a request, those of every matching rule. For a connection, those of the rules that
+    /// hold for all of its requests.
+    pub fn upload_limits(&self) -> &[UploadLimit] {
+        &self.upload_limits
+    }
+}
+
+impl Denial {
+    /// The rule's name, or `default`, `internal` or `malformed`. A ceiling's start with `ceiling: `.
+    pub fn rule(&self) -> &str {
+        match self {
+            Denial::Default | Denial::Unnamed { .. } | Denial::Quic => DEFAULT_RULE,
+            Denial::Internal { .. } => "internal",
+            Denial::Malformed { .. } => "malformed",
+            Denial::Rule { rule }
+            | Denial::Narrowed { rule }
+            | Denial::NotHttp { rule }
+            | Denial::Ceiling { rule, .. } => rule,
+        }
+    }
+
+    /// Whether the request gets 400 instead of 403.
+    pub fn is_malformed(&self) -> bool {
+        matches!(self, Denial::Malformed { .. })
+    }
+
+    /// The `allow` entry that would lift this denial of `target`, if one can.
+    pub fn suggestion(&self, target: &Target) -> Option<String> {
+        match self {
+            Denial::Default | Denial::Unnamed { .. } | Denial::Quic => target.suggested_rule(),
+            Denial::Narrowed { .. } => target.suggested_http_rule(),
+            // Nobody should be nudged into opening a metadata service.
+            Denial::Internal { address } if is_link_local(*address) => None,
+            Denial::Internal { .. } => Some(format!(
+                "{{host: {}, internal: true}}",
+                target.suggested_rule()?
+            )),
+            Denial::Rule { .. }
+            | Denial::NotHttp { .. }
+            | Denial::Malformed { .. }
+            | Denial::Ceiling { .. } => None,
+        }
+    }
+
+    pub(super) fn by_ceiling(self) -> Denial {
+        if self.is_malformed() {
+            return self;
+        }
+        Denial::Ceiling {
+            rule: format!("ceiling: {}", self.rule()).into(),
+            reason: Box::new(self),
+        }
+    }
+}

@@ -1,0 +1,105 @@
+//! A policy as one self-contained JSON document, the form that is stored and sent.
+
+use serde_json::{Map, Value, json};
+
+use super::credential::{Credential, CredentialKind};
+use super::file::Test;
+use super::path::PathPattern;
+use super::quantity::{format_instant, format_size};
+use super::rule::{Action, Terms};
+use super::{FORMAT_VERSION, Mode, Policy};
+
+impl Policy {
+    /// Includes are inlined. Parsing it gives a policy that decides alike and names rules alike.
+    pub fn document(&self) -> Value {
+        let rules = |action| {
+            let terms = self.rules.iter().map(|rule| &rule.terms);
+            terms
+                .filter(|terms| terms.action == action)
+                .map(Terms::document)
+                .collect()
+        };
+        let credentials = self
+            .credentials()
+            .map(|each| (each.name.clone(), each.document()));
+        let limits = object([
+            ("bandwidth", json!(self.limits.bandwidth.map(format_size))),
+            ("connections", json!(self.limits.connections)),
+        ]);
+        object([
+            ("version", json!(FORMAT_VERSION)),
+            (
+                "default",
+                json!(self.default.map(|action| action.to_string())),
+            ),
+            (
+                "mode",
+                json!((self.mode == Mode::Observe).then_some("observe")),
+            ),
+            ("allow", rules(Action::Allow)),
+            ("deny", rules(Action::Deny)),
+            ("credentials", Value::Object(credentials.collect())),
+            ("limits", limits),
+            ("tests", self.tests.iter().map(Test::document).collect()),
+        ])
+    }
+}
+
+impl Terms {
+    pub(crate) fn document(&self) -> Value {
+        let host = json!(self.endpoint.to_string());
+        if *self == Terms::bare(self.action, self.endpoint.clone()) {
+            return host;
+        }
+        object([
+            ("name", json!(self.name)),
+            ("host", host),
+            ("methods", json!(self.methods)),
+            (
+                "paths",
+                self.paths.iter().map(PathPattern::as_str).collect(),
+            ),
+            ("internal", json!(self.internal.then_some(true))),
+            ("credential", json!(self.credential)),
+            ("until", json!(self.until.map(format_instant))),
+            ("max_upload", json!(self.max_upload.map(format_size))),
+        ])
+    }
+}
+
+impl Credential {
+    pub(crate) fn document(&self) -> Value {
+        let kind = match self.kind {
+            CredentialKind::Bearer => "bearer",
+        };
+        object([
+            ("secret", json!(self.secret)),
+            ("as", json!(kind)),
+            ("env", json!(self.env)),
+        ])
+    }
+}
+
+impl Test {
+    fn document(&self) -> Value {
+        let expected = self.expected.to_string();
+        let mut test = object([
+            (&*expected, json!(self.text)),
+            ("address", json!(self.address)),
+        ]);
+        if let Some(credential) = &self.credential {
+            test["credential"] = json!(credential);
+        }
+        test
+    }
+}
+
+/// Leaves out what is null or empty.
+fn object<const N: usize>(entries: [(&str, Value); N]) -> Value {
+    let stated = entries.into_iter().filter(|(_, value)| {
+        !value.is_null()
+            && !value.as_array().is_some_and(Vec::is_empty)
+            && !value.as_object().is_some_and(Map::is_empty)
+    });
+    Value::Object(stated.map(|(key, value)| (key.into(), value)).collect())
+}

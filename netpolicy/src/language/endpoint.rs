@@ -1,0 +1,239 @@
+//! The short form of a rule: `[scheme://]host[:ports]`.
+
+use std::fmt;
+use std::net::IpAddr;
+
+use ipnet::IpNet;
+
+use super::error::Problem;
+use super::ports::Ports;
+use crate::host::{Host, Hostname};
+use crate::target::Protocol;
+use crate::text::{printable, quoted};
+
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub(crate) enum HostPattern {
+    Exact(Hostname),
+    /// `*.domain`
+    Below(Hostname),
+    Range(IpNet),
+}
+
+/// What was written. The rule fills in what was left out.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub(crate) struct Endpoint {
+    pub protocol: Option<Protocol>,
+    pub hosts: HostPattern,
+    pub ports: Option<Ports>,
+}
+
+impl Endpoint {
+    pub fn parse(text: &str) -> Result<Endpoint, Problem> {
+        check_characters(text)?;
+        let (scheme, rest) = text.split_once("://").unwrap_or(("", text));
+        let (protocol, usual_port) = match scheme.to_ascii_lowercase().as_str() {
+            "" => (None, None),
+            "tcp" => (Some(Protocol::Tcp), None),
+            "udp" => (Some(Protocol::Udp), None),
+            "http" | "ws" => (None, Some("80")),
+            "https" | "wss" => (None, Some("443")),
+            _ => {
+                return Err(Problem::new(format!("unknown scheme {}", quoted(scheme)))
+                    .help("write `host:port`, or `udp://host:port` for UDP"));
+            }
+        };
+        // After an address a slash starts a prefix length, unless this is a URL.
+        let head = rest.split('/').next().unwrap_or_default();
+        let is_range = head.trim_start_matches('[').parse::<IpAddr>().is_ok()
+            || head
+                .bytes()
+                .all(|byte| byte.is_ascii_digit() || byte == b'.');
+        let after_head = &rest[head.len()..];
+        let has_length = after_head
+            .bytes()
+            .nth(1)
+            .is_some_and(|b| b.is_ascii_digit());
+        let (authority, path) = if is_range && has_length && usual_port.is_none() {
+            (rest, "")
+        } else {
+            (head, after_head)
+        };
+        let (hosts, ports) = split_ports(authority);
+        let endpoint = Endpoint {
+            protocol,
+            hosts: HostPattern::parse(hosts)?,
+            ports: ports.or(usual_port).map(Ports::parse).transpose()?,
+        };
+        if path.len() > 1 {
+            let path = path.split(['?', '#']).next().unwrap_or_default();
+            let path = printable(path.trim_end_matches(['/', '*']));
+            return Err(
+                Problem::new(format!("{} has a path, which a host cannot", quoted(text))).help(
+                    format!("write `{{host: \"{endpoint}\", paths: [\"{path}/**\"]}}`"),
+                ),
+            );
+        }
+        Ok(endpoint)
+    }
+}
+
+/// Catches what word processors, and lists without dashes, do to an entry.
+fn check_characters(text: &str) -> Result<(), Problem> {
+    let typographic = |c: &char| matches!(c, '\u{2010}'..='\u{2027}' | '«' | '»' | '\u{2212}');
+    if text.contains('@') {
+        // Not echoed: what precedes the `@` may be a password.
+        Err(Problem::new("a host cannot carry a user name or password")
+            .help("remove everything up to the `@`; keys belong under `credentials`"))
+    } else if text.contains(char::is_whitespace) {
+        Err(Problem::new(format!("{} contains a space", quoted(text)))
+            .help("give each host a line of its own that starts with `- `"))
+    } else if let Some(c) = text.chars().find(typographic) {
+        Err(Problem::new(format!(
+            "{} contains the typographic character {c}",
+            quoted(text)
+        ))
+        .help("retype it with plain quotes and hyphens"))
+    } else if text.starts_with('-') {
+        Err(Problem::new(format!("{} starts with a dash", quoted(text)))
+            .help("put a space after the dash of a list entry"))
+    } else {
+        Ok(())
+    }
+}
+
+fn split_ports(authority: &str) -> (&str, Option<&str>) {
+    match authority.rsplit_once(':') {
+        Some((hosts, ports))
+            if hosts.ends_with(']') || hosts.contains('/') || !hosts.contains(':') =>
+        {
+            (hosts, Some(ports))
+        }
+        _ => (authority, None),
+    }
+}
+
+impl HostPattern {
+    fn parse(text: &str) -> Result<HostPattern, Problem> {
+        if text == "*" {
+            return Err(Problem::new("`*` alone is not a host")
+                .help("use `default: allow` or `default: deny` to speak of every host"));
+        }
+        if let Some(domain) = text.strip_prefix('.').filter(|rest| !rest.is_empty()) {
+            let help = format!(
+                "for its subdomains write {}",
+                quoted(&format!("\"*.{domain}\""))
+            );
+            return Err(Problem::new(format!("{} starts with a dot", quoted(text))).help(help));
+        }
+        let domain = text.strip_prefix("*.");
+        if domain.unwrap_or(text).contains('*') {
+            return Err(
+                Problem::new(format!("{} has a misplaced `*`", quoted(text))).help(
+                    "a wildcard is a whole first label, as in \"*.example.com\"; \
+                 for addresses write a range, as in 192.0.2.0/24",
+                ),
+            );
+        }
+        if let Some(domain) = domain {
+            return Ok(HostPattern::Below(domain.parse().map_err(Problem::new)?));
+        }
+        let bare = text
+            .strip_prefix('[')
+            .and_then(|t| t.strip_suffix(']'))
+            .unwrap_or(text);
+        let (host, length) = match bare.split_once('/') {
+            Some((host, length)) => (host, Some(length)),
+            None => (bare, None),
+        };
+        match (host.parse().map_err(Problem::new)?, host.parse::<IpAddr>()) {
+            (Host::Name(name), _) if length.is_none() => Ok(HostPattern::Exact(name)),
+            (Host::Name(_), _) => Err(Problem::new(format!("{} is not a range", quoted(text)))),
+            (Host::Address(_), Ok(address)) => parse_range(address, length).map(HostPattern::Range),
+            (Host::Address(address), Err(_)) => Err(Problem::new(format!(
+                "{} is an ambiguous address",
+                quoted(host)
+            ))
+            .help(format!(
+                "write four decimal numbers without leading zeros; clients read this as {address}"
+            ))),
+        }
+    }
+
+    /// Whether every host that `other` matches is matched by this pattern.
+    pub fn covers(&self, other: &HostPattern) -> bool {
+        match (self, other) {
+            (Self::Below(domain), Self::Exact(name) | Self::Below(name))
+                if name.is_below(domain) =>
+            {
+                true
+            }
+            (Self::Range(outer), Self::Range(inner)) => outer.contains(inner),
+            _ => self == other,
+        }
+    }
+
+    pub fn is_range(&self) -> bool {
+        matches!(self, HostPattern::Range(_))
+    }
+
+    /// Greater for a narrower pattern. Names come before ranges.
+    pub fn specificity(&self) -> (u8, usize) {
+        match self {
+            HostPattern::Exact(_) => (2, 0),
+            HostPattern::Below(domain) => (1, domain.as_str().len()),
+            HostPattern::Range(range) => (0, range.prefix_len().into()),
+        }
+    }
+}
+
+fn parse_range(address: IpAddr, length: Option<&str>) -> Result<IpNet, Problem> {
+    let single = IpNet::from(address);
+    let range = match length {
+        None => single,
+        Some(length) => (length.parse().ok())
+            .and_then(|length| IpNet::new(address, length).ok())
+            .ok_or_else(|| {
+                Problem::new(format!("{} is not a prefix length", quoted(length)))
+                    .help(format!("write a number from 0 to {}", single.prefix_len()))
+            })?,
+    };
+    if range != range.trunc() {
+        return Err(
+            Problem::new(format!("`{range}` has bits set beyond its prefix")).help(format!(
+                "write `{}` for the range or `{single}` for the address",
+                range.trunc()
+            )),
+        );
+    }
+    // Mapped addresses are judged as IPv4, so their ranges must be too.
+    Ok(match address.to_canonical() {
+        v4 if v4 != address => IpNet::new_assert(v4, range.prefix_len().saturating_sub(96)),
+        _ => range,
+    })
+}
+
+impl fmt::Display for HostPattern {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            HostPattern::Exact(name) => name.fmt(f),
+            HostPattern::Below(domain) => write!(f, "*.{domain}"),
+            HostPattern::Range(range) if *range == range.addr().into() => range.addr().fmt(f),
+            HostPattern::Range(range) => range.fmt(f),
+        }
+    }
+}
+
+impl fmt::Display for Endpoint {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        if let Some(protocol) = self.protocol {
+            write!(f, "{protocol}://")?;
+        }
+        match (&self.hosts, &self.ports) {
+            (hosts, None) => hosts.fmt(f),
+            (hosts @ HostPattern::Range(IpNet::V6(_)), Some(ports)) => {
+                write!(f, "[{hosts}]:{ports}")
+            }
+            (hosts, Some(ports)) => write!(f, "{hosts}:{ports}"),
+        }
+    }
+}

@@ -1,0 +1,173 @@
+//! Reads one policy file, leaving its includes to the loader.
+
+use std::sync::Arc;
+
+use super::credential::{Credential, read_credential};
+use super::error::{Origin, Position, Problem};
+use super::quantity::{parse_bandwidth, parse_connections};
+use super::read_rule::read_rule;
+use super::rule::{Action, Rule};
+use super::yaml::{self, Node, Value};
+use super::{FORMAT_VERSION, MAX_RULES, Mode};
+use crate::target::Target;
+use crate::text::quoted;
+
+const KEYS: [&str; 10] = [
+    "default",
+    "mode",
+    "include",
+    "allow",
+    "deny",
+    "credentials",
+    "limits",
+    "tests",
+    "version",
+    "$schema",
+];
+
+#[derive(Default)]
+pub(super) struct File {
+    pub default: Option<Action>,
+    pub mode: Option<Mode>,
+    pub includes: Vec<(String, Position)>,
+    pub rules: Vec<Rule>,
+    pub credentials: Vec<(Credential, Origin)>,
+    pub limits: StatedLimits,
+    pub tests: Vec<Test>,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(crate) struct StatedLimits {
+    pub bandwidth: Option<u64>,
+    pub connections: Option<u32>,
+}
+
+/// One entry of `tests`.
+#[derive(Clone, Debug)]
+pub(crate) struct Test {
+    pub expected: Action,
+    pub text: String,
+    pub target: Target,
+    /// What the name resolves to.
+    pub address: Option<std::net::IpAddr>,
+    /// `Some(None)` expects that no credential is added.
+    pub credential: Option<Option<String>>,
+    pub origin: Origin,
+}
+
+impl File {
+    pub fn read(name: &Arc<str>, text: &str) -> Result<File, Problem> {
+        let Some(root) = yaml::parse(text)? else {
+            return Ok(File::default());
+        };
+        let origin = |node: &Node| Origin {
+            file: name.clone(),
+            position: node.position,
+        };
+        let fields = root.fields("a policy", &KEYS)?;
+        fields.parse("version", check_version)?;
+        let mut file = File {
+            default: fields.choice(
+                "default",
+                &[("allow", Action::Allow), ("deny", Action::Deny)],
+            )?,
+            mode: fields.choice(
+                "mode",
+                &[("enforce", Mode::Enforce), ("observe", Mode::Observe)],
+            )?,
+            ..File::default()
+        };
+        for node in fields.items("include") {
+            file.includes
+                .push((node.text("a preset or a file")?.into(), node.position));
+        }
+        for (key, action) in [("allow", Action::Allow), ("deny", Action::Deny)] {
+            let nodes = fields.items(key);
+            if let Some(excess) = nodes.get(MAX_RULES - file.rules.len()) {
+                return Err(too_many_rules().at(excess.position));
+            }
+            file.rules.reserve_exact(nodes.len());
+            for node in nodes {
+                file.rules
+                    .push(Rule::new(read_rule(node, action)?, origin(node)));
+            }
+        }
+        if let Some(node) = fields.get("credentials") {
+            for [key, value] in node.pairs("credentials by name")? {
+                file.credentials
+                    .push((read_credential(key, value)?, origin(key)));
+            }
+        }
+        if let Some(node) = fields.get("limits") {
+            let limits = node.fields("`limits`", &["bandwidth", "connections"])?;
+            file.limits.bandwidth = limits.parse("bandwidth", parse_bandwidth)?;
+            file.limits.connections = limits.parse("connections", parse_connections)?;
+        }
+        for node in fields.items("tests") {
+            file.tests.push(read_test(node, origin(node))?);
+        }
+        Ok(file)
+    }
+}
+
+pub(super) fn too_many_rules() -> Problem {
+    Problem::new(format!("a policy holds at most {MAX_RULES} rules"))
+        .help("merge rules into wildcards or ranges")
+}
+
+fn check_version(text: &str) -> Result<(), Problem> {
+    if text.parse() == Ok(FORMAT_VERSION) {
+        return Ok(());
+    }
+    Err(
+        Problem::new(format!("unknown policy version {}", quoted(text))).help(format!(
+            "this release of Postern reads version {FORMAT_VERSION}"
+        )),
+    )
+}
+
+fn read_test(node: &Node, origin: Origin) -> Result<Test, Problem> {
+    let fields = node.fields("a test", &["allow", "deny", "credential", "address"])?;
+    let (expected, subject) = match (fields.get("allow"), fields.get("deny")) {
+        (Some(subject), None) => (Action::Allow, subject),
+        (None, Some(subject)) => (Action::Deny, subject),
+        _ => {
+            let problem = node.problem("a test has either `allow` or `deny`");
+            return Err(problem.help("start each test with its own `- `"));
+        }
+    };
+    let target: Target = subject.parse("one target", |text| text.parse().map_err(Problem::new))?;
+    if expected == Action::Deny {
+        fields.refuse(&["credential"], "has no meaning in a deny test")?;
+    }
+    if target.name().is_none() || target.port().is_none() {
+        fields.refuse(&["address"], "needs a target with a name and a port")?;
+    }
+    let credential = |node: &Node| match node.value {
+        Value::Null => Ok(None),
+        _ => node
+            .text("a credential's name")
+            .map(|name| Some(name.into())),
+    };
+    let address = |text: &str| {
+        text.parse()
+            .map_err(|_| Problem::new(format!("{} is not an address", quoted(text))))
+    };
+    Ok(Test {
+        expected,
+        text: subject.text("one target")?.into(),
+        target,
+        address: fields.parse("address", address)?,
+        credential: fields.get("credential").map(credential).transpose()?,
+        origin,
+    })
+}
+
+impl StatedLimits {
+    pub fn tighter(self, other: StatedLimits) -> StatedLimits {
+        StatedLimits {
+            bandwidth: self.bandwidth.into_iter().chain(other.bandwidth).min(),
+            connections: self.connections.into_iter().chain(other.connections).min(),
+        }
+    }
+}

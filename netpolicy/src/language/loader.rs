@@ -1,0 +1,275 @@
+//! Joins a file with all that it includes, and checks what spans files.
+
+use std::collections::{BTreeMap, HashMap, HashSet};
+use std::io::{self, Read};
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use super::credential::Credential;
+use super::error::{Origin, PolicyError, Problem};
+use super::file::{File, StatedLimits, too_many_rules};
+use super::rule::{Action, Rule};
+use super::{MAX_BYTES, MAX_FILES, MAX_INCLUDE_DEPTH, MAX_RULES, Mode, Policy};
+use super::{encoding, overlap, presets};
+use crate::decision::Index;
+use crate::text::{closest, printable, quoted};
+
+pub(super) struct Source<'a> {
+    name: Arc<str>,
+    bytes: std::borrow::Cow<'a, [u8]>,
+    identity: Identity,
+}
+
+#[derive(Clone, PartialEq, Eq, Hash)]
+enum Identity {
+    /// Given by a caller, for whom no path may be read.
+    Document,
+    Preset(String),
+    /// With links resolved, so that no cycle hides behind one.
+    File(PathBuf),
+}
+
+#[derive(Default)]
+struct Loader {
+    /// The includes that lead to the current file.
+    chain: Vec<(Identity, Arc<str>)>,
+    seen: HashSet<Identity>,
+    texts: HashMap<Arc<str>, String>,
+    bytes: usize,
+    rules: Vec<Rule>,
+    credentials: BTreeMap<String, (Arc<Credential>, Origin)>,
+    limits: StatedLimits,
+    included_defaults: Vec<(Origin, Option<Action>, Option<Mode>)>,
+}
+
+impl<'a> Source<'a> {
+    pub fn document(name: &str, bytes: &'a [u8]) -> Self {
+        Source {
+            name: name.into(),
+            bytes: bytes.into(),
+            identity: Identity::Document,
+        }
+    }
+
+    pub fn preset(name: &str) -> Option<Self> {
+        Some(Source {
+            bytes: presets::text(name)?.as_bytes().into(),
+            name: format!("preset {name}").into(),
+            identity: Identity::Preset(name.into()),
+        })
+    }
+
+    pub fn file(path: &Path) -> io::Result<Self> {
+        let mut bytes = Vec::new();
+        std::fs::File::open(path)?
+            .take(MAX_BYTES as u64 + 1)
+            .read_to_end(&mut bytes)?;
+        Ok(Source {
+            name: path.to_string_lossy().into(),
+            bytes: bytes.into(),
+            // A pipe has no canonical path.
+            identity: Identity::File(path.canonicalize().unwrap_or_else(|_| path.into())),
+        })
+    }
+}
+
+pub(super) fn load(source: &Source<'_>) -> Result<Policy, PolicyError> {
+    let mut loader = Loader::default();
+    let top = loader.add(source)?;
+    loader.drop_repeated_rules();
+    loader.check_credential_names()?;
+    overlap::check(&loader.rules).map_err(|(rule, problem)| loader.error(&rule.origin, problem))?;
+    let mode = top.mode.unwrap_or(Mode::Enforce);
+    let overruled = |(_, theirs, their_mode): &(Origin, Option<Action>, Option<Mode>)| {
+        (*theirs == Some(Action::Allow) && top.default != *theirs)
+            || their_mode.is_some_and(|theirs| theirs != mode)
+    };
+    let overruled_includes = loader.included_defaults.into_iter().filter(overruled);
+    Ok(Policy {
+        name: source.name.clone(),
+        overruled_includes: overruled_includes.map(|(origin, ..)| origin).collect(),
+        default: top.default,
+        mode,
+        index: Index::new(&loader.rules),
+        rules: loader.rules,
+        credentials: loader.credentials,
+        limits: loader.limits,
+        tests: top.tests,
+    })
+}
+
+impl Loader {
+    /// Takes in the file's rules, credentials and limits, and returns the rest of it.
+    fn add(&mut self, source: &Source<'_>) -> Result<File, PolicyError> {
+        let name = &source.name;
+        self.bytes += source.bytes.len();
+        if self.bytes > MAX_BYTES {
+            let limit = MAX_BYTES >> 20;
+            let message = format!("a policy with its includes is at most {limit} MiB");
+            return Err(Problem::new(message)
+                .help("merge rules into wildcards or ranges")
+                .in_file(name, ""));
+        }
+        let text = encoding::decode(name, &source.bytes)?;
+        let mut file = File::read(name, &text).map_err(|problem| problem.in_file(name, &text))?;
+        self.texts.insert(name.clone(), text);
+        self.seen.insert(source.identity.clone());
+
+        self.chain.push((source.identity.clone(), name.clone()));
+        for (entry, position) in &file.includes {
+            let origin = Origin {
+                file: name.clone(),
+                position: *position,
+            };
+            let next = self
+                .open(source, entry)
+                .map_err(|problem| self.error(&origin, problem))?;
+            if let Some(next) = next {
+                let included = self.add(&next)?;
+                self.included_defaults
+                    .push((origin, included.default, included.mode));
+            }
+        }
+        self.chain.pop();
+
+        self.rules.extend(std::mem::take(&mut file.rules));
+        if let Some(excess) = self.rules.get(MAX_RULES) {
+            return Err(self.error(&excess.origin, too_many_rules()));
+        }
+        for (credential, origin) in file.credentials.drain(..) {
+            self.add_credential(credential, origin)?;
+        }
+        self.limits = self.limits.tighter(file.limits);
+        Ok(file)
+    }
+
+    /// `None` if the entry has been included already.
+    fn open(&self, parent: &Source<'_>, entry: &str) -> Result<Option<Source<'static>>, Problem> {
+        if !entry.contains(['/', '.', '\\']) {
+            let preset = Source::preset(entry).ok_or_else(|| unknown_preset(entry))?;
+            return Ok(self
+                .admit(&preset.identity, &preset.name)?
+                .then_some(preset));
+        }
+        if !matches!(parent.identity, Identity::File(_)) {
+            return Err(Problem::new(format!(
+                "the file {} cannot be included here",
+                quoted(entry)
+            ))
+            .help(
+                "only presets can; the `postern` command inlines files before it sends a policy",
+            ));
+        }
+        let folder = Path::new(&*parent.name).parent().unwrap_or(Path::new(""));
+        let path: PathBuf = folder.join(entry).components().collect();
+        let unreadable = |error: io::Error| {
+            Problem::new(format!(
+                "cannot read {}: {error}",
+                quoted(&path.to_string_lossy())
+            ))
+            .help("paths are relative to the file that includes them, with forward slashes")
+        };
+        let identity = Identity::File(path.canonicalize().map_err(unreadable)?);
+        if !self.admit(&identity, &path.to_string_lossy())? {
+            return Ok(None);
+        }
+        if !path.is_file() {
+            return Err(unreadable(io::Error::other("it is not a regular file")));
+        }
+        Source::file(&path).map(Some).map_err(unreadable)
+    }
+
+    fn admit(&self, identity: &Identity, name: &str) -> Result<bool, Problem> {
+        if let Some(start) = self.chain.iter().position(|(open, _)| open == identity) {
+            let names = self.chain[start..]
+                .iter()
+                .map(|(_, name)| &**name)
+                .chain([name]);
+            let cycle = printable(&names.collect::<Vec<_>>().join(" -> "));
+            return Err(Problem::new(format!("include cycle: {cycle}")).help("remove this entry"));
+        }
+        if self.seen.contains(identity) {
+            return Ok(false);
+        }
+        if self.chain.len() > MAX_INCLUDE_DEPTH {
+            return Err(Problem::new(format!(
+                "includes are nested more than {MAX_INCLUDE_DEPTH} deep"
+            ))
+            .help("include the files from the top one"));
+        }
+        if self.seen.len() >= MAX_FILES {
+            return Err(
+                Problem::new(format!("a policy has at most {MAX_FILES} files")).help("merge some"),
+            );
+        }
+        Ok(true)
+    }
+
+    fn add_credential(
+        &mut self,
+        credential: Credential,
+        origin: Origin,
+    ) -> Result<(), PolicyError> {
+        let name = credential.name.clone();
+        match self.credentials.get(&name) {
+            Some((known, first)) if **known != credential || first.file == origin.file => {
+                let problem = Problem::new(format!("the credential `{name}` is repeated"));
+                Err(self.error(
+                    &origin,
+                    problem.help(format!("rename it, or the one at {first}")),
+                ))
+            }
+            Some(_) => Ok(()),
+            None => {
+                self.credentials
+                    .insert(name, (Arc::new(credential), origin));
+                Ok(())
+            }
+        }
+    }
+
+    fn drop_repeated_rules(&mut self) {
+        let mut seen = HashSet::with_capacity(self.rules.len());
+        let first: Vec<bool> = self
+            .rules
+            .iter()
+            .map(|rule| seen.insert(&rule.terms))
+            .collect();
+        let mut first = first.into_iter();
+        self.rules.retain(|_| first.next().unwrap_or(true));
+    }
+
+    fn check_credential_names(&self) -> Result<(), PolicyError> {
+        for rule in &self.rules {
+            if let Some(name) = &rule.terms.credential
+                && !self.credentials.contains_key(name)
+            {
+                let help = match closest(name, self.credentials.keys().map(String::as_str)) {
+                    Some(meant) => format!("did you mean `{meant}`?"),
+                    None => {
+                        "define it under `credentials`, like `{secret: NAME, as: bearer}`".into()
+                    }
+                };
+                let problem = Problem::new(format!("unknown credential {}", quoted(name)));
+                return Err(self.error(&rule.origin, problem.help(help)));
+            }
+        }
+        Ok(())
+    }
+
+    fn error(&self, origin: &Origin, problem: Problem) -> PolicyError {
+        let text = self.texts.get(&origin.file).map_or("", String::as_str);
+        problem.at(origin.position).in_file(&origin.file, text)
+    }
+}
+
+fn unknown_preset(name: &str) -> Problem {
+    let help = match closest(name, presets::NAMES) {
+        Some(meant) => format!("did you mean `{meant}`?"),
+        None => format!(
+            "the presets are {}; a file starts with `./`",
+            presets::NAMES.join(", ")
+        ),
+    };
+    Problem::new(format!("unknown preset {}", quoted(name))).help(help)
+}

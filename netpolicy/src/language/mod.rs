@@ -1,0 +1,161 @@
+//! The policy language: from a file as someone saved it to a checked [`Policy`].
+
+mod credential;
+mod document;
+mod encoding;
+mod endpoint;
+mod error;
+mod fields;
+mod file;
+mod glob;
+mod loader;
+mod overlap;
+mod path;
+mod ports;
+mod presets;
+mod quantity;
+mod read_rule;
+mod rule;
+mod yaml;
+
+use std::collections::BTreeMap;
+use std::fmt;
+use std::path::Path;
+use std::sync::Arc;
+
+pub use credential::{Credential, CredentialKind};
+pub(crate) use endpoint::{Endpoint, HostPattern};
+use error::Problem;
+pub use error::{Origin, PolicyError, Position};
+pub(crate) use file::{StatedLimits, Test};
+use loader::Source;
+pub(crate) use path::{PathPattern, Readings};
+pub(crate) use ports::Ports;
+pub(crate) use quantity::{format_instant, format_size};
+pub(crate) use rule::{Action, Rule, Terms};
+
+use crate::decision::Index;
+
+const FORMAT_VERSION: u32 = 1;
+/// Of a policy together with its includes.
+const MAX_BYTES: usize = 32 << 20;
+const MAX_RULES: usize = 250_000;
+const MAX_FILES: usize = 256;
+const MAX_INCLUDE_DEPTH: usize = 8;
+/// Of one YAML file.
+const MAX_VALUES: usize = 4_000_000;
+const MAX_NESTING: usize = 16;
+const MAX_ALIASED_BYTES: usize = 4 << 20;
+/// Of the paths, or the ports, of one rule.
+const MAX_LIST: usize = 256;
+
+/// A closed list, because a misspelt method in a deny rule would deny nothing.
+pub(crate) const METHODS: [&str; 21] = [
+    "GET",
+    "HEAD",
+    "POST",
+    "PUT",
+    "PATCH",
+    "DELETE",
+    "OPTIONS",
+    "TRACE",
+    "CONNECT",
+    "QUERY",
+    "PURGE",
+    "PROPFIND",
+    "PROPPATCH",
+    "MKCOL",
+    "MKCALENDAR",
+    "COPY",
+    "MOVE",
+    "LOCK",
+    "UNLOCK",
+    "REPORT",
+    "SEARCH",
+];
+
+/// A checked policy with its includes inlined and its rules indexed.
+pub struct Policy {
+    pub(crate) name: Arc<str>,
+    pub(crate) default: Option<Action>,
+    pub(crate) mode: Mode,
+    pub(crate) rules: Vec<Rule>,
+    pub(crate) index: Index,
+    pub(crate) credentials: BTreeMap<String, (Arc<Credential>, Origin)>,
+    pub(crate) limits: StatedLimits,
+    /// Those of the top file only: what a preset denies, its includer may well allow.
+    pub(crate) tests: Vec<Test>,
+    /// Includes whose `default` or `mode` has no effect.
+    pub(crate) overruled_includes: Vec<Origin>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Mode {
+    Enforce,
+    Observe,
+}
+
+impl Policy {
+    /// The most bytes that [`Policy::parse`] accepts.
+    pub const MAX_BYTES: usize = MAX_BYTES;
+
+    /// Reads a file, and the presets and files that it includes.
+    pub fn load(path: &Path) -> Result<Policy, PolicyError> {
+        let source = Source::file(path).map_err(|error| {
+            Problem::new(format!("cannot read the policy: {error}"))
+                .in_file(&path.to_string_lossy(), "")
+        })?;
+        loader::load(&source)
+    }
+
+    /// Reads YAML or JSON, which may include presets but no files. `name` is for messages.
+    pub fn parse(name: &str, bytes: &[u8]) -> Result<Policy, PolicyError> {
+        loader::load(&Source::document(name, bytes))
+    }
+
+    pub fn preset(name: &str) -> Option<Policy> {
+        let policy = loader::load(&Source::preset(name)?);
+        Some(policy.expect("the presets are built in and tested"))
+    }
+
+    pub fn preset_names() -> &'static [&'static str] {
+        &presets::NAMES
+    }
+
+    pub fn credentials(&self) -> impl Iterator<Item = &Credential> {
+        self.credentials
+            .values()
+            .map(|(credential, _)| &**credential)
+    }
+
+    pub fn rule_count(&self) -> usize {
+        self.rules.len()
+    }
+
+    /// Whether any rule opens internal addresses.
+    pub fn has_internal_rules(&self) -> bool {
+        self.rules.iter().any(Rule::is_internal)
+    }
+
+    pub fn check_as_ceiling(&self) -> Result<(), PolicyError> {
+        let problem = if self.default.is_none() {
+            Problem::new("a ceiling must state its `default`")
+                .help("add `default: allow` to forbid only what it denies, or `default: deny` to forbid all it does not allow")
+        } else if self.mode == Mode::Observe {
+            Problem::new("a ceiling is always enforced").help("remove `mode: observe`")
+        } else {
+            return Ok(());
+        };
+        Err(problem.in_file(&self.name, ""))
+    }
+
+    pub(crate) fn allows_by_default(&self) -> bool {
+        self.default == Some(Action::Allow)
+    }
+}
+
+impl fmt::Debug for Policy {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Policy({:?}, {} rules)", self.name, self.rules.len())
+    }
+}

@@ -1,0 +1,196 @@
+//! One entry of `allow` or `deny`.
+
+use std::cmp::Reverse;
+use std::fmt;
+use std::sync::Arc;
+
+use chrono::{DateTime, Utc};
+
+use super::endpoint::{Endpoint, HostPattern};
+use super::error::Origin;
+use super::path::{PathPattern, Readings};
+use super::ports::Ports;
+use crate::address::is_internal_range;
+use crate::target::Protocol;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) enum Action {
+    Allow,
+    Deny,
+}
+
+#[derive(Clone, Debug)]
+pub(crate) struct Rule {
+    pub terms: Terms,
+    /// What logs and denials call the rule: its `name`, else its scope.
+    pub label: Arc<str>,
+    /// The ports as written, else those that a bare host implies.
+    pub ports: Ports,
+    pub origin: Origin,
+}
+
+/// Everything that a rule says.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub(crate) struct Terms {
+    pub action: Action,
+    pub name: Option<String>,
+    pub endpoint: Endpoint,
+    /// Empty means any, as for `paths`.
+    pub methods: Vec<&'static str>,
+    pub paths: Vec<PathPattern>,
+    pub internal: bool,
+    pub credential: Option<String>,
+    pub until: Option<DateTime<Utc>>,
+    pub max_upload: Option<u64>,
+}
+
+impl Terms {
+    pub fn bare(action: Action, endpoint: Endpoint) -> Terms {
+        Terms {
+            action,
+            name: None,
+            endpoint,
+            methods: Vec::new(),
+            paths: Vec::new(),
+            internal: false,
+            credential: None,
+            until: None,
+            max_upload: None,
+        }
+    }
+
+    /// The traffic that the rule speaks of, such as `GET api.example.com/v1/**`.
+    pub fn scope(&self, shown_paths: usize) -> String {
+        let methods = self.methods.join(",");
+        let space = if methods.is_empty() { "" } else { " " };
+        let paths: Vec<_> = self
+            .paths
+            .iter()
+            .take(shown_paths)
+            .map(PathPattern::as_str)
+            .collect();
+        let gap = if self.endpoint.hosts.is_range() && !paths.is_empty() {
+            " "
+        } else {
+            ""
+        };
+        let scope = format!("{methods}{space}{}{gap}{}", self.endpoint, paths.join(" "));
+        match self.paths.len() - paths.len() {
+            0 => scope,
+            more => format!("{scope} and {more} more"),
+        }
+    }
+}
+
+impl Rule {
+    pub fn new(terms: Terms, origin: Origin) -> Rule {
+        let ports = match (&terms.endpoint.ports, terms.action) {
+            (Some(ports), _) => ports.clone(),
+            (None, Action::Allow) if !terms.endpoint.hosts.is_range() => Ports::web(),
+            (None, _) => Ports::all(),
+        };
+        Rule {
+            label: terms.name.clone().unwrap_or_else(|| terms.scope(3)).into(),
+            terms,
+            ports,
+            origin,
+        }
+    }
+
+    pub fn hosts(&self) -> &HostPattern {
+        &self.terms.endpoint.hosts
+    }
+
+    pub fn allows(&self) -> bool {
+        self.terms.action == Action::Allow
+    }
+
+    /// Whether it takes reading the requests to apply this rule.
+    pub fn is_http(&self) -> bool {
+        !self.terms.methods.is_empty() || !self.terms.paths.is_empty()
+    }
+
+    pub fn is_live(&self, now: DateTime<Utc>) -> bool {
+        self.terms.until.is_none_or(|until| now < until)
+    }
+
+    pub fn expiry(&self) -> DateTime<Utc> {
+        self.terms.until.unwrap_or(DateTime::<Utc>::MAX_UTC)
+    }
+
+    /// Whether the rule spells out its ports instead of implying them.
+    pub fn names_ports(&self) -> bool {
+        self.terms.endpoint.ports.is_some()
+    }
+
+    /// Without a scheme, an allow rule means TCP and a deny rule means both protocols.
+    pub fn has_protocol(&self, protocol: Protocol) -> bool {
+        match self.terms.endpoint.protocol {
+            Some(written) => written == protocol,
+            None => protocol == Protocol::Tcp || !self.allows(),
+        }
+    }
+
+    /// A deny rule that leaves nothing of its hosts, so that even their lookup is refused.
+    pub fn denies_everything(&self) -> bool {
+        !self.allows()
+            && !self.is_http()
+            && self.terms.endpoint.protocol.is_none()
+            && self.ports.is_all()
+    }
+
+    /// An allow rule that reaches internal addresses.
+    pub fn is_internal(&self) -> bool {
+        self.terms.internal
+            || (self.allows()
+                && matches!(self.hosts(), HostPattern::Range(range) if is_internal_range(range)))
+    }
+
+    pub fn matches_request(&self, method: &str, path: &Readings) -> bool {
+        let Terms { methods, paths, .. } = &self.terms;
+        match self.terms.action {
+            Action::Allow => {
+                (methods.is_empty() || methods.contains(&method))
+                    && (paths.is_empty() || PathPattern::admit(paths, path))
+            }
+            Action::Deny => {
+                (methods.is_empty() || methods.iter().any(|own| own.eq_ignore_ascii_case(method)))
+                    && (paths.is_empty() || PathPattern::catch(paths, path))
+            }
+        }
+    }
+
+    /// Whether this rule matches all the traffic that `other` does, leaving time aside.
+    pub fn covers(&self, other: &Rule) -> bool {
+        let (own, their) = (&self.terms, &other.terms);
+        let has_methods =
+            !their.methods.is_empty() && their.methods.iter().all(|m| own.methods.contains(m));
+        let has_path = |path: &PathPattern| own.paths.iter().any(|outer| outer.covers(path));
+        let has_protocol = |protocol| self.has_protocol(protocol) || !other.has_protocol(protocol);
+        self.hosts().covers(other.hosts())
+            && self.ports.covers(&other.ports)
+            && [Protocol::Tcp, Protocol::Udp].into_iter().all(has_protocol)
+            && (own.methods.is_empty() || has_methods)
+            && (own.paths.is_empty()
+                || (!their.paths.is_empty() && their.paths.iter().all(has_path)))
+    }
+
+    /// Of several matching rules the least is reported, so that their order never shows.
+    pub fn precedence(&self) -> impl Ord + '_ {
+        let narrow = (
+            self.terms.credential.is_some(),
+            self.hosts().specificity(),
+            self.names_ports(),
+        );
+        (Reverse(narrow), &self.label)
+    }
+}
+
+impl fmt::Display for Action {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(match self {
+            Action::Allow => "allow",
+            Action::Deny => "deny",
+        })
+    }
+}

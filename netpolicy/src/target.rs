@@ -1,0 +1,329 @@
+//! What a sandbox asks for, and its one-line text form.
+
+use std::fmt::{self, Write};
+use std::net::IpAddr;
+use std::str::FromStr;
+
+use serde::{Deserialize, Serialize};
+
+use crate::address::is_internal;
+use crate::host::{Host, HostError, Hostname};
+use crate::language::{METHODS, PathPattern};
+use crate::text::{quoted, yaml_scalar};
+
+/// Longer paths are cut in the text form, which bounds a log record.
+const MAX_SHOWN_PATH: usize = 2048;
+const MAX_SHOWN_METHOD: usize = 32;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Protocol {
+    Tcp,
+    Udp,
+}
+
+/// How the gateway knows the name of a connection.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum NameSource {
+    Sni,
+    HostHeader,
+    /// Not spoken by the client: the address was handed out for this name.
+    Dns,
+}
+
+/// The address that is, or would be, dialled.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Destination {
+    pub ip: IpAddr,
+    /// The host's own addresses are internal, whatever range they lie in.
+    pub host_owned: bool,
+}
+
+/// `address` is `None` until the name is resolved. Ask again with the address before dialling it.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub enum Target {
+    Lookup(Hostname),
+    Connection {
+        protocol: Protocol,
+        name: Option<(Hostname, NameSource)>,
+        address: Option<Destination>,
+        port: u16,
+    },
+    Request {
+        tls: bool,
+        host: Host,
+        address: Option<Destination>,
+        port: u16,
+        method: String,
+        /// As sent, without the query.
+        path: String,
+    },
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+pub enum TargetError {
+    #[error(transparent)]
+    Host(#[from] HostError),
+    #[error("{0} is not a port: ports run from 1 to 65535")]
+    Port(String),
+    #[error("`PUSH` targets and `git` rules are not supported yet")]
+    Push,
+    #[error(
+        "{0} is not a target: write a name, `host:port`, `udp://host:port`, a URL or `METHOD URL`"
+    )]
+    Shape(String),
+}
+
+impl Destination {
+    pub fn is_internal(&self) -> bool {
+        self.host_owned || is_internal(self.ip)
+    }
+}
+
+impl From<IpAddr> for Destination {
+    /// An address that is not one of the host's own.
+    fn from(ip: IpAddr) -> Self {
+        Self {
+            ip,
+            host_owned: false,
+        }
+    }
+}
+
+impl Target {
+    pub fn name(&self) -> Option<&Hostname> {
+        match self {
+            Target::Lookup(name) => Some(name),
+            Target::Connection { name, .. } => name.as_ref().map(|(name, _)| name),
+            Target::Request { host, .. } => match host {
+                Host::Name(name) => Some(name),
+                Host::Address(_) => None,
+            },
+        }
+    }
+
+    /// The address to be dialled, else the one that a request has for its host.
+    pub fn destination(&self) -> Option<Destination> {
+        let destination = match self {
+            Target::Lookup(_) => None,
+            Target::Request {
+                address: None,
+                host: Host::Address(ip),
+                ..
+            } => Some((*ip).into()),
+            Target::Connection { address, .. } | Target::Request { address, .. } => *address,
+        }?;
+        Some(Destination {
+            ip: destination.ip.to_canonical(),
+            ..destination
+        })
+    }
+
+    /// The protocol and port, which a lookup lacks.
+    pub fn port(&self) -> Option<(Protocol, u16)> {
+        match self {
+            Target::Lookup(_) => None,
+            Target::Connection { protocol, port, .. } => Some((*protocol, *port)),
+            Target::Request { port, .. } => Some((Protocol::Tcp, *port)),
+        }
+    }
+
+    /// The same target once its address is known.
+    pub fn at(mut self, destination: Destination) -> Target {
+        if let Target::Connection { address, .. } | Target::Request { address, .. } = &mut self {
+            *address = Some(destination);
+        }
+        self
+    }
+
+    /// The one-line `allow` entry that admits this target. It names no method or path, since
+    /// those would close the rest of the host.
+    pub fn suggested_rule(&self) -> Option<String> {
+        Some(yaml_scalar(&self.endpoint()?))
+    }
+
+    /// The entry that admits this request on a host that HTTP rules have narrowed already.
+    pub(crate) fn suggested_http_rule(&self) -> Option<String> {
+        let Target::Request { method, path, .. } = self else {
+            return None;
+        };
+        let path = PathPattern::for_request(&shown_path(path))?;
+        let host = self.suggested_rule()?;
+        METHODS.contains(&method.as_str()).then(|| {
+            let path = yaml_scalar(path.as_str());
+            format!("{{host: {host}, methods: [{method}], paths: [{path}]}}")
+        })
+    }
+
+    pub(crate) fn host(&self) -> Option<Host> {
+        let name = self.name().cloned().map(Host::Name);
+        name.or_else(|| Some(Host::Address(self.destination()?.ip)))
+    }
+
+    /// Host, protocol and port in the syntax of a rule.
+    pub(crate) fn endpoint(&self) -> Option<String> {
+        let host = self.host()?;
+        match self.port() {
+            None => Some(host.to_string()),
+            Some((_, 0)) => None,
+            Some((Protocol::Tcp, port)) => Some(format!("{host}:{port}")),
+            Some((Protocol::Udp, port)) => Some(format!("udp://{host}:{port}")),
+        }
+    }
+
+    pub(crate) fn connection(protocol: Protocol, host: Host, port: u16) -> Target {
+        let source = match (protocol, port) {
+            (Protocol::Udp, _) => NameSource::Dns,
+            (Protocol::Tcp, 80) => NameSource::HostHeader,
+            (Protocol::Tcp, _) => NameSource::Sni,
+        };
+        let (name, address) = match host {
+            Host::Name(name) => (Some((name, source)), None),
+            Host::Address(ip) => (None, Some(ip.into())),
+        };
+        Target::Connection {
+            protocol,
+            name,
+            address,
+            port,
+        }
+    }
+
+    /// The same connection from a client that speaks neither TLS nor HTTP.
+    pub(crate) fn unspoken(mut self) -> Target {
+        if let Target::Connection {
+            name: Some((_, source)),
+            ..
+        } = &mut self
+        {
+            *source = NameSource::Dns;
+        }
+        self
+    }
+}
+
+/// `host:port` is a client that names the host by TLS or HTTP; `tcp://host:port` is one that
+/// does not, such as SSH. A URL alone is a GET.
+impl FromStr for Target {
+    type Err = TargetError;
+
+    fn from_str(text: &str) -> Result<Self, TargetError> {
+        let shape = || TargetError::Shape(quoted(text));
+        let words: Vec<&str> = text.split_whitespace().take(4).collect();
+        let (method, place) = match words[..] {
+            [push, _, _] if push.eq_ignore_ascii_case("PUSH") => return Err(TargetError::Push),
+            ["PUSH", _] => return Err(TargetError::Push),
+            [method, url] if method.bytes().all(is_method_byte) => (Some(method), url),
+            [place] => (None, place),
+            _ => return Err(shape()),
+        };
+        let (scheme, rest) = place.split_once("://").unwrap_or(("", place));
+        let (authority, path) = rest.split_at(rest.find(['/', '?', '#']).unwrap_or(rest.len()));
+        let (host, port) = host_and_port(authority)?;
+        let scheme = scheme.to_ascii_lowercase();
+        if let "http" | "https" | "ws" | "wss" = scheme.as_str() {
+            let tls = matches!(scheme.as_str(), "https" | "wss");
+            let path = path.split(['?', '#']).next().unwrap_or_default();
+            return Ok(Target::Request {
+                tls,
+                host,
+                address: None,
+                port: port.unwrap_or(if tls { 443 } else { 80 }),
+                method: method.unwrap_or("GET").to_ascii_uppercase(),
+                path: if path.is_empty() { "/" } else { path }.into(),
+            });
+        }
+        match (scheme.as_str(), host, port) {
+            _ if method.is_some() || !path.is_empty() => Err(shape()),
+            ("", Host::Name(name), None) => Ok(Target::Lookup(name)),
+            ("", host, Some(port)) => Ok(Target::connection(Protocol::Tcp, host, port)),
+            ("tcp", host, Some(port)) => {
+                Ok(Target::connection(Protocol::Tcp, host, port).unspoken())
+            }
+            ("udp", host, Some(port)) => Ok(Target::connection(Protocol::Udp, host, port)),
+            _ => Err(shape()),
+        }
+    }
+}
+
+fn host_and_port(authority: &str) -> Result<(Host, Option<u16>), TargetError> {
+    match authority.rsplit_once(':') {
+        Some((host, port)) if host.ends_with(']') || !host.contains(':') => {
+            let number = port.parse().ok().filter(|&number| number != 0);
+            let number = number.ok_or_else(|| TargetError::Port(quoted(port)))?;
+            Ok((host.parse()?, Some(number)))
+        }
+        _ => Ok((authority.parse()?, None)),
+    }
+}
+
+fn is_method_byte(byte: u8) -> bool {
+    byte.is_ascii_alphanumeric() || b"-_".contains(&byte)
+}
+
+/// The path without its query, in printable ASCII and of bounded length.
+fn shown_path(path: &str) -> String {
+    let mut shown = String::from(if path.starts_with('/') { "" } else { "/" });
+    let before_query = path.bytes().take_while(|byte| !b"?#".contains(byte));
+    for byte in before_query {
+        if shown.len() >= MAX_SHOWN_PATH {
+            break;
+        } else if byte.is_ascii_graphic() {
+            shown.push(byte.into());
+        } else {
+            let _ = write!(shown, "%{byte:02X}");
+        }
+    }
+    shown
+}
+
+/// Printable ASCII of bounded length, whatever the guest sent.
+impl fmt::Display for Target {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Target::Lookup(name) => name.fmt(f),
+            Target::Connection { protocol, port, .. } => {
+                let scheme = if *protocol == Protocol::Udp {
+                    "udp://"
+                } else {
+                    ""
+                };
+                match self.host() {
+                    Some(host) => write!(f, "{scheme}{host}:{port}"),
+                    None => write!(f, "{scheme}?:{port}"),
+                }
+            }
+            Target::Request {
+                tls,
+                host,
+                port,
+                method,
+                path,
+                ..
+            } => {
+                for byte in method.bytes().take(MAX_SHOWN_METHOD) {
+                    f.write_char(if is_method_byte(byte) {
+                        byte.into()
+                    } else {
+                        '_'
+                    })?;
+                }
+                let (scheme, usual_port) = if *tls { ("https", 443) } else { ("http", 80) };
+                write!(f, " {scheme}://{host}")?;
+                if *port != usual_port {
+                    write!(f, ":{port}")?;
+                }
+                f.write_str(&shown_path(path))
+            }
+        }
+    }
+}
+
+impl fmt::Display for Protocol {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(match self {
+            Protocol::Tcp => "tcp",
+            Protocol::Udp => "udp",
+        })
+    }
+}
