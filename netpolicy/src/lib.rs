@@ -2,15 +2,28 @@
 
 mod address;
 mod decision;
+mod dns;
+#[doc(hidden)]
+pub mod fuzzing;
 mod host;
 mod language;
+mod log;
+mod network;
+mod pace;
 mod record;
 mod target;
+mod tasks;
 mod text;
 
 pub use address::is_internal;
 pub use decision::{Denial, KernelPlan, Limits, Permit, Rules, UploadLimit};
+pub use dns::{ResolveError, Resolver};
 pub use host::{Host, HostError, Hostname};
 pub use language::{Credential, CredentialKind, Origin, Policy, PolicyError, Position};
+pub use log::{DecisionLog, LogConfig, LogQuery};
+pub use network::{
+    GATEWAY_MAC, GATEWAY_V4, GATEWAY_V6, GUEST_MAC, GUEST_V4, GUEST_V6, HostAddresses, INFO_HOST,
+    Link, Namespace, Network, NetworkError, SavedNames, Services,
+};
 pub use record::{Layer, Record, Verdict};
 pub use target::{Destination, NameSource, Protocol, Target, TargetError};

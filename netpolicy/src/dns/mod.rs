@@ -1,0 +1,11 @@
+//! The DNS filter, and the resolver behind it and the relay.
+
+mod answers;
+pub(crate) mod filter;
+mod resolver;
+mod server;
+pub(crate) mod wire;
+
+pub(crate) use self::filter::Filter;
+pub use self::resolver::{ResolveError, Resolver};
+pub(crate) use self::server::serve;

@@ -1,0 +1,95 @@
+//! Serves the filter to one guest over UDP and TCP, within that guest's quotas.
+
+use std::io;
+use std::sync::Arc;
+use std::time::Duration;
+
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use tokio::net::{TcpListener, TcpStream, UdpSocket};
+use tokio::sync::{Mutex, Semaphore};
+use tokio::time::timeout;
+
+use super::filter::{Filter, Progress};
+use super::wire::{MAX_QUERY_BYTES, Transport};
+use crate::pace::Pace;
+use crate::tasks::Tasks;
+
+/// For each transport. Faster queries wait in the socket's buffer.
+const QUERIES_PER_SECOND: u32 = 1000;
+const QUERY_BURST: u32 = 2000;
+const MAX_CONNECTIONS: usize = 32;
+/// For a whole query to arrive, and for its reply to be taken.
+const CONNECTION_PATIENCE: Duration = Duration::from_secs(10);
+
+pub(crate) fn serve(filter: Filter, tcp: TcpListener, udp: UdpSocket, tasks: &Tasks) {
+    let filter = Arc::new(filter);
+    tasks.spawn(serve_udp(filter.clone(), Arc::new(udp), tasks.clone()));
+    tasks.spawn(serve_tcp(filter, tcp, tasks.clone()));
+}
+
+async fn serve_udp(filter: Arc<Filter>, socket: Arc<UdpSocket>, tasks: Tasks) {
+    let mut pace = Pace::new(QUERIES_PER_SECOND, QUERY_BURST);
+    // The extra byte tells an oversized query from one that just fits.
+    let mut query = [0; MAX_QUERY_BYTES + 1];
+    loop {
+        pace.take().await;
+        let Ok((length, guest)) = socket.recv_from(&mut query).await else {
+            continue;
+        };
+        // A reply that cannot be sent is a lost datagram, and the guest asks again.
+        match filter.begin(&query[..length], Transport::Udp) {
+            Progress::Done(None) => {}
+            Progress::Done(Some(reply)) => drop(socket.send_to(&reply, guest).await),
+            Progress::Forward(forward) => {
+                let (filter, socket) = (filter.clone(), socket.clone());
+                tasks.spawn(async move {
+                    if let Some(reply) = filter.finish(forward).await {
+                        drop(socket.send_to(&reply, guest).await);
+                    }
+                });
+            }
+        }
+    }
+}
+
+async fn serve_tcp(filter: Arc<Filter>, listener: TcpListener, tasks: Tasks) {
+    let pace = Arc::new(Mutex::new(Pace::new(QUERIES_PER_SECOND, QUERY_BURST)));
+    let connections = Arc::new(Semaphore::new(MAX_CONNECTIONS));
+    while let Ok(place) = connections.clone().acquire_owned().await {
+        pace.lock().await.take().await;
+        let Ok((stream, _)) = listener.accept().await else {
+            continue;
+        };
+        let (filter, pace) = (filter.clone(), pace.clone());
+        tasks.spawn(async move {
+            // Every error means the same here: the connection is over.
+            drop(converse(&filter, stream, &pace).await);
+            drop(place);
+        });
+    }
+}
+
+async fn converse(filter: &Filter, mut stream: TcpStream, pace: &Mutex<Pace>) -> io::Result<()> {
+    loop {
+        let query = timeout(CONNECTION_PATIENCE, read_query(&mut stream)).await??;
+        pace.lock().await.take().await;
+        let reply = match filter.begin(&query, Transport::Tcp) {
+            Progress::Done(reply) => reply,
+            Progress::Forward(forward) => filter.finish(forward).await,
+        };
+        let reply = reply.ok_or(io::ErrorKind::InvalidData)?;
+        let length = u16::try_from(reply.len()).map_err(io::Error::other)?;
+        let framed = [&length.to_be_bytes()[..], &reply].concat();
+        timeout(CONNECTION_PATIENCE, stream.write_all(&framed)).await??;
+    }
+}
+
+async fn read_query(stream: &mut TcpStream) -> io::Result<Vec<u8>> {
+    let length = usize::from(stream.read_u16().await?);
+    if length > MAX_QUERY_BYTES {
+        return Err(io::ErrorKind::InvalidData.into());
+    }
+    let mut query = vec![0; length];
+    stream.read_exact(&mut query).await?;
+    Ok(query)
+}

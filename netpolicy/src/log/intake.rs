@@ -1,0 +1,274 @@
+//! Records on their way to the disk. Each sandbox has queues of its own, so a flood fills no other.
+
+use std::collections::{HashMap, HashSet, VecDeque};
+use std::hash::{BuildHasher, RandomState};
+use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
+use std::time::{Duration, Instant};
+
+use chrono::Utc;
+use tokio::sync::oneshot;
+
+use super::archive::Segment;
+use super::metrics::{Loss, Metrics};
+use crate::pace::Pace;
+use crate::{Record, Verdict};
+
+/// For each sandbox and novelty, as are the two export figures.
+const QUEUE_RECORDS: usize = 4096;
+const EXPORTS_PER_SECOND: u32 = 500;
+const EXPORT_BURST: u32 = 4096;
+const MAX_REMEMBERED: usize = 8192;
+const RECENT_DENIALS: usize = 32;
+/// A quiet sandbox's state is dropped from memory after this long.
+const QUIET: Duration = Duration::from_secs(60 * 60);
+const MAX_INBOXES: usize = 10_000;
+/// How long records gather, so that a busy gateway writes them in batches.
+const LINGER: Duration = Duration::from_millis(50);
+
+/// How much a record tells that earlier ones did not. Each kind is queued and stored apart, so
+/// that a flood of one kind leaves the rare destinations that `policy learn` needs.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Novelty {
+    NewDestination,
+    /// A new method or path at a known destination.
+    NewRequest,
+    Repeat,
+}
+
+impl Novelty {
+    pub const ALL: [Novelty; 3] = [
+        Novelty::NewDestination,
+        Novelty::NewRequest,
+        Novelty::Repeat,
+    ];
+}
+
+pub(super) struct Queued {
+    pub sequence: u64,
+    pub record: Arc<Record>,
+    pub novelty: Novelty,
+    pub export: bool,
+}
+
+/// Answered once the records queued before it are written.
+pub(super) enum Request {
+    Flush(oneshot::Sender<()>),
+    Segments(Option<String>, oneshot::Sender<Vec<Segment>>),
+    Stop,
+}
+
+#[derive(Default)]
+pub(super) struct Work {
+    pub records: Vec<Queued>,
+    pub requests: Vec<Request>,
+}
+
+pub(super) struct Intake {
+    state: Mutex<State>,
+    arrived: Condvar,
+    hasher: RandomState,
+    metrics: Metrics,
+}
+
+struct State {
+    inboxes: HashMap<String, Inbox>,
+    work: Work,
+    /// Counts the writer's visits.
+    round: u64,
+    urgent: bool,
+    sequence: u64,
+}
+
+struct Inbox {
+    /// The round in which `queued` was counted.
+    round: u64,
+    queued: [usize; 3],
+    export: [Pace; 3],
+    destinations: HashSet<u64>,
+    requests: HashSet<u64>,
+    denials: VecDeque<Arc<Record>>,
+    last_record: Instant,
+}
+
+impl Intake {
+    pub fn new(metrics: Metrics) -> Intake {
+        let state = State {
+            inboxes: HashMap::new(),
+            work: Work::default(),
+            round: 0,
+            urgent: false,
+            // From the clock, so that it keeps rising across restarts.
+            sequence: Utc::now().timestamp_micros().unsigned_abs(),
+        };
+        Intake {
+            state: Mutex::new(state),
+            arrived: Condvar::new(),
+            hasher: RandomState::new(),
+            metrics,
+        }
+    }
+
+    /// Queues a record. True if it is within the sandbox's share of the outputs that all share.
+    pub fn offer(&self, record: &Arc<Record>) -> bool {
+        let kind = (record.layer.as_str(), record.verdict.as_str(), &record.rule);
+        let destination = self.hasher.hash_one((kind, destination_of(&record.target)));
+        let request = self.hasher.hash_one((kind, &record.target));
+        let now = Instant::now();
+
+        let mut guard = self.lock();
+        let state = &mut *guard;
+        if !state.inboxes.contains_key(&record.sandbox) {
+            state
+                .inboxes
+                .insert(record.sandbox.clone(), Inbox::new(now));
+        }
+        let inbox = state
+            .inboxes
+            .get_mut(&record.sandbox)
+            .expect("just inserted");
+        inbox.note(record, state.round, now);
+
+        let novelty = inbox.novelty(destination, request);
+        let queued = &mut inbox.queued[novelty as usize];
+        if *queued >= QUEUE_RECORDS {
+            self.metrics.count_lost(Loss::Queue, 1);
+            return false;
+        }
+        *queued += 1;
+        let filling = *queued == QUEUE_RECORDS / 4;
+        inbox.remember(destination, request);
+        let export = inbox.export[novelty as usize].try_take(now);
+        self.metrics.count_lost(Loss::Export, u64::from(!export));
+
+        state.sequence += 1;
+        state.work.records.push(Queued {
+            sequence: state.sequence,
+            record: record.clone(),
+            novelty,
+            export,
+        });
+        state.urgent |= filling;
+        if filling || state.work.records.len() == 1 {
+            self.arrived.notify_one();
+        }
+        export
+    }
+
+    pub fn request(&self, request: Request) {
+        let mut state = self.lock();
+        state.work.requests.push(request);
+        state.urgent = true;
+        self.arrived.notify_one();
+    }
+
+    /// Waits for work, for about `patience` at most.
+    pub fn take(&self, patience: Duration) -> Work {
+        let wait = |state, limit, condition: fn(&mut State) -> bool| {
+            let waited = self.arrived.wait_timeout_while(state, limit, condition);
+            waited.unwrap_or_else(PoisonError::into_inner).0
+        };
+        let state = wait(self.lock(), patience, |state| {
+            !state.urgent && state.work.records.is_empty()
+        });
+        let mut state = wait(state, LINGER, |state| !state.urgent);
+        state.urgent = false;
+        state.round += 1;
+        std::mem::take(&mut state.work)
+    }
+
+    pub fn recent_denials(&self, sandbox: &str) -> Vec<Record> {
+        let state = self.lock();
+        let denials = state
+            .inboxes
+            .get(sandbox)
+            .into_iter()
+            .flat_map(|inbox| &inbox.denials);
+        denials.map(|record| Record::clone(record)).collect()
+    }
+
+    /// Makes destinations new again, once the records that introduced them are gone.
+    pub fn forget_destinations(&self, sandbox: &str) {
+        if let Some(inbox) = self.lock().inboxes.get_mut(sandbox) {
+            inbox.destinations.clear();
+        }
+    }
+
+    pub fn forget_quiet_sandboxes(&self) {
+        let mut state = self.lock();
+        let mut times: Vec<Instant> = state
+            .inboxes
+            .values()
+            .map(|inbox| inbox.last_record)
+            .collect();
+        times.sort_unstable();
+        let oldest_kept = times.get(times.len().saturating_sub(MAX_INBOXES)).copied();
+        state.inboxes.retain(|_, inbox| {
+            Some(inbox.last_record) >= oldest_kept && inbox.last_record.elapsed() < QUIET
+        });
+    }
+
+    fn lock(&self) -> MutexGuard<'_, State> {
+        self.state.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+impl Inbox {
+    fn new(now: Instant) -> Inbox {
+        Inbox {
+            round: 0,
+            queued: [0; 3],
+            export: Novelty::ALL.map(|_| Pace::new(EXPORTS_PER_SECOND, EXPORT_BURST)),
+            destinations: HashSet::new(),
+            requests: HashSet::new(),
+            denials: VecDeque::new(),
+            last_record: now,
+        }
+    }
+
+    fn note(&mut self, record: &Arc<Record>, round: u64, now: Instant) {
+        self.last_record = now;
+        if self.round != round {
+            (self.round, self.queued) = (round, [0; 3]);
+        }
+        if record.verdict == Verdict::Deny {
+            self.denials
+                .retain(|earlier| earlier.target != record.target);
+            if self.denials.len() == RECENT_DENIALS {
+                self.denials.pop_front();
+            }
+            self.denials.push_back(record.clone());
+        }
+    }
+
+    fn novelty(&self, destination: u64, request: u64) -> Novelty {
+        if !self.destinations.contains(&destination) {
+            Novelty::NewDestination
+        } else if request != destination && !self.requests.contains(&request) {
+            Novelty::NewRequest
+        } else {
+            Novelty::Repeat
+        }
+    }
+
+    fn remember(&mut self, destination: u64, request: u64) {
+        let insert = |known: &mut HashSet<u64>, key| {
+            if known.len() >= MAX_REMEMBERED && !known.contains(&key) {
+                known.clear();
+            }
+            known.insert(key);
+        };
+        insert(&mut self.destinations, destination);
+        if request != destination {
+            insert(&mut self.requests, request);
+        }
+    }
+}
+
+/// `GET https://host/path` gives `https://host`. Other targets are destinations already.
+fn destination_of(target: &str) -> &str {
+    let url = target.split_once(' ').map_or(target, |(_, url)| url);
+    let authority = url.find("://").map_or(0, |scheme| scheme + 3);
+    url[authority..]
+        .find('/')
+        .map_or(url, |path| &url[..authority + path])
+}

@@ -1,0 +1,164 @@
+//! Turns the packets that the kernel refused into decision records, through nflog.
+
+use std::io;
+use std::net::IpAddr;
+use std::os::fd::AsRawFd;
+use std::sync::Arc;
+
+use chrono::Utc;
+use netlink_packet_core::{NetlinkMessage, NetlinkPayload};
+use netlink_packet_netfilter::nflog::{
+    ConfigCmd, ConfigMode, ConfigNla, PacketNla, ULogMessage, config_request,
+};
+use netlink_packet_netfilter::{NetfilterMessage, NetfilterMessageInner, NetfilterProtoFamily};
+use netlink_sys::Socket;
+use netlink_sys::protocols::NETLINK_NETFILTER;
+use nix::sys::socket::{setsockopt, sockopt};
+use tokio::io::Interest;
+use tokio::io::unix::AsyncFd;
+
+use super::firewall::Firewall;
+use super::packet::{Attempt, parse_packet};
+use super::{Services, netlink};
+use crate::log::{Loss, plain_denial};
+use crate::pace::Pace;
+use crate::{Layer, NameSource, Protocol, Record, Target};
+
+/// Enough of a packet for its headers.
+const COPIED_BYTES: u32 = 256;
+const MESSAGE_BYTES: usize = 1024;
+const BUFFER_BYTES: usize = 1 << 20;
+const RECORDS_PER_SECOND: u32 = 500;
+const RECORD_BURST: u32 = 2000;
+
+/// The rule named for traffic that no policy can open: other protocols, and the link itself.
+const BUILT_IN: &str = "built-in";
+
+/// Subscribes to an nflog group in the namespace of the calling thread.
+pub(super) fn subscribe(group: u16) -> io::Result<Socket> {
+    let socket = netlink::open(NETLINK_NETFILTER)?;
+    // Going past the host's limit takes a capability that a container may lack.
+    setsockopt(&socket, sockopt::RcvBufForce, &BUFFER_BYTES)
+        .or_else(|_| setsockopt(&socket, sockopt::RcvBuf, &BUFFER_BYTES))?;
+    socket.set_no_enobufs(true)?;
+    let settings = vec![
+        ConfigCmd::Bind.into(),
+        ConfigMode::new_packet(COPIED_BYTES).into(),
+        // One packet a message, sent at once.
+        ConfigNla::QThresh(1),
+    ];
+    let request = config_request(NetfilterProtoFamily::Unspec, group, settings);
+    netlink::exchange(&socket, &[request])?;
+    Ok(socket)
+}
+
+pub(super) struct Recorder {
+    pub sandbox: String,
+    pub firewall: Arc<Firewall>,
+    pub services: Services,
+}
+
+impl Recorder {
+    /// What comes faster than the quota overflows the socket's buffer, and is counted as lost.
+    pub async fn run(&self, socket: &AsyncFd<Socket>) {
+        let mut pace = Pace::new(RECORDS_PER_SECOND, RECORD_BURST);
+        let mut counted = 0;
+        loop {
+            pace.take().await;
+            let received = socket.async_io(Interest::READABLE, |socket| {
+                let mut message = Vec::with_capacity(MESSAGE_BYTES);
+                socket.recv(&mut message, 0).map(|_| message)
+            });
+            match received.await {
+                Ok(message) => self.record(&message),
+                Err(error) => tracing::warn!(self.sandbox, "cannot read refused packets: {error}"),
+            }
+            if let Ok(overflowed) = overflowed(socket.get_ref()) {
+                let lost = overflowed.wrapping_sub(counted);
+                self.services.log.count_lost(Loss::Kernel, lost.into());
+                counted = overflowed;
+            }
+        }
+    }
+
+    fn record(&self, message: &[u8]) {
+        let record = match logged_packet(message).as_deref().and_then(parse_packet) {
+            Some(Attempt::Port(protocol, address, port)) => self.explain(protocol, address, port),
+            Some(Attempt::Other(protocol, address)) => self.other_protocol(protocol, address),
+            None => return self.services.log.count_lost(Loss::Kernel, 1),
+        };
+        self.services.log.record(record);
+    }
+
+    /// The kernel does not say which rule refused a packet, so the decision is asked again.
+    fn explain(&self, protocol: Protocol, address: IpAddr, port: u16) -> Record {
+        let name = self.firewall.names_for(address).into_iter().next();
+        let target = Target::Connection {
+            protocol,
+            name: name.map(|name| (name, NameSource::Dns)),
+            address: Some(self.services.host.destination(address)),
+            port,
+        };
+        let decision = self.firewall.rules().decide(&target, Utc::now());
+        if decision.is_err() {
+            return Record::of(&self.sandbox, Layer::Kernel, &target, &decision);
+        }
+        Record {
+            address: Some(address),
+            ..plain_denial(&self.sandbox, Layer::Kernel, target.to_string(), BUILT_IN)
+        }
+    }
+
+    fn other_protocol(&self, protocol: u8, address: IpAddr) -> Record {
+        let scheme = match i32::from(protocol) {
+            libc::IPPROTO_ICMP | libc::IPPROTO_ICMPV6 => "icmp".to_owned(),
+            _ => format!("ip-{protocol}"),
+        };
+        let target = match (self.firewall.names_for(address).first(), address) {
+            (Some(name), _) => format!("{scheme}://{name}"),
+            (None, IpAddr::V4(_)) => format!("{scheme}://{address}"),
+            (None, IpAddr::V6(_)) => format!("{scheme}://[{address}]"),
+        };
+        Record {
+            address: Some(address),
+            outcome: Some("only TCP and UDP leave a sandbox".into()),
+            ..plain_denial(&self.sandbox, Layer::Kernel, target, BUILT_IN)
+        }
+    }
+}
+
+/// The guest's packet, out of the kernel's message.
+fn logged_packet(message: &[u8]) -> Option<Vec<u8>> {
+    let message = NetlinkMessage::<NetfilterMessage>::deserialize(message).ok()?;
+    let NetlinkPayload::InnerMessage(NetfilterMessage {
+        inner: NetfilterMessageInner::ULog(ULogMessage::Packet(attributes)),
+        ..
+    }) = message.payload
+    else {
+        return None;
+    };
+    attributes
+        .into_iter()
+        .find_map(|attribute| match attribute {
+            PacketNla::Payload(packet) => Some(packet),
+            _ => None,
+        })
+}
+
+/// How many messages the kernel has dropped because the socket's buffer was full.
+fn overflowed(socket: &Socket) -> io::Result<u32> {
+    const DROPS: usize = libc::SK_MEMINFO_DROPS as usize;
+    let mut counters = [0u32; DROPS + 1];
+    let mut length = size_of_val(&counters) as libc::socklen_t;
+    // SAFETY: the kernel writes at most `length` bytes, which is the size of `counters`.
+    nix::Error::result(unsafe {
+        libc::getsockopt(
+            socket.as_raw_fd(),
+            libc::SOL_SOCKET,
+            libc::SO_MEMINFO,
+            counters.as_mut_ptr().cast(),
+            &mut length,
+        )
+    })?;
+    Ok(counters[DROPS])
+}

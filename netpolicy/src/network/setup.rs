@@ -1,0 +1,82 @@
+//! Fills a sandbox's namespace: link, sockets and rules. It runs on a thread inside.
+
+use std::io;
+use std::os::fd::OwnedFd;
+use std::sync::Arc;
+use std::thread;
+
+use netlink_sys::Socket;
+
+use super::addresses::{DNS_PORT, Family, GATEWAY_V4};
+use super::error::{NetworkError, cannot};
+use super::firewall::Firewall;
+use super::names::SavedNames;
+use super::namespace::Namespace;
+use super::ruleset::{FIRST_REFUSALS, REPEATED_REFUSALS};
+use super::sockets::Endpoint;
+use super::{link, refusals};
+use crate::Rules;
+
+pub(super) enum Device {
+    Tap,
+    VethTo(Namespace),
+    Existing,
+}
+
+pub(super) struct Plumbing {
+    pub tap: Option<OwnedFd>,
+    pub dns: Endpoint,
+    pub relay: Vec<Endpoint>,
+    pub refusals: Vec<Socket>,
+}
+
+pub(super) fn fill(
+    device: Device,
+    rules: Arc<Rules>,
+    names: SavedNames,
+) -> Result<(Plumbing, Firewall), NetworkError> {
+    if let Device::Existing = device {
+        link::check_adoptable().map_err(cannot("adopt the network namespace"))?;
+        // The sockets come first: they fail if another gateway still serves this guest.
+        let plumbing = plumb(device)?;
+        return Ok((plumbing, Firewall::install(rules, names)?));
+    }
+    // No guest is attached yet, so `nft` can run meanwhile. Its thread inherits the namespace.
+    thread::scope(|scope| {
+        let firewall = thread::Builder::new()
+            .spawn_scoped(scope, || Firewall::install(rules, names))
+            .map_err(cannot("start a thread"))?;
+        let plumbing = plumb(device);
+        let firewall = firewall
+            .join()
+            .unwrap_or_else(|panic| std::panic::resume_unwind(panic));
+        Ok((plumbing?, firewall?))
+    })
+}
+
+fn plumb(device: Device) -> Result<Plumbing, NetworkError> {
+    link::tune().map_err(cannot("configure the sandbox's network namespace"))?;
+    let tap = match device {
+        Device::Tap => Some(link::add_tap().map_err(cannot("create the sandbox's tap"))?),
+        Device::VethTo(guest) => {
+            link::add_veth(&guest).map_err(cannot("create the sandbox's veth pair"))?;
+            None
+        }
+        Device::Existing => None,
+    };
+    let relay = Family::available().iter().copied().map(Endpoint::for_relay);
+    let refusals = [FIRST_REFUSALS, REPEATED_REFUSALS]
+        .into_iter()
+        .map(refusals::subscribe);
+    Ok(Plumbing {
+        tap,
+        dns: Endpoint::bind((GATEWAY_V4, DNS_PORT).into())
+            .map_err(cannot("listen for the sandbox's DNS queries"))?,
+        relay: relay
+            .collect::<io::Result<_>>()
+            .map_err(cannot("listen for the sandbox's connections"))?,
+        refusals: refusals
+            .collect::<io::Result<_>>()
+            .map_err(cannot("subscribe to nflog"))?,
+    })
+}

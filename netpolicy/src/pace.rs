@@ -1,0 +1,56 @@
+//! A token bucket, for the quotas that keep one guest from using up the gateway.
+
+use std::time::{Duration, Instant};
+
+pub(crate) struct Pace {
+    interval: Duration,
+    /// How far `next` may run ahead of the clock.
+    burst: Duration,
+    /// When the turns taken so far would have ended at the steady rate.
+    next: Instant,
+}
+
+impl Pace {
+    pub fn new(per_second: u32, burst: u32) -> Pace {
+        let interval = Duration::from_secs(1) / per_second;
+        Pace {
+            interval,
+            burst: interval * burst,
+            next: Instant::now(),
+        }
+    }
+
+    /// Takes a turn if one is left.
+    pub fn try_take(&mut self, now: Instant) -> bool {
+        let free = self.next < now + self.burst;
+        if free {
+            self.next = self.next.max(now) + self.interval;
+        }
+        free
+    }
+
+    /// Waits for a turn.
+    pub async fn take(&mut self) {
+        while !self.try_take(Instant::now()) {
+            tokio::time::sleep(self.interval).await;
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn allows_a_burst_and_then_the_rate() {
+        let mut pace = Pace::new(10, 5);
+        let start = Instant::now();
+        let mut turns_at = |millis| {
+            let now = start + Duration::from_millis(millis);
+            (0..100).filter(|_| pace.try_take(now)).count()
+        };
+        assert_eq!(turns_at(0), 5);
+        assert_eq!(turns_at(300), 3);
+        assert_eq!(turns_at(60_000), 5);
+    }
+}
