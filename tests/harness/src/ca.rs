@@ -8,7 +8,7 @@ use rcgen::{
     BasicConstraints, CertificateParams, CertifiedIssuer, DnType, ExtendedKeyUsagePurpose, IsCa,
     KeyPair, KeyUsagePurpose,
 };
-use rustls::crypto::ring::default_provider;
+use rustls::crypto::CryptoProvider;
 use rustls::pki_types::{CertificateDer, PrivatePkcs8KeyDer};
 use rustls::{ClientConfig, RootCertStore, ServerConfig};
 use tempfile::TempDir;
@@ -91,7 +91,7 @@ impl TestCa {
     pub fn client_config(&self) -> Result<ClientConfig> {
         let mut roots = RootCertStore::empty();
         roots.add(self.issuer.der().clone())?;
-        let builder = ClientConfig::builder_with_provider(Arc::new(default_provider()));
+        let builder = ClientConfig::builder_with_provider(provider());
         Ok(builder
             .with_safe_default_protocol_versions()?
             .with_root_certificates(roots)
@@ -102,10 +102,18 @@ impl TestCa {
 impl Leaf {
     pub fn server_config(&self) -> Result<ServerConfig> {
         let key = PrivatePkcs8KeyDer::from(self.key.clone());
-        let builder = ServerConfig::builder_with_provider(Arc::new(default_provider()));
+        let builder = ServerConfig::builder_with_provider(provider());
         Ok(builder
             .with_safe_default_protocol_versions()?
             .with_no_client_auth()
             .with_single_cert(vec![self.certificate.clone()], key.into())?)
     }
+}
+
+#[expect(
+    deprecated,
+    reason = "ring lacks post-quantum key exchange, which mocks do not need"
+)]
+fn provider() -> Arc<CryptoProvider> {
+    Arc::new(rustls::crypto::ring::default_provider())
 }

@@ -1,0 +1,166 @@
+//! The peers that pingora connects to: a guest's port, or the API.
+
+use std::collections::HashMap;
+use std::io::ErrorKind;
+use std::net::Ipv4Addr;
+use std::os::fd::AsFd;
+use std::sync::{Arc, Mutex, PoisonError, Weak};
+use std::time::Duration;
+use std::{fmt, io};
+
+use async_trait::async_trait;
+use pingora_core::connectors::L4Connect;
+use pingora_core::protocols::l4::socket::SocketAddr;
+use pingora_core::protocols::l4::stream::Stream;
+use pingora_core::upstreams::peer::HttpPeer;
+use pingora_core::{ErrorType, OrErr, Result};
+use tokio::net::{TcpStream, UnixStream};
+use tokio::time::timeout;
+
+use crate::Lease;
+use crate::connection::Client;
+use crate::duplex::Duplex;
+
+/// Shorter than servers' keep-alive times, so none closes a connection just as it is reused.
+/// It also bounds how long a pooled socket keeps a frozen sandbox's namespace alive.
+const POOLED_FOR: Duration = Duration::from_secs(1);
+const FIRST_PATIENCE: Duration = Duration::from_millis(50);
+const LONGEST_PATIENCE: Duration = Duration::from_secs(2);
+const CONNECT_DEADLINE: Duration = Duration::from_secs(120);
+
+/// The kind of connection that a request travels on.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) enum Transport {
+    /// One that earlier requests of the same run may have used.
+    Pooled,
+    /// A [`Duplex`] of its own.
+    Dedicated,
+    WebSocket,
+}
+
+type Turn = tokio::sync::Mutex<()>;
+
+/// Lets one handshake at a time reach each port of each run.
+///
+/// A full listen queue drops SYNs, which is harmless. With several handshakes at once it also
+/// drops their last ACKs, and connections that look open then stall or are reset.
+#[derive(Default)]
+pub(crate) struct Turns(Mutex<HashMap<(u64, u16), Weak<Turn>>>);
+
+impl Turns {
+    fn at(&self, run: u64, port: u16) -> Arc<Turn> {
+        let mut turns = self.0.lock().unwrap_or_else(PoisonError::into_inner);
+        if let Some(turn) = turns.get(&(run, port)).and_then(Weak::upgrade) {
+            return turn;
+        }
+        turns.retain(|_, turn| turn.strong_count() > 0);
+        let turn = Arc::default();
+        turns.insert((run, port), Arc::downgrade(&turn));
+        turn
+    }
+}
+
+pub(crate) struct GuestDialer {
+    pub lease: Arc<dyn Lease>,
+    pub port: u16,
+    pub transport: Transport,
+    pub client: Arc<Client>,
+    pub turns: Arc<Turns>,
+}
+
+impl GuestDialer {
+    pub fn into_peer(self) -> HttpPeer {
+        if self.transport != Transport::Pooled {
+            return unpooled_peer(self);
+        }
+        let mut peer = HttpPeer::new(self.lease.address(self.port), false, String::new());
+        // All guests have the same address. Only this key keeps their connections apart.
+        peer.group_key = self.lease.run();
+        peer.options.idle_timeout = Some(POOLED_FOR);
+        peer.options.custom_l4 = Some(Arc::new(self));
+        peer
+    }
+
+    async fn open(&self) -> io::Result<Stream> {
+        let ended = self.lease.ended();
+        let socket = ended.run_until_cancelled(timeout(CONNECT_DEADLINE, self.handshake()));
+        let socket = socket.await.ok_or(ErrorKind::ConnectionAborted)???;
+        socket.set_nodelay(true)?;
+        if self.transport == Transport::Pooled {
+            return Ok(socket.into());
+        }
+        // Pingora cannot name the descriptor under a `Duplex`, so report it from here.
+        let duplicate = socket.as_fd().try_clone_to_owned()?;
+        self.client.mark_relaying(duplicate.into(), ended.clone());
+        let duplex = Duplex::new(socket, self.client.backlog.clone(), ended);
+        Ok(match self.transport {
+            Transport::WebSocket => duplex.for_websocket().into(),
+            _ => duplex.into(),
+        })
+    }
+
+    /// Starts over sooner than the kernel would repeat a dropped SYN.
+    async fn handshake(&self) -> io::Result<TcpStream> {
+        let turn = self.turns.at(self.lease.run(), self.port);
+        let _ours = turn.lock().await;
+        let mut patience = FIRST_PATIENCE;
+        loop {
+            if let Ok(outcome) = timeout(patience, self.lease.connect(self.port)).await {
+                return outcome;
+            }
+            patience = LONGEST_PATIENCE.min(patience * 2);
+        }
+    }
+}
+
+#[async_trait]
+impl L4Connect for GuestDialer {
+    async fn connect(&self, _: &SocketAddr) -> Result<Stream> {
+        let opened = self.open().await;
+        let kind = match opened.as_ref().map_err(io::Error::kind) {
+            Err(ErrorKind::ConnectionRefused) => ErrorType::ConnectRefused,
+            _ => ErrorType::ConnectNoRoute,
+        };
+        opened.or_err(kind, "connecting to the guest")
+    }
+}
+
+impl fmt::Debug for GuestDialer {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(formatter, "port {} of run {}", self.port, self.lease.run())
+    }
+}
+
+/// Reaches the API in this process through a socket pair, so it needs no listener of its own.
+#[derive(Clone)]
+pub(crate) struct ApiDialer(pub Arc<dyn Fn(UnixStream) + Send + Sync>);
+
+impl ApiDialer {
+    pub fn peer(&self) -> HttpPeer {
+        unpooled_peer(self.clone())
+    }
+}
+
+#[async_trait]
+impl L4Connect for ApiDialer {
+    async fn connect(&self, _: &SocketAddr) -> Result<Stream> {
+        let pair = UnixStream::pair();
+        let (ours, theirs) = pair.or_err(ErrorType::SocketError, "connecting to the API")?;
+        (self.0)(theirs);
+        Ok(ours.into())
+    }
+}
+
+impl fmt::Debug for ApiDialer {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        formatter.write_str("the API")
+    }
+}
+
+/// Pingora reuses a socket only if it is connected to the peer's address, and none is to this one.
+fn unpooled_peer(dialer: impl L4Connect + Send + Sync + 'static) -> HttpPeer {
+    let mut peer = HttpPeer::new((Ipv4Addr::BROADCAST, 0), false, String::new());
+    peer.options.idle_timeout = Some(Duration::ZERO);
+    peer.options.custom_l4 = Some(Arc::new(dialer));
+    peer
+}

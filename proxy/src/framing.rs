@@ -1,0 +1,59 @@
+//! Requests that are refused for their form, beyond what pingora refuses itself.
+
+use http::header::{CONNECTION, TRANSFER_ENCODING};
+use pingora_proxy::Session;
+
+use crate::headers::is_forwarding;
+use crate::refusal::Refusal;
+
+/// Pingora stops reading a head at 1 MiB.
+pub(crate) const LARGEST_HEAD: usize = 64 * 1024;
+
+pub(crate) fn check(session: &mut Session) -> Result<(), Refusal> {
+    let head = session.to_h1_raw();
+    if head.len() > LARGEST_HEAD {
+        return Err(Refusal::HeadTooLarge);
+    }
+    if session.is_upgrade_req() && names_websocket(session) && !session.is_body_empty() {
+        return Err(Refusal::Malformed("a WebSocket request cannot have a body"));
+    }
+    let request = session.req_header();
+    if !request.raw_path().starts_with(b"/") {
+        return Err(Refusal::Malformed(
+            "the request target must start with /; the gateway is not a forward proxy",
+        ));
+    }
+
+    let codings: Vec<_> = request.headers.get_all(TRANSFER_ENCODING).iter().collect();
+    match codings[..] {
+        [] => {}
+        [only] if only.as_bytes().eq_ignore_ascii_case(b"chunked") && !has_length(&head) => {}
+        _ => {
+            return Err(Refusal::Malformed(
+                "send either Content-Length or Transfer-Encoding: chunked",
+            ));
+        }
+    }
+
+    let options = request.headers.get_all(CONNECTION).iter();
+    let options = options.flat_map(|value| value.as_bytes().split(|&byte| byte == b','));
+    let mut names = options.map(|name| String::from_utf8_lossy(name.trim_ascii()).to_lowercase());
+    if names.any(|name| name == "host" || is_forwarding(&name)) {
+        return Err(Refusal::Malformed(
+            "Connection cannot name Host or a forwarding header",
+        ));
+    }
+    Ok(())
+}
+
+pub(crate) fn names_websocket(session: &Session) -> bool {
+    let protocol = session.get_header_bytes("upgrade");
+    protocol.eq_ignore_ascii_case(b"websocket")
+}
+
+/// Reads the raw head, because pingora drops this header when Transfer-Encoding is present.
+fn has_length(head: &[u8]) -> bool {
+    let lines = head.split(|&byte| byte == b'\n');
+    let mut names = lines.filter_map(|line| line.split(|&byte| byte == b':').next());
+    names.any(|name| name.eq_ignore_ascii_case(b"content-length"))
+}

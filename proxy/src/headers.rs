@@ -1,0 +1,89 @@
+//! Which headers cross the front door, in each direction.
+
+use std::net::IpAddr;
+
+use http::header::{
+    CACHE_CONTROL, CONTENT_SECURITY_POLICY, COOKIE, HOST, TRANSFER_ENCODING, X_CONTENT_TYPE_OPTIONS,
+};
+use http::{HeaderName, HeaderValue, Version};
+use pingora_core::Result;
+use pingora_http::{RequestHeader, ResponseHeader};
+
+use crate::admission::{ACCESS_TOKEN, Permit, TRAFFIC_TOKEN};
+use crate::route::{SANDBOX_ID, SANDBOX_PORT, Target};
+
+const API_KEY_PREFIX: &[u8] = b"e2b_";
+
+/// Response headers whose effect on an origin outlasts the response.
+const ORIGIN_STATE: [&str; 8] = [
+    "alt-svc",
+    "clear-site-data",
+    "nel",
+    "report-to",
+    "service-worker-allowed",
+    "set-cookie",
+    "set-cookie2",
+    "strict-transport-security",
+];
+
+/// Whether a lower-case header name makes a claim about the client.
+pub(crate) fn is_forwarding(name: &str) -> bool {
+    // CGI and WSGI servers read an underscore as a hyphen.
+    let name = name.replace('_', "-");
+    name.starts_with("x-forwarded-") || name == "forwarded" || name == "x-real-ip"
+}
+
+/// Replaces what the client claimed about itself with what the gateway saw.
+pub(crate) fn describe_client(request: &mut RequestHeader, client: IpAddr) -> Result<()> {
+    remove_where(request, |name, _| is_forwarding(name.as_str()));
+    request.insert_header("X-Forwarded-For", client.to_canonical().to_string())?;
+    request.insert_header("X-Forwarded-Proto", "http")?;
+    match request.headers.get(HOST).cloned() {
+        Some(host) => request.insert_header("X-Forwarded-Host", host),
+        // An HTTP/1.0 client may omit Host, but the next hop is HTTP/1.1.
+        None => request.insert_header(HOST, "localhost"),
+    }
+}
+
+/// Removes what was meant for the gateway. Applications keep credentials of their own.
+pub(crate) fn hide_from_guest(request: &mut RequestHeader, target: &Target, permit: &Permit) {
+    remove_where(request, |name, value| {
+        let value = value.as_bytes();
+        let credential = value.strip_prefix(b"Bearer ").unwrap_or(value);
+        let is_for_api = name == COOKIE || credential.starts_with(API_KEY_PREFIX);
+        TRAFFIC_TOKEN.contains(&name.as_str())
+            || name == SANDBOX_ID
+            || name == SANDBOX_PORT
+            || (name == ACCESS_TOKEN && target.is_agent())
+            || (is_for_api && target.on_api_host)
+            || permit.is_token(credential)
+    });
+}
+
+/// Keeps a guest's response from acting with the API's origin, or being cached as the API's.
+pub(crate) fn confine(response: &mut ResponseHeader) -> Result<()> {
+    for name in ORIGIN_STATE {
+        response.remove_header(name);
+    }
+    response.insert_header(CONTENT_SECURITY_POLICY, "sandbox")?;
+    response.insert_header(X_CONTENT_TYPE_OPTIONS, "nosniff")?;
+    response.insert_header(CACHE_CONTROL, "no-store")
+}
+
+/// Makes the response describe the client's connection, not the guest's.
+pub(crate) fn adapt_to_client(response: &mut ResponseHeader, client: Version) {
+    response.set_version(Version::HTTP_11);
+    response.remove_header("keep-alive");
+    if client == Version::HTTP_10 {
+        response.remove_header(&TRANSFER_ENCODING);
+    }
+}
+
+fn remove_where(request: &mut RequestHeader, unwanted: impl Fn(&HeaderName, &HeaderValue) -> bool) {
+    let headers = request.headers.iter();
+    let found = headers.filter(|(name, value)| unwanted(name, value));
+    let names: Vec<_> = found.map(|(name, _)| name.clone()).collect();
+    for name in names {
+        request.remove_header(&name);
+    }
+}

@@ -1,0 +1,65 @@
+//! Prometheus figures. No label value comes from a client or a guest.
+
+use http::StatusCode;
+use prometheus::core::Collector;
+use prometheus::{IntCounter, IntCounterVec, IntGauge, Opts, Registry};
+
+use crate::refusal::Refusal;
+use crate::route::Target;
+
+#[derive(Clone)]
+pub(crate) struct Metrics {
+    responses: IntCounterVec,
+    refusals: IntCounterVec,
+    pub accept_errors: IntCounter,
+    pub connections: IntGauge,
+}
+
+impl Metrics {
+    pub fn new(registry: &Registry) -> Self {
+        let opts = |name: &str, help: &str| Opts::new(name, help).namespace("postern_proxy");
+        let responses = opts("responses_total", "Responses, by route and status class");
+        let refusals = opts("refusals_total", "Errors from the front door itself");
+        let accept_errors = opts("accept_errors_total", "Failures to accept a client");
+        let connections = opts("connections", "Open client connections");
+        Self {
+            responses: register(
+                registry,
+                IntCounterVec::new(responses, &["route", "status"]),
+            ),
+            refusals: register(registry, IntCounterVec::new(refusals, &["reason"])),
+            accept_errors: register(registry, IntCounter::with_opts(accept_errors)),
+            connections: register(registry, IntGauge::with_opts(connections)),
+        }
+    }
+
+    pub fn count_response(&self, target: Option<&Target>, status: StatusCode) {
+        let route = match target {
+            None => "api",
+            Some(target) if target.is_agent() => "agent",
+            Some(_) => "port",
+        };
+        let class = match status.as_u16() {
+            ..200 => "1xx",
+            200..300 => "2xx",
+            300..400 => "3xx",
+            400..500 => "4xx",
+            500.. => "5xx",
+        };
+        self.responses.with_label_values(&[route, class]).inc();
+    }
+
+    pub fn count_refusal(&self, target: Option<&Target>, refusal: &Refusal) {
+        self.count_response(target, refusal.status());
+        let reason = refusal.metric_label();
+        self.refusals.with_label_values(&[reason]).inc();
+    }
+}
+
+fn register<M: Collector + Clone + 'static>(registry: &Registry, made: prometheus::Result<M>) -> M {
+    let metric = made.expect("the metric's names are valid");
+    if let Err(error) = registry.register(Box::new(metric.clone())) {
+        tracing::warn!("a metric of the front door will not be reported: {error}");
+    }
+    metric
+}

@@ -1,0 +1,99 @@
+//! What the front door needs from whoever runs the sandboxes.
+
+use std::io;
+use std::net::{Ipv4Addr, SocketAddr};
+use std::sync::Arc;
+
+use async_trait::async_trait;
+use subtle::ConstantTimeEq;
+use tokio::net::TcpStream;
+use tokio_util::sync::CancellationToken;
+
+const GUEST_ADDRESS: Ipv4Addr = Ipv4Addr::new(192, 0, 0, 2);
+
+#[async_trait]
+pub trait Sandboxes: Send + Sync + 'static {
+    /// Who may reach the sandbox, or `None` if there is none. Answers from memory; never wakes.
+    fn access(&self, id: &str) -> Option<Access>;
+
+    /// Whether the sandbox runs, or would wake for a request. Never wakes.
+    fn is_reachable(&self, id: &str) -> bool {
+        self.access(id).is_some()
+    }
+
+    /// Wakes the sandbox if needed. Must be cancel-safe: other requests may share the wake.
+    async fn lease(&self, id: &str) -> Result<Box<dyn Lease>, WakeError>;
+}
+
+/// The use of a running sandbox. Holds off the idle freeze until dropped.
+#[async_trait]
+pub trait Lease: Send + Sync {
+    /// Names this stretch of running. Never reused, by this sandbox or another.
+    fn run(&self) -> u64;
+
+    /// Connects to a port of the guest. Must be cancel-safe.
+    async fn connect(&self, port: u16) -> io::Result<TcpStream>;
+
+    /// The peer address of what `connect` returns. Connections are reused only if they have it.
+    fn address(&self, port: u16) -> SocketAddr {
+        (GUEST_ADDRESS, port).into()
+    }
+
+    /// Cancelled at a kill or crash, and at a freeze before the guest stops.
+    fn ended(&self) -> CancellationToken;
+}
+
+#[derive(Clone)]
+pub struct Access {
+    /// Whether the application's ports are open without the traffic token.
+    pub public: bool,
+    pub traffic_token: Token,
+    /// Opens the agent's ports.
+    pub access_token: Token,
+}
+
+/// A bearer secret. Deliberately lacks `Debug`, `Display` and `PartialEq`.
+#[derive(Clone)]
+pub struct Token(Arc<str>);
+
+impl Token {
+    pub fn new(value: String) -> Self {
+        Self(value.into())
+    }
+
+    /// Compares in constant time. An empty token matches nothing.
+    pub fn matches(&self, offered: &[u8]) -> bool {
+        !self.0.is_empty() && bool::from(self.0.as_bytes().ct_eq(offered))
+    }
+
+    pub fn expose(&self) -> &str {
+        &self.0
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+pub enum WakeError {
+    /// The sandbox is gone, or is paused and does not wake for traffic.
+    #[error("the sandbox was not found")]
+    NotFound,
+    /// Too many requests wait for the sandbox, or the host has no room for it now.
+    #[error("the sandbox is busy; try again shortly")]
+    Busy,
+    #[error("the sandbox could not be woken: {0}")]
+    Failed(String),
+}
+
+#[cfg(test)]
+mod tests {
+    use super::Token;
+
+    #[test]
+    fn a_token_matches_only_itself() {
+        let token = Token::new("secret".into());
+        assert!(token.matches(b"secret"));
+        for other in ["", "secre", "secrets", "Secret"] {
+            assert!(!token.matches(other.as_bytes()), "{other}");
+        }
+        assert!(!Token::new(String::new()).matches(b""));
+    }
+}
