@@ -1,1 +1,84 @@
-//! PID 1 in the VM.
+//! PID 1 in the VM: boots it, then runs commands for the gateway.
+//!
+//! The agent is static and relies on nothing in the root filesystem. It runs on one thread.
+
+mod boot;
+mod files;
+mod netlink;
+mod process;
+mod rpc;
+mod server;
+mod users;
+mod wake;
+
+use std::fmt::Display;
+use std::io::{self, Write};
+use std::net::{Ipv4Addr, Ipv6Addr};
+
+use nix::sys::reboot::{RebootMode, reboot};
+use tokio::net::TcpListener;
+
+pub use server::{Config, serve};
+pub use wake::Kernel;
+
+const GATEWAY_V4: Ipv4Addr = Ipv4Addr::new(192, 0, 0, 1);
+const GUEST_V4: Ipv4Addr = Ipv4Addr::new(192, 0, 0, 2);
+const GATEWAY_V6: Ipv6Addr = Ipv6Addr::new(0xfd70, 0x6f73, 0x7465, 0, 0, 0, 0, 1);
+const GUEST_V6: Ipv6Addr = Ipv6Addr::new(0xfd70, 0x6f73, 0x7465, 0, 0, 0, 0, 2);
+const PORT: u16 = 49983;
+
+/// Boots the machine and serves the gateway. On a fatal error it says why and powers off.
+///
+/// The kernel exempts PID 1 from the OOM killer. Lowering `oom_score_adj` as well would only pass
+/// that immunity on to the commands.
+pub fn run_as_init() -> ! {
+    if std::process::id() != 1 {
+        log("this program only runs as PID 1 of a sandbox");
+        std::process::exit(2);
+    }
+    match std::panic::catch_unwind(boot_and_serve) {
+        Ok(Err(error)) => log(format_args!("fatal: {error}")),
+        Err(_) => log("fatal: the agent panicked"),
+    }
+    nix::unistd::sync();
+    let _ = nix::sys::termios::tcdrain(io::stderr());
+    let Err(error) = reboot(RebootMode::RB_POWER_OFF);
+    log(format_args!("cannot power off: {error}"));
+    std::process::exit(1)
+}
+
+fn boot_and_serve() -> io::Result<std::convert::Infallible> {
+    boot::boot()?;
+    let runtime = tokio::runtime::Builder::new_current_thread()
+        .enable_all()
+        .build()?;
+    runtime.block_on(async {
+        let listener = TcpListener::bind((GUEST_V4, PORT)).await.step("listen")?;
+        log("ready");
+        let config = Config {
+            gateway: GATEWAY_V4.into(),
+            root: "/".into(),
+            kernel: Box::new(wake::Linux),
+        };
+        serve(listener, config).await
+    })
+}
+
+/// Writes to the console. Unlike `eprintln!`, it survives a console that fails.
+fn log(message: impl Display) {
+    let _ = io::stderr().write_all(format!("postern-guest: {message}\n").as_bytes());
+}
+
+/// Names the step that an error comes from.
+trait Step<T> {
+    fn step(self, action: impl Display) -> io::Result<T>;
+}
+
+impl<T, E: Into<io::Error>> Step<T> for Result<T, E> {
+    fn step(self, action: impl Display) -> io::Result<T> {
+        self.map_err(|error| {
+            let error = error.into();
+            io::Error::new(error.kind(), format!("cannot {action}: {error}"))
+        })
+    }
+}

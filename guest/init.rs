@@ -1,0 +1,5 @@
+//! The agent's executable: `/init` in the initramfs.
+
+fn main() {
+    postern_guest::run_as_init()
+}

@@ -1,0 +1,119 @@
+//! From the initramfs to a usable system.
+
+mod network;
+
+use std::fs::{self, File};
+use std::io;
+use std::os::unix::fs::{chroot, symlink};
+use std::path::Path;
+use std::time::{Duration, Instant};
+
+use nix::errno::Errno;
+use nix::kmod::{ModuleInitFlags, finit_module};
+use nix::mount::{MntFlags, MsFlags, mount, umount2};
+use nix::sys::resource::{Resource, setrlimit};
+
+use crate::wake::{Kernel, Linux, hosts};
+use crate::{GATEWAY_V4, Step, files, log};
+
+const DISK: &str = "/dev/vda";
+const DEVICE_PATIENCE: Duration = Duration::from_secs(30);
+/// Until the gateway gives the sandbox its own.
+const HOSTNAME: &str = "sandbox";
+
+const NO_DEVICES: MsFlags = MsFlags::MS_NOSUID.union(MsFlags::MS_NODEV);
+const NO_PROGRAMS: MsFlags = MsFlags::MS_NOSUID.union(MsFlags::MS_NOEXEC);
+const DATA_ONLY: MsFlags = NO_DEVICES.union(NO_PROGRAMS);
+
+/// Type, mount point, flags and options.
+const FILESYSTEMS: [(&str, &str, MsFlags, &str); 8] = [
+    ("devtmpfs", "/dev", MsFlags::MS_NOSUID, "mode=755"),
+    ("proc", "/proc", DATA_ONLY, ""),
+    ("sysfs", "/sys", DATA_ONLY, ""),
+    ("devpts", "/dev/pts", NO_PROGRAMS, "gid=5,mode=620"),
+    ("tmpfs", "/dev/shm", NO_DEVICES, "mode=1777"),
+    ("mqueue", "/dev/mqueue", DATA_ONLY, ""),
+    ("tmpfs", "/run", NO_DEVICES, "mode=755"),
+    ("cgroup2", "/sys/fs/cgroup", DATA_ONLY, ""),
+];
+
+const DEVICE_LINKS: [(&str, &str); 4] = [
+    ("/proc/self/fd", "/dev/fd"),
+    ("/proc/self/fd/0", "/dev/stdin"),
+    ("/proc/self/fd/1", "/dev/stdout"),
+    ("/proc/self/fd/2", "/dev/stderr"),
+];
+
+pub(crate) fn boot() -> io::Result<()> {
+    load_modules()?;
+    switch_root()?;
+    for (kind, target, flags, options) in FILESYSTEMS {
+        mount_at(kind, kind, target, flags, options)?;
+    }
+    for (target, link) in DEVICE_LINKS {
+        symlink(target, link).step(format_args!("create {link}"))?;
+    }
+    mount_at("tmpfs", "tmpfs", "/run/lock", DATA_ONLY, "mode=1777")?;
+    // Commands inherit this; the kernel's 1024 is too few for servers and package managers.
+    setrlimit(Resource::RLIMIT_NOFILE, 65_536, 1_048_576).step("raise the open file limit")?;
+    network::configure()?;
+    Linux.set_hostname(HOSTNAME)?;
+
+    // A machine with a full disk must still boot, so that someone can clear it.
+    let resolver = format!("nameserver {GATEWAY_V4}\n");
+    files::replace(Path::new("/etc/resolv.conf"), &resolver, 0o644).unwrap_or_else(log);
+    hosts::write(Path::new("/"), HOSTNAME).unwrap_or_else(log);
+    Ok(())
+}
+
+/// The initramfs names its modules so that they sort in load order.
+fn load_modules() -> io::Result<()> {
+    let mut paths = Vec::new();
+    for entry in fs::read_dir("/modules").step("list the kernel modules")? {
+        paths.push(entry?.path());
+    }
+    paths.sort();
+    for path in paths {
+        match finit_module(File::open(&path)?, c"", ModuleInitFlags::empty()) {
+            Ok(()) | Err(Errno::EEXIST) => {}
+            error => error.step(format_args!("load {}", path.display()))?,
+        }
+        // The initramfs stays in memory, and so in every snapshot.
+        fs::remove_file(path)?;
+    }
+    Ok(())
+}
+
+fn switch_root() -> io::Result<()> {
+    mount_at("devtmpfs", "devtmpfs", "/dev", MsFlags::empty(), "")?;
+    wait_for(DISK, || fs::metadata(DISK).ok())?;
+    // Access times would make reading a file grow the disk's layer.
+    mount_at(DISK, "ext4", "/disk", MsFlags::MS_NOATIME, "")?;
+    umount2("/dev", MntFlags::MNT_DETACH).step("unmount /dev")?;
+
+    let none = None::<&str>;
+    std::env::set_current_dir("/disk")?;
+    mount(Some("."), "/", none, MsFlags::MS_MOVE, none).step("move the disk to /")?;
+    chroot(".").step("enter the disk")?;
+    // Container runtimes expect shared propagation, as systemd sets it.
+    mount(none, "/", none, MsFlags::MS_SHARED, none).step("share the root mount")
+}
+
+fn mount_at(from: &str, kind: &str, target: &str, flags: MsFlags, options: &str) -> io::Result<()> {
+    fs::create_dir_all(target).step(format_args!("create {target}"))?;
+    mount(Some(from), target, Some(kind), flags, Some(options))
+        .step(format_args!("mount {from} on {target} as {kind}"))
+}
+
+fn wait_for<T>(device: &str, find: impl Fn() -> Option<T>) -> io::Result<T> {
+    let deadline = Instant::now() + DEVICE_PATIENCE;
+    while Instant::now() < deadline {
+        if let Some(found) = find() {
+            return Ok(found);
+        }
+        std::thread::sleep(Duration::from_millis(5));
+    }
+    Err(io::Error::other(format!(
+        "{device} did not appear; the VM needs a virtio disk and network card, described by ACPI"
+    )))
+}

@@ -1,0 +1,46 @@
+//! Reads and writes the system's configuration files.
+
+use std::fs::{self, File};
+use std::io::{self, Read, Write};
+use std::os::unix::fs::{OpenOptionsExt, PermissionsExt};
+use std::path::Path;
+
+use crate::Step;
+
+const MAX_BYTES: u64 = 16 << 20;
+
+/// The file's text; empty if there is no such file.
+pub(crate) fn read(path: &Path) -> io::Result<String> {
+    let mut bytes = Vec::new();
+    // Non-blocking and bounded, in case a pipe or a device has taken the file's place.
+    let result = File::options()
+        .read(true)
+        .custom_flags(libc::O_NONBLOCK)
+        .open(path)
+        .and_then(|file| file.take(MAX_BYTES).read_to_end(&mut bytes));
+    match result {
+        Ok(length) if length as u64 == MAX_BYTES => Err(io::ErrorKind::FileTooLarge.into()),
+        Err(error) if error.kind() != io::ErrorKind::NotFound => Err(error),
+        _ => Ok(String::from_utf8_lossy(&bytes).into_owned()),
+    }
+    .step(format_args!("read {}", path.display()))
+}
+
+/// Puts `text` at `path` in one step, unless it is there already.
+pub(crate) fn replace(path: &Path, text: &str, mode: u32) -> io::Result<()> {
+    if read(path).is_ok_and(|current| current == text) {
+        return Ok(());
+    }
+    let draft = path.with_added_extension("postern-new");
+    let write = || {
+        fs::create_dir_all(path.parent().unwrap_or(path))?;
+        let _ = fs::remove_file(&draft);
+        let mut file = File::create_new(&draft)?;
+        file.set_permissions(fs::Permissions::from_mode(mode))?;
+        file.write_all(text.as_bytes())?;
+        fs::rename(&draft, path)
+    };
+    write()
+        .inspect_err(|_| drop(fs::remove_file(&draft)))
+        .step(format_args!("write {}", path.display()))
+}

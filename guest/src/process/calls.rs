@@ -1,0 +1,153 @@
+//! The service's calls.
+
+use http::{HeaderMap, StatusCode};
+use http_body_util::Full;
+use serde::de::IgnoredAny;
+use serde_json::{Value, json};
+
+use super::messages::{Select, SendInput, SendSignal, Start, StreamInput, Update};
+use super::{Processes, spawn};
+use crate::rpc::{self, Error, Messages, Request, Response};
+use crate::server::{Agent, lock};
+use crate::users::User;
+
+#[derive(Clone, Copy)]
+pub(crate) enum Call {
+    Start,
+    Connect,
+    StreamInput,
+    Unary(Unary),
+}
+
+#[derive(Clone, Copy)]
+pub(crate) enum Unary {
+    List,
+    SendInput,
+    CloseStdin,
+    SendSignal,
+    Update,
+}
+
+impl Call {
+    pub(crate) fn at(path: &str) -> Option<Call> {
+        Some(match path.strip_prefix("/process.Process/")? {
+            "Start" => Call::Start,
+            "Connect" => Call::Connect,
+            "StreamInput" => Call::StreamInput,
+            "List" => Call::Unary(Unary::List),
+            "SendInput" => Call::Unary(Unary::SendInput),
+            "CloseStdin" => Call::Unary(Unary::CloseStdin),
+            "SendSignal" => Call::Unary(Unary::SendSignal),
+            "Update" => Call::Unary(Unary::Update),
+            _ => return None,
+        })
+    }
+
+    pub(crate) fn content_type(self) -> &'static str {
+        match self {
+            Call::Unary(_) => rpc::UNARY,
+            _ => rpc::STREAMING,
+        }
+    }
+
+    pub(crate) async fn answer(self, agent: &Agent, request: Request) -> Response {
+        let (head, body) = request.into_parts();
+        let (headers, body, processes) = (&head.headers, Messages::new(body), &*agent.processes);
+        let stream = match self {
+            Call::Start => start(agent, headers, body).await,
+            Call::Connect => connect(processes, headers, body).await,
+            Call::StreamInput => within_timeout(headers, stream_input(processes, body)).await,
+            Call::Unary(call) => {
+                return match within_timeout(headers, unary(call, processes, body)).await {
+                    Ok(message) => rpc::unary(StatusCode::OK, &message),
+                    Err(error) => error.into_response(),
+                };
+            }
+        };
+        stream.unwrap_or_else(|error| rpc::stream(Full::new(rpc::end_of_stream(Err(error)))))
+    }
+}
+
+async fn start(agent: &Agent, headers: &HeaderMap, body: Messages) -> Result<Response, Error> {
+    let request: Start = body.only().await?;
+    let user = User::find(&agent.config.root, rpc::user_name(headers)?.as_deref())?;
+    let subscription = agent.processes.subscribe(headers)?;
+    agent.processes.check_room()?;
+    let environment = lock(&agent.settings).environment();
+    let child = spawn::spawn(&request, &user, environment)?;
+    Ok(rpc::stream(agent.processes.adopt(
+        child,
+        request,
+        subscription,
+    )))
+}
+
+async fn connect(
+    processes: &Processes,
+    headers: &HeaderMap,
+    body: Messages,
+) -> Result<Response, Error> {
+    let request: Select = body.only().await?;
+    let subscription = processes.subscribe(headers)?;
+    let process = processes.find(&request.process)?;
+    Ok(rpc::stream(process.attach(subscription)))
+}
+
+async fn stream_input(processes: &Processes, mut body: Messages) -> Result<Response, Error> {
+    let mut process = None;
+    while let Some(StreamInput { start, data }) = body.next().await? {
+        if let Some(start) = start {
+            process = Some(processes.find(&start.process)?);
+        }
+        if let Some(data) = data {
+            let unnamed = || Error::invalid("send `start`, naming the process, before any data");
+            let process = process.as_ref().ok_or_else(unnamed)?;
+            process.write(data.input).await?;
+        }
+    }
+    let answer = [rpc::message("{}"), rpc::end_of_stream(Ok(()))].concat();
+    Ok(rpc::stream(Full::from(answer)))
+}
+
+async fn unary(call: Unary, processes: &Processes, body: Messages) -> Result<Value, Error> {
+    match call {
+        Unary::List => {
+            body.whole::<IgnoredAny>().await?;
+            return Ok(json!({ "processes": processes.list() }));
+        }
+        Unary::SendInput => {
+            let SendInput { process, input } = body.whole().await?;
+            processes.find(&process)?.write(input).await?;
+        }
+        Unary::CloseStdin => {
+            let Select { process } = body.whole().await?;
+            processes.find(&process)?.close_stdin().await?;
+        }
+        Unary::SendSignal => {
+            let request: SendSignal = body.whole().await?;
+            let signal = request.signal()?;
+            processes.find(&request.process)?.signal(signal);
+        }
+        Unary::Update => {
+            let Update { process, pty } = body.whole().await?;
+            let process = processes.find(&process)?;
+            if let Some(pty) = pty {
+                process.resize(pty.size)?;
+            }
+        }
+    }
+    Ok(json!({}))
+}
+
+/// Input waits for as long as the process does not read it.
+async fn within_timeout<T>(
+    headers: &HeaderMap,
+    call: impl Future<Output = Result<T, Error>>,
+) -> Result<T, Error> {
+    match rpc::timeout(headers)? {
+        None => call.await,
+        Some(timeout) => tokio::time::timeout(timeout, call)
+            .await
+            .unwrap_or_else(|_| Err(Error::timed_out())),
+    }
+}

@@ -1,0 +1,73 @@
+//! Accounts, read from /etc/passwd and /etc/group: a static program has no NSS.
+
+use std::path::{Path, PathBuf};
+
+use nix::unistd::{Gid, Uid};
+
+use crate::files;
+use crate::rpc::{Code, Error};
+
+const DEFAULT_USER: &str = "user";
+/// Stands in where an image has no accounts at all.
+const ROOT: &str = "root:x:0:0::/root:/bin/sh";
+
+pub(crate) struct User {
+    pub name: String,
+    pub uid: Uid,
+    pub gid: Gid,
+    pub groups: Vec<Gid>,
+    pub home: PathBuf,
+    pub shell: String,
+}
+
+impl User {
+    /// The named account. With no name it is `user`, or root in an image without `user`.
+    pub(crate) fn find(root: &Path, name: Option<&str>) -> Result<User, Error> {
+        let read = |file| files::read(&root.join(file)).map_err(|e| Error::new(Code::Internal, e));
+        let passwd = read("etc/passwd")?;
+        let named = |name: &str| {
+            let mut users = passwd.lines().chain([ROOT]).filter_map(User::parse);
+            users.find(|user| user.name == name)
+        };
+        let found = match name {
+            Some(name) => named(name),
+            None => named(DEFAULT_USER).or_else(|| named("root")),
+        };
+        let mut user = found.ok_or_else(|| {
+            let name = name.unwrap_or(DEFAULT_USER);
+            let message = format!("there is no user {name:?} in the sandbox's /etc/passwd");
+            Error::new(Code::Unauthenticated, message)
+        })?;
+        for line in read("etc/group")?.lines() {
+            if let [_, _, gid, members] = line.split(':').collect::<Vec<_>>()[..]
+                && members.split(',').any(|member| member == user.name)
+            {
+                user.groups.extend(gid.parse().map(Gid::from_raw));
+            }
+        }
+        Ok(user)
+    }
+
+    /// `~` and relative paths start at the user's home.
+    pub(crate) fn resolve(&self, path: &str) -> PathBuf {
+        match path {
+            "~" => self.home.clone(),
+            _ => self.home.join(path.strip_prefix("~/").unwrap_or(path)),
+        }
+    }
+
+    fn parse(line: &str) -> Option<User> {
+        let [name, _, uid, gid, _, home, shell] = line.split(':').collect::<Vec<_>>()[..] else {
+            return None;
+        };
+        let gid = Gid::from_raw(gid.parse().ok()?);
+        Some(User {
+            name: name.into(),
+            uid: Uid::from_raw(uid.parse().ok()?),
+            gid,
+            groups: vec![gid],
+            home: home.into(),
+            shell: if shell.is_empty() { "/bin/sh" } else { shell }.into(),
+        })
+    }
+}

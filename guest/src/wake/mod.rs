@@ -1,0 +1,99 @@
+//! `POST /init`: brings a booted or restored machine up to date.
+//!
+//! It is on the path of every wake, so it starts no process and skips what has not changed.
+
+pub(crate) mod hosts;
+mod kernel;
+mod sockets;
+mod trust;
+
+use std::path::Path;
+use std::time::Duration;
+
+use serde::Deserialize;
+
+pub use kernel::Kernel;
+pub(crate) use kernel::Linux;
+
+use crate::log;
+use crate::process::{Environment, check_environment};
+use crate::rpc::{Base64, Code, Error};
+
+const ENTROPY_BYTES: std::ops::RangeInclusive<usize> = 32..=4096;
+
+#[derive(Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub(crate) struct Init {
+    /// Unix nanoseconds, which a JSON number cannot hold.
+    time: String,
+    entropy: Base64,
+    hostname: String,
+    #[serde(default)]
+    env: Environment,
+    #[serde(default)]
+    trusted_pem: String,
+    /// The far ends of all open connections are gone, as after a wake.
+    #[serde(default)]
+    pub drop_connections: bool,
+}
+
+/// What the last `/init` left in force.
+#[derive(Default)]
+pub(crate) struct Settings {
+    hostname: String,
+    trust: Option<Trust>,
+    env: Environment,
+}
+
+struct Trust {
+    certificates: Vec<String>,
+    variables: Environment,
+}
+
+impl Settings {
+    /// Changes nothing unless the whole request is valid.
+    pub(crate) fn apply(
+        &mut self,
+        init: Init,
+        root: &Path,
+        kernel: &dyn Kernel,
+    ) -> Result<(), Error> {
+        let time = init.time.parse().map(Duration::from_nanos);
+        let time = time.map_err(|_| Error::invalid("time must be Unix nanoseconds"))?;
+        if !ENTROPY_BYTES.contains(&init.entropy.0.len()) {
+            return Err(Error::invalid("entropy must be 32 to 4096 bytes"));
+        }
+        hosts::check(&init.hostname)?;
+        check_environment(&init.env)?;
+        let certificates = trust::split(&init.trusted_pem)?;
+
+        let failed = |error| Error::new(Code::Internal, error);
+        kernel.set_clock(time).map_err(failed)?;
+        kernel.reseed(&init.entropy.0).map_err(failed)?;
+        if init.drop_connections {
+            // After the reseed, since the programs that this rouses will connect again at once.
+            kernel.abort_connections().unwrap_or_else(log);
+        }
+        self.env = init.env;
+        if self.hostname != init.hostname {
+            kernel.set_hostname(&init.hostname).map_err(failed)?;
+            // A full disk must not keep a fork from starting.
+            hosts::write(root, &init.hostname).unwrap_or_else(log);
+            self.hostname = init.hostname;
+        }
+        if self.trust.as_ref().map(|trust| &trust.certificates) != Some(&certificates) {
+            let variables = trust::install(root, &certificates).map_err(failed)?;
+            self.trust = Some(Trust {
+                certificates,
+                variables,
+            });
+        }
+        Ok(())
+    }
+
+    /// The variables that every command gets.
+    pub(crate) fn environment(&self) -> Environment {
+        let trust = self.trust.iter().flat_map(|trust| trust.variables.clone());
+        trust.chain(self.env.clone()).collect()
+    }
+}
