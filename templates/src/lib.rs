@@ -1,1 +1,5 @@
 //! Images into named versions.
+
+mod image;
+
+pub use image::{BaseImage, ImageError};

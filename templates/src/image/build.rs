@@ -1,0 +1,145 @@
+//! The steps that make the base image's files.
+
+use std::fs::{self, File};
+use std::io::Read;
+use std::os::unix::fs::PermissionsExt;
+use std::path::Path;
+use std::time::Instant;
+
+use ring::digest;
+
+use super::tool::{self, Tool};
+use super::{BOOT_MODULES, DISK, ImageError, MODULES, RECIPE, VMLINUX, VMLINUZ, cannot, kernel};
+
+const SUITE: &str = "trixie";
+const KEYRING: &str = "/usr/share/keyrings/debian-archive-keyring.gpg";
+const DISK_BYTES: u64 = 10 << 30;
+const SCRIPT: &str = include_str!("recipe.sh");
+
+/// Programs that the build runs on the host, each with its package.
+const PROGRAMS: [(&str, &str); 4] = [
+    ("debootstrap", "debootstrap"),
+    ("mke2fs", "e2fsprogs"),
+    ("unshare", "util-linux"),
+    ("chroot", "coreutils"),
+];
+
+const DPKG_SETTINGS: &str = "\
+force-unsafe-io
+path-exclude=/usr/share/doc/*
+path-include=/usr/share/doc/*/copyright
+path-exclude=/usr/share/locale/*/LC_MESSAGES/*.mo
+";
+
+const DOWNLOAD_REMEDY: &str = "\nCheck the free disk space, and that this machine reaches Debian's \
+    archive (http_proxy is honoured).";
+const BOOTSTRAP_REMEDY: &str = "\nCheck that this machine reaches Debian's archive (http_proxy is \
+    honoured). If a key or the release is unknown, install newer debian-archive-keyring and \
+    debootstrap packages.";
+
+pub(super) fn check_host() -> Result<(), ImageError> {
+    if !nix::unistd::geteuid().is_root() {
+        return Err(ImageError::NotRoot);
+    }
+    let mut absent = Vec::from(PROGRAMS);
+    absent.retain(|(program, _)| !tool::is_installed(program));
+    if !Path::new(KEYRING).exists() {
+        absent.push(("Debian's signing keys", "debian-archive-keyring"));
+    }
+    if absent.is_empty() {
+        return Ok(());
+    }
+    let (missing, packages): (Vec<_>, Vec<_>) = absent.into_iter().unzip();
+    Err(ImageError::Missing {
+        missing: missing.join(" and "),
+        packages: packages.join(" "),
+    })
+}
+
+/// Fills `into` and returns the image's id.
+pub(super) fn build(
+    scratch: &Path,
+    into: &Path,
+    progress: &dyn Fn(&str),
+) -> Result<String, ImageError> {
+    let started = Instant::now();
+    let root = scratch.join("root");
+    progress("Building the base image. This happens once and takes a few minutes");
+
+    progress("[1/4] Installing a minimal Debian 13");
+    bootstrap(&root)?;
+
+    progress("[2/4] Installing Python, Node, git and other tools");
+    recipe(&root, "packages").run("installing packages", DOWNLOAD_REMEDY)?;
+
+    progress("[3/4] Fetching the kernel");
+    recipe(&root, "kernel").run("fetching the kernel", DOWNLOAD_REMEDY)?;
+    take_kernel(&root.join("outside"), into)?;
+
+    progress("[4/4] Writing the disk");
+    recipe(&root, "settings").run("configuring the image", "")?;
+    write_disk(&root, &into.join(DISK))?;
+
+    let seconds = started.elapsed().as_secs();
+    progress(&format!("Built the base image in {seconds} s"));
+    identify(&into.join(DISK))
+}
+
+fn bootstrap(root: &Path) -> Result<(), ImageError> {
+    let settings = root.join("etc/dpkg/dpkg.cfg.d");
+    fs::create_dir_all(&settings).map_err(cannot("create", &settings))?;
+    for folder in settings.ancestors().take_while(|f| f.starts_with(root)) {
+        // Whatever the caller's umask: these folders are part of the image.
+        let mode = fs::Permissions::from_mode(0o755);
+        fs::set_permissions(folder, mode).map_err(cannot("set the mode of", folder))?;
+    }
+    fs::write(settings.join("postern-build"), DPKG_SETTINGS)
+        .map_err(cannot("write to", &settings))?;
+    // Without a named keyring, debootstrap goes on unverified when it finds none.
+    Tool::new("debootstrap")
+        .args(["--variant=minbase", "--arch=amd64", "--keyring", KEYRING])
+        .args([SUITE.as_ref(), root])
+        .run("debootstrap", BOOTSTRAP_REMEDY)
+}
+
+fn recipe(root: &Path, step: &str) -> Tool {
+    // The mount ends with the tool's namespace.
+    let script = format!("SUITE={SUITE}\nmount -t proc proc /proc || exit\n{SCRIPT}");
+    Tool::new("chroot")
+        .args([root])
+        .args(["/bin/sh", "-c", &script, "recipe", step])
+}
+
+fn take_kernel(outside: &Path, into: &Path) -> Result<(), ImageError> {
+    for name in [VMLINUZ, MODULES, BOOT_MODULES] {
+        let path = outside.join(name);
+        fs::rename(&path, into.join(name)).map_err(cannot("move", &path))?;
+    }
+    fs::remove_dir(outside).map_err(cannot("remove", outside))?;
+    let (vmlinuz, vmlinux) = (into.join(VMLINUZ), into.join(VMLINUX));
+    let bz_image = fs::read(&vmlinuz).map_err(cannot("read", &vmlinuz))?;
+    fs::write(&vmlinux, kernel::extract_elf(&bz_image)?).map_err(cannot("write", &vmlinux))
+}
+
+fn write_disk(root: &Path, disk: &Path) -> Result<(), ImageError> {
+    File::create(disk)
+        .and_then(|file| file.set_len(DISK_BYTES))
+        .map_err(cannot("create", disk))?;
+    // Lazy initialisation would have every guest write the inode tables into its own layer.
+    Tool::new("mke2fs")
+        .args(["-q", "-F", "-t", "ext4", "-b", "4096", "-m", "1"])
+        .args(["-E", "lazy_itable_init=0,lazy_journal_init=0", "-d"])
+        .args([root, disk])
+        .run("mke2fs", "\nCheck the free disk space.")
+}
+
+/// The first block holds the filesystem's random UUID, which stands in for 10 GiB of content.
+fn identify(disk: &Path) -> Result<String, ImageError> {
+    let mut first_block = [0; 4096];
+    File::open(disk)
+        .and_then(|mut file| file.read_exact(&mut first_block))
+        .map_err(cannot("read", disk))?;
+    let hash = digest::digest(&digest::SHA256, &first_block);
+    let hex = hash.as_ref()[..8].iter().map(|byte| format!("{byte:02x}"));
+    Ok(format!("{RECIPE}-{}", hex.collect::<String>()))
+}
