@@ -14,7 +14,7 @@ pub(crate) fn check(session: &mut Session) -> Result<(), Refusal> {
     if head.len() > LARGEST_HEAD {
         return Err(Refusal::HeadTooLarge);
     }
-    if session.is_upgrade_req() && names_websocket(session) && !session.is_body_empty() {
+    if is_websocket(session) && !session.is_body_empty() {
         return Err(Refusal::Malformed("a WebSocket request cannot have a body"));
     }
     let request = session.req_header();
@@ -46,9 +46,10 @@ pub(crate) fn check(session: &mut Session) -> Result<(), Refusal> {
     Ok(())
 }
 
-pub(crate) fn names_websocket(session: &Session) -> bool {
+/// The only upgrade that pingora passes on.
+pub(crate) fn is_websocket(session: &Session) -> bool {
     let protocol = session.get_header_bytes("upgrade");
-    protocol.eq_ignore_ascii_case(b"websocket")
+    session.is_upgrade_req() && protocol.eq_ignore_ascii_case(b"websocket")
 }
 
 /// Reads the raw head, because pingora drops this header when Transfer-Encoding is present.

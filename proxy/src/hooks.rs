@@ -65,7 +65,7 @@ impl Exchange {
         let length = session.get_header(CONTENT_LENGTH);
         let length = length.and_then(|length| length.to_str().ok()?.parse::<u64>().ok());
         let is_short = length.is_some_and(|length| length <= LARGEST_POOLED_BODY);
-        if session.is_upgrade_req() && framing::names_websocket(session) {
+        if framing::is_websocket(session) {
             Transport::WebSocket
         } else if !self.avoids_pool && (is_short || session.is_body_empty()) {
             Transport::Pooled
@@ -257,10 +257,13 @@ impl ProxyHttp for Hooks {
 
     async fn upstream_response_filter(
         &self,
-        _: &mut Session,
+        session: &mut Session,
         response: &mut ResponseHeader,
         exchange: &mut Exchange,
     ) -> Result<()> {
+        if response.status == 101 && !framing::is_websocket(session) {
+            return Err(Error::new_up(ErrorType::InvalidHTTPHeader));
+        }
         let has = |name| response.headers.contains_key(name);
         exchange.ends_at_close = !has("content-length") && !has("transfer-encoding");
         Ok(())

@@ -1,0 +1,175 @@
+//! Sandboxes whose ports are loopback servers, and whose freezes and wakes a test controls.
+
+use std::collections::HashMap;
+use std::io;
+use std::net::SocketAddr;
+use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
+use std::sync::{Arc, Mutex, MutexGuard};
+
+use async_trait::async_trait;
+use postern_proxy::{Access, Lease, Sandboxes, Token, WakeError};
+use tokio::net::TcpStream;
+use tokio::sync::RwLock;
+use tokio_util::sync::CancellationToken;
+
+static NEXT_RUN: AtomicU64 = AtomicU64::new(1);
+
+#[derive(Default)]
+pub struct Fleet(Mutex<HashMap<String, Arc<Sandbox>>>);
+
+#[derive(Default)]
+pub struct Sandbox {
+    pub id: String,
+    /// Leases wait while a test holds this for writing.
+    pub transition: RwLock<()>,
+    state: Mutex<State>,
+}
+
+/// Starts frozen and private.
+#[derive(Default)]
+pub struct State {
+    pub public: bool,
+    pub ports: HashMap<u16, SocketAddr>,
+    pub refusal: Option<WakeError>,
+    pub wakes: usize,
+    pub leases_asked: usize,
+    pub leases_held: usize,
+    pub mishaps: Vec<Mishap>,
+    /// Connects only once the server has spoken, as if it were infinitely quick.
+    pub server_speaks_first: bool,
+    run: Option<(u64, CancellationToken)>,
+}
+
+/// When a freeze strikes the next request.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Mishap {
+    OnLeasing,
+    WhileConnecting,
+    OnceConnected,
+}
+
+impl Fleet {
+    pub fn add(&self, id: &str) -> Arc<Sandbox> {
+        let sandbox = Arc::new(Sandbox {
+            id: id.into(),
+            ..Sandbox::default()
+        });
+        self.0.lock().unwrap().insert(id.into(), sandbox.clone());
+        sandbox
+    }
+
+    pub fn kill(&self, sandbox: &Sandbox) {
+        self.0.lock().unwrap().remove(&sandbox.id);
+        sandbox.freeze();
+    }
+
+    fn get(&self, id: &str) -> Option<Arc<Sandbox>> {
+        self.0.lock().unwrap().get(id).cloned()
+    }
+}
+
+impl Sandbox {
+    pub fn state(&self) -> MutexGuard<'_, State> {
+        self.state.lock().unwrap()
+    }
+
+    pub fn traffic_token(&self) -> String {
+        format!("traffic-secret-{}", self.id)
+    }
+
+    pub fn access_token(&self) -> String {
+        format!("access-secret-{}", self.id)
+    }
+
+    /// Like a real freeze, this closes none of the guest's connections.
+    pub fn freeze(&self) {
+        if let Some((_, ended)) = self.state().run.take() {
+            ended.cancel();
+        }
+    }
+
+    fn suffers(&self, mishap: Mishap) -> bool {
+        let is_due = self.state().mishaps.pop_if(|next| *next == mishap);
+        is_due.inspect(|_| self.freeze()).is_some()
+    }
+}
+
+#[async_trait]
+impl Sandboxes for Fleet {
+    fn access(&self, id: &str) -> Option<Access> {
+        let sandbox = self.get(id)?;
+        Some(Access {
+            public: sandbox.state().public,
+            traffic_token: Token::new(sandbox.traffic_token()),
+            access_token: Token::new(sandbox.access_token()),
+        })
+    }
+
+    fn is_reachable(&self, id: &str) -> bool {
+        let sandbox = self.get(id);
+        sandbox.is_some_and(|sandbox| sandbox.state().refusal != Some(WakeError::NotFound))
+    }
+
+    async fn lease(&self, id: &str) -> Result<Box<dyn Lease>, WakeError> {
+        let sandbox = self.get(id).ok_or(WakeError::NotFound)?;
+        sandbox.state().leases_asked += 1;
+        drop(sandbox.transition.read().await);
+
+        let mut state = sandbox.state();
+        if let Some(refusal) = &state.refusal {
+            return Err(refusal.clone());
+        }
+        state.wakes += usize::from(state.run.is_none());
+        state.leases_held += 1;
+        let new_run = || (NEXT_RUN.fetch_add(1, SeqCst), CancellationToken::new());
+        let (run, ended) = state.run.get_or_insert_with(new_run).clone();
+        drop(state);
+        sandbox.suffers(Mishap::OnLeasing);
+        Ok(Box::new(FakeLease {
+            sandbox,
+            run,
+            ended,
+        }))
+    }
+}
+
+struct FakeLease {
+    sandbox: Arc<Sandbox>,
+    run: u64,
+    ended: CancellationToken,
+}
+
+#[async_trait]
+impl Lease for FakeLease {
+    fn run(&self) -> u64 {
+        self.run
+    }
+
+    async fn connect(&self, port: u16) -> io::Result<TcpStream> {
+        if self.sandbox.suffers(Mishap::WhileConnecting) {
+            std::future::pending::<()>().await;
+        }
+        let address = self.sandbox.state().ports.get(&port).copied();
+        let stream = TcpStream::connect(address.ok_or(io::ErrorKind::ConnectionRefused)?).await?;
+        if self.sandbox.state().server_speaks_first {
+            stream.readable().await?;
+        }
+        self.sandbox.suffers(Mishap::OnceConnected);
+        Ok(stream)
+    }
+
+    fn address(&self, port: u16) -> SocketAddr {
+        let address = self.sandbox.state().ports.get(&port).copied();
+        address.unwrap_or(([127, 0, 0, 1], 0).into())
+    }
+
+    fn ended(&self) -> CancellationToken {
+        self.ended.clone()
+    }
+}
+
+impl Drop for FakeLease {
+    fn drop(&mut self) {
+        self.sandbox.state().leases_held -= 1;
+    }
+}
