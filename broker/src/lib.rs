@@ -1,1 +1,31 @@
-//! Outbound connections: relay, TLS interception and credentials.
+//! Outbound connections: the relay, TLS interception and credentials.
+//!
+//! A [`Broker`] is shared by all sandboxes; each gets an [`Egress`]. A connection that the
+//! sandbox's kernel rules admit passes through these modules in order:
+//!
+//! 1. `sniff` tells TLS, HTTP and protocols without a name apart.
+//! 2. `gate` judges it and issues a pass, which a later policy can revoke.
+//! 3. `dial` opens the upstream socket, to the address on the pass and no other.
+//! 4. `relay` copies the bytes, or `tls` and `http` judge each request and add credentials.
+
+mod broker;
+mod credentials;
+mod dial;
+mod egress;
+#[doc(hidden)]
+pub mod fuzzing;
+mod gate;
+mod http;
+mod journal;
+mod relay;
+mod sandbox;
+mod sniff;
+mod socket;
+mod tls;
+mod upstream_proxy;
+
+pub use broker::{Broker, BrokerConfig, BrokerError};
+pub use credentials::{PLACEHOLDER, Secret, SecretError, Secrets};
+pub use egress::{Egress, EgressState};
+pub use tls::Authority;
+pub use upstream_proxy::{InvalidProxy, UpstreamProxy};

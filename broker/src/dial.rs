@@ -1,0 +1,168 @@
+//! Opens upstream connections, each to an address that holds a pass.
+
+use std::io;
+use std::net::IpAddr;
+use std::time::Duration;
+
+use futures_util::StreamExt;
+use futures_util::stream::FuturesUnordered;
+use postern_netpolicy::Hostname;
+use tokio::net::TcpStream;
+use tokio::time::{sleep, timeout};
+
+use crate::gate::{Claim, Pass, Provenance, Refusal, Route};
+use crate::sandbox::Sandbox;
+use crate::socket::Socket;
+
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(15);
+/// How long one address has before the next is tried beside it (RFC 8305).
+const HEAD_START: Duration = Duration::from_millis(250);
+const MAX_ADDRESSES: usize = 8;
+
+/// Why traffic did not go through, or stopped.
+pub(crate) enum Failure {
+    Refused(Refusal),
+    Broken(io::Error),
+}
+
+impl From<Refusal> for Failure {
+    fn from(refusal: Refusal) -> Failure {
+        Failure::Refused(refusal)
+    }
+}
+
+impl From<io::Error> for Failure {
+    fn from(error: io::Error) -> Failure {
+        Failure::Broken(error)
+    }
+}
+
+impl From<hyper::Error> for Failure {
+    fn from(error: hyper::Error) -> Failure {
+        Failure::Broken(io::Error::other(error))
+    }
+}
+
+/// Connects to the first admitted address on `route` that answers.
+pub(crate) async fn dial(
+    sandbox: &Sandbox,
+    claim: &Claim,
+    route: &Route,
+) -> Result<(Pass, Socket), Failure> {
+    let mut waiting = candidates(sandbox, claim, route).await?.into_iter();
+    let mut attempts = FuturesUnordered::new();
+    let mut failure = Failure::Broken(io::ErrorKind::HostUnreachable.into());
+    loop {
+        attempts.extend(waiting.next().map(|claim| attempt(sandbox, claim)));
+        tokio::select! {
+            biased;
+            finished = attempts.next() => match finished {
+                Some(Ok(connected)) => return Ok(connected),
+                Some(Err(error)) => failure = error,
+                None => return Err(failure),
+            },
+            () = sleep(HEAD_START), if waiting.len() > 0 => {}
+        }
+    }
+}
+
+/// The admitted addresses on `route`, best first. Never empty.
+pub(crate) async fn candidates(
+    sandbox: &Sandbox,
+    claim: &Claim,
+    route: &Route,
+) -> Result<Vec<Claim>, Failure> {
+    let claims = match route {
+        Route::Address => vec![Claim {
+            provenance: Provenance::Followed,
+            ..claim.clone()
+        }],
+        Route::Name(name) => {
+            let found = sandbox.broker.services.resolver.lookup(name).await;
+            let addresses = order(found.map_err(io::Error::other)?, claim.address.ip);
+            let resolved = |address| resolved_claim(sandbox, claim, name, address);
+            addresses.into_iter().map(resolved).collect()
+        }
+    };
+    let mut admitted = Vec::new();
+    let mut first_refusal = None;
+    for claim in claims {
+        match sandbox.gate.judge(&claim) {
+            Ok(_) => admitted.push(claim),
+            Err(refusal) => first_refusal = first_refusal.or(Some(refusal)),
+        }
+    }
+    admitted.truncate(MAX_ADDRESSES);
+    match first_refusal {
+        Some(refusal) if admitted.is_empty() => Err(refusal.into()),
+        _ => Ok(admitted),
+    }
+}
+
+fn resolved_claim(sandbox: &Sandbox, claim: &Claim, name: &Hostname, address: IpAddr) -> Claim {
+    let mut neighbours = sandbox.network.names_for(address);
+    neighbours.retain(|neighbour| neighbour != name);
+    neighbours.insert(0, name.clone());
+    Claim {
+        address: sandbox.destination(address),
+        provenance: Provenance::Resolved,
+        neighbours: neighbours.into(),
+        ..claim.clone()
+    }
+}
+
+/// Starts with the guest's choice if the name really has it, then alternates families.
+fn order(mut addresses: Vec<IpAddr>, dialled: IpAddr) -> Vec<IpAddr> {
+    addresses.sort_by_key(|&address| address != dialled);
+    let mut seen = [0, 0];
+    let mut ranked: Vec<_> = (addresses.into_iter())
+        .map(|address| {
+            let family = usize::from(address.is_ipv4() != dialled.is_ipv4());
+            seen[family] += 1;
+            ((seen[family], family), address)
+        })
+        .collect();
+    ranked.sort();
+    ranked.into_iter().map(|(_, address)| address).collect()
+}
+
+async fn attempt(sandbox: &Sandbox, claim: Claim) -> Result<(Pass, Socket), Failure> {
+    let pass = sandbox.gate.admit(claim)?;
+    let socket = tokio::select! {
+        biased;
+        refusal = pass.revoked() => return Err(refusal.into()),
+        connected = timeout(CONNECT_TIMEOUT, connect(sandbox, &pass)) => {
+            connected.map_err(io::Error::from)??
+        }
+    };
+    Ok((pass, socket))
+}
+
+async fn connect(sandbox: &Sandbox, pass: &Pass) -> io::Result<Socket> {
+    match &sandbox.broker.upstream_proxy {
+        // Through a proxy, an internal address would mean some other machine than was judged.
+        Some(proxy) if !pass.claim().address.is_internal() => proxy.connect(pass.address()).await,
+        _ => TcpStream::connect(pass.address()).await.map(Socket::new),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_guests_choice_leads_and_families_alternate() {
+        let parse = |list: &str| -> Vec<IpAddr> {
+            list.split(' ').map(|text| text.parse().unwrap()).collect()
+        };
+        let found = parse("192.0.2.1 192.0.2.2 192.0.2.3 2001:db8::1");
+        assert_eq!(
+            order(found.clone(), found[1]),
+            parse("192.0.2.2 2001:db8::1 192.0.2.1 192.0.2.3")
+        );
+        assert_eq!(
+            order(found, parse("2001:db8::9")[0]),
+            parse("2001:db8::1 192.0.2.1 192.0.2.2 192.0.2.3")
+        );
+    }
+}

@@ -1,0 +1,82 @@
+//! The code that reads a guest's bytes, as functions for fuzz targets. Each panics if the input
+//! breaks a property that the relay relies on.
+
+use http::header::{CONTENT_LENGTH, HOST, TRANSFER_ENCODING};
+use http::uri::Scheme;
+use http::{Request, request};
+
+use crate::http::Version;
+use crate::http::framing::Framing;
+use crate::http::head;
+use crate::sniff::{MAX_OPENING, Opening, Sighting, Watch, classify, quic};
+
+/// The first bytes of a connection or flow, arriving in two parts.
+pub fn opening(bytes: &[u8], cut: usize) {
+    let bytes = &bytes[..bytes.len().min(MAX_OPENING - 1)];
+    let (first, second) = bytes.split_at(cut.min(bytes.len()));
+    let (early, whole) = (classify(first), classify(bytes));
+    if !matches!(early, Opening::Undecided | Opening::PartialTls) {
+        assert_eq!(early, whole, "more bytes changed a verdict");
+    }
+    let mut watch = Watch::default();
+    let passes = [first, second].map(|part| watch.see(part) == Sighting::Harmless);
+    let is_nameless = matches!(whole, Opening::Undecided | Opening::Opaque);
+    assert_eq!(
+        passes == [true; 2],
+        is_nameless,
+        "waiting changed a verdict"
+    );
+    if let Some(reply) = quic::refusal(bytes) {
+        assert!(reply.len() < bytes.len());
+    }
+}
+
+/// A stream of HTTP/1 requests, arriving in two parts.
+pub fn requests(bytes: &[u8], cut: usize) {
+    let (first, second) = bytes.split_at(cut.min(bytes.len()));
+    let (mut whole, mut parted) = (Framing::default(), Framing::default());
+    whole.feed(bytes);
+    parted.feed(first);
+    parted.feed(second);
+    assert_eq!(whole.first_ambiguous(), parted.first_ambiguous());
+
+    let Some(sent) = parse_head(bytes) else {
+        return;
+    };
+    head::upgrade(&sent, false);
+    head::has_override(&sent.headers);
+    let (Ok(Some(addressee)), Ok(())) = (head::addressee(&sent), head::check_form(&sent)) else {
+        return;
+    };
+    for (version, length) in [(Version::Http1, None), (Version::Http2, Some(1))] {
+        let mut out = sent.clone();
+        if head::for_origin(
+            &mut out,
+            &addressee.authority,
+            Scheme::HTTPS,
+            version,
+            length,
+        )
+        .is_ok()
+        {
+            let named = head::addressee(&out).ok().flatten().map(|named| named.host);
+            assert_eq!(named.as_ref(), Some(&addressee.host));
+            assert_eq!(out.uri.path(), sent.uri.path());
+            let count = |name| out.headers.get_all(name).iter().count();
+            assert_eq!(count(CONTENT_LENGTH) + count(TRANSFER_ENCODING), 1);
+            assert_eq!(count(HOST), usize::from(version == Version::Http1));
+        }
+    }
+}
+
+/// The same steps as hyper's own, which is not public.
+fn parse_head(bytes: &[u8]) -> Option<request::Parts> {
+    let mut headers = [httparse::EMPTY_HEADER; 32];
+    let mut parsed = httparse::Request::new(&mut headers);
+    parsed.parse(bytes).ok()?.is_complete().then_some(())?;
+    let mut request = Request::builder().method(parsed.method?).uri(parsed.path?);
+    for header in parsed.headers {
+        request = request.header(header.name, header.value);
+    }
+    Some(request.body(()).ok()?.into_parts().0)
+}

@@ -1,0 +1,257 @@
+//! Turns what the relay knows about some traffic into questions for the policy.
+
+use std::net::SocketAddr;
+use std::sync::Arc;
+
+use chrono::{DateTime, Utc};
+use postern_netpolicy::{
+    Denial, Destination, Hostname, NameSource, Permit, Protocol, Rules, Target,
+};
+
+use super::{Reason, Refusal};
+
+/// Everything needed to judge some traffic, now and again under later rules.
+#[derive(Clone)]
+pub(crate) struct Claim {
+    /// What the guest asked for. Its address is left empty.
+    pub target: Target,
+    pub address: Destination,
+    pub provenance: Provenance,
+    /// The names that `address` was handed out for, newest first.
+    pub neighbours: Arc<[Hostname]>,
+    pub visibility: Visibility,
+}
+
+/// Where a claim's address comes from.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Provenance {
+    /// The guest dialled it; the relay may yet go elsewhere.
+    Dialled,
+    /// The guest dialled it and the relay goes there.
+    Followed,
+    /// The relay looked the name up.
+    Resolved,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Visibility {
+    /// Every request is judged.
+    Inspected,
+    /// Bytes are copied unread.
+    Opaque,
+}
+
+#[derive(Clone)]
+pub(crate) struct Admission {
+    pub permit: Permit,
+    /// The question that the permit answers.
+    pub target: Target,
+    pub route: Route,
+}
+
+#[derive(Clone)]
+pub(crate) enum Route {
+    /// A name admitted the traffic, so only that name's addresses may be dialled.
+    Name(Hostname),
+    /// The claim's own address is admitted.
+    Address,
+}
+
+impl Claim {
+    pub fn port(&self) -> u16 {
+        self.target.port().map_or(0, |(_, port)| port)
+    }
+
+    /// The connection that carries this claim's request.
+    pub fn carrier(&self) -> Claim {
+        let source = match self.target {
+            Target::Request { tls: false, .. } => NameSource::HostHeader,
+            _ => NameSource::Sni,
+        };
+        let name = self.target.name().map(|name| (name.clone(), source));
+        Claim {
+            target: self.connection(name),
+            ..self.clone()
+        }
+    }
+
+    /// The same request, sent over a connection that was opened for `carrier`.
+    pub fn over(&self, carrier: &Claim) -> Claim {
+        Claim {
+            target: self.target.clone(),
+            ..carrier.clone()
+        }
+    }
+
+    pub(super) fn secret_under<'a>(&self, permit: &'a Permit) -> Option<&'a str> {
+        let Target::Request { tls: true, .. } = self.target else {
+            return None;
+        };
+        Some(&permit.credential()?.secret)
+    }
+
+    pub(super) fn judge(
+        &self,
+        rules: &Rules,
+        own_listeners: &[SocketAddr],
+        now: DateTime<Utc>,
+    ) -> Result<Admission, Refusal> {
+        let hearing = Hearing {
+            claim: self,
+            rules,
+            now,
+        };
+        let admission = match self.target.name() {
+            Some(name) => hearing.named(name),
+            None => hearing.nameless(),
+        }?;
+        if self.provenance != Provenance::Dialled && self.reaches(own_listeners) {
+            return Err(Refusal::new(Reason::OwnListener));
+        }
+        Ok(admission)
+    }
+
+    /// The name inside QUIC goes unread, so it passes only where names play no part.
+    pub(super) fn allows_quic(&self, rules: &Rules, now: DateTime<Utc>) -> bool {
+        let hearing = Hearing {
+            claim: self,
+            rules,
+            now,
+        };
+        // The policy knows whether it restricts names, and says so for QUIC's usual port.
+        let usual = hearing.decide(&Target::Connection {
+            protocol: Protocol::Udp,
+            name: None,
+            address: Some(self.address),
+            port: 443,
+        });
+        let names_matter = usual.is_err_and(|refusal| refusal.denial() == Some(&Denial::Quic));
+        (hearing.address_alone()).is_ok_and(|permit| !names_matter || permit.rule() != "default")
+    }
+
+    fn reaches(&self, listeners: &[SocketAddr]) -> bool {
+        let Destination { ip, host_owned } = self.address;
+        let is_local = host_owned || ip.is_loopback();
+        listeners.iter().any(|listener| {
+            let bound = listener.ip().to_canonical();
+            listener.port() == self.port()
+                && (bound == ip || ip.is_unspecified() || (bound.is_unspecified() && is_local))
+        })
+    }
+
+    fn protocol(&self) -> Protocol {
+        match self.target {
+            Target::Connection { protocol, .. } => protocol,
+            _ => Protocol::Tcp,
+        }
+    }
+
+    fn connection(&self, name: Option<(Hostname, NameSource)>) -> Target {
+        Target::Connection {
+            protocol: self.protocol(),
+            name,
+            address: None,
+            port: self.port(),
+        }
+    }
+
+    fn at_address(&self, target: Target) -> Target {
+        target.at(self.address)
+    }
+}
+
+struct Hearing<'a> {
+    claim: &'a Claim,
+    rules: &'a Rules,
+    now: DateTime<Utc>,
+}
+
+impl Hearing<'_> {
+    fn named(&self, name: &Hostname) -> Result<Admission, Refusal> {
+        let claim = self.claim;
+        let at_address = || self.ask(claim.at_address(claim.target.clone()), Route::Address);
+        if claim.provenance == Provenance::Resolved {
+            return at_address();
+        }
+        let by_name = self.ask(claim.target.clone(), Route::Name(name.clone()));
+        if by_name.is_ok() && claim.provenance == Provenance::Dialled {
+            return by_name;
+        }
+        // From here on the address is the guest's choice, for which its word is not enough.
+        if !claim.neighbours.contains(name) {
+            if let Err(refusal) = self.address_alone() {
+                return by_name.and(Err(refusal));
+            }
+            self.consult_neighbours()?;
+        }
+        at_address()
+    }
+
+    fn nameless(&self) -> Result<Admission, Refusal> {
+        let claim = self.claim;
+        self.consult_neighbours()?;
+        let by_address = self.ask(claim.at_address(claim.target.clone()), Route::Address);
+        if claim.visibility == Visibility::Inspected {
+            return by_address;
+        }
+        if let Err(refusal) = &by_address
+            && matches!(refusal.reason(), Reason::NeedsInspection)
+        {
+            return by_address;
+        }
+        let by_names = claim.neighbours.iter().map(|name| {
+            let inferred = claim.connection(Some((name.clone(), NameSource::Dns)));
+            let route = match by_address {
+                Ok(_) => Route::Address,
+                Err(_) => Route::Name(name.clone()),
+            };
+            self.ask(claim.at_address(inferred), route)
+        });
+        // Among equals the first wins, so the log shows a name where there is one.
+        let best = by_names
+            .chain([by_address.clone()])
+            .min_by_key(|answer| match answer {
+                Ok(admission) => u8::from(admission.permit.observed()),
+                Err(_) => 2,
+            });
+        best.unwrap_or(by_address)
+    }
+
+    fn address_alone(&self) -> Result<Permit, Refusal> {
+        self.decide(&self.claim.at_address(self.claim.connection(None)))
+    }
+
+    /// Keeps a guest from escaping a host's rules by going to its address without its name.
+    fn consult_neighbours(&self) -> Result<(), Refusal> {
+        let claim = self.claim;
+        for name in claim.neighbours.iter() {
+            let target = claim.at_address(claim.connection(Some((name.clone(), NameSource::Sni))));
+            match self.decide(&target) {
+                Ok(permit) if permit.needs_inspection() => {
+                    let reason = Reason::Unnamed(name.clone());
+                    return Err(Refusal::under(&permit, reason).about(target));
+                }
+                Err(refusal) if refusal.is_prohibition() => return Err(refusal),
+                _ => {}
+            }
+        }
+        Ok(())
+    }
+
+    fn ask(&self, target: Target, route: Route) -> Result<Admission, Refusal> {
+        let permit = self.decide(&target)?;
+        if permit.needs_inspection() && self.claim.visibility == Visibility::Opaque {
+            return Err(Refusal::under(&permit, Reason::NeedsInspection).about(target));
+        }
+        Ok(Admission {
+            permit,
+            target,
+            route,
+        })
+    }
+
+    fn decide(&self, target: &Target) -> Result<Permit, Refusal> {
+        let decision = self.rules.decide(target, self.now);
+        decision.map_err(|denial| Refusal::new(Reason::Policy(denial)).about(target.clone()))
+    }
+}

@@ -1,0 +1,148 @@
+//! Why traffic was refused. One type feeds the log and the answer to the guest.
+
+use std::fmt;
+use std::sync::Arc;
+
+use http::StatusCode;
+use postern_netpolicy::{Denial, Hostname, Permit, Target};
+
+/// The rule named by refusals that no policy can lift.
+const GATEWAY_RULE: &str = "gateway";
+
+#[derive(Clone)]
+pub(crate) struct Refusal(Arc<Grounds>);
+
+#[derive(Clone)]
+struct Grounds {
+    reason: Reason,
+    rule: String,
+    target: Option<Target>,
+}
+
+#[derive(Clone, Debug, thiserror::Error)]
+pub(crate) enum Reason {
+    #[error("{0}")]
+    Policy(Denial),
+    #[error("this host has a credential or HTTP rules, so only HTTP and HTTPS can reach it")]
+    NeedsInspection,
+    #[error("this address belongs to {0}, which has a credential or HTTP rules; use that name")]
+    Unnamed(Hostname),
+    #[error("the gateway's own listeners cannot be reached")]
+    OwnListener,
+    #[error("QUIC would bypass name rules; use TCP, or allow the address itself")]
+    Quic,
+    #[error("this would exceed max_upload of {limit} bytes, of which {used} are used")]
+    Upload { limit: u64, used: u64 },
+    #[error("the sandbox has reached its limit of {0} connections")]
+    Connections(u32),
+    #[error("{0}")]
+    Malformed(&'static str),
+    #[error("the request names another host than its TLS connection does")]
+    Misdirected,
+    #[error("CONNECT is not relayed; connect to the host directly, without proxy settings")]
+    Connect,
+    #[error("TRACE would echo the credential")]
+    Trace,
+    #[error("secret {secret} is not set; run: postern secret set {secret} --host {host}")]
+    SecretMissing { secret: String, host: String },
+    #[error("secret {secret} was not set for {host}; set it again with --host {host}")]
+    SecretNotForHost { secret: String, host: String },
+    #[error("secret {0} holds a line break or control character; set it again")]
+    SecretUnusable(String),
+    #[error("the credential that this request carried is no longer granted")]
+    CredentialWithdrawn,
+}
+
+impl Refusal {
+    pub fn new(reason: Reason) -> Refusal {
+        let rule = match &reason {
+            Reason::Policy(denial) => denial.rule(),
+            Reason::Connections(_) => "limits",
+            _ => GATEWAY_RULE,
+        };
+        Refusal::of_rule(rule.to_owned(), reason)
+    }
+
+    /// For traffic that the policy admits, but on terms that it does not meet.
+    pub fn under(permit: &Permit, reason: Reason) -> Refusal {
+        Refusal::of_rule(permit.rule().to_owned(), reason)
+    }
+
+    pub fn malformed(problem: &'static str) -> Refusal {
+        Refusal::new(Reason::Malformed(problem))
+    }
+
+    fn of_rule(rule: String, reason: Reason) -> Refusal {
+        Refusal(Arc::new(Grounds {
+            reason,
+            rule,
+            target: None,
+        }))
+    }
+
+    /// Notes the question that was refused, where it says more than the guest did.
+    pub fn about(mut self, target: Target) -> Refusal {
+        Arc::make_mut(&mut self.0).target = Some(target);
+        self
+    }
+
+    pub fn reason(&self) -> &Reason {
+        &self.0.reason
+    }
+
+    pub fn rule(&self) -> &str {
+        &self.0.rule
+    }
+
+    pub fn target(&self) -> Option<&Target> {
+        self.0.target.as_ref()
+    }
+
+    /// The denial behind this refusal, whether it is the policy's or the ceiling's.
+    pub(super) fn denial(&self) -> Option<&Denial> {
+        match self.reason() {
+            Reason::Policy(Denial::Ceiling { reason, .. }) => Some(reason),
+            Reason::Policy(denial) => Some(denial),
+            _ => None,
+        }
+    }
+
+    /// Whether a rule forbids the traffic, as opposed to none allowing it.
+    pub(super) fn is_prohibition(&self) -> bool {
+        matches!(
+            self.denial(),
+            Some(Denial::Rule { .. } | Denial::Narrowed { .. } | Denial::NotHttp { .. })
+        )
+    }
+
+    /// The HTTP status, and a word for programs to match on.
+    pub fn http_form(&self) -> (StatusCode, &'static str) {
+        let forbidden = |code| (StatusCode::FORBIDDEN, code);
+        match self.reason() {
+            Reason::Policy(denial) if denial.is_malformed() => {
+                (StatusCode::BAD_REQUEST, "malformed")
+            }
+            Reason::Malformed(_) => (StatusCode::BAD_REQUEST, "malformed"),
+            Reason::Misdirected => (StatusCode::MISDIRECTED_REQUEST, "misdirected"),
+            Reason::Connections(_) => (StatusCode::TOO_MANY_REQUESTS, "connection_limit"),
+            Reason::Upload { .. } => forbidden("upload_limit"),
+            Reason::SecretMissing { .. }
+            | Reason::SecretNotForHost { .. }
+            | Reason::SecretUnusable(_) => forbidden("secret_unavailable"),
+            Reason::Policy(_)
+            | Reason::NeedsInspection
+            | Reason::Unnamed(_)
+            | Reason::OwnListener
+            | Reason::Quic
+            | Reason::Connect
+            | Reason::Trace
+            | Reason::CredentialWithdrawn => forbidden("denied"),
+        }
+    }
+}
+
+impl fmt::Display for Refusal {
+    fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
+        self.reason().fmt(formatter)
+    }
+}

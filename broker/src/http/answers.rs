@@ -1,0 +1,76 @@
+//! What the gateway itself says to a guest: refusals, failures and `http://postern.internal/`.
+
+use std::convert::Infallible;
+use std::future::ready;
+
+use bytes::Bytes;
+use chrono::Utc;
+use http::header::{CACHE_CONTROL, CONNECTION, CONTENT_TYPE};
+use http::{HeaderValue, Response, StatusCode};
+use http_body_util::{Either, Full};
+use hyper::service::service_fn;
+use hyper_util::rt::TokioIo;
+use postern_netpolicy::Record;
+use serde_json::{Value, json};
+
+use super::body::Outgoing;
+use super::session::http1_server;
+use crate::dial::Failure;
+use crate::sandbox::Sandbox;
+use crate::socket::Socket;
+
+pub(super) type Answer = Response<Either<Outgoing, Full<Bytes>>>;
+
+pub(super) fn status_of(failure: &Failure) -> (StatusCode, &'static str) {
+    match failure {
+        Failure::Refused(refusal) => refusal.http_form(),
+        Failure::Broken(_) => (StatusCode::BAD_GATEWAY, "upstream_failed"),
+    }
+}
+
+/// Tells the guest what the log says about its request.
+pub(super) fn explain(failure: &Failure, record: &Record) -> Answer {
+    let (status, code) = status_of(failure);
+    let mut answer = json_answer(&json!({
+        "error": code,
+        "message": record.outcome,
+        "target": record.target,
+        "rule": record.rule,
+        "suggestion": record.suggestion,
+        "help": "http://postern.internal/",
+    }));
+    *answer.status_mut() = status;
+    let headers = answer.headers_mut();
+    headers.insert("postern-error", HeaderValue::from_static(code));
+    if matches!(
+        status,
+        StatusCode::BAD_REQUEST | StatusCode::TOO_MANY_REQUESTS
+    ) {
+        headers.insert(CONNECTION, HeaderValue::from_static("close"));
+    }
+    answer
+}
+
+pub(crate) async fn serve_info(sandbox: &Sandbox, guest: Socket) {
+    let service = service_fn(|_| ready(Ok::<_, Infallible>(info(sandbox))));
+    let mut server = http1_server();
+    server.keep_alive(false).half_close(true);
+    let _ = server.serve_connection(TokioIo::new(guest), service).await;
+}
+
+fn info(sandbox: &Sandbox) -> Answer {
+    let denials = sandbox.broker.services.log.recent_denials(&sandbox.id);
+    json_answer(&json!({
+        "sandbox": sandbox.id,
+        "policy": sandbox.gate.rules().summary(Utc::now()),
+        "denied": denials,
+    }))
+}
+
+fn json_answer(document: &Value) -> Answer {
+    let mut answer = Response::new(Either::Right(format!("{document:#}\n").into()));
+    let headers = answer.headers_mut();
+    headers.insert(CONTENT_TYPE, HeaderValue::from_static("application/json"));
+    headers.insert(CACHE_CONTROL, HeaderValue::from_static("no-store"));
+    answer
+}

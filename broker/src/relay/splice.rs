@@ -1,0 +1,118 @@
+//! Connections that are relayed unread: uninspected TLS, and protocols without a name.
+
+use postern_netpolicy::Layer;
+use tokio::io::AsyncWriteExt;
+
+use super::copy_both_ways;
+use crate::dial::{Failure, dial};
+use crate::gate::{Claim, Pass, Reason, Refusal};
+use crate::journal::Entry;
+use crate::sandbox::Sandbox;
+use crate::sniff::{Sighting, Watch};
+use crate::socket::Socket;
+
+/// A fatal `access_denied` alert.
+const ACCESS_DENIED: [u8; 7] = [0x15, 3, 3, 0, 2, 2, 49];
+
+/// Hands the connection back untouched if its host must be intercepted.
+pub(super) async fn splice_tls(
+    sandbox: &Sandbox,
+    mut guest: Socket,
+    claim: &Claim,
+) -> Option<Socket> {
+    let entry = Entry::new(sandbox, Layer::Tls, claim);
+    match connect(sandbox, claim, &entry).await {
+        Ok((pass, origin)) => {
+            carry(&mut guest, origin, &pass, &entry, |_| Ok(())).await;
+            drop(guest);
+        }
+        Err(Failure::Refused(refusal)) if matches!(refusal.reason(), Reason::NeedsInspection) => {
+            entry.discard();
+            return Some(guest);
+        }
+        Err(Failure::Refused(refusal)) => refuse_tls(guest, entry, &refusal).await,
+        Err(failure) => {
+            entry.failed(&failure);
+            guest.reset();
+        }
+    }
+    None
+}
+
+pub(super) async fn refuse_tls(mut guest: Socket, entry: Entry, refusal: &Refusal) {
+    entry.refused(refusal);
+    // Logged before it is answered, so that a guest that asks why finds the record.
+    drop(entry);
+    if guest.write_all(&ACCESS_DENIED).await.is_ok() {
+        guest.linger().await;
+    }
+}
+
+/// Hands the connection back, rewound, if its client turns out to speak TLS or HTTP.
+pub(super) async fn splice_nameless(
+    sandbox: &Sandbox,
+    mut guest: Socket,
+    claim: &Claim,
+) -> Option<Socket> {
+    let entry = Entry::new(sandbox, Layer::Tcp, claim);
+    let (pass, origin) = match connect(sandbox, claim, &entry).await {
+        Ok(connected) => connected,
+        Err(failure) => {
+            entry.failed(&failure);
+            drop(entry);
+            guest.reset();
+            return None;
+        }
+    };
+    let mut watch = Watch::default();
+    let mut rewind = None;
+    let screen = |bytes: &[u8]| match watch.see(bytes) {
+        Sighting::Harmless => Ok(()),
+        Sighting::TooLong => Err(Refusal::malformed("the request line is too long").into()),
+        Sighting::Named(opening) => {
+            rewind = Some(opening);
+            Err(std::io::Error::other("the client spoke late, and is judged by its name").into())
+        }
+    };
+    carry(&mut guest, origin, &pass, &entry, screen).await;
+    let Some(opening) = rewind else {
+        drop(guest);
+        return None;
+    };
+    guest.reset_on_drop(false);
+    guest.unread(opening);
+    Some(guest)
+}
+
+async fn connect(
+    sandbox: &Sandbox,
+    claim: &Claim,
+    entry: &Entry,
+) -> Result<(Pass, Socket), Failure> {
+    let admission = sandbox.gate.judge(claim)?;
+    entry.admitted(&admission);
+    sandbox.gate.uploads.check(&admission.permit, 1)?;
+    dial(sandbox, claim, &admission.route).await
+}
+
+/// Leaves both sockets set to end with a reset, unless the connection ends in good order.
+async fn carry(
+    guest: &mut Socket,
+    mut origin: Socket,
+    pass: &Pass,
+    entry: &Entry,
+    screen: impl FnMut(&[u8]) -> Result<(), Failure>,
+) {
+    // Set beforehand to cover a sandbox that stops, where a close would pass for a whole stream.
+    guest.reset_on_drop(true);
+    origin.reset_on_drop(true);
+    let copying = copy_both_ways(&mut *guest, &mut origin, pass, entry, screen);
+    match entry.follow(pass, copying).await {
+        Ok(()) => {
+            entry.ended("closed");
+            guest.reset_on_drop(false);
+            origin.reset_on_drop(false);
+        }
+        Err(failure) => entry.failed(&failure),
+    }
+}

@@ -1,0 +1,190 @@
+//! Relays UDP, one flow for each pair of guest port and destination.
+
+use std::collections::HashMap;
+use std::io;
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use postern_netpolicy::{Layer, Protocol, Target};
+use tokio::io::Interest;
+use tokio::net::UdpSocket;
+use tokio::sync::{OwnedSemaphorePermit, Semaphore, mpsc};
+use tokio::time::sleep;
+use tokio_util::sync::{CancellationToken, DropGuard};
+
+use super::RETRY_PAUSE;
+use crate::dial::{Failure, candidates};
+use crate::gate::{Claim, Direction, Pass, Reason, Refusal, Visibility};
+use crate::journal::Entry;
+use crate::sandbox::Sandbox;
+use crate::sniff::quic;
+
+const MAX_FLOWS: usize = 256;
+const MAX_DATAGRAM: usize = 64 * 1024;
+/// Datagrams wait while their flow is set up or throttled; past these bounds they are dropped.
+const QUEUE_LENGTH: usize = 128;
+const QUEUED_BYTES: usize = 2 * 1024 * 1024;
+const IDLE_TIMEOUT: Duration = Duration::from_secs(60);
+
+struct Datagram {
+    bytes: Vec<u8>,
+    _room: OwnedSemaphorePermit,
+}
+
+struct Inlet {
+    queue: mpsc::Sender<Datagram>,
+    last_use: Instant,
+    /// Ends the flow when the inlet is dropped, even one that waits for a lookup.
+    _evict: DropGuard,
+}
+
+pub(crate) async fn serve_udp(sandbox: Arc<Sandbox>) {
+    let room = Arc::new(Semaphore::new(QUEUED_BYTES));
+    let mut inlets = HashMap::<(SocketAddr, SocketAddr), Inlet>::new();
+    let mut buffer = vec![0; MAX_DATAGRAM];
+    loop {
+        let (length, guest, dialled) = match sandbox.network.receive(&mut buffer).await {
+            Ok(received) => received,
+            Err(error) => {
+                tracing::debug!(sandbox = sandbox.id, %error, "cannot receive a datagram");
+                sleep(RETRY_PAUSE).await;
+                continue;
+            }
+        };
+        let key = (guest, dialled);
+        if inlets.get(&key).is_none_or(|inlet| inlet.queue.is_closed()) {
+            make_room(&mut inlets, sandbox.gate.slots.limit());
+            inlets.insert(key, Flow::start(&sandbox, guest, dialled));
+        }
+        if let Some(inlet) = inlets.get_mut(&key)
+            && let Ok(_room) = room.clone().try_acquire_many_owned(length as u32)
+        {
+            inlet.last_use = Instant::now();
+            let bytes = buffer[..length].to_vec();
+            let _ = inlet.queue.try_send(Datagram { bytes, _room });
+        }
+    }
+}
+
+/// Nothing tells when a client is done with a flow, so the one unused for longest gives way.
+fn make_room(inlets: &mut HashMap<(SocketAddr, SocketAddr), Inlet>, connection_limit: u32) {
+    inlets.retain(|_, inlet| !inlet.queue.is_closed());
+    while inlets.len() >= MAX_FLOWS.min(connection_limit as usize) {
+        let Some((&oldest, _)) = inlets.iter().min_by_key(|(_, inlet)| inlet.last_use) else {
+            return;
+        };
+        inlets.remove(&oldest);
+    }
+}
+
+struct Flow {
+    sandbox: Arc<Sandbox>,
+    guest: SocketAddr,
+    dialled: SocketAddr,
+    claim: Claim,
+    entry: Entry,
+}
+
+impl Flow {
+    fn start(sandbox: &Arc<Sandbox>, guest: SocketAddr, dialled: SocketAddr) -> Inlet {
+        let target = Target::Connection {
+            protocol: Protocol::Udp,
+            name: None,
+            address: None,
+            port: dialled.port(),
+        };
+        let claim = sandbox.claim(target, dialled, Visibility::Opaque);
+        let flow = Flow {
+            sandbox: sandbox.clone(),
+            guest,
+            dialled,
+            entry: Entry::new(sandbox, Layer::Udp, &claim),
+            claim,
+        };
+        let (queue, datagrams) = mpsc::channel(QUEUE_LENGTH);
+        let evicted = CancellationToken::new();
+        let _evict = evicted.clone().drop_guard();
+        sandbox.tasks.spawn(async move {
+            match evicted.run_until_cancelled(flow.run(datagrams)).await {
+                Some(Ok(())) => flow.entry.ended("closed"),
+                Some(Err(failure)) => flow.entry.failed(&failure),
+                None => flow.entry.ended("closed to make room for a newer flow"),
+            }
+        });
+        Inlet {
+            queue,
+            last_use: Instant::now(),
+            _evict,
+        }
+    }
+
+    async fn run(&self, datagrams: mpsc::Receiver<Datagram>) -> Result<(), Failure> {
+        let admission = self.sandbox.gate.judge(&self.claim)?;
+        self.entry.admitted(&admission);
+        let claims = candidates(&self.sandbox, &self.claim, &admission.route).await?;
+        let mut failure = Failure::Broken(io::ErrorKind::HostUnreachable.into());
+        for claim in claims {
+            let pass = self.sandbox.gate.admit(claim)?;
+            match open(&pass).await {
+                Ok(origin) => {
+                    let relaying = self.relay(&pass, origin, datagrams);
+                    return self.entry.follow(&pass, relaying).await;
+                }
+                Err(error) => failure = error.into(),
+            }
+        }
+        Err(failure)
+    }
+
+    async fn relay(
+        &self,
+        pass: &Pass,
+        origin: UdpSocket,
+        mut datagrams: mpsc::Receiver<Datagram>,
+    ) -> Result<(), Failure> {
+        let to_guest = self.sandbox.network.reply_socket(self.dialled)?;
+        loop {
+            tokio::select! {
+                Some(Datagram { bytes, _room }) = datagrams.recv() => {
+                    if let Some(reply) = quic::refusal(&bytes)
+                        && !self.sandbox.gate.allows_quic(pass)
+                    {
+                        to_guest.send_to(&reply, self.guest).await?;
+                        return Err(Refusal::new(Reason::Quic).into());
+                    }
+                    pass.carry(Direction::Up, bytes.len()).await?;
+                    origin.send(&bytes).await?;
+                    self.entry.count(Direction::Up, bytes.len());
+                    self.sandbox.gate.slots.touch();
+                }
+                ready = origin.ready(Interest::READABLE | Interest::ERROR) => {
+                    if ready?.is_error() {
+                        let error = origin.take_error()?;
+                        return Err(error.unwrap_or(io::ErrorKind::Other.into()).into());
+                    }
+                    // Allocated late, so that quiet flows hold no buffer.
+                    let mut bytes = Vec::with_capacity(MAX_DATAGRAM);
+                    match origin.try_recv_buf(&mut bytes) {
+                        Err(error) if error.kind() == io::ErrorKind::WouldBlock => continue,
+                        received => received?,
+                    };
+                    pass.carry(Direction::Down, bytes.len()).await?;
+                    to_guest.send_to(&bytes, self.guest).await?;
+                    self.entry.count(Direction::Down, bytes.len());
+                }
+                () = sleep(IDLE_TIMEOUT) => return Ok(()),
+            }
+        }
+    }
+}
+
+async fn open(pass: &Pass) -> io::Result<UdpSocket> {
+    let any: IpAddr = match pass.address() {
+        SocketAddr::V4(_) => Ipv4Addr::UNSPECIFIED.into(),
+        SocketAddr::V6(_) => Ipv6Addr::UNSPECIFIED.into(),
+    };
+    let socket = UdpSocket::bind((any, 0)).await?;
+    socket.connect(pass.address()).await?;
+    Ok(socket)
+}

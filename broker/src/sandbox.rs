@@ -1,0 +1,69 @@
+//! What the tasks that relay for one sandbox share.
+
+use std::net::{IpAddr, SocketAddr};
+use std::sync::Arc;
+
+use postern_netpolicy::{Destination, Network, Target};
+use tokio_util::sync::CancellationToken;
+use tokio_util::task::TaskTracker;
+
+use crate::Broker;
+use crate::gate::{Claim, Gate, Provenance, Visibility};
+
+pub(crate) struct Sandbox {
+    pub id: String,
+    pub broker: Arc<Broker>,
+    pub network: Network,
+    pub gate: Arc<Gate>,
+    pub tasks: Tasks,
+}
+
+impl Sandbox {
+    /// The claim of a guest that dialled `dialled` and, by what it sent, wants `target`.
+    pub fn claim(&self, target: Target, dialled: SocketAddr, visibility: Visibility) -> Claim {
+        Claim {
+            target,
+            address: self.destination(dialled.ip()),
+            provenance: Provenance::Dialled,
+            neighbours: self.network.names_for(dialled.ip()).into(),
+            visibility,
+        }
+    }
+
+    pub fn destination(&self, address: IpAddr) -> Destination {
+        let host = &self.broker.services.host;
+        host.destination(address.to_canonical())
+    }
+}
+
+/// Every task of a sandbox runs here, hyper's included, so that none outlives it.
+#[derive(Clone, Default)]
+pub(crate) struct Tasks {
+    tracker: TaskTracker,
+    stopped: CancellationToken,
+}
+
+impl Tasks {
+    pub fn spawn(&self, task: impl Future<Output = ()> + Send + 'static) {
+        // A token of its own, so that polling tasks do not contend for one lock.
+        let stopped = self.stopped.child_token();
+        self.tracker
+            .spawn(stopped.run_until_cancelled_owned(Box::pin(task)));
+    }
+
+    pub fn stop(&self) {
+        self.stopped.cancel();
+        self.tracker.close();
+    }
+
+    pub async fn stop_and_wait(&self) {
+        self.stop();
+        self.tracker.wait().await;
+    }
+}
+
+impl<F: Future<Output = ()> + Send + 'static> hyper::rt::Executor<F> for Tasks {
+    fn execute(&self, task: F) {
+        self.spawn(task);
+    }
+}

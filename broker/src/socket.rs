@@ -1,0 +1,158 @@
+//! A TCP stream that other tasks can have reset.
+
+use std::io::IoSlice;
+use std::pin::Pin;
+use std::task::{Context, Poll};
+use std::time::Duration;
+
+use bytes::Bytes;
+use socket2::{SockRef, TcpKeepalive};
+use tokio::io::{self, AsyncRead, AsyncWrite, AsyncWriteExt, ReadBuf};
+use tokio::net::TcpStream;
+use tokio::time::timeout;
+use tokio_util::sync::{CancellationToken, DropGuard};
+
+use crate::gate::Slot;
+
+const LINGER: Duration = Duration::from_secs(1);
+const KEEPALIVE: TcpKeepalive = TcpKeepalive::new()
+    .with_time(Duration::from_secs(60))
+    .with_interval(Duration::from_secs(15));
+
+pub(crate) struct Socket {
+    stream: TcpStream,
+    unread: Bytes,
+    handle: SocketHandle,
+    reset_on_drop: bool,
+    slot: Option<Slot>,
+    // Last, so that it fires once the descriptor is closed.
+    _closed: DropGuard,
+}
+
+/// Reaches a socket that is buried in TLS and HTTP layers. Whoever owns those layers must drop
+/// them when [`SocketHandle::doomed`] completes.
+#[derive(Clone, Default)]
+pub(crate) struct SocketHandle {
+    doomed: CancellationToken,
+    closed: CancellationToken,
+}
+
+impl Socket {
+    pub fn new(stream: TcpStream) -> Socket {
+        // These fail only on a connection that is already dead, which its first read reports.
+        let _ = stream.set_nodelay(true);
+        let _ = SockRef::from(&stream).set_tcp_keepalive(&KEEPALIVE);
+        let handle = SocketHandle::default();
+        Socket {
+            stream,
+            unread: Bytes::new(),
+            reset_on_drop: false,
+            slot: None,
+            _closed: handle.closed.clone().drop_guard(),
+            handle,
+        }
+    }
+
+    pub fn handle(&self) -> SocketHandle {
+        self.handle.clone()
+    }
+
+    /// Keeps `slot` taken for as long as the socket is open.
+    pub fn occupy(&mut self, slot: Slot) {
+        self.slot = Some(slot);
+    }
+
+    /// Makes the next reads return `bytes` first.
+    pub fn unread(&mut self, bytes: Vec<u8>) {
+        self.unread = [&bytes, &self.unread[..]].concat().into();
+    }
+
+    pub fn reset_on_drop(&mut self, reset: bool) {
+        self.reset_on_drop = reset;
+    }
+
+    pub fn reset(mut self) {
+        self.reset_on_drop = true;
+    }
+
+    /// Closes without the reset that unread input would cause, which could overtake our reply.
+    pub async fn linger(mut self) {
+        if self.shutdown().await.is_ok() {
+            let _ = timeout(LINGER, io::copy(&mut self, &mut io::sink())).await;
+        }
+    }
+}
+
+impl Drop for Socket {
+    fn drop(&mut self) {
+        if self.reset_on_drop || self.handle.doomed.is_cancelled() {
+            let _ = SockRef::from(&self.stream).set_linger(Some(Duration::ZERO));
+        }
+    }
+}
+
+impl SocketHandle {
+    /// Asks the owner to drop the socket, which then ends with a reset.
+    pub fn doom(&self) {
+        self.doomed.cancel();
+    }
+
+    pub fn doom_on_drop(&self) -> DropGuard {
+        self.doomed.clone().drop_guard()
+    }
+
+    pub async fn doomed(&self) {
+        self.doomed.cancelled().await;
+    }
+
+    /// Dooms the socket and waits until it is gone.
+    pub async fn reset(&self) {
+        self.doom();
+        self.closed.cancelled().await;
+    }
+}
+
+impl AsyncRead for Socket {
+    fn poll_read(
+        mut self: Pin<&mut Self>,
+        context: &mut Context<'_>,
+        buffer: &mut ReadBuf<'_>,
+    ) -> Poll<io::Result<()>> {
+        if self.unread.is_empty() {
+            return Pin::new(&mut self.stream).poll_read(context, buffer);
+        }
+        let length = self.unread.len().min(buffer.remaining());
+        buffer.put_slice(&self.unread.split_to(length));
+        Poll::Ready(Ok(()))
+    }
+}
+
+impl AsyncWrite for Socket {
+    fn poll_write(
+        mut self: Pin<&mut Self>,
+        context: &mut Context<'_>,
+        bytes: &[u8],
+    ) -> Poll<io::Result<usize>> {
+        Pin::new(&mut self.stream).poll_write(context, bytes)
+    }
+
+    fn poll_write_vectored(
+        mut self: Pin<&mut Self>,
+        context: &mut Context<'_>,
+        slices: &[IoSlice<'_>],
+    ) -> Poll<io::Result<usize>> {
+        Pin::new(&mut self.stream).poll_write_vectored(context, slices)
+    }
+
+    fn is_write_vectored(&self) -> bool {
+        true
+    }
+
+    fn poll_flush(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<io::Result<()>> {
+        Pin::new(&mut self.stream).poll_flush(context)
+    }
+
+    fn poll_shutdown(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<io::Result<()>> {
+        Pin::new(&mut self.stream).poll_shutdown(context)
+    }
+}

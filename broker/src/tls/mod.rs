@@ -1,0 +1,24 @@
+//! TLS on both sides of an intercepted connection.
+
+mod authority;
+mod leaves;
+mod origins;
+
+use std::sync::Arc;
+
+use rustls::crypto::CryptoProvider;
+
+pub use authority::Authority;
+pub(crate) use leaves::Leaves;
+pub(crate) use origins::Origins;
+
+pub(crate) const ALPN_HTTP1: &[u8] = b"http/1.1";
+pub(crate) const ALPN_HTTP2: &[u8] = b"h2";
+
+#[allow(
+    deprecated,
+    reason = "ring lacks post-quantum key exchange, but the front door builds on it too"
+)]
+fn provider() -> Arc<CryptoProvider> {
+    Arc::new(rustls::crypto::ring::default_provider())
+}
