@@ -116,6 +116,7 @@ impl Archive {
         shelves
             .iter()
             .flat_map(|shelf| shelf.runs.iter().flatten())
+            .filter(|segment| segment.bytes > 0)
             .cloned()
             .collect()
     }

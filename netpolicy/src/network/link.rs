@@ -8,6 +8,7 @@ use std::net::IpAddr;
 use std::os::fd::{AsFd, AsRawFd, OwnedFd};
 use std::os::unix::fs::OpenOptionsExt;
 
+use futures_util::TryStreamExt;
 use nix::net::if_::if_nametoindex;
 use rtnetlink::packet_route::AddressFamily;
 use rtnetlink::packet_route::address::AddressHeaderFlags;
@@ -105,7 +106,6 @@ pub(super) fn add_veth(guest: &Namespace) -> io::Result<()> {
     guest.run_blocking(|| with_rtnetlink(configure_guest_side))?;
     // Asking about a device makes the kernel act on its new carrier now, not a moment later.
     with_rtnetlink(async |handle| {
-        use futures_util::TryStreamExt;
         let device = handle.link().get().match_index(VETH_INDEX).execute();
         device.try_collect::<Vec<_>>().await.map_err(into_io)?;
         Ok(())

@@ -199,7 +199,8 @@ impl Network {
         serve(filter, tcp, udp, &self.tasks);
 
         for socket in plumbing.refusals {
-            let socket = Arc::new(AsyncFd::new(socket)?);
+            // SAFETY: the socket owns its descriptor, and keeps it open until it is dropped.
+            let socket = Arc::new(unsafe { AsyncFd::register(socket) }?);
             lock(&self.refusals)
                 .get_or_insert_default()
                 .push(socket.clone());

@@ -1,0 +1,7 @@
+//! The kernel's table and the DNS filter, in real namespaces. These tests stand in for the relay.
+
+mod dns;
+mod firewall;
+mod lifecycle;
+mod sandbox;
+mod tap;
