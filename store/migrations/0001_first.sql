@@ -55,3 +55,12 @@ CREATE TABLE sandboxes (
     created_at    BIGINT NOT NULL
 );
 CREATE INDEX sandboxes_by_version ON sandboxes (version);
+
+-- The latest sandboxes that ended, so that their log records can still be found and learned from.
+CREATE TABLE former_sandboxes (
+    id       TEXT PRIMARY KEY,
+    name     TEXT,
+    policy   TEXT NOT NULL,
+    ended_at BIGINT NOT NULL
+);
+CREATE INDEX former_sandboxes_by_time ON former_sandboxes (ended_at);

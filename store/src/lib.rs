@@ -4,6 +4,7 @@
 //! with `$n` parameters.
 
 mod api_keys;
+mod former;
 mod master_key;
 mod migrations;
 mod policies;
@@ -20,6 +21,7 @@ use ring::rand::{SecureRandom, SystemRandom};
 use sqlx::any::AnyPoolOptions;
 use sqlx::{AnyPool, Executor};
 
+pub use former::FormerSandbox;
 pub use master_key::MasterKey;
 pub use policies::PolicyRow;
 pub use sandboxes::{SandboxRow, Tokens};

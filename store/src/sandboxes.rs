@@ -5,7 +5,7 @@ use sqlx::Row;
 use sqlx::any::AnyRow;
 use zeroize::Zeroizing;
 
-use crate::{Result, Store, StoreError, VersionRow, time_from, versions};
+use crate::{FormerSandbox, former, Result, Store, StoreError, VersionRow, time_from, versions};
 
 pub struct SandboxRow {
     pub id: String,
@@ -110,11 +110,13 @@ impl Store {
         Ok(released)
     }
 
+    /// Deletes the sandbox's row, if it has one, and remembers it for a while.
     /// Returns the versions that are no longer needed.
-    pub async fn delete_sandbox(&self, id: &str) -> Result<Vec<String>> {
+    pub async fn delete_sandbox(&self, sandbox: &FormerSandbox) -> Result<Vec<String>> {
         let mut transaction = self.pool.begin().await?;
+        former::remember(&mut transaction, sandbox).await?;
         let tip = sqlx::query_scalar("DELETE FROM sandboxes WHERE id = $1 RETURNING version")
-            .bind(id)
+            .bind(&sandbox.id)
             .fetch_optional(&mut *transaction)
             .await?;
         let released = versions::release(&mut transaction, tip).await?;

@@ -1,6 +1,6 @@
 use chrono::Utc;
 use postern_store::{
-    MasterKey, SandboxRow, SecretRow, Store, StoreError, TemplateRow, Tokens, VersionRow,
+    FormerSandbox, MasterKey, SandboxRow, SecretRow, Store, StoreError, TemplateRow, Tokens, VersionRow,
 };
 use tempfile::TempDir;
 
@@ -150,6 +150,13 @@ async fn a_version_lives_exactly_as_long_as_something_needs_it() {
     assert!(released.is_empty(), "the sandbox still needs the old root");
     assert_eq!(store.template_version(&template("1")).await.unwrap(), None);
 
-    assert_eq!(store.delete_sandbox("a").await.unwrap(), ["merged", "root"]);
+    let former = FormerSandbox {
+        id: "a".into(),
+        name: Some("web".into()),
+        policy: "{}".into(),
+    };
+    let released = store.delete_sandbox(&former).await.unwrap();
+    assert_eq!(released, ["merged", "root"]);
+    assert_eq!(store.former_sandbox("web").await.unwrap(), Some(former));
     assert_eq!(store.versions().await.unwrap(), [rebuilt]);
 }

@@ -1,0 +1,46 @@
+//! The latest sandboxes that ended. Their log records outlive them, and a guarded command's are
+//! mostly read once it has exited.
+
+use chrono::Utc;
+use sqlx::AnyConnection;
+
+use crate::{Result, Store};
+
+const KEPT: i64 = 1000;
+
+#[derive(Debug, Clone, PartialEq)]
+pub struct FormerSandbox {
+    pub id: String,
+    pub name: Option<String>,
+    pub policy: String,
+}
+
+impl Store {
+    /// The latest sandbox that ended with this id or name.
+    pub async fn former_sandbox(&self, reference: &str) -> Result<Option<FormerSandbox>> {
+        let row = sqlx::query_as(
+            "SELECT id, name, policy FROM former_sandboxes WHERE id = $1 OR name = $1
+             ORDER BY ended_at DESC LIMIT 1",
+        );
+        let row = row.bind(reference).fetch_optional(&self.pool).await?;
+        Ok(row.map(|(id, name, policy)| FormerSandbox { id, name, policy }))
+    }
+}
+
+pub(crate) async fn remember(connection: &mut AnyConnection, sandbox: &FormerSandbox) -> Result<()> {
+    sqlx::query("INSERT INTO former_sandboxes (id, name, policy, ended_at) VALUES ($1, $2, $3, $4)")
+        .bind(&sandbox.id)
+        .bind(sandbox.name.clone())
+        .bind(&sandbox.policy)
+        .bind(Utc::now().timestamp_millis())
+        .execute(&mut *connection)
+        .await?;
+    sqlx::query(
+        "DELETE FROM former_sandboxes WHERE ended_at <
+           (SELECT ended_at FROM former_sandboxes ORDER BY ended_at DESC LIMIT 1 OFFSET $1)",
+    )
+    .bind(KEPT)
+    .execute(connection)
+    .await?;
+    Ok(())
+}
