@@ -8,13 +8,12 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use arc_swap::ArcSwap;
 use chrono::Utc;
 use netlink_sys::Socket;
-use netlink_sys::protocols::NETLINK_NETFILTER;
 
 use super::error::{NetworkError, cannot};
 use super::names::{Names, SavedNames};
 use super::namespace::Namespace;
 use super::openings::{self, Opening};
-use super::{netlink, nft, ruleset};
+use super::{nft, ruleset};
 use crate::{Hostname, Rules};
 
 pub(crate) struct Firewall {
@@ -41,8 +40,10 @@ impl Firewall {
     pub(super) fn install(rules: Arc<Rules>, saved: SavedNames) -> Result<Firewall, NetworkError> {
         let names = Names::restore(saved)?;
         let openings = openings_of(&names, &rules);
-        commit(&rules, &openings)?;
-        let socket = netlink::open(NETLINK_NETFILTER).map_err(cannot("reach nftables"))?;
+        // A wake waits for this, and `nft` is slow to read many addresses.
+        commit(&rules, &BTreeSet::new())?;
+        let socket = openings::connect().map_err(cannot("reach nftables"))?;
+        openings::fill(&socket, &openings).map_err(cannot("admit the saved addresses"))?;
         Ok(Firewall {
             rules: ArcSwap::new(rules),
             names: Mutex::new(names),

@@ -13,6 +13,8 @@ use netlink_packet_netfilter::nftables::{
 use netlink_packet_netfilter::none::ControlMessage;
 use netlink_packet_netfilter::{NetfilterHeader, NetfilterMessage, NetfilterProtoFamily};
 use netlink_sys::Socket;
+use netlink_sys::protocols::NETLINK_NETFILTER;
+use nix::sys::socket::{setsockopt, sockopt};
 
 use super::addresses::Family;
 use super::netlink;
@@ -24,6 +26,7 @@ use crate::Protocol;
 const MAX_LISTED_PORTS: usize = 16;
 /// A netlink attribute holds 64 KiB.
 const ELEMENTS_PER_MESSAGE: usize = 512;
+const MAX_TRANSACTION_BYTES: usize = 1 << 20;
 const NFTABLES_SUBSYSTEM: u16 = libc::NFNL_SUBSYS_NFTABLES as u16;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -101,6 +104,22 @@ pub(super) fn protocol_number(protocol: Protocol) -> u8 {
         Protocol::Tcp => libc::IPPROTO_TCP as u8,
         Protocol::Udp => libc::IPPROTO_UDP as u8,
     }
+}
+
+/// A socket to the nftables of the calling thread's namespace.
+pub(super) fn connect() -> io::Result<Socket> {
+    let socket = netlink::open(NETLINK_NETFILTER)?;
+    // Going past the host's limit takes a capability that a container may lack.
+    setsockopt(&socket, sockopt::SndBufForce, &MAX_TRANSACTION_BYTES)
+        .or_else(|_| setsockopt(&socket, sockopt::SndBuf, &MAX_TRANSACTION_BYTES))?;
+    Ok(socket)
+}
+
+/// Adds any number of openings, in as many transactions as that takes.
+pub(super) fn fill(socket: &Socket, openings: &BTreeSet<Opening>) -> io::Result<()> {
+    Vec::from_iter(openings.iter().copied())
+        .chunks(ELEMENTS_PER_MESSAGE)
+        .try_for_each(|some| change(socket, &BTreeSet::new(), &some.iter().copied().collect()))
 }
 
 /// Changes the sets in one transaction. This takes microseconds, where `nft` takes milliseconds.
