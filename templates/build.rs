@@ -29,7 +29,9 @@ const SCRUBBED: [&str; 11] = [
 
 fn main() -> Result<(), Box<dyn Error>> {
     let out = PathBuf::from(env::var_os("OUT_DIR").ok_or("OUT_DIR is not set")?);
-    println!("cargo::rerun-if-changed=../guest");
+    for source in ["Cargo.toml", "init.rs", "src"] {
+        println!("cargo::rerun-if-changed=../guest/{source}");
+    }
     println!("cargo::rerun-if-changed=../Cargo.lock");
 
     let folder = target_folder(&out);

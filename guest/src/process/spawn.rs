@@ -151,6 +151,17 @@ fn enter_session(
             // SAFETY: the request takes an integer, and standard input is the terminal by now.
             Errno::result(unsafe { libc::ioctl(libc::STDIN_FILENO, libc::TIOCSCTTY, 0) })?;
         }
+        // Whatever root left open must not reach another user. Only marked, since `Command` still
+        // needs its own descriptor to report a failed exec.
+        // SAFETY: the call takes three integers and closes nothing.
+        unsafe {
+            libc::syscall(
+                libc::SYS_close_range,
+                3,
+                u32::MAX,
+                libc::CLOSE_RANGE_CLOEXEC,
+            )
+        };
         setgroups(&groups)?;
         setgid(gid)?;
         setuid(uid)?;
