@@ -14,6 +14,7 @@ mod record;
 mod target;
 mod tasks;
 mod text;
+mod tools;
 
 pub use address::is_internal;
 pub use decision::{Denial, KernelPlan, Limits, Permit, Rules, UploadLimit};
@@ -27,3 +28,8 @@ pub use network::{
 };
 pub use record::{Layer, Record, Verdict};
 pub use target::{Destination, NameSource, Protocol, Target, TargetError};
+pub use tools::{
+    Diff, Effect, Explanation, Replay, Replayed, Ruling, Stage, Step, TestReport, TestResult,
+    TrafficChange, Warning, WarningKind, diff, explain, explain_target, learn, learn_from, replay,
+    run_tests,
+};

@@ -204,6 +204,11 @@ fn judge_traffic(
     let is_request = matches!(sight, Sight::Request { .. });
     for rule in rules.iter().filter(|rule| would_grant(rule)) {
         if let Some(name) = &rule.terms.credential {
+            if opaque {
+                return Err(Denial::NotHttp {
+                    rule: rule.label.clone(),
+                });
+            }
             permit.host_has_credential = true;
             if matches!(target, Target::Request { tls: true, .. }) {
                 permit.credential = policy

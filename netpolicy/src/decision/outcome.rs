@@ -38,7 +38,7 @@ pub enum Denial {
     #[error("only certain requests are allowed on this host and port, such as `{rule}`")]
     Narrowed { rule: Arc<str> },
     #[error(
-        "the rule `{rule}` judges HTTP requests on this port, and this traffic cannot be read as such"
+        "the rule `{rule}` needs HTTP requests on this port, and this traffic cannot be read as such"
     )]
     NotHttp { rule: Arc<str> },
     #[error(

@@ -16,6 +16,7 @@ mod presets;
 mod quantity;
 mod read_rule;
 mod rule;
+mod write;
 mod yaml;
 
 use std::collections::BTreeMap;
@@ -35,6 +36,7 @@ pub(crate) use quantity::{format_instant, format_size};
 pub(crate) use rule::{Action, Rule, Terms};
 
 use crate::decision::Index;
+use crate::target::Target;
 
 const FORMAT_VERSION: u32 = 1;
 /// Of a policy together with its includes.
@@ -47,7 +49,7 @@ const MAX_VALUES: usize = 4_000_000;
 const MAX_NESTING: usize = 16;
 const MAX_ALIASED_BYTES: usize = 4 << 20;
 /// Of the paths, or the ports, of one rule.
-const MAX_LIST: usize = 256;
+pub(crate) const MAX_LIST: usize = 256;
 
 /// A closed list, because a misspelt method in a deny rule would deny nothing.
 pub(crate) const METHODS: [&str; 21] = [
@@ -147,6 +149,25 @@ impl Policy {
             return Ok(());
         };
         Err(problem.in_file(&self.name, ""))
+    }
+
+    /// Every rule, live or not, for the target's name or address.
+    pub(crate) fn rules_for_host<'a>(
+        &'a self,
+        target: &'a Target,
+    ) -> impl Iterator<Item = &'a Rule> {
+        let by_name = target
+            .name()
+            .into_iter()
+            .flat_map(|name| self.index.for_name(name));
+        let by_address = target
+            .destination()
+            .into_iter()
+            .flat_map(|at| self.index.for_range(at.ip.into()));
+        by_name
+            .chain(by_address)
+            .flat_map(|bucket| bucket.all())
+            .map(|&id| &self.rules[id])
     }
 
     pub(crate) fn allows_by_default(&self) -> bool {

@@ -110,6 +110,11 @@ impl Rule {
         !self.terms.methods.is_empty() || !self.terms.paths.is_empty()
     }
 
+    /// Whether the rule only allows or denies its hosts and ports.
+    pub fn is_plain(&self) -> bool {
+        !self.is_http() && self.terms.credential.is_none() && self.terms.max_upload.is_none()
+    }
+
     pub fn is_live(&self, now: DateTime<Utc>) -> bool {
         self.terms.until.is_none_or(|until| now < until)
     }

@@ -1,0 +1,65 @@
+//! Rules and credentials as a person would write them.
+
+use super::credential::{Credential, CredentialKind};
+use super::quantity::{format_instant, format_size};
+use super::rule::Terms;
+use crate::text::yaml_scalar;
+
+impl Terms {
+    /// On one line, in the short form if that says it all.
+    pub fn to_yaml(&self) -> String {
+        let paths = |paths: &[String]| format!(" [{}]", paths.join(", "));
+        match &self.yaml_fields(paths)[..] {
+            [_] => yaml_scalar(&self.endpoint.to_string()),
+            fields => format!("{{{}}}", fields.join(", ")),
+        }
+    }
+
+    /// As an entry of a list, with one key or path a line.
+    pub fn to_yaml_block(&self) -> String {
+        let paths = |paths: &[String]| format!("\n      - {}", paths.join("\n      - "));
+        format!("  - {}", self.yaml_fields(paths).join("\n    "))
+    }
+
+    fn yaml_fields(&self, write_paths: impl Fn(&[String]) -> String) -> Vec<String> {
+        let paths: Vec<_> = self
+            .paths
+            .iter()
+            .map(|path| yaml_scalar(path.as_str()))
+            .collect();
+        let fields = [
+            self.name
+                .as_ref()
+                .map(|name| format!("name: {}", yaml_scalar(name))),
+            Some(format!("host: {}", yaml_scalar(&self.endpoint.to_string()))),
+            (!self.methods.is_empty()).then(|| format!("methods: [{}]", self.methods.join(", "))),
+            (!paths.is_empty()).then(|| format!("paths:{}", write_paths(&paths))),
+            self.internal.then(|| "internal: true".into()),
+            self.credential
+                .as_ref()
+                .map(|name| format!("credential: {}", yaml_scalar(name))),
+            self.until
+                .map(|until| format!("until: {}", format_instant(until))),
+            self.max_upload
+                .map(|bytes| format!("max_upload: {}", format_size(bytes))),
+        ];
+        fields.into_iter().flatten().collect()
+    }
+}
+
+impl Credential {
+    pub(crate) fn to_yaml(&self) -> String {
+        let kind = match self.kind {
+            CredentialKind::Bearer => "bearer",
+        };
+        let env = self
+            .env
+            .as_ref()
+            .map(|name| format!(", env: {}", yaml_scalar(name)));
+        format!(
+            "{{secret: {}, as: {kind}{}}}",
+            yaml_scalar(&self.secret),
+            env.unwrap_or_default()
+        )
+    }
+}

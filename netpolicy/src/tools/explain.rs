@@ -1,0 +1,343 @@
+//! Follows a target through every decision that it meets on the wire.
+
+use std::fmt;
+use std::net::IpAddr;
+
+use chrono::{DateTime, Utc};
+use serde::Serialize;
+
+use super::Ruling;
+use crate::decision::{Denial, Permit, Rules};
+use crate::host::Host;
+use crate::language::{Origin, Rule, format_instant, format_size};
+use crate::record::Verdict;
+use crate::target::{Protocol, Target, TargetError};
+use crate::{GATEWAY_V4, INFO_HOST};
+
+const MAX_LISTED_RULES: usize = 5;
+
+#[derive(Clone, Debug, Serialize)]
+pub struct Explanation {
+    pub target: String,
+    pub allowed: bool,
+    /// That of the last step.
+    #[serde(flatten)]
+    pub ruling: Ruling,
+    pub steps: Vec<Step>,
+    pub notes: Vec<String>,
+    /// The `allow` entry that would admit the target.
+    pub suggestion: Option<String>,
+}
+
+#[derive(Clone, Debug, Serialize)]
+pub struct Step {
+    pub stage: Stage,
+    pub verdict: Verdict,
+    pub reason: String,
+    /// Where the deciding rule was written.
+    pub origin: Option<Origin>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Stage {
+    Lookup,
+    Connection,
+    Request,
+}
+
+pub fn explain(
+    rules: &Rules,
+    target: &str,
+    now: DateTime<Utc>,
+) -> Result<Explanation, TargetError> {
+    Ok(explain_target(rules, &target.parse()?, now))
+}
+
+/// A target with a name and an address is a client that looks the name up and gets that address.
+pub fn explain_target(rules: &Rules, target: &Target, now: DateTime<Utc>) -> Explanation {
+    if is_gateway_service(target) {
+        return Explanation {
+            target: target.to_string(),
+            allowed: true,
+            ruling: Ruling {
+                verdict: Verdict::Allow,
+                rule: "gateway".into(),
+                credential: None,
+            },
+            steps: Vec::new(),
+            notes: vec!["The gateway answers this itself, under every policy.".into()],
+            suggestion: None,
+        };
+    }
+    let mut steps = Vec::new();
+    let decision = follow(rules, target, now, |stage, decision| {
+        steps.push(Step {
+            stage,
+            verdict: Verdict::of(decision),
+            reason: reason(decision),
+            origin: deciding_rule(rules, target, decision).map(|rule| rule.origin.clone()),
+        });
+    });
+    let (notes, suggestion) = match &decision {
+        Ok(permit) => (
+            notes_on_permit(rules, target, permit, now),
+            target.suggested_rule().filter(|_| permit.observed()),
+        ),
+        Err(denial) => {
+            // A denied lookup can hide a denial that no allow entry lifts.
+            let direct = rules.decide(target, now).err();
+            let suggestion = denial
+                .suggestion(target)
+                .and(direct.as_ref().unwrap_or(denial).suggestion(target));
+            (notes_on_denial(rules, target, denial, now), suggestion)
+        }
+    };
+    Explanation {
+        target: target.to_string(),
+        allowed: decision.is_ok(),
+        ruling: Ruling::of(&decision),
+        steps,
+        notes,
+        suggestion,
+    }
+}
+
+/// Takes each decision in turn, as far as the first denial.
+pub(super) fn follow(
+    rules: &Rules,
+    target: &Target,
+    now: DateTime<Utc>,
+    mut observe: impl FnMut(Stage, &Result<Permit, Denial>),
+) -> Result<Permit, Denial> {
+    let mut take = |stage, target: &Target| {
+        let decision = rules.decide(target, now);
+        observe(stage, &decision);
+        decision
+    };
+    if let (Some(name), Some(_)) = (target.name(), target.port()) {
+        take(Stage::Lookup, &Target::Lookup(name.clone()))?;
+    }
+    match target {
+        Target::Lookup(_) => take(Stage::Lookup, target),
+        Target::Connection { .. } => take(Stage::Connection, target),
+        Target::Request {
+            host,
+            port,
+            address,
+            ..
+        } => {
+            let connection = Target::connection(Protocol::Tcp, host.clone(), *port);
+            take(
+                Stage::Connection,
+                &address.iter().copied().fold(connection, Target::at),
+            )?;
+            take(Stage::Request, target)
+        }
+    }
+}
+
+fn is_gateway_service(target: &Target) -> bool {
+    let is_info = target.port().is_none_or(|port| port == (Protocol::Tcp, 80));
+    match target.host() {
+        Some(Host::Name(name)) => name.as_str() == INFO_HOST && is_info,
+        Some(Host::Address(ip)) => {
+            ip == IpAddr::from(GATEWAY_V4) && (is_info || matches!(target.port(), Some((_, 53))))
+        }
+        None => false,
+    }
+}
+
+fn reason(decision: &Result<Permit, Denial>) -> String {
+    match decision {
+        Ok(permit) if permit.observed() => {
+            "no rule allows it, but `mode: observe` lets it pass".into()
+        }
+        Ok(permit) if permit.rule() == "default" => {
+            "no rule denies it, and the default is allow".into()
+        }
+        Ok(permit) => format!("the rule `{}` allows it", permit.rule()),
+        Err(denial) => denial.to_string(),
+    }
+}
+
+/// An allow and a deny rule can share a label, so the verdict tells them apart.
+fn deciding_rule<'a>(
+    rules: &'a Rules,
+    target: &'a Target,
+    decision: &Result<Permit, Denial>,
+) -> Option<&'a Rule> {
+    let (policy, denial) = match decision {
+        Ok(permit) => {
+            let mut candidates = rules.policy().rules_for_host(target);
+            return candidates.find(|rule| rule.allows() && *rule.label == *permit.rule());
+        }
+        Err(Denial::Ceiling { reason, .. }) => (rules.ceiling()?, &**reason),
+        Err(denial) => (rules.policy(), denial),
+    };
+    policy.rules_for_host(target).find(|rule| match denial {
+        Denial::Rule { rule: label } => !rule.allows() && rule.label == *label,
+        Denial::Narrowed { rule: label } | Denial::Unnamed { rule: label } => {
+            rule.allows() && rule.label == *label
+        }
+        Denial::NotHttp { rule: label } => rule.label == *label,
+        _ => false,
+    })
+}
+
+fn notes_on_permit(
+    rules: &Rules,
+    target: &Target,
+    permit: &Permit,
+    now: DateTime<Utc>,
+) -> Vec<String> {
+    let mut notes = Vec::new();
+    match target {
+        Target::Lookup(_) => notes.push("This is the DNS lookup alone. Add a port, or give a URL, to judge traffic.".into()),
+        Target::Connection { port, .. } if permit.restricts_requests() => {
+            let http = rules.policies().flat_map(|policy| policy.rules_for_host(target));
+            let http = http.filter(|rule| rule.is_http() && rule.is_live(now) && rule.ports.contains(*port));
+            let listed: Vec<_> = (http.take(MAX_LISTED_RULES))
+                .map(|rule| format!("{} `{}`", rule.terms.action, rule.terms.scope(3)))
+                .collect();
+            notes.push(format!("Only HTTP passes, and each request is judged by rules such as: {}.", listed.join(", ")));
+        }
+        Target::Connection { .. } if permit.needs_inspection() => {
+            notes.push("Only HTTP passes, and TLS is intercepted to add a credential.".into());
+        }
+        Target::Connection { .. } => {
+            if let Err(denial) = rules.decide(&target.clone().unspoken(), now) {
+                notes.push(format!("Only TLS and HTTP pass. For other protocols, {denial}."));
+            }
+        }
+        Target::Request { tls: true, .. } => notes.push(match permit.credential() {
+            Some(credential) => format!(
+                "TLS is intercepted and the credential `{}` is added, if the secret `{}` was set for this host.",
+                credential.name, credential.secret
+            ),
+            None if permit.needs_inspection() => "TLS is intercepted. No credential is added.".into(),
+            None => "TLS is not intercepted, so every method and path passes alike.".into(),
+        }),
+        Target::Request { .. } => {}
+    }
+    for limit in permit.upload_limits() {
+        notes.push(format!(
+            "Uploads under `{}` end at {} in total.",
+            limit.key,
+            format_size(limit.bytes)
+        ));
+    }
+    if let Some(until) =
+        deciding_rule(rules, target, &Ok(permit.clone())).and_then(|rule| rule.terms.until)
+    {
+        notes.push(format!("The rule expires at {}.", format_instant(until)));
+    }
+    if target.port().is_some() && target.destination().is_none() {
+        let is_open = |rule: &Rule| rule.terms.internal && rule.is_live(now);
+        let internal = if rules.policy().rules_for_host(target).any(is_open) {
+            "a link-local"
+        } else {
+            "an internal"
+        };
+        notes.push(format!(
+            "The address is checked too: {internal} one, or one in a denied range, is refused."
+        ));
+    }
+    notes
+}
+
+fn notes_on_denial(
+    rules: &Rules,
+    target: &Target,
+    denial: &Denial,
+    now: DateTime<Utc>,
+) -> Vec<String> {
+    let mut notes = Vec::new();
+    let policy = rules.policy();
+    let allowing = |rule: &&Rule| {
+        rule.allows()
+            && target
+                .port()
+                .is_none_or(|(_, port)| rule.ports.contains(port))
+    };
+    for rule in policy
+        .rules_for_host(target)
+        .filter(allowing)
+        .filter(|rule| !rule.is_live(now))
+        .take(MAX_LISTED_RULES)
+    {
+        notes.push(format!(
+            "The rule `{}` ({}) expired at {}.",
+            rule.label,
+            rule.origin,
+            format_instant(rule.expiry())
+        ));
+    }
+    if denial.is_malformed() {
+        notes.push("The request is answered with 400.".into());
+    }
+    if *denial != Denial::Default {
+        return notes;
+    }
+    let has_rules = |for_ranges| {
+        policy
+            .rules
+            .iter()
+            .filter(allowing)
+            .any(|rule| rule.hosts().is_range() == for_ranges)
+    };
+    let note = match target
+        .name()
+        .map(|name| rules.decide(&Target::Lookup(name.clone()), now))
+    {
+        Some(Err(_)) if has_rules(true) => {
+            "The name gets NXDOMAIN. Range rules open no names, whatever they resolve to."
+        }
+        Some(Err(_)) => "The name gets NXDOMAIN and is never sent upstream.",
+        Some(Ok(_)) if target.destination().is_none() && has_rules(true) => {
+            "It passes after all if the name resolves into an allowed range; `--address` tries one."
+        }
+        None if has_rules(false) => {
+            "An address that DNS handed out for an allowed name is judged as that name."
+        }
+        _ => return notes,
+    };
+    notes.push(note.into());
+    notes
+}
+
+impl fmt::Display for Explanation {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(
+            f,
+            "{}: {}",
+            if self.allowed { "allowed" } else { "denied" },
+            self.target
+        )?;
+        for step in &self.steps {
+            write!(f, "\n  {step}")?;
+        }
+        for note in &self.notes {
+            write!(f, "\n{note}")?;
+        }
+        match &self.suggestion {
+            Some(entry) => write!(f, "\nTo allow it, add under `allow`:\n  - {entry}"),
+            None => Ok(()),
+        }
+    }
+}
+
+impl fmt::Display for Step {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let stage = match self.stage {
+            Stage::Lookup => "lookup",
+            Stage::Connection => "connection",
+            Stage::Request => "request",
+        };
+        write!(f, "{stage:10}  {:7}  {}", self.verdict, self.reason)?;
+        match &self.origin {
+            Some(origin) => write!(f, " ({origin})"),
+            None => Ok(()),
+        }
+    }
+}

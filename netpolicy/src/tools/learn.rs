@@ -1,0 +1,334 @@
+//! The tightest readable policy for what a sandbox did.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use chrono::Utc;
+
+use super::counted;
+use crate::address::is_internal;
+use crate::decision::Rules;
+use crate::host::Host;
+use crate::language::{
+    Action, Endpoint, HostPattern, MAX_LIST, METHODS, PathPattern, Terms, format_size,
+};
+use crate::record::{Layer, Record, Verdict};
+use crate::target::{Protocol, Target};
+use crate::text::{printable, quoted, yaml_scalar};
+
+/// More paths than this for one host and method are folded into their common folders.
+const READABLE_PATHS: usize = 12;
+const MAX_REMARKS: usize = 50;
+/// A longer entry is written as a block.
+const LINE_WIDTH: usize = 96;
+
+/// What passed on one port of one host.
+#[derive(Default)]
+struct Usage {
+    /// Some traffic passed whose requests were not seen or cannot be written as a rule.
+    unread: bool,
+    tls: bool,
+    /// Requests were seen, if only denied ones, so `requests` is all that TLS carried.
+    inspected: bool,
+    internal: bool,
+    /// The credential of each path and method.
+    requests: BTreeMap<(String, &'static str), Option<String>>,
+}
+
+#[derive(Default)]
+struct Lesson {
+    records: usize,
+    usage: BTreeMap<(Host, Protocol, u16), Usage>,
+    looked_up: BTreeSet<Host>,
+    denied: BTreeSet<String>,
+    lost_credentials: BTreeSet<String>,
+}
+
+/// A policy file that allows what passed and nothing else. It never guesses a wildcard host.
+pub fn learn<'a>(records: impl IntoIterator<Item = &'a Record>) -> String {
+    learn_from(records, None)
+}
+
+/// As [`learn`], keeping the credentials, deny rules and limits of the sandbox's `current` rules.
+pub fn learn_from<'a>(
+    records: impl IntoIterator<Item = &'a Record>,
+    current: Option<&Rules>,
+) -> String {
+    let mut lesson = Lesson::default();
+    for record in records {
+        lesson.take(record, current);
+    }
+    let rules = lesson.rules();
+    let mut lines = vec![
+        format!(
+            "# Learned from {}. It allows whatever the sandbox did: review it.",
+            counted(lesson.records, "record")
+        ),
+        "default: deny".into(),
+    ];
+    lines.push(
+        if rules.is_empty() {
+            "allow: []"
+        } else {
+            "allow:"
+        }
+        .into(),
+    );
+    lines.extend(rules.iter().map(entry));
+    if let Some(current) = current {
+        lines.extend(carried_over(current, &rules));
+    }
+    let contacted: BTreeSet<_> = lesson.usage.keys().map(|(host, ..)| host).collect();
+    let unused = lesson
+        .looked_up
+        .iter()
+        .filter(|host| !contacted.contains(host));
+    lines.extend(remarks(
+        "Looked up but never reached, so left out:",
+        unused.map(Host::to_string),
+    ));
+    lines.extend(remarks("Denied, so left out:", lesson.denied.into_iter()));
+    lines.extend(remarks(
+        "Credentials that were used; add them to their rules:",
+        lesson.lost_credentials.into_iter(),
+    ));
+    lines.join("\n") + "\n"
+}
+
+impl Lesson {
+    fn take(&mut self, record: &Record, current: Option<&Rules>) {
+        self.records += 1;
+        let Some((host, target)) = record
+            .to_target()
+            .and_then(|target| Some((target.host()?, target)))
+        else {
+            return;
+        };
+        let passed = record.verdict != Verdict::Deny;
+        if !passed {
+            self.denied.insert(target.to_string());
+        }
+        let Some((protocol, port)) = target.port() else {
+            self.looked_up.extend(passed.then_some(host));
+            return;
+        };
+        if !passed && !matches!(target, Target::Request { .. }) {
+            return;
+        }
+        // A guest chooses its names, and not every name can stand in a rule.
+        if Endpoint::parse(&host.to_string()).is_err() {
+            return;
+        }
+        let usage = self.usage.entry((host, protocol, port)).or_default();
+        usage.internal |=
+            passed && target.name().is_some() && record.address.is_some_and(is_internal);
+        let Target::Request { method, path, .. } = &target else {
+            let decision = current.map(|rules| rules.decide(&target, record.time));
+            usage.inspected |= matches!(decision, Some(Ok(permit)) if permit.restricts_requests());
+            usage.tls |= record.layer == Layer::Tls;
+            usage.unread |= record.layer != Layer::Tls;
+            return;
+        };
+        usage.inspected = true;
+        if !passed {
+            return;
+        }
+        let is_defined = |name: &String| {
+            current.is_some_and(|rules| rules.policy().credentials.contains_key(name))
+        };
+        let mut credential = None;
+        match (
+            METHODS.iter().find(|known| *known == method),
+            PathPattern::for_request(path),
+        ) {
+            (Some(method), Some(path)) => {
+                credential = record.credential.clone().filter(is_defined);
+                usage
+                    .requests
+                    .insert((path.as_str().into(), method), credential.clone());
+            }
+            _ => usage.unread = true,
+        }
+        if let (Some(name), None) = (&record.credential, credential) {
+            self.lost_credentials.insert(format!(
+                "{} on {}",
+                quoted(name),
+                target.endpoint().unwrap_or_default()
+            ));
+        }
+    }
+
+    fn rules(&mut self) -> Vec<Terms> {
+        let mut whole_ports: BTreeMap<_, Vec<u16>> = BTreeMap::new();
+        let mut rules = Vec::new();
+        for ((host, protocol, port), usage) in &self.usage {
+            if usage.unread || (usage.tls && !usage.inspected) {
+                whole_ports
+                    .entry((host, *protocol, usage.internal))
+                    .or_default()
+                    .push(*port);
+                let used = usage.requests.values().flatten();
+                self.lost_credentials
+                    .extend(used.map(|name| format!("{} on {host}:{port}", quoted(name))));
+            } else {
+                rules.extend(http_rules(
+                    &rule_for(host, *protocol, &[*port], usage.internal),
+                    usage,
+                ));
+            }
+        }
+        for ((host, protocol, internal), ports) in whole_ports {
+            rules.extend(
+                ports
+                    .chunks(MAX_LIST)
+                    .map(|ports| rule_for(host, protocol, ports, internal)),
+            );
+        }
+        rules.sort_by(|a, b| a.endpoint.hosts.cmp(&b.endpoint.hosts));
+        rules
+    }
+}
+
+fn rule_for(host: &Host, protocol: Protocol, ports: &[u16], internal: bool) -> Terms {
+    let endpoint = Endpoint {
+        protocol: (protocol == Protocol::Udp).then_some(protocol),
+        hosts: match host {
+            Host::Name(name) => HostPattern::Exact(name.clone()),
+            Host::Address(address) => HostPattern::Range((*address).into()),
+        },
+        ports: Some(ports.iter().map(|&port| port..=port).collect()),
+    };
+    Terms {
+        internal,
+        ..Terms::bare(Action::Allow, endpoint)
+    }
+}
+
+/// One rule for each credential and set of methods, so that no method gains another's paths.
+fn http_rules(base: &Terms, usage: &Usage) -> Vec<Terms> {
+    let mut methods_by_path: BTreeMap<_, Vec<&'static str>> = BTreeMap::new();
+    for ((path, method), credential) in &usage.requests {
+        methods_by_path
+            .entry((credential, path.as_str()))
+            .or_default()
+            .push(method);
+    }
+    let mut groups: BTreeMap<_, Vec<&str>> = BTreeMap::new();
+    for ((credential, path), methods) in methods_by_path {
+        groups.entry((credential, methods)).or_default().push(path);
+    }
+    // Folding could hand one path the credential of another.
+    let may_fold = usage.requests.values().collect::<BTreeSet<_>>().len() == 1;
+    let mut rules = Vec::new();
+    for ((credential, methods), paths) in groups {
+        let paths = fold(&paths, if may_fold { READABLE_PATHS } else { usize::MAX });
+        let patterns: Vec<_> = paths
+            .iter()
+            .filter_map(|path| PathPattern::parse(path).ok())
+            .collect();
+        rules.extend(patterns.chunks(MAX_LIST).map(|paths| Terms {
+            methods: methods.clone(),
+            paths: paths.to_vec(),
+            credential: credential.clone(),
+            ..base.clone()
+        }));
+    }
+    rules
+}
+
+/// At most `limit` patterns that match the paths, keeping as many leading segments as that allows.
+fn fold(paths: &[&str], limit: usize) -> Vec<String> {
+    let at_depth = |depth: usize| {
+        let mut folders: BTreeMap<&str, Vec<&str>> = BTreeMap::new();
+        for path in paths {
+            let end = path
+                .match_indices('/')
+                .nth(depth)
+                .map_or(path.len(), |(slash, _)| slash);
+            folders.entry(&path[..end]).or_default().push(path);
+        }
+        folders
+    };
+    let deepest = paths
+        .iter()
+        .map(|path| path.matches('/').count())
+        .max()
+        .unwrap_or(0);
+    let fitting = (0..=deepest)
+        .map(at_depth)
+        .take_while(|folders| folders.len() <= limit)
+        .last();
+    let patterns = fitting
+        .into_iter()
+        .flatten()
+        .map(|(folder, paths)| match paths[..] {
+            [only] => only.into(),
+            _ => format!("{folder}/**"),
+        });
+    patterns.collect()
+}
+
+fn entry(terms: &Terms) -> String {
+    match terms.to_yaml() {
+        line if line.len() <= LINE_WIDTH => format!("  - {line}"),
+        _ => terms.to_yaml_block(),
+    }
+}
+
+fn carried_over(current: &Rules, learned: &[Terms]) -> Vec<String> {
+    let (policy, now) = (current.policy(), Utc::now());
+    let live = || policy.rules.iter().filter(|rule| rule.is_live(now));
+    let denials = live()
+        .filter(|rule| !rule.allows())
+        .map(|rule| entry(&rule.terms));
+    let used: BTreeSet<_> = learned
+        .iter()
+        .filter_map(|terms| terms.credential.as_ref())
+        .collect();
+    let credentials = policy
+        .credentials()
+        .filter(|credential| used.contains(&credential.name));
+    let credentials =
+        credentials.map(|each| format!("  {}: {}", yaml_scalar(&each.name), each.to_yaml()));
+    let limits = [
+        policy
+            .limits
+            .bandwidth
+            .map(|bytes| format!("  bandwidth: {}", format_size(bytes))),
+        policy
+            .limits
+            .connections
+            .map(|count| format!("  connections: {count}")),
+    ];
+    let bounded = live().filter(|rule| {
+        rule.allows() && (rule.terms.until.is_some() || rule.terms.max_upload.is_some())
+    });
+    [
+        section("deny:", denials),
+        section("credentials:", credentials),
+        section("limits:", limits.into_iter().flatten()),
+        remarks(
+            "The `until` and `max_upload` of these rules are not carried over:",
+            bounded.map(|rule| rule.label.to_string()),
+        ),
+    ]
+    .concat()
+}
+
+fn section(heading: &str, lines: impl Iterator<Item = String>) -> Vec<String> {
+    let mut lines: Vec<_> = lines.collect();
+    if !lines.is_empty() {
+        lines.insert(0, heading.into());
+    }
+    lines
+}
+
+fn remarks(heading: &str, mut items: impl Iterator<Item = String>) -> Vec<String> {
+    let mut shown: Vec<_> = items.by_ref().take(MAX_REMARKS).collect();
+    if let more @ 1.. = items.count() {
+        shown.push(format!("and {more} more"));
+    }
+    section(
+        &format!("\n# {heading}"),
+        shown.iter().map(|item| format!("#   {}", printable(item))),
+    )
+}

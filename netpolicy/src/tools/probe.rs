@@ -1,0 +1,343 @@
+//! Finds the traffic that two policies treat differently, by asking both.
+//!
+//! The rules cut hosts, ports, methods and paths into pieces within which no verdict varies.
+//! One sample stands for each piece.
+
+use std::collections::{BTreeMap, BTreeSet, HashSet};
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
+use std::ops::RangeInclusive;
+
+use chrono::{DateTime, Utc};
+use ipnet::IpNet;
+use serde::Serialize;
+
+use super::Ruling;
+use super::explain::follow;
+use crate::address::{is_internal, is_internal_range};
+use crate::decision::{Denial, Index, Permit, Rules};
+use crate::host::Host;
+use crate::language::{Endpoint, HostPattern, PathPattern, Rule};
+use crate::target::{Protocol, Target};
+
+const MAX_SAMPLES: usize = 3_000_000;
+/// A label, method or segment that no rule is expected to mention.
+const UNLISTED: &str = "0unlisted0";
+const SOME_INTERNAL_ADDRESS: IpAddr = IpAddr::V4(Ipv4Addr::new(198, 19, 255, 254));
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Effect {
+    Closes,
+    /// A recorded connection whose requests, which were not recorded, would now be judged.
+    Unknown,
+    Opens,
+    Credential,
+    /// Between `allow` and `observe`.
+    Logging,
+}
+
+#[derive(Clone, Debug, Serialize)]
+pub struct TrafficChange {
+    pub effect: Effect,
+    /// The broadest traffic that passes from the one ruling to the other.
+    pub traffic: String,
+    pub before: Ruling,
+    pub after: Ruling,
+}
+
+type Shift = (Effect, Ruling, Ruling);
+
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+enum Kind<'a> {
+    Tcp,
+    Udp,
+    /// TCP that is neither TLS nor HTTP.
+    Opaque,
+    Internal(Protocol),
+    /// Requests for one pattern, or for the paths that no rule mentions.
+    Requests(Option<&'a str>),
+}
+
+/// The samples of one host pattern that shifted alike.
+#[derive(Default)]
+struct Extent<'a> {
+    ports: Vec<RangeInclusive<u16>>,
+    methods: BTreeSet<&'a str>,
+}
+
+struct Prober<'a> {
+    old: &'a Rules,
+    new: &'a Rules,
+    now: DateTime<Utc>,
+    samples: usize,
+}
+
+/// The changes, and whether the search was complete. `changed` holds the rules that differ.
+pub(super) fn compare(
+    old: &Rules,
+    new: &Rules,
+    changed: &[Rule],
+    now: DateTime<Utc>,
+) -> (Vec<TrafficChange>, bool) {
+    let fallback = |rules: &Rules| {
+        let policy = rules.policy();
+        (policy.default, policy.mode, policy.index.restricts_by_name)
+    };
+    let everything_is_affected = fallback(old) != fallback(new);
+    let changed = Index::new(changed);
+    let rules = old
+        .policies()
+        .chain(new.policies())
+        .flat_map(|policy| &policy.rules);
+    let patterns: BTreeSet<_> = rules
+        .map(|rule| (rule.hosts().specificity(), rule.hosts()))
+        .collect();
+    let affected = patterns.iter().map(|(_, pattern)| *pattern);
+    let affected = affected
+        .filter(|pattern| everything_is_affected || changed.covering(pattern).next().is_some());
+
+    let mut prober = Prober {
+        old,
+        new,
+        now,
+        samples: 0,
+    };
+    let mut changes = Vec::new();
+    // Broad patterns come first, and the narrow ones inside them do not repeat their findings.
+    let mut reported = HashSet::new();
+    for pattern in [None].into_iter().chain(affected.map(Some)) {
+        let mut found = prober.probe(pattern);
+        found.retain(|(shift, _)| !reported.contains(shift));
+        for (shift, traffic) in found {
+            reported.insert(shift.clone());
+            let (effect, before, after) = shift;
+            changes.push(TrafficChange {
+                effect,
+                traffic,
+                before,
+                after,
+            });
+        }
+        if prober.samples > MAX_SAMPLES {
+            return (changes, false);
+        }
+    }
+    (changes, true)
+}
+
+impl<'a> Prober<'a> {
+    /// `None` stands for the hosts that no rule mentions.
+    fn probe(&mut self, pattern: Option<&'a HostPattern>) -> Vec<(Shift, String)> {
+        let Some(host) = self.sample_host(pattern) else {
+            return Vec::new();
+        };
+        let rules: Vec<&Rule> = pattern
+            .into_iter()
+            .flat_map(|pattern| self.covering(pattern))
+            .collect();
+        let mut methods: BTreeSet<&str> = rules
+            .iter()
+            .flat_map(|rule| &rule.terms.methods)
+            .copied()
+            .collect();
+        methods.insert(UNLISTED);
+        let paths = rules
+            .iter()
+            .flat_map(|rule| &rule.terms.paths)
+            .map(PathPattern::as_str);
+        let paths: BTreeSet<_> = paths.map(Some).chain([None]).collect();
+        let opens_internal =
+            matches!(host, Host::Name(_)) && rules.iter().any(|rule| rule.terms.internal);
+        self.samples += rules.len();
+
+        let mut extents: BTreeMap<(Kind<'_>, Shift), Extent<'_>> = BTreeMap::new();
+        for ports in port_pieces(&rules) {
+            let mut note = |kind, shift: Option<Shift>, method| {
+                if let Some(shift) = shift {
+                    let extent = extents.entry((kind, shift)).or_default();
+                    extent.ports.push(ports.clone());
+                    extent.methods.extend(method);
+                }
+            };
+            let port = *ports.start();
+            let [tcp, udp] = [Protocol::Tcp, Protocol::Udp]
+                .map(|each| Target::connection(each, host.clone(), port));
+            let decisions = self.decide(&tcp);
+            let tcp_shift = shift(&decisions);
+            for (protocol, target) in [(Protocol::Tcp, &tcp), (Protocol::Udp, &udp)]
+                .into_iter()
+                .filter(|_| opens_internal)
+            {
+                let inside = target.clone().at(SOME_INTERNAL_ADDRESS.into());
+                note(Kind::Internal(protocol), shift(&self.decide(&inside)), None);
+            }
+            note(Kind::Udp, shift(&self.decide(&udp)), None);
+            if tcp_shift.is_none() {
+                note(Kind::Opaque, shift(&self.decide(&tcp.unspoken())), None);
+            }
+            if !decisions.iter().flatten().any(Permit::needs_inspection) {
+                note(Kind::Tcp, tcp_shift, None);
+                continue;
+            }
+            for (&path, &method) in paths
+                .iter()
+                .flat_map(|path| methods.iter().map(move |method| (path, method)))
+            {
+                if self.samples > MAX_SAMPLES {
+                    break;
+                }
+                let request = Target::Request {
+                    tls: port != 80,
+                    host: host.clone(),
+                    address: None,
+                    port,
+                    method: method.into(),
+                    path: sample_path(path),
+                };
+                note(
+                    Kind::Requests(path),
+                    shift(&self.decide(&request)),
+                    Some(method),
+                );
+            }
+        }
+        let mut found = Vec::new();
+        for ((kind, shift), extent) in &extents {
+            // A shift of every path says it all.
+            let everywhere = extents.get(&(Kind::Requests(None), shift.clone()));
+            let is_implied = matches!(kind, Kind::Requests(Some(_)))
+                && everywhere.is_some_and(|all| all.methods == extent.methods);
+            if !is_implied {
+                found.push((
+                    shift.clone(),
+                    describe(pattern, *kind, extent, &methods, paths.len() > 1),
+                ));
+            }
+        }
+        found
+    }
+
+    fn decide(&mut self, target: &Target) -> [Result<Permit, Denial>; 2] {
+        self.samples += 1;
+        [self.old, self.new].map(|rules| follow(rules, target, self.now, |_, _| ()))
+    }
+
+    fn covering<'b>(&self, pattern: &'b HostPattern) -> impl Iterator<Item = &'b Rule> + use<'a, 'b>
+    where
+        'a: 'b,
+    {
+        self.old
+            .policies()
+            .chain(self.new.policies())
+            .flat_map(move |policy| {
+                let ids = policy
+                    .index
+                    .covering(pattern)
+                    .flat_map(|bucket| bucket.all());
+                ids.map(|&id| &policy.rules[id])
+            })
+    }
+
+    fn sample_host(&self, pattern: Option<&HostPattern>) -> Option<Host> {
+        match pattern {
+            None => format!("{UNLISTED}.invalid").parse().ok(),
+            Some(HostPattern::Exact(name)) => Some(Host::Name(name.clone())),
+            Some(HostPattern::Below(domain)) => format!("{UNLISTED}.{domain}").parse().ok(),
+            Some(HostPattern::Range(range)) => {
+                let depth = |range: IpNet| -> usize {
+                    let policies = self.old.policies().chain(self.new.policies());
+                    policies
+                        .map(|policy| policy.index.for_range(range).count())
+                        .sum()
+                };
+                let (own_depth, internal) = (depth(*range), is_internal_range(range));
+                let is_typical =
+                    |ip: &IpAddr| depth((*ip).into()) == own_depth && is_internal(*ip) == internal;
+                Some(Host::Address(
+                    spread(*range).find(is_typical).unwrap_or(range.addr()),
+                ))
+            }
+        }
+    }
+}
+
+fn shift(decisions: &[Result<Permit, Denial>; 2]) -> Option<Shift> {
+    let [before, after] = decisions.each_ref().map(Ruling::of);
+    Some((before.effect(&after)?, before, after))
+}
+
+/// The first and last addresses of up to 256 equal parts of the range.
+fn spread(range: IpNet) -> impl Iterator<Item = IpAddr> {
+    let finest = if range.addr().is_ipv4() {
+        Ipv4Addr::BITS
+    } else {
+        Ipv6Addr::BITS
+    } as u8;
+    let parts = range
+        .subnets((range.prefix_len() + 8).min(finest))
+        .into_iter()
+        .flatten();
+    parts.flat_map(|part| [part.network(), part.broadcast()])
+}
+
+fn sample_path(pattern: Option<&str>) -> String {
+    let pattern = pattern.unwrap_or("/**");
+    pattern
+        .replace("**", "*/*/*/*/*/*/*")
+        .replace('*', UNLISTED)
+}
+
+/// All ports, cut wherever a rule's begin or end, and around QUIC's.
+fn port_pieces(rules: &[&Rule]) -> Vec<RangeInclusive<u16>> {
+    let ranges = rules
+        .iter()
+        .flat_map(|rule| rule.ports.ranges())
+        .chain([1..=u16::MAX, 443..=443]);
+    let starts = ranges.flat_map(|ports| [Some(*ports.start()), ports.end().checked_add(1)]);
+    let starts: BTreeSet<u16> = starts.flatten().collect();
+    let ends = starts.iter().skip(1).map(|next| next - 1).chain([u16::MAX]);
+    starts
+        .iter()
+        .zip(ends)
+        .map(|(&start, end)| start..=end)
+        .collect()
+}
+
+fn describe(
+    pattern: Option<&HostPattern>,
+    kind: Kind<'_>,
+    extent: &Extent<'_>,
+    methods: &BTreeSet<&str>,
+    has_paths: bool,
+) -> String {
+    let is_udp = matches!(kind, Kind::Udp | Kind::Internal(Protocol::Udp));
+    let ports = extent.ports.iter().cloned().collect();
+    let Some(pattern) = pattern else {
+        let protocol = if is_udp { "UDP" } else { "TCP" };
+        return format!("every public host that no rule mentions, {protocol} ports {ports}");
+    };
+    let endpoint = Endpoint {
+        protocol: is_udp.then_some(Protocol::Udp),
+        hosts: pattern.clone(),
+        ports: Some(ports),
+    };
+    let list = |methods: &BTreeSet<&str>| methods.iter().copied().collect::<Vec<_>>().join(",");
+    let path = match kind {
+        Kind::Tcp | Kind::Udp => return endpoint.to_string(),
+        Kind::Opaque => return format!("{endpoint}, for protocols other than TLS and HTTP"),
+        Kind::Internal(_) => return format!("{endpoint}, at internal addresses"),
+        Kind::Requests(Some(path)) => path,
+        Kind::Requests(None) if has_paths => ", on other paths",
+        Kind::Requests(None) => "",
+    };
+    match methods - &extent.methods {
+        unchanged if unchanged.is_empty() => format!("{endpoint}{path}"),
+        unchanged if unchanged.contains(UNLISTED) => {
+            format!("{} {endpoint}{path}", list(&extent.methods))
+        }
+        unchanged => format!(
+            "{endpoint}{path}, with methods other than {}",
+            list(&unchanged)
+        ),
+    }
+}
