@@ -1,1 +1,33 @@
-//! One VM as one process: the KVM VMM, the emulator driver and snapshot files.
+//! One VM as one process, and the files that a VM is saved in.
+//!
+//! The gateway holds a [`Vm`]. Behind it is a jailed worker process: this crate's own VMM on KVM,
+//! or QEMU's software CPU. A worker is trusted no more than its guest. It can write only its live
+//! disk and its device state; the gateway reads those, and the worker's memory, to write a
+//! version.
+//!
+//! A *version* is an immutable folder: a manifest, a disk layer and optionally a memory layer with
+//! device state. A *chain* is the folders from the root to the tip.
+
+mod choose;
+mod console;
+mod control;
+mod disk;
+mod emulated;
+mod error;
+mod jail;
+mod kvm;
+mod launch;
+mod machine;
+mod memory;
+mod process;
+mod record;
+mod version;
+mod vm;
+
+pub use choose::{Choice, choose};
+pub use error::Error;
+pub use jail::{WORKER_ARGUMENT, worker_main};
+pub use launch::{Launch, Start};
+pub use machine::{Machine, WorkerKind};
+pub use version::{MAX_CHAIN, Saved, import_disk, merge};
+pub use vm::{Vm, salvage};

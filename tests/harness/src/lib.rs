@@ -32,6 +32,7 @@
 pub mod body;
 mod ca;
 mod dns;
+pub mod lab;
 mod namespace;
 mod origin;
 mod process;

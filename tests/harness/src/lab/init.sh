@@ -1,0 +1,45 @@
+# Process 1 of the lab. If it fails the kernel panics, which ends QEMU without a status.
+set -eu
+export PATH=/usr/sbin:/usr/bin HOME=/root
+
+mount -t sysfs sys /sys
+mount -t cgroup2 cgroup2 /sys/fs/cgroup
+mkdir -p /dev/pts /dev/shm
+mount -t devpts -o ptmxmode=666 devpts /dev/pts
+mount -t tmpfs shm /dev/shm
+ln -s /proc/self/fd /dev/fd
+ln -s fd/0 /dev/stdin
+ln -s fd/1 /dev/stdout
+ln -s fd/2 /dev/stderr
+ip link set lo up
+modprobe -a kvm-amd tun
+fallocate -l 256M /swap
+chmod 600 /swap
+mkswap -q /swap
+swapon /swap
+
+# The host's libraries fill gaps. If its glibc is the newer one they replace the lab's too.
+own_glibc=$(getconf GNU_LIBC_VERSION)
+newest_glibc=$(sort -V /lab/host-glibc - <<<"$own_glibc" | tail -n 1)
+for library in /lab/libraries/*; do
+    target=/usr/lib/x86_64-linux-gnu/${library##*/}
+    if [[ -e $library && (! -e $target || $newest_glibc != "$own_glibc") ]]; then
+        replacements+=("$library")
+    fi
+done
+if [[ -v replacements ]]; then
+    mv -t /usr/lib/x86_64-linux-gnu "${replacements[@]}"
+fi
+
+# Through files rather than pipes, which a process that the command leaves behind would hold open.
+touch /lab/stdout /lab/stderr
+bash /lab/command </dev/null >>/lab/stdout 2>>/lab/stderr &
+command=$!
+tail -c +1 -f --pid=$command /lab/stdout >/dev/vport*p1 &
+tail -c +1 -f --pid=$command /lab/stderr >/dev/vport*p2 &
+status=0
+wait $command || status=$?
+wait
+echo $status >/dev/vport*p3
+
+echo b >/proc/sysrq-trigger

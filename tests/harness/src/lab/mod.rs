@@ -1,0 +1,186 @@
+//! The lab: runs a command where KVM works.
+//!
+//! On a host with hardware virtualisation the command runs directly. Elsewhere it runs as root in
+//! a Linux booted under QEMU, whose software CPU emulates AMD-V. That Linux has:
+//!
+//! - the base image's programs (`nft`, `ip`, `python3`, `curl`, …) and all the kernel's modules;
+//! - the base image in `$POSTERN_CACHE`, on the same filesystem as `/tmp`, so hard links work;
+//! - the program and the named files at their host paths, with their shared libraries;
+//! - cgroup v2, swap, 2 CPUs and 6 GiB of memory, but no network. Nothing it writes is kept.
+//!
+//! Only the given variables reach it, along with `POSTERN_CACHE`. Output is shown as it comes, and
+//! returned with the exit status. A test usually runs its own binary again:
+//!
+//! ```no_run
+//! use postern_harness::lab;
+//!
+//! if !lab::is_inside() {
+//!     let arguments = ["--exact", "the_story_on_kvm", "--nocapture"];
+//!     let output = lab::run(std::env::current_exe()?, &arguments, &[], &[])?;
+//!     assert!(output.status.success());
+//! }
+//! # anyhow::Ok(())
+//! ```
+
+mod image;
+mod job;
+
+use std::fs::{self, File};
+use std::io::{self, Read, Write};
+use std::os::unix::process::{CommandExt, ExitStatusExt};
+use std::path::{Path, PathBuf};
+use std::process::{Command, ExitStatus, Output, Stdio};
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, bail, ensure};
+use nix::sys::signal::Signal;
+
+pub use job::shared_libraries;
+
+const INSIDE: &str = "POSTERN_IN_LAB";
+const TIME_LIMIT: Duration = Duration::from_secs(30 * 60);
+
+/// Unpacks the job from the second disk and hands over to its script.
+const FIRST_COMMAND: &str = "mount -t proc proc /proc; mount -t devtmpfs dev /dev; \
+    /sbin/modprobe virtio_blk; tar -xmf /dev/vda --keep-directory-symlink -C /; exec bash /lab/init";
+
+/// Whether this process was started by [`run`], on the host or under QEMU.
+pub fn is_inside() -> bool {
+    std::env::var_os(INSIDE).is_some()
+}
+
+/// The folder of the base image.
+pub fn base_image() -> Result<PathBuf> {
+    let base = cache().join("base");
+    let remedy = || format!("no base image at {}; run `postern prepare`", base.display());
+    base.canonicalize().with_context(remedy)
+}
+
+/// Runs `program` where KVM works. `files` are other files or folders that it needs.
+pub fn run(
+    program: impl AsRef<Path>,
+    args: &[&str],
+    env: &[(&str, &str)],
+    files: &[&Path],
+) -> Result<Output> {
+    let program = std::path::absolute(program)?;
+    let scratch = tempfile::tempdir()?;
+    let at = |name: &str| scratch.path().join(name);
+    let (stdout, stderr) = (File::create(at("stdout"))?, File::create(at("stderr"))?);
+
+    if host_has_kvm() {
+        let mut command = Command::new(program);
+        command
+            .args(args)
+            .envs(env.iter().copied())
+            .env(INSIDE, "1");
+        return follow(command.stdout(stdout).stderr(stderr), scratch.path());
+    }
+
+    job::pack(&program, args, env, files, scratch.path())?;
+    let mut qemu = qemu(&image::ensure()?)?;
+    let output = follow(qemu.current_dir(scratch.path()), scratch.path());
+    let status = fs::read_to_string(at("status")).unwrap_or_default();
+    match (output, status.trim().parse::<i32>()) {
+        (Ok(output), Ok(code)) => Ok(Output {
+            status: ExitStatus::from_raw(code << 8),
+            ..output
+        }),
+        (output, _) => {
+            let cause = output.map_or_else(|error| format!("{error:#}"), |_| "no status".into());
+            let console = fs::read(at("console")).unwrap_or_default();
+            let tail = String::from_utf8_lossy(&console[console.len().saturating_sub(4000)..]);
+            bail!("the lab failed ({cause}); its console ends with:\n{tail}")
+        }
+    }
+}
+
+fn cache() -> PathBuf {
+    std::env::var_os("POSTERN_CACHE").map_or("/var/cache/postern".into(), PathBuf::from)
+}
+
+/// `/dev/kvm` alone proves nothing: a software KVM such as PVM cannot boot a stock kernel.
+fn host_has_kvm() -> bool {
+    let cpu = fs::read_to_string("/proc/cpuinfo").unwrap_or_default();
+    cpu.split_whitespace()
+        .any(|flag| matches!(flag, "vmx" | "svm"))
+        && !Path::new("/sys/module/kvm_pvm").exists()
+        && File::options().write(true).open("/dev/kvm").is_ok()
+}
+
+/// To be run in the scratch folder.
+fn qemu(root_disk: &Path) -> Result<Command> {
+    let mut qemu = Command::new("qemu-system-x86_64");
+    let options = "-nodefaults -no-user-config -no-reboot -display none -serial file:console \
+                   -machine pc -accel tcg,thread=multi -cpu max,la57=off -smp 2 -m 6G \
+                   -device nvme,drive=root,serial=root -device virtio-serial-pci \
+                   -drive file=job.tar,format=raw,if=virtio,readonly=on";
+    qemu.args(options.split(' '));
+    // NVMe is the one disk driver that is built into the kernel, so no initramfs is needed.
+    let root_disk = root_disk.display().to_string().replace(',', ",,");
+    let root_disk = format!("id=root,if=none,format=raw,snapshot=on,file={root_disk}");
+    qemu.args(["-drive", &root_disk]);
+    for (number, name) in (1..).zip(["stdout", "stderr", "status"]) {
+        qemu.args(["-chardev", &format!("file,id={name},path={name},append=on")]);
+        qemu.args([
+            "-device",
+            &format!("virtserialport,chardev={name},nr={number}"),
+        ]);
+    }
+    // A busy host must not make the kernel doubt its timers.
+    let kernel_arguments = format!(
+        "console=ttyS0 quiet panic=-1 mitigations=off no_timer_check tsc=reliable nowatchdog \
+         root=/dev/nvme0n1 rootwait rw init=/bin/bash -- -c \"{FIRST_COMMAND}\""
+    );
+    qemu.arg("-kernel").arg(base_image()?.join("vmlinuz"));
+    qemu.args(["-append", &kernel_arguments]);
+    Ok(qemu)
+}
+
+/// Runs `command`, showing what arrives in the files `stdout` and `stderr` of `scratch`.
+fn follow(command: &mut Command, scratch: &Path) -> Result<Output> {
+    let mut files = [
+        File::open(scratch.join("stdout"))?,
+        File::open(scratch.join("stderr"))?,
+    ];
+    // SAFETY: the hook makes one system call and does not allocate.
+    unsafe { command.pre_exec(|| Ok(nix::sys::prctl::set_pdeathsig(Signal::SIGKILL)?)) };
+    let child = command.stdin(Stdio::null()).spawn();
+    let program = command.get_program().display();
+    let mut child = child.with_context(|| format!("cannot run {program}; is it installed?"))?;
+
+    let deadline = Instant::now() + TIME_LIMIT;
+    let mut seen = [Vec::new(), Vec::new()];
+    loop {
+        let status = child.try_wait()?;
+        let shown: [&mut dyn Write; 2] = [&mut io::stdout(), &mut io::stderr()];
+        for ((file, seen), shown) in files.iter_mut().zip(&mut seen).zip(shown) {
+            let new = file.read_to_end(seen)?;
+            shown.write_all(&seen[seen.len() - new..])?;
+            shown.flush()?;
+        }
+        if let Some(status) = status {
+            let [stdout, stderr] = seen;
+            return Ok(Output {
+                status,
+                stdout,
+                stderr,
+            });
+        }
+        if Instant::now() > deadline {
+            child.kill()?;
+            child.wait()?;
+            bail!("{program} did not finish within {TIME_LIMIT:?}");
+        }
+        std::thread::sleep(Duration::from_millis(100));
+    }
+}
+
+/// Runs a host tool to its end and returns what it printed.
+fn tool(command: &mut Command) -> Result<Output> {
+    let output = command.output();
+    let output = output.with_context(|| format!("cannot run {command:?}; is it installed?"))?;
+    let complaint = String::from_utf8_lossy(&output.stderr);
+    ensure!(output.status.success(), "{command:?} failed: {complaint}");
+    Ok(output)
+}

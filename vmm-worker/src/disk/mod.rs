@@ -1,0 +1,210 @@
+//! A disk as a stack of layers: a raw or qcow2 root, then qcow2 overlays.
+
+pub mod qcow2;
+#[cfg(test)]
+mod tests;
+
+use std::collections::BTreeSet;
+use std::fs::File;
+use std::io;
+use std::ops::Range;
+use std::os::unix::fs::FileExt;
+
+use nix::errno::Errno;
+use nix::unistd::{Whence, lseek};
+use serde::{Deserialize, Serialize};
+
+use crate::error::damaged;
+
+pub const SECTOR: u64 = 512;
+pub const CLUSTER: u64 = 64 * 1024;
+pub const MAX_SIZE: u64 = 1 << 40;
+
+static ZERO_CLUSTER: [u8; CLUSTER as usize] = [0; CLUSTER as usize];
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Format {
+    Raw,
+    Qcow2,
+}
+
+/// Where a layer keeps a cluster.
+pub enum Place {
+    Below,
+    Zero,
+    At(u64),
+}
+
+enum Layer {
+    Raw(File),
+    Qcow2(qcow2::Image),
+}
+
+/// Read-only layers, lowest first.
+pub struct Stack {
+    layers: Vec<Layer>,
+    size: u64,
+}
+
+impl Stack {
+    pub fn open(files: Vec<(Format, File)>, size: u64) -> io::Result<Self> {
+        let mut layers = Vec::new();
+        for (format, file) in files {
+            let (layer_size, layer) = match format {
+                Format::Raw => (file.metadata()?.len(), Layer::Raw(file)),
+                Format::Qcow2 => {
+                    let image = qcow2::Image::open(file)?;
+                    (image.size(), Layer::Qcow2(image))
+                }
+            };
+            if layer_size != size {
+                return Err(damaged("a layer's size differs from its disk's"));
+            }
+            layers.push(layer);
+        }
+        Ok(Self { layers, size })
+    }
+
+    /// Writes these layers as one into the empty `file`. Returns the bytes of data stored.
+    pub fn flatten(&mut self, file: File) -> io::Result<u64> {
+        let mut clusters = BTreeSet::new();
+        for layer in &mut self.layers {
+            match layer {
+                Layer::Qcow2(image) => image.list_clusters(&mut clusters)?,
+                Layer::Raw(raw) => {
+                    for range in data_ranges(raw)? {
+                        clusters.extend(range.start / CLUSTER..range.end.div_ceil(CLUSTER));
+                    }
+                }
+            }
+        }
+
+        let mut writer = qcow2::Writer::create(file, self.size)?;
+        let mut data = vec![0; CLUSTER as usize];
+        let mut stored = 0;
+        for cluster in clusters {
+            self.read(cluster, 0, &mut data)?;
+            if data == ZERO_CLUSTER {
+                writer.mark_zero(cluster)?;
+            } else {
+                writer.append(cluster, &data)?;
+                stored += CLUSTER;
+            }
+        }
+        writer.finish()?;
+        Ok(stored)
+    }
+
+    fn read(&mut self, cluster: u64, within: u64, buffer: &mut [u8]) -> io::Result<()> {
+        for layer in self.layers.iter_mut().rev() {
+            match layer {
+                Layer::Raw(file) => return read_padded(file, buffer, cluster * CLUSTER + within),
+                Layer::Qcow2(image) => match image.place(cluster)? {
+                    Place::At(at) => return read_padded(image.file(), buffer, at + within),
+                    Place::Zero => break,
+                    Place::Below => {}
+                },
+            }
+        }
+        buffer.copy_from_slice(&ZERO_CLUSTER[..buffer.len()]);
+        Ok(())
+    }
+}
+
+/// A stack with a writable layer on top: what a running guest sees.
+pub struct Disk {
+    below: Stack,
+    live: qcow2::Writer,
+}
+
+impl Disk {
+    pub fn new(below: Stack, empty_file: File) -> io::Result<Self> {
+        let live = qcow2::Writer::create(empty_file, below.size)?;
+        Ok(Self { below, live })
+    }
+
+    pub fn size(&self) -> u64 {
+        self.below.size
+    }
+
+    pub fn read(&mut self, offset: u64, buffer: &mut [u8]) -> io::Result<()> {
+        for (cluster, within, part) in pieces(offset, buffer.len(), self.size())? {
+            let live = self.live.image();
+            match live.place(cluster)? {
+                Place::At(at) => read_padded(live.file(), &mut buffer[part], at + within)?,
+                _ => self.below.read(cluster, within, &mut buffer[part])?,
+            }
+        }
+        Ok(())
+    }
+
+    pub fn write(&mut self, offset: u64, data: &[u8]) -> io::Result<()> {
+        for (cluster, within, part) in pieces(offset, data.len(), self.size())? {
+            let (live, data) = (self.live.image(), &data[part]);
+            if let Place::At(at) = live.place(cluster)? {
+                live.file().write_all_at(data, at + within)?;
+            } else if data.len() as u64 == CLUSTER {
+                self.live.append(cluster, data)?;
+            } else {
+                let mut whole = vec![0; CLUSTER as usize];
+                self.below.read(cluster, 0, &mut whole)?;
+                whole[within as usize..][..data.len()].copy_from_slice(data);
+                self.live.append(cluster, &whole)?;
+            }
+        }
+        Ok(())
+    }
+
+    pub fn flush(&mut self) -> io::Result<()> {
+        self.live.flush()
+    }
+}
+
+/// Cuts a request at cluster boundaries: the cluster, the offset in it, the part of the buffer.
+fn pieces(
+    offset: u64,
+    length: usize,
+    size: u64,
+) -> io::Result<impl Iterator<Item = (u64, u64, Range<usize>)>> {
+    let end = offset.checked_add(length as u64).filter(|&end| end <= size);
+    let end = end.ok_or(io::ErrorKind::InvalidInput)?;
+    let clusters = offset / CLUSTER..end.div_ceil(CLUSTER);
+    Ok(clusters.map(move |cluster| {
+        let from = offset.max(cluster * CLUSTER);
+        let to = end.min((cluster + 1) * CLUSTER);
+        let part = (from - offset) as usize..(to - offset) as usize;
+        (cluster, from % CLUSTER, part)
+    }))
+}
+
+/// Reads as qcow2 prescribes: whatever lies past the end of the file is zero.
+fn read_padded(file: &File, mut buffer: &mut [u8], mut offset: u64) -> io::Result<()> {
+    while !buffer.is_empty() {
+        match file.read_at(buffer, offset) {
+            Ok(0) => break,
+            Ok(count) => {
+                buffer = &mut buffer[count..];
+                offset += count as u64;
+            }
+            Err(error) if error.kind() == io::ErrorKind::Interrupted => {}
+            Err(error) => return Err(error),
+        }
+    }
+    buffer.fill(0);
+    Ok(())
+}
+
+/// The parts of a sparse file that are not holes.
+pub fn data_ranges(file: &File) -> io::Result<Vec<Range<u64>>> {
+    let mut ranges = Vec::new();
+    let mut end = 0;
+    loop {
+        let start = match lseek(file, end, Whence::SeekData) {
+            Err(Errno::ENXIO) => return Ok(ranges),
+            start => start?,
+        };
+        end = lseek(file, start, Whence::SeekHole)?;
+        ranges.push(start as u64..end as u64);
+    }
+}

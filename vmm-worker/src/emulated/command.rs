@@ -1,0 +1,201 @@
+//! QEMU's command line. Every file reaches QEMU as a descriptor.
+
+use std::fs::File;
+use std::os::fd::OwnedFd;
+use std::os::unix::net::UnixStream;
+use std::path::{Path, PathBuf};
+use std::time::{Duration, Instant};
+
+use serde_json::{Value, json};
+
+use super::{Invocation, StateFeed, find_qemu};
+use crate::Start;
+use crate::disk::Format;
+use crate::error::{Result, Step};
+use crate::jail::{Contents, Descriptors, Program};
+use crate::launch::{Parts, kernel_arguments};
+
+/// Five-level paging slows the software MMU, and a guest has no use for nested VMs.
+pub const CPU_MODEL: &str = "max,la57=off,svm=off";
+
+const MACHINE: &str = "microvm,memory-backend=ram,acpi=on,pcie=off,usb=off,rtc=on,\
+                       auto-kernel-cmdline=off,suppress-vmdesc=on";
+const SANDBOX: &str = "on,obsolete=deny,elevateprivileges=deny,spawn=deny,resourcecontrol=deny";
+/// What QEMU needs of the host: itself, its libraries and its firmware.
+const SYSTEM_PATHS: [&str; 4] = ["/usr", "/lib", "/lib64", "/etc/ld.so.cache"];
+
+struct CommandLine<'a> {
+    arguments: Vec<String>,
+    descriptors: &'a mut Descriptors,
+}
+
+pub fn prepare(
+    parts: Parts,
+    descriptors: &mut Descriptors,
+) -> Result<(Program, Contents, Option<StateFeed>)> {
+    let qemu = find_qemu()?;
+    let mut contents = Contents {
+        shared: host_paths(&qemu),
+        copied: Vec::new(),
+    };
+    let mut line = CommandLine {
+        arguments: ["-nodefaults", "-no-user-config", "-no-reboot"]
+            .map(String::from)
+            .into(),
+        descriptors,
+    };
+    line.add_machine(&parts)?;
+    line.add_disk(&parts)?;
+
+    let memory = format!("id=ram,size={}M,merge=off", parts.machine.memory_mib);
+    let (mut base_memory, mut feed) = (None, None);
+    match parts.start {
+        Start::Boot {
+            vmlinuz,
+            initramfs,
+            arguments,
+            ..
+        } => {
+            line.add(
+                "-object",
+                format!("memory-backend-ram,{memory},reserve=off"),
+            );
+            for (option, inside, path) in [
+                ("-kernel", "/vmlinuz", vmlinuz),
+                ("-initrd", "/initramfs", initramfs),
+            ] {
+                let file = File::open(path).step_on("open", path)?;
+                let slot = line.descriptors.add(file);
+                contents.copied.push((inside.into(), slot));
+                line.add(option, inside);
+            }
+            // The guest's own calibration against emulated timers fails on a busy host.
+            let clock = format!("tsc_early_khz={} tsc=reliable", host_tsc_khz());
+            line.add("-append", kernel_arguments(&clock, arguments));
+            line.arguments.push("-S".into());
+        }
+        Start::Restore => {
+            // `Invocation::exec` answers the opening of this path with `base_memory`.
+            let file = "mem-path=/memory,share=off,reserve=off";
+            line.add("-object", format!("memory-backend-file,{memory},{file}"));
+            line.add("-incoming", "defer");
+            let base = parts.chain.memory_files()?.into_iter().next();
+            base_memory = base.map(|base| line.descriptors.add(base.pages));
+            let (ours, theirs) = UnixStream::pair().step("make a socket pair")?;
+            let theirs = line.descriptors.add(theirs);
+            feed = Some(StateFeed { ours, theirs });
+        }
+    }
+    let invocation = Invocation {
+        qemu,
+        arguments: line.arguments,
+        base_memory,
+    };
+    Ok((Program::Emulated(invocation), contents, feed))
+}
+
+impl CommandLine<'_> {
+    fn add(&mut self, option: &str, value: impl ToString) {
+        self.arguments.extend([option.into(), value.to_string()]);
+    }
+
+    /// Returns the path under which QEMU can open `file`.
+    fn add_file(&mut self, file: impl Into<OwnedFd>) -> String {
+        let number = self.descriptors.add(file).number();
+        self.add("-add-fd", format!("fd={number},set={number}"));
+        format!("/dev/fdset/{number}")
+    }
+
+    fn add_machine(&mut self, parts: &Parts) -> Result<()> {
+        self.add("-machine", MACHINE);
+        self.add("-accel", "tcg,thread=multi,tb-size=128");
+        self.add("-cpu", CPU_MODEL);
+        self.add("-smp", parts.machine.cpus);
+        self.add("-m", format!("{}M", parts.machine.memory_mib));
+        self.add("-display", "none");
+        self.add("-sandbox", SANDBOX);
+        self.add("-global", "virtio-mmio.force-legacy=off");
+        // Saved device state has no configuration section.
+        self.add("-global", "migration.send-configuration=off");
+
+        let control = parts.control.number();
+        let socket = format!("socket,id=control,fd={control},server=on,wait=off");
+        self.add("-chardev", socket);
+        self.add("-mon", "chardev=control,mode=control");
+
+        let console = self.add_file(parts.console.try_clone().step("share the console")?);
+        let console = format!("file,id=console,path={console},append=on");
+        self.add("-chardev", console);
+        self.add("-serial", "chardev:console");
+
+        let mac = parts.mac.map(|byte| format!("{byte:02x}")).join(":");
+        self.add("-netdev", format!("tap,id=net,fd={}", parts.tap.number()));
+        self.add("-device", format!("virtio-net-device,netdev=net,mac={mac}"));
+        Ok(())
+    }
+
+    fn add_disk(&mut self, parts: &Parts) -> Result<()> {
+        let live = parts.live_disk.try_clone().step("share the live disk")?;
+        let mut layers = parts.chain.disk_files(0)?;
+        let shared = layers.len();
+        layers.push((Format::Qcow2, live));
+
+        // Formats and backing layers are spelt out, so QEMU follows nothing that a file says.
+        let mut below = Value::Null;
+        for (number, (format, file)) in layers.into_iter().enumerate() {
+            let name = format!("layer{number}");
+            let mut node = json!({
+                "node-name": name,
+                "driver": format,
+                "read-only": number < shared,
+                "file": {
+                    "driver": "file",
+                    "filename": self.add_file(file),
+                    "locking": "off",
+                    // Or each restore would evict the shared layers from the page cache.
+                    "drop-cache": false,
+                },
+            });
+            if format == Format::Qcow2 {
+                node["backing"] = below;
+            }
+            self.add("-blockdev", node);
+            below = name.into();
+        }
+        // By default a full host disk would pause the guest without telling anyone.
+        let errors = "werror=report,rerror=report";
+        let device = format!("virtio-blk-device,drive=layer{shared},{errors}");
+        self.add("-device", device);
+        Ok(())
+    }
+}
+
+fn host_paths(qemu: &Path) -> Vec<PathBuf> {
+    let mut paths: Vec<PathBuf> = SYSTEM_PATHS.map(PathBuf::from).into();
+    if let Some(folder) = qemu.parent().filter(|&folder| folder != "/usr/bin") {
+        let prefix = folder.parent().unwrap_or(folder);
+        let installed = ["lib", "lib64", "share"].map(|name| prefix.join(name));
+        let installed = installed.into_iter().filter(|path| !path.is_symlink());
+        paths.extend(installed.chain([folder.to_owned()]));
+    }
+    paths
+}
+
+/// The guest's time stamp counter is the host's.
+fn host_tsc_khz() -> u128 {
+    // Of several tries, the one least likely to have been interrupted.
+    let sample = || {
+        let tries = [(); 16].map(|()| {
+            let before = Instant::now();
+            // SAFETY: every x86-64 CPU has this instruction.
+            let ticks = unsafe { std::arch::x86_64::_rdtsc() };
+            (before.elapsed(), before, ticks)
+        });
+        let (_, time, ticks) = tries.into_iter().fold(tries[0], Ord::min);
+        (time, ticks)
+    };
+    let (start, start_ticks) = sample();
+    std::thread::sleep(Duration::from_millis(50));
+    let (end, end_ticks) = sample();
+    u128::from(end_ticks.wrapping_sub(start_ticks)) * 1_000_000 / (end - start).as_nanos()
+}

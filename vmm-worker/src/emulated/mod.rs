@@ -1,0 +1,128 @@
+//! The `emulated` worker: QEMU's `microvm` machine on its software CPU, driven over QMP.
+//!
+//! QEMU's own migration would write all of memory each time. So QEMU saves only its devices, and
+//! the gateway reads the pages. To restore, QEMU maps the base memory layer privately, the gateway
+//! writes the upper layers into it, and the device state comes in as a migration.
+
+mod command;
+mod exec;
+mod qmp;
+
+use std::io;
+use std::os::unix::fs::PermissionsExt;
+use std::os::unix::net::UnixStream;
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use serde_json::json;
+
+pub use command::prepare;
+pub use exec::Invocation;
+
+use crate::error::{Result, Step};
+use crate::jail::{STATE_PATH, Slot};
+use crate::memory::WorkerMemory;
+use crate::record::Guest;
+use crate::version::{Chain, Platform};
+use crate::{Error, WorkerKind};
+use qmp::Qmp;
+
+const QEMU: &str = "qemu-system-x86_64";
+const OLDEST_QEMU: (u64, u64) = (7, 2);
+const FEED_TIMEOUT: Duration = Duration::from_secs(120);
+
+/// The socket that QEMU reads saved device state from.
+pub struct StateFeed {
+    ours: UnixStream,
+    theirs: Slot,
+}
+
+pub fn find_qemu() -> Result<PathBuf> {
+    let path = std::env::var_os("PATH").unwrap_or_default();
+    let is_program = |path: &PathBuf| {
+        let metadata = path.metadata();
+        metadata.is_ok_and(|file| file.is_file() && file.permissions().mode() & 0o111 != 0)
+    };
+    std::env::split_paths(&path)
+        .chain(["/usr/bin".into()])
+        .filter_map(|folder| folder.join(QEMU).canonicalize().ok())
+        .find(is_program)
+        .ok_or_else(|| {
+            Error::Unavailable(format!(
+                "{QEMU} is not installed; on Debian or Ubuntu run \
+                 `apt-get install qemu-system-x86`"
+            ))
+        })
+}
+
+/// Lets the guest of a freshly started QEMU run: restored if there is a `feed`, else booted.
+pub fn start(run_dir: &Path, pid: u32, chain: &Chain, feed: Option<StateFeed>) -> Result<Guest> {
+    let mut qmp = Qmp::connect(run_dir)?;
+    let platform = platform(qmp.version())?;
+    let memory_address = memory_address(&mut qmp)?;
+
+    if let Some(StateFeed { mut ours, theirs }) = feed {
+        let saved = chain.memory()?;
+        saved.platform.check_host(&platform)?;
+        let snapshot = chain.snapshot()?;
+        // Memory first: loading a virtio device reads its rings.
+        WorkerMemory::open(pid, memory_address, saved.machine.pages())
+            .and_then(|memory| memory.write_upper_layers(&snapshot))
+            .step("write the guest's memory")?;
+        let uri = format!("fd:{}", theirs.number());
+        qmp.execute("migrate-incoming", json!({"uri": uri}))?;
+        let mut state = chain.device_state()?;
+        ours.set_write_timeout(Some(FEED_TIMEOUT))
+            .and_then(|()| io::copy(&mut state, &mut ours))
+            .step("hand QEMU the device state")?;
+    } else {
+        qmp.execute("cont", json!({}))?;
+    }
+    qmp.wait_until_resumed()?;
+    Ok(Guest {
+        memory_address,
+        platform,
+    })
+}
+
+pub fn pause_and_save(run_dir: &Path) -> Result<()> {
+    let mut qmp = Qmp::connect(run_dir)?;
+    qmp.execute("stop", json!({}))?;
+    // With `live`, QEMU closes the disk until `cont` and reports a failure to flush it, which
+    // `stop` alone would keep quiet about.
+    let arguments = json!({"filename": STATE_PATH, "live": true});
+    qmp.execute("xen-save-devices-state", arguments).map(drop)
+}
+
+pub fn resume(run_dir: &Path) -> Result<()> {
+    Qmp::connect(run_dir)?.execute("cont", json!({})).map(drop)
+}
+
+fn platform((major, minor): (u64, u64)) -> Result<Platform> {
+    if (major, minor) < OLDEST_QEMU {
+        return Err(Error::Unavailable(format!(
+            "QEMU {major}.{minor} is too old; install {}.{} or newer",
+            OLDEST_QEMU.0, OLDEST_QEMU.1
+        )));
+    }
+    // `microvm` and the CPU model `max` both change from release to release, so the release
+    // stands for the devices and the CPU's features alike.
+    Ok(Platform {
+        worker: WorkerKind::Emulated,
+        vmm: format!("QEMU {major}.{minor}"),
+        cpu_vendor: "QEMU".into(),
+        cpu_features: [command::CPU_MODEL.into()].into(),
+        host_kernel: Platform::host_kernel(),
+    })
+}
+
+/// Where guest memory starts in QEMU's address space. It is one block, without the guest's hole.
+fn memory_address(qmp: &mut Qmp) -> Result<u64> {
+    let question = json!({"command-line": "gpa2hva 0"});
+    let answer = qmp.execute("human-monitor-command", question)?;
+    answer
+        .as_str()
+        .and_then(|text| text.trim().rsplit_once(" is 0x"))
+        .and_then(|(_, address)| u64::from_str_radix(address, 16).ok())
+        .ok_or_else(|| Error::Worker("QEMU did not say where guest memory is".into()))
+}

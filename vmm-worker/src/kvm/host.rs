@@ -1,0 +1,85 @@
+//! Whether this host's KVM can run a guest, and what CPU it offers.
+
+use std::arch::x86_64::__cpuid;
+use std::path::Path;
+
+use kvm_ioctls::{Cap, Kvm};
+
+use super::{cpuid, state};
+use crate::error::Result;
+use crate::version::Platform;
+use crate::{Error, WorkerKind};
+
+const NEEDED: [Cap; 12] = [
+    Cap::Irqchip,
+    Cap::Irqfd,
+    Cap::Ioeventfd,
+    Cap::UserMemory,
+    Cap::ExtCpuid,
+    Cap::ImmediateExit,
+    Cap::MpState,
+    Cap::VcpuEvents,
+    Cap::Debugregs,
+    Cap::Xsave,
+    Cap::Xcrs,
+    Cap::AdjustClock,
+];
+
+/// Says why KVM is usable, or fails with why it is not.
+pub fn probe() -> Result<String> {
+    let unavailable = |why: String| Err(Error::Unavailable(why));
+    let kvm = open();
+    // A software KVM such as PVM passes every other check, and even runs a few instructions, but
+    // only kernels built for it boot there.
+    let extension = hardware_extension().filter(|_| !Path::new("/sys/module/kvm_pvm").exists());
+    let Some(extension) = extension else {
+        let remedy = "enable virtualisation in the firmware, or nested virtualisation for this VM";
+        return unavailable(match kvm {
+            Ok(_) => format!(
+                "/dev/kvm opens, but without VT-x or AMD-V behind it \
+                 it cannot run a stock kernel; {remedy}"
+            ),
+            Err(_) => format!("the CPU offers neither VT-x nor AMD-V; {remedy}"),
+        });
+    };
+    let kvm = kvm?;
+    if let Some(missing) = NEEDED.iter().find(|&&cap| !kvm.check_extension(cap)) {
+        return unavailable(format!("KVM lacks {missing:?}; upgrade the host's kernel"));
+    }
+    if let Err(error) = kvm.create_vm().and_then(|vm| vm.create_vcpu(0)) {
+        return unavailable(format!(
+            "KVM cannot create a VM: {error}; stop any other hypervisor that holds {extension}"
+        ));
+    }
+    Ok(format!("KVM works, on {extension}"))
+}
+
+pub fn open() -> Result<Kvm> {
+    Kvm::new().map_err(|error| {
+        let remedy = match error.errno() {
+            libc::EACCES | libc::EPERM => {
+                "run as root, and in a container pass the device with `--device /dev/kvm`"
+            }
+            _ => "run `modprobe kvm_intel` or `modprobe kvm_amd`",
+        };
+        Error::Unavailable(format!("cannot open /dev/kvm: {error}; {remedy}"))
+    })
+}
+
+pub fn platform(kvm: &Kvm) -> Result<Platform> {
+    let cpu = cpuid::offered(kvm)?;
+    Ok(Platform {
+        worker: WorkerKind::Kvm,
+        vmm: format!("postern {}", state::FORMAT),
+        cpu_vendor: cpuid::vendor(&cpu),
+        cpu_features: cpuid::features(&cpu),
+        host_kernel: Platform::host_kernel(),
+    })
+}
+
+fn hardware_extension() -> Option<&'static str> {
+    if __cpuid(1).ecx & (1 << 5) != 0 {
+        return Some("VT-x");
+    }
+    (__cpuid(0x8000_0001).ecx & (1 << 2) != 0).then_some("AMD-V")
+}

@@ -1,0 +1,23 @@
+//! The `kvm` worker: a VMM with only what a Linux guest needs.
+//!
+//! The guest gets vCPUs, memory, KVM's interrupt controllers and clock, a serial port, a disk and a
+//! network card on virtio-mmio, and ACPI tables that describe them. There is no firmware and no PCI.
+//!
+//! `host` and `driver` run in the gateway; the rest runs in the jail.
+
+mod acpi;
+mod boot;
+mod cpuid;
+mod devices;
+mod driver;
+mod host;
+mod layout;
+mod ram;
+mod seccomp;
+mod state;
+mod vcpu;
+mod vmm;
+
+pub use driver::{Config, pause_and_save, prepare, resume, start};
+pub use host::probe;
+pub use vmm::run;

@@ -1,0 +1,216 @@
+//! From a request to a running worker.
+
+use std::fs::File;
+use std::os::fd::OwnedFd;
+use std::path::{Path, PathBuf};
+
+use nix::poll::PollTimeout;
+
+use crate::console::Console;
+use crate::disk::qcow2;
+use crate::error::{Result, Step};
+use crate::jail::{self, Cgroup, Descriptors, Jail, Setup, Slot, Waiting};
+use crate::process::{Identity, Process};
+use crate::record::{self, Guest, LIVE_DISK, Record};
+use crate::version::{Chain, Platform, create_private};
+use crate::{Error, Machine, WorkerKind, control, emulated, kvm};
+
+/// What both workers tell the kernel. A panic reboots, and a reboot ends the worker.
+const KERNEL_ARGUMENTS: &str = "console=ttyS0 panic=-1 pci=off i8042.nokbd i8042.noaux";
+/// The kernel reads 2048 bytes, and the workers add their own.
+const MAX_ARGUMENTS: usize = 1536;
+
+#[derive(Clone, Debug)]
+pub enum Start {
+    /// A cold boot from the chain's disk, whether or not its tip has memory.
+    Boot {
+        vmlinux: PathBuf,
+        vmlinuz: PathBuf,
+        initramfs: PathBuf,
+        /// Appended to the worker's own kernel arguments.
+        arguments: String,
+    },
+    /// Goes on from the memory of the chain's tip.
+    Restore,
+}
+
+#[derive(Debug)]
+pub struct Launch {
+    pub kind: WorkerKind,
+    /// Shown in the process list and the cgroup's name: up to 64 letters, digits, `-` and `_`.
+    pub name: String,
+    pub machine: Machine,
+    /// These folders must stay where they are for as long as the VM runs.
+    pub chain: Vec<PathBuf>,
+    pub start: Start,
+    /// An empty folder for the live disk, `serial.log` and the control socket.
+    pub run_dir: PathBuf,
+    /// The network namespace that the worker runs in.
+    pub namespace: OwnedFd,
+    /// Opened with `IFF_TAP | IFF_NO_PI | IFF_VNET_HDR`, non-blocking.
+    pub tap: OwnedFd,
+    pub mac: [u8; 6],
+}
+
+/// What either worker is built from.
+pub(crate) struct Parts<'a> {
+    pub machine: Machine,
+    pub chain: &'a Chain,
+    pub start: &'a Start,
+    pub mac: [u8; 6],
+    pub tap: Slot,
+    pub control: Slot,
+    /// A qcow2 image that holds nothing yet.
+    pub live_disk: File,
+    pub console: &'a File,
+}
+
+/// A worker that is ended if it is dropped before someone takes charge of it.
+pub(crate) struct Unclaimed(Option<(Record, Process)>);
+
+impl Unclaimed {
+    pub fn claim(mut self) -> (Record, Process) {
+        self.0.take().expect("only `claim` and `drop` empty it")
+    }
+}
+
+impl Drop for Unclaimed {
+    fn drop(&mut self) {
+        if let Some((record, process)) = &self.0 {
+            process.kill();
+            process.wait(PollTimeout::NONE);
+            record.cgroup.remove();
+        }
+    }
+}
+
+impl Launch {
+    /// Blocks until the guest runs.
+    pub(crate) fn run(self) -> Result<(Unclaimed, Console)> {
+        self.validate()?;
+        let chain = Chain::open(&self.chain)?;
+        if let Start::Restore = self.start {
+            chain.memory()?.check_request(self.kind, self.machine)?;
+        }
+        let (console, worker_end) = Console::create(&self.run_dir)?;
+        match self.start_worker(&chain, worker_end) {
+            Ok(worker) => Ok((worker, console)),
+            Err(error @ Error::Incompatible(_)) => Err(error),
+            Err(error) => match console.last_words() {
+                words if words.is_empty() => Err(error),
+                words => Err(Error::Worker(words)),
+            },
+        }
+    }
+
+    fn validate(&self) -> Result<()> {
+        self.machine.validate()?;
+        let allowed = |c: char| c.is_ascii_alphanumeric() || c == '-' || c == '_';
+        if !(1..=64).contains(&self.name.len()) || !self.name.chars().all(allowed) {
+            return Err(Error::Invalid(
+                "a VM's name takes 1 to 64 letters, digits, - and _".into(),
+            ));
+        }
+        if let Start::Boot { arguments, .. } = &self.start
+            && (arguments.len() > MAX_ARGUMENTS || arguments.contains(char::is_control))
+        {
+            return Err(Error::Invalid(format!(
+                "kernel arguments take up to {MAX_ARGUMENTS} bytes, without control characters"
+            )));
+        }
+        Ok(())
+    }
+
+    fn start_worker(self, chain: &Chain, console: File) -> Result<Unclaimed> {
+        let run_dir = &absolute(&self.run_dir)?;
+        let live_path = run_dir.join(LIVE_DISK);
+        let restored = matches!(self.start, Start::Restore);
+        let folders = self.chain.iter().map(|folder| absolute(folder));
+        let folders = folders.collect::<Result<_>>()?;
+
+        let mut descriptors = Descriptors::default();
+        let network = descriptors.add(self.namespace);
+        let parts = Parts {
+            machine: self.machine,
+            chain,
+            start: &self.start,
+            mac: self.mac,
+            tap: descriptors.add(self.tap),
+            control: descriptors.add(control::listen(run_dir)?),
+            live_disk: create_live_disk(&live_path, chain).step_on("create", &live_path)?,
+            console: &console,
+        };
+        let (program, contents, feed) = match self.kind {
+            WorkerKind::Kvm => (kvm::prepare(parts, &mut descriptors)?, <_>::default(), None),
+            WorkerKind::Emulated => emulated::prepare(parts, &mut descriptors)?,
+        };
+
+        let mut waiting = Waiting::spawn(&self.name, console).step("start the worker")?;
+        let pid = waiting.child.id();
+        let (identity, process, cgroup) = identify(&self.name, pid).inspect_err(|_| {
+            let _ = waiting.child.kill().and_then(|()| waiting.child.wait());
+        })?;
+        let mut worker = Unclaimed(None);
+        let record = Record {
+            format: record::FORMAT,
+            kind: self.kind,
+            machine: self.machine,
+            process: identity,
+            cgroup: cgroup.clone(),
+            chain: folders,
+            restored,
+            guest: None,
+        };
+        let (record, _) = worker.0.insert((record, process));
+        record.write(run_dir)?;
+        cgroup.create(self.machine)?;
+
+        let jail = Jail {
+            cgroup,
+            network,
+            mount_point: run_dir.clone(),
+            // A full disk with its qcow2 tables, or the device state.
+            max_file_size: chain.disk_size() + chain.disk_size() / 64 + jail::MAX_STATE_BYTES,
+            contents,
+        };
+        waiting
+            .release(descriptors, &Setup { jail, program })
+            .step("set up the worker")?;
+        let mut guest: Guest = match self.kind {
+            WorkerKind::Kvm => kvm::start(run_dir)?,
+            WorkerKind::Emulated => emulated::start(run_dir, pid, chain, feed)?,
+        };
+        if restored {
+            // The guest keeps the CPU that it booted on, even on a host that offers more.
+            guest.platform = Platform {
+                host_kernel: guest.platform.host_kernel,
+                ..chain.memory()?.platform.clone()
+            };
+        }
+        record.guest = Some(guest);
+        record.write(run_dir)?;
+        Ok(worker)
+    }
+}
+
+pub(crate) fn kernel_arguments(workers: &str, callers: &str) -> String {
+    format!("{KERNEL_ARGUMENTS} {workers} {callers}")
+}
+
+fn create_live_disk(path: &Path, chain: &Chain) -> std::io::Result<File> {
+    let file = create_private(path)?;
+    qcow2::Writer::create(file.try_clone()?, chain.disk_size())?;
+    Ok(file)
+}
+
+fn identify(name: &str, child: u32) -> Result<(Identity, Process, Cgroup)> {
+    Ok((
+        Identity::of(child).step("identify the worker")?,
+        Process::open(child).step("identify the worker")?,
+        Cgroup::plan(&format!("{name}-{child}"))?,
+    ))
+}
+
+fn absolute(path: &Path) -> Result<PathBuf> {
+    std::path::absolute(path).step_on("find", path)
+}

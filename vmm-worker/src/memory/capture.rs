@@ -1,0 +1,103 @@
+//! A paused worker's guest memory, seen from the gateway.
+//!
+//! Workers map saved memory privately, so a page that was written is anonymous, in memory or in
+//! swap, and any other still equals the snapshot. The kernel's page map tells them apart: there is
+//! no dirty log to keep, and writes by emulated devices count like the guest's own.
+
+use std::fs::File;
+use std::io;
+use std::ops::Range;
+use std::os::unix::fs::FileExt;
+
+use super::{BATCH, LayerWriter, PAGE, Snapshot, batches};
+
+// Bits of the most significant byte of a page map entry.
+const PRESENT: u8 = 1 << 7;
+const SWAPPED: u8 = 1 << 6;
+const FILE_BACKED: u8 = 1 << 5;
+
+const ENTRY: usize = 8;
+const ENTRIES_PER_READ: usize = 32 * 1024;
+
+pub struct WorkerMemory {
+    memory: File,
+    page_map: File,
+    address: u64,
+    pages: usize,
+}
+
+impl WorkerMemory {
+    /// The files stay bound to the process that had `pid` at this moment.
+    pub fn open(pid: u32, address: u64, pages: usize) -> io::Result<Self> {
+        let mut options = File::options();
+        let options = options.read(true).write(true);
+        Ok(Self {
+            memory: options.open(format!("/proc/{pid}/mem"))?,
+            page_map: File::open(format!("/proc/{pid}/pagemap"))?,
+            address,
+            pages,
+        })
+    }
+
+    /// Copies in what the layers above the base decide, for a worker that maps only the base.
+    pub fn write_upper_layers(&self, snapshot: &Snapshot) -> io::Result<()> {
+        snapshot.for_each_run(1, |first, data| {
+            self.memory.write_all_at(data, self.address_of(first))
+        })
+    }
+
+    /// Adds to `layer` the pages that differ from `parent`, the snapshot that the worker started on.
+    pub fn capture(&self, parent: &Snapshot, layer: &mut LayerWriter) -> io::Result<()> {
+        let mut now = vec![0; BATCH * PAGE];
+        let mut before = vec![0; BATCH * PAGE];
+        for batch in self.private_pages()?.into_iter().flat_map(batches) {
+            let length = batch.len() * PAGE;
+            let (now, before) = (&mut now[..length], &mut before[..length]);
+            self.memory
+                .read_exact_at(now, self.address_of(batch.start))?;
+            parent.read(batch.start, before)?;
+            let pairs = now.chunks_exact(PAGE).zip(before.chunks_exact(PAGE));
+            for (page, (now, before)) in batch.zip(pairs) {
+                if now != before {
+                    layer.add(page, now)?;
+                }
+            }
+        }
+        Ok(())
+    }
+
+    fn address_of(&self, page: usize) -> u64 {
+        self.address + (page * PAGE) as u64
+    }
+
+    fn private_pages(&self) -> io::Result<Vec<Range<usize>>> {
+        let mut runs: Vec<Range<usize>> = Vec::new();
+        let mut buffer = vec![0; ENTRIES_PER_READ * ENTRY];
+        for first in (0..self.pages).step_by(ENTRIES_PER_READ) {
+            let entries = &mut buffer[..ENTRIES_PER_READ.min(self.pages - first) * ENTRY];
+            let offset = self.address_of(first) / PAGE as u64 * ENTRY as u64;
+            self.page_map.read_exact_at(entries, offset)?;
+            for (number, group) in entries.chunks(BATCH * ENTRY).enumerate() {
+                // Most memory is untouched: long runs of one and the same entry.
+                if !is_private(group) && group[ENTRY..] == group[..group.len() - ENTRY] {
+                    continue;
+                }
+                for (page, entry) in (first + number * BATCH..).zip(group.chunks_exact(ENTRY)) {
+                    if !is_private(entry) {
+                        continue;
+                    }
+                    match runs.last_mut() {
+                        Some(run) if run.end == page => run.end += 1,
+                        _ => runs.push(page..page + 1),
+                    }
+                }
+            }
+        }
+        Ok(runs)
+    }
+}
+
+fn is_private(entry: &[u8]) -> bool {
+    let flags = entry[ENTRY - 1];
+    flags & SWAPPED != 0 || flags & (PRESENT | FILE_BACKED) == PRESENT
+}

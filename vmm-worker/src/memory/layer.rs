@@ -1,0 +1,169 @@
+//! The two files of a memory layer.
+//!
+//! The index is `MAGIC`, then three little-endian 32-bit numbers a run, in rising order: its first
+//! page, its length, and the page of the data file where it starts (`NOT_STORED` for zeros).
+
+use std::fs::File;
+use std::io::{self, Write};
+use std::os::unix::fs::FileExt;
+use std::path::Path;
+
+use super::{BATCH, Extent, PAGE, ZERO_BATCH};
+use crate::error::damaged;
+
+const INDEX: &str = "memory.index";
+const PAGES: &str = "memory.pages";
+const MAGIC: &[u8; 8] = b"PSTNMEM1";
+const ENTRY: usize = 12;
+const NOT_STORED: u32 = u32::MAX;
+
+pub struct LayerFiles {
+    pub index: File,
+    pub pages: File,
+}
+
+impl LayerFiles {
+    pub fn open(folder: &Path) -> io::Result<Self> {
+        Ok(Self {
+            index: File::open(folder.join(INDEX))?,
+            pages: File::open(folder.join(PAGES))?,
+        })
+    }
+
+    /// Reads the index of layer number `layer`, where 0 is the base, of a guest with `pages` pages.
+    pub(super) fn read_index(&self, layer: usize, pages: usize) -> io::Result<Vec<Extent>> {
+        let length = self.index.metadata()?.len() as usize;
+        if length > MAGIC.len() + pages * ENTRY {
+            return Err(damaged("the memory index is too long"));
+        }
+        let mut bytes = vec![0; length];
+        self.index.read_exact_at(&mut bytes, 0)?;
+        let entries = bytes.strip_prefix(MAGIC).map(<[u8]>::as_chunks::<ENTRY>);
+        let Some((entries, [])) = entries else {
+            return Err(damaged("the memory index has an unknown format"));
+        };
+
+        let stored = self.pages.metadata()?.len() as usize / PAGE;
+        if layer == 0 && stored != pages {
+            return Err(damaged("the base memory layer has the wrong size"));
+        }
+        let mut extents = Vec::with_capacity(entries.len());
+        let mut previous_end = 0;
+        for entry in entries {
+            let number =
+                |i: usize| u32::from_le_bytes([entry[i], entry[i + 1], entry[i + 2], entry[i + 3]]);
+            let extent = Extent {
+                first: number(0) as usize,
+                count: number(4) as usize,
+                layer,
+                stored_at: (number(8) != NOT_STORED).then_some(number(8) as usize),
+            };
+            if extent.count == 0
+                || extent.first < previous_end
+                || extent.end() > pages
+                || (extent.stored_at).is_some_and(|at| at + extent.count > stored)
+                || (layer == 0 && extent.stored_at != Some(extent.first))
+            {
+                return Err(damaged("the memory index does not fit its pages"));
+            }
+            previous_end = extent.end();
+            extents.push(extent);
+        }
+        Ok(extents)
+    }
+}
+
+pub struct LayerWriter {
+    files: LayerFiles,
+    is_base: bool,
+    extents: Vec<Extent>,
+    stored: usize,
+    /// Pages not written yet, which belong in the file from page `pending_at` on.
+    pending: Vec<u8>,
+    pending_at: usize,
+}
+
+impl LayerWriter {
+    pub fn base(folder: &Path, pages: usize) -> io::Result<Self> {
+        let mut writer = Self::upper(folder)?;
+        writer.files.pages.set_len((pages * PAGE) as u64)?;
+        writer.is_base = true;
+        Ok(writer)
+    }
+
+    pub fn upper(folder: &Path) -> io::Result<Self> {
+        Ok(Self {
+            files: LayerFiles {
+                index: crate::version::create_private(&folder.join(INDEX))?,
+                pages: crate::version::create_private(&folder.join(PAGES))?,
+            },
+            is_base: false,
+            extents: Vec::new(),
+            stored: 0,
+            pending: Vec::with_capacity(BATCH * PAGE),
+            pending_at: 0,
+        })
+    }
+
+    /// Adds whole pages from `first` on. Calls come in rising order of pages.
+    pub fn add(&mut self, first: usize, data: &[u8]) -> io::Result<()> {
+        for (page, data) in (first..).zip(data.chunks_exact(PAGE)) {
+            if data != &ZERO_BATCH[..PAGE] {
+                let at = if self.is_base { page } else { self.stored };
+                self.store(at, data)?;
+                self.note(page, Some(at));
+            } else if !self.is_base {
+                self.note(page, None);
+            }
+        }
+        Ok(())
+    }
+
+    /// Syncs both files and returns the bytes of pages stored.
+    pub fn finish(mut self) -> io::Result<u64> {
+        self.write_pending()?;
+        let mut index = MAGIC.to_vec();
+        for extent in &self.extents {
+            let stored_at = extent.stored_at.map_or(NOT_STORED, |at| at as u32);
+            for number in [extent.first as u32, extent.count as u32, stored_at] {
+                index.extend_from_slice(&number.to_le_bytes());
+            }
+        }
+        self.files.index.write_all(&index)?;
+        self.files.pages.sync_all()?;
+        self.files.index.sync_all()?;
+        Ok((self.stored * PAGE) as u64)
+    }
+
+    fn note(&mut self, page: usize, stored_at: Option<usize>) {
+        match self.extents.last_mut() {
+            Some(last) if last.end() == page && last.stored_at.is_some() == stored_at.is_some() => {
+                last.count += 1;
+            }
+            _ => self.extents.push(Extent {
+                first: page,
+                count: 1,
+                layer: 0,
+                stored_at,
+            }),
+        }
+    }
+
+    fn store(&mut self, at: usize, data: &[u8]) -> io::Result<()> {
+        let waiting = self.pending.len() / PAGE;
+        if waiting == BATCH || at != self.pending_at + waiting {
+            self.write_pending()?;
+            self.pending_at = at;
+        }
+        self.pending.extend_from_slice(data);
+        self.stored += 1;
+        Ok(())
+    }
+
+    fn write_pending(&mut self) -> io::Result<()> {
+        let offset = (self.pending_at * PAGE) as u64;
+        self.files.pages.write_all_at(&self.pending, offset)?;
+        self.pending.clear();
+        Ok(())
+    }
+}

@@ -1,0 +1,156 @@
+//! Saved guest memory as a stack of layers.
+//!
+//! A layer is a file of pages and an index of the runs of pages that it decides. The *base* layer
+//! keeps each page at its offset in guest memory, in a sparse file that can be mapped whole.
+//! Layers above it are packed.
+
+mod capture;
+mod layer;
+#[cfg(test)]
+mod tests;
+
+use std::fs::File;
+use std::io;
+use std::ops::Range;
+use std::os::unix::fs::FileExt;
+
+pub use capture::WorkerMemory;
+pub use layer::{LayerFiles, LayerWriter};
+
+pub const PAGE: usize = 4096;
+/// Pages moved by one read or write.
+const BATCH: usize = 256;
+
+static ZERO_BATCH: [u8; BATCH * PAGE] = [0; BATCH * PAGE];
+
+/// A run of pages that one layer decides.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Extent {
+    pub first: usize,
+    pub count: usize,
+    pub layer: usize,
+    /// The page in the layer's file where the run starts; `None` for pages that became zero.
+    pub stored_at: Option<usize>,
+}
+
+impl Extent {
+    pub fn end(&self) -> usize {
+        self.first + self.count
+    }
+
+    /// The part within `from..to`, which must overlap this run.
+    fn clipped(&self, from: usize, to: usize) -> Self {
+        let first = from.max(self.first);
+        Self {
+            first,
+            count: to.min(self.end()) - first,
+            layer: self.layer,
+            stored_at: self.stored_at.map(|at| at + first - self.first),
+        }
+    }
+}
+
+/// The memory that a base layer and those above it add up to. With no layers it is all zero.
+#[derive(Default)]
+pub struct Snapshot {
+    files: Vec<File>,
+    /// Sorted and disjoint; a page in none of them is zero.
+    extents: Vec<Extent>,
+}
+
+impl Snapshot {
+    pub fn open(layers: Vec<LayerFiles>, pages: usize) -> io::Result<Self> {
+        let mut snapshot = Self::default();
+        for (number, files) in layers.into_iter().enumerate() {
+            let upper = files.read_index(number, pages)?;
+            snapshot.extents = overlay(&snapshot.extents, &upper);
+            snapshot.files.push(files.pages);
+        }
+        Ok(snapshot)
+    }
+
+    pub fn extents(&self) -> &[Extent] {
+        &self.extents
+    }
+
+    pub fn file(&self, layer: usize) -> &File {
+        &self.files[layer]
+    }
+
+    /// Fills `buffer`, which is as long as `extent`.
+    pub fn read_extent(&self, extent: &Extent, buffer: &mut [u8]) -> io::Result<()> {
+        match extent.stored_at {
+            Some(at) => self.files[extent.layer].read_exact_at(buffer, (at * PAGE) as u64),
+            None => {
+                zero(buffer);
+                Ok(())
+            }
+        }
+    }
+
+    /// Fills `buffer` with whole pages from `first` on.
+    pub fn read(&self, first: usize, buffer: &mut [u8]) -> io::Result<()> {
+        let end = first + buffer.len() / PAGE;
+        zero(buffer);
+        let skipped = self.extents.partition_point(|e| e.end() <= first);
+        for extent in self.extents[skipped..].iter().take_while(|e| e.first < end) {
+            let part = extent.clipped(first, end);
+            let place = &mut buffer[(part.first - first) * PAGE..][..part.count * PAGE];
+            self.read_extent(&part, place)?;
+        }
+        Ok(())
+    }
+
+    /// Hands over, in order, the pages that the layers from `lowest` up decide.
+    pub fn for_each_run(
+        &self,
+        lowest: usize,
+        mut visit: impl FnMut(usize, &[u8]) -> io::Result<()>,
+    ) -> io::Result<()> {
+        let mut buffer = vec![0; BATCH * PAGE];
+        for extent in self.extents.iter().filter(|e| e.layer >= lowest) {
+            for batch in batches(extent.first..extent.end()) {
+                let data = &mut buffer[..batch.len() * PAGE];
+                self.read_extent(&extent.clipped(batch.start, batch.end), data)?;
+                visit(batch.start, data)?;
+            }
+        }
+        Ok(())
+    }
+}
+
+/// Lays `upper` over `lower`. Both are sorted and disjoint, and so is the result.
+fn overlay(lower: &[Extent], upper: &[Extent]) -> Vec<Extent> {
+    let mut result = Vec::with_capacity(lower.len() + 2 * upper.len());
+    let mut next_lower = 0;
+    let mut gap_start = 0;
+    for cover in upper.iter().map(Some).chain([None]) {
+        let gap_end = cover.map_or(usize::MAX, |cover| cover.first);
+        while let Some(extent) = lower.get(next_lower).filter(|e| e.first < gap_end) {
+            if extent.end() > gap_start && gap_start < gap_end {
+                result.push(extent.clipped(gap_start, gap_end));
+            }
+            if extent.end() > gap_end {
+                break;
+            }
+            next_lower += 1;
+        }
+        if let Some(cover) = cover {
+            result.push(*cover);
+            gap_start = cover.end();
+        }
+    }
+    result
+}
+
+fn batches(pages: Range<usize>) -> impl Iterator<Item = Range<usize>> {
+    let end = pages.end;
+    pages.step_by(BATCH).map(move |at| at..end.min(at + BATCH))
+}
+
+/// A copy, because `fill` goes byte by byte in an unoptimised build.
+fn zero(buffer: &mut [u8]) {
+    for part in buffer.chunks_mut(ZERO_BATCH.len()) {
+        part.copy_from_slice(&ZERO_BATCH[..part.len()]);
+    }
+}

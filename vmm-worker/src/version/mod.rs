@@ -1,0 +1,145 @@
+//! Version folders. Only the gateway writes them, and only once.
+//!
+//! | File | Holds |
+//! |---|---|
+//! | `manifest.json` | The format number, and what the other files are; written last |
+//! | `disk.raw` or `disk.qcow2` | The disk layer |
+//! | `memory.index`, `memory.pages` | The memory layer, if any |
+//! | `devices.state` | With memory: CPU and device state, which only a worker parses |
+
+mod chain;
+mod manifest;
+#[cfg(test)]
+mod tests;
+
+use std::fs::{self, File};
+use std::io::{self, Read, Seek, SeekFrom};
+use std::os::unix::fs::OpenOptionsExt;
+use std::path::{Path, PathBuf};
+
+pub use chain::{Chain, MAX_CHAIN};
+pub use manifest::{Manifest, MemoryLayer, Platform};
+
+use crate::Error;
+use crate::disk::{self, Format, Stack};
+use crate::error::{Result, Step};
+use crate::memory::LayerWriter;
+
+const STATE: &str = "devices.state";
+
+/// The bytes of guest data that a new version stores.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Saved {
+    pub memory_bytes: u64,
+    pub disk_bytes: u64,
+}
+
+/// Makes the empty folder `into` the root of a chain. The image is hard-linked if it can be, so it
+/// must never change afterwards.
+pub fn import_disk(raw_image: &Path, into: &Path) -> Result<(), Error> {
+    // A hard link to a symbolic link would be one more symbolic link.
+    let source = fs::canonicalize(raw_image).step_on("open", raw_image)?;
+    let metadata = fs::metadata(&source).step_on("open", raw_image)?;
+    let size = metadata.len();
+    if !metadata.is_file() || !(1..=disk::MAX_SIZE).contains(&size) || size % disk::SECTOR != 0 {
+        return Err(Error::Invalid(format!(
+            "{} is not a disk image: it must be a file of whole 512-byte sectors, at most 1 TiB",
+            raw_image.display()
+        )));
+    }
+    let target = disk_file(into, Format::Raw);
+    fs::hard_link(&source, &target)
+        .or_else(|_| copy_sparse(&source, &target, size))
+        .and_then(|()| File::open(&target)?.sync_all())
+        .step_on("copy the disk image to", &target)?;
+    Manifest::new(Format::Raw, size, None).seal(into)
+}
+
+/// Writes `chain[from..]` into the empty folder `into`, as one version on top of `chain[..from]`.
+pub fn merge(chain: &[PathBuf], from: usize, into: &Path) -> Result<Saved, Error> {
+    if from >= chain.len() {
+        return Err(Error::Invalid(format!(
+            "a chain of {} versions has nothing to merge from number {from}",
+            chain.len()
+        )));
+    }
+    let chain = Chain::open(chain)?;
+    let size = chain.disk_size();
+    let disk_bytes = write_disk(chain.disk_files(from)?, size, into)?;
+
+    let (mut memory, mut memory_bytes) = (None, 0);
+    if let Some(base) = chain.memory_base() {
+        let layer = MemoryLayer {
+            base: base >= from,
+            ..chain.memory()?.clone()
+        };
+        let snapshot = chain.snapshot()?;
+        memory_bytes = write_memory(&layer, chain.device_state()?, into, |writer| {
+            let lowest = from.saturating_sub(base);
+            snapshot.for_each_run(lowest, |first, data| writer.add(first, data))
+        })?;
+        memory = Some(layer);
+    }
+    Manifest::new(Format::Qcow2, size, memory).seal(into)?;
+    Ok(Saved {
+        memory_bytes,
+        disk_bytes,
+    })
+}
+
+/// Writes `layers` as the disk layer of `into`. Only guest data is carried over, so nothing else
+/// that a worker put in its file reaches a version.
+pub fn write_disk(layers: Vec<(Format, File)>, size: u64, into: &Path) -> Result<u64> {
+    let path = disk_file(into, Format::Qcow2);
+    let mut stack = Stack::open(layers, size).step("read the disk")?;
+    create_private(&path)
+        .and_then(|file| stack.flatten(file))
+        .step_on("save the disk to", &path)
+}
+
+/// Writes the device state of `into`, and its memory layer with the pages that `fill` adds.
+pub fn write_memory(
+    layer: &MemoryLayer,
+    mut device_state: impl Read,
+    into: &Path,
+    fill: impl FnOnce(&mut LayerWriter) -> io::Result<()>,
+) -> Result<u64> {
+    let write = || {
+        let mut state = create_private(&into.join(STATE))?;
+        io::copy(&mut device_state, &mut state)?;
+        let mut writer = if layer.base {
+            LayerWriter::base(into, layer.machine.pages())?
+        } else {
+            LayerWriter::upper(into)?
+        };
+        fill(&mut writer)?;
+        let bytes = writer.finish()?;
+        state.sync_all().map(|()| bytes)
+    };
+    write().step_on("save memory to", into)
+}
+
+/// Creates a file that does not exist yet, for its owner alone.
+pub fn create_private(path: &Path) -> io::Result<File> {
+    let mut options = File::options();
+    options.read(true).write(true).create_new(true).mode(0o600);
+    options.open(path)
+}
+
+fn disk_file(folder: &Path, format: Format) -> PathBuf {
+    folder.join(match format {
+        Format::Raw => "disk.raw",
+        Format::Qcow2 => "disk.qcow2",
+    })
+}
+
+fn copy_sparse(source: &Path, target: &Path, size: u64) -> io::Result<()> {
+    let (mut source, mut target) = (File::open(source)?, create_private(target)?);
+    target.set_len(size)?;
+    for range in disk::data_ranges(&source)? {
+        source.seek(SeekFrom::Start(range.start))?;
+        target.seek(SeekFrom::Start(range.start))?;
+        io::copy(&mut (&source).take(range.end - range.start), &mut target)?;
+    }
+    Ok(())
+}

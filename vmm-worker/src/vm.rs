@@ -1,0 +1,251 @@
+//! The gateway's handle on a running VM.
+
+use std::fs::File;
+use std::io::Read;
+use std::os::unix::fs::OpenOptionsExt;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use nix::poll::PollTimeout;
+use tokio::io::Interest;
+use tokio::io::unix::AsyncFd;
+use tokio::task::AbortHandle;
+
+use crate::console::Console;
+use crate::disk::{Format, qcow2};
+use crate::error::{Result, Step};
+use crate::jail::{MAX_STATE_BYTES, STATE_PATH};
+use crate::memory::{Snapshot, WorkerMemory};
+use crate::process::Process;
+use crate::record::{Guest, LIVE_DISK, Record};
+use crate::version::{self, Chain, Manifest, MemoryLayer};
+use crate::{Error, Launch, Saved, WorkerKind, emulated, kvm};
+
+/// Dropping a `Vm` leaves its worker running, to be adopted.
+///
+/// Run one `save` or `resume` at a time, and each to its end. `kill` may come at any moment.
+pub struct Vm {
+    worker: Arc<Worker>,
+    log_task: AbortHandle,
+}
+
+struct Worker {
+    run_dir: PathBuf,
+    record: Record,
+    guest: Guest,
+    process: AsyncFd<Process>,
+    console: Console,
+}
+
+impl Vm {
+    /// The guest runs on return. After an error or a cancellation no process is left.
+    pub async fn launch(launch: Launch) -> Result<Self, Error> {
+        let run_dir = launch.run_dir.clone();
+        let (worker, console) = blocking(move || launch.run()).await?;
+        let (record, process) = worker.claim();
+        let vm = Self::new(run_dir.clone(), record, process, console)?;
+        // Off the wake path: after a power cut, `salvage` must find the live disk.
+        tokio::task::spawn_blocking(move || {
+            for path in [run_dir.join(LIVE_DISK), run_dir.join(".."), run_dir] {
+                let _ = File::open(path).and_then(|file| file.sync_all());
+            }
+        });
+        Ok(vm)
+    }
+
+    /// Takes charge of a worker that an earlier gateway launched, and resumes it if it was paused.
+    /// `None` if it has ended. One that was never fully launched, or does not answer, is ended.
+    pub async fn adopt(run_dir: &Path) -> Result<Option<Self>, Error> {
+        let run_dir = run_dir.to_owned();
+        blocking(move || {
+            let Some(record) = Record::read(&run_dir)? else {
+                return Ok(None);
+            };
+            if let Some(process) = Process::find(&record.process).step("find the worker")? {
+                if record.guest.is_some() {
+                    let console = Console::open(&run_dir)?;
+                    match resume(record.kind, &run_dir) {
+                        Ok(()) => return Self::new(run_dir, record, process, console).map(Some),
+                        Err(error) => tracing::warn!(%error, "ending a worker that cannot resume"),
+                    }
+                }
+                process.kill();
+                process.wait(PollTimeout::NONE);
+            }
+            record.cgroup.remove();
+            Ok(None)
+        })
+        .await
+    }
+
+    pub fn kind(&self) -> WorkerKind {
+        self.worker.record.kind
+    }
+
+    pub fn pid(&self) -> u32 {
+        self.worker.record.process.pid
+    }
+
+    /// Pauses the guest and writes what changed since the chain's tip into the empty folder `into`,
+    /// synced. The guest stays paused; after an error it runs on.
+    ///
+    /// The version shares no file with the VM, so neither is harmed by what happens to the other.
+    pub async fn save(&self, into: &Path) -> Result<Saved, Error> {
+        let (worker, into) = (self.worker.clone(), into.to_owned());
+        blocking(move || {
+            worker.save(&into).inspect_err(|_| {
+                if let Err(error) = resume(worker.record.kind, &worker.run_dir) {
+                    tracing::warn!(%error, "cannot resume a guest after a failed save");
+                }
+            })
+        })
+        .await
+    }
+
+    /// Lets a saved guest run on. Its next save is again relative to the chain it was launched on.
+    pub async fn resume(&self) -> Result<(), Error> {
+        let worker = self.worker.clone();
+        blocking(move || resume(worker.record.kind, &worker.run_dir)).await
+    }
+
+    /// Returns once the process and its cgroup are gone.
+    pub async fn kill(&self) {
+        self.worker.process.get_ref().kill();
+        self.exited().await;
+    }
+
+    /// Waits until the guest has powered off, rebooted, crashed or been killed. Cancel-safe.
+    pub async fn exited(&self) {
+        // Both fail only while the runtime shuts down.
+        let _ = self.worker.process.readable().await;
+        let worker = self.worker.clone();
+        let _ = tokio::task::spawn_blocking(move || {
+            worker.process.get_ref().wait(PollTimeout::ZERO);
+            worker.console.drain();
+            worker.record.cgroup.remove();
+        })
+        .await;
+    }
+
+    fn new(run_dir: PathBuf, record: Record, process: Process, console: Console) -> Result<Self> {
+        let guest = record.guest.clone().ok_or("its launch is incomplete");
+        // SAFETY: a `Process` owns its descriptor and never changes it.
+        let process = unsafe { AsyncFd::register_with_interest(process, Interest::READABLE) };
+        let process = process.map_err(|error| {
+            let (process, cause) = error.into_parts();
+            process.kill();
+            cause
+        });
+        let worker = Arc::new(Worker {
+            run_dir,
+            record,
+            guest: guest.step("watch the worker")?,
+            process: process.step("watch the worker")?,
+            console,
+        });
+        let followed = worker.clone();
+        let log_task = tokio::spawn(async move { followed.console.follow().await }).abort_handle();
+        Ok(Self { worker, log_task })
+    }
+}
+
+impl Drop for Vm {
+    fn drop(&mut self) {
+        self.log_task.abort();
+    }
+}
+
+impl std::fmt::Debug for Vm {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("Vm").field("pid", &self.pid()).finish()
+    }
+}
+
+impl Worker {
+    fn save(&self, into: &Path) -> Result<Saved> {
+        let Self { record, guest, .. } = self;
+        let chain = Chain::open(&record.chain)?;
+        let parent = if record.restored {
+            chain.snapshot()?
+        } else {
+            Snapshot::default()
+        };
+
+        let pid = record.process.pid;
+        let memory = WorkerMemory::open(pid, guest.memory_address, record.machine.pages());
+        let mut options = File::options();
+        let options = options.read(true).custom_flags(libc::O_NOFOLLOW);
+        let state = options.open(format!("/proc/{pid}/root{STATE_PATH}"));
+        // Still running after both were opened, so they are not those of a later process.
+        if self.process.get_ref().wait(PollTimeout::ZERO) {
+            return Err(Error::Worker("it has ended".into()));
+        }
+        let memory = memory.step("open the worker's memory")?;
+        let state = state.step("open the worker's device state")?;
+
+        match record.kind {
+            WorkerKind::Kvm => kvm::pause_and_save(&self.run_dir)?,
+            WorkerKind::Emulated => emulated::pause_and_save(&self.run_dir)?,
+        }
+        let layer = MemoryLayer {
+            base: !record.restored,
+            machine: record.machine,
+            platform: guest.platform.clone(),
+        };
+        let size = chain.disk_size();
+        let live = vec![(Format::Qcow2, open_live_disk(&self.run_dir)?)];
+        let disk_bytes = version::write_disk(live, size, into)?;
+        let state = state.take(MAX_STATE_BYTES);
+        let memory_bytes =
+            version::write_memory(&layer, state, into, |pages| memory.capture(&parent, pages))?;
+        Manifest::new(Format::Qcow2, size, Some(layer)).seal(into)?;
+        Ok(Saved {
+            memory_bytes,
+            disk_bytes,
+        })
+    }
+}
+
+/// Writes the disk of a worker that has ended into the empty folder `into`, as a version without
+/// memory on top of the chain it was launched on. It holds every write that the guest flushed.
+pub fn salvage(run_dir: &Path, into: &Path) -> Result<Saved, Error> {
+    if let Some(record) = Record::read(run_dir)? {
+        let process = Process::find(&record.process).step("find the worker")?;
+        if process.is_some() {
+            return Err(Error::Invalid(format!(
+                "the worker of {} still runs; adopt it or kill it",
+                run_dir.display()
+            )));
+        }
+        record.cgroup.remove();
+    }
+    let live = qcow2::Image::open(open_live_disk(run_dir)?);
+    let size = live.step_on("read the live disk in", run_dir)?.size();
+    let live = vec![(Format::Qcow2, open_live_disk(run_dir)?)];
+    let disk_bytes = version::write_disk(live, size, into)?;
+    Manifest::new(Format::Qcow2, size, None).seal(into)?;
+    Ok(Saved {
+        memory_bytes: 0,
+        disk_bytes,
+    })
+}
+
+fn open_live_disk(run_dir: &Path) -> Result<File> {
+    let path = run_dir.join(LIVE_DISK);
+    File::open(&path).step_on("open", &path)
+}
+
+/// Does nothing to a guest that runs.
+fn resume(kind: WorkerKind, run_dir: &Path) -> Result<()> {
+    match kind {
+        WorkerKind::Kvm => kvm::resume(run_dir),
+        WorkerKind::Emulated => emulated::resume(run_dir),
+    }
+}
+
+async fn blocking<T: Send + 'static>(
+    work: impl FnOnce() -> Result<T> + Send + 'static,
+) -> Result<T> {
+    let outcome = tokio::task::spawn_blocking(work).await;
+    outcome.step("finish a VM operation")?
+}

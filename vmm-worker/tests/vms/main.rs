@@ -1,0 +1,68 @@
+//! Real VMs on both workers. Needs root, QEMU and the base image.
+//!
+//! This binary has three parts to play: the tests, the workers that they launch, and process 1 of
+//! the guests. So it has its own `main`.
+
+mod guest;
+mod jail;
+mod life;
+mod rig;
+
+use anyhow::{Result, ensure};
+use libtest_mimic::{Arguments, Trial};
+use nix::mount::{MsFlags, mount};
+use nix::sched::{CloneFlags, unshare};
+use postern_harness::lab;
+use postern_vmm_worker::{WORKER_ARGUMENT, WorkerKind, choose, worker_main};
+
+fn main() -> Result<()> {
+    if std::env::args().nth(1).as_deref() == Some(WORKER_ARGUMENT) {
+        worker_main();
+    }
+    if std::env::args().next().as_deref() == Some("/init") {
+        return guest::init();
+    }
+
+    // What the tests mount vanishes with this process.
+    unshare(CloneFlags::CLONE_NEWNS).expect("the tests run as root");
+    let (none, private) = (None::<&str>, MsFlags::MS_REC | MsFlags::MS_PRIVATE);
+    mount(none, "/", none, private, none)?;
+
+    let trial = |name, test: fn() -> Result<()>| {
+        Trial::test(name, move || {
+            Ok(test().map_err(|error| format!("{error:?}"))?)
+        })
+    };
+    let trials = vec![
+        trial("emulated", || life::run(WorkerKind::Emulated)),
+        trial("kvm", on_kvm),
+        trial("bad_launches_are_refused", life::bad_launches_are_refused),
+        trial("auto_matches_the_host", auto_matches_the_host),
+    ];
+    libtest_mimic::run(&Arguments::from_args(), trials).exit()
+}
+
+fn on_kvm() -> Result<()> {
+    if lab::is_inside() {
+        ensure!(choose(None)?.kind == WorkerKind::Kvm);
+        return life::run(WorkerKind::Kvm);
+    }
+    let output = lab::run(std::env::current_exe()?, &["--exact", "kvm"], &[], &[])?;
+    ensure!(output.status.success(), "the test failed in the lab");
+    ensure!(String::from_utf8(output.stdout)?.contains("1 passed"));
+    Ok(())
+}
+
+fn auto_matches_the_host() -> Result<()> {
+    let cpu = std::fs::read_to_string("/proc/cpuinfo")?;
+    let in_hardware = cpu
+        .split_whitespace()
+        .any(|flag| matches!(flag, "vmx" | "svm"));
+    let choice = choose(None)?;
+    println!("{}: {}", choice.kind, choice.reason);
+    if !in_hardware {
+        ensure!(choice.kind == WorkerKind::Emulated && choice.reason.contains("AMD-V"));
+    }
+    ensure!(choose(Some(WorkerKind::Kvm)).is_ok() == (choice.kind == WorkerKind::Kvm));
+    Ok(())
+}
