@@ -56,10 +56,7 @@ pub fn prepare(
             arguments,
             ..
         } => {
-            line.add(
-                "-object",
-                format!("memory-backend-ram,{memory},reserve=off"),
-            );
+            line.add("-object", format!("memory-backend-ram,{memory}"));
             for (option, inside, path) in [
                 ("-kernel", "/vmlinuz", vmlinuz),
                 ("-initrd", "/initramfs", initramfs),
@@ -76,7 +73,7 @@ pub fn prepare(
         }
         Start::Restore => {
             // `Invocation::exec` answers the opening of this path with `base_memory`.
-            let file = "mem-path=/memory,share=off,reserve=off";
+            let file = "mem-path=/memory,share=off";
             line.add("-object", format!("memory-backend-file,{memory},{file}"));
             line.add("-incoming", "defer");
             let base = parts.chain.memory_files()?.into_iter().next();

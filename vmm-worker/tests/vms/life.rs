@@ -124,14 +124,16 @@ async fn saves_only_what_changed(rig: &Rig, chain: &mut Vec<PathBuf>, hashes: &s
     );
     ensure!((MIB..3 * MIB).contains(&saved.disk_bytes), "{saved:?}");
 
-    // Pages that came from the layer above, and pages that were only read, are no changes.
+    // Pages that were copied in from that layer look written, but are no changes.
     let vm = rig.start(LARGE, chain, Start::Restore).await?;
-    ensure!(vm.sh(HASHES).await? == hashes);
     let saved = freeze(rig, vm, chain).await?;
     ensure!(
         saved.memory_bytes < 10 * MIB && saved.disk_bytes < MIB,
         "{saved:?}"
     );
+    let vm = rig.start(LARGE, chain, Start::Restore).await?;
+    ensure!(vm.sh(HASHES).await? == hashes);
+    vm.kill().await;
     Ok(())
 }
 
