@@ -1,0 +1,75 @@
+//! What all sandboxes of one gateway share.
+
+use std::net::SocketAddr;
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use postern_broker::{Authority, Broker, BrokerConfig, UpstreamProxy};
+use postern_netpolicy::Services;
+use postern_store::Store;
+use postern_vmm_worker::WorkerKind;
+use prometheus::Registry;
+use tokio_util::sync::CancellationToken;
+
+use crate::metrics::Metrics;
+use crate::versions::Versions;
+use crate::{Context, Error, GatewayPolicy, Policies, Result, Secrets};
+
+pub struct HostConfig {
+    pub home: PathBuf,
+    pub store: Arc<Store>,
+    /// Why there is none, if no VM can run here. `guard` works regardless.
+    pub worker: std::result::Result<WorkerKind, String>,
+    pub services: Services,
+    pub upstream_ca: Vec<PathBuf>,
+    pub upstream_proxy: Option<UpstreamProxy>,
+    pub own_listeners: Vec<SocketAddr>,
+    pub default_policy: GatewayPolicy,
+    pub ceiling: Option<GatewayPolicy>,
+}
+
+pub struct Host {
+    pub store: Arc<Store>,
+    pub policies: Policies,
+    pub secrets: Arc<Secrets>,
+    pub(crate) broker: Arc<Broker>,
+    pub(crate) versions: Versions,
+    pub(crate) metrics: Metrics,
+    /// One folder per running VM, named after its sandbox.
+    pub(crate) runs: PathBuf,
+    pub(crate) closing: CancellationToken,
+    worker: std::result::Result<WorkerKind, String>,
+}
+
+impl Host {
+    pub async fn open(config: HostConfig, registry: &Registry) -> Result<Arc<Host>> {
+        let HostConfig { home, store, .. } = config;
+        let secrets = Arc::new(Secrets::load(store.clone()).await?);
+        let authority = Authority::open(&home.join("ca"));
+        let broker = Broker::new(BrokerConfig {
+            authority: authority.context("cannot open the certificate authority")?,
+            upstream_ca: config.upstream_ca,
+            upstream_proxy: config.upstream_proxy,
+            secrets: secrets.clone(),
+            services: config.services,
+            own_listeners: config.own_listeners,
+        });
+        let runs = home.join("runs");
+        std::fs::create_dir_all(&runs).context("cannot make the folder for running VMs")?;
+        Ok(Arc::new(Host {
+            policies: Policies::load(store.clone(), config.default_policy, config.ceiling).await?,
+            secrets,
+            broker: broker.context("cannot start the broker")?,
+            versions: Versions::open(home.join("versions"), store.clone()).await?,
+            metrics: Metrics::register(registry).context("cannot register metrics")?,
+            runs,
+            closing: CancellationToken::new(),
+            worker: config.worker,
+            store,
+        }))
+    }
+
+    pub fn worker(&self) -> Result<WorkerKind> {
+        self.worker.clone().map_err(Error::Failed)
+    }
+}

@@ -1,0 +1,84 @@
+//! Lifecycle metrics. No label holds a sandbox's id or anything a user chose.
+
+use std::time::Instant;
+
+use prometheus::{
+    HistogramOpts, HistogramVec, IntCounterVec, IntGauge, IntGaugeVec, Opts, Registry,
+};
+
+use crate::{Result, State};
+
+const BUCKETS: [f64; 11] = [0.025, 0.05, 0.1, 0.25, 0.5, 1.0, 2.5, 5.0, 10.0, 30.0, 60.0];
+
+#[derive(Clone, Copy)]
+pub(crate) enum Transition {
+    Create,
+    Wake,
+    Freeze,
+    /// A worker ended by itself and its disk was kept.
+    Stop,
+}
+
+pub(crate) struct Metrics {
+    sandboxes: IntGaugeVec,
+    seconds: HistogramVec,
+    failures: IntCounterVec,
+}
+
+impl Metrics {
+    pub fn register(registry: &Registry) -> prometheus::Result<Metrics> {
+        let metrics = Metrics {
+            sandboxes: IntGaugeVec::new(
+                Opts::new("postern_sandboxes", "Sandboxes by state"),
+                &["state"],
+            )?,
+            seconds: HistogramVec::new(
+                HistogramOpts::new("postern_transition_seconds", "Completed transitions")
+                    .buckets(BUCKETS.to_vec()),
+                &["transition"],
+            )?,
+            failures: IntCounterVec::new(
+                Opts::new("postern_transition_failures_total", "Failed transitions"),
+                &["transition"],
+            )?,
+        };
+        registry.register(Box::new(metrics.sandboxes.clone()))?;
+        registry.register(Box::new(metrics.seconds.clone()))?;
+        registry.register(Box::new(metrics.failures.clone()))?;
+        // Series that start at zero make `rate()` see the first event.
+        for state in [State::Running, State::Frozen, State::Stopped] {
+            metrics.in_state(state);
+        }
+        use Transition::{Create, Freeze, Stop, Wake};
+        for transition in [Create, Wake, Freeze, Stop] {
+            metrics.seconds.with_label_values(&[transition.label()]);
+            metrics.failures.with_label_values(&[transition.label()]);
+        }
+        Ok(metrics)
+    }
+
+    pub fn in_state(&self, state: State) -> IntGauge {
+        self.sandboxes.with_label_values(&[state.as_str()])
+    }
+
+    pub fn observe<T>(&self, transition: Transition, started: Instant, result: &Result<T>) {
+        let label = [transition.label()];
+        match result {
+            Ok(_) => {
+                (self.seconds.with_label_values(&label)).observe(started.elapsed().as_secs_f64())
+            }
+            Err(_) => self.failures.with_label_values(&label).inc(),
+        }
+    }
+}
+
+impl Transition {
+    fn label(self) -> &'static str {
+        match self {
+            Transition::Create => "create",
+            Transition::Wake => "wake",
+            Transition::Freeze => "freeze",
+            Transition::Stop => "stop",
+        }
+    }
+}

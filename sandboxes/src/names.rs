@@ -1,0 +1,50 @@
+//! Ids, tokens, and the names that users choose.
+
+use postern_store::{hex, random_bytes};
+
+use crate::{Error, Result};
+
+const ID_LENGTH: usize = 20;
+const LONGEST_NAME: usize = 63;
+
+/// 100 random bits that fit a DNS label beside a port.
+pub(crate) fn new_id() -> String {
+    const ALPHABET: &[u8; 32] = b"abcdefghijkmnpqrstuvwxyz23456789";
+    let letter = |byte: u8| char::from(ALPHABET[usize::from(byte) % ALPHABET.len()]);
+    random_bytes::<ID_LENGTH>().map(letter).iter().collect()
+}
+
+pub(crate) fn new_token() -> String {
+    hex(&random_bytes::<32>())
+}
+
+/// Names go into URLs, tables and shell commands, so they stay plain.
+pub(crate) fn check_name(kind: &str, name: &str) -> Result<()> {
+    let plain = |c: char| c.is_ascii_alphanumeric() || matches!(c, '-' | '_' | '.');
+    if name.len() <= LONGEST_NAME
+        && name.starts_with(|c: char| c.is_ascii_alphanumeric())
+        && name.chars().all(plain)
+    {
+        return Ok(());
+    }
+    let shown: String = name.chars().take(LONGEST_NAME + 1).collect();
+    Err(Error::Invalid(format!(
+        "{shown:?} cannot name a {kind}: use up to {LONGEST_NAME} letters, digits, '-', '_' or \
+         '.', starting with a letter or digit"
+    )))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_plain_names_pass() {
+        for name in ["web", "Task_7.retry-2", &"a".repeat(63)] {
+            assert!(check_name("sandbox", name).is_ok(), "{name}");
+        }
+        for name in ["", "-rf", "..", "a b", "a/b", "é", "a\n", &"a".repeat(64)] {
+            assert!(check_name("sandbox", name).is_err(), "{name}");
+        }
+    }
+}

@@ -1,0 +1,276 @@
+//! The task that owns one sandbox. Its transitions happen here one at a time, and finish even
+//! if whoever asked has hung up.
+
+mod merging;
+mod policy;
+mod transitions;
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use chrono::Utc;
+use postern_broker::EgressState;
+use postern_proxy::Token;
+use tokio::sync::mpsc;
+use tokio::time::sleep;
+
+use crate::metrics::Transition;
+use crate::names::new_token;
+use crate::registry::Directory;
+use crate::run::{Lease, Run};
+use crate::sandbox::Request;
+use crate::{Context, Error, Host, OnTimeout, Result, Sandbox, State, lock};
+use merging::Merge;
+
+/// How stale the stored DNS names and upload counters can be after a crash.
+const CHECKPOINT_EVERY: Duration = Duration::from_secs(5);
+const RETRY_AFTER: Duration = Duration::from_secs(60);
+
+pub(crate) struct Owner {
+    host: Arc<Host>,
+    directory: Arc<Directory>,
+    sandbox: Arc<Sandbox>,
+    /// `None` for a guarded command, which the database does not hold.
+    version: Option<String>,
+    run: Option<Arc<Run>>,
+    /// As last stored.
+    egress: EgressState,
+    /// The run's folder holds a disk newer than `version`, but no worker is being served.
+    unsettled: bool,
+    first_start: Transition,
+    failed_wake: Option<(Instant, Error)>,
+    /// Set after a timer's action failed, so that it does not spin.
+    timers_resume: Option<Instant>,
+    merge: Option<Merge>,
+    killed: bool,
+}
+
+/// How a sandbox comes to its owner.
+pub(crate) enum Origin {
+    New {
+        template: String,
+    },
+    Stored {
+        version: String,
+        running: bool,
+        egress: EgressState,
+    },
+    Guarded(Run),
+}
+
+impl Owner {
+    pub fn spawn(
+        host: Arc<Host>,
+        directory: Arc<Directory>,
+        sandbox: Arc<Sandbox>,
+        origin: Origin,
+        requests: mpsc::Receiver<Request>,
+    ) {
+        host.metrics.in_state(sandbox.state()).inc();
+        let mut owner = Owner {
+            host,
+            directory,
+            sandbox,
+            version: None,
+            run: None,
+            egress: EgressState::default(),
+            unsettled: false,
+            first_start: Transition::Wake,
+            failed_wake: None,
+            timers_resume: None,
+            merge: None,
+            killed: false,
+        };
+        match origin {
+            Origin::New { template } => {
+                owner.first_start = Transition::Create;
+                owner.rest_at(template);
+            }
+            Origin::Stored {
+                version,
+                running,
+                egress,
+            } => {
+                owner.egress = egress;
+                owner.unsettled = running;
+                owner.rest_at(version);
+            }
+            Origin::Guarded(run) => owner.open(Arc::new(run)),
+        }
+        tokio::spawn(owner.serve(requests));
+    }
+
+    async fn serve(mut self, mut requests: mpsc::Receiver<Request>) {
+        // Transitions are boxed so that a frozen sandbox's task stays small.
+        let settled = Box::pin(self.settle()).await;
+        self.warn("cannot recover", settled);
+        while !self.killed {
+            let (run, pause) = (self.run.clone(), self.next_timer());
+            tokio::select! {
+                request = requests.recv() => match request {
+                    Some(request) => Box::pin(self.handle(request)).await,
+                    None => break,
+                },
+                () = when(run.as_deref().map(Run::worker_exited)) => Box::pin(self.worker_died()).await,
+                merged = when(self.merge.as_mut().map(Merge::finished)) => {
+                    Box::pin(self.adopt_merge(merged)).await;
+                }
+                () = when(pause.map(sleep)) => Box::pin(self.on_timer()).await,
+            }
+        }
+        self.host.metrics.in_state(self.sandbox.state()).dec();
+    }
+
+    async fn handle(&mut self, request: Request) {
+        match request {
+            Request::Lease { asked, reply } => drop(reply.send(self.lease(asked).await)),
+            Request::Freeze(reply) => drop(reply.send(self.freeze().await)),
+            Request::Kill(reply) => drop(reply.send(self.kill().await)),
+            Request::Enforce(choice, reply) => drop(reply.send(self.enforce(choice).await)),
+            Request::RotateToken(reply) => drop(reply.send(self.rotate_token().await)),
+        }
+    }
+
+    async fn lease(&mut self, asked: Instant) -> Result<Lease> {
+        // Requests that queued behind a failed wake share its failure, as they would its success.
+        if let Some((failed, error)) = &self.failed_wake
+            && asked < *failed
+        {
+            return Err(error.clone());
+        }
+        let woken = self.wake().await;
+        if let Err(error) = &woken {
+            tracing::warn!("sandbox {}: cannot wake: {error}", self.sandbox.id);
+        }
+        self.failed_wake = woken.as_ref().err().map(|e| (Instant::now(), e.clone()));
+        Ok(woken?.lease())
+    }
+
+    async fn rotate_token(&mut self) -> Result<()> {
+        let token = new_token();
+        let store = &self.host.store;
+        store.set_traffic_token(&self.sandbox.id, &token).await?;
+        lock(&self.sandbox.status).access.traffic_token = Token::new(token);
+        Ok(())
+    }
+
+    fn next_timer(&self) -> Option<Duration> {
+        let status = lock(&self.sandbox.status);
+        let until = |at: chrono::DateTime<Utc>| (at - Utc::now()).to_std().unwrap_or_default();
+        let deadline = status.settings.deadline.map(|deadline| until(deadline.at));
+        let idle = self
+            .run
+            .as_ref()
+            .zip(status.settings.idle)
+            .map(|(run, limit)| {
+                let idle_for = run.idle_since().map(|since| since.elapsed());
+                limit.saturating_sub(idle_for.unwrap_or_default())
+            });
+        let held = self
+            .timers_resume
+            .map(|at| at.saturating_duration_since(Instant::now()));
+        let action = deadline.into_iter().chain(idle).min();
+        let action = action.map(|due| due.max(held.unwrap_or_default()));
+        let checkpoint = self.run.as_ref().map(|_| CHECKPOINT_EVERY);
+        action.into_iter().chain(checkpoint).min()
+    }
+
+    async fn on_timer(&mut self) {
+        let stored = self.store_egress_state().await;
+        self.warn("cannot store its network state", stored);
+        if self.timers_resume.is_some_and(|at| Instant::now() < at) {
+            return;
+        }
+        let deadline = lock(&self.sandbox.status).settings.deadline;
+        let passed = deadline.filter(|deadline| deadline.at <= Utc::now());
+        let result = match passed.map(|deadline| deadline.action) {
+            Some(OnTimeout::Kill) => self.kill().await,
+            Some(OnTimeout::Freeze) => self.freeze_at_deadline().await,
+            None if self.close_if_idle() => self.freeze().await,
+            None => Ok(()),
+        };
+        self.timers_resume = result.is_err().then(|| Instant::now() + RETRY_AFTER);
+        self.warn("cannot act on its timer", result);
+    }
+
+    /// Checks and closes under one lock, so that no request slips in before the freeze.
+    fn close_if_idle(&self) -> bool {
+        let mut status = lock(&self.sandbox.status);
+        let since = self.run.as_ref().and_then(|run| run.idle_since());
+        let idle = since.zip(status.settings.idle);
+        let idle = idle.is_some_and(|(since, limit)| since.elapsed() >= limit);
+        if idle {
+            status.open_run = None;
+        }
+        idle
+    }
+
+    async fn freeze_at_deadline(&mut self) -> Result<()> {
+        self.freeze().await?;
+        let mut settings = self.sandbox.settings();
+        settings.deadline = None;
+        let text = serde_json::to_string(&settings).context("cannot encode the settings")?;
+        let store = &self.host.store;
+        store.set_sandbox_settings(&self.sandbox.id, &text).await?;
+        lock(&self.sandbox.status).settings = settings;
+        Ok(())
+    }
+
+    async fn store_egress_state(&mut self) -> Result<()> {
+        let Some(run) = self.run.as_ref().filter(|_| self.version.is_some()) else {
+            return Ok(());
+        };
+        let state = run.egress.state();
+        if state != self.egress {
+            let text = serde_json::to_string(&state).context("cannot encode it")?;
+            let store = &self.host.store;
+            store.set_egress_state(&self.sandbox.id, &text).await?;
+            self.egress = state;
+        }
+        Ok(())
+    }
+
+    /// Starts handing out leases on `run`.
+    fn open(&mut self, run: Arc<Run>) {
+        self.show(State::Running);
+        let mut status = lock(&self.sandbox.status);
+        status.worker = run.vm.as_ref().map(|vm| vm.kind());
+        status.open_run = Some(run.clone());
+        self.run = Some(run);
+    }
+
+    /// Records that `version` is all there is of the sandbox.
+    fn rest_at(&mut self, version: String) {
+        let worker = self.host.versions.memory_worker(&version);
+        self.version = Some(version);
+        self.show(worker.map_or(State::Stopped, |_| State::Frozen));
+        let bytes = self
+            .own_versions()
+            .iter()
+            .map(|v| v.bytes.unsigned_abs())
+            .sum();
+        let mut status = lock(&self.sandbox.status);
+        status.worker = worker.or(self.host.worker().ok());
+        status.saved_bytes = bytes;
+    }
+
+    fn show(&self, state: State) {
+        let before = std::mem::replace(&mut lock(&self.sandbox.status).state, state);
+        self.host.metrics.in_state(before).dec();
+        self.host.metrics.in_state(state).inc();
+    }
+
+    fn warn(&self, what: &str, result: Result<()>) {
+        if let Err(error) = result {
+            tracing::warn!("sandbox {}: {what}: {error}", self.sandbox.id);
+        }
+    }
+}
+
+/// Waits for `future`, or for ever if there is none.
+async fn when<F: Future>(future: Option<F>) -> F::Output {
+    match future {
+        Some(future) => future.await,
+        None => std::future::pending().await,
+    }
+}

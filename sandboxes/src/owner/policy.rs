@@ -1,0 +1,54 @@
+//! Changing the policy of a sandbox, running or not.
+
+use std::time::Duration;
+
+use super::Owner;
+use crate::{Context, Error, PolicyChoice, Result, lock};
+
+const GREETING_PATIENCE: Duration = Duration::from_secs(5);
+
+impl Owner {
+    pub(super) async fn enforce(&mut self, choice: Option<PolicyChoice>) -> Result<()> {
+        if let Some(choice) = choice {
+            self.host.policies.resolve(&choice).await?;
+            if self.version.is_some() {
+                let text = choice.encode();
+                let store = &self.host.store;
+                store.set_sandbox_policy(&self.sandbox.id, &text).await?;
+            }
+            lock(&self.sandbox.status).policy = choice;
+        }
+        let Err(error) = self.enforce_on_run().await else {
+            return Ok(());
+        };
+        // It must not go on under rules that are no longer its own.
+        if self.freeze().await.is_err() {
+            match self.version {
+                Some(_) => self.worker_died().await,
+                None => self.kill().await?,
+            }
+        }
+        Err(Error::Failed(format!(
+            "the policy is stored, but sandbox {} was halted because it could not be enforced: \
+             {error}",
+            self.sandbox.id
+        )))
+    }
+
+    async fn enforce_on_run(&self) -> Result<()> {
+        let Some(run) = &self.run else {
+            return Ok(());
+        };
+        let settings = self.sandbox.settings();
+        let plan = self.plan(&settings).await?;
+        let rules = self.host.policies.rules(plan.policy.clone())?;
+        let applied = run.egress.apply(rules).await;
+        applied.context("cannot change the sandbox's network")?;
+        if run.vm.is_some() {
+            // Only the placeholders depend on this, so a guest that stalls fails nothing.
+            let greeted = run.greet(&self.host, &plan, false, GREETING_PATIENCE).await;
+            self.warn("cannot update its variables", greeted);
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,188 @@
+//! Wake, freeze, kill, and picking up after a crash.
+//!
+//! The row's `running` flag says which copy of a sandbox counts. It is set before a woken guest
+//! serves anyone, and cleared in the transaction that commits the next version. While it is set
+//! the run's folder is the truth; otherwise that folder is debris.
+
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use postern_store::FormerSandbox;
+use postern_vmm_worker::{Vm, salvage};
+
+use super::Owner;
+use crate::metrics::Transition;
+use crate::run::{Plan, Run, discard};
+use crate::versions::{Holder, Layer};
+use crate::{Context, Error, Result, Settings, State, blocking, lock};
+
+/// How long a freeze waits for requests in flight before it cuts them off.
+const DRAIN: Duration = Duration::from_secs(1);
+
+impl Owner {
+    pub(super) async fn wake(&mut self) -> Result<Arc<Run>> {
+        if self.host.closing.is_cancelled() {
+            return Err(Error::shutting_down());
+        }
+        self.settle().await?;
+        if let Some(run) = &self.run {
+            return Ok(run.clone());
+        }
+        let started = Instant::now();
+        self.conclude_merge().await;
+        let launched = self.launch().await;
+        let transition = std::mem::replace(&mut self.first_start, Transition::Wake);
+        self.host.metrics.observe(transition, started, &launched);
+        let run = Arc::new(launched?);
+        self.open(run.clone());
+        Ok(run)
+    }
+
+    async fn launch(&self) -> Result<Run> {
+        let settings = self.sandbox.settings();
+        let (Some(version), Some(vm)) = (&self.version, &settings.vm) else {
+            return Err(Error::no_sandbox(&self.sandbox.id));
+        };
+        let plan = self.plan(&settings).await?;
+        let run = Run::launch(&self.host, &plan, version, vm.machine).await?;
+        if let Err(error) = self.host.store.set_running(&self.sandbox.id, true).await {
+            run.end().await;
+            discard(self.run_dir()).await;
+            return Err(error.into());
+        }
+        Ok(run)
+    }
+
+    pub(super) async fn freeze(&mut self) -> Result<()> {
+        self.settle().await?;
+        let Some(run) = self.run.clone() else {
+            return Ok(());
+        };
+        let Some(parent) = self.version.clone() else {
+            return Err(Error::guarded_cannot_freeze());
+        };
+        let started = Instant::now();
+        lock(&self.sandbox.status).open_run = None;
+        let _ = tokio::time::timeout(DRAIN, run.all_leases_released()).await;
+        run.end_leases();
+        let holder = Holder::Sandbox(&self.sandbox.id);
+        let saved = self.host.save(&run, &parent, holder).await;
+        match &saved {
+            Ok(version) => {
+                self.end_run().await;
+                discard(self.run_dir()).await;
+                self.rest_at(version.clone());
+                self.start_merge();
+            }
+            Err(_) => self.open(run),
+        }
+        self.host
+            .metrics
+            .observe(Transition::Freeze, started, &saved);
+        saved.map(drop)
+    }
+
+    pub(super) async fn kill(&mut self) -> Result<()> {
+        let former = FormerSandbox {
+            id: self.sandbox.id.clone(),
+            name: self.sandbox.name.clone(),
+            policy: self.sandbox.policy().encode(),
+        };
+        let released = match self.host.store.delete_sandbox(&former).await {
+            // A guarded command has no row, so a failing database must not keep it alive.
+            Err(_) if self.version.is_none() => Vec::new(),
+            deleted => deleted?,
+        };
+        self.version = None;
+        // First, so that a client whose stream breaks already finds the sandbox gone.
+        self.directory.remove(&self.sandbox);
+        self.killed = true;
+        self.merge = None;
+        self.end_run().await;
+        discard(self.run_dir()).await;
+        self.host.versions.delete(released).await;
+        Ok(())
+    }
+
+    pub(super) async fn worker_died(&mut self) {
+        tracing::warn!(
+            "sandbox {}: its VM ended; keeping the disk",
+            self.sandbox.id
+        );
+        self.end_run().await;
+        self.unsettled = true;
+        let settled = self.settle().await;
+        self.warn("cannot keep its disk", settled);
+    }
+
+    /// Adopts the worker in the run's folder or, if it is gone, keeps its disk as a version.
+    /// After a failure the folder stays, and the next use tries again.
+    pub(super) async fn settle(&mut self) -> Result<()> {
+        let Some(version) = self.version.clone().filter(|_| self.unsettled) else {
+            return Ok(());
+        };
+        if self.run_dir().exists() {
+            let found = Vm::adopt(&self.run_dir()).await;
+            if let Some(vm) = found.context("cannot adopt the VM")? {
+                let settings = self.sandbox.settings();
+                let run = Run::adopt(&self.host, &self.plan(&settings).await?, vm).await?;
+                self.open(Arc::new(run));
+            } else {
+                self.show(State::Stopped);
+                let started = Instant::now();
+                let kept = self.keep_disk(version).await;
+                self.host.metrics.observe(Transition::Stop, started, &kept);
+                self.rest_at(kept?);
+                discard(self.run_dir()).await;
+                self.start_merge();
+            }
+        } else {
+            tracing::warn!(
+                "sandbox {}: its running disk was deleted; back at its last version",
+                self.sandbox.id
+            );
+            self.host.store.set_running(&self.sandbox.id, false).await?;
+            self.rest_at(version);
+        }
+        self.unsettled = false;
+        Ok(())
+    }
+
+    async fn keep_disk(&self, parent: String) -> Result<String> {
+        let draft = self.host.versions.draft()?;
+        let (from, into) = (self.run_dir(), draft.path().to_owned());
+        let saved = blocking(move || salvage(&from, &into)).await?;
+        let layer = Layer {
+            parent: Some(parent),
+            memory: None,
+            saved: Some(saved.context("cannot keep the disk of a VM that ended")?),
+        };
+        let holder = Holder::Sandbox(&self.sandbox.id);
+        self.host.versions.commit(draft, layer, holder).await
+    }
+
+    pub(super) async fn end_run(&mut self) {
+        lock(&self.sandbox.status).open_run = None;
+        if let Some(run) = &self.run {
+            run.end().await;
+        }
+        let stored = self.store_egress_state().await;
+        self.warn("cannot store its network state", stored);
+        self.run = None;
+    }
+
+    pub(super) async fn plan<'a>(&'a self, settings: &'a Settings) -> Result<Plan<'a>> {
+        let policy = self.host.policies.resolve(&self.sandbox.policy()).await;
+        Ok(Plan {
+            id: &self.sandbox.id,
+            policy: policy.context("cannot load the sandbox's policy")?,
+            egress: self.egress.clone(),
+            env: &settings.env,
+        })
+    }
+
+    fn run_dir(&self) -> PathBuf {
+        self.host.runs.join(&self.sandbox.id)
+    }
+}

@@ -1,0 +1,336 @@
+//! All sandboxes of this gateway, and the changes that touch several at once.
+
+use std::collections::{BTreeMap, HashMap, HashSet};
+use std::os::fd::{AsFd, OwnedFd};
+use std::sync::{Arc, Mutex};
+
+use chrono::{DateTime, Utc};
+use futures_util::{StreamExt, stream};
+use postern_broker::EgressState;
+use postern_netpolicy::Policy;
+use postern_proxy::{Access, Token};
+use postern_store::{SandboxRow, StoreError, Tokens};
+use tokio::sync::mpsc;
+
+use crate::names::{check_name, new_id, new_token};
+use crate::owner::{Origin, Owner};
+use crate::run::{Plan, Run, discard};
+use crate::sandbox::{QUEUE_LENGTH, Request, Status};
+use crate::{
+    Context, Error, GatewayPolicy, Host, PolicyChoice, Result, Sandbox, Settings, State, lock,
+};
+
+/// How many sandboxes a gateway-wide change works on at a time.
+const AT_ONCE: usize = 8;
+
+pub struct Sandboxes {
+    pub host: Arc<Host>,
+    directory: Arc<Directory>,
+}
+
+pub struct NewSandbox {
+    pub name: Option<String>,
+    /// `None` takes the gateway's default.
+    pub policy: Option<PolicyChoice>,
+    pub settings: Settings,
+}
+
+/// What `postern guard` needs to start its command.
+pub struct Guarded {
+    pub sandbox: Arc<Sandbox>,
+    pub namespace: OwnedFd,
+    pub env: BTreeMap<String, String>,
+    pub trusted_pem: String,
+}
+
+/// Sandboxes by id and by name, in one map so that no name can shadow an id.
+#[derive(Default)]
+pub(crate) struct Directory(Mutex<HashMap<String, Arc<Sandbox>>>);
+
+type Unowned = (Arc<Sandbox>, mpsc::Receiver<Request>);
+
+impl Sandboxes {
+    /// Loads the stored sandboxes. Workers that outlived the last gateway are adopted in the
+    /// background; requests for them wait for that.
+    pub async fn open(host: Arc<Host>) -> Result<Arc<Sandboxes>> {
+        let rows = host.store.sandboxes().await?;
+        let running = rows.iter().filter(|row| row.running);
+        let running: HashSet<_> = running.map(|row| host.runs.join(&row.id)).collect();
+        const STEP: &str = "cannot list the running VMs";
+        for entry in std::fs::read_dir(&host.runs).context(STEP)? {
+            let run_dir = entry.context(STEP)?.path();
+            if !running.contains(&run_dir) {
+                discard(run_dir).await;
+            }
+        }
+        let directory = Arc::default();
+        let sandboxes = Sandboxes { host, directory };
+        for row in rows {
+            let damaged = format!("the stored sandbox {} is damaged", row.id);
+            let new = NewSandbox {
+                name: row.name,
+                policy: Some(serde_json::from_str(&row.policy).context(&damaged)?),
+                settings: serde_json::from_str(&row.settings).context(&damaged)?,
+            };
+            let origin = Origin::Stored {
+                version: row.version,
+                running: row.running,
+                egress: serde_json::from_str(&row.egress).context(&damaged)?,
+            };
+            let listed = sandboxes.list_as(row.id, row.created_at, &row.tokens, new)?;
+            sandboxes.hand_over(listed, origin);
+        }
+        Ok(Arc::new(sandboxes))
+    }
+
+    /// Refuses what `create` would, so that a caller can ask before building a template.
+    pub fn check(&self, new: &NewSandbox) -> Result<()> {
+        if self.host.closing.is_cancelled() {
+            return Err(Error::shutting_down());
+        }
+        if let Some(name) = &new.name {
+            check_name("sandbox", name)?;
+            if self.find(name).is_ok() {
+                return Err(name_taken(name));
+            }
+        }
+        if let Some(name) = new.policy.as_ref().and_then(PolicyChoice::name) {
+            self.host.policies.named(name)?;
+        }
+        new.settings.validate()
+    }
+
+    /// Starts a sandbox from the version `template`. Nothing is left of one that fails to start.
+    pub async fn create(&self, new: NewSandbox, template: String) -> Result<Arc<Sandbox>> {
+        self.check(&new)?;
+        let tokens = new_tokens();
+        let listed = self.list_as(new_id(), Utc::now(), &tokens, new)?;
+        let sandbox = listed.0.clone();
+        if let Err(error) = self.insert_row(&sandbox, &template, tokens).await {
+            self.directory.remove(&sandbox);
+            return Err(error);
+        }
+        self.hand_over(listed, Origin::New { template });
+        if let Err(error) = sandbox.wake().await {
+            let _ = sandbox.kill().await;
+            return Err(error);
+        }
+        Ok(sandbox)
+    }
+
+    /// Makes a sandbox that is only a network. It lasts until killed, and is never stored.
+    pub async fn guard(&self, new: NewSandbox) -> Result<Guarded> {
+        self.check(&new)?;
+        let env = new.settings.env.clone();
+        let listed = self.list_as(new_id(), Utc::now(), &new_tokens(), new)?;
+        let sandbox = listed.0.clone();
+        let start = async {
+            let plan = Plan {
+                id: &sandbox.id,
+                policy: self.host.policies.resolve(&sandbox.policy()).await?,
+                egress: EgressState::default(),
+                env: &env,
+            };
+            let run = Run::guarded(&self.host, &plan).await?;
+            let missing = || Error::Failed("the network has no side for a command".into());
+            let namespace = run.egress.network().guest_namespace().ok_or_else(missing)?;
+            let namespace = namespace.as_fd().try_clone_to_owned();
+            let guarded = Guarded {
+                sandbox: sandbox.clone(),
+                namespace: namespace.context("cannot share the namespace")?,
+                env: plan.environment(),
+                trusted_pem: self.host.broker.trusted_pem().to_owned(),
+            };
+            Ok((run, guarded))
+        };
+        let started: Result<_> = start.await;
+        let (run, guarded) = started.inspect_err(|_| self.directory.remove(&sandbox))?;
+        self.hand_over(listed, Origin::Guarded(run));
+        Ok(guarded)
+    }
+
+    /// By id or name.
+    pub fn find(&self, reference: &str) -> Result<Arc<Sandbox>> {
+        let found = lock(&self.directory.0).get(reference).cloned();
+        found.ok_or_else(|| Error::no_sandbox(reference))
+    }
+
+    /// The id and policy of a sandbox that exists or lately did.
+    pub async fn recall(&self, reference: &str) -> Result<(String, PolicyChoice)> {
+        if let Ok(sandbox) = self.find(reference) {
+            return Ok((sandbox.id.clone(), sandbox.policy()));
+        }
+        let former = self.host.store.former_sandbox(reference).await?;
+        let former = former.ok_or_else(|| Error::no_sandbox(reference))?;
+        let policy = serde_json::from_str(&former.policy).context("a stored policy is damaged")?;
+        Ok((former.id, policy))
+    }
+
+    /// Names are guessable, so port URLs never take them.
+    pub(crate) fn by_id(&self, id: &str) -> Option<Arc<Sandbox>> {
+        let directory = lock(&self.directory.0);
+        directory.get(id).filter(|found| found.id == id).cloned()
+    }
+
+    /// Newest first.
+    pub fn list(&self) -> Vec<Arc<Sandbox>> {
+        let mut all: Vec<_> = (lock(&self.directory.0).iter())
+            .filter(|(key, sandbox)| **key == sandbox.id)
+            .map(|(_, sandbox)| sandbox.clone())
+            .collect();
+        all.sort_by(|a, b| (b.created_at, &b.id).cmp(&(a.created_at, &a.id)));
+        all
+    }
+
+    /// Stores a policy, and returns once every sandbox under it enforces the new text.
+    pub async fn set_policy(&self, name: &str, policy: Policy) -> Result<()> {
+        self.host.policies.set(name, policy).await?;
+        let affected = match self.host.policies.is_ceiling(name) {
+            true => self.list(),
+            false => self.following(name),
+        };
+        for_each(affected, async |sandbox| sandbox.refresh_policy().await).await
+    }
+
+    pub async fn remove_policy(&self, name: &str) -> Result<()> {
+        if let Some(sandbox) = self.following(name).first() {
+            return Err(Error::Conflict(format!(
+                "policy {name:?} is in use, by sandbox {} for one; apply another policy there \
+                 first",
+                sandbox.id
+            )));
+        }
+        self.host.policies.remove(name).await
+    }
+
+    /// Replaces the default policy and the ceiling, and returns once the ceiling is enforced.
+    pub async fn configure_policies(
+        &self,
+        default: GatewayPolicy,
+        ceiling: Option<GatewayPolicy>,
+    ) -> Result<()> {
+        self.host.policies.configure(default, ceiling)?;
+        for_each(self.list(), async |sandbox| sandbox.refresh_policy().await).await
+    }
+
+    /// Refuses further wakes and freezes what runs. A VM that cannot be saved is left running
+    /// for the next gateway to adopt.
+    pub async fn shut_down(&self) -> Result<()> {
+        self.host.closing.cancel();
+        let put_away = async |sandbox: Arc<Sandbox>| match sandbox.settings().vm {
+            Some(_) => sandbox.freeze().await,
+            None => sandbox.kill().await,
+        };
+        for_each(self.list(), put_away).await
+    }
+
+    fn following(&self, policy: &str) -> Vec<Arc<Sandbox>> {
+        let mut all = self.list();
+        all.retain(|sandbox| sandbox.policy().name() == Some(policy));
+        all
+    }
+
+    /// Claims the id and name. Requests queue until the sandbox is handed to an owner.
+    fn list_as(
+        &self,
+        id: String,
+        created_at: DateTime<Utc>,
+        tokens: &Tokens,
+        new: NewSandbox,
+    ) -> Result<Unowned> {
+        let (owner, requests) = mpsc::channel(QUEUE_LENGTH);
+        let status = Status {
+            state: State::Frozen,
+            worker: None,
+            access: Access {
+                public: new.settings.public,
+                traffic_token: Token::new(tokens.traffic.to_string()),
+                access_token: Token::new(tokens.access.to_string()),
+            },
+            settings: new.settings,
+            policy: (new.policy).unwrap_or_else(|| self.host.policies.default_choice()),
+            open_run: None,
+            saved_bytes: 0,
+        };
+        let sandbox = Arc::new(Sandbox {
+            id,
+            name: new.name,
+            created_at,
+            status: Mutex::new(status),
+            owner,
+        });
+        self.directory.insert(&sandbox)?;
+        Ok((sandbox, requests))
+    }
+
+    fn hand_over(&self, (sandbox, requests): Unowned, origin: Origin) {
+        let (host, directory) = (self.host.clone(), self.directory.clone());
+        Owner::spawn(host, directory, sandbox, origin, requests);
+    }
+
+    async fn insert_row(&self, sandbox: &Sandbox, version: &str, tokens: Tokens) -> Result<()> {
+        const STEP: &str = "cannot encode the sandbox";
+        let row = SandboxRow {
+            id: sandbox.id.clone(),
+            name: sandbox.name.clone(),
+            version: version.to_owned(),
+            running: false,
+            settings: serde_json::to_string(&sandbox.settings()).context(STEP)?,
+            policy: sandbox.policy().encode(),
+            egress: serde_json::to_string(&EgressState::default()).context(STEP)?,
+            tokens,
+            created_at: sandbox.created_at,
+        };
+        match self.host.store.insert_sandbox(&row).await {
+            Err(StoreError::NameTaken) => Err(name_taken(row.name.as_deref().unwrap_or(&row.id))),
+            inserted => Ok(inserted?),
+        }
+    }
+}
+
+impl Directory {
+    fn insert(&self, sandbox: &Arc<Sandbox>) -> Result<()> {
+        let mut entries = lock(&self.0);
+        let keys = std::iter::once(&sandbox.id).chain(&sandbox.name);
+        if let Some(taken) = keys.clone().find(|key| entries.contains_key(*key)) {
+            return Err(name_taken(taken));
+        }
+        entries.extend(keys.map(|key| (key.clone(), sandbox.clone())));
+        Ok(())
+    }
+
+    pub fn remove(&self, sandbox: &Sandbox) {
+        let mut entries = lock(&self.0);
+        for key in std::iter::once(&sandbox.id).chain(&sandbox.name) {
+            entries.remove(key);
+        }
+    }
+}
+
+/// Visits every sandbox even if some fail, and returns the first failure.
+async fn for_each<F: Future<Output = Result<()>>>(
+    sandboxes: Vec<Arc<Sandbox>>,
+    action: impl Fn(Arc<Sandbox>) -> F,
+) -> Result<()> {
+    let actions: Vec<F> = sandboxes.into_iter().map(action).collect();
+    let results: Vec<_> = stream::iter(actions)
+        .buffer_unordered(AT_ONCE)
+        .collect()
+        .await;
+    // One that was killed meanwhile needs nothing more.
+    let gone = |result: &Result<()>| matches!(result, Err(Error::NotFound(_)));
+    results.into_iter().filter(|result| !gone(result)).collect()
+}
+
+fn new_tokens() -> Tokens {
+    Tokens {
+        traffic: new_token().into(),
+        access: new_token().into(),
+    }
+}
+
+fn name_taken(name: &str) -> Error {
+    Error::Conflict(format!(
+        "a sandbox named {name:?} already exists; choose another name, or kill that one"
+    ))
+}

@@ -1,0 +1,290 @@
+//! One stretch of a sandbox's life, from a wake to the next freeze: a network and, but for a
+//! guarded command, a worker.
+
+use std::collections::BTreeMap;
+use std::io;
+use std::os::fd::AsFd;
+use std::path::{Path, PathBuf};
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::{Arc, Mutex};
+use std::time::{Duration, Instant};
+
+use postern_broker::{Egress, EgressState, PLACEHOLDER};
+use postern_netpolicy::{GUEST_MAC, Link, Namespace, Policy};
+use postern_vmm_worker::{Launch, Machine, Start, Vm};
+use tokio::net::TcpStream;
+use tokio::sync::Notify;
+use tokio_util::sync::CancellationToken;
+
+use crate::agent::Greeting;
+use crate::imaging::boot_from;
+use crate::versions::remove_folder;
+use crate::{Context, Error, Host, Result, blocking, lock};
+
+/// Generous, because a loaded host may emulate the guest's CPU.
+const BOOT_PATIENCE: Duration = Duration::from_secs(300);
+const WAKE_PATIENCE: Duration = Duration::from_secs(60);
+
+/// What a run starts from.
+pub(crate) struct Plan<'a> {
+    pub id: &'a str,
+    pub policy: Arc<Policy>,
+    pub egress: EgressState,
+    pub env: &'a BTreeMap<String, String>,
+}
+
+pub(crate) struct Run {
+    pub egress: Egress,
+    pub vm: Option<Vm>,
+    number: u64,
+    usage: Mutex<Usage>,
+    released: Notify,
+}
+
+struct Usage {
+    leases: usize,
+    last: Instant,
+    /// Shared by the leases given out so far.
+    ended: CancellationToken,
+}
+
+/// Holds off the idle freeze until dropped.
+pub(crate) struct Lease {
+    run: Arc<Run>,
+    ended: CancellationToken,
+}
+
+impl Run {
+    pub async fn guarded(host: &Host, plan: &Plan<'_>) -> Result<Run> {
+        Ok(Run::new(plan.attach(host, Link::Veth).await?, None))
+    }
+
+    /// Resumes `version`, or boots it if it has only a disk. The policy is in force before the
+    /// guest's first instruction.
+    pub async fn launch(
+        host: &Host,
+        plan: &Plan<'_>,
+        version: &str,
+        machine: Machine,
+    ) -> Result<Run> {
+        let kind = host.worker()?;
+        let chain = host.versions.chain(version);
+        let (start, patience) = match host.versions.memory_worker(version) {
+            None => (boot_from(&chain)?, BOOT_PATIENCE),
+            Some(saver) if saver == kind => (Start::Restore, WAKE_PATIENCE),
+            Some(saver) => {
+                return Err(Error::Conflict(format!(
+                    "this sandbox was frozen by the {saver} worker, whose memory the {kind} \
+                     worker cannot resume; start the gateway with --worker {saver}"
+                )));
+            }
+        };
+        let run_dir = host.runs.join(plan.id);
+        let egress = plan.attach(host, Link::Tap).await?;
+        let launched = async {
+            std::fs::create_dir(&run_dir).context("cannot make the VM's folder")?;
+            let network = egress.network();
+            let namespace = network.namespace().as_fd().try_clone_to_owned();
+            let no_tap = || Error::Failed("the sandbox's network has no tap".into());
+            let launch = Launch {
+                kind,
+                name: plan.id.to_owned(),
+                machine,
+                chain,
+                start,
+                run_dir: run_dir.clone(),
+                namespace: namespace.context("cannot share the namespace")?,
+                tap: network.take_tap().ok_or_else(no_tap)?,
+                mac: GUEST_MAC,
+            };
+            Vm::launch(launch).await.context("cannot start the VM")
+        };
+        let (run, outcome) = match launched.await {
+            Ok(vm) => {
+                let run = Run::new(egress, Some(vm));
+                let greeted = run.greet(host, plan, true, patience).await;
+                (run, greeted)
+            }
+            Err(error) => (Run::new(egress, None), Err(error)),
+        };
+        if let Err(error) = outcome {
+            run.end().await;
+            let console = last_console_lines(&run_dir);
+            discard(run_dir).await;
+            return Err(Error::Failed(format!("{error}{console}")));
+        }
+        Ok(run)
+    }
+
+    /// Takes over a worker that outlived the last gateway. If that fails the worker is killed,
+    /// since nobody could reach it.
+    pub async fn adopt(host: &Host, plan: &Plan<'_>, vm: Vm) -> Result<Run> {
+        let attached = match Namespace::of_process(vm.pid()).context("cannot find its network") {
+            Ok(namespace) => plan.attach(host, Link::Adopt(namespace)).await,
+            Err(error) => Err(error),
+        };
+        let egress = match attached {
+            Ok(egress) => egress,
+            Err(error) => {
+                vm.kill().await;
+                return Err(error);
+            }
+        };
+        let run = Run::new(egress, Some(vm));
+        // A guest too busy to answer keeps its memory; it was greeted when it woke.
+        if let Err(error) = run.greet(host, plan, true, WAKE_PATIENCE).await {
+            tracing::warn!("sandbox {}: {error}", plan.id);
+        }
+        Ok(run)
+    }
+
+    fn new(egress: Egress, vm: Option<Vm>) -> Run {
+        static NEXT_NUMBER: AtomicU64 = AtomicU64::new(1);
+        Run {
+            egress,
+            vm,
+            number: NEXT_NUMBER.fetch_add(1, Ordering::Relaxed),
+            usage: Mutex::new(Usage {
+                leases: 0,
+                last: Instant::now(),
+                ended: CancellationToken::new(),
+            }),
+            released: Notify::new(),
+        }
+    }
+
+    pub async fn greet(
+        &self,
+        host: &Host,
+        plan: &Plan<'_>,
+        drop_connections: bool,
+        patience: Duration,
+    ) -> Result<()> {
+        let greeting = Greeting {
+            hostname: plan.id,
+            env: plan.environment(),
+            trusted_pem: host.broker.trusted_pem(),
+            drop_connections,
+        };
+        tokio::select! {
+            greeted = greeting.deliver(self.egress.network(), patience) => greeted,
+            () = self.worker_exited() => Err(Error::Failed("the VM ended as it started".into())),
+            () = host.closing.cancelled() => Err(Error::shutting_down()),
+        }
+    }
+
+    pub async fn worker_exited(&self) {
+        match &self.vm {
+            Some(vm) => vm.exited().await,
+            None => std::future::pending().await,
+        }
+    }
+
+    pub fn lease(self: &Arc<Run>) -> Lease {
+        let mut usage = lock(&self.usage);
+        usage.leases += 1;
+        Lease {
+            run: self.clone(),
+            ended: usage.ended.clone(),
+        }
+    }
+
+    /// Closes the streams of every lease so far. Later leases work, in case the run goes on.
+    pub fn end_leases(&self) {
+        std::mem::take(&mut lock(&self.usage).ended).cancel();
+    }
+
+    /// `None` while a request, command or outbound connection is open.
+    pub fn idle_since(&self) -> Option<Instant> {
+        let outbound = self.egress.idle_since()?;
+        let usage = lock(&self.usage);
+        (usage.leases == 0).then(|| usage.last.max(outbound))
+    }
+
+    pub async fn all_leases_released(&self) {
+        loop {
+            let released = self.released.notified();
+            if lock(&self.usage).leases == 0 {
+                return;
+            }
+            released.await;
+        }
+    }
+
+    /// Closes streams, then the worker, then the network. The run's folder stays.
+    pub async fn end(&self) {
+        self.end_leases();
+        if let Some(vm) = &self.vm {
+            vm.kill().await;
+        }
+        self.egress.close().await;
+    }
+}
+
+impl Plan<'_> {
+    async fn attach(&self, host: &Host, link: Link) -> Result<Egress> {
+        let rules = host.policies.rules(self.policy.clone())?;
+        let egress = host
+            .broker
+            .attach(self.id, link, rules, self.egress.clone());
+        egress.await.context("cannot set up the sandbox's network")
+    }
+
+    /// The sandbox's variables, with a placeholder for each credential that asks for one.
+    pub fn environment(&self) -> BTreeMap<String, String> {
+        let mut env = self.env.clone();
+        env.insert("POSTERN_SANDBOX".into(), self.id.into());
+        let placeholders = self.policy.credentials().filter_map(|c| c.env.clone());
+        env.extend(placeholders.map(|name| (name, PLACEHOLDER.to_owned())));
+        env
+    }
+}
+
+#[async_trait::async_trait]
+impl postern_proxy::Lease for Lease {
+    fn run(&self) -> u64 {
+        self.run.number
+    }
+
+    async fn connect(&self, port: u16) -> io::Result<TcpStream> {
+        self.run.egress.network().connect(port).await
+    }
+
+    fn ended(&self) -> CancellationToken {
+        self.ended.clone()
+    }
+}
+
+impl Drop for Lease {
+    fn drop(&mut self) {
+        let mut usage = lock(&self.run.usage);
+        usage.leases -= 1;
+        usage.last = Instant::now();
+        if usage.leases == 0 {
+            self.run.released.notify_waiters();
+        }
+    }
+}
+
+/// Deletes a run's folder, after killing its worker if one is still there.
+pub(crate) async fn discard(run_dir: PathBuf) {
+    if let Ok(Some(vm)) = Vm::adopt(&run_dir).await {
+        vm.kill().await;
+    }
+    let _ = blocking(move || remove_folder(&run_dir)).await;
+}
+
+/// The end of the guest's console, quoted so that it cannot steer a terminal.
+fn last_console_lines(run_dir: &Path) -> String {
+    const LINES: usize = 8;
+    const WIDTH: usize = 200;
+    let log = std::fs::read(run_dir.join("serial.log")).unwrap_or_default();
+    let log = String::from_utf8_lossy(&log);
+    let lines: Vec<_> = log.lines().filter(|line| !line.trim().is_empty()).collect();
+    let quote = |line: &&str| {
+        let line: String = line.trim_end().chars().take(WIDTH).collect();
+        format!("\n  console: {}", line.escape_debug())
+    };
+    let last = &lines[lines.len().saturating_sub(LINES)..];
+    last.iter().map(quote).collect()
+}

@@ -1,0 +1,151 @@
+//! The handle on one sandbox: what can be read at any time, and requests to its owner.
+
+use std::sync::{Arc, Mutex};
+use std::time::Instant;
+
+use chrono::{DateTime, Utc};
+use postern_proxy::Access;
+use postern_vmm_worker::WorkerKind;
+use tokio::sync::{mpsc, oneshot};
+
+use crate::run::{Lease, Run};
+use crate::{Error, PolicyChoice, Result, Settings, lock};
+
+/// How many requests may wait for one transition.
+pub(crate) const QUEUE_LENGTH: usize = 1024;
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum State {
+    Running,
+    /// Memory and disk are saved; there is no process and no namespace.
+    Frozen,
+    /// Only the disk is saved; the next use boots it.
+    Stopped,
+}
+
+pub struct Sandbox {
+    pub id: String,
+    pub name: Option<String>,
+    pub created_at: DateTime<Utc>,
+    pub(crate) status: Mutex<Status>,
+    pub(crate) owner: mpsc::Sender<Request>,
+}
+
+/// Written only by the owner.
+pub(crate) struct Status {
+    pub state: State,
+    pub worker: Option<WorkerKind>,
+    pub settings: Settings,
+    pub policy: PolicyChoice,
+    pub access: Access,
+    /// The run that may be leased. Absent from the moment that a freeze begins.
+    pub open_run: Option<Arc<Run>>,
+    pub saved_bytes: u64,
+}
+
+pub(crate) type Reply<T> = oneshot::Sender<Result<T>>;
+
+pub(crate) enum Request {
+    Lease {
+        asked: Instant,
+        reply: Reply<Lease>,
+    },
+    Freeze(Reply<()>),
+    Kill(Reply<()>),
+    /// Enforces a new policy or, given none, the latest text of the present one.
+    Enforce(Option<PolicyChoice>, Reply<()>),
+    RotateToken(Reply<()>),
+}
+
+impl Sandbox {
+    pub fn state(&self) -> State {
+        lock(&self.status).state
+    }
+
+    /// `None` for a guarded command.
+    pub fn worker(&self) -> Option<WorkerKind> {
+        lock(&self.status).worker
+    }
+
+    pub fn settings(&self) -> Settings {
+        lock(&self.status).settings.clone()
+    }
+
+    pub fn policy(&self) -> PolicyChoice {
+        lock(&self.status).policy.clone()
+    }
+
+    pub fn access(&self) -> Access {
+        lock(&self.status).access.clone()
+    }
+
+    /// The size of its own versions, without the template's.
+    pub fn saved_bytes(&self) -> u64 {
+        lock(&self.status).saved_bytes
+    }
+
+    pub async fn wake(&self) -> Result<()> {
+        self.lease().await.map(drop)
+    }
+
+    /// Returns once the version is on disk and the worker is gone.
+    pub async fn freeze(&self) -> Result<()> {
+        self.ask(Request::Freeze).await
+    }
+
+    pub async fn kill(&self) -> Result<()> {
+        self.ask(Request::Kill).await
+    }
+
+    /// Returns once `policy` is enforced. A frozen sandbox is not woken.
+    pub async fn apply(&self, policy: PolicyChoice) -> Result<()> {
+        self.ask(|reply| Request::Enforce(Some(policy), reply))
+            .await
+    }
+
+    pub async fn rotate_token(&self) -> Result<()> {
+        self.ask(Request::RotateToken).await
+    }
+
+    /// Returns once the sandbox has been killed.
+    pub async fn gone(&self) {
+        self.owner.closed().await;
+    }
+
+    pub(crate) async fn refresh_policy(&self) -> Result<()> {
+        self.ask(|reply| Request::Enforce(None, reply)).await
+    }
+
+    pub(crate) async fn lease(&self) -> Result<Lease> {
+        if let Some(run) = &lock(&self.status).open_run {
+            return Ok(run.lease());
+        }
+        let (reply, answer) = oneshot::channel();
+        let asked = Instant::now();
+        if let Err(mpsc::error::TrySendError::Full(_)) =
+            self.owner.try_send(Request::Lease { asked, reply })
+        {
+            return Err(Error::Unavailable(
+                "too many requests are waiting for this sandbox; try again shortly".into(),
+            ));
+        }
+        answer.await.map_err(|_| Error::no_sandbox(&self.id))?
+    }
+
+    async fn ask<T>(&self, request: impl FnOnce(Reply<T>) -> Request) -> Result<T> {
+        let (reply, answer) = oneshot::channel();
+        // An owner that has ended drops the request, and with it the reply.
+        let _ = self.owner.send(request(reply)).await;
+        answer.await.map_err(|_| Error::no_sandbox(&self.id))?
+    }
+}
+
+impl State {
+    pub fn as_str(self) -> &'static str {
+        match self {
+            State::Running => "running",
+            State::Frozen => "frozen",
+            State::Stopped => "stopped",
+        }
+    }
+}
