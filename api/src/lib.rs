@@ -1,1 +1,105 @@
-//! REST routes and API keys.
+//! REST routes and API keys, and the local socket behind `postern guard`.
+//!
+//! Shapes follow E2B's wire protocol; what E2B lacks is added as further fields and routes.
+
+mod error;
+mod gateway;
+pub mod guard;
+mod keys;
+mod log;
+mod policies;
+mod sandboxes;
+mod secrets;
+pub mod wire;
+
+use std::sync::Arc;
+
+use axum::extract::{DefaultBodyLimit, Request};
+use axum::middleware::{self, Next};
+use axum::response::{IntoResponse, Response};
+use axum::routing::{get, post, put};
+use axum::{Router, http::StatusCode};
+use hyper_util::rt::TokioIo;
+use hyper_util::service::TowerToHyperService;
+use postern_netpolicy::{DecisionLog, Policy};
+use postern_sandboxes::Sandboxes;
+use postern_templates::Templates;
+use tokio::net::UnixStream;
+use tokio_util::sync::CancellationToken;
+
+use error::ApiError;
+
+/// Room for the largest policy.
+const LARGEST_BODY: usize = Policy::MAX_BYTES + 1024 * 1024;
+
+pub struct Api {
+    pub sandboxes: Arc<Sandboxes>,
+    pub templates: Templates,
+    pub log: Arc<DecisionLog>,
+    pub metrics: prometheus::Registry,
+    pub info: wire::Gateway,
+    pub require_private: bool,
+    /// Ends the streams that would otherwise hold up a shutdown.
+    pub closing: CancellationToken,
+}
+
+type Shared = axum::extract::State<Arc<Api>>;
+type Reply<T> = Result<T, ApiError>;
+
+impl Api {
+    /// A function that serves the API on each connection that the front door hands over.
+    pub fn connection_handler(self: &Arc<Api>) -> Arc<dyn Fn(UnixStream) + Send + Sync> {
+        let service = TowerToHyperService::new(self.router());
+        Arc::new(move |stream| {
+            let http = hyper::server::conn::http1::Builder::new();
+            tokio::spawn(http.serve_connection(TokioIo::new(stream), service.clone()));
+        })
+    }
+
+    fn router(self: &Arc<Api>) -> Router {
+        let collection = || post(sandboxes::create).get(sandboxes::list);
+        Router::new()
+            .route("/sandboxes", collection())
+            .route("/v2/sandboxes", collection())
+            .route(
+                "/sandboxes/{id}",
+                get(sandboxes::show).delete(sandboxes::kill),
+            )
+            .route("/sandboxes/{id}/freeze", post(sandboxes::freeze))
+            .route("/sandboxes/{id}/wake", post(sandboxes::wake))
+            .route("/sandboxes/{id}/token", post(sandboxes::rotate_token))
+            .route(
+                "/sandboxes/{id}/policy",
+                get(policies::of_sandbox).put(policies::apply),
+            )
+            .route("/policies", get(policies::list))
+            .route(
+                "/policies/{name}",
+                get(policies::show)
+                    .put(policies::set)
+                    .delete(policies::remove),
+            )
+            .route("/secrets", get(secrets::list))
+            .route("/secrets/{name}", put(secrets::set).delete(secrets::remove))
+            .route("/log", get(log::read))
+            .route("/gateway", get(gateway::info))
+            .route("/metrics", get(gateway::metrics))
+            .layer(middleware::from_fn(finish_regardless))
+            .layer(middleware::from_fn_with_state(
+                self.clone(),
+                keys::require_key,
+            ))
+            .route("/health", get(gateway::health))
+            .fallback(async || ApiError::new(StatusCode::NOT_FOUND, "there is no such route"))
+            .layer(middleware::map_response(error::as_json))
+            .layer(DefaultBodyLimit::max(LARGEST_BODY))
+            .with_state(self.clone())
+    }
+}
+
+/// A caller that hangs up must not leave a change half made, so handlers run as tasks.
+async fn finish_regardless(request: Request, next: Next) -> Response {
+    tokio::spawn(next.run(request)).await.unwrap_or_else(|_| {
+        ApiError::internal("the request failed; the gateway's log says why").into_response()
+    })
+}

@@ -1,5 +1,7 @@
 //! Images into named versions.
 
+mod catalog;
 mod image;
 
+pub use catalog::{BASE, Templates};
 pub use image::{BaseImage, ImageError};

@@ -75,6 +75,11 @@ struct Manifest {
 }
 
 impl BaseImage {
+    /// Whether this host has what a build needs.
+    pub fn check_host() -> Result<(), ImageError> {
+        build::check_host()
+    }
+
     /// The image in `cache`, if it is complete and made by the current recipe.
     pub fn cached(cache: &Path) -> Option<BaseImage> {
         let folder = fs::canonicalize(cache.join(LINK)).ok()?;
