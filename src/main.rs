@@ -1,1 +1,15 @@
-fn main() {}
+//! The `postern` binary: the command line, and the wiring of the gateway.
+
+mod cli;
+mod gateway;
+mod home;
+
+use std::process::ExitCode;
+
+fn main() -> ExitCode {
+    let first_argument = std::env::args_os().nth(1);
+    if first_argument.is_some_and(|argument| argument == postern_vmm_worker::WORKER_ARGUMENT) {
+        postern_vmm_worker::worker_main();
+    }
+    cli::main()
+}

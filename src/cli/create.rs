@@ -1,0 +1,110 @@
+//! `postern create`.
+
+use std::time::Duration;
+
+use anyhow::Result;
+use http::Method;
+use postern_api::wire::{self, Limit};
+
+use super::client::{self, Client};
+use super::{output, policy_source, units};
+
+const POLL_PROGRESS: Duration = Duration::from_millis(500);
+
+#[derive(clap::Args)]
+pub struct Create {
+    #[command(flatten)]
+    common: Common,
+    /// [default: base]
+    #[arg(long)]
+    template: Option<String>,
+    /// [default: 2]
+    #[arg(long, value_name = "N")]
+    cpus: Option<u32>,
+    /// [default: 1G]
+    #[arg(long, value_name = "SIZE", value_parser = units::mebibytes)]
+    memory: Option<u32>,
+    /// Freeze after this long without a request, connection or attached command [default: 10m]
+    #[arg(long, value_name = "DUR|never", value_parser = units::limit)]
+    idle: Option<Limit>,
+    /// A deadline, counted from now [default: none]
+    #[arg(long, value_name = "DUR", value_parser = units::limit)]
+    timeout: Option<Limit>,
+    /// What happens at the deadline [default: kill]
+    #[arg(long, value_parser = ["freeze", "kill"], requires = "timeout")]
+    on_timeout: Option<String>,
+    /// A variable for every command; repeatable
+    #[arg(long, value_name = "K=V", value_parser = units::pair)]
+    env: Vec<(String, String)>,
+}
+
+/// The flags that `create` and `guard` share.
+#[derive(clap::Args)]
+pub struct Common {
+    /// A name to use in place of the id
+    #[arg(long)]
+    name: Option<String>,
+    /// A file, a stored policy or a preset [default: the gateway's]
+    #[arg(long)]
+    policy: Option<String>,
+    /// Let anyone open its port URLs, without a token
+    #[arg(long)]
+    public: bool,
+    /// A label for `ls` and `kill` to select by; repeatable
+    #[arg(long, value_name = "K=V", value_parser = units::pair)]
+    label: Vec<(String, String)>,
+}
+
+impl Create {
+    pub async fn run(self) -> Result<()> {
+        let request = wire::CreateSandbox {
+            template: self.template,
+            cpu_count: self.cpus,
+            memory_mib: self.memory,
+            idle_timeout: self.idle,
+            timeout: Some(self.timeout.unwrap_or(Limit::NEVER)),
+            auto_pause: self.on_timeout.map(|action| action == "freeze"),
+            env_vars: Some(self.env.into_iter().collect()),
+            ..self.common.request()?
+        };
+        let client = Client::from_environment()?;
+        let response = tokio::select! {
+            response = client.submit(Method::POST, "/sandboxes", &request) => response?,
+            never = show_progress(&client) => match never {},
+        };
+        output::print(client::json::<wire::Sandbox>(response).await?.id)
+    }
+}
+
+impl Common {
+    pub fn request(self) -> Result<wire::CreateSandbox> {
+        Ok(wire::CreateSandbox {
+            name: self.name,
+            policy: self
+                .policy
+                .as_deref()
+                .map(policy_source::for_api)
+                .transpose()?,
+            metadata: Some(self.label.into_iter().collect()),
+            network: Some(wire::Network {
+                allow_public_traffic: Some(self.public),
+            }),
+            ..wire::CreateSandbox::default()
+        })
+    }
+}
+
+async fn show_progress(client: &Client) -> std::convert::Infallible {
+    let mut shown = None;
+    loop {
+        tokio::time::sleep(POLL_PROGRESS).await;
+        let gateway = client.get::<wire::Gateway>("/gateway").await;
+        let Some(step) = gateway.ok().and_then(|gateway| gateway.building) else {
+            continue;
+        };
+        if shown.as_ref() != Some(&step) {
+            eprintln!("{}", output::one_line(&step));
+            shown = Some(step);
+        }
+    }
+}

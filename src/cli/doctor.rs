@@ -1,0 +1,159 @@
+//! `postern doctor`: tries what the gateway will need, and names the remedy for what fails.
+
+use std::path::Path;
+use std::process::ExitCode;
+use std::sync::Arc;
+
+use anyhow::{Context, Result, ensure};
+use nix::sys::statvfs::statvfs;
+use postern_api::wire;
+use postern_netpolicy::{
+    DecisionLog, HostAddresses, Link, LogConfig, Network, Policy, Resolver, Rules, SavedNames,
+    Services,
+};
+use postern_templates::BaseImage;
+use postern_vmm_worker::{WorkerKind, choose};
+use serde::Serialize;
+
+use super::client::Client;
+use super::output::{self, Format};
+use super::units::show_bytes;
+use crate::home::{self, Home};
+
+/// The base image and one booted template.
+const LEAST_FREE_BYTES: u64 = 4 << 30;
+
+#[derive(Serialize)]
+struct Finding {
+    check: &'static str,
+    status: Status,
+    detail: String,
+}
+
+#[derive(Clone, Copy, PartialEq, Serialize)]
+#[serde(rename_all = "lowercase")]
+enum Status {
+    Ok,
+    Note,
+    Fail,
+}
+
+type Outcome = Result<(Status, String)>;
+
+pub async fn run(format: Format) -> Result<ExitCode> {
+    let outcomes = [
+        ("root", root()),
+        ("worker", worker()),
+        ("network", network().await),
+        ("base image", base_image()),
+        ("home", free_space(Home::from_environment().path())),
+        ("cache", free_space(&home::cache())),
+        ("gateway", Ok(gateway().await)),
+    ];
+    let findings = outcomes.map(|(check, outcome)| {
+        let (status, detail) = outcome.unwrap_or_else(|error| (Status::Fail, format!("{error:#}")));
+        Finding {
+            check,
+            status,
+            detail,
+        }
+    });
+    let failed = findings
+        .iter()
+        .any(|finding| finding.status == Status::Fail);
+    if format.json {
+        output::print_json(&findings)?;
+    } else {
+        let row = |finding: Finding| {
+            let status = match finding.status {
+                Status::Ok => "ok",
+                Status::Note => "note",
+                Status::Fail => "FAIL",
+            };
+            [finding.check.into(), status.into(), finding.detail]
+        };
+        output::print_table(["CHECK", "STATUS", "DETAIL"], findings.map(row).into())?;
+    }
+    Ok(if failed {
+        ExitCode::FAILURE
+    } else {
+        ExitCode::SUCCESS
+    })
+}
+
+fn root() -> Outcome {
+    ensure!(
+        nix::unistd::geteuid().is_root(),
+        "the gateway needs root, and so do these checks; run `sudo postern doctor`"
+    );
+    Ok((Status::Ok, "running as root".into()))
+}
+
+fn worker() -> Outcome {
+    let choice = choose(None)?;
+    let status = match choice.kind {
+        WorkerKind::Kvm => Status::Ok,
+        WorkerKind::Emulated => Status::Note,
+    };
+    Ok((status, format!("{}: {}", choice.kind, choice.reason)))
+}
+
+/// Makes a real sandbox network, with no guest in it, and takes it down again.
+async fn network() -> Outcome {
+    let scratch = tempfile::tempdir()?;
+    let log = DecisionLog::open(scratch.path(), LogConfig::default(), &Default::default())?;
+    let services = Services {
+        resolver: Resolver::new(&[]).context("give `postern up` a --resolver")?,
+        log,
+        host: Arc::new(HostAddresses::new()?),
+    };
+    let rules = Arc::new(Rules::from(Policy::parse("doctor", b"allow: []")?));
+    for link in [Link::Tap, Link::Veth] {
+        let names = SavedNames::default();
+        let network = Network::start("doctor", link, rules.clone(), names, services.clone());
+        network.await?.close().await;
+    }
+    Ok((
+        Status::Ok,
+        "namespaces, taps, veth and nftables work".into(),
+    ))
+}
+
+fn base_image() -> Outcome {
+    if let Some(image) = BaseImage::cached(&home::cache()) {
+        return Ok((Status::Ok, format!("{} is built", image.id)));
+    }
+    BaseImage::check_host()?;
+    Ok((
+        Status::Note,
+        "not built yet; the first `create` or `postern prepare` builds it".into(),
+    ))
+}
+
+fn free_space(folder: &Path) -> Outcome {
+    let volume = folder.ancestors().find_map(|folder| statvfs(folder).ok());
+    let volume = volume.with_context(|| format!("cannot examine {}", folder.display()))?;
+    let free = volume.blocks_available() * volume.fragment_size();
+    let detail = format!("{} has {} free", folder.display(), show_bytes(free));
+    ensure!(
+        free >= LEAST_FREE_BYTES,
+        "{detail}; make room for {}",
+        show_bytes(LEAST_FREE_BYTES)
+    );
+    Ok((Status::Ok, detail))
+}
+
+async fn gateway() -> (Status, String) {
+    let asked = async {
+        Client::from_environment()?
+            .get::<wire::Gateway>("/gateway")
+            .await
+    };
+    match asked.await {
+        Ok(gateway) => (
+            Status::Ok,
+            format!("{} answers at {}", gateway.version, gateway.api_url),
+        ),
+        Err(error) => (Status::Note, error.to_string()),
+    }
+}

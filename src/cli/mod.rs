@@ -1,0 +1,125 @@
+//! The command line. Results go to stdout; progress, hints and errors go to stderr.
+
+mod blocked;
+mod client;
+mod confine;
+mod create;
+mod doctor;
+mod exec;
+mod guard;
+mod log;
+mod output;
+mod policy;
+mod policy_files;
+mod policy_source;
+mod sandboxes;
+mod secrets;
+mod setup;
+mod units;
+
+use std::process::ExitCode;
+
+use anyhow::Result;
+use clap::{Parser, Subcommand};
+use postern_netpolicy::{PolicyError, TargetError};
+
+pub use policy_source::names_a_file;
+
+const INVALID_INPUT: u8 = 2;
+/// `exec` and `guard` pass on their command's code, so their own failure needs a rare one.
+const OWN_FAILURE: u8 = 125;
+
+/// A self-hosted gateway for AI-agent sandboxes
+#[derive(Parser)]
+#[command(
+    version,
+    after_help = "SB is a sandbox's id or name. POLICY is a file, a stored policy or a preset."
+)]
+struct Cli {
+    #[command(subcommand)]
+    command: Command,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    /// Run the gateway
+    Up(Box<crate::gateway::config::Options>),
+    /// Print the variables that let a shell use the gateway
+    Env,
+    /// Start a sandbox and print its id
+    Create(create::Create),
+    /// Run a command in a sandbox
+    Exec(exec::Exec),
+    /// Run a host command with a sandbox's network rules and credentials
+    Guard(guard::Guard),
+    #[command(flatten)]
+    Sandbox(sandboxes::Command),
+    /// Check, test, apply and learn egress policies
+    #[command(subcommand)]
+    Policy(policy::Command),
+    /// Manage the secrets that the gateway adds to outbound calls
+    #[command(subcommand)]
+    Secret(secrets::Command),
+    /// Show what was allowed and denied
+    Log(log::Log),
+    /// Build the base image now, so that the first `create` needs no download
+    Prepare,
+    /// Check that this host can run sandboxes
+    Doctor(output::Format),
+}
+
+pub fn main() -> ExitCode {
+    let runs_a_command = std::env::args_os()
+        .nth(1)
+        .is_some_and(|a| a == "exec" || a == "guard");
+    let cli = match Cli::try_parse() {
+        Ok(cli) => cli,
+        Err(usage) if usage.use_stderr() && runs_a_command => {
+            let _ = usage.print();
+            return OWN_FAILURE.into();
+        }
+        Err(usage) => usage.exit(),
+    };
+    let error = match block_on(cli.command) {
+        Ok(code) => return code,
+        Err(error) => error,
+    };
+    if error.is::<output::ReaderGone>() {
+        return (128 + libc::SIGPIPE as u8).into();
+    }
+    eprintln!("postern: {}", output::harmless(&format!("{error:#}")));
+    match () {
+        () if runs_a_command => OWN_FAILURE.into(),
+        () if error.is::<PolicyError>() || error.is::<TargetError>() => INVALID_INPUT.into(),
+        () => ExitCode::FAILURE,
+    }
+}
+
+fn block_on(command: Command) -> Result<ExitCode> {
+    let mut runtime = match command {
+        Command::Up(_) => tokio::runtime::Builder::new_multi_thread(),
+        _ => tokio::runtime::Builder::new_current_thread(),
+    };
+    let runtime = runtime.enable_all().build()?;
+    let result = runtime.block_on(run(command));
+    // A thread may still be blocked on stdin, or on an image build.
+    runtime.shutdown_background();
+    result
+}
+
+async fn run(command: Command) -> Result<ExitCode> {
+    match command {
+        Command::Up(options) => crate::gateway::run(*options).await?,
+        Command::Env => setup::print_environment().await?,
+        Command::Create(create) => create.run().await?,
+        Command::Exec(exec) => return exec.run().await,
+        Command::Guard(guard) => return guard.run().await,
+        Command::Sandbox(command) => command.run().await?,
+        Command::Policy(command) => return command.run().await,
+        Command::Secret(command) => command.run().await?,
+        Command::Log(log) => log.run().await?,
+        Command::Prepare => setup::prepare()?,
+        Command::Doctor(format) => return doctor::run(format).await,
+    }
+    Ok(ExitCode::SUCCESS)
+}

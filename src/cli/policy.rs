@@ -1,0 +1,135 @@
+//! `postern policy`: the commands that act on a gateway.
+
+use std::process::ExitCode;
+
+use anyhow::{Result, ensure};
+use http::Method;
+use postern_api::wire;
+use postern_netpolicy::{Policy, Rules, learn_from};
+
+use super::client::{Client, encode, sandbox_path};
+use super::output::{self, Format};
+use super::{log, policy_files, policy_source};
+
+#[derive(clap::Subcommand)]
+pub enum Command {
+    #[command(flatten)]
+    Offline(policy_files::Command),
+    #[command(flatten)]
+    Online(Online),
+}
+
+#[derive(clap::Subcommand)]
+pub enum Online {
+    /// Change a sandbox's policy; returns once it is enforced
+    Apply {
+        #[arg(value_name = "SB")]
+        sandbox: String,
+        policy: String,
+    },
+    /// Print the tightest policy that allows what a sandbox did
+    Learn {
+        #[arg(value_name = "SB")]
+        sandbox: String,
+    },
+    /// Store a policy under a name; returns once the sandboxes under that name enforce it
+    Set { name: String, file: String },
+    /// List stored policies and presets
+    Ls(Format),
+    /// Print a stored policy or a preset, with its includes inlined
+    Show {
+        #[arg(required_unless_present = "sandbox")]
+        name: Option<String>,
+        /// The policy of this sandbox instead
+        #[arg(long, value_name = "SB", conflicts_with = "name")]
+        sandbox: Option<String>,
+        // A document is printed as JSON, which is also YAML, with or without the flag.
+        #[command(flatten)]
+        _format: Format,
+    },
+    /// Delete a stored policy that no sandbox uses
+    Rm { name: String },
+}
+
+impl Command {
+    pub async fn run(self) -> Result<ExitCode> {
+        match self {
+            Command::Offline(command) => command.run().await,
+            Command::Online(command) => command.run().await.map(|()| ExitCode::SUCCESS),
+        }
+    }
+}
+
+impl Online {
+    async fn run(self) -> Result<()> {
+        let client = Client::from_environment;
+        let stored = |name: &str| format!("/policies/{}", encode(name));
+        match self {
+            Online::Apply { sandbox, policy } => {
+                let (policy, path) = (
+                    policy_source::for_api(&policy)?,
+                    sandbox_path(&sandbox, "/policy"),
+                );
+                client()?
+                    .submit(Method::PUT, &path, &policy)
+                    .await
+                    .map(drop)
+            }
+            Online::Learn { sandbox } => learn(&client()?, &sandbox).await,
+            Online::Set { name, file } => {
+                let document = policy_source::load(&file).await?.document();
+                client()?
+                    .submit(Method::PUT, &stored(&name), &document)
+                    .await
+                    .map(drop)
+            }
+            Online::Ls(format) => list(client()?.get("/policies").await?, format),
+            Online::Show {
+                sandbox: Some(sandbox),
+                ..
+            } => output::print_json(&in_force(&client()?, &sandbox).await?.policy),
+            Online::Show { name, .. } => output::print_json(
+                &policy_source::load(&name.unwrap_or_default())
+                    .await?
+                    .document(),
+            ),
+            Online::Rm { name } => client()?
+                .act(Method::DELETE, &stored(&name))
+                .await
+                .map(drop),
+        }
+    }
+}
+
+async fn learn(client: &Client, sandbox: &str) -> Result<()> {
+    let records = log::fetch(client, &format!("sandbox={}", encode(sandbox))).await?;
+    ensure!(
+        !records.is_empty(),
+        "the log has no traffic of {sandbox}; run something in it first"
+    );
+    let document = in_force(client, sandbox).await?.policy.to_string();
+    let current = Rules::from(Policy::parse("the sandbox's policy", document.as_bytes())?);
+    output::print(learn_from(&records, Some(&current)))
+}
+
+async fn in_force(client: &Client, sandbox: &str) -> Result<wire::PolicyInForce> {
+    client.get(&sandbox_path(sandbox, "/policy")).await
+}
+
+fn list(policies: Vec<wire::PolicyListing>, format: Format) -> Result<()> {
+    if format.json {
+        return output::print_json(&policies);
+    }
+    let row = |policy: wire::PolicyListing| {
+        let kind = if policy.preset { "preset" } else { "stored" };
+        [
+            policy.name,
+            kind.into(),
+            policy.updated_at.map_or("-".into(), output::time),
+        ]
+    };
+    output::print_table(
+        ["NAME", "KIND", "UPDATED"],
+        policies.into_iter().map(row).collect(),
+    )
+}

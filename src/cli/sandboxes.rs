@@ -1,0 +1,263 @@
+//! The commands that show and steer existing sandboxes.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use anyhow::{Result, ensure};
+use chrono::{DateTime, Utc};
+use http::Method;
+use postern_api::wire::{self, OnTimeout};
+use postern_proxy::port_host;
+use serde::Serialize;
+
+use super::client::{self, Client, sandbox_path};
+use super::output::{self, Format};
+use super::units;
+
+#[derive(clap::Subcommand)]
+pub enum Command {
+    /// List sandboxes, newest first
+    Ls {
+        /// Only those with this label; repeatable
+        #[arg(long, value_name = "K=V", value_parser = units::pair)]
+        label: Vec<(String, String)>,
+        #[command(flatten)]
+        format: Format,
+    },
+    /// Show a sandbox, without waking it
+    Inspect {
+        #[arg(value_name = "SB")]
+        sandbox: String,
+        #[command(flatten)]
+        format: Format,
+    },
+    /// Print the URL of a sandbox's port
+    Url {
+        #[arg(value_name = "SB")]
+        sandbox: String,
+        #[arg(value_parser = clap::value_parser!(u16).range(1..))]
+        port: u16,
+        /// The bare URL; a private sandbox's needs the header Postern-Traffic-Token
+        #[arg(long)]
+        plain: bool,
+    },
+    /// Print the token that a private sandbox's port URLs need
+    Token {
+        #[arg(value_name = "SB")]
+        sandbox: String,
+        /// Replace it first; the old one stops working at once
+        #[arg(long)]
+        rotate: bool,
+    },
+    /// Save a sandbox and end its process; any use wakes it
+    Freeze {
+        #[arg(value_name = "SB")]
+        sandbox: String,
+    },
+    /// Resume a frozen sandbox
+    Wake {
+        #[arg(value_name = "SB")]
+        sandbox: String,
+    },
+    /// Delete sandboxes and all that they hold
+    Kill {
+        #[arg(
+            value_name = "SB",
+            required_unless_present = "label",
+            conflicts_with = "label"
+        )]
+        sandboxes: Vec<String>,
+        /// All with this label; repeatable
+        #[arg(long, value_name = "K=V", value_parser = units::pair)]
+        label: Vec<(String, String)>,
+    },
+}
+
+/// A sandbox in the CLI's words, and without its tokens.
+#[derive(Serialize)]
+struct Shown {
+    id: String,
+    name: Option<String>,
+    state: String,
+    worker: String,
+    template: Option<String>,
+    cpus: Option<u32>,
+    memory_mib: Option<u32>,
+    saved_bytes: u64,
+    policy: Option<String>,
+    public: bool,
+    idle_seconds: Option<u64>,
+    deadline: Option<DateTime<Utc>>,
+    on_timeout: Option<OnTimeout>,
+    labels: BTreeMap<String, String>,
+    created: DateTime<Utc>,
+}
+
+impl Command {
+    pub async fn run(self) -> Result<()> {
+        let client = Client::from_environment()?;
+        let post = async |sandbox: &str, action| {
+            client
+                .act(Method::POST, &sandbox_path(sandbox, action))
+                .await
+        };
+        match self {
+            Command::Ls { label, format } => list(labelled(&client, &label).await?, format),
+            Command::Inspect { sandbox, format } => {
+                inspect(client.sandbox(&sandbox).await?.into(), format)
+            }
+            Command::Url {
+                sandbox,
+                port,
+                plain,
+            } => {
+                let found = client.sandbox(&sandbox).await?;
+                let host = port_host(port, &found.id, &found.domain);
+                if !plain && !found.public {
+                    eprintln!(
+                        "This sandbox is private: send `Postern-Traffic-Token: $(postern token {})`.",
+                        found.id
+                    );
+                }
+                output::print(format!("{}://{host}", found.scheme))
+            }
+            Command::Token { sandbox, rotate } => {
+                let found: wire::Sandbox = match rotate {
+                    true => client::json(post(&sandbox, "/token").await?).await?,
+                    false => client.sandbox(&sandbox).await?,
+                };
+                output::print(found.traffic_access_token.unwrap_or_default())
+            }
+            Command::Freeze { sandbox } => post(&sandbox, "/freeze").await.map(drop),
+            Command::Wake { sandbox } => post(&sandbox, "/wake").await.map(drop),
+            Command::Kill { sandboxes, label } if label.is_empty() => {
+                kill(&client, sandboxes).await
+            }
+            Command::Kill { label, .. } => {
+                let found = labelled(&client, &label).await?;
+                kill(&client, found.into_iter().map(|s| s.id).collect()).await
+            }
+        }
+    }
+}
+
+async fn labelled(client: &Client, labels: &[(String, String)]) -> Result<Vec<Shown>> {
+    let mut all: Vec<wire::Sandbox> = client.get("/sandboxes").await?;
+    all.retain(|found| {
+        labels
+            .iter()
+            .all(|(key, value)| found.metadata.get(key) == Some(value))
+    });
+    Ok(all.into_iter().map(Shown::from).collect())
+}
+
+/// One that cannot be killed does not spare the others.
+async fn kill(client: &Client, sandboxes: Vec<String>) -> Result<()> {
+    let mut failures = Vec::new();
+    for sandbox in sandboxes {
+        if let Err(error) = client
+            .act(Method::DELETE, &sandbox_path(&sandbox, ""))
+            .await
+        {
+            failures.push(format!("{error:#}"));
+        }
+    }
+    ensure!(failures.is_empty(), "{}", failures.join("\npostern: "));
+    Ok(())
+}
+
+fn list(sandboxes: Vec<Shown>, format: Format) -> Result<()> {
+    if format.json {
+        return output::print_json(&sandboxes);
+    }
+    let row = |sandbox: Shown| {
+        let policy = sandbox.policy_text();
+        let created = output::time(sandbox.created);
+        [
+            sandbox.id,
+            or_dash(sandbox.name),
+            sandbox.state,
+            sandbox.worker,
+            policy,
+            created,
+        ]
+    };
+    let header = ["ID", "NAME", "STATE", "WORKER", "POLICY", "CREATED"];
+    output::print_table(header, sandboxes.into_iter().map(row).collect())
+}
+
+fn inspect(sandbox: Shown, format: Format) -> Result<()> {
+    if format.json {
+        return output::print_json(&sandbox);
+    }
+    let policy = sandbox.policy_text();
+    let memory = sandbox
+        .memory_mib
+        .map(|mib| units::show_bytes(u64::from(mib) << 20));
+    let idle = sandbox.idle_seconds.map(Duration::from_secs);
+    let idle = idle.map_or("never".into(), |idle| {
+        humantime::format_duration(idle).to_string()
+    });
+    let deadline = sandbox.deadline.map(|at| match sandbox.on_timeout {
+        Some(OnTimeout::Freeze) => format!("freeze at {}", output::time(at)),
+        _ => format!("kill at {}", output::time(at)),
+    });
+    let fields = [
+        ("id", sandbox.id),
+        ("name", or_dash(sandbox.name)),
+        ("state", sandbox.state),
+        ("worker", sandbox.worker),
+        ("template", or_dash(sandbox.template)),
+        ("cpus", or_dash(sandbox.cpus.map(|cpus| cpus.to_string()))),
+        ("memory", or_dash(memory)),
+        ("saved", units::show_bytes(sandbox.saved_bytes)),
+        ("policy", policy),
+        (
+            "ports",
+            if sandbox.public { "public" } else { "private" }.into(),
+        ),
+        ("idle", idle),
+        ("deadline", or_dash(deadline)),
+        ("created", output::time(sandbox.created)),
+    ];
+    let labels = sandbox
+        .labels
+        .iter()
+        .map(|(key, value)| ("label", format!("{key}={value}")));
+    for (field, value) in fields.into_iter().chain(labels) {
+        output::print(format!("{field:10}{}", output::one_line(&value)))?;
+    }
+    Ok(())
+}
+
+fn or_dash(text: Option<String>) -> String {
+    text.unwrap_or_else(|| "-".into())
+}
+
+impl Shown {
+    fn policy_text(&self) -> String {
+        self.policy.clone().unwrap_or_else(|| "(its own)".into())
+    }
+}
+
+impl From<wire::Sandbox> for Shown {
+    fn from(sandbox: wire::Sandbox) -> Shown {
+        Shown {
+            id: sandbox.id,
+            name: sandbox.name,
+            state: sandbox.phase,
+            worker: sandbox.worker,
+            template: sandbox.template,
+            cpus: sandbox.cpu_count,
+            memory_mib: sandbox.memory_mib,
+            saved_bytes: sandbox.saved_bytes,
+            policy: sandbox.policy,
+            public: sandbox.public,
+            idle_seconds: sandbox.idle_timeout,
+            deadline: sandbox.end_at,
+            on_timeout: sandbox.on_timeout,
+            labels: sandbox.metadata,
+            created: sandbox.started_at,
+        }
+    }
+}

@@ -1,0 +1,62 @@
+//! `postern env` and `postern prepare`.
+
+use anyhow::Result;
+use postern_api::wire;
+use postern_templates::BaseImage;
+
+use super::client::Client;
+use super::output;
+use crate::home;
+
+pub async fn print_environment() -> Result<()> {
+    let client = Client::from_environment()?;
+    let gateway: wire::Gateway = client.get("/gateway").await?;
+    let variables = [
+        ("POSTERN_URL", gateway.api_url.as_str()),
+        ("POSTERN_API_KEY", client.key()),
+        ("E2B_API_URL", &gateway.api_url),
+        ("E2B_SANDBOX_URL", &gateway.api_url),
+        ("E2B_API_KEY", client.key()),
+        ("E2B_DOMAIN", &gateway.domain),
+    ];
+    let export = |(name, value)| output::print(format!("export {name}={}", quoted(value)));
+    variables.into_iter().try_for_each(export)
+}
+
+/// The output is meant for `eval`, so a value is quoted unless it is plainly safe.
+fn quoted(value: &str) -> String {
+    match value
+        .bytes()
+        .all(|b| b.is_ascii_alphanumeric() || b"_-./:".contains(&b))
+    {
+        true => value.to_owned(),
+        false => format!("'{}'", value.replace('\'', r"'\''")),
+    }
+}
+
+pub fn prepare() -> Result<()> {
+    let cache = home::cache();
+    let image = BaseImage::ensure(&cache, &|step| eprintln!("{step}"))?;
+    eprintln!(
+        "The base image {} is ready in {}.",
+        image.id,
+        cache.display()
+    );
+    Ok(())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::quoted;
+
+    #[test]
+    fn a_shell_reads_a_value_back_unchanged() {
+        for value in ["http://[::1]:7070", "it's $(true) `x` \"y\"", "plain"] {
+            let script = format!("value={}; printf %s \"$value\"", quoted(value));
+            let echoed = std::process::Command::new("sh")
+                .args(["-c", &script])
+                .output();
+            assert_eq!(echoed.unwrap().stdout, value.as_bytes());
+        }
+    }
+}

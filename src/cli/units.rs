@@ -1,0 +1,78 @@
+//! Durations, sizes and pairs as people type them.
+
+use std::time::Duration;
+
+use postern_api::wire::Limit;
+
+pub fn duration(text: &str) -> Result<Duration, String> {
+    match humantime::parse_duration(text) {
+        // The parser reads `10M` as ten months.
+        Ok(duration) if !duration.is_zero() && !text.contains('M') => Ok(duration),
+        _ => Err("give a time above zero with its unit, such as 30s, 10m or 14d".into()),
+    }
+}
+
+/// Rounded up to whole seconds.
+pub fn limit(text: &str) -> Result<Limit, String> {
+    if text == "never" {
+        return Ok(Limit::NEVER);
+    }
+    let seconds = duration(text)?.as_millis().div_ceil(1000);
+    let seconds = u32::try_from(seconds).map_err(|_| "that is too long; say never")?;
+    Ok(Limit::Seconds(seconds))
+}
+
+pub fn mebibytes(text: &str) -> Result<u32, String> {
+    let lower = text.to_ascii_lowercase();
+    let bare = lower
+        .strip_suffix("ib")
+        .or(lower.strip_suffix('b'))
+        .unwrap_or(&lower);
+    let scaled =
+        |unit, factor: f64| Some(bare.strip_suffix(unit)?.trim().parse::<f64>().ok()? * factor);
+    match scaled('m', 1.0).or(scaled('g', 1024.0)) {
+        Some(size) if size.fract() == 0.0 && (1.0..=f64::from(u32::MAX)).contains(&size) => {
+            Ok(size as u32)
+        }
+        _ => Err("give whole mebibytes with a unit, such as 512M or 4G".into()),
+    }
+}
+
+pub fn pair(text: &str) -> Result<(String, String), String> {
+    match text.split_once('=') {
+        Some((key, value)) if !key.is_empty() => Ok((key.into(), value.into())),
+        _ => Err("write it as KEY=VALUE".into()),
+    }
+}
+
+pub fn show_bytes(bytes: u64) -> String {
+    let units = [("G", 1_u64 << 30), ("M", 1 << 20), ("K", 1 << 10)];
+    match units.into_iter().find(|(_, size)| bytes >= *size) {
+        Some((unit, size)) => format!("{:.1}{unit}", bytes as f64 / size as f64).replace(".0", ""),
+        None => format!("{bytes}B"),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn sizes_need_a_unit() {
+        for (text, size) in [("512M", 512), ("4G", 4096), ("1.5gb", 1536), ("2GiB", 2048)] {
+            assert_eq!(mebibytes(text), Ok(size));
+        }
+        for text in ["512", "", "G", "-1G", "0M", "0.1M", "infG", "4T"] {
+            assert!(mebibytes(text).is_err(), "{text}");
+        }
+    }
+
+    #[test]
+    fn durations_need_a_unit_that_cannot_be_misread() {
+        assert_eq!(duration("14d"), Ok(Duration::from_secs(14 * 86_400)));
+        assert!(matches!(limit("1500ms"), Ok(Limit::Seconds(2))));
+        for text in ["30", "0s", "10M", "soon"] {
+            assert!(duration(text).is_err(), "{text}");
+        }
+    }
+}

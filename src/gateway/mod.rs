@@ -1,0 +1,224 @@
+//! `postern up`: joins the parts into a gateway, and takes them apart in the right order.
+
+pub mod config;
+mod policy_files;
+
+use std::io::IsTerminal;
+use std::net::SocketAddr;
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{Context, Result, ensure};
+use nix::sys::resource::{Resource, getrlimit, setrlimit};
+use postern_api::{Api, wire};
+use postern_netpolicy::{DecisionLog, HostAddresses, LogConfig, Resolver, Services};
+use postern_proxy::{FrontDoor, FrontDoorConfig};
+use postern_sandboxes::{Host, HostConfig, Sandboxes};
+use postern_store::{MasterKey, Store};
+use postern_templates::Templates;
+use postern_vmm_worker::{WorkerKind, choose};
+use prometheus::Registry;
+use tokio::net::{TcpListener, TcpSocket, UnixListener};
+use tokio::signal::unix::{SignalKind, signal};
+use tokio_util::sync::CancellationToken;
+
+use crate::home::{self, Home};
+use config::{Config, Options};
+use policy_files::PolicySources;
+
+const BACKLOG: u32 = 4096;
+/// How long replies that are already under way get once the sandboxes are frozen.
+const LAST_REPLIES: Duration = Duration::from_secs(2);
+
+pub async fn run(options: Options) -> Result<()> {
+    let config = options.resolve()?;
+    ensure!(
+        nix::unistd::geteuid().is_root(),
+        "the gateway needs root to make network namespaces; run `sudo postern up`"
+    );
+    start_logging();
+    raise_descriptor_limit();
+    let mut terminations = signal(SignalKind::terminate())?;
+    let mut interrupts = signal(SignalKind::interrupt())?;
+    let hangups = signal(SignalKind::hangup())?;
+
+    let home = Home::from_environment();
+    let _claim = home.claim()?;
+    let listener = listen(config.listen).with_context(|| {
+        format!(
+            "cannot listen on {}; choose another address with --listen",
+            config.listen
+        )
+    })?;
+    let bound = listener.local_addr()?;
+    let sources = PolicySources {
+        default: config.default_policy.clone(),
+        ceiling: config.ceiling.clone(),
+    };
+    let stamps = sources.stamps();
+    let api = assemble(&config, &home, bound, &sources).await?;
+    let guards = home.with_guard_socket(|path| {
+        let _ = std::fs::remove_file(path);
+        UnixListener::bind(path)
+    });
+    let guards = guards.context("cannot open the socket for `postern guard`")?;
+    home.write(home::URL, &config.addresses(bound).local_url)?;
+
+    let door_config = FrontDoorConfig {
+        domain: config.domain.clone(),
+        api: api.connection_handler(),
+    };
+    let door = FrontDoor::new(door_config, api.sandboxes.clone(), &api.metrics);
+    let door = tokio::spawn(door.serve(listener, api.closing.clone()));
+    tokio::spawn(postern_api::guard::serve(api.clone(), guards));
+    tokio::spawn(sources.follow(stamps, hangups, api.sandboxes.clone()));
+    print_banner(&api.info, &config, &home);
+
+    let mut stop = async || {
+        tokio::select! {
+            _ = terminations.recv() => {}
+            _ = interrupts.recv() => {}
+        }
+    };
+    stop().await;
+    tracing::info!("freezing the running sandboxes; signal again to leave them running");
+    let frozen = tokio::select! {
+        frozen = api.sandboxes.shut_down() => frozen,
+        () = stop() => return Ok(()),
+    };
+    api.closing.cancel();
+    let _ = tokio::time::timeout(LAST_REPLIES, door).await;
+    api.log.flush().await;
+    api.sandboxes.host.store.close().await;
+    frozen.context("a sandbox is left running without a network, until the next start adopts it")
+}
+
+async fn assemble(
+    config: &Config,
+    home: &Home,
+    bound: SocketAddr,
+    sources: &PolicySources,
+) -> Result<Arc<Api>> {
+    let (default_policy, ceiling) = sources.load()?;
+    let (worker, worker_reason) = match choose(config.worker) {
+        Ok(choice) => (Ok(choice.kind), choice.reason),
+        // `guard` is still of use on a host that can run no VM.
+        Err(error) if config.worker.is_none() => (Err(error.to_string()), error.to_string()),
+        Err(error) => return Err(error.into()),
+    };
+    let metrics = Registry::new();
+    let log_config = LogConfig {
+        siem_file: config.log_file.clone(),
+        ..LogConfig::default()
+    };
+    let log = DecisionLog::open(&home.path().join("log"), log_config, &metrics);
+    let log = log.context("cannot open the decision log")?;
+    let services = Services {
+        resolver: Resolver::new(&config.resolvers).context("cannot set up DNS; give --resolver")?,
+        log: log.clone(),
+        host: Arc::new(HostAddresses::new().context("cannot read the host's addresses")?),
+    };
+    let addresses = config.addresses(bound);
+    let info = wire::Gateway {
+        version: env!("CARGO_PKG_VERSION").into(),
+        worker: worker.as_ref().ok().map(WorkerKind::to_string),
+        worker_reason,
+        api_url: addresses.api_url,
+        scheme: addresses.scheme,
+        domain: addresses.domain,
+        building: None,
+    };
+    let host_config = HostConfig {
+        home: home.path().to_owned(),
+        store: Arc::new(open_store(config, home).await?),
+        worker,
+        services,
+        upstream_ca: config.upstream_ca.clone(),
+        upstream_proxy: config.upstream_proxy.clone(),
+        own_listeners: vec![bound],
+        default_policy,
+        ceiling,
+    };
+    let host = Host::open(host_config, &metrics).await?;
+    Ok(Arc::new(Api {
+        sandboxes: Sandboxes::open(host.clone()).await?,
+        templates: Templates::new(host, home::cache()),
+        log,
+        metrics,
+        info,
+        require_private: config.require_private,
+        closing: CancellationToken::new(),
+    }))
+}
+
+async fn open_store(config: &Config, home: &Home) -> Result<Store> {
+    let master_key = match home::variable("POSTERN_MASTER_KEY") {
+        Some(hex) => MasterKey::from_hex(&hex).context("POSTERN_MASTER_KEY")?,
+        None => {
+            let hex = home.read_or_create(home::MASTER_KEY, MasterKey::generate_hex)?;
+            MasterKey::from_hex(&hex).context(home::MASTER_KEY)?
+        }
+    };
+    let default_url = || Store::sqlite_url(&home.path().join("postern.db"));
+    let store = Store::open(
+        &config.database.clone().unwrap_or_else(default_url),
+        master_key,
+    )
+    .await?;
+    let admin_key = home.read_or_create(home::ADMIN_KEY, Store::generate_api_key)?;
+    store.set_admin_key(&admin_key).await?;
+    Ok(store)
+}
+
+fn listen(address: SocketAddr) -> std::io::Result<TcpListener> {
+    let socket = match address {
+        SocketAddr::V4(_) => TcpSocket::new_v4()?,
+        SocketAddr::V6(_) => TcpSocket::new_v6()?,
+    };
+    socket.set_reuseaddr(true)?;
+    socket.bind(address)?;
+    socket.listen(BACKLOG)
+}
+
+fn start_logging() {
+    use tracing::level_filters::LevelFilter;
+    use tracing_subscriber::{filter::Targets, prelude::*};
+    let level = home::variable("POSTERN_LOG_LEVEL").and_then(|level| level.parse().ok());
+    // Libraries are kept quiet because their messages can quote requests.
+    let ours = Targets::new().with_target("postern", level.unwrap_or(LevelFilter::INFO));
+    let format = tracing_subscriber::fmt::layer().with_target(false);
+    let format = format
+        .with_writer(std::io::stderr)
+        .log_internal_errors(false);
+    tracing_subscriber::registry()
+        .with(format)
+        .with(ours)
+        .init();
+}
+
+/// The usual soft limit of 1024 is a few dozen sandboxes.
+fn raise_descriptor_limit() {
+    let raised = getrlimit(Resource::RLIMIT_NOFILE)
+        .and_then(|(_, hard)| setrlimit(Resource::RLIMIT_NOFILE, hard, hard));
+    if let Err(error) = raised {
+        tracing::warn!("cannot raise the limit on open files: {error}");
+    }
+}
+
+fn print_banner(info: &wire::Gateway, config: &Config, home: &Home) {
+    let worker = info.worker.as_deref().unwrap_or("none");
+    eprintln!("Postern {}", info.version);
+    eprintln!("  API        {}", info.api_url);
+    eprintln!("  Port URLs  {}://PORT-ID.{}", info.scheme, info.domain);
+    eprintln!("  Home       {}", home.path().display());
+    eprintln!("  Worker     {worker}: {}", info.worker_reason);
+    if worker == WorkerKind::Emulated.to_string() {
+        eprintln!("             An emulated VM is slow, and it is not a hardened boundary.");
+    }
+    if !config.listen.ip().is_loopback() && info.scheme == "http" {
+        eprintln!("  Warning    Keys and tokens cross the network unencrypted; put TLS in front.");
+    }
+    if std::io::stderr().is_terminal() {
+        eprintln!("In another terminal: eval \"$(sudo postern env)\" && postern create");
+    }
+}

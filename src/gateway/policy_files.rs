@@ -1,0 +1,78 @@
+//! The default policy and the ceiling, which follow their files while the gateway runs.
+
+use std::os::unix::fs::MetadataExt;
+use std::path::Path;
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use postern_netpolicy::Policy;
+use postern_sandboxes::{GatewayPolicy, Sandboxes};
+use tokio::signal::unix::Signal;
+
+use crate::cli::names_a_file;
+
+const LOOK_EVERY: Duration = Duration::from_secs(1);
+
+/// As given to `--default-policy` and `--ceiling`.
+#[derive(Clone)]
+pub struct PolicySources {
+    pub default: String,
+    pub ceiling: Option<String>,
+}
+
+/// Inode, size and change time of each source that is a file.
+pub type Stamps = Vec<Option<(u64, u64, i64, i64)>>;
+
+impl PolicySources {
+    pub fn load(&self) -> Result<(GatewayPolicy, Option<GatewayPolicy>)> {
+        let default = load(&self.default).context("--default-policy")?;
+        let ceiling = self.ceiling.as_deref().map(load).transpose();
+        Ok((default, ceiling.context("--ceiling")?))
+    }
+
+    pub fn stamps(&self) -> Stamps {
+        let stamp = |source: &String| {
+            let file = std::fs::metadata(source)
+                .ok()
+                .filter(|file| file.is_file())?;
+            Some((file.ino(), file.len(), file.ctime(), file.ctime_nsec()))
+        };
+        std::iter::once(&self.default)
+            .chain(&self.ceiling)
+            .map(stamp)
+            .collect()
+    }
+
+    /// Reloads on SIGHUP, and when a file has changed and then stayed as it is, so that a file
+    /// half written is not enforced.
+    pub async fn follow(self, mut loaded: Stamps, mut hangups: Signal, sandboxes: Arc<Sandboxes>) {
+        let mut seen = loaded.clone();
+        loop {
+            let hung_up = tokio::time::timeout(LOOK_EVERY, hangups.recv())
+                .await
+                .is_ok();
+            let before = std::mem::replace(&mut seen, self.stamps());
+            if hung_up || (seen == before && seen != loaded) {
+                loaded.clone_from(&seen);
+                match self.reload(&sandboxes).await {
+                    Ok(()) => tracing::info!("the default policy and the ceiling are reloaded"),
+                    Err(error) => tracing::error!("cannot reload the policies: {error:#}"),
+                }
+            }
+        }
+    }
+
+    async fn reload(&self, sandboxes: &Sandboxes) -> Result<()> {
+        let sources = self.clone();
+        let (default, ceiling) = tokio::task::spawn_blocking(move || sources.load()).await??;
+        Ok(sandboxes.configure_policies(default, ceiling).await?)
+    }
+}
+
+fn load(source: &str) -> Result<GatewayPolicy> {
+    Ok(match names_a_file(source, Path::new("")) {
+        true => GatewayPolicy::Loaded(Arc::new(Policy::load(source.as_ref())?)),
+        false => GatewayPolicy::Named(source.to_owned()),
+    })
+}
