@@ -22,7 +22,8 @@ fn main() -> Result<()> {
         };
         println!("address rules  saved addresses     start     apply     close  (medians)");
         for (ranges, saved, rounds) in [(10, 10, 41), (10, 4096, 5), (100_000, 10, 3)] {
-            let [start, apply, close] = measure(&services, rules(ranges)?, names(saved)?, rounds).await?;
+            let [start, apply, close] =
+                measure(&services, rules(ranges)?, names(saved)?, rounds).await?;
             println!("{ranges:13} {saved:16} {start:9.1?} {apply:9.1?} {close:9.1?}");
         }
         Ok(())
@@ -38,7 +39,14 @@ async fn measure(
     let mut samples = [const { Vec::new() }; 3];
     for _ in 0..rounds {
         let began = Instant::now();
-        let network = Network::start("bench", Link::Tap, rules.clone(), names.clone(), services.clone()).await?;
+        let network = Network::start(
+            "bench",
+            Link::Tap,
+            rules.clone(),
+            names.clone(),
+            services.clone(),
+        )
+        .await?;
         let started = Instant::now();
         network.apply(rules.clone()).await?;
         let applied = Instant::now();
@@ -64,11 +72,15 @@ fn rules(count: u32) -> Result<Arc<Rules>> {
     let addresses = (0..count).map(|index| format!("[{}]:443", address(index)));
     let allow = Vec::from_iter(addresses.chain(["*.example.test".into()]));
     let document = json!({ "allow": allow }).to_string();
-    Ok(Arc::new(Policy::parse("bench", document.as_bytes())?.into()))
+    Ok(Arc::new(
+        Policy::parse("bench", document.as_bytes())?.into(),
+    ))
 }
 
 fn names(count: u32) -> Result<SavedNames> {
     let pair = |index| json!([address(index), [format!("n{index}.example.test")]]);
     let addresses = Vec::from_iter((0..count).map(pair));
-    Ok(serde_json::from_value(json!({ "version": 1, "addresses": addresses }))?)
+    Ok(serde_json::from_value(
+        json!({ "version": 1, "addresses": addresses }),
+    )?)
 }

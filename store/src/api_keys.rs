@@ -19,11 +19,13 @@ impl Store {
             .bind(hash(key.as_bytes()))
             .execute(&mut *transaction)
             .await?;
-        sqlx::query("INSERT INTO api_keys (hash, created_at) VALUES ($1, $2) ON CONFLICT DO NOTHING")
-            .bind(hash(key.as_bytes()))
-            .bind(Utc::now().timestamp_millis())
-            .execute(&mut *transaction)
-            .await?;
+        sqlx::query(
+            "INSERT INTO api_keys (hash, created_at) VALUES ($1, $2) ON CONFLICT DO NOTHING",
+        )
+        .bind(hash(key.as_bytes()))
+        .bind(Utc::now().timestamp_millis())
+        .execute(&mut *transaction)
+        .await?;
         Ok(transaction.commit().await?)
     }
 

@@ -27,14 +27,19 @@ impl Store {
     }
 }
 
-pub(crate) async fn remember(connection: &mut AnyConnection, sandbox: &FormerSandbox) -> Result<()> {
-    sqlx::query("INSERT INTO former_sandboxes (id, name, policy, ended_at) VALUES ($1, $2, $3, $4)")
-        .bind(&sandbox.id)
-        .bind(sandbox.name.clone())
-        .bind(&sandbox.policy)
-        .bind(Utc::now().timestamp_millis())
-        .execute(&mut *connection)
-        .await?;
+pub(crate) async fn remember(
+    connection: &mut AnyConnection,
+    sandbox: &FormerSandbox,
+) -> Result<()> {
+    sqlx::query(
+        "INSERT INTO former_sandboxes (id, name, policy, ended_at) VALUES ($1, $2, $3, $4)",
+    )
+    .bind(&sandbox.id)
+    .bind(sandbox.name.clone())
+    .bind(&sandbox.policy)
+    .bind(Utc::now().timestamp_millis())
+    .execute(&mut *connection)
+    .await?;
     sqlx::query(
         "DELETE FROM former_sandboxes WHERE ended_at <
            (SELECT ended_at FROM former_sandboxes ORDER BY ended_at DESC LIMIT 1 OFFSET $1)",

@@ -5,7 +5,7 @@ use sqlx::Row;
 use sqlx::any::AnyRow;
 use zeroize::Zeroizing;
 
-use crate::{FormerSandbox, former, Result, Store, StoreError, VersionRow, time_from, versions};
+use crate::{FormerSandbox, Result, Store, StoreError, VersionRow, former, time_from, versions};
 
 pub struct SandboxRow {
     pub id: String,

@@ -1,6 +1,7 @@
 use chrono::Utc;
 use postern_store::{
-    FormerSandbox, MasterKey, SandboxRow, SecretRow, Store, StoreError, TemplateRow, Tokens, VersionRow,
+    FormerSandbox, MasterKey, SandboxRow, SecretRow, Store, StoreError, TemplateRow, Tokens,
+    VersionRow,
 };
 use tempfile::TempDir;
 
