@@ -32,6 +32,7 @@ fn main() -> Result<(), Box<dyn Error>> {
     for source in ["Cargo.toml", "init.rs", "src"] {
         println!("cargo::rerun-if-changed=../guest/{source}");
     }
+    println!("cargo::rerun-if-changed=../trust");
     println!("cargo::rerun-if-changed=../Cargo.lock");
 
     let folder = target_folder(&out);

@@ -1,0 +1,14 @@
+//! The relay and the broker between real clients in a sandbox's namespace and mocks in the world.
+
+mod changes;
+mod credentials;
+mod fidelity;
+mod limits;
+mod nameless;
+mod names;
+mod real_servers;
+mod requests;
+mod scene;
+mod udp;
+mod upstream_proxy;
+mod wire;

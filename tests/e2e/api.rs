@@ -1,0 +1,174 @@
+//! The gateway's own surface: keys, errors, settings and the home.
+
+use std::os::unix::fs::PermissionsExt;
+
+use postern_harness::World;
+
+use crate::support::{Gateway, Run, assert_contains};
+
+#[test]
+fn every_route_but_health_needs_the_key() {
+    let world = World::start().unwrap();
+    let gateway = Gateway::start(&world);
+    let bearer = format!("Bearer {}", gateway.key());
+    for path in [
+        "/sandboxes",
+        "/v2/sandboxes",
+        "/secrets",
+        "/policies",
+        "/log",
+        "/gateway",
+        "/metrics",
+    ] {
+        for headers in [&[][..], &[("X-API-Key", "e2b_wrong")]] {
+            let refused = gateway.get("localhost", path, headers);
+            assert_eq!(
+                (refused.status, &refused.json()["code"]),
+                (401, &401.into()),
+                "{path}"
+            );
+        }
+        assert_eq!(
+            gateway
+                .get("localhost", path, &[("Authorization", &bearer)])
+                .status,
+            200
+        );
+    }
+    assert_eq!(
+        gateway.home().metadata().unwrap().permissions().mode() & 0o777,
+        0o700
+    );
+}
+
+#[test]
+fn bad_requests_are_refused_as_json_that_names_the_cause() {
+    let world = World::start().unwrap();
+    let gateway = Gateway::start_with(&world, &["--require-private"]);
+    let creates = [
+        (r#"{"volumeMounts": []}"#, 400, "volumeMounts"),
+        (r#"{"network": {"denyOut": []}}"#, 400, "denyOut"),
+        (
+            r#"{"network": {"allowPublicTraffic": true}}"#,
+            400,
+            "--require-private",
+        ),
+        (r#"{"policy": {"allow": [], "allow": []}}"#, 400, "allow"),
+        (
+            r#"{"policy": {"include": ["./team.yaml"]}}"#,
+            400,
+            "team.yaml",
+        ),
+        (r#"{"policy": "nope"}"#, 404, "nope"),
+        (r#"{"templateID": "nope"}"#, 404, "nope"),
+        (r#"{"name": "../up"}"#, 400, "letters"),
+        (r#"{"cpuCount": 0}"#, 400, "CPU"),
+        (r#"{"timeout": "soon"}"#, 400, "never"),
+        (r#"{"envVars": {"A=B": "c"}}"#, 400, "A=B"),
+        ("{", 400, "EOF"),
+    ];
+    let creates = creates.map(|(body, status, cause)| ("POST", "/sandboxes", body, status, cause));
+    let others = [
+        ("GET", "/nowhere", "", 404, "no such route"),
+        ("PATCH", "/sandboxes", "", 405, "method"),
+        ("GET", "/log?sandbox=nope", "", 404, "nope"),
+        ("GET", "/log?colour=red", "", 400, "colour"),
+        (
+            "PUT",
+            "/secrets/a",
+            r#"{"value": "x", "hosts": []}"#,
+            400,
+            "hosts",
+        ),
+        (
+            "PUT",
+            "/secrets/a",
+            r#"{"value": "x\ny", "hosts": ["a.test"]}"#,
+            400,
+            "line break",
+        ),
+        ("PUT", "/policies/open", "allow: []", 409, "preset"),
+    ];
+    for (method, path, body, status, cause) in creates.into_iter().chain(others) {
+        let refused = gateway.api(method, path, body);
+        assert_eq!(refused.status, status, "{path} {body}: {refused:?}");
+        assert_contains(refused.json()["message"].as_str().unwrap(), cause);
+    }
+    let misplaced = gateway.api(
+        "PUT",
+        "/secrets/a",
+        r#"{"value": "x", "hosts": "made-up-key"}"#,
+    );
+    assert!(misplaced.status == 400 && !misplaced.body.contains("made-up-key"));
+    assert_eq!(gateway.run("ls --json"), "[]");
+}
+
+#[test]
+fn env_lets_a_shell_without_the_home_use_the_gateway() {
+    let world = World::start().unwrap();
+    let gateway = Gateway::start(&world);
+    let script = format!(
+        "{}\nPOSTERN_HOME=/nonexistent \"$0\" ls --json; echo $E2B_API_URL $E2B_DOMAIN",
+        gateway.run("env")
+    );
+    let mut shell = world.host().command("sh");
+    let listed = shell
+        .args(["-ec", &script])
+        .arg(crate::support::binary())
+        .succeed();
+    assert_eq!(listed, "[]\nhttp://127.0.0.1:7070 localhost:7070");
+
+    let mut elsewhere = gateway.command(&["ls"]);
+    let refused = elsewhere
+        .env("POSTERN_URL", "http://127.0.0.1:7071")
+        .finish();
+    assert_contains(&refused.expect_code(1).stderr, "POSTERN_API_KEY");
+}
+
+#[test]
+fn a_gateway_that_cannot_start_says_why_and_loses_nothing() {
+    let world = World::start().unwrap();
+    let mut gateway = Gateway::stopped(&world, &[]);
+    assert_contains(&gateway.attempt("ls").expect_code(1).stderr, "postern up");
+    gateway.up();
+    gateway.set_secret("kept", "a.example.test", "made-up");
+    assert_contains(
+        &gateway.up_command().finish().expect_code(1).stderr,
+        "another gateway",
+    );
+    gateway.stop();
+    assert_contains(
+        &gateway.attempt("ls").expect_code(1).stderr,
+        "cannot reach the gateway",
+    );
+
+    let settings = [
+        ("POSTERN_MASTER_KEY", "0".repeat(64), "not the one"),
+        ("POSTERN_CEILING", "missing.yaml".into(), "missing.yaml"),
+        ("POSTERN_DEFAULT_POLICY", "nope".into(), "nope"),
+        ("POSTERN_LISTEN", "7070".into(), "127.0.0.1:7070"),
+    ];
+    for (name, value, cause) in settings {
+        let refused = gateway.up_command().env(name, value).finish();
+        assert_ne!(refused.code, Some(0));
+        assert_contains(&refused.stderr, cause);
+    }
+    gateway.up();
+    assert_contains(&gateway.run("secret ls"), "kept");
+}
+
+#[test]
+fn doctor_tries_the_host_and_names_what_is_missing() {
+    let world = World::start().unwrap();
+    let gateway = Gateway::start(&world);
+    let findings = gateway.run("doctor");
+    assert_contains(&findings, "nftables work");
+    assert_contains(&findings, "answers at http://127.0.0.1:7070");
+
+    let mut cramped = gateway.command(&["doctor", "--json"]);
+    let cramped = cramped
+        .env("POSTERN_HOME", "/proc/home")
+        .finish()
+        .expect_code(1);
+    assert_contains(&cramped.stdout, "make room");
+}

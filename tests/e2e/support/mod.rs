@@ -1,0 +1,29 @@
+mod gateway;
+mod http;
+mod run;
+
+pub use gateway::Gateway;
+pub use http::Answer;
+pub use run::{Finished, Run, Started};
+
+use std::path::PathBuf;
+
+pub fn binary() -> PathBuf {
+    let chosen = std::env::var_os("POSTERN_TEST_BINARY");
+    chosen.map_or(env!("CARGO_BIN_EXE_postern").into(), PathBuf::from)
+}
+
+pub fn worker() -> String {
+    std::env::var("POSTERN_TEST_WORKER").unwrap_or("emulated".into())
+}
+
+/// Panics unless `condition` comes true in good time.
+#[track_caller]
+pub fn wait_until(what: &str, condition: impl FnMut() -> bool) {
+    postern_harness::wait_until_blocking(what, condition).unwrap();
+}
+
+#[track_caller]
+pub fn assert_contains(text: &str, expected: &str) {
+    assert!(text.contains(expected), "{expected:?} is not in:\n{text}");
+}
