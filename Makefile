@@ -1,0 +1,43 @@
+export PATH := $(HOME)/.cargo/bin:$(PATH):/usr/sbin:/sbin
+
+# Namespaces and VMs need root. Only the programs run as root; cargo does not.
+AS_ROOT := $(if $(filter 0,$(shell id -u)),env,sudo -E env) PATH=$(PATH)
+CARGO_TEST := CARGO_TARGET_X86_64_UNKNOWN_LINUX_GNU_RUNNER='$(AS_ROOT)' cargo test --locked --workspace
+LINTERS := target/linters
+SHELL_SCRIPTS := .ci/run scripts/packages
+
+.PHONY: build install demo lint test test-full test-setup
+
+build:
+	scripts/packages build run
+	cargo build --locked --release
+
+install: build
+	$(AS_ROOT) install target/release/postern /usr/local/bin/
+
+demo: build
+	scripts/packages demo
+	$(AS_ROOT) python3 -B demo/demo.py target/release/postern
+
+test: lint test-setup
+	$(CARGO_TEST)
+
+test-full: lint test-setup
+	scripts/packages full
+	$(CARGO_TEST) -- --include-ignored
+
+test-setup:
+	scripts/packages build run test
+	$(CARGO_TEST) --no-run
+	$(AS_ROOT) target/debug/postern prepare
+
+lint:
+	scripts/packages build test
+	cargo fmt --all --check
+	cargo clippy --locked --workspace --all-targets -- -D warnings
+	test -x $(LINTERS)/bin/mypy || { python3 -m venv $(LINTERS) && $(LINTERS)/bin/pip install -q ruff==0.17.8 mypy==2.5.0; }
+	$(LINTERS)/bin/ruff check --no-cache .
+	$(LINTERS)/bin/ruff format --no-cache --check .
+	$(LINTERS)/bin/mypy --strict --cache-dir target/mypy demo
+	shellcheck $(SHELL_SCRIPTS)
+	shellcheck --shell=bash templates/src/image/recipe.sh tests/harness/src/lab/init.sh
