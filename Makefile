@@ -2,11 +2,12 @@ export PATH := $(HOME)/.cargo/bin:$(PATH):/usr/sbin:/sbin
 
 # Namespaces and VMs need root. Only the programs run as root; cargo does not.
 AS_ROOT := $(if $(filter 0,$(shell id -u)),env,sudo -E env) PATH=$(PATH)
-CARGO_TEST := CARGO_TARGET_X86_64_UNKNOWN_LINUX_GNU_RUNNER='$(AS_ROOT)' cargo test --locked --workspace
+RUNNER := CARGO_TARGET_X86_64_UNKNOWN_LINUX_GNU_RUNNER='$(AS_ROOT)'
+CARGO_TEST := $(RUNNER) cargo test --locked --workspace
 LINTERS := target/linters
-SHELL_SCRIPTS := .ci/run scripts/packages
+SHELL_SCRIPTS := .ci/run scripts/*
 
-.PHONY: build install demo lint test test-full test-setup
+.PHONY: bench build install demo lint test test-full test-setup
 
 build:
 	scripts/packages build run
@@ -24,7 +25,12 @@ test: lint test-setup
 
 test-full: lint test-setup
 	scripts/packages full
+	scripts/test-tools
 	$(CARGO_TEST) -- --include-ignored
+
+bench: build
+	$(AS_ROOT) target/release/postern prepare
+	$(RUNNER) cargo bench --locked --bench '*'
 
 test-setup:
 	scripts/packages build run test

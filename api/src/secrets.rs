@@ -12,8 +12,11 @@ use crate::{ApiError, Reply, Shared, wire};
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
 struct NewSecret {
+    #[serde(default)]
     value: String,
     hosts: Vec<String>,
+    #[serde(default)]
+    source: wire::SecretSource,
 }
 
 pub(crate) async fn list(api: Shared) -> Json<Vec<wire::SecretListing>> {
@@ -21,6 +24,7 @@ pub(crate) async fn list(api: Shared) -> Json<Vec<wire::SecretListing>> {
     let listings = listings.map(|listing| wire::SecretListing {
         name: listing.name,
         hosts: listing.hosts,
+        source: listing.source,
         updated_at: listing.updated_at,
     });
     Json(listings.collect())
@@ -28,11 +32,14 @@ pub(crate) async fn list(api: Shared) -> Json<Vec<wire::SecretListing>> {
 
 pub(crate) async fn set(api: Shared, name: Path<String>, body: Bytes) -> Reply<StatusCode> {
     // The parser's own message could quote the value.
-    let NewSecret { value, hosts } = serde_json::from_slice(&body).map_err(|_| {
-        ApiError::invalid(r#"the body must be {"value": "…", "hosts": ["api.example.com"]}"#)
+    let NewSecret { value, hosts, source } = serde_json::from_slice(&body).map_err(|_| {
+        ApiError::invalid(r#"the body must be {"value": "…", "hosts": ["api.example.com"]}, with an optional `source`"#)
     })?;
     let value = Zeroizing::new(value.into_bytes());
-    api.sandboxes.host.secrets.set(&name, &hosts, value).await?;
+    api.sandboxes
+        .host
+        .set_secret(&name, &hosts, source, value)
+        .await?;
     Ok(StatusCode::NO_CONTENT)
 }
 

@@ -7,7 +7,7 @@ use chrono::{DateTime, Utc};
 use serde::{Deserialize, Serialize};
 use serde_json::value::RawValue;
 
-pub use postern_sandboxes::OnTimeout;
+pub use postern_sandboxes::{OnTimeout, SecretSource, VaultSource};
 
 /// A field that is not listed is refused by name, since ignoring it could drop a protection.
 #[derive(Default, Serialize, Deserialize)]
@@ -132,6 +132,7 @@ pub struct PolicyInForce {
 pub struct SecretListing {
     pub name: String,
     pub hosts: Vec<String>,
+    pub source: SecretSource,
     pub updated_at: DateTime<Utc>,
 }
 

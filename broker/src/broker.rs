@@ -7,6 +7,8 @@ use std::sync::Arc;
 
 use postern_netpolicy::{Link, NetworkError, Rules, Services};
 
+use crate::credentials::Tokens;
+use crate::secrets::VaultCache;
 use crate::tls::{Leaves, Origins};
 use crate::{Authority, Egress, EgressState, Secrets, UpstreamProxy};
 
@@ -42,6 +44,8 @@ pub struct Broker {
     pub(crate) secrets: Arc<dyn Secrets>,
     pub(crate) services: Services,
     pub(crate) own_listeners: Vec<SocketAddr>,
+    pub(crate) tokens: Tokens,
+    pub(crate) vault_cache: VaultCache,
     trusted_pem: String,
 }
 
@@ -60,6 +64,8 @@ impl Broker {
             secrets: config.secrets,
             services: config.services,
             own_listeners: config.own_listeners,
+            tokens: Tokens::default(),
+            vault_cache: VaultCache::default(),
         }))
     }
 

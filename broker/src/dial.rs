@@ -1,15 +1,16 @@
 //! Opens upstream connections, each to an address that holds a pass.
 
 use std::io;
-use std::net::IpAddr;
+use std::net::{IpAddr, SocketAddr};
 use std::time::Duration;
 
 use futures_util::StreamExt;
 use futures_util::stream::FuturesUnordered;
-use postern_netpolicy::Hostname;
+use postern_netpolicy::{Destination, Hostname};
 use tokio::net::TcpStream;
 use tokio::time::{sleep, timeout};
 
+use crate::Broker;
 use crate::gate::{Claim, Pass, Provenance, Refusal, Route};
 use crate::sandbox::Sandbox;
 use crate::socket::Socket;
@@ -131,18 +132,21 @@ async fn attempt(sandbox: &Sandbox, claim: Claim) -> Result<(Pass, Socket), Fail
     let socket = tokio::select! {
         biased;
         refusal = pass.revoked() => return Err(refusal.into()),
-        connected = timeout(CONNECT_TIMEOUT, connect(sandbox, &pass)) => {
+        connected = timeout(CONNECT_TIMEOUT, sandbox.broker.connect(pass.claim().address, pass.claim().port())) => {
             connected.map_err(io::Error::from)??
         }
     };
     Ok((pass, socket))
 }
 
-async fn connect(sandbox: &Sandbox, pass: &Pass) -> io::Result<Socket> {
-    match &sandbox.broker.upstream_proxy {
-        // Through a proxy, an internal address would mean some other machine than was judged.
-        Some(proxy) if !pass.claim().address.is_internal() => proxy.connect(pass.address()).await,
-        _ => TcpStream::connect(pass.address()).await.map(Socket::new),
+impl Broker {
+    pub(crate) async fn connect(&self, address: Destination, port: u16) -> io::Result<Socket> {
+        let peer = SocketAddr::new(address.ip, port);
+        match &self.upstream_proxy {
+            // Through a proxy, an internal address would mean some other machine than was judged.
+            Some(proxy) if !address.is_internal() => proxy.connect(peer).await,
+            _ => TcpStream::connect(peer).await.map(Socket::new),
+        }
     }
 }
 

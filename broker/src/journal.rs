@@ -125,7 +125,7 @@ impl Entry {
         (record.credential, record.suggestion, record.status) = (None, None, None);
         if let Some(target) = refusal.target() {
             // A request stays a request, even if its connection is what was refused.
-            if record.layer != Layer::Http {
+            if record.layer != Layer::Http || target.push().is_some() {
                 record.target = target.to_string();
             }
             record.address = target.destination().map(|destination| destination.ip);

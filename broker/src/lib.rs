@@ -6,9 +6,11 @@
 //! 1. `sniff` tells TLS, HTTP and protocols without a name apart.
 //! 2. `gate` judges it and issues a pass, which a later policy can revoke.
 //! 3. `dial` opens the upstream socket, to the address on the pass and no other.
-//! 4. `relay` copies the bytes, or `tls` and `http` judge each request and add credentials.
+//! 4. `relay` copies the bytes, or `tls` and `http` judge each request.
+//! 5. `credentials` adds a secret to a request, and `mask` keeps it out of the response.
 
 mod broker;
+mod call;
 mod credentials;
 mod dial;
 mod egress;
@@ -17,15 +19,17 @@ pub mod fuzzing;
 mod gate;
 mod http;
 mod journal;
+mod mask;
 mod relay;
 mod sandbox;
+mod secrets;
 mod sniff;
 mod socket;
 mod tls;
 mod upstream_proxy;
 
 pub use broker::{Broker, BrokerConfig, BrokerError};
-pub use credentials::{PLACEHOLDER, Secret, SecretError, Secrets};
 pub use egress::{Egress, EgressState};
+pub use secrets::{Secret, SecretError, SecretSource, Secrets, StoredSecret, VaultSource};
 pub use tls::Authority;
 pub use upstream_proxy::{InvalidProxy, UpstreamProxy};

@@ -4,6 +4,7 @@ use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
 
 use postern_netpolicy::{Destination, Network, Target};
+use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
@@ -16,6 +17,35 @@ pub(crate) struct Sandbox {
     pub network: Network,
     pub gate: Arc<Gate>,
     pub tasks: Tasks,
+    pub room: Room,
+}
+
+/// The memory that a sandbox's bodies may take while they are read ahead or decoded.
+pub(crate) struct Room(Arc<Semaphore>);
+
+pub(crate) struct Reserved {
+    _permit: Option<OwnedSemaphorePermit>,
+}
+
+impl Default for Room {
+    fn default() -> Room {
+        Room(Arc::new(Semaphore::new(Room::BYTES)))
+    }
+}
+
+impl Room {
+    const BYTES: usize = 256 << 20;
+
+    /// Waits until other exchanges have left enough.
+    pub async fn reserve(&self, bytes: usize) -> Reserved {
+        let permits = self
+            .0
+            .clone()
+            .acquire_many_owned(bytes.min(Room::BYTES) as u32);
+        Reserved {
+            _permit: permits.await.ok(),
+        }
+    }
 }
 
 impl Sandbox {
@@ -27,6 +57,7 @@ impl Sandbox {
             provenance: Provenance::Dialled,
             neighbours: self.network.names_for(dialled.ip()).into(),
             visibility,
+            other_refs: Arc::default(),
         }
     }
 

@@ -31,13 +31,18 @@ pub(crate) fn replace(path: &Path, text: &str, mode: u32) -> io::Result<()> {
     if read(path).is_ok_and(|current| current == text) {
         return Ok(());
     }
+    write(path, text.as_bytes(), mode)
+}
+
+/// Puts `bytes` at `path` in one step.
+pub(crate) fn write(path: &Path, bytes: &[u8], mode: u32) -> io::Result<()> {
     let draft = path.with_added_extension("postern-new");
     let write = || {
         fs::create_dir_all(path.parent().unwrap_or(path))?;
         let _ = fs::remove_file(&draft);
         let mut file = File::create_new(&draft)?;
         file.set_permissions(fs::Permissions::from_mode(mode))?;
-        file.write_all(text.as_bytes())?;
+        file.write_all(bytes)?;
         fs::rename(&draft, path)
     };
     write()

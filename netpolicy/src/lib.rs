@@ -5,6 +5,7 @@ mod decision;
 mod dns;
 #[doc(hidden)]
 pub mod fuzzing;
+mod git;
 mod host;
 mod language;
 mod log;
@@ -19,8 +20,12 @@ mod tools;
 pub use address::is_internal;
 pub use decision::{Denial, KernelPlan, Limits, Permit, Rules, UploadLimit};
 pub use dns::{ResolveError, Resolver};
+pub use git::{InvalidRef, RECEIVE_PACK, RefUpdate};
 pub use host::{Host, HostError, Hostname};
-pub use language::{Credential, CredentialKind, Origin, Policy, PolicyError, Position};
+pub use language::{
+    Aws, Credential, CredentialKind, Grant, OAuth2, Origin, PLACEHOLDER, Policy, PolicyError,
+    Position, SECRET_SLOT, TokenUrl,
+};
 pub use log::{DecisionLog, LogConfig, LogQuery};
 pub use network::{
     GATEWAY_MAC, GATEWAY_V4, GATEWAY_V6, GUEST_MAC, GUEST_V4, GUEST_V6, HostAddresses, INFO_HOST,

@@ -7,8 +7,9 @@ use std::str::FromStr;
 use serde::{Deserialize, Serialize};
 
 use crate::address::is_internal;
+use crate::git::{InvalidRef, RECEIVE_PACK, RefUpdate};
 use crate::host::{Host, HostError, Hostname};
-use crate::language::{METHODS, PathPattern};
+use crate::language::{GitAccess, METHODS, PathPattern};
 use crate::text::{quoted, yaml_scalar};
 
 /// Longer paths are cut in the text form, which bounds a log record.
@@ -48,6 +49,8 @@ pub enum Target {
         name: Option<(Hostname, NameSource)>,
         address: Option<Destination>,
         port: u16,
+        /// Known to be neither TLS nor HTTP. [`NameSource::Dns`] says the same of a name.
+        opaque: bool,
     },
     Request {
         tls: bool,
@@ -57,6 +60,8 @@ pub enum Target {
         method: String,
         /// As sent, without the query.
         path: String,
+        /// One of the refs in the body of a git push.
+        push: Option<RefUpdate>,
     },
 }
 
@@ -66,10 +71,12 @@ pub enum TargetError {
     Host(#[from] HostError),
     #[error("{0} is not a port: ports run from 1 to 65535")]
     Port(String),
-    #[error("`PUSH` targets and `git` rules are not supported yet")]
+    #[error(transparent)]
+    Ref(#[from] InvalidRef),
+    #[error("a push is written like `PUSH https://github.com/acme/app main`")]
     Push,
     #[error(
-        "{0} is not a target: write a name, `host:port`, `udp://host:port`, a URL or `METHOD URL`"
+        "{0} is not a target: write a name, `host:port`, `udp://host:port`, a URL, `METHOD URL` or `PUSH URL BRANCH`"
     )]
     Shape(String),
 }
@@ -136,6 +143,21 @@ impl Target {
         self
     }
 
+    /// The same request, as a push of this ref.
+    pub fn pushing(mut self, update: RefUpdate) -> Target {
+        if let Target::Request { push, .. } = &mut self {
+            *push = Some(update);
+        }
+        self
+    }
+
+    pub fn push(&self) -> Option<&RefUpdate> {
+        match self {
+            Target::Request { push, .. } => push.as_ref(),
+            _ => None,
+        }
+    }
+
     /// The one-line `allow` entry that admits this target. It names no method or path, since
     /// those would close the rest of the host.
     pub fn suggested_rule(&self) -> Option<String> {
@@ -147,8 +169,13 @@ impl Target {
         let Target::Request { method, path, .. } = self else {
             return None;
         };
-        let path = PathPattern::for_request(&shown_path(path))?;
-        let host = self.suggested_rule()?;
+        let (host, path) = (self.suggested_rule()?, shown_path(path));
+        // A rule for the path of a push would open every branch.
+        if path.ends_with(RECEIVE_PACK) {
+            let git = GitAccess::for_pushes(&path, &[self.push()?])?;
+            return Some(format!("{{host: {host}, git: {}}}", git.to_yaml()));
+        }
+        let path = PathPattern::for_request(&path)?;
         METHODS.contains(&method.as_str()).then(|| {
             let path = yaml_scalar(path.as_str());
             format!("{{host: {host}, methods: [{method}], paths: [{path}]}}")
@@ -186,17 +213,23 @@ impl Target {
             name,
             address,
             port,
+            opaque: false,
         }
     }
 
     /// The same connection from a client that speaks neither TLS nor HTTP.
     pub(crate) fn unspoken(mut self) -> Target {
-        if let Target::Connection {
-            name: Some((_, source)),
-            ..
-        } = &mut self
-        {
-            *source = NameSource::Dns;
+        match &mut self {
+            Target::Connection {
+                name: Some((_, source)),
+                ..
+            } => *source = NameSource::Dns,
+            Target::Connection {
+                protocol: Protocol::Tcp,
+                opaque,
+                ..
+            } => *opaque = true,
+            _ => {}
         }
         self
     }
@@ -211,7 +244,9 @@ impl FromStr for Target {
         let shape = || TargetError::Shape(quoted(text));
         let words: Vec<&str> = text.split_whitespace().take(4).collect();
         let (method, place) = match words[..] {
-            [push, _, _] if push.eq_ignore_ascii_case("PUSH") => return Err(TargetError::Push),
+            [push, url, update] if push.eq_ignore_ascii_case("PUSH") => {
+                return parse_push(url, update);
+            }
             ["PUSH", _] => return Err(TargetError::Push),
             [method, url] if method.bytes().all(is_method_byte) => (Some(method), url),
             [place] => (None, place),
@@ -231,6 +266,7 @@ impl FromStr for Target {
                 port: port.unwrap_or(if tls { 443 } else { 80 }),
                 method: method.unwrap_or("GET").to_ascii_uppercase(),
                 path: if path.is_empty() { "/" } else { path }.into(),
+                push: None,
             });
         }
         match (scheme.as_str(), host, port) {
@@ -244,6 +280,16 @@ impl FromStr for Target {
             _ => Err(shape()),
         }
     }
+}
+
+fn parse_push(url: &str, update: &str) -> Result<Target, TargetError> {
+    let mut target = url.parse()?;
+    let Target::Request { method, path, .. } = &mut target else {
+        return Err(TargetError::Push);
+    };
+    *method = "POST".into();
+    *path = format!("{}/{RECEIVE_PACK}", path.trim_end_matches('/'));
+    Ok(target.pushing(update.parse()?))
 }
 
 fn host_and_port(authority: &str) -> Result<(Host, Option<u16>), TargetError> {
@@ -277,7 +323,7 @@ fn shown_path(path: &str) -> String {
     shown
 }
 
-/// Printable ASCII of bounded length, whatever the guest sent.
+/// Printable text of bounded length, whatever the guest sent.
 impl fmt::Display for Target {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
@@ -299,8 +345,13 @@ impl fmt::Display for Target {
                 port,
                 method,
                 path,
+                push,
                 ..
             } => {
+                let (method, path) = match (push, path.rsplit_once('/')) {
+                    (Some(_), Some((repository, _))) => ("PUSH", repository),
+                    _ => (method.as_str(), path.as_str()),
+                };
                 for byte in method.bytes().take(MAX_SHOWN_METHOD) {
                     f.write_char(if is_method_byte(byte) {
                         byte.into()
@@ -313,7 +364,8 @@ impl fmt::Display for Target {
                 if *port != usual_port {
                     write!(f, ":{port}")?;
                 }
-                f.write_str(&shown_path(path))
+                f.write_str(&shown_path(path))?;
+                push.iter().try_for_each(|update| write!(f, " {update}"))
             }
         }
     }

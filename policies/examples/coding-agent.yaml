@@ -1,7 +1,7 @@
 # yaml-language-server: $schema=../policy.schema.json
-# An agent that reads our repositories, comments on issues and calls a model.
+# An agent that reads our repositories, pushes branches, comments on issues and calls a model.
 # It never holds a key. Store them first:
-#   postern secret set github-token --host api.github.com
+#   postern secret set github-token --host api.github.com github.com
 #   postern secret set openai-key --host api.openai.com
 default: deny
 
@@ -18,6 +18,10 @@ allow:
     paths: ["/repos/acme/*/issues/*/comments"]
     credential: github
     max_upload: 1M # in total, per sandbox
+  - name: work on branches
+    host: github.com:443
+    git: {repos: [acme/app], push: ["agent/**"]} # fetching is implied
+    credential: git
   - name: call the model
     host: api.openai.com:443
     methods: [POST]
@@ -33,6 +37,7 @@ deny:
 credentials:
   # env holds a placeholder, for tools that refuse to start without a key.
   github: {secret: github-token, as: bearer, env: GH_TOKEN}
+  git: {secret: github-token, as: basic, username: x-access-token}
   openai: {secret: openai-key, as: bearer, env: OPENAI_API_KEY}
 
 limits:
@@ -43,6 +48,8 @@ tests:
   - {allow: "GET https://api.github.com/repos/acme/site", credential: github}
   - {allow: "POST https://api.github.com/repos/acme/site/issues/7/comments", credential: github}
   - {allow: "POST https://api.openai.com/v1/responses", credential: openai}
+  - {allow: "PUSH https://github.com/acme/app agent/fix-login", credential: git}
+  - deny: PUSH https://github.com/acme/app main
   - deny: DELETE https://api.github.com/repos/acme/site
   - deny: GET https://api.github.com/repos/acme/payroll/contents/salaries.csv
   - deny: GET https://api.github.com/repos/acme/../other/site

@@ -160,7 +160,8 @@ impl fmt::Debug for ApiDialer {
 /// Pingora reuses a socket only if it is connected to the peer's address, and none is to this one.
 fn unpooled_peer(dialer: impl L4Connect + Send + Sync + 'static) -> HttpPeer {
     let mut peer = HttpPeer::new((Ipv4Addr::BROADCAST, 0), false, String::new());
-    peer.options.idle_timeout = Some(Duration::ZERO);
+    // Not zero, on which pingora's timer overflows.
+    peer.options.idle_timeout = Some(Duration::from_millis(1));
     peer.options.custom_l4 = Some(Arc::new(dialer));
     peer
 }

@@ -23,6 +23,7 @@ pub use error::{Context, Error, Result};
 pub use host::{Host, HostConfig};
 pub use imaging::BootFiles;
 pub use policies::{GatewayPolicy, Policies, PolicyChoice, PolicyListing};
+pub use postern_broker::{SecretSource, VaultSource};
 pub use postern_vmm_worker::{Machine, WorkerKind};
 pub use registry::{Guarded, NewSandbox, Sandboxes};
 pub use sandbox::{Sandbox, State};

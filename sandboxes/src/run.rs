@@ -9,8 +9,8 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
-use postern_broker::{Egress, EgressState, PLACEHOLDER};
-use postern_netpolicy::{GUEST_MAC, Link, Namespace, Policy};
+use postern_broker::{Egress, EgressState};
+use postern_netpolicy::{Credential, GUEST_MAC, Link, Namespace, Policy};
 use postern_vmm_worker::{Launch, Machine, Start, Vm};
 use tokio::net::TcpStream;
 use tokio::sync::Notify;
@@ -234,8 +234,11 @@ impl Plan<'_> {
     pub fn environment(&self) -> BTreeMap<String, String> {
         let mut env = self.env.clone();
         env.insert("POSTERN_SANDBOX".into(), self.id.into());
-        let placeholders = self.policy.credentials().filter_map(|c| c.env.clone());
-        env.extend(placeholders.map(|name| (name, PLACEHOLDER.to_owned())));
+        let placeholders = self
+            .policy
+            .credentials()
+            .flat_map(Credential::guest_variables);
+        env.extend(placeholders.map(|(name, value)| (name.into(), value.into())));
         env
     }
 }

@@ -13,6 +13,8 @@ use nix::sched::{CloneFlags, unshare};
 use nix::unistd::{Gid, Uid, User, getgrouplist, setgroups, setresgid, setresuid};
 use postern_api::guard::Grant;
 use postern_netpolicy::GATEWAY_V4;
+use postern_trust::{Files, JAVA_VARIABLE, java_keystore};
+use tempfile::TempDir;
 use tokio::process::Command;
 
 use crate::home;
@@ -23,21 +25,13 @@ const SYSTEM_BUNDLES: [&str; 3] = [
     "/etc/pki/tls/certs/ca-bundle.crt",
     "/etc/ssl/ca-bundle.pem",
 ];
-/// For the runtimes that do not read the system's roots by themselves.
-const BUNDLE_VARIABLES: [&str; 6] = [
-    "SSL_CERT_FILE",
-    "CURL_CA_BUNDLE",
-    "GIT_SSL_CAINFO",
-    "NODE_EXTRA_CA_CERTS",
-    "PIP_CERT",
-    "REQUESTS_CA_BUNDLE",
-];
 /// The host's proxy is out of reach, so these could only break clients.
 const PROXY_VARIABLES: [&str; 3] = ["HTTP_PROXY", "HTTPS_PROXY", "ALL_PROXY"];
 const NO_PATH: Option<&str> = None;
 
 /// The command as the invoking user, without capabilities or the gateway's keys.
-pub fn command(words: &[OsString], grant: &Grant) -> Result<Command> {
+/// The folder holds files that it needs.
+pub fn command(words: &[OsString], grant: &Grant) -> Result<(Command, TempDir)> {
     let mut command = Command::new(&words[0]);
     command.args(&words[1..]);
     for (name, _) in std::env::vars_os() {
@@ -47,9 +41,8 @@ pub fn command(words: &[OsString], grant: &Grant) -> Result<Command> {
             command.env_remove(name);
         }
     }
-    if let Some(bundle) = system_bundles().next() {
-        command.envs(BUNDLE_VARIABLES.map(|name| (name, bundle)));
-    }
+    let folder = prepare_trust(&mut command, &grant.trusted_pem);
+    let folder = folder.context("cannot write the command's trusted certificates")?;
     let identity = match sudo_user()? {
         Some(user) => {
             command
@@ -64,7 +57,35 @@ pub fn command(words: &[OsString], grant: &Grant) -> Result<Command> {
     command.envs(&grant.env);
     // SAFETY: the closure makes only system calls, and neither allocates nor locks.
     unsafe { command.pre_exec(move || drop_privileges(identity.as_ref())) };
-    Ok(command)
+    Ok((command, folder))
+}
+
+/// For the runtimes that do not read the system's roots by themselves.
+fn prepare_trust(command: &mut Command, trusted_pem: &str) -> io::Result<TempDir> {
+    let folder = TempDir::with_prefix("postern-trust-")?;
+    fs::set_permissions(&folder, Permissions::from_mode(0o755))?;
+    let write = |name: &str, content: &[u8]| {
+        let path = folder.path().join(name);
+        fs::write(&path, content)?;
+        fs::set_permissions(&path, Permissions::from_mode(0o644)).map(|()| path)
+    };
+    let public = system_bundles()
+        .next()
+        .map(fs::read_to_string)
+        .transpose()?;
+    let bundle = format!("{}\n{trusted_pem}", public.unwrap_or_default());
+    let files = Files {
+        bundle: &write("bundle.pem", bundle.as_bytes())?,
+        ours: &write("trusted.pem", trusted_pem.as_bytes())?,
+        keystore: &write("trusted.jks", &java_keystore(&bundle))?,
+    };
+    for (name, value) in files.variables() {
+        match home::variable(name).filter(|_| name == JAVA_VARIABLE) {
+            Some(own_options) => command.env(name, format!("{own_options} {value}")),
+            None => command.env(name, value),
+        };
+    }
+    Ok(folder)
 }
 
 /// Gives the calling thread, and so what it starts, its own view of the files: the gateway's

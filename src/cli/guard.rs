@@ -48,7 +48,7 @@ impl Guard {
             .context("cannot reach a gateway on this host; is `postern up` running?")?;
         let (grant, namespace) = ask(&mut gateway, &request)?;
 
-        let mut command = confine::command(&self.command, &grant)?;
+        let (mut command, _files) = confine::command(&self.command, &grant)?;
         let runtime = tokio::runtime::Handle::current();
         let spawned = Namespace::from(namespace).run_blocking(|| {
             confine::arrange_files(home.path(), &grant.trusted_pem)?;

@@ -1,11 +1,13 @@
 //! `postern secret`.
 
 use std::io::{BufRead, IsTerminal, Read, stdin};
+use std::path::PathBuf;
+use std::time::Duration;
 
 use anyhow::{Context, Result};
 use http::Method;
 use nix::sys::termios::{LocalFlags, SetArg, tcgetattr, tcsetattr};
-use postern_api::wire;
+use postern_api::wire::{self, SecretSource, VaultSource};
 use serde::Serialize;
 use zeroize::Zeroizing;
 
@@ -18,56 +20,130 @@ const MOST_READ: u64 = 64 * 1024;
 #[derive(clap::Subcommand)]
 pub enum Command {
     /// Store a secret, read from stdin; it is never shown again
-    Set {
-        name: String,
-        /// A host that it may be sent to, or *.DOMAIN; repeatable
-        #[arg(long, required = true, num_args = 1..)]
-        host: Vec<String>,
-    },
+    Set(Box<Set>),
     /// List secrets and their hosts
     Ls(Format),
     /// Delete a secret; requests that need it then fail
     Rm { name: String },
 }
 
+#[derive(clap::Args)]
+pub struct Set {
+    name: String,
+    /// A host that it may be sent to, or *.DOMAIN; repeatable
+    #[arg(long, required = true, num_args = 1..)]
+    host: Vec<String>,
+    /// Read it from this file on the gateway's host, for every request
+    #[arg(long, value_name = "PATH", conflicts_with = "vault")]
+    file: Option<PathBuf>,
+    /// Read it from this KV entry of Vault or OpenBao; stdin then gives Vault's token
+    #[arg(long, value_name = "URL", requires = "field")]
+    vault: Option<String>,
+    /// The field of the Vault entry
+    #[arg(long, requires = "vault")]
+    field: Option<String>,
+    /// The Vault namespace
+    #[arg(long, requires = "vault")]
+    namespace: Option<String>,
+    /// Read Vault's token from this file on the gateway's host
+    #[arg(long, value_name = "PATH", requires = "vault")]
+    token_file: Option<PathBuf>,
+    /// Reuse Vault's answer for this long [default: ask for every request]
+    #[arg(long, value_name = "DUR", requires = "vault", value_parser = humantime::parse_duration)]
+    cache: Option<Duration>,
+}
+
 #[derive(Serialize)]
 struct NewSecret<'a> {
     value: &'a str,
     hosts: &'a [String],
+    source: SecretSource,
+}
+
+impl Set {
+    async fn run(self, client: &Client) -> Result<()> {
+        let source = self.source()?;
+        let prompt = if self.vault.is_some() {
+            "Vault's token"
+        } else {
+            "Value"
+        };
+        let text = match self.file.or(self.token_file) {
+            Some(_) => Zeroizing::default(),
+            None => (read_value(prompt).await).context("cannot read the secret from stdin")?,
+        };
+        let secret = NewSecret {
+            // `echo` and editors add a line end, and some a byte-order mark.
+            value: text
+                .trim_start_matches('\u{feff}')
+                .trim_end_matches(['\r', '\n']),
+            hosts: &self.host,
+            source,
+        };
+        client
+            .submit(Method::PUT, &path(&self.name), &secret)
+            .await?;
+        if self.vault.is_some_and(|url| url.starts_with("http://")) {
+            eprintln!("Warning: Vault's token and the secret travel unencrypted; prefer https://.");
+        }
+        Ok(())
+    }
+
+    fn source(&self) -> Result<SecretSource> {
+        let absolute = |path: &Option<PathBuf>| path.as_ref().map(std::path::absolute).transpose();
+        Ok(
+            match (
+                absolute(&self.file)?,
+                self.vault.clone().zip(self.field.clone()),
+            ) {
+                (Some(path), _) => SecretSource::File { path },
+                (None, Some((url, field))) => SecretSource::Vault(VaultSource {
+                    url,
+                    field,
+                    namespace: self.namespace.clone(),
+                    token_file: absolute(&self.token_file)?,
+                    cache_seconds: self
+                        .cache
+                        .unwrap_or_default()
+                        .as_secs()
+                        .try_into()
+                        .context("--cache is too long")?,
+                }),
+                (None, None) => SecretSource::Store,
+            },
+        )
+    }
+}
+
+fn path(name: &str) -> String {
+    format!("/secrets/{}", encode(name))
 }
 
 impl Command {
     pub async fn run(self) -> Result<()> {
         let client = Client::from_environment()?;
-        let path = |name: &str| format!("/secrets/{}", encode(name));
         match self {
-            Command::Set { name, host } => {
-                let text = read_value()
-                    .await
-                    .context("cannot read the secret from stdin")?;
-                // `echo` and editors add a line end, and some a byte-order mark.
-                let value = text
-                    .trim_start_matches('\u{feff}')
-                    .trim_end_matches(['\r', '\n']);
-                let secret = NewSecret {
-                    value,
-                    hosts: &host,
-                };
-                client
-                    .submit(Method::PUT, &path(&name), &secret)
-                    .await
-                    .map(drop)
-            }
+            Command::Set(set) => set.run(&client).await,
             Command::Ls(format) => {
                 let secrets: Vec<wire::SecretListing> = client.get("/secrets").await?;
                 if format.json {
                     return output::print_json(&secrets);
                 }
                 let row = |s: wire::SecretListing| {
-                    [s.name, s.hosts.join(","), output::time(s.updated_at)]
+                    let source = match s.source {
+                        SecretSource::Store => "stored".into(),
+                        SecretSource::File { path } => path.display().to_string(),
+                        SecretSource::Vault(vault) => format!("{}#{}", vault.url, vault.field),
+                    };
+                    [
+                        s.name,
+                        s.hosts.join(","),
+                        source,
+                        output::time(s.updated_at),
+                    ]
                 };
                 output::print_table(
-                    ["NAME", "HOSTS", "UPDATED"],
+                    ["NAME", "HOSTS", "SOURCE", "UPDATED"],
                     secrets.into_iter().map(row).collect(),
                 )
             }
@@ -76,7 +152,7 @@ impl Command {
     }
 }
 
-async fn read_value() -> Result<Zeroizing<String>> {
+async fn read_value(prompt: &str) -> Result<Zeroizing<String>> {
     if !stdin().is_terminal() {
         let mut value = Zeroizing::new(String::new());
         stdin().take(MOST_READ).read_to_string(&mut value)?;
@@ -86,7 +162,7 @@ async fn read_value() -> Result<Zeroizing<String>> {
     let mut silent = normal.clone();
     silent.local_flags.remove(LocalFlags::ECHO);
     tcsetattr(stdin(), SetArg::TCSANOW, &silent)?;
-    eprint!("Value (hidden): ");
+    eprint!("{prompt} (hidden): ");
     let typed = tokio::task::spawn_blocking(|| {
         let mut value = Zeroizing::new(String::new());
         stdin().lock().read_line(&mut value).map(|_| value)

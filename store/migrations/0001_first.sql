@@ -13,6 +13,7 @@ CREATE TABLE api_keys (
 CREATE TABLE secrets (
     name       TEXT PRIMARY KEY,
     hosts      TEXT NOT NULL,
+    source     TEXT NOT NULL,
     sealed     TEXT NOT NULL,
     updated_at BIGINT NOT NULL
 );

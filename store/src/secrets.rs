@@ -10,6 +10,8 @@ pub struct SecretRow {
     pub name: String,
     /// Host patterns, which contain no spaces.
     pub hosts: Vec<String>,
+    /// Where the value is read from. The store only keeps this text.
+    pub source: String,
     pub value: Zeroizing<Vec<u8>>,
     pub updated_at: DateTime<Utc>,
 }
@@ -17,15 +19,18 @@ pub struct SecretRow {
 impl Store {
     pub async fn put_secret(&self, secret: &SecretRow) -> Result<()> {
         let hosts = secret.hosts.join(" ");
-        let sealed = self
-            .master_key
-            .seal(&purpose(&secret.name, &hosts), &secret.value);
+        let sealed = self.master_key.seal(
+            &purpose(&secret.name, &hosts, &secret.source),
+            &secret.value,
+        );
         sqlx::query(
-            "INSERT INTO secrets (name, hosts, sealed, updated_at) VALUES ($1, $2, $3, $4)
-             ON CONFLICT (name) DO UPDATE SET hosts = $2, sealed = $3, updated_at = $4",
+            "INSERT INTO secrets (name, hosts, source, sealed, updated_at)
+             VALUES ($1, $2, $3, $4, $5) ON CONFLICT (name)
+             DO UPDATE SET hosts = $2, source = $3, sealed = $4, updated_at = $5",
         )
         .bind(&secret.name)
         .bind(hosts)
+        .bind(&secret.source)
         .bind(sealed)
         .bind(secret.updated_at.timestamp_millis())
         .execute(&self.pool)
@@ -34,17 +39,21 @@ impl Store {
     }
 
     pub async fn secrets(&self) -> Result<Vec<SecretRow>> {
-        let rows: Vec<(String, String, String, i64)> =
-            sqlx::query_as("SELECT name, hosts, sealed, updated_at FROM secrets ORDER BY name")
-                .fetch_all(&self.pool)
-                .await?;
+        let rows: Vec<(String, String, String, String, i64)> = sqlx::query_as(
+            "SELECT name, hosts, source, sealed, updated_at FROM secrets ORDER BY name",
+        )
+        .fetch_all(&self.pool)
+        .await?;
         rows.into_iter()
-            .map(|(name, hosts, sealed, updated_at)| {
+            .map(|(name, hosts, source, sealed, updated_at)| {
                 Ok(SecretRow {
-                    value: self.master_key.open(&purpose(&name, &hosts), &sealed)?,
+                    value: self
+                        .master_key
+                        .open(&purpose(&name, &hosts, &source), &sealed)?,
                     hosts: hosts.split_whitespace().map(str::to_owned).collect(),
                     updated_at: time_from(updated_at),
                     name,
+                    source,
                 })
             })
             .collect()
@@ -59,7 +68,7 @@ impl Store {
     }
 }
 
-/// Covers the hosts, so that editing the database cannot redirect a secret.
-fn purpose(name: &str, hosts: &str) -> String {
-    format!("secret {name} for {hosts}")
+/// Covers the hosts and the source, so that editing the database cannot redirect a secret.
+fn purpose(name: &str, hosts: &str, source: &str) -> String {
+    format!("secret {name} for {hosts}\nfrom {source}")
 }

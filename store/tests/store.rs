@@ -59,6 +59,7 @@ fn sandbox(id: &str, name: Option<&str>) -> SandboxRow {
 
 fn secret() -> SecretRow {
     SecretRow {
+        source: "store".into(),
         name: "api".into(),
         hosts: vec!["api.example.test".into(), "*.example.test".into()],
         value: b"plain-secret-value".to_vec().into(),

@@ -6,9 +6,13 @@
 mod support;
 
 mod api;
+mod clients;
 mod elsewhere;
 mod guard;
+mod learning;
 mod lifecycle;
+mod oauth;
 mod policy_changes;
 mod policy_commands;
+mod secrets;
 mod story;

@@ -295,7 +295,8 @@ fn other_sandboxes_and_the_host_are_out_of_reach(world: &World, gateway: &Gatewa
     let Counter { host, token } = &neighbour;
     let script =
         format!("curl -s -H 'Host: {host}' -H 'Postern-Traffic-Token: {token}' {HOST_V4}:7070");
-    gateway.shell("intruder", &script).finish().expect_code(7);
+    let refused = gateway.shell("intruder", &script).finish();
+    assert_contains(&refused.stderr, "the policy blocked");
     assert!(host_service.accept().is_err());
     assert_eq!(neighbour.count(gateway, 1), [1]);
 

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use chrono::{DateTime, Utc};
 use postern_netpolicy::{
-    Denial, Destination, Hostname, NameSource, Permit, Protocol, Rules, Target,
+    Denial, Destination, Hostname, NameSource, Permit, Protocol, RefUpdate, Rules, Target,
 };
 
 use super::{Reason, Refusal};
@@ -20,6 +20,8 @@ pub(crate) struct Claim {
     /// The names that `address` was handed out for, newest first.
     pub neighbours: Arc<[Hostname]>,
     pub visibility: Visibility,
+    /// The refs of a git push after the one in `target`. All must be admitted.
+    pub other_refs: Arc<[RefUpdate]>,
 }
 
 /// Where a claim's address comes from.
@@ -71,6 +73,7 @@ impl Claim {
         let name = self.target.name().map(|name| (name.clone(), source));
         Claim {
             target: self.connection(name),
+            other_refs: Arc::default(),
             ..self.clone()
         }
     }
@@ -79,7 +82,18 @@ impl Claim {
     pub fn over(&self, carrier: &Claim) -> Claim {
         Claim {
             target: self.target.clone(),
+            other_refs: self.other_refs.clone(),
             ..carrier.clone()
+        }
+    }
+
+    /// The same request, as a push of these refs.
+    pub fn pushing(&self, updates: &[RefUpdate]) -> Claim {
+        let first = updates.iter().take(1).cloned();
+        Claim {
+            target: first.fold(self.target.clone(), Target::pushing),
+            other_refs: updates.get(1..).unwrap_or_default().into(),
+            ..self.clone()
         }
     }
 
@@ -96,16 +110,22 @@ impl Claim {
         own_listeners: &[SocketAddr],
         now: DateTime<Utc>,
     ) -> Result<Admission, Refusal> {
-        let hearing = Hearing {
-            claim: self,
-            rules,
-            now,
+        let hear = |claim: &Claim| {
+            let hearing = Hearing { claim, rules, now };
+            match claim.target.name() {
+                Some(name) => hearing.named(name),
+                None => hearing.nameless(),
+            }
         };
-        let admission = match self.target.name() {
-            Some(name) => hearing.named(name),
-            None => hearing.nameless(),
-        }?;
-        if self.provenance != Provenance::Dialled && self.reaches(own_listeners) {
+        let mut admission = hear(self)?;
+        for update in self.other_refs.iter() {
+            let other = hear(&self.pushing(std::slice::from_ref(update)))?;
+            let mixed = Refusal::under(&other.permit, Reason::MixedPush).about(other.target);
+            admission.permit = admission.permit.joined(other.permit).ok_or(mixed)?;
+        }
+        if self.provenance != Provenance::Dialled
+            && reaches_listener(self.address, self.port(), own_listeners)
+        {
             return Err(Refusal::new(Reason::OwnListener));
         }
         Ok(admission)
@@ -124,19 +144,10 @@ impl Claim {
             name: None,
             address: Some(self.address),
             port: 443,
+            opaque: false,
         });
         let names_matter = usual.is_err_and(|refusal| refusal.denial() == Some(&Denial::Quic));
         (hearing.address_alone()).is_ok_and(|permit| !names_matter || permit.rule() != "default")
-    }
-
-    fn reaches(&self, listeners: &[SocketAddr]) -> bool {
-        let Destination { ip, host_owned } = self.address;
-        let is_local = host_owned || ip.is_loopback();
-        listeners.iter().any(|listener| {
-            let bound = listener.ip().to_canonical();
-            listener.port() == self.port()
-                && (bound == ip || ip.is_unspecified() || (bound.is_unspecified() && is_local))
-        })
     }
 
     fn protocol(&self) -> Protocol {
@@ -152,12 +163,23 @@ impl Claim {
             name,
             address: None,
             port: self.port(),
+            opaque: false,
         }
     }
 
     fn at_address(&self, target: Target) -> Target {
         target.at(self.address)
     }
+}
+
+pub(crate) fn reaches_listener(address: Destination, port: u16, listeners: &[SocketAddr]) -> bool {
+    let Destination { ip, host_owned } = address;
+    let is_local = host_owned || ip.is_loopback();
+    listeners.iter().any(|listener| {
+        let bound = listener.ip().to_canonical();
+        listener.port() == port
+            && (bound == ip || ip.is_unspecified() || (bound.is_unspecified() && is_local))
+    })
 }
 
 struct Hearing<'a> {

@@ -43,12 +43,16 @@ pub(crate) enum Reason {
     Connect,
     #[error("TRACE would echo the credential")]
     Trace,
-    #[error("secret {secret} is not set; run: postern secret set {secret} --host {host}")]
-    SecretMissing { secret: String, host: String },
-    #[error("secret {secret} was not set for {host}; set it again with --host {host}")]
-    SecretNotForHost { secret: String, host: String },
-    #[error("secret {0} holds a line break or control character; set it again")]
-    SecretUnusable(String),
+    #[error("{0}")]
+    Secret(String),
+    #[error("{0}")]
+    Token(String),
+    #[error("the request cannot be signed for AWS: {0}")]
+    Signing(&'static str),
+    #[error("the push cannot be judged by its refs: {0}")]
+    UnreadablePush(&'static str),
+    #[error("the refs of this push get different credentials; push them separately")]
+    MixedPush,
     #[error("the credential that this request carried is no longer granted")]
     CredentialWithdrawn,
 }
@@ -86,6 +90,12 @@ impl Refusal {
         self
     }
 
+    /// The same rule's refusal, for a more telling reason.
+    pub fn because(mut self, reason: Reason) -> Refusal {
+        Arc::make_mut(&mut self.0).reason = reason;
+        self
+    }
+
     pub fn reason(&self) -> &Reason {
         &self.0.reason
     }
@@ -115,6 +125,14 @@ impl Refusal {
         )
     }
 
+    /// Whether the host is open to other requests than this one.
+    pub fn is_about_requests(&self) -> bool {
+        matches!(
+            self.denial(),
+            Some(Denial::Narrowed { .. } | Denial::Push { .. })
+        )
+    }
+
     /// The HTTP status, and a word for programs to match on.
     pub fn http_form(&self) -> (StatusCode, &'static str) {
         let forbidden = |code| (StatusCode::FORBIDDEN, code);
@@ -126,9 +144,9 @@ impl Refusal {
             Reason::Misdirected => (StatusCode::MISDIRECTED_REQUEST, "misdirected"),
             Reason::Connections(_) => (StatusCode::TOO_MANY_REQUESTS, "connection_limit"),
             Reason::Upload { .. } => forbidden("upload_limit"),
-            Reason::SecretMissing { .. }
-            | Reason::SecretNotForHost { .. }
-            | Reason::SecretUnusable(_) => forbidden("secret_unavailable"),
+            Reason::Secret(_) => forbidden("secret_unavailable"),
+            Reason::Token(_) => (StatusCode::BAD_GATEWAY, "token_unavailable"),
+            Reason::Signing(_) => forbidden("aws_signing_unsupported"),
             Reason::Policy(_)
             | Reason::NeedsInspection
             | Reason::Unnamed(_)
@@ -136,6 +154,8 @@ impl Refusal {
             | Reason::Quic
             | Reason::Connect
             | Reason::Trace
+            | Reason::UnreadablePush(_)
+            | Reason::MixedPush
             | Reason::CredentialWithdrawn => forbidden("denied"),
         }
     }

@@ -5,8 +5,8 @@ use std::future::ready;
 
 use bytes::Bytes;
 use chrono::Utc;
-use http::header::{CACHE_CONTROL, CONNECTION, CONTENT_TYPE};
-use http::{HeaderValue, Response, StatusCode};
+use http::header::{CACHE_CONTROL, CONNECTION, CONTENT_TYPE, USER_AGENT};
+use http::{HeaderMap, HeaderValue, Response, StatusCode};
 use http_body_util::{Either, Full};
 use hyper::service::service_fn;
 use hyper_util::rt::TokioIo;
@@ -29,7 +29,7 @@ pub(super) fn status_of(failure: &Failure) -> (StatusCode, &'static str) {
 }
 
 /// Tells the guest what the log says about its request.
-pub(super) fn explain(failure: &Failure, record: &Record) -> Answer {
+pub(super) fn explain(failure: &Failure, record: &Record, request: &HeaderMap) -> Answer {
     let (status, code) = status_of(failure);
     let mut answer = json_answer(&json!({
         "error": code,
@@ -42,6 +42,10 @@ pub(super) fn explain(failure: &Failure, record: &Record) -> Answer {
     *answer.status_mut() = status;
     let headers = answer.headers_mut();
     headers.insert("postern-error", HeaderValue::from_static(code));
+    // Git shows its user the body of an error only if that is plain text.
+    if (request.get(USER_AGENT)).is_some_and(|agent| agent.as_bytes().starts_with(b"git/")) {
+        headers.insert(CONTENT_TYPE, HeaderValue::from_static("text/plain"));
+    }
     if matches!(
         status,
         StatusCode::BAD_REQUEST | StatusCode::TOO_MANY_REQUESTS

@@ -8,14 +8,17 @@ use std::pin::Pin;
 use std::task::{Context, Poll, ready};
 
 use bytes::Bytes;
-use http_body_util::BodyExt;
-use hyper::body::{Body, Frame, Incoming, SizeHint};
+use http::{HeaderMap, HeaderName};
+use hyper::body::{Body, Frame, SizeHint};
 use tokio::sync::mpsc;
 
 use super::head;
+use super::source::Source;
+use crate::credentials::remove_lookalikes;
 use crate::dial::Failure;
 use crate::gate::{Direction, Pass};
 use crate::journal::Entry;
+use crate::mask::Mask;
 
 /// A body on its way out. It fails, and never just ends, if its [`Pump`] stops early.
 pub(super) struct Outgoing {
@@ -25,8 +28,15 @@ pub(super) struct Outgoing {
 }
 
 pub(super) struct Pump {
-    source: Incoming,
+    source: Source,
+    side: Side,
     frames: mpsc::Sender<Option<Frame<Bytes>>>,
+}
+
+pub(super) enum Side {
+    /// With the header that carries the credential, if one does.
+    Request(Option<HeaderName>),
+    Response(Option<Box<Mask>>),
 }
 
 /// How a pump came to stop without an error.
@@ -37,68 +47,117 @@ pub(super) enum Pumped {
     Abandoned,
 }
 
-pub(super) fn pipe(source: Incoming) -> (Outgoing, Pump) {
+pub(super) fn pipe(source: Source, side: Side) -> (Outgoing, Pump) {
     let (frames, receiver) = mpsc::channel(1);
+    let changes_length = matches!(&side, Side::Response(Some(mask)) if mask.changes_length);
     let outgoing = Outgoing {
-        frames: (!source.is_end_stream()).then_some(receiver),
-        length: length(&source),
+        frames: (!source.is_finished()).then_some(receiver),
+        length: source.length().filter(|_| !changes_length),
     };
-    (outgoing, Pump { source, frames })
-}
-
-pub(super) fn length(body: &Incoming) -> Option<u64> {
-    if body.is_end_stream() {
-        return Some(0);
-    }
-    body.size_hint().exact()
+    (
+        outgoing,
+        Pump {
+            source,
+            side,
+            frames,
+        },
+    )
 }
 
 impl Pump {
-    pub async fn run(
-        &mut self,
-        direction: Direction,
-        pass: &Pass,
-        entry: &Entry,
-    ) -> Result<Pumped, Failure> {
-        while !self.source.is_end_stream() {
+    pub async fn run(&mut self, pass: &Pass, entry: &Entry) -> Result<Pumped, Failure> {
+        if self.source.is_finished() {
+            return Ok(Pumped::Whole);
+        }
+        let mut trailers = None;
+        while !self.source.is_finished() {
             let frame = tokio::select! {
                 biased;
-                frame = self.source.frame() => frame,
-                () = self.frames.closed() => match self.source.size_hint().exact() {
+                frame = self.source.frame() => frame?,
+                () = self.frames.closed() => match self.source.length() {
                     Some(0) => break,
                     _ => return Ok(Pumped::Abandoned),
                 },
             };
-            let Some(frame) = frame else { break };
-            let mut frame = frame?;
-            if let Some(trailers) = frame.trailers_mut() {
-                if direction == Direction::Up {
-                    head::strip_request_trailers(trailers);
+            let mut data = match frame.map(Frame::into_data) {
+                Some(Ok(data)) => data,
+                other => {
+                    trailers = other.and_then(|frame| frame.err()?.into_trailers().ok());
+                    break;
                 }
-                let size = head::fields_size(trailers);
-                pass.carry(direction, size).await?;
-                entry.count(direction, size);
-                let _ = self.frames.send(Some(frame)).await;
-                break;
-            }
-            let mut data = frame.into_data().unwrap_or_default();
-            while !data.is_empty() {
-                let part = data.split_to(data.len().min(pass.step(direction)));
-                let size = part.len();
-                pass.carry(direction, size).await?;
-                if self.frames.send(Some(Frame::data(part))).await.is_err() {
+            };
+            while let Some(piece) = self.side.step(&mut data)? {
+                if !self.send(piece, pass, entry).await? {
                     return Ok(Pumped::Abandoned);
                 }
-                entry.count(direction, size);
+                // A few compressed bytes can take long to decode.
+                tokio::task::coop::consume_budget().await;
             }
+        }
+        if let Side::Response(Some(mask)) = &mut self.side {
+            let last = mask.finish()?;
+            if !self.send(last, pass, entry).await? {
+                return Ok(Pumped::Abandoned);
+            }
+        }
+        if let Some(mut trailers) = trailers {
+            self.side.clean(&mut trailers);
+            let size = head::fields_size(&trailers);
+            pass.carry(self.side.direction(), size).await?;
+            entry.count(self.side.direction(), size);
+            let _ = self.frames.send(Some(Frame::trailers(trailers))).await;
         }
         // A receiver that knew the length has already left.
         let _ = self.frames.send(None).await;
         Ok(Pumped::Whole)
     }
 
-    pub fn into_source(self) -> Incoming {
+    /// False if the receiver wants no more.
+    async fn send(&mut self, mut data: Bytes, pass: &Pass, entry: &Entry) -> Result<bool, Failure> {
+        let direction = self.side.direction();
+        while !data.is_empty() {
+            let part = data.split_to(data.len().min(pass.step(direction)));
+            let size = part.len();
+            pass.carry(direction, size).await?;
+            if self.frames.send(Some(Frame::data(part))).await.is_err() {
+                return Ok(false);
+            }
+            entry.count(direction, size);
+        }
+        Ok(true)
+    }
+
+    pub fn into_source(self) -> Source {
         self.source
+    }
+}
+
+impl Side {
+    fn direction(&self) -> Direction {
+        match self {
+            Side::Request(_) => Direction::Up,
+            Side::Response(_) => Direction::Down,
+        }
+    }
+
+    fn step(&mut self, data: &mut Bytes) -> io::Result<Option<Bytes>> {
+        match self {
+            Side::Response(Some(mask)) => mask.step(data),
+            _ => Ok(Some(std::mem::take(data)).filter(|data| !data.is_empty())),
+        }
+    }
+
+    fn clean(&self, trailers: &mut HeaderMap) {
+        match self {
+            Side::Request(credential) => {
+                head::strip_request_trailers(trailers);
+                if let Some(name) = credential {
+                    remove_lookalikes(trailers, name.as_str());
+                }
+            }
+            Side::Response(Some(mask)) => mask.blank_trailers(trailers),
+            Side::Response(None) => {}
+        }
     }
 }
 

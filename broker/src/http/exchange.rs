@@ -8,7 +8,7 @@ use std::time::Duration;
 use http::header::{EXPECT, UPGRADE};
 use http::uri::{Authority, Scheme};
 use http::{HeaderValue, Request, Response, StatusCode, request};
-use http_body_util::{BodyExt, Either};
+use http_body_util::Either;
 use hyper::body::Incoming;
 use hyper::upgrade::OnUpgrade;
 use hyper_util::rt::TokioIo;
@@ -17,28 +17,35 @@ use tokio::sync::oneshot;
 use tokio::time::{sleep, timeout};
 
 use super::answers::{self, Answer};
-use super::body::{self, Outgoing, Pumped};
+use super::body::{self, Outgoing, Pumped, Side};
+use super::git::commands::Commands;
 use super::links::{Link, Need};
 use super::session::Session;
-use super::{Version, head};
+use super::source::Source;
+use super::{Version, git, head};
 use crate::credentials::Injection;
 use crate::dial::Failure;
-use crate::gate::{Claim, Direction, Pass, Reason, Refusal, Visibility};
+use crate::gate::{Claim, Direction, Pass, Refusal, Visibility};
 use crate::journal::Entry;
+use crate::mask::{self, Mask};
 use crate::relay::copy_both_ways;
 
 /// How long a body is still read after its request was answered.
 const UPLOAD_GRACE: Duration = Duration::from_secs(5);
+/// Git reads no report until it has sent its whole pack.
+const PACK_GRACE: Duration = Duration::from_secs(120);
 
-struct Exchange<'a> {
-    session: &'a Session,
+pub(super) struct Exchange<'a> {
+    pub session: &'a Session,
     entry: &'a Entry,
-    head: request::Parts,
-    host: Host,
+    pub head: request::Parts,
+    pub host: Host,
     authority: Authority,
-    claim: Claim,
+    pub claim: Claim,
+    pub injection: Option<Injection>,
+    pub push: Option<Commands>,
     /// Each of these is taken when it is put to use.
-    body: Option<Incoming>,
+    pub body: Option<Source>,
     reply: Option<oneshot::Sender<Answer>>,
     guest_upgrade: Option<OnUpgrade>,
 }
@@ -73,6 +80,7 @@ pub(super) async fn run(
         port: session.dialled.port(),
         method: head.method.to_string(),
         path: head.uri.path().to_owned(),
+        push: None,
     };
     let claim = (session.sandbox).claim(target, session.dialled, Visibility::Inspected);
     let entry = Entry::new(&session.sandbox, Layer::Http, &claim);
@@ -84,39 +92,74 @@ pub(super) async fn run(
         host,
         authority: addressee.authority,
         claim,
-        body: Some(body),
+        injection: None,
+        push: None,
+        body: Some(Source::new(body)),
         reply: Some(reply),
     };
     let result = match verdict {
         Ok(()) => exchange.perform().await,
         Err(refusal) => Err(refusal.into()),
     };
-    let Exchange {
-        head, body, reply, ..
-    } = exchange;
-    let Err(failure) = result else { return };
-    entry.failed(&failure);
-    let Some(reply) = reply else { return };
-    entry.answered(answers::status_of(&failure).0);
-    // Logged before it is answered, so that a guest that asks why finds the record.
-    let _ = reply.send(answers::explain(&failure, &entry.finish()));
-    // Many clients read no answer until they have sent everything.
-    if let Some(mut body) = body
-        && !head.headers.contains_key(EXPECT)
-        && session.version == Version::Http1
-    {
-        let discard = async { while let Some(Ok(_)) = body.frame().await {} };
-        let _ = timeout(UPLOAD_GRACE, discard).await;
+    if let Err(failure) = result {
+        exchange.explain(&failure).await;
     }
 }
 
 impl Exchange<'_> {
+    async fn explain(mut self, failure: &Failure) {
+        self.entry.failed(failure);
+        let Some(reply) = self.reply.take() else {
+            return;
+        };
+        let report = match (failure, &self.push) {
+            (Failure::Refused(refusal), Some(push)) => push.report(
+                &refusal.to_string(),
+                refusal.target().and_then(Target::push),
+            ),
+            _ => None,
+        };
+        // Logged before it is answered, so that a guest that asks why finds the record.
+        if let Some(report) = report {
+            self.entry.finish();
+            self.discard_body(PACK_GRACE).await;
+            let _ = reply.send(git::answer(report));
+            return;
+        }
+        self.entry.answered(answers::status_of(failure).0);
+        let _ = reply.send(answers::explain(
+            failure,
+            &self.entry.finish(),
+            &self.head.headers,
+        ));
+        // Many clients read no answer until they have sent everything.
+        if !self.head.headers.contains_key(EXPECT) && self.session.version == Version::Http1 {
+            self.discard_body(UPLOAD_GRACE).await;
+        }
+    }
+
+    async fn discard_body(&mut self, patience: Duration) {
+        if let Some(body) = &mut self.body {
+            let _ = timeout(patience, body.discard()).await;
+        }
+    }
+
     async fn perform(&mut self) -> Result<(), Failure> {
         let session = self.session;
-        let admission = session.sandbox.gate.judge(&self.claim)?;
+        let Some(admission) = self.judge().await? else {
+            self.discard_body(UPLOAD_GRACE).await;
+            let _ = self
+                .reply
+                .take()
+                .map(|reply| reply.send(git::answer(Vec::new())));
+            return Ok(());
+        };
         self.entry.admitted(&admission);
         // Whatever can be refused is refused before anything is dialled.
-        self.meet_terms(&admission.permit)?;
+        let mut reply = self.reply.take();
+        let met = unless_abandoned(&mut reply, self.meet_terms(&admission.permit)).await;
+        self.reply = reply;
+        met?;
         let (host, claim) = (self.host.clone(), self.claim.clone());
         let need = Need {
             host: &host,
@@ -144,22 +187,6 @@ impl Exchange<'_> {
         }
     }
 
-    /// Checks what a permit demands beyond the policy's decision, and returns what it grants.
-    fn meet_terms(&self, permit: &Permit) -> Result<Option<Injection>, Refusal> {
-        if permit.restricts_requests() && head::has_override(&self.head.headers) {
-            let problem = "headers that override the method or path are refused on this host";
-            return Err(Refusal::under(permit, Reason::Malformed(problem)));
-        }
-        let sandbox = &self.session.sandbox;
-        let size = (head::size(&self.head) as u64).saturating_add(self.length().unwrap_or(0));
-        sandbox.gate.uploads.check(permit, size)?;
-        if self.session.tls_host.is_none() {
-            return Ok(None);
-        }
-        let secrets = &*sandbox.broker.secrets;
-        Injection::prepare(permit, &self.host, &self.head.method, secrets)
-    }
-
     async fn send_over(&mut self, pass: Pass, mut link: Link) -> Result<(), Failure> {
         let (session, entry) = (self.session, self.entry);
         let exclusive = (link.version() == Version::Http1).then(|| link.socket.clone());
@@ -185,19 +212,24 @@ impl Exchange<'_> {
         let entry = self.entry;
         let permit = &pass.admission().permit;
         let upgrade = head::upgrade(&self.head, permit.needs_inspection());
+        // The policy may have changed while the link was opened.
+        self.meet_terms(permit).await?;
         let head = self.outgoing_head(permit, link.version(), upgrade.clone())?;
         let size = head::size(&self.head);
         pass.carry(Direction::Up, size).await?;
         entry.count(Direction::Up, size);
 
-        let (outgoing, mut pump) = match self.body.take().map(body::pipe) {
+        self.log_other_refs();
+
+        let side = Side::Request(self.injection.as_ref().and_then(Injection::header));
+        let (outgoing, mut pump) = match self.body.take().map(|body| body::pipe(body, side)) {
             Some((outgoing, pump)) => (outgoing, Some(pump)),
             None => (Outgoing::empty(), None),
         };
         let result = {
             let mut uploading = pin!(async {
                 match &mut pump {
-                    Some(pump) => pump.run(Direction::Up, pass, entry).await,
+                    Some(pump) => pump.run(pass, entry).await,
                     None => Ok(Pumped::Whole),
                 }
             });
@@ -235,7 +267,6 @@ impl Exchange<'_> {
         version: Version,
         upgrade: Option<HeaderValue>,
     ) -> Result<request::Parts, Refusal> {
-        let injection = self.meet_terms(permit)?;
         let scheme = match self.session.tls_host {
             Some(_) => Scheme::HTTPS,
             None => Scheme::HTTP,
@@ -247,8 +278,10 @@ impl Exchange<'_> {
             head::ask_for_upgrade(&mut head.headers, protocol);
         }
         // Last, so that no Connection header of the guest's can have it removed.
-        if let Some(injection) = injection {
-            injection.apply(&mut head);
+        if let Some(injection) = &self.injection {
+            mask::narrow_request(&mut head.headers);
+            let applied = injection.apply(&mut head, self.authority.as_str());
+            applied.map_err(|reason| Refusal::under(permit, reason))?;
             self.entry.injected(permit);
         }
         Ok(head)
@@ -260,10 +293,19 @@ impl Exchange<'_> {
         response: Response<Incoming>,
     ) -> Result<Pumped, Failure> {
         let (mut head, body) = response.into_parts();
+        let (mut body, mut mask) = (Source::new(body), None);
+        if let Some(injection) = &self.injection {
+            injection.answered(head.status);
+            let room = &self.session.sandbox.room;
+            let planning = async {
+                Ok(Mask::new(injection.needles.clone(), &mut head, &mut body, room).await?)
+            };
+            mask = Some(Box::new(unless_abandoned(&mut self.reply, planning).await?));
+        }
         head::strip_hop_by_hop(&mut head.headers);
-        let (outgoing, mut pump) = body::pipe(body);
+        let (outgoing, mut pump) = body::pipe(body, Side::Response(mask));
         self.answer(Response::from_parts(head, outgoing));
-        let pumped = pump.run(Direction::Down, pass, self.entry).await?;
+        let pumped = pump.run(pass, self.entry).await?;
         self.entry.ended(match pumped {
             Pumped::Whole => "completed",
             Pumped::Abandoned => "abandoned by the client",
@@ -286,7 +328,11 @@ impl Exchange<'_> {
             return Err(io::Error::other(problem).into());
         };
         let origin = hyper::upgrade::on(&mut response).await?;
-        self.answer(response.map(|_| Outgoing::empty()));
+        let (mut head, _) = response.into_parts();
+        if let Some(injection) = &self.injection {
+            mask::blank_head(&injection.needles, &mut head);
+        }
+        self.answer(Response::from_parts(head, Outgoing::empty()));
         let (mut guest, mut origin) = (TokioIo::new(guest.await?), TokioIo::new(origin));
         // Declared after the streams, so that it acts before they are closed.
         let reset = [&self.session.guest, &link.socket].map(|socket| socket.doom_on_drop());
@@ -312,8 +358,8 @@ impl Exchange<'_> {
         }
     }
 
-    fn length(&self) -> Option<u64> {
-        self.body.as_ref().map_or(Some(0), body::length)
+    pub fn length(&self) -> Option<u64> {
+        self.body.as_ref().map_or(Some(0), Source::length)
     }
 
     fn is_awaited(&self) -> bool {

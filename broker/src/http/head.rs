@@ -143,7 +143,9 @@ pub(super) fn ask_for_upgrade(headers: &mut HeaderMap, protocol: HeaderValue) {
 }
 
 pub(super) fn strip_hop_by_hop(headers: &mut HeaderMap) {
-    let listed: Vec<String> = tokens(headers, CONNECTION).map(str::to_owned).collect();
+    let listed: Vec<String> = tokens(headers, CONNECTION.as_str())
+        .map(str::to_owned)
+        .collect();
     for name in listed {
         headers.remove(name);
     }
@@ -191,10 +193,15 @@ pub(super) fn fields_size(fields: &HeaderMap) -> usize {
 }
 
 fn has_token(headers: &HeaderMap, name: http::HeaderName, wanted: &str) -> bool {
-    tokens(headers, name).any(|token| token.eq_ignore_ascii_case(wanted))
+    tokens(headers, name.as_str()).any(|token| token.eq_ignore_ascii_case(wanted))
 }
 
-fn tokens(headers: &HeaderMap, name: http::HeaderName) -> impl Iterator<Item = &str> {
+/// The items of a list header. A value that is not text counts as one unknown item.
+pub(crate) fn tokens<'a>(
+    headers: &'a HeaderMap,
+    name: &str,
+) -> impl Iterator<Item = &'a str> + use<'a> {
     let values = headers.get_all(name).into_iter();
-    (values.filter_map(|value| value.to_str().ok())).flat_map(|list| list.split(',').map(str::trim))
+    (values.map(|value| value.to_str().unwrap_or("?")))
+        .flat_map(|list| list.split(',').map(str::trim))
 }

@@ -4,10 +4,13 @@ mod answers;
 mod body;
 mod exchange;
 pub(crate) mod framing;
+pub(crate) mod git;
 pub(crate) mod head;
 mod intercept;
 mod links;
 mod session;
+pub(crate) mod source;
+mod terms;
 
 pub(crate) use answers::serve_info;
 pub(crate) use intercept::intercept;

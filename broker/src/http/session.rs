@@ -162,6 +162,7 @@ impl Session {
             },
             address: None,
             port: self.dialled.port(),
+            opaque: false,
         };
         let claim = (self.sandbox).claim(target, self.dialled, Visibility::Inspected);
         let refusal = Refusal::malformed("the request is not valid HTTP, or its head is too long");

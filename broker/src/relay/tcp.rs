@@ -182,6 +182,7 @@ impl Arrival {
             name: name.map(|name| (name, NameSource::Sni)),
             address: None,
             port: self.dialled.port(),
+            opaque: false,
         };
         self.sandbox.claim(target, self.dialled, Visibility::Opaque)
     }

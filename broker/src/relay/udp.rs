@@ -93,6 +93,7 @@ impl Flow {
             name: None,
             address: None,
             port: dialled.port(),
+            opaque: false,
         };
         let claim = sandbox.claim(target, dialled, Visibility::Opaque);
         let flow = Flow {

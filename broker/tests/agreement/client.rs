@@ -7,6 +7,7 @@ use std::sync::Arc;
 use anyhow::{Result, ensure};
 use hickory_proto::op::{Message, Query, ResponseCode};
 use hickory_proto::rr::{Name, RecordType};
+use postern_harness::TestCa;
 use postern_netpolicy::{DecisionLog, GATEWAY_V4, Layer, Namespace, Verdict};
 use rustls::pki_types::pem::PemObject;
 use rustls::pki_types::{CertificateDer, ServerName};
@@ -30,7 +31,9 @@ impl Client {
         for certificate in CertificateDer::pem_slice_iter(trusted_pem.as_bytes()) {
             roots.add(certificate?)?;
         }
-        let config = ClientConfig::builder()
+        let provider = TestCa::new()?.client_config()?.crypto_provider().clone();
+        let config = ClientConfig::builder_with_provider(provider)
+            .with_safe_default_protocol_versions()?
             .with_root_certificates(roots)
             .with_no_client_auth();
         let tls = Arc::new(config).into();

@@ -15,7 +15,10 @@ use std::sync::Arc;
 
 use anyhow::{Context, Result, ensure};
 use fastrand::Rng;
-use postern_broker::{Authority, Broker, BrokerConfig, EgressState, Secret, SecretError, Secrets};
+use futures_util::future::BoxFuture;
+use postern_broker::{
+    Authority, Broker, BrokerConfig, EgressState, Secret, SecretError, Secrets, StoredSecret,
+};
 use postern_harness::{DnsRecord, World, within_deadline};
 use postern_netpolicy::{
     DecisionLog, HostAddresses, Hostname, Link, LogConfig, Resolver, Services,
@@ -34,8 +37,15 @@ const PROBES_PER_POLICY: usize = 30;
 struct AnySecret;
 
 impl Secrets for AnySecret {
-    fn get(&self, _: &str, _: &Hostname) -> Result<Secret, SecretError> {
-        Ok(Secret::new(b"made-up".to_vec().into()))
+    fn get(&self, _: &str, _: &Hostname) -> Result<StoredSecret, SecretError> {
+        Ok(StoredSecret {
+            source: Arc::default(),
+            sealed: Secret::new(b"made-up".to_vec().into()),
+        })
+    }
+
+    fn renew<'a>(&'a self, _: &'a str, _: &'a Secret, _: &'a Secret) -> BoxFuture<'a, bool> {
+        Box::pin(async { false })
     }
 }
 

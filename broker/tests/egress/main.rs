@@ -3,7 +3,10 @@
 mod changes;
 mod credentials;
 mod fidelity;
+mod git;
+mod kinds;
 mod limits;
+mod masking;
 mod nameless;
 mod names;
 mod real_servers;

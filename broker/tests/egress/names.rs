@@ -246,6 +246,27 @@ fn reframe(hello: &[u8], extension: &[u8], size: usize) -> Vec<u8> {
 }
 
 #[test]
+fn a_name_on_the_hosts_loopback_is_reached_only_under_an_internal_rule() -> Result<()> {
+    let rule =
+        |internal| format!("allow: [{{host: 'db.example.test:5000', internal: {internal}}}]");
+    let scene = Scene::start(&rule(true))?;
+    let listener = scene
+        .world
+        .host()
+        .enter(|| std::net::TcpListener::bind("127.0.0.1:5000"))?;
+    scene
+        .world
+        .dns()
+        .add("db.example.test", std::net::IpAddr::from([127, 0, 0, 1]));
+    let mut stream = scene.connect("db.example.test", 5000)?;
+    listener.accept()?.0.write_all(b"hello\n")?;
+    assert_eq!(crate::wire::read_through(&mut stream, "\n")?, "hello\n");
+
+    scene.apply(&rule(false))?;
+    scene.fails("getent hosts db.example.test").map(drop)
+}
+
+#[test]
 fn a_hello_is_judged_by_its_outer_name_however_it_is_split() -> Result<()> {
     let scene = Scene::start("allow: ['a.example.test:443']")?;
     let origin = scene

@@ -8,9 +8,11 @@ use std::process::{Command, Stdio};
 use std::sync::Arc;
 
 use anyhow::{Context, Result, ensure};
+use futures_util::future::BoxFuture;
 use parking_lot::Mutex;
 use postern_broker::{
     Authority, Broker, BrokerConfig, Egress, EgressState, Secret, SecretError, Secrets,
+    StoredSecret,
 };
 use postern_harness::{Namespace, PATIENCE, Process, World, wait_until_blocking, within_deadline};
 use postern_netpolicy::{
@@ -39,13 +41,20 @@ pub struct Scene {
 pub struct Vault(pub Mutex<HashMap<String, String>>);
 
 impl Secrets for Vault {
-    fn get(&self, name: &str, host: &Hostname) -> Result<Secret, SecretError> {
+    fn get(&self, name: &str, host: &Hostname) -> Result<StoredSecret, SecretError> {
         let values = self.0.lock();
         if name != "token" || values.is_empty() {
             return Err(SecretError::Missing);
         }
         let value = values.get(host.as_str()).ok_or(SecretError::NotForHost)?;
-        Ok(Secret::new(value.clone().into_bytes().into()))
+        Ok(StoredSecret {
+            source: Arc::default(),
+            sealed: Secret::new(value.clone().into_bytes().into()),
+        })
+    }
+
+    fn renew<'a>(&'a self, _: &'a str, _: &'a Secret, _: &'a Secret) -> BoxFuture<'a, bool> {
+        Box::pin(async { false })
     }
 }
 

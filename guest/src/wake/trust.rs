@@ -4,6 +4,8 @@ use std::fs;
 use std::io;
 use std::path::Path;
 
+use postern_trust::{Files, java_keystore};
+
 use crate::files;
 use crate::process::Environment;
 use crate::rpc::Error;
@@ -13,6 +15,7 @@ const END: &str = "-----END CERTIFICATE-----";
 
 /// Our certificates alone. It also tells the next change what to take out of the bundle.
 const OURS: &str = "etc/postern/trusted.pem";
+const KEYSTORE: &str = "etc/postern/trusted.jks";
 const SUDOERS: &str = "etc/sudoers.d/postern-trust";
 
 struct Store {
@@ -37,20 +40,6 @@ const STORES: [Store; 3] = [
         anchors: "usr/local/share/ca-certificates",
     },
 ];
-
-/// Each of these replaces a client's own roots, so it must name the whole bundle.
-const BUNDLE_VARIABLES: [&str; 8] = [
-    "AWS_CA_BUNDLE",
-    "CARGO_HTTP_CAINFO",
-    "CURL_CA_BUNDLE",
-    "GIT_SSL_CAINFO",
-    "GRPC_DEFAULT_SSL_ROOTS_FILE_PATH",
-    "PIP_CERT",
-    "REQUESTS_CA_BUNDLE",
-    "SSL_CERT_FILE",
-];
-/// These add to a client's own roots.
-const EXTRA_VARIABLES: [&str; 2] = ["DENO_CERT", "NODE_EXTRA_CA_CERTS"];
 
 /// The certificates in `pem`, each ending in a newline. Text around them is dropped.
 pub(super) fn split(pem: &str) -> Result<Vec<String>, Error> {
@@ -89,12 +78,21 @@ pub(super) fn install(root: &Path, certificates: &[String]) -> io::Result<Enviro
         return Ok(Environment::new());
     }
 
-    let names = [&BUNDLE_VARIABLES[..], &EXTRA_VARIABLES].concat().join(" ");
+    let keystore = root.join(KEYSTORE);
+    files::write(&keystore, &java_keystore(&files::read(&bundle)?), 0o644)?;
+    let variables = Files {
+        bundle: &bundle,
+        ours: &ours,
+        keystore: &keystore,
+    }
+    .variables();
+    let names = Vec::from_iter(variables.iter().map(|(name, _)| *name)).join(" ");
     let sudoers = format!("Defaults env_keep += \"{names}\"\n");
     files::replace(&root.join(SUDOERS), &sudoers, 0o440)?;
-    let whole = BUNDLE_VARIABLES.map(|name| (name.into(), bundle.display().to_string()));
-    let extra = EXTRA_VARIABLES.map(|name| (name.into(), ours.display().to_string()));
-    Ok(whole.into_iter().chain(extra).collect())
+    Ok(variables
+        .into_iter()
+        .map(|(name, value)| (name.into(), value))
+        .collect())
 }
 
 fn update_bundle(path: &Path, previous: &[String], wanted: &[String]) -> io::Result<()> {

@@ -181,11 +181,11 @@ impl Crowd {
         let mut kinds = std::collections::HashSet::new();
         for id in ids {
             let rule = &rules[id];
-            for path in &rule.terms.paths {
+            for path in rule.paths() {
                 crowd.by_stem.insert(path.stem(), id);
             }
             let kind = (rule.terms.action, &rule.terms.endpoint, rule.terms.internal);
-            if !rule.terms.paths.is_empty() && !kinds.insert(kind) {
+            if !rule.paths().is_empty() && !kinds.insert(kind) {
                 continue;
             }
             if rule.ports.count() > FEW_PORTS {

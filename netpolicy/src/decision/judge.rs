@@ -4,6 +4,7 @@ use chrono::{DateTime, Utc};
 
 use super::outcome::{Denial, Permit, UploadLimit};
 use crate::address::{embedded_v4, is_internal_range, is_link_local};
+use crate::git::RECEIVE_PACK;
 use crate::host::{Host, Hostname};
 use crate::language::{HostPattern, Mode, Policy, Readings, Rule};
 use crate::target::{Destination, NameSource, Protocol, Target};
@@ -33,10 +34,11 @@ pub(super) fn judge(
             protocol,
             name,
             port,
+            opaque,
             ..
         } => {
             let inferred = matches!(name, Some((_, NameSource::Dns)));
-            let opaque = inferred || *protocol == Protocol::Udp;
+            let opaque = *opaque || inferred || *protocol == Protocol::Udp;
             let sight = if opaque {
                 Sight::Opaque
             } else {
@@ -137,7 +139,7 @@ fn judge_traffic(
     let applies = |rule: &Rule| rule.is_live(now) && rule.has_protocol(protocol);
     let matches = |rule: &Rule| match sight {
         _ if !rule.is_http() => true,
-        Sight::Request { method, path } => rule.matches_request(method, path),
+        Sight::Request { method, path } => rule.matches_request(method, path, target.push()),
         Sight::Connection => rule.allows(),
         Sight::Opaque => false,
     };
@@ -160,6 +162,10 @@ fn judge_traffic(
         });
     }
     let narrowing = best(rules, |rule| rule.is_http() && rule.allows());
+    let narrowed = |rule: &Rule| {
+        let rule = rule.label.clone();
+        refused_push(rules, target, sight, now).unwrap_or(Denial::Narrowed { rule })
+    };
     let would_grant = |rule: &Rule| rule.allows() && applies(rule) && matches(rule);
     // Many sites share an address, so a name that was only inferred needs a port spelt out.
     let grants = |rule: &Rule| {
@@ -173,9 +179,7 @@ fn judge_traffic(
         let opened_for_other_requests =
             |rule: &Rule| rule.allows() && applies(rule) && opens(rule, destination);
         return Err(match (narrowing, best(rules, opened_for_other_requests)) {
-            (Some(rule), Some(_)) => Denial::Narrowed {
-                rule: rule.label.clone(),
-            },
+            (Some(rule), Some(_)) => narrowed(rule),
             _ => Denial::Internal {
                 address: destination.ip,
             },
@@ -186,9 +190,7 @@ fn judge_traffic(
         grants(rule) && (narrowing.is_none() || rule.is_http())
     });
     if let (None, Some(rule)) = (admitting, narrowing) {
-        return Err(Denial::Narrowed {
-            rule: rule.label.clone(),
-        });
+        return Err(narrowed(rule));
     }
     let mut permit = permit(policy, admitting).ok_or_else(|| match best(rules, would_grant) {
         Some(rule) => Denial::Unnamed {
@@ -233,6 +235,34 @@ fn judge_traffic(
         .upload_limits
         .dedup_by(|later, first| later.key == first.key);
     Ok(permit)
+}
+
+/// What the git rule for the repository has against a push that no rule admits.
+fn refused_push(
+    rules: &[&Rule],
+    target: &Target,
+    sight: &Sight<'_>,
+    now: DateTime<Utc>,
+) -> Option<Denial> {
+    let Sight::Request {
+        method: "POST",
+        path,
+    } = sight
+    else {
+        return None;
+    };
+    let rule = best(rules, |rule| {
+        let concerns = rule
+            .terms
+            .git
+            .as_ref()
+            .is_some_and(|git| git.concerns(path));
+        concerns && rule.is_live(now) && path.last() == RECEIVE_PACK
+    })?;
+    Some(Denial::Push {
+        rule: rule.label.clone(),
+        objection: rule.terms.git.as_ref()?.objection(target.push())?,
+    })
 }
 
 /// A permit by this rule, else by the default if that lets traffic pass.

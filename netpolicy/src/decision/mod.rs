@@ -18,8 +18,9 @@ use judge::judge;
 pub use kernel::KernelPlan;
 pub use outcome::{Denial, Permit, UploadLimit};
 
+use crate::address::is_link_local;
 use crate::host::{Host, Hostname};
-use crate::language::Policy;
+use crate::language::{OAuth2, Policy};
 use crate::target::{Destination, Protocol, Target};
 
 const DEFAULT_CONNECTIONS: u32 = 1024;
@@ -109,6 +110,21 @@ impl Rules {
             }
         }
         Err(reason)
+    }
+
+    /// Whether the gateway may ask for a token at this address. The guest need not be able to.
+    pub fn opens_token_url(
+        &self,
+        oauth: &OAuth2,
+        address: Destination,
+        now: DateTime<Utc>,
+    ) -> bool {
+        let url = &oauth.token_url;
+        let target = Target::connection(Protocol::Tcp, Host::Name(url.host.clone()), url.port);
+        let target = target.at(address);
+        let opens = |policy: &Policy| judge(policy, &target, now).is_ok();
+        let is_opened = (oauth.internal && !is_link_local(address.ip)) || opens(&self.policy);
+        !address.is_internal() || (is_opened && self.ceiling.as_deref().is_none_or(opens))
     }
 
     /// When the next rule's `until` comes.

@@ -37,6 +37,8 @@ pub enum Denial {
     Rule { rule: Arc<str> },
     #[error("only certain requests are allowed on this host and port, such as `{rule}`")]
     Narrowed { rule: Arc<str> },
+    #[error("the rule `{rule}` {objection}")]
+    Push { rule: Arc<str>, objection: String },
     #[error(
         "the rule `{rule}` needs HTTP requests on this port, and this traffic cannot be read as such"
     )]
@@ -86,6 +88,21 @@ impl Permit {
     pub fn upload_limits(&self) -> &[UploadLimit] {
         &self.upload_limits
     }
+
+    /// One permit for a request that needs both, unless they grant different credentials.
+    pub fn joined(mut self, other: Permit) -> Option<Permit> {
+        for limit in other.upload_limits {
+            match self
+                .upload_limits
+                .iter_mut()
+                .find(|own| own.key == limit.key)
+            {
+                Some(own) => own.bytes = own.bytes.min(limit.bytes),
+                None => self.upload_limits.push(limit),
+            }
+        }
+        (self.credential == other.credential).then_some(self)
+    }
 }
 
 impl Denial {
@@ -97,6 +114,7 @@ impl Denial {
             Denial::Malformed { .. } => "malformed",
             Denial::Rule { rule }
             | Denial::Narrowed { rule }
+            | Denial::Push { rule, .. }
             | Denial::NotHttp { rule }
             | Denial::Ceiling { rule, .. } => rule,
         }
@@ -111,7 +129,7 @@ impl Denial {
     pub fn suggestion(&self, target: &Target) -> Option<String> {
         match self {
             Denial::Default | Denial::Unnamed { .. } | Denial::Quic => target.suggested_rule(),
-            Denial::Narrowed { .. } => target.suggested_http_rule(),
+            Denial::Narrowed { .. } | Denial::Push { .. } => target.suggested_http_rule(),
             // Nobody should be nudged into opening a metadata service.
             Denial::Internal { address } if is_link_local(*address) => None,
             Denial::Internal { .. } => Some(format!(

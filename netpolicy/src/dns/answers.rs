@@ -1,8 +1,25 @@
-//! Takes out of HTTPS and SVCB records whatever would lead a client around the name rules.
+//! Takes out of records whatever would lead a client around the relay and its name rules.
+
+use std::net::{Ipv4Addr, Ipv6Addr};
 
 use hickory_proto::rr::RData;
 use hickory_proto::rr::rdata::svcb::{SvcParamKey, SvcParamValue};
 use hickory_proto::rr::rdata::{HTTPS, SVCB};
+
+/// Internal addresses that no real host has: RFC 7600's dummy, and one beside the sandbox's link.
+const STAND_IN_V4: Ipv4Addr = Ipv4Addr::new(192, 0, 0, 8);
+const STAND_IN_V6: Ipv6Addr = Ipv6Addr::new(0xfd70, 0x6f73, 0x7465, 1, 0, 0, 0, 1);
+
+/// A guest would take the host's loopback for its own. The relay dials by name, so any will do.
+pub(super) fn dialable(record: RData) -> RData {
+    match record {
+        RData::A(address) if address.is_loopback() => RData::A(STAND_IN_V4.into()),
+        RData::AAAA(address) if address.to_canonical().is_loopback() => {
+            RData::AAAA(STAND_IN_V6.into())
+        }
+        other => other,
+    }
+}
 
 /// `None` if nothing usable is left. Other types of record pass unchanged.
 pub(super) fn without_bypasses(record: RData) -> Option<RData> {

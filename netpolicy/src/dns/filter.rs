@@ -9,7 +9,7 @@ use hickory_proto::rr::{RData, RecordType};
 use tokio::sync::Semaphore;
 use tokio::time::timeout;
 
-use super::answers::without_bypasses;
+use super::answers::{dialable, without_bypasses};
 use super::resolver::{DEADLINE, Found, ResolveError, timed_out};
 use super::wire::{Answer, Question, Reason, Rejected, Transport};
 use crate::log::plain_denial;
@@ -167,6 +167,7 @@ impl Filter {
         let records: Vec<RData> = (records.into_iter().take(MAX_RECORDS))
             .filter(|record| record.ip_addr().is_none_or(&mut may_have))
             .filter_map(without_bypasses)
+            .map(dialable)
             .collect();
         if let (true, Some((address, denial))) = (records.is_empty(), withheld) {
             // Not NXDOMAIN: the name may have addresses of the other family.

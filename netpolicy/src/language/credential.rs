@@ -1,11 +1,13 @@
 //! The `credentials` section: which secret is added to a request, and how.
 
-use super::error::Problem;
-use super::yaml::Node;
-use crate::text::quoted;
+use serde_json::{Value, json};
 
-const PLANNED_KINDS: [&str; 5] = ["basic", "header", "query", "oauth2", "aws"];
-const MAX_NAME: usize = 128;
+use crate::host::Hostname;
+
+/// Where the secret goes in a header's `value`. As a `username`, it leaves the password empty.
+pub const SECRET_SLOT: &str = "{secret}";
+/// What the guest holds in place of a key.
+pub const PLACEHOLDER: &str = "postern-placeholder";
 
 /// Names a secret; never holds its value.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -20,57 +22,132 @@ pub struct Credential {
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum CredentialKind {
-    /// `Authorization: Bearer SECRET`
     Bearer,
+    Basic {
+        username: String,
+    },
+    /// `header` is in lower case, and `value` holds [`SECRET_SLOT`].
+    Header {
+        header: String,
+        value: String,
+    },
+    Query {
+        parameter: String,
+    },
+    OAuth2(OAuth2),
+    Aws(Aws),
 }
 
-pub(super) fn read_credential(key: &Node, node: &Node) -> Result<Credential, Problem> {
-    const WHAT: &str = "a credential";
-    // The kind comes first, or its own keys would be reported as misspellings.
-    for [key, value] in node.pairs(WHAT).unwrap_or_default() {
-        if let (Ok("as"), Ok(kind)) = (key.text("a key"), value.text("a kind"))
-            && PLANNED_KINDS.contains(&kind)
-        {
-            let problem = value.problem(format!("`as: {kind}` is not supported yet"));
-            return Err(problem.help("only `as: bearer` is"));
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct OAuth2 {
+    pub token_url: TokenUrl,
+    pub client_id: String,
+    pub scopes: Vec<String>,
+    pub audience: Option<String>,
+    pub grant: Grant,
+    /// Whether the client's id and secret go in the form, for servers that refuse Basic.
+    pub client_in_body: bool,
+    /// Whether the token URL may be at an internal address.
+    pub internal: bool,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct TokenUrl {
+    pub host: Hostname,
+    pub port: u16,
+    /// With the query, if any.
+    pub path: String,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Grant {
+    /// The credential's secret is the client's.
+    ClientCredentials,
+    /// The credential's secret is the refresh token. `client_secret` names another, if any.
+    RefreshToken { client_secret: Option<String> },
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Aws {
+    pub access_key_id: String,
+    /// If `None`, the one that the guest signed for, as with `service`.
+    pub region: Option<String>,
+    pub service: Option<String>,
+    /// The name of another secret.
+    pub session_token: Option<String>,
+}
+
+impl Credential {
+    /// The variables that the guest gets, so that its tools believe that they hold a key.
+    pub fn guest_variables(&self) -> Vec<(&str, &str)> {
+        let mut variables = Vec::from_iter(self.env.as_deref().map(|name| (name, PLACEHOLDER)));
+        if let CredentialKind::Aws(aws) = &self.kind {
+            let keys = ["AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY"];
+            variables.extend(keys.map(|name| (name, PLACEHOLDER)));
+            if let Some(region) = aws.region.as_deref() {
+                variables.extend([("AWS_REGION", region), ("AWS_DEFAULT_REGION", region)]);
+            }
+        }
+        variables
+    }
+
+    pub(super) fn is_internal(&self) -> bool {
+        matches!(&self.kind, CredentialKind::OAuth2(oauth) if oauth.internal)
+    }
+
+    /// The keys that a file states for it, in the order that people write them.
+    pub(super) fn entries(&self) -> Vec<(&'static str, Value)> {
+        let (kind, own) = match &self.kind {
+            CredentialKind::Bearer => ("bearer", Vec::new()),
+            CredentialKind::Basic { username } => ("basic", vec![("username", json!(username))]),
+            CredentialKind::Header { header, value } => (
+                "header",
+                vec![("header", json!(header)), ("value", json!(value))],
+            ),
+            CredentialKind::Query { parameter } => ("query", vec![("parameter", json!(parameter))]),
+            CredentialKind::OAuth2(oauth) => ("oauth2", oauth.entries()),
+            CredentialKind::Aws(aws) => (
+                "aws",
+                vec![
+                    ("access_key_id", json!(aws.access_key_id)),
+                    ("region", json!(aws.region)),
+                    ("service", json!(aws.service)),
+                    ("session_token", json!(aws.session_token)),
+                ],
+            ),
+        };
+        let mut entries = vec![("secret", json!(self.secret)), ("as", json!(kind))];
+        entries.extend(own);
+        entries.push(("env", json!(self.env)));
+        entries.retain(|(_, value)| !value.is_null() && *value != json!([]));
+        entries
+    }
+}
+
+impl OAuth2 {
+    fn entries(&self) -> Vec<(&'static str, Value)> {
+        let (grant, client_secret) = match &self.grant {
+            Grant::ClientCredentials => (None, &None),
+            Grant::RefreshToken { client_secret } => (Some("refresh_token"), client_secret),
+        };
+        vec![
+            ("token_url", json!(self.token_url.to_string())),
+            ("client_id", json!(self.client_id)),
+            ("scopes", json!(self.scopes)),
+            ("audience", json!(self.audience)),
+            ("grant", json!(grant)),
+            ("client_secret", json!(client_secret)),
+            ("client_auth", json!(self.client_in_body.then_some("body"))),
+            ("internal", json!(self.internal.then_some(true))),
+        ]
+    }
+}
+
+impl std::fmt::Display for TokenUrl {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        match self.port {
+            443 => write!(f, "https://{}{}", self.host, self.path),
+            port => write!(f, "https://{}:{port}{}", self.host, self.path),
         }
     }
-    let fields = node.fields(WHAT, &["secret", "as", "env"])?;
-    let kind = fields
-        .require("as")
-        .map_err(|problem| problem.help("add `as: bearer`"))?;
-    kind.choice(&[("bearer", ())])?;
-    Ok(Credential {
-        name: key.parse("a credential's name", parse_name)?,
-        secret: fields
-            .require("secret")?
-            .parse("a secret's name", parse_name)?,
-        kind: CredentialKind::Bearer,
-        env: fields.parse("env", parse_variable)?,
-    })
-}
-
-fn parse_name(text: &str) -> Result<String, Problem> {
-    let fits = |byte: u8| byte.is_ascii_alphanumeric() || b"-_.".contains(&byte);
-    if text.len() > MAX_NAME || !text.bytes().all(fits) {
-        return Err(Problem::new(format!(
-            "a name has up to {MAX_NAME} letters, digits, `-`, `_` and `.`"
-        ))
-        .help("a policy only names a secret; its value goes to `postern secret set`"));
-    }
-    Ok(text.into())
-}
-
-fn parse_variable(text: &str) -> Result<String, Problem> {
-    let fits = |byte: u8| byte.is_ascii_alphanumeric() || byte == b'_';
-    if text.len() > MAX_NAME
-        || !text.bytes().all(fits)
-        || text.starts_with(|c: char| c.is_ascii_digit())
-    {
-        return Err(
-            Problem::new(format!("{} is not a variable's name", quoted(text)))
-                .help("write it like `GH_TOKEN`"),
-        );
-    }
-    Ok(text.into())
 }

@@ -2,7 +2,7 @@
 
 use serde_json::{Map, Value, json};
 
-use super::credential::{Credential, CredentialKind};
+use super::credential::Credential;
 use super::file::Test;
 use super::path::PathPattern;
 use super::quantity::{format_instant, format_size};
@@ -59,6 +59,7 @@ impl Terms {
                 "paths",
                 self.paths.iter().map(PathPattern::as_str).collect(),
             ),
+            ("git", json!(self.git.as_ref().map(|git| git.document()))),
             ("internal", json!(self.internal.then_some(true))),
             ("credential", json!(self.credential)),
             ("until", json!(self.until.map(format_instant))),
@@ -69,14 +70,7 @@ impl Terms {
 
 impl Credential {
     pub(crate) fn document(&self) -> Value {
-        let kind = match self.kind {
-            CredentialKind::Bearer => "bearer",
-        };
-        object([
-            ("secret", json!(self.secret)),
-            ("as", json!(kind)),
-            ("env", json!(self.env)),
-        ])
+        Value::from_iter(self.entries())
     }
 }
 

@@ -138,6 +138,11 @@ impl<'a> Fields<'a> {
         self.get(name).map(|node| node.choice(choices)).transpose()
     }
 
+    /// False unless it is given as true.
+    pub fn flag(&self, name: &str) -> Result<bool, Problem> {
+        Ok(self.choice(name, &[("true", true), ("false", false)])? == Some(true))
+    }
+
     /// Fails if one of these keys is present; `reason` continues a sentence that names the key.
     pub fn refuse(&self, names: &[&str], reason: &str) -> Result<(), Problem> {
         match self.entries.iter().find(|(name, ..)| names.contains(name)) {

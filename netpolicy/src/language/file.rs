@@ -2,9 +2,10 @@
 
 use std::sync::Arc;
 
-use super::credential::{Credential, read_credential};
+use super::credential::Credential;
 use super::error::{Origin, Position, Problem};
 use super::quantity::{parse_bandwidth, parse_connections};
+use super::read_credential::read_credential;
 use super::read_rule::read_rule;
 use super::rule::{Action, Rule};
 use super::yaml::{self, Node, Value};

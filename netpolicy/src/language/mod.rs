@@ -7,6 +7,7 @@ mod endpoint;
 mod error;
 mod fields;
 mod file;
+mod git_access;
 mod glob;
 mod loader;
 mod overlap;
@@ -14,6 +15,7 @@ mod path;
 mod ports;
 mod presets;
 mod quantity;
+mod read_credential;
 mod read_rule;
 mod rule;
 mod write;
@@ -24,11 +26,14 @@ use std::fmt;
 use std::path::Path;
 use std::sync::Arc;
 
-pub use credential::{Credential, CredentialKind};
+pub use credential::{
+    Aws, Credential, CredentialKind, Grant, OAuth2, PLACEHOLDER, SECRET_SLOT, TokenUrl,
+};
 pub(crate) use endpoint::{Endpoint, HostPattern};
 use error::Problem;
 pub use error::{Origin, PolicyError, Position};
 pub(crate) use file::{StatedLimits, Test};
+pub(crate) use git_access::GitAccess;
 use loader::Source;
 pub(crate) use path::{PathPattern, Readings};
 pub(crate) use ports::Ports;
@@ -134,9 +139,9 @@ impl Policy {
         self.rules.len()
     }
 
-    /// Whether any rule opens internal addresses.
+    /// Whether any rule or token URL opens internal addresses.
     pub fn has_internal_rules(&self) -> bool {
-        self.rules.iter().any(Rule::is_internal)
+        self.rules.iter().any(Rule::is_internal) || self.credentials().any(Credential::is_internal)
     }
 
     pub fn check_as_ceiling(&self) -> Result<(), PolicyError> {

@@ -62,7 +62,7 @@ fn grants(rules: &[Rule]) -> impl Iterator<Item = (&str, Grant<'_>)> {
         .iter()
         .filter_map(|rule| Some((rule.terms.credential.as_deref()?, rule)));
     credentialed.flat_map(|(credential, rule)| {
-        let paths = &rule.terms.paths;
+        let paths = rule.paths();
         let paths = paths
             .iter()
             .map(Some)

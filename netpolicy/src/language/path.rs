@@ -75,6 +75,10 @@ impl Readings {
         })
     }
 
+    pub fn last(&self) -> &str {
+        self.decoded.last().map_or("", String::as_str)
+    }
+
     /// Every pattern that matches this path has a prefix of these segments for its `stem`.
     pub fn stem(&self) -> &[String] {
         &self.loose

@@ -3,6 +3,7 @@
 use super::endpoint::Endpoint;
 use super::error::Problem;
 use super::fields::Fields;
+use super::git_access::GitAccess;
 use super::path::PathPattern;
 use super::ports::Ports;
 use super::quantity::{parse_instant, parse_size};
@@ -72,10 +73,15 @@ fn read_long_form(node: &Node, action: Action) -> Result<Terms, Problem> {
         ));
     }
     let fields = node.fields("a rule", &KEYS)?;
-    fields.refuse(&["git"], "rules are not supported yet")?;
+    if fields.get("git").is_some() {
+        fields.refuse(
+            &["methods", "paths"],
+            "cannot stand beside `git`; give it a rule of its own",
+        )?;
+    }
     if action == Action::Deny {
         fields.refuse(
-            &["internal", "credential", "max_upload"],
+            &["internal", "credential", "max_upload", "git"],
             "has no meaning in a deny rule",
         )?;
     }
@@ -88,7 +94,7 @@ fn read_long_form(node: &Node, action: Action) -> Result<Terms, Problem> {
     }
     if endpoint.protocol == Some(Protocol::Udp) {
         fields.refuse(
-            &["methods", "paths", "credential"],
+            &["methods", "paths", "credential", "git"],
             "has no meaning in a UDP rule",
         )?;
     }
@@ -114,16 +120,19 @@ fn read_long_form(node: &Node, action: Action) -> Result<Terms, Problem> {
         endpoint,
         methods,
         paths,
-        internal: fields
-            .choice("internal", &[("true", true), ("false", false)])?
-            .unwrap_or(false),
+        git: fields
+            .get("git")
+            .map(GitAccess::read)
+            .transpose()?
+            .map(Box::new),
+        internal: fields.flag("internal")?,
         credential: fields.parse("credential", |name| Ok(name.into()))?,
         until: fields.parse("until", parse_instant)?,
         max_upload: fields.parse("max_upload", parse_size)?,
     })
 }
 
-fn read_list<T>(
+pub(super) fn read_list<T>(
     fields: &Fields<'_>,
     key: &str,
     parse: fn(&str) -> Result<T, Problem>,

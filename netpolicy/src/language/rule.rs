@@ -8,9 +8,11 @@ use chrono::{DateTime, Utc};
 
 use super::endpoint::{Endpoint, HostPattern};
 use super::error::Origin;
+use super::git_access::GitAccess;
 use super::path::{PathPattern, Readings};
 use super::ports::Ports;
 use crate::address::is_internal_range;
+use crate::git::RefUpdate;
 use crate::target::Protocol;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -38,6 +40,7 @@ pub(crate) struct Terms {
     /// Empty means any, as for `paths`.
     pub methods: Vec<&'static str>,
     pub paths: Vec<PathPattern>,
+    pub git: Option<Box<GitAccess>>,
     pub internal: bool,
     pub credential: Option<String>,
     pub until: Option<DateTime<Utc>>,
@@ -52,6 +55,7 @@ impl Terms {
             endpoint,
             methods: Vec::new(),
             paths: Vec::new(),
+            git: None,
             internal: false,
             credential: None,
             until: None,
@@ -61,6 +65,9 @@ impl Terms {
 
     /// The traffic that the rule speaks of, such as `GET api.example.com/v1/**`.
     pub fn scope(&self, shown_paths: usize) -> String {
+        if let Some(git) = &self.git {
+            return format!("{} {}", self.endpoint, git.scope(shown_paths));
+        }
         let methods = self.methods.join(",");
         let space = if methods.is_empty() { "" } else { " " };
         let paths: Vec<_> = self
@@ -105,9 +112,17 @@ impl Rule {
         self.terms.action == Action::Allow
     }
 
+    /// The paths that it is written for, or that its repositories have. Empty means any.
+    pub fn paths(&self) -> &[PathPattern] {
+        self.terms
+            .git
+            .as_ref()
+            .map_or(&self.terms.paths, |git| &git.paths)
+    }
+
     /// Whether it takes reading the requests to apply this rule.
     pub fn is_http(&self) -> bool {
-        !self.terms.methods.is_empty() || !self.terms.paths.is_empty()
+        !self.terms.methods.is_empty() || !self.paths().is_empty()
     }
 
     /// Whether the rule only allows or denies its hosts and ports.
@@ -151,7 +166,10 @@ impl Rule {
                 && matches!(self.hosts(), HostPattern::Range(range) if is_internal_range(range)))
     }
 
-    pub fn matches_request(&self, method: &str, path: &Readings) -> bool {
+    pub fn matches_request(&self, method: &str, path: &Readings, push: Option<&RefUpdate>) -> bool {
+        if let Some(git) = &self.terms.git {
+            return git.admits(method, path, push);
+        }
         let Terms { methods, paths, .. } = &self.terms;
         match self.terms.action {
             Action::Allow => {
@@ -170,14 +188,20 @@ impl Rule {
         let (own, their) = (&self.terms, &other.terms);
         let has_methods =
             !their.methods.is_empty() && their.methods.iter().all(|m| own.methods.contains(m));
-        let has_path = |path: &PathPattern| own.paths.iter().any(|outer| outer.covers(path));
+        let has_path = |path: &PathPattern| self.paths().iter().any(|outer| outer.covers(path));
         let has_protocol = |protocol| self.has_protocol(protocol) || !other.has_protocol(protocol);
         self.hosts().covers(other.hosts())
             && self.ports.covers(&other.ports)
             && [Protocol::Tcp, Protocol::Udp].into_iter().all(has_protocol)
             && (own.methods.is_empty() || has_methods)
-            && (own.paths.is_empty()
-                || (!their.paths.is_empty() && their.paths.iter().all(has_path)))
+            && (self.paths().is_empty()
+                || (!other.paths().is_empty() && other.paths().iter().all(has_path)))
+            && (own.git.as_ref()).is_none_or(|own| {
+                their
+                    .git
+                    .as_ref()
+                    .is_some_and(|their| own.pushes_all_of(their))
+            })
     }
 
     /// Of several matching rules the least is reported, so that their order never shows.

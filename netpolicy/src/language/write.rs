@@ -1,6 +1,8 @@
 //! Rules and credentials as a person would write them.
 
-use super::credential::{Credential, CredentialKind};
+use serde_json::Value;
+
+use super::credential::Credential;
 use super::quantity::{format_instant, format_size};
 use super::rule::Terms;
 use crate::text::yaml_scalar;
@@ -34,6 +36,9 @@ impl Terms {
             Some(format!("host: {}", yaml_scalar(&self.endpoint.to_string()))),
             (!self.methods.is_empty()).then(|| format!("methods: [{}]", self.methods.join(", "))),
             (!paths.is_empty()).then(|| format!("paths:{}", write_paths(&paths))),
+            self.git
+                .as_ref()
+                .map(|git| format!("git: {}", git.to_yaml())),
             self.internal.then(|| "internal: true".into()),
             self.credential
                 .as_ref()
@@ -49,17 +54,11 @@ impl Terms {
 
 impl Credential {
     pub(crate) fn to_yaml(&self) -> String {
-        let kind = match self.kind {
-            CredentialKind::Bearer => "bearer",
+        let entry = |(key, value)| match value {
+            Value::String(text) => format!("{key}: {}", yaml_scalar(&text)),
+            other => format!("{key}: {other}"),
         };
-        let env = self
-            .env
-            .as_ref()
-            .map(|name| format!(", env: {}", yaml_scalar(name)));
-        format!(
-            "{{secret: {}, as: {kind}{}}}",
-            yaml_scalar(&self.secret),
-            env.unwrap_or_default()
-        )
+        let entries: Vec<_> = self.entries().into_iter().map(entry).collect();
+        format!("{{{}}}", entries.join(", "))
     }
 }

@@ -40,6 +40,8 @@ struct Builder<'a> {
 
 /// The one document in `text`, or `None` if there are only comments.
 pub(super) fn parse(text: &str) -> Result<Option<Node>, Problem> {
+    let joined = with_surrogates_joined(text);
+    let text = joined.as_deref().unwrap_or(text);
     let mut builder = Builder {
         text,
         events: Parser::new_from_str(text),
@@ -65,6 +67,27 @@ pub(super) fn parse(text: &str) -> Result<Option<Node>, Problem> {
             }
         }
     }
+}
+
+/// JSON escapes a character such as an emoji in two halves, which the YAML parser refuses.
+fn with_surrogates_joined(text: &str) -> Option<String> {
+    const PAIR: usize = r"\ud83d\ude80".len();
+    if !text.contains(r"\u") || serde_json::from_str::<serde::de::IgnoredAny>(text).is_err() {
+        return None;
+    }
+    let (mut joined, mut rest) = (String::new(), text);
+    while let Some(start) = rest.find('\\') {
+        let escape = rest
+            .get(start..start + PAIR)
+            .filter(|escape| escape.starts_with(r"\u"));
+        let pair =
+            escape.and_then(|escape| serde_json::from_str::<char>(&format!("\"{escape}\"")).ok());
+        let end = start + if pair.is_some() { PAIR } else { 2 };
+        joined += rest.get(..if pair.is_some() { start } else { end })?;
+        joined.extend(pair.map(|character| format!("\\U{:08x}", u32::from(character))));
+        rest = &rest[end..];
+    }
+    Some(joined + rest)
 }
 
 impl<'a> Builder<'a> {
@@ -176,6 +199,15 @@ fn syntax_problem(text: &str, error: &ScanError) -> Problem {
     let indentation = &line[..line.len() - line.trim_start().len()];
     let entry = line.trim_start_matches([' ', '-']);
     let entry = entry.strip_prefix("host: ").unwrap_or(entry);
+    let has_odd_indent = |line: &str| line.trim_start_matches(' ').starts_with('\u{a0}');
+    if let Some(index) = text.lines().take(at.line).position(has_odd_indent) {
+        let at = Position {
+            line: index + 1,
+            column: 1,
+        };
+        let problem = Problem::new("this line is indented with a no-break space, as web pages do");
+        return problem.help("type the spaces again").at(at);
+    }
     let problem = if error.info().contains("recursion") {
         too_deep()
     } else if rest.starts_with('*') {

@@ -98,6 +98,7 @@ impl Recorder {
             name: name.map(|name| (name, NameSource::Dns)),
             address: Some(self.services.host.destination(address)),
             port,
+            opaque: false,
         };
         let decision = self.firewall.rules().decide(&target, Utc::now());
         if decision.is_err() {

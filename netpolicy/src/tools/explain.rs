@@ -177,9 +177,9 @@ fn deciding_rule<'a>(
     };
     policy.rules_for_host(target).find(|rule| match denial {
         Denial::Rule { rule: label } => !rule.allows() && rule.label == *label,
-        Denial::Narrowed { rule: label } | Denial::Unnamed { rule: label } => {
-            rule.allows() && rule.label == *label
-        }
+        Denial::Narrowed { rule: label }
+        | Denial::Push { rule: label, .. }
+        | Denial::Unnamed { rule: label } => rule.allows() && rule.label == *label,
         Denial::NotHttp { rule: label } => rule.label == *label,
         _ => false,
     })

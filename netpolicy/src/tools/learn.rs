@@ -7,9 +7,10 @@ use chrono::Utc;
 use super::counted;
 use crate::address::is_internal;
 use crate::decision::Rules;
+use crate::git::RefUpdate;
 use crate::host::Host;
 use crate::language::{
-    Action, Endpoint, HostPattern, MAX_LIST, METHODS, PathPattern, Terms, format_size,
+    Action, Endpoint, GitAccess, HostPattern, MAX_LIST, METHODS, PathPattern, Terms, format_size,
 };
 use crate::record::{Layer, Record, Verdict};
 use crate::target::{Protocol, Target};
@@ -32,6 +33,8 @@ struct Usage {
     internal: bool,
     /// The credential of each path and method.
     requests: BTreeMap<(String, &'static str), Option<String>>,
+    /// The refs that were pushed, by path and credential.
+    pushes: BTreeMap<(String, Option<String>), BTreeSet<RefUpdate>>,
 }
 
 #[derive(Default)]
@@ -94,6 +97,13 @@ pub fn learn_from<'a>(
     lines.join("\n") + "\n"
 }
 
+impl Usage {
+    fn speaks_git(&self) -> bool {
+        let is_fetch = |(path, _): &(String, _)| path.ends_with("/git-upload-pack");
+        !self.pushes.is_empty() || self.requests.keys().any(is_fetch)
+    }
+}
+
 impl Lesson {
     fn take(&mut self, record: &Record, current: Option<&Rules>) {
         self.records += 1;
@@ -135,6 +145,11 @@ impl Lesson {
         let is_defined = |name: &String| {
             current.is_some_and(|rules| rules.policy().credentials.contains_key(name))
         };
+        if let Some(update) = target.push() {
+            let key = (path.clone(), record.credential.clone().filter(is_defined));
+            usage.pushes.entry(key).or_default().insert(update.clone());
+            return;
+        }
         let mut credential = None;
         match (
             METHODS.iter().find(|known| *known == method),
@@ -161,7 +176,11 @@ impl Lesson {
         let mut whole_ports: BTreeMap<_, Vec<u16>> = BTreeMap::new();
         let mut rules = Vec::new();
         for ((host, protocol, port), usage) in &self.usage {
-            if usage.unread || (usage.tls && !usage.inspected) {
+            // An HTTP rule would close UDP on its port too, to keep QUIC out.
+            let has_udp = self
+                .usage
+                .contains_key(&(host.clone(), Protocol::Udp, *port));
+            if usage.unread || has_udp || (usage.tls && !usage.inspected) {
                 whole_ports
                     .entry((host, *protocol, usage.internal))
                     .or_default()
@@ -170,10 +189,9 @@ impl Lesson {
                 self.lost_credentials
                     .extend(used.map(|name| format!("{} on {host}:{port}", quoted(name))));
             } else {
-                rules.extend(http_rules(
-                    &rule_for(host, *protocol, &[*port], usage.internal),
-                    usage,
-                ));
+                let base = rule_for(host, *protocol, &[*port], usage.internal);
+                rules.extend(http_rules(&base, usage));
+                rules.extend(git_rules(&base, usage));
             }
         }
         for ((host, protocol, internal), ports) in whole_ports {
@@ -220,6 +238,8 @@ fn http_rules(base: &Terms, usage: &Usage) -> Vec<Terms> {
     let may_fold = usage.requests.values().collect::<BTreeSet<_>>().len() == 1;
     let mut rules = Vec::new();
     for ((credential, methods), paths) in groups {
+        // Nor may a folded POST come to cover a push, which would open every branch.
+        let may_fold = may_fold && !(methods.contains(&"POST") && usage.speaks_git());
         let paths = fold(&paths, if may_fold { READABLE_PATHS } else { usize::MAX });
         let patterns: Vec<_> = paths
             .iter()
@@ -228,6 +248,21 @@ fn http_rules(base: &Terms, usage: &Usage) -> Vec<Terms> {
         rules.extend(patterns.chunks(MAX_LIST).map(|paths| Terms {
             methods: methods.clone(),
             paths: paths.to_vec(),
+            credential: credential.clone(),
+            ..base.clone()
+        }));
+    }
+    rules
+}
+
+fn git_rules(base: &Terms, usage: &Usage) -> Vec<Terms> {
+    let mut rules = Vec::new();
+    for ((path, credential), updates) in &usage.pushes {
+        let (deleted, moved): (Vec<_>, Vec<_>) = updates.iter().partition(|one| one.deletes());
+        let lists = moved.chunks(MAX_LIST).chain(deleted.chunks(MAX_LIST));
+        let accesses = lists.filter_map(|updates| GitAccess::for_pushes(path, updates));
+        rules.extend(accesses.map(|git| Terms {
+            git: Some(Box::new(git)),
             credential: credential.clone(),
             ..base.clone()
         }));

@@ -15,6 +15,7 @@ use super::Ruling;
 use super::explain::follow;
 use crate::address::{is_internal, is_internal_range};
 use crate::decision::{Denial, Index, Permit, Rules};
+use crate::git::{RECEIVE_PACK, RefUpdate, full_name};
 use crate::host::Host;
 use crate::language::{Endpoint, HostPattern, PathPattern, Rule};
 use crate::target::{Protocol, Target};
@@ -56,6 +57,15 @@ enum Kind<'a> {
     Internal(Protocol),
     /// Requests for one pattern, or for the paths that no rule mentions.
     Requests(Option<&'a str>),
+    Git(GitUse<'a>),
+}
+
+/// A fetch from a pattern of repositories, or a push to a pattern of refs there.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+struct GitUse<'a> {
+    repos: &'a str,
+    refs: Option<&'a str>,
+    deletes: bool,
 }
 
 /// The samples of one host pattern that shifted alike.
@@ -146,6 +156,7 @@ impl<'a> Prober<'a> {
             .flat_map(|rule| &rule.terms.paths)
             .map(PathPattern::as_str);
         let paths: BTreeSet<_> = paths.map(Some).chain([None]).collect();
+        let git_uses: BTreeSet<_> = rules.iter().flat_map(|rule| GitUse::all_of(rule)).collect();
         let opens_internal =
             matches!(host, Host::Name(_)) && rules.iter().any(|rule| rule.terms.internal);
         self.samples += rules.len();
@@ -186,19 +197,21 @@ impl<'a> Prober<'a> {
                 if self.samples > MAX_SAMPLES {
                     break;
                 }
-                let request = Target::Request {
-                    tls: port != 80,
-                    host: host.clone(),
-                    address: None,
-                    port,
-                    method: method.into(),
-                    path: sample_path(path),
-                };
+                let request = request(&host, port, method, sample_path(path));
                 note(
                     Kind::Requests(path),
                     shift(&self.decide(&request)),
                     Some(method),
                 );
+            }
+            for git in git_uses
+                .iter()
+                .take(MAX_SAMPLES.saturating_sub(self.samples))
+            {
+                let shifted = git
+                    .sample(&host, port)
+                    .and_then(|sample| shift(&self.decide(&sample)));
+                note(Kind::Git(*git), shifted, None);
             }
         }
         let mut found = Vec::new();
@@ -258,6 +271,45 @@ impl<'a> Prober<'a> {
                 ))
             }
         }
+    }
+}
+
+impl<'a> GitUse<'a> {
+    fn all_of(rule: &'a Rule) -> impl Iterator<Item = GitUse<'a>> {
+        rule.terms.git.iter().flat_map(|git| {
+            git.repos.iter().flat_map(move |repos| {
+                let pushes = git.push.iter().map(|refs| Some(refs.as_str()));
+                let pushes = pushes.flat_map(|refs| [(refs, false), (refs, true)]);
+                let uses = [(None, false)].into_iter().chain(pushes);
+                uses.map(move |(refs, deletes)| GitUse {
+                    repos,
+                    refs,
+                    deletes,
+                })
+            })
+        })
+    }
+
+    fn sample(&self, host: &Host, port: u16) -> Option<Target> {
+        let repository = sample_path(Some(self.repos));
+        let post = |service| request(host, port, "POST", format!("/{repository}/{service}"));
+        let Some(refs) = self.refs else {
+            return Some(post("git-upload-pack"));
+        };
+        let update = RefUpdate::new(&full_name(&sample_path(Some(refs))), self.deletes);
+        Some(post(RECEIVE_PACK).pushing(update.ok()?))
+    }
+}
+
+fn request(host: &Host, port: u16, method: &str, path: String) -> Target {
+    Target::Request {
+        tls: port != 80,
+        host: host.clone(),
+        address: None,
+        port,
+        method: method.into(),
+        path,
+        push: None,
     }
 }
 
@@ -326,6 +378,17 @@ fn describe(
         Kind::Tcp | Kind::Udp => return endpoint.to_string(),
         Kind::Opaque => return format!("{endpoint}, for protocols other than TLS and HTTP"),
         Kind::Internal(_) => return format!("{endpoint}, at internal addresses"),
+        Kind::Git(GitUse {
+            repos,
+            refs,
+            deletes,
+        }) => {
+            return match (refs, deletes) {
+                (None, _) => format!("git fetch from {endpoint}/{repos}"),
+                (Some(refs), false) => format!("git push to {refs} in {endpoint}/{repos}"),
+                (Some(refs), true) => format!("git deletion of {refs} in {endpoint}/{repos}"),
+            };
+        }
         Kind::Requests(Some(path)) => path,
         Kind::Requests(None) if has_paths => ", on other paths",
         Kind::Requests(None) => "",

@@ -105,7 +105,7 @@ impl Policy {
 
     /// Other rules for all of this rule's hosts and some of its ports.
     fn neighbours<'a>(&'a self, rule: &'a Rule) -> Vec<&'a Rule> {
-        let stem = rule.terms.paths.first().map_or(&[][..], |path| path.stem());
+        let stem = rule.paths().first().map_or(&[][..], |path| path.stem());
         let ids = self.index.covering(rule.hosts()).flat_map(|bucket| {
             let ports = [rule.ports.first(), rule.ports.last()];
             ports
@@ -126,7 +126,7 @@ impl Policy {
             // The reverse case is reported at the HTTP rule.
             let http = allowing.find(|other| other.is_http() && other.hosts() != rule.hosts())?;
             return Some(format!(
-                "`{}` admits nothing on the ports of `{}` ({}): only rules with methods or paths do",
+                "`{}` admits nothing on the ports of `{}` ({}): only rules with methods, paths or git do",
                 rule.label, http.label, http.origin
             ));
         }
@@ -137,7 +137,7 @@ impl Policy {
             None => return None,
         };
         Some(format!(
-            "`{}` narrows {}: only rules with methods or paths admit traffic there, despite {broader}",
+            "`{}` narrows {}: only rules with methods, paths or git admit traffic there, despite {broader}",
             rule.label, rule.terms.endpoint
         ))
     }

@@ -75,9 +75,22 @@ fn a_bad_entry_gets_its_fix_spelt_out() {
         ("{host: 192.0.2.1, credential: k}", &["needs a host name"]),
         ("{host: a.test, credential: k}", &["unknown credential `k`"]),
         ("{host: a.test, name: default}", &["another name"]),
+        ("{host: a.test, git: {push: main}}", &["`repos` is missing"]),
         (
-            "{host: a.test, git: {repos: [a/b]}}",
-            &["`git` rules are not supported yet"],
+            "{host: a.test, git: {repos: 'https://a.test/a/b'}}",
+            &["`acme/app`"],
+        ),
+        (
+            "{host: a.test, git: {repos: a/b, push: 'a**'}}",
+            &["\"agent/**\""],
+        ),
+        (
+            "{host: a.test, git: {repos: a/b, delete: true}}",
+            &["needs `push`"],
+        ),
+        (
+            "{host: a.test, git: {repos: a/b}, methods: GET}",
+            &["rule of its own"],
         ),
     ] {
         let message = refusal(format!("allow:\n  - {entry}\n"));
@@ -125,14 +138,7 @@ fn nothing_unknown_or_repeated_is_ignored() {
             "credentials: {k: {secret: s, as: bearer}, k: {secret: t, as: bearer}}",
             "`k` is repeated",
         ),
-        (
-            "credentials: {k: {username: u, secret: s, as: basic}}",
-            "`as: basic` is not supported yet",
-        ),
-        (
-            "tests: [deny: PUSH https://a.test/a/b main]",
-            "not supported yet",
-        ),
+        ("tests: [deny: PUSH https://a.test/a/b]", "acme/app main"),
         (
             "tests: [{allow: a.test, deny: b.test}]",
             "either `allow` or `deny`",

@@ -1,8 +1,10 @@
 //! The policy language, the decision and the tools, through the crate's public API.
 
 mod addresses;
+mod credentials;
 mod decisions;
 mod errors;
+mod git;
 mod includes;
 mod limits;
 mod model;
@@ -42,7 +44,7 @@ fn under_ceiling(text: &str, ceiling: &str) -> Rules {
 #[track_caller]
 fn refusal(bytes: impl AsRef<[u8]>) -> String {
     Policy::parse("policy.yaml", bytes.as_ref())
-        .expect_err("the policy was accepted")
+        .expect_err(&String::from_utf8_lossy(bytes.as_ref()))
         .to_string()
 }
 

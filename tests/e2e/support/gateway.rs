@@ -156,8 +156,9 @@ impl<'world> Gateway<'world> {
         command
     }
 
-    pub fn set_secret(&self, name: &str, host: &str, value: &str) {
-        let mut command = self.command(&["secret", "set", name, "--host", host]);
+    pub fn set_secret(&self, name: &str, hosts: &str, value: &str) {
+        let mut command = self.command(&["secret", "set", name, "--host"]);
+        command.args(hosts.split(' '));
         let line = format!("{value}\n");
         command.start_with(line.as_bytes()).finish().expect_code(0);
     }

@@ -1,9 +1,11 @@
 mod gateway;
 mod http;
+mod registries;
 mod run;
 
 pub use gateway::Gateway;
 pub use http::Answer;
+pub use registries::Registries;
 pub use run::{Finished, Run, Started};
 
 use std::path::PathBuf;
@@ -15,6 +17,15 @@ pub fn binary() -> PathBuf {
 
 pub fn worker() -> String {
     std::env::var("POSTERN_TEST_WORKER").unwrap_or("emulated".into())
+}
+
+/// A program that `scripts/test-tools` installs.
+pub fn tool(path: &str) -> PathBuf {
+    let tool = PathBuf::from(env!("CARGO_MANIFEST_DIR"))
+        .join("target")
+        .join(path);
+    assert!(tool.exists(), "{path} is missing; run scripts/test-tools");
+    tool
 }
 
 /// Panics unless `condition` comes true in good time.

@@ -32,6 +32,7 @@
 pub mod body;
 mod ca;
 mod dns;
+mod git;
 pub mod lab;
 mod namespace;
 mod origin;
@@ -42,6 +43,7 @@ mod world;
 
 pub use ca::{Leaf, TestCa};
 pub use dns::{DnsQuery, DnsRecord, DnsServer};
+pub use git::GitServer;
 pub use namespace::Namespace;
 pub use origin::{Origin, OriginBuilder, RecordedRequest};
 pub use process::Process;

@@ -33,7 +33,7 @@ pub struct RecordedRequest {
     pub uri: Uri,
     pub version: Version,
     pub headers: HeaderMap,
-    /// As much as the handler has read.
+    /// As much as the handler has read, up to about 64 MiB.
     pub body: Vec<u8>,
     /// The name in the TLS handshake.
     pub server_name: Option<String>,
@@ -237,7 +237,10 @@ impl Site {
             let recorded = incoming.map_frame(move |frame| {
                 if let Some(data) = frame.data_ref() {
                     let mut requests = self.requests.lock().unwrap();
-                    requests[index].body.extend_from_slice(data);
+                    let body = &mut requests[index].body;
+                    if body.len() < 64 << 20 {
+                        body.extend_from_slice(data);
+                    }
                 }
                 frame
             });

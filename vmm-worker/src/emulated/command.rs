@@ -68,7 +68,9 @@ pub fn prepare(
             }
             // The guest's own calibration against emulated timers fails on a busy host.
             let clock = format!("tsc_early_khz={} tsc=reliable", host_tsc_khz());
-            line.add("-append", kernel_arguments(&clock, arguments));
+            // Left to choose, the kernel restarts through the firmware, which QEMU does not notice.
+            let own = format!("{clock} reboot=triple");
+            line.add("-append", kernel_arguments(&own, arguments));
             line.arguments.push("-S".into());
         }
         Start::Restore => {

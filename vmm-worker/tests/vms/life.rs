@@ -269,7 +269,8 @@ async fn a_crash_keeps_flushed_writes(rig: &Rig, template: &[PathBuf]) -> Result
         let end = format!("dmesg -n 7; echo {key} >/proc/sysrq-trigger");
         // The guest may well be gone before it answers.
         let _ = vm.sh(&end).await;
-        timeout(PATIENCE, vm.exited()).await?;
+        let exited = timeout(PATIENCE, vm.exited()).await;
+        exited.with_context(|| format!("the worker outlives {last_words:?}"))?;
         ensure!(
             log(&vm.run_dir).contains(last_words),
             "{}",

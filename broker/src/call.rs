@@ -1,0 +1,119 @@
+//! The requests that the gateway makes for itself: to token URLs and to Vault.
+
+use std::io;
+use std::time::Duration;
+
+use bytes::Bytes;
+use http::header::{ACCEPT, HOST, USER_AGENT};
+use http::uri::{PathAndQuery, Scheme};
+use http::{Request, StatusCode, request};
+use http_body_util::{BodyExt, Full, Limited};
+use hyper_util::rt::TokioIo;
+use postern_netpolicy::{Destination, Host};
+use serde_json::Value;
+use tokio::io::{AsyncRead, AsyncWrite};
+use tokio::time::timeout;
+use zeroize::Zeroizing;
+
+use crate::gate::reaches_listener;
+use crate::socket::Socket;
+use crate::tls::ALPN_HTTP1;
+use crate::{Broker, Secret};
+
+const DEADLINE: Duration = Duration::from_secs(20);
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
+const MAX_REPLY: usize = 1 << 20;
+
+impl Broker {
+    /// The reply is null unless it is JSON. Redirects are not followed.
+    pub(crate) async fn call(
+        &self,
+        request: request::Builder,
+        body: Secret,
+        may_dial: impl Fn(Destination) -> bool,
+    ) -> io::Result<(StatusCode, Value)> {
+        let invalid = || io::Error::other("its URL or a header is not valid");
+        let url = request.uri_ref().cloned().ok_or_else(invalid)?;
+        let authority = url.authority().ok_or_else(invalid)?;
+        let host: Host = authority.host().parse().map_err(|_| invalid())?;
+        let is_plain = url.scheme() == Some(&Scheme::HTTP);
+        let port = url.port_u16().unwrap_or(if is_plain { 80 } else { 443 });
+        let body = Bytes::from_owner(Zeroizing::new(body.expose().to_vec()));
+        let request = request
+            .uri(url.path_and_query().map_or("/", PathAndQuery::as_str))
+            .header(HOST, authority.as_str())
+            .header(ACCEPT, "application/json")
+            .header(USER_AGENT, concat!("postern/", env!("CARGO_PKG_VERSION")));
+        let request = request.body(Full::new(body)).map_err(|_| invalid())?;
+        let calling = async {
+            let socket = self.reach(&host, port, may_dial).await?;
+            if is_plain {
+                return exchange(socket, request).await;
+            }
+            exchange(
+                self.origins.connect(&host, &[ALPN_HTTP1], socket).await?,
+                request,
+            )
+            .await
+        };
+        timeout(DEADLINE, calling).await?
+    }
+
+    async fn reach(
+        &self,
+        host: &Host,
+        port: u16,
+        may_dial: impl Fn(Destination) -> bool,
+    ) -> io::Result<Socket> {
+        let addresses = match host {
+            Host::Address(address) => vec![*address],
+            Host::Name(name) => (self.services.resolver.lookup(name).await)
+                .map_err(|_| io::Error::other("its name did not resolve"))?,
+        };
+        let mut failure = io::Error::other(
+            "it is at an internal address, which `internal: true` on the credential can open",
+        );
+        for address in addresses {
+            let address = self.services.host.destination(address.to_canonical());
+            if reaches_listener(address, port, &self.own_listeners) {
+                failure = io::Error::other("it is the gateway's own listener");
+            } else if may_dial(address) {
+                match timeout(CONNECT_TIMEOUT, self.connect(address, port)).await {
+                    Ok(Ok(socket)) => return Ok(socket),
+                    Ok(Err(error)) => failure = error,
+                    Err(elapsed) => failure = elapsed.into(),
+                }
+            }
+        }
+        Err(failure)
+    }
+}
+
+async fn exchange(
+    stream: impl AsyncRead + AsyncWrite + Unpin,
+    request: Request<Full<Bytes>>,
+) -> io::Result<(StatusCode, Value)> {
+    let handshake = hyper::client::conn::http1::handshake(TokioIo::new(stream));
+    let (mut sender, connection) = handshake.await.map_err(io::Error::other)?;
+    let asking = async {
+        let response = sender
+            .send_request(request)
+            .await
+            .map_err(io::Error::other)?;
+        let status = response.status();
+        let body = Limited::new(response.into_body(), MAX_REPLY)
+            .collect()
+            .await;
+        let body = body.map_err(io::Error::other)?.to_bytes();
+        Ok((status, serde_json::from_slice(&body).unwrap_or_default()))
+    };
+    // The connection's errors reach the request, whose body may outlast it.
+    let driving = async {
+        let _ = connection.await;
+        std::future::pending().await
+    };
+    tokio::select! {
+        reply = asking => reply,
+        never = driving => never,
+    }
+}

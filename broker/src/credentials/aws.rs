@@ -1,0 +1,204 @@
+//! Signs a request afresh with AWS Signature Version 4.
+
+use std::time::SystemTime;
+
+use aws_credential_types::Credentials;
+use aws_sigv4::http_request::{
+    PayloadChecksumKind, PercentEncodingMode, SignableBody, SignableRequest, SigningSettings,
+    UriPathNormalizationMode, sign,
+};
+use aws_sigv4::sign::v4::SigningParams;
+use http::header::AUTHORIZATION;
+use http::request;
+use postern_netpolicy::Aws;
+use ring::digest::{SHA256, digest};
+
+use super::{query, remove_lookalikes, sensitive};
+use crate::Secret;
+use crate::gate::Reason;
+
+const PAYLOAD_HEADER: &str = "x-amz-content-sha256";
+const UNSIGNED: &str = "UNSIGNED-PAYLOAD";
+/// What the guest's own signature consists of, in headers and in a presigned URL.
+const SIGNATURE_HEADERS: [&str; 4] = [
+    "authorization",
+    "x-amz-date",
+    "x-amz-region-set",
+    "x-amz-security-token",
+];
+const SIGNATURE_PARAMETERS: [&str; 8] = [
+    "x-amz-algorithm",
+    "x-amz-credential",
+    "x-amz-date",
+    "x-amz-expires",
+    "x-amz-region-set",
+    "x-amz-security-token",
+    "x-amz-signature",
+    "x-amz-signedheaders",
+];
+const VERSION_2_PARAMETERS: [&str; 3] = ["AWSAccessKeyId", "Expires", "Signature"];
+
+pub(super) struct Signer {
+    access_key_id: String,
+    secret: Secret,
+    session_token: Option<Secret>,
+    region: String,
+    service: String,
+    /// A hash, or one of the words that stand for none. `None` until the body has been read.
+    payload: Option<String>,
+}
+
+impl Signer {
+    pub fn new(
+        aws: &Aws,
+        secret: Secret,
+        session_token: Option<Secret>,
+        head: &request::Parts,
+    ) -> Result<Signer, Reason> {
+        let (signed_region, signed_service) = guests_scope(head).unzip();
+        let scope =
+            (aws.region.clone().or(signed_region)).zip(aws.service.clone().or(signed_service));
+        let (region, service) = scope.ok_or(Reason::Signing(
+            "it has no Version 4 signature to take the region and service from; \
+             give the credential a `region` and a `service`",
+        ))?;
+        let stated = head.headers.get(PAYLOAD_HEADER);
+        let payload = match stated.map(|value| value.to_str().unwrap_or_default()) {
+            Some(word @ (UNSIGNED | "STREAMING-UNSIGNED-PAYLOAD-TRAILER")) => Some(word),
+            Some(hash) if hash.len() == 64 && hash.bytes().all(|b| b.is_ascii_hexdigit()) => {
+                Some(hash)
+            }
+            Some(_) => {
+                return Err(Reason::Signing(
+                    "its body is signed chunk by chunk, and bodies are never rewritten; turn off \
+                     payload signing or chunked encoding in the client",
+                ));
+            }
+            None => is_s3(&service).then_some(UNSIGNED),
+        };
+        Ok(Signer {
+            access_key_id: aws.access_key_id.clone(),
+            secret,
+            session_token,
+            region,
+            service,
+            payload: payload.map(str::to_owned),
+        })
+    }
+
+    pub fn needs_body(&self) -> bool {
+        self.payload.is_none()
+    }
+
+    pub fn cover(&mut self, body: &[u8]) {
+        let hash = digest(&SHA256, body);
+        self.payload = Some(
+            hash.as_ref()
+                .iter()
+                .map(|byte| format!("{byte:02x}"))
+                .collect(),
+        );
+    }
+
+    pub fn sign(&self, head: &mut request::Parts, authority: &str) -> Result<(), Reason> {
+        let mut settings = SigningSettings::default();
+        if is_s3(&self.service) {
+            settings.percent_encoding_mode = PercentEncodingMode::Single;
+            settings.uri_path_normalization_mode = UriPathNormalizationMode::Disabled;
+        }
+        if head.headers.remove(PAYLOAD_HEADER).is_some() || is_s3(&self.service) {
+            settings.payload_checksum_kind = PayloadChecksumKind::XAmzSha256;
+        }
+        for name in SIGNATURE_HEADERS {
+            remove_lookalikes(&mut head.headers, name);
+        }
+        query::rewrite(&mut head.uri, &SIGNATURE_PARAMETERS, None)?;
+        if parameter(head, "AWSAccessKeyId").is_some() {
+            query::rewrite(&mut head.uri, &VERSION_2_PARAMETERS, None)?;
+        }
+        let added = self.signature(head, authority, settings);
+        let added = added.ok_or(Reason::Signing("a header or the URL is not text"))?;
+        head.headers.extend(added);
+        Ok(())
+    }
+
+    fn signature(
+        &self,
+        head: &request::Parts,
+        authority: &str,
+        settings: SigningSettings,
+    ) -> Option<http::HeaderMap> {
+        let text = |secret: &Secret| String::from_utf8_lossy(secret.expose()).into_owned();
+        let session_token = self.session_token.as_ref().map(text);
+        let identity = Credentials::new(
+            &self.access_key_id,
+            text(&self.secret),
+            session_token,
+            None,
+            "postern",
+        )
+        .into();
+        let params = SigningParams::builder()
+            .identity(&identity)
+            .region(&self.region)
+            .name(&self.service)
+            .time(SystemTime::now())
+            .settings(settings);
+        let mut headers = vec![("host", authority)];
+        for (name, value) in &head.headers {
+            let name = name.as_str();
+            if name.starts_with("x-amz-") || ["content-md5", "content-type"].contains(&name) {
+                headers.push((name, str::from_utf8(value.as_bytes()).ok()?));
+            }
+        }
+        let url = format!("https://{authority}{}", head.uri.path_and_query()?);
+        let body = SignableBody::Precomputed(self.payload.clone()?);
+        let request = SignableRequest::new(head.method.as_str(), url, headers.into_iter(), body);
+        let signed = sign(request.ok()?, &params.build().ok()?.into()).ok()?;
+        let header = |(name, value): (&str, &str)| {
+            Some((
+                name.parse::<http::HeaderName>().ok()?,
+                sensitive(&[value.as_bytes()])?,
+            ))
+        };
+        signed.output().headers().map(header).collect()
+    }
+}
+
+fn is_s3(service: &str) -> bool {
+    ["s3", "s3express", "s3-object-lambda", "s3-outposts"].contains(&service)
+}
+
+/// The region and service in `Credential=KEY/DATE/REGION/SERVICE/aws4_request`.
+fn guests_scope(head: &request::Parts) -> Option<(String, String)> {
+    let in_header = || {
+        let (_, rest) = head
+            .headers
+            .get(AUTHORIZATION)?
+            .to_str()
+            .ok()?
+            .split_once("Credential=")?;
+        rest.split([',', ' ']).next().map(str::to_owned)
+    };
+    let credential = in_header().or_else(|| parameter(head, "X-Amz-Credential"))?;
+    let is_word = |word: &str| {
+        (1..=64).contains(&word.len())
+            && word.bytes().all(|b| b.is_ascii_alphanumeric() || b == b'-')
+    };
+    match credential.split('/').collect::<Vec<_>>()[..] {
+        [_, _, region, service, "aws4_request"] if is_word(region) && is_word(service) => {
+            Some((region.into(), service.into()))
+        }
+        _ => None,
+    }
+}
+
+fn parameter(head: &request::Parts, name: &str) -> Option<String> {
+    let mut pairs = form_urlencoded::parse(head.uri.query()?.as_bytes());
+    Some(
+        pairs
+            .find(|(key, _)| key.eq_ignore_ascii_case(name))?
+            .1
+            .into_owned(),
+    )
+}

@@ -1,0 +1,203 @@
+//! Puts a credential on a request, in place of whatever the guest sent there.
+
+mod aws;
+mod oauth;
+mod query;
+
+use std::sync::Arc;
+
+use base64::Engine;
+use base64::engine::general_purpose::STANDARD;
+use bytes::Bytes;
+use http::header::{AUTHORIZATION, HeaderName, HeaderValue};
+use http::{HeaderMap, StatusCode, request};
+use postern_netpolicy::{Credential, CredentialKind, Host, Hostname, Permit, SECRET_SLOT};
+use zeroize::Zeroizing;
+
+use crate::gate::{Reason, Refusal};
+use crate::mask::Needles;
+use crate::sandbox::Sandbox;
+use crate::{Broker, Secret, SecretError};
+pub(crate) use oauth::Tokens;
+
+/// A credential with its secret, ready for one request.
+pub(crate) struct Injection {
+    pub credential: Credential,
+    place: Place,
+    /// Every form in which the origin learns something that the guest must not.
+    pub needles: Arc<Needles>,
+    token: Option<Arc<oauth::Token>>,
+}
+
+enum Place {
+    Header(HeaderName, HeaderValue),
+    Query { parameter: String, value: Secret },
+    Signature(aws::Signer),
+}
+
+impl Injection {
+    /// What `permit` grants a request that is about to travel to `host` over verified TLS.
+    pub async fn prepare(
+        sandbox: &Sandbox,
+        permit: &Permit,
+        host: &Host,
+        head: &request::Parts,
+    ) -> Result<Option<Injection>, Refusal> {
+        let (Some(credential), Host::Name(host)) = (permit.credential(), host) else {
+            return Ok(None);
+        };
+        let echoes = |method: &&str| head.method.as_str().eq_ignore_ascii_case(method);
+        let prepared = match ["TRACE", "TRACK"].iter().any(echoes) {
+            true => Err(Reason::Trace),
+            false => Injection::of(sandbox, credential, host, head).await,
+        };
+        prepared
+            .map(Some)
+            .map_err(|reason| Refusal::under(permit, reason))
+    }
+
+    async fn of(
+        sandbox: &Sandbox,
+        credential: &Credential,
+        host: &Hostname,
+        head: &request::Parts,
+    ) -> Result<Injection, Reason> {
+        let broker = &*sandbox.broker;
+        let token = match &credential.kind {
+            CredentialKind::OAuth2(oauth) => {
+                Some(oauth::token(sandbox, credential, oauth, host).await?)
+            }
+            _ => None,
+        };
+        let secret = match &token {
+            Some(token) => Secret::of(token.value.expose()),
+            None => secret_for(broker, &credential.secret, host).await?,
+        };
+        let mut needles = Needles::default();
+        needles.add(secret.expose());
+        let in_header = |name: &str, parts: &[&[u8]]| {
+            let header = name.parse().ok().zip(sensitive(parts));
+            let (name, value) = header.ok_or(Reason::Malformed("the credential fits no header"))?;
+            Ok::<_, Reason>(Place::Header(name, value))
+        };
+        let place = match &credential.kind {
+            CredentialKind::Bearer | CredentialKind::OAuth2(_) => {
+                in_header(AUTHORIZATION.as_str(), &[b"Bearer ", secret.expose()])?
+            }
+            CredentialKind::Basic { username } => {
+                let pair = match username.as_str() {
+                    SECRET_SLOT => basic(secret.expose(), b""),
+                    name => basic(name.as_bytes(), secret.expose()),
+                };
+                needles.add(pair.trim_end_matches('=').as_bytes());
+                in_header(AUTHORIZATION.as_str(), &[b"Basic ", pair.as_bytes()])?
+            }
+            CredentialKind::Header { header, value } => {
+                let (before, after) = value.split_once(SECRET_SLOT).unwrap_or_default();
+                in_header(
+                    header,
+                    &[before.as_bytes(), secret.expose(), after.as_bytes()],
+                )?
+            }
+            CredentialKind::Query { parameter } => Place::Query {
+                parameter: parameter.clone(),
+                value: secret,
+            },
+            CredentialKind::Aws(aws) => {
+                let mut session_token = None;
+                if let Some(name) = &aws.session_token {
+                    let value = secret_for(broker, name, host).await?;
+                    needles.add(session_token.insert(value).expose());
+                }
+                Place::Signature(aws::Signer::new(aws, secret, session_token, head)?)
+            }
+        };
+        Ok(Injection {
+            credential: credential.clone(),
+            place,
+            needles: Arc::new(needles),
+            token,
+        })
+    }
+
+    /// Whether the whole body must be given to [`Injection::cover`] first.
+    pub fn needs_body(&self) -> bool {
+        matches!(&self.place, Place::Signature(signer) if signer.needs_body())
+    }
+
+    pub fn cover(&mut self, body: &[u8]) {
+        if let Place::Signature(signer) = &mut self.place {
+            signer.cover(body);
+        }
+    }
+
+    /// The header that it travels in, which the guest may not send as a trailer either.
+    pub fn header(&self) -> Option<HeaderName> {
+        match &self.place {
+            Place::Header(name, _) => Some(name.clone()),
+            _ => None,
+        }
+    }
+
+    /// `head` is in its final form, for `authority`.
+    pub fn apply(&self, head: &mut request::Parts, authority: &str) -> Result<(), Reason> {
+        match &self.place {
+            Place::Header(name, value) => {
+                remove_lookalikes(&mut head.headers, name.as_str());
+                head.headers.insert(name, value.clone());
+                Ok(())
+            }
+            Place::Query { parameter, value } => {
+                query::rewrite(&mut head.uri, &[parameter], Some((parameter, value)))
+            }
+            Place::Signature(signer) => signer.sign(head, authority),
+        }
+    }
+
+    /// Hears the origin's verdict, so that a token which was revoked early is not used again.
+    pub fn answered(&self, status: StatusCode) {
+        if let (Some(token), StatusCode::UNAUTHORIZED) = (&self.token, status) {
+            token.reject();
+        }
+    }
+}
+
+async fn secret_for(broker: &Broker, name: &str, host: &Hostname) -> Result<Secret, Reason> {
+    let read = async { broker.read_secret(broker.secrets.get(name, host)?).await };
+    read.await.map_err(|error| unavailable(name, host, error))
+}
+
+fn unavailable(name: &str, host: &Hostname, error: SecretError) -> Reason {
+    Reason::Secret(match error {
+        SecretError::Missing => {
+            format!("secret {name} is not set; run: postern secret set {name} --host {host}")
+        }
+        SecretError::NotForHost => {
+            format!("secret {name} was not set for {host}; set it again, adding --host {host}")
+        }
+        SecretError::Unavailable(fault) => format!("secret {name} {fault}"),
+    })
+}
+
+/// CGI and its heirs do not tell `_` from `-`.
+pub(crate) fn remove_lookalikes(fields: &mut HeaderMap, name: &str) {
+    let plain = |name: &str| name.replace(['_', '.'], "-");
+    let is_alike = |other: &&HeaderName| {
+        other.as_str().len() == name.len() && plain(other.as_str()) == plain(name)
+    };
+    for other in Vec::from_iter(fields.keys().filter(is_alike).cloned()) {
+        fields.remove(other);
+    }
+}
+
+fn basic(user: &[u8], password: &[u8]) -> Zeroizing<String> {
+    Zeroizing::new(STANDARD.encode(Zeroizing::new([user, b":", password].concat())))
+}
+
+/// A value that is wiped on drop, and kept out of Debug output and HTTP/2's compression table.
+pub(crate) fn sensitive(parts: &[&[u8]]) -> Option<HeaderValue> {
+    let bytes = Bytes::from_owner(Zeroizing::new(parts.concat()));
+    let mut value = HeaderValue::from_maybe_shared(bytes).ok()?;
+    value.set_sensitive(true);
+    Some(value)
+}

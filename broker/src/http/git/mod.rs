@@ -1,0 +1,60 @@
+//! Reads which refs a git push updates before any of it is sent on.
+
+pub(crate) mod commands;
+
+use bytes::Bytes;
+use http::header::{CACHE_CONTROL, CONTENT_ENCODING, CONTENT_TYPE};
+use http::{HeaderValue, Method, Response, request};
+use http_body_util::Either;
+use postern_netpolicy::RECEIVE_PACK;
+
+use super::answers::Answer;
+use super::head::tokens;
+use super::source::Source;
+use crate::mask::{Coding, Decoder};
+use commands::{Commands, MAX_COMMANDS, Reader};
+
+/// The list, what is made of it, and the piece of the body in which it ends.
+pub(super) const FOOTPRINT: usize = 4 * MAX_COMMANDS;
+
+pub(super) fn is_push(head: &request::Parts) -> bool {
+    head.method == Method::POST && head.uri.path().rsplit('/').next() == Some(RECEIVE_PACK)
+}
+
+/// The error says why the push cannot be judged.
+pub(super) async fn read(
+    head: &request::Parts,
+    body: &mut Source,
+) -> Result<Commands, &'static str> {
+    const CUT_SHORT: &str = "it ends before its list of refs does";
+    let codings = tokens(&head.headers, CONTENT_ENCODING.as_str()).map(Coding::named);
+    let mut decoder = match codings.collect::<Vec<_>>()[..] {
+        [] => None,
+        [Some(Coding::Gzip)] => Some(Decoder::new(Coding::Gzip)),
+        _ => return Err("it is compressed with something other than gzip"),
+    };
+    let (mut reader, mut received) = (Reader::default(), 0);
+    while received <= 2 * MAX_COMMANDS {
+        let mut input = body.read_ahead().await.ok().flatten().ok_or(CUT_SHORT)?;
+        received += input.len();
+        while let Some(piece) = match &mut decoder {
+            Some(decoder) => decoder.step(&mut input).map_err(|_| CUT_SHORT)?,
+            None => Some(std::mem::take(&mut input)).filter(|piece| !piece.is_empty()),
+        } {
+            if let Some(commands) = reader.feed(&piece)? {
+                return Ok(commands);
+            }
+        }
+    }
+    Err(CUT_SHORT)
+}
+
+/// Git reads why a push failed only from a successful response.
+pub(super) fn answer(report: Vec<u8>) -> Answer {
+    let mut answer = Response::new(Either::Right(Bytes::from(report).into()));
+    let headers = answer.headers_mut();
+    let kind = HeaderValue::from_static("application/x-git-receive-pack-result");
+    headers.insert(CONTENT_TYPE, kind);
+    headers.insert(CACHE_CONTROL, HeaderValue::from_static("no-store"));
+    answer
+}

@@ -1,0 +1,104 @@
+//! What an exchange settles before anything is dialled: the verdict, the refs and the credential.
+
+use std::io;
+use std::time::Duration;
+
+use postern_netpolicy::{Layer, Permit};
+use tokio::time::timeout;
+
+use super::exchange::Exchange;
+use super::{git, head};
+use crate::credentials::Injection;
+use crate::dial::Failure;
+use crate::gate::{Admission, Reason, Refusal};
+use crate::journal::Entry;
+
+/// Of a body that must be hashed before its request can be signed.
+const MAX_SIGNED_BODY: usize = 32 << 20;
+const READ_AHEAD_TIMEOUT: Duration = Duration::from_secs(120);
+
+impl Exchange<'_> {
+    /// `None` for the empty push with which git tries the way before a large one.
+    pub(super) async fn judge(&mut self) -> Result<Option<Admission>, Refusal> {
+        let sandbox = &self.session.sandbox;
+        let unread = sandbox.gate.judge(&self.claim);
+        let depends_on_refs = git::is_push(&self.head)
+            && match &unread {
+                Ok(admission) => admission.permit.restricts_requests(),
+                Err(refusal) => refusal.is_about_requests(),
+            };
+        let Some(body) = self.body.as_mut().filter(|_| depends_on_refs) else {
+            return unread.map(Some);
+        };
+        body.reserved = Some(sandbox.room.reserve(git::FOOTPRINT).await);
+        let read = timeout(READ_AHEAD_TIMEOUT, git::read(&self.head, body)).await;
+        let obstacle = match read.unwrap_or(Err("its list of refs was too slow to come")) {
+            Ok(commands) if commands.updates.is_empty() => return Ok(None),
+            Ok(commands) => {
+                let commands = self.push.insert(commands);
+                if !commands.has_options() {
+                    self.claim = self.claim.pushing(&commands.updates);
+                    return sandbox.gate.judge(&self.claim).map(Some);
+                }
+                "it has push options, which can act on other branches"
+            }
+            Err(obstacle) => obstacle,
+        };
+        // A rule for the path itself admits any push.
+        (unread.map(Some)).map_err(|refusal| refusal.because(Reason::UnreadablePush(obstacle)))
+    }
+
+    /// Checks what a permit demands beyond the policy's decision, and gets what it grants.
+    pub(super) async fn meet_terms(&mut self, permit: &Permit) -> Result<(), Failure> {
+        if permit.restricts_requests() && head::has_override(&self.head.headers) {
+            let problem = "headers that override the method or path are refused on this host";
+            return Err(Refusal::under(permit, Reason::Malformed(problem)).into());
+        }
+        let sandbox = &self.session.sandbox;
+        let size = (head::size(&self.head) as u64).saturating_add(self.length().unwrap_or(0));
+        sandbox.gate.uploads.check(permit, size)?;
+        if permit.credential() == self.injection.as_ref().map(|ready| &ready.credential) {
+            return Ok(());
+        }
+        self.injection = Injection::prepare(sandbox, permit, &self.host, &self.head).await?;
+        match &mut self.injection {
+            Some(injection) if injection.needs_body() => {
+                let Some(body) = &mut self.body else {
+                    injection.cover(b"");
+                    return Ok(());
+                };
+                let limit = body.length().map_or(MAX_SIGNED_BODY, |length| {
+                    length.min(MAX_SIGNED_BODY as u64) as usize
+                });
+                body.reserved = None;
+                body.reserved = Some(sandbox.room.reserve(limit).await);
+                let read = timeout(READ_AHEAD_TIMEOUT, body.read_all(limit)).await;
+                match read.map_err(io::Error::from)? {
+                    Ok(whole) => injection.cover(whole),
+                    Err(error) if error.kind() == io::ErrorKind::FileTooLarge => {
+                        let problem =
+                            "its body is over 32 MiB and it states no x-amz-content-sha256";
+                        return Err(Refusal::under(permit, Reason::Signing(problem)).into());
+                    }
+                    Err(error) => return Err(error.into()),
+                }
+                Ok(())
+            }
+            _ => Ok(()),
+        }
+    }
+
+    /// The exchange's own record names the first ref of a push. Each other ref gets one here.
+    pub(super) fn log_other_refs(&self) {
+        let sandbox = &self.session.sandbox;
+        for update in self.claim.other_refs.iter() {
+            let claim = self.claim.pushing(std::slice::from_ref(update));
+            if let Ok(admission) = sandbox.gate.judge(&claim) {
+                let entry = Entry::new(sandbox, Layer::Http, &claim);
+                entry.admitted(&admission);
+                entry.injected(&admission.permit);
+                entry.ended("sent in one push with other refs");
+            }
+        }
+    }
+}

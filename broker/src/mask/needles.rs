@@ -1,0 +1,186 @@
+//! The spellings of a secret, and how to blank them in bytes that arrive in pieces.
+
+use std::sync::Arc;
+
+use base64::Engine;
+use base64::engine::general_purpose::STANDARD_NO_PAD;
+use bytes::Bytes;
+use http::{HeaderMap, HeaderName, HeaderValue};
+use memchr::{memchr_iter, memmem};
+use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, percent_encode};
+
+use crate::Secret;
+
+/// What is escaped in a URL: all but RFC 3986's unreserved characters.
+pub(crate) const RESERVED: &AsciiSet = &NON_ALPHANUMERIC
+    .remove(b'-')
+    .remove(b'.')
+    .remove(b'_')
+    .remove(b'~');
+/// One for each byte, so that lengths stated elsewhere stay true.
+const BLANK: u8 = b'*';
+
+#[derive(Default)]
+pub(crate) struct Needles(Vec<Secret>);
+
+impl Needles {
+    /// Adds the value as it is, and as a URL, a JSON string and base64 would hold it.
+    pub fn add(&mut self, value: &[u8]) {
+        let in_url = percent_encode(value, RESERVED).to_string();
+        let in_json = String::from_utf8_lossy(value)
+            .replace('\\', r"\\")
+            .replace('"', "\\\"");
+        let in_base64 = STANDARD_NO_PAD.encode(value);
+        let forms = [in_json.replace('/', r"\/"), in_json, in_url, in_base64].map(Secret::of);
+        for form in forms.into_iter().chain([Secret::of(value)]) {
+            if !form.expose().is_empty() && self.all().all(|known| known != form.expose()) {
+                self.0.push(form);
+            }
+        }
+    }
+
+    pub fn occur_in(&self, bytes: &[u8]) -> bool {
+        self.all()
+            .any(|needle| memmem::find(bytes, needle).is_some())
+    }
+
+    pub fn blank(&self, bytes: &[u8]) -> Vec<u8> {
+        let mut blanked = bytes.to_vec();
+        for needle in self.all() {
+            let mut from = 0;
+            // Byte by byte, since one occurrence can begin inside another.
+            while let Some(offset) = memmem::find(&bytes[from..], needle) {
+                blanked[from + offset..][..needle.len()].fill(BLANK);
+                from += offset + 1;
+            }
+        }
+        blanked
+    }
+
+    pub fn blank_fields(&self, fields: &mut HeaderMap) {
+        // Names arrive in lower case here, but go out as the origin wrote them.
+        let holds = |name: &HeaderName, needle: &[u8]| {
+            let mut windows = name.as_str().as_bytes().windows(needle.len());
+            windows.any(|window| window.eq_ignore_ascii_case(needle))
+        };
+        let is_telling = |name: &&HeaderName| self.all().any(|needle| holds(name, needle));
+        for name in Vec::from_iter(fields.keys().filter(is_telling).cloned()) {
+            fields.remove(name);
+        }
+        for value in fields
+            .values_mut()
+            .filter(|value| self.occur_in(value.as_bytes()))
+        {
+            let blanked = HeaderValue::from_bytes(&self.blank(value.as_bytes()));
+            *value = blanked.unwrap_or(HeaderValue::from_static("*"));
+        }
+    }
+
+    /// How many bytes at the end could turn out to begin a needle.
+    fn doubtful(&self, bytes: &[u8]) -> usize {
+        let longest = self.all().filter_map(|needle| {
+            let tail = &bytes[bytes.len().saturating_sub(needle.len() - 1)..];
+            let start = memchr_iter(needle[0], tail).find(|&at| needle.starts_with(&tail[at..]));
+            Some(tail.len() - start?)
+        });
+        longest.max().unwrap_or(0)
+    }
+
+    fn all(&self) -> impl Iterator<Item = &[u8]> {
+        self.0.iter().map(Secret::expose)
+    }
+}
+
+/// Holds back only what may be the start of a secret. None has a line break, so lines pass at once.
+pub(crate) struct Masker {
+    needles: Arc<Needles>,
+    held: Vec<u8>,
+    /// `held` as it will be released, unless more of it gets blanked.
+    held_blanked: Vec<u8>,
+    has_found: bool,
+}
+
+impl Masker {
+    pub fn new(needles: Arc<Needles>) -> Masker {
+        Masker {
+            needles,
+            held: Vec::new(),
+            held_blanked: Vec::new(),
+            has_found: false,
+        }
+    }
+
+    pub fn pass(&mut self, piece: Bytes) -> Bytes {
+        let raw = match self.held.is_empty() {
+            true => piece,
+            false => [&self.held[..], &piece].concat().into(),
+        };
+        let is_found = self.needles.occur_in(&raw);
+        self.has_found |= is_found;
+        let mut shown = raw.clone();
+        if is_found || self.held != self.held_blanked {
+            let mut blanked = self.needles.blank(&raw);
+            for (byte, earlier) in blanked.iter_mut().zip(&self.held_blanked) {
+                *byte = if *earlier == BLANK { BLANK } else { *byte };
+            }
+            shown = blanked.into();
+        }
+        let settled = raw.len() - self.needles.doubtful(&raw);
+        self.held = raw[settled..].to_vec();
+        self.held_blanked = shown.split_off(settled).to_vec();
+        shown
+    }
+
+    /// At the end of a body or message.
+    pub fn release(&mut self) -> Bytes {
+        self.held.clear();
+        std::mem::take(&mut self.held_blanked).into()
+    }
+
+    pub fn has_found(&self) -> bool {
+        self.has_found
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_cuts_between_pieces_change_nothing() {
+        let mut random = fastrand::Rng::with_seed(4);
+        for _ in 0..3000 {
+            let mut text = |length| -> Vec<u8> {
+                let length = random.usize(1..length);
+                (0..length)
+                    .map(|_| *random.choice(b"aab/").unwrap())
+                    .collect()
+            };
+            let (secret, body) = (text(6), text(40));
+            let mut needles = Needles::default();
+            needles.add(&secret);
+            let whole = needles.blank(&body);
+            assert!(!needles.occur_in(&whole));
+            let mut masker = Masker::new(needles.into());
+            let pieces = body.chunks(random.usize(1..8));
+            let mut shown: Vec<u8> = pieces
+                .flat_map(|piece| masker.pass(piece.to_vec().into()))
+                .collect();
+            shown.extend(masker.release());
+            assert_eq!(shown, whole, "{secret:?} in {body:?}");
+        }
+    }
+
+    #[test]
+    fn only_a_possible_start_is_held_back() {
+        let mut needles = Needles::default();
+        needles.add(b"sk-1/2");
+        let mut masker = Masker::new(needles.into());
+        assert_eq!(masker.pass("data: sk-\n\n".into()), "data: sk-\n\n");
+        assert_eq!(masker.pass("is sk-".into()), "is ");
+        assert_eq!(
+            masker.pass(r"1/2 sk-1%2F2 sk-1\/2.".into()),
+            "****** ******** *******."
+        );
+    }
+}

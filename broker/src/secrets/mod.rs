@@ -1,0 +1,129 @@
+//! Secrets, and the places that their values are read from.
+
+mod vault;
+
+use std::io::{self, Read};
+use std::os::unix::fs::OpenOptionsExt;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use futures_util::future::BoxFuture;
+use postern_netpolicy::Hostname;
+use serde::{Deserialize, Serialize};
+use zeroize::Zeroizing;
+
+use crate::Broker;
+pub(crate) use vault::VaultCache;
+pub use vault::VaultSource;
+
+const MAX_VALUE: usize = 16 * 1024;
+
+/// Deliberately lacks `Debug`, `Display`, `Clone` and `Serialize`.
+pub struct Secret(Zeroizing<Vec<u8>>);
+
+/// Where a value comes from. It holds nothing secret.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(tag = "kind", rename_all = "lowercase", deny_unknown_fields)]
+pub enum SecretSource {
+    #[default]
+    Store,
+    File {
+        path: PathBuf,
+    },
+    Vault(VaultSource),
+}
+
+pub struct StoredSecret {
+    pub source: Arc<SecretSource>,
+    /// The value itself, or Vault's token, or nothing.
+    pub sealed: Secret,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+pub enum SecretError {
+    #[error("is not set")]
+    Missing,
+    #[error("was not set for this host")]
+    NotForHost,
+    /// A guest reads this, so it names no path, server or value.
+    #[error("{0}")]
+    Unavailable(String),
+}
+
+pub trait Secrets: Send + Sync {
+    /// Asked on every request, so it must answer from memory.
+    fn get(&self, name: &str, host: &Hostname) -> Result<StoredSecret, SecretError>;
+
+    /// Stores the refresh token that replaces `old`. False if the store does not hold `old`.
+    fn renew<'a>(&'a self, name: &'a str, old: &'a Secret, new: &'a Secret) -> BoxFuture<'a, bool>;
+}
+
+impl Secret {
+    pub fn new(value: Zeroizing<Vec<u8>>) -> Secret {
+        Secret(value)
+    }
+
+    /// Wiping covers this buffer only, so keep copies short-lived.
+    pub fn expose(&self) -> &[u8] {
+        &self.0
+    }
+
+    /// Whether it can be sent in a request.
+    pub fn check(&self) -> Result<(), SecretError> {
+        let fault = if self.0.is_empty() {
+            "is empty"
+        } else if self.0.len() > MAX_VALUE {
+            "is longer than 16 KiB"
+        } else if self.0.iter().any(u8::is_ascii_control) {
+            "has a line break or another control character, which no header can carry"
+        } else {
+            return Ok(());
+        };
+        let remedy = "give the key alone, on one line";
+        Err(SecretError::Unavailable(format!("{fault}; {remedy}")))
+    }
+
+    pub(crate) fn of(bytes: impl Into<Vec<u8>>) -> Secret {
+        Secret(Zeroizing::new(bytes.into()))
+    }
+}
+
+impl Broker {
+    /// The value as of now, wherever it is kept.
+    pub async fn read_secret(&self, stored: StoredSecret) -> Result<Secret, SecretError> {
+        let value = match &*stored.source {
+            SecretSource::Store => stored.sealed,
+            SecretSource::File { path } => read_file(path).await.map_err(|error| {
+                SecretError::Unavailable(format!("cannot be read from its file: {error}"))
+            })?,
+            SecretSource::Vault(vault) => {
+                vault.read(self, stored.sealed).await.map_err(|error| {
+                    SecretError::Unavailable(format!("cannot be read from Vault: {error}"))
+                })?
+            }
+        };
+        value.check()?;
+        Ok(value)
+    }
+}
+
+async fn read_file(path: &Path) -> io::Result<Secret> {
+    let path = path.to_owned();
+    let read = move || {
+        // Opening a pipe would otherwise wait for a writer.
+        let mut options = std::fs::File::options();
+        let file = options
+            .read(true)
+            .custom_flags(libc::O_NONBLOCK)
+            .open(path)?;
+        if !file.metadata()?.is_file() {
+            return Err(io::Error::other("it is not a regular file"));
+        }
+        let mut bytes = Zeroizing::new(Vec::with_capacity(2 * MAX_VALUE));
+        file.take(2 * MAX_VALUE as u64).read_to_end(&mut bytes)?;
+        // Editors add a line end, and some a byte-order mark.
+        let text = bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&bytes);
+        Ok(Secret::of(text.trim_ascii()))
+    };
+    tokio::task::spawn_blocking(read).await?
+}
