@@ -40,7 +40,7 @@ test-setup:
 lint:
 	scripts/packages build test
 	cargo fmt --all --check
-	cargo clippy --locked --workspace --all-targets -- -D warnings
+	cargo clippy --locked --workspace --all-targets --all-features -- -D warnings
 	test -x $(LINTERS)/bin/mypy || { python3 -m venv $(LINTERS) && $(LINTERS)/bin/pip install -q ruff==0.17.8 mypy==2.5.0; }
 	$(LINTERS)/bin/ruff check --no-cache .
 	$(LINTERS)/bin/ruff format --no-cache --check .

@@ -4,9 +4,11 @@
 use http::header::{CONTENT_LENGTH, HOST, TRANSFER_ENCODING};
 use http::uri::Scheme;
 use http::{Request, request};
+use postern_netpolicy::Target;
 
 use crate::http::Version;
 use crate::http::framing::Framing;
+use crate::http::git::commands::Reader;
 use crate::http::head;
 use crate::sniff::{MAX_OPENING, Opening, Sighting, Watch, classify, quic};
 
@@ -31,8 +33,29 @@ pub fn opening(bytes: &[u8], cut: usize) {
     }
 }
 
-/// A stream of HTTP/1 requests, arriving in two parts.
-pub fn requests(bytes: &[u8], cut: usize) {
+/// The start of a git push, arriving in two parts.
+pub fn push(bytes: &[u8], cut: usize) {
+    let (first, second) = bytes.split_at(cut.min(bytes.len()));
+    let whole = Reader::default().feed(bytes);
+    let mut reader = Reader::default();
+    let parted = match reader.feed(first) {
+        Ok(None) => reader.feed(second),
+        early => early,
+    };
+    assert_eq!(whole, parted);
+    if let Ok(Some(commands)) = whole {
+        commands.report("why", commands.updates.first());
+        for update in commands.updates {
+            let target: Target = format!("PUSH https://a.test/r {update}")
+                .parse()
+                .expect("a target");
+            assert_eq!(target.push(), Some(&update), "the log names another ref");
+        }
+    }
+}
+
+/// A stream of HTTP/1 requests, arriving in two parts. Returns what the first one asks for.
+pub fn requests(bytes: &[u8], cut: usize) -> Option<Target> {
     let (first, second) = bytes.split_at(cut.min(bytes.len()));
     let (mut whole, mut parted) = (Framing::default(), Framing::default());
     whole.feed(bytes);
@@ -40,13 +63,11 @@ pub fn requests(bytes: &[u8], cut: usize) {
     parted.feed(second);
     assert_eq!(whole.first_ambiguous(), parted.first_ambiguous());
 
-    let Some(sent) = parse_head(bytes) else {
-        return;
-    };
+    let sent = parse_head(bytes)?;
     head::upgrade(&sent, false);
     head::has_override(&sent.headers);
     let (Ok(Some(addressee)), Ok(())) = (head::addressee(&sent), head::check_form(&sent)) else {
-        return;
+        return None;
     };
     for (version, length) in [(Version::Http1, None), (Version::Http2, Some(1))] {
         let mut out = sent.clone();
@@ -65,8 +86,19 @@ pub fn requests(bytes: &[u8], cut: usize) {
             let count = |name| out.headers.get_all(name).iter().count();
             assert_eq!(count(CONTENT_LENGTH) + count(TRANSFER_ENCODING), 1);
             assert_eq!(count(HOST), usize::from(version == Version::Http1));
+            crate::mask::narrow_request(&mut out.headers);
+            crate::credentials::rewrite_every_way(out, addressee.authority.as_str());
         }
     }
+    Some(Target::Request {
+        tls: true,
+        host: addressee.host,
+        address: None,
+        port: 443,
+        method: sent.method.to_string(),
+        path: sent.uri.path().to_owned(),
+        push: None,
+    })
 }
 
 /// The same steps as hyper's own, which is not public.

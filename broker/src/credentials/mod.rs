@@ -162,6 +162,29 @@ impl Injection {
     }
 }
 
+/// For the fuzzer: the two kinds that parse what the guest sent.
+pub(crate) fn rewrite_every_way(mut head: request::Parts, authority: &str) {
+    if query::rewrite(&mut head.uri, &["key"], Some(("key", &Secret::of("ours")))).is_ok() {
+        let pairs = form_urlencoded::parse(head.uri.query().unwrap_or_default().as_bytes());
+        assert!(
+            pairs
+                .filter(|(name, _)| name == "key")
+                .map(|(_, value)| value)
+                .eq(["ours"])
+        );
+    }
+    let aws = postern_netpolicy::Aws {
+        access_key_id: "id".into(),
+        region: None,
+        service: None,
+        session_token: None,
+    };
+    if let Ok(mut signer) = aws::Signer::new(&aws, Secret::of("ours"), None, &head) {
+        signer.cover(b"");
+        let _ = signer.sign(&mut head, authority);
+    }
+}
+
 async fn secret_for(broker: &Broker, name: &str, host: &Hostname) -> Result<Secret, Reason> {
     let read = async { broker.read_secret(broker.secrets.get(name, host)?).await };
     read.await.map_err(|error| unavailable(name, host, error))

@@ -49,10 +49,8 @@ impl Endpoint {
                 .bytes()
                 .all(|byte| byte.is_ascii_digit() || byte == b'.');
         let after_head = &rest[head.len()..];
-        let has_length = after_head
-            .bytes()
-            .nth(1)
-            .is_some_and(|b| b.is_ascii_digit());
+        // With nothing after the slash, the length was lost: it must not pass for one address.
+        let has_length = after_head.bytes().nth(1).is_none_or(|b| b.is_ascii_digit());
         let (authority, path) = if is_range && has_length && usual_port.is_none() {
             (rest, "")
         } else {

@@ -166,7 +166,7 @@ fn explain_says_what_happens_on_the_wire() {
         "a.test:0",
         "a.test/x",
         "GET a.test",
-        "PUSH https://a.test/r main",
+        "PUSH https://a.test/r a..b",
     ] {
         assert!(explain(&rules, text, now()).is_err(), "{text}");
     }

@@ -1,1 +1,83 @@
+use fastrand::Rng;
 
+use super::*;
+
+/// Spans two qcow2 tables and ends inside a cluster; only the two ends are used.
+const SIZE: u64 = (512 << 20) + 3 * CLUSTER + SECTOR;
+const WINDOW: u64 = 6 * CLUSTER;
+const WINDOWS: [u64; 2] = [0, SIZE - WINDOW];
+
+fn stack(files: &[(Format, File)]) -> Stack {
+    let clone = |(format, file): &(Format, File)| (*format, file.try_clone().unwrap());
+    Stack::open(files.iter().map(clone).collect(), SIZE).unwrap()
+}
+
+fn contents(files: &[(Format, File)]) -> [Vec<u8>; 2] {
+    let mut disk = Disk::new(stack(files), tempfile::tempfile().unwrap()).unwrap();
+    WINDOWS.map(|start| {
+        let mut window = vec![1; WINDOW as usize];
+        disk.read(start, &mut window).unwrap();
+        window
+    })
+}
+
+#[test]
+fn layers_and_their_merges_read_as_what_was_written() {
+    let mut random = Rng::with_seed(1);
+    let mut model = WINDOWS.map(|_| vec![0; WINDOW as usize]);
+    let root = tempfile::tempfile().unwrap();
+    root.set_len(SIZE).unwrap();
+    random.fill(&mut model[0][..100_000]);
+    root.write_all_at(&model[0], 0).unwrap();
+    let mut files = vec![(Format::Raw, root)];
+
+    for _ in 0..20 {
+        let live = tempfile::tempfile().unwrap();
+        let mut disk = Disk::new(stack(&files), live.try_clone().unwrap()).unwrap();
+        for _ in 0..random.usize(0..5) {
+            let (window, start) = (random.usize(0..2), random.usize(..WINDOW as usize));
+            let end = (start + random.usize(1..3 * CLUSTER as usize)).min(WINDOW as usize);
+            let data = &mut model[window][start..end];
+            data.fill(if random.bool() { 0 } else { random.u8(..) });
+            disk.write(WINDOWS[window] + start as u64, data).unwrap();
+        }
+        disk.flush().unwrap();
+        files.push((Format::Qcow2, live));
+        assert!(contents(&files) == model);
+
+        let (from, merged) = (random.usize(..files.len()), tempfile::tempfile().unwrap());
+        stack(&files[from..])
+            .flatten(merged.try_clone().unwrap())
+            .unwrap();
+        files.splice(from.., [(Format::Qcow2, merged)]);
+        assert!(contents(&files) == model);
+    }
+}
+
+#[test]
+fn a_request_past_the_end_is_refused() {
+    let mut disk = Disk::new(stack(&[]), tempfile::tempfile().unwrap()).unwrap();
+    for offset in [SIZE - 1, SIZE, u64::MAX] {
+        assert!(disk.write(offset, &[1, 2]).is_err() && disk.read(offset, &mut [0; 2]).is_err());
+    }
+}
+
+#[test]
+fn a_layer_that_a_worker_has_mangled_is_refused_or_read_without_a_panic() {
+    let mut random = Rng::with_seed(2);
+    let mut refusals = 0;
+    for _ in 0..200 {
+        let live = tempfile::tempfile().unwrap();
+        let mut disk = Disk::new(stack(&[]), live.try_clone().unwrap()).unwrap();
+        disk.write(0, b"data").and_then(|()| disk.flush()).unwrap();
+        let clusters = live.metadata().unwrap().len() / CLUSTER;
+        for _ in 0..4 {
+            let at = random.u64(..clusters) * CLUSTER + random.u64(..104);
+            live.write_all_at(&[random.u8(..)], at).unwrap();
+        }
+        let opened = Stack::open(vec![(Format::Qcow2, live)], SIZE);
+        let flattened = opened.and_then(|mut stack| stack.flatten(tempfile::tempfile()?));
+        refusals += usize::from(flattened.is_err());
+    }
+    assert!((1..200).contains(&refusals), "{refusals}");
+}
