@@ -84,7 +84,7 @@ fn a_guarded_command_has_no_privileges_and_no_view_of_the_home() {
 fn guard_exits_with_its_commands_code_and_leaves_nothing() {
     let world = World::start().unwrap();
     let gateway = Gateway::start(&world);
-    let at_rest = gateway.kernel_objects().len();
+    let at_rest = gateway.kernel_objects();
     gateway
         .guard("--name same", "exit 9")
         .finish()
@@ -103,7 +103,7 @@ fn guard_exits_with_its_commands_code_and_leaves_nothing() {
     );
     assert_eq!(gateway.run("ls --json"), "[]");
     wait_until("its network is gone", || {
-        gateway.kernel_objects().len() == at_rest
+        gateway.kernel_objects().is_subset(&at_rest)
     });
 }
 

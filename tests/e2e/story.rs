@@ -59,7 +59,7 @@ impl Counter {
 fn a_private_url_wakes_a_frozen_sandbox() {
     let world = World::start().unwrap();
     let mut gateway = Gateway::start(&world);
-    let at_rest = gateway.kernel_objects().len();
+    let at_rest = gateway.kernel_objects();
     let id = gateway.run("create --name web --cpus 2 --memory 4G");
     assert_eq!(gateway.inspect("web")["worker"], worker());
     let size = gateway
@@ -86,7 +86,7 @@ fn a_private_url_wakes_a_frozen_sandbox() {
         "a freeze closes streams"
     );
     wait_until("the namespace and its sockets are gone", || {
-        gateway.kernel_objects().len() == at_rest
+        gateway.kernel_objects().is_subset(&at_rest)
     });
     let saved = gateway.inspect("web")["saved_bytes"].as_u64().unwrap();
     assert!(
