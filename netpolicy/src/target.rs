@@ -247,14 +247,15 @@ impl FromStr for Target {
             [push, url, update] if push.eq_ignore_ascii_case("PUSH") => {
                 return parse_push(url, update);
             }
-            ["PUSH", _] => return Err(TargetError::Push),
+            [push, _] if push.eq_ignore_ascii_case("PUSH") => return Err(TargetError::Push),
             [method, url] if method.bytes().all(is_method_byte) => (Some(method), url),
             [place] => (None, place),
             _ => return Err(shape()),
         };
         let (scheme, rest) = place.split_once("://").unwrap_or(("", place));
         let (authority, path) = rest.split_at(rest.find(['/', '?', '#']).unwrap_or(rest.len()));
-        let (host, port) = host_and_port(authority)?;
+        // A user and password play no part, and must not be quoted in an error.
+        let (host, port) = host_and_port(authority.rsplit('@').next().unwrap_or(authority))?;
         let scheme = scheme.to_ascii_lowercase();
         if let "http" | "https" | "ws" | "wss" = scheme.as_str() {
             let tls = matches!(scheme.as_str(), "https" | "wss");

@@ -29,7 +29,7 @@ pub enum Command {
     Explain {
         #[command(flatten)]
         subject: Subject,
-        /// host:port, ip:port, udp://host:port, a URL, or METHOD URL
+        /// host:port, ip:port, tcp://host:port, udp://host:port, a URL, METHOD URL or PUSH URL BRANCH
         #[arg(required = true, num_args = 1..=3)]
         target: Vec<String>,
     },

@@ -49,7 +49,7 @@ pub struct Set {
     #[arg(long, value_name = "PATH", requires = "vault")]
     token_file: Option<PathBuf>,
     /// Reuse Vault's answer for this long [default: ask for every request]
-    #[arg(long, value_name = "DUR", requires = "vault", value_parser = humantime::parse_duration)]
+    #[arg(long, value_name = "DUR", requires = "vault", value_parser = super::units::duration)]
     cache: Option<Duration>,
 }
 

@@ -15,6 +15,7 @@ use postern_netpolicy::{Credential, CredentialKind, Host, Hostname, Permit, SECR
 use zeroize::Zeroizing;
 
 use crate::gate::{Reason, Refusal};
+use crate::http::head::may_act_as;
 use crate::mask::Needles;
 use crate::sandbox::Sandbox;
 use crate::{Broker, Secret, SecretError};
@@ -46,7 +47,7 @@ impl Injection {
         let (Some(credential), Host::Name(host)) = (permit.credential(), host) else {
             return Ok(None);
         };
-        let echoes = |method: &&str| head.method.as_str().eq_ignore_ascii_case(method);
+        let echoes = |method: &&str| may_act_as(head, method);
         let prepared = match ["TRACE", "TRACK"].iter().any(echoes) {
             true => Err(Reason::Trace),
             false => Injection::of(sandbox, credential, host, head).await,
@@ -74,7 +75,10 @@ impl Injection {
             None => secret_for(broker, &credential.secret, host).await?,
         };
         let mut needles = Needles::default();
-        needles.add(secret.expose());
+        // A signing key is not sent, so it cannot come back.
+        if !matches!(credential.kind, CredentialKind::Aws(_)) {
+            needles.add(secret.expose());
+        }
         let in_header = |name: &str, parts: &[&[u8]]| {
             let header = name.parse().ok().zip(sensitive(parts));
             let (name, value) = header.ok_or(Reason::Malformed("the credential fits no header"))?;

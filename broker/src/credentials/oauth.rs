@@ -9,7 +9,7 @@ use chrono::Utc;
 use http::Request;
 use http::header::{AUTHORIZATION, CONTENT_TYPE};
 use parking_lot::Mutex;
-use postern_netpolicy::{Credential, Grant, Hostname, OAuth2, Rules};
+use postern_netpolicy::{Credential, Destination, Grant, Hostname, OAuth2, Rules};
 use ring::digest::{SHA256, digest};
 use serde_json::Value;
 use tokio::sync::{Mutex as AsyncMutex, OwnedMutexGuard};
@@ -59,6 +59,8 @@ struct Account {
 struct Minted {
     asked: OAuth2,
     client_fingerprint: Option<Vec<u8>>,
+    /// The addresses that were asked. Each sandbox's own rules must open them.
+    tried: Vec<Destination>,
     outcome: Result<Arc<Token>, String>,
     until: Instant,
     /// Before this, a 401 does not end the token.
@@ -88,7 +90,9 @@ pub(super) async fn token(
     host: &Hostname,
 ) -> Result<Arc<Token>, Reason> {
     let (broker, name, issuer) = (&sandbox.broker, &credential.secret, &oauth.token_url.host);
-    (broker.secrets.get(name, host)).map_err(|error| unavailable(name, host, error))?;
+    let is_for_host =
+        || (broker.secrets.get(name, host)).map_err(|error| unavailable(name, host, error));
+    is_for_host()?;
     let account = broker
         .tokens
         .0
@@ -97,6 +101,7 @@ pub(super) async fn token(
         .or_default()
         .clone();
     let mut account = account.lock_owned().await;
+    is_for_host()?;
     // Only now, since the holder before may have replaced the refresh token.
     let secret = secret_for(broker, name, issuer).await?;
     let client_secret = match &oauth.grant {
@@ -120,7 +125,9 @@ pub(super) async fn token(
         client_secret,
     };
     let known = account.minted.iter().find(|minted| order.is_for(minted));
-    let outcome = match known.filter(|minted| minted.is_current()) {
+    let outcome = match known.filter(|minted| {
+        minted.is_current() && minted.tried.iter().all(|&address| order.may_dial(address))
+    }) {
         Some(minted) => minted.outcome.clone(),
         // In a task of its own: a client that hangs up must not lose the new refresh token.
         None => {
@@ -152,11 +159,26 @@ impl Order {
             && minted.client_fingerprint == self.client_secret.as_ref().map(fingerprint)
     }
 
+    fn may_dial(&self, address: Destination) -> bool {
+        self.rules.opens_token_url(&self.oauth, address, Utc::now())
+    }
+
     async fn fill(self, mut account: OwnedMutexGuard<Account>) -> Result<Arc<Token>, String> {
         let asked_at = Instant::now();
+        let tried = Mutex::new(Vec::new());
+        let may_dial = |address| {
+            let is_open = self.may_dial(address);
+            tried.lock().extend(is_open.then_some(address));
+            is_open
+        };
         let reply = self
-            .ask(account.successor.as_ref().unwrap_or(&self.secret))
+            .ask(account.successor.as_ref().unwrap_or(&self.secret), may_dial)
             .await;
+        let tried = tried.into_inner();
+        // One sandbox's closed rules must not fail another's requests.
+        if let (Err(cause), []) = (&reply, &tried[..]) {
+            return Err(cause.clone());
+        }
         if let (Ok(reply), Grant::RefreshToken { .. }) = (&reply, &self.oauth.grant)
             && let Some(next) = secret_in(&reply["refresh_token"])
             && next.expose() != self.secret.expose()
@@ -186,6 +208,7 @@ impl Order {
         let minted = Minted {
             client_fingerprint: self.client_secret.as_ref().map(fingerprint),
             asked: self.oauth,
+            tried,
             outcome: outcome.clone(),
             until,
             safe_until: if follows_rejection {
@@ -198,7 +221,11 @@ impl Order {
         outcome
     }
 
-    async fn ask(&self, secret: &Secret) -> Result<Value, String> {
+    async fn ask(
+        &self,
+        secret: &Secret,
+        may_dial: impl Fn(Destination) -> bool,
+    ) -> Result<Value, String> {
         let oauth = &self.oauth;
         let scope = oauth.scopes.join(" ");
         let mut form: Vec<(&str, &[u8])> = Vec::new();
@@ -245,7 +272,6 @@ impl Order {
             .iter()
             .map(|(name, value)| format!("{name}={}", *encoded(value)));
         let body = Secret::of(Zeroizing::new(Vec::from_iter(pairs)).join("&"));
-        let may_dial = |address| self.rules.opens_token_url(oauth, address, Utc::now());
         let called = self.broker.call(request, body, may_dial).await;
         let (status, reply) = called.map_err(|error| error.to_string())?;
         match ERROR_CODES.iter().find(|code| reply["error"] == **code) {

@@ -6,11 +6,13 @@
 use std::io;
 use std::pin::Pin;
 use std::task::{Context, Poll, ready};
+use std::time::Duration;
 
 use bytes::Bytes;
 use http::{HeaderMap, HeaderName};
 use hyper::body::{Body, Frame, SizeHint};
-use tokio::sync::mpsc;
+use tokio::sync::{mpsc, oneshot};
+use tokio::time::sleep;
 
 use super::head;
 use super::source::Source;
@@ -20,16 +22,21 @@ use crate::gate::{Direction, Pass};
 use crate::journal::Entry;
 use crate::mask::Mask;
 
+/// After this long, an unfinished word of a stream is taken to be all there is for now.
+const SILENCE: Duration = Duration::from_millis(100);
+
 /// A body on its way out. It fails, and never just ends, if its [`Pump`] stops early.
 pub(super) struct Outgoing {
     /// `None` in the channel marks the end; without a channel the end was reached.
     frames: Option<mpsc::Receiver<Option<Frame<Bytes>>>>,
     length: Option<u64>,
+    on_first_poll: Option<oneshot::Sender<()>>,
 }
 
 pub(super) struct Pump {
     source: Source,
     side: Side,
+    first_poll: oneshot::Receiver<()>,
     frames: mpsc::Sender<Option<Frame<Bytes>>>,
 }
 
@@ -50,7 +57,9 @@ pub(super) enum Pumped {
 pub(super) fn pipe(source: Source, side: Side) -> (Outgoing, Pump) {
     let (frames, receiver) = mpsc::channel(1);
     let changes_length = matches!(&side, Side::Response(Some(mask)) if mask.changes_length);
+    let (on_first_poll, first_poll) = oneshot::channel();
     let outgoing = Outgoing {
+        on_first_poll: Some(on_first_poll),
         frames: (!source.is_finished()).then_some(receiver),
         length: source.length().filter(|_| !changes_length),
     };
@@ -59,6 +68,7 @@ pub(super) fn pipe(source: Source, side: Side) -> (Outgoing, Pump) {
         Pump {
             source,
             side,
+            first_poll,
             frames,
         },
     )
@@ -69,7 +79,11 @@ impl Pump {
         if self.source.is_finished() {
             return Ok(Pumped::Whole);
         }
-        let mut trailers = None;
+        // Untouched until it is wanted, so that a request which was never sent can be sent anew.
+        if matches!(self.side, Side::Request(_)) && (&mut self.first_poll).await.is_err() {
+            return Ok(Pumped::Abandoned);
+        }
+        let (mut trailers, mut may_hold) = (None, false);
         while !self.source.is_finished() {
             let frame = tokio::select! {
                 biased;
@@ -78,7 +92,17 @@ impl Pump {
                     Some(0) => break,
                     _ => return Ok(Pumped::Abandoned),
                 },
+                () = async { sleep(SILENCE).await }, if may_hold => {
+                    may_hold = false;
+                    if let Side::Response(Some(mask)) = &mut self.side {
+                        let harmless = mask.release_harmless()?;
+                        self.send(harmless, pass, entry).await?;
+                    }
+                    continue;
+                }
             };
+            may_hold =
+                matches!(self.side, Side::Response(Some(_))) && self.source.length().is_none();
             let mut data = match frame.map(Frame::into_data) {
                 Some(Ok(data)) => data,
                 other => {
@@ -166,6 +190,7 @@ impl Outgoing {
         Outgoing {
             frames: None,
             length: Some(0),
+            on_first_poll: None,
         }
     }
 }
@@ -178,6 +203,9 @@ impl Body for Outgoing {
         mut self: Pin<&mut Self>,
         context: &mut Context<'_>,
     ) -> Poll<Option<io::Result<Frame<Bytes>>>> {
+        if let Some(signal) = self.on_first_poll.take() {
+            let _ = signal.send(());
+        }
         let Some(frames) = &mut self.frames else {
             return Poll::Ready(None);
         };

@@ -29,6 +29,7 @@ use crate::gate::{Claim, Direction, Pass, Refusal, Visibility};
 use crate::journal::Entry;
 use crate::mask::{self, Mask};
 use crate::relay::copy_both_ways;
+use crate::sandbox::Reserved;
 
 /// How long a body is still read after its request was answered.
 const UPLOAD_GRACE: Duration = Duration::from_secs(5);
@@ -37,13 +38,16 @@ const PACK_GRACE: Duration = Duration::from_secs(120);
 
 pub(super) struct Exchange<'a> {
     pub session: &'a Session,
-    entry: &'a Entry,
+    pub entry: &'a Entry,
     pub head: request::Parts,
     pub host: Host,
     authority: Authority,
     pub claim: Claim,
     pub injection: Option<Injection>,
     pub push: Option<Commands>,
+    /// Pays for `push` and its report.
+    pub reserved: Option<Reserved>,
+    is_unsent: bool,
     /// Each of these is taken when it is put to use.
     pub body: Option<Source>,
     reply: Option<oneshot::Sender<Answer>>,
@@ -93,6 +97,8 @@ pub(super) async fn run(
         authority: addressee.authority,
         claim,
         injection: None,
+        reserved: None,
+        is_unsent: false,
         push: None,
         body: Some(Source::new(body)),
         reply: Some(reply),
@@ -146,7 +152,10 @@ impl Exchange<'_> {
 
     async fn perform(&mut self) -> Result<(), Failure> {
         let session = self.session;
-        let Some(admission) = self.judge().await? else {
+        let mut reply = self.reply.take();
+        let settled = unless_abandoned(&mut reply, self.settle_terms()).await;
+        self.reply = reply;
+        let Some(admission) = settled? else {
             self.discard_body(UPLOAD_GRACE).await;
             let _ = self
                 .reply
@@ -154,12 +163,6 @@ impl Exchange<'_> {
                 .map(|reply| reply.send(git::answer(Vec::new())));
             return Ok(());
         };
-        self.entry.admitted(&admission);
-        // Whatever can be refused is refused before anything is dialled.
-        let mut reply = self.reply.take();
-        let met = unless_abandoned(&mut reply, self.meet_terms(&admission.permit)).await;
-        self.reply = reply;
-        met?;
         let (host, claim) = (self.host.clone(), self.claim.clone());
         let need = Need {
             host: &host,
@@ -178,7 +181,7 @@ impl Exchange<'_> {
         // An origin may close an idle link just as it is reused.
         let can_repeat = link.is_reused && self.head.method.is_safe() && self.length() == Some(0);
         match self.send_over(pass, link).await {
-            Err(Failure::Broken(_)) if can_repeat && self.is_awaited() => {
+            Err(Failure::Broken(_)) if (can_repeat || self.is_unsent) && self.is_awaited() => {
                 let opening = session.links.open(session, &need);
                 let (pass, link) = unless_abandoned(&mut self.reply, opening).await?;
                 self.send_over(pass, link).await
@@ -191,6 +194,7 @@ impl Exchange<'_> {
         let (session, entry) = (self.session, self.entry);
         let exclusive = (link.version() == Version::Http1).then(|| link.socket.clone());
         let result = entry.follow(&pass, self.converse(&pass, &mut link)).await;
+        self.is_unsent = link.took_nothing;
         if let Ok(Pumped::Whole) = result {
             session.links.give_back(link);
             return Ok(());

@@ -78,6 +78,18 @@ pub(crate) fn has_override(headers: &HeaderMap) -> bool {
     (headers.keys()).any(|name| OVERRIDES.contains(&name.as_str().replace('_', "-").as_str()))
 }
 
+/// Whether the request has this method, or asks the origin to treat it so.
+pub(crate) fn may_act_as(head: &request::Parts, method: &str) -> bool {
+    let overrides = head
+        .headers
+        .iter()
+        .filter(|(name, _)| OVERRIDES.contains(&name.as_str().replace('_', "-").as_str()));
+    let mut claimed = overrides
+        .map(|(_, value)| value.as_bytes())
+        .chain([head.method.as_str().as_bytes()]);
+    claimed.any(|claimed| claimed.trim_ascii().eq_ignore_ascii_case(method.as_bytes()))
+}
+
 /// The protocol that the guest wants to switch to, if the relay may carry it.
 pub(crate) fn upgrade(head: &request::Parts, inspected: bool) -> Option<HeaderValue> {
     let protocol = head.headers.get(UPGRADE)?;

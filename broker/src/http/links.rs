@@ -26,6 +26,8 @@ use crate::socket::{Socket, SocketHandle};
 use crate::tls::{ALPN_HTTP1, ALPN_HTTP2};
 
 const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(30);
+/// A sixteenth of the connection's, so that a few unread responses do not stall the others.
+const STREAM_WINDOW: u32 = 1 << 20;
 const MAX_IDLE: usize = 8;
 const MAX_RESPONSE_HEAD: usize = 256 * 1024;
 
@@ -42,6 +44,8 @@ pub(super) struct Link {
     sender: Sender,
     pub socket: SocketHandle,
     pub is_reused: bool,
+    /// The origin had said goodbye, so the request never left.
+    pub took_nothing: bool,
 }
 
 enum Sender {
@@ -114,6 +118,7 @@ impl Links {
             sender,
             socket: handle.clone(),
             is_reused: false,
+            took_nothing: false,
         };
         // To an HTTP/1 client the link is its own connection.
         let guest = (session.version == Version::Http1).then(|| session.guest.clone());
@@ -141,6 +146,7 @@ impl Links {
                 sender: Sender::Http2(sender.clone()),
                 socket: link.socket.clone(),
                 is_reused: true,
+                took_nothing: false,
             });
         }
     }
@@ -171,10 +177,14 @@ impl Link {
     }
 
     pub async fn send(&mut self, request: Request<Outgoing>) -> hyper::Result<Response<Incoming>> {
-        match &mut self.sender {
-            Sender::Http1(sender) => sender.send_request(request).await,
-            Sender::Http2(sender) => sender.send_request(request).await,
-        }
+        let sent = match &mut self.sender {
+            Sender::Http1(sender) => sender.try_send_request(request).await,
+            Sender::Http2(sender) => sender.try_send_request(request).await,
+        };
+        sent.map_err(|failure| {
+            self.took_nothing = failure.message().is_some();
+            failure.into_error()
+        })
     }
 }
 
@@ -228,6 +238,8 @@ async fn start_http(
     if version == Version::Http2 {
         let (sender, connection) = http2::Builder::new(tasks)
             .max_header_list_size(MAX_RESPONSE_HEAD as u32)
+            .initial_stream_window_size(STREAM_WINDOW)
+            .initial_connection_window_size(16 * STREAM_WINDOW)
             .handshake(stream)
             .await?;
         return Ok((Sender::Http2(sender), connection.boxed()));

@@ -27,6 +27,8 @@ use crate::socket::{Socket, SocketHandle};
 /// Also how long an HTTP/1 connection may sit between requests.
 const HEAD_TIMEOUT: Duration = Duration::from_secs(120);
 const MAX_STREAMS: u32 = 100;
+/// A sixteenth of the connection's, so that a few stalled uploads do not stall the others.
+const STREAM_WINDOW: u32 = 128 * 1024;
 
 pub(super) struct Session {
     pub sandbox: Arc<Sandbox>,
@@ -109,6 +111,8 @@ impl Session {
                 Version::Http2 => {
                     http2::Builder::new(session.sandbox.tasks.clone())
                         .max_concurrent_streams(MAX_STREAMS)
+                        .initial_stream_window_size(STREAM_WINDOW)
+                        .initial_connection_window_size(16 * STREAM_WINDOW)
                         .max_header_list_size(MAX_HEAD as u32)
                         .max_send_buf_size(MAX_HEAD)
                         .auto_date_header(false)

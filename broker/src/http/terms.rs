@@ -7,11 +7,13 @@ use postern_netpolicy::{Layer, Permit};
 use tokio::time::timeout;
 
 use super::exchange::Exchange;
+use super::source::Source;
 use super::{git, head};
 use crate::credentials::Injection;
 use crate::dial::Failure;
 use crate::gate::{Admission, Reason, Refusal};
 use crate::journal::Entry;
+use crate::sandbox::Room;
 
 /// Of a body that must be hashed before its request can be signed.
 const MAX_SIGNED_BODY: usize = 32 << 20;
@@ -19,7 +21,16 @@ const READ_AHEAD_TIMEOUT: Duration = Duration::from_secs(120);
 
 impl Exchange<'_> {
     /// `None` for the empty push with which git tries the way before a large one.
-    pub(super) async fn judge(&mut self) -> Result<Option<Admission>, Refusal> {
+    pub(super) async fn settle_terms(&mut self) -> Result<Option<Admission>, Failure> {
+        let Some(admission) = self.judge().await? else {
+            return Ok(None);
+        };
+        self.entry.admitted(&admission);
+        self.meet_terms(&admission.permit).await?;
+        Ok(Some(admission))
+    }
+
+    async fn judge(&mut self) -> Result<Option<Admission>, Refusal> {
         let sandbox = &self.session.sandbox;
         let unread = sandbox.gate.judge(&self.claim);
         let depends_on_refs = git::is_push(&self.head)
@@ -30,13 +41,13 @@ impl Exchange<'_> {
         let Some(body) = self.body.as_mut().filter(|_| depends_on_refs) else {
             return unread.map(Some);
         };
-        body.reserved = Some(sandbox.room.reserve(git::FOOTPRINT).await);
+        self.reserved = Some(sandbox.room.reserve(git::FOOTPRINT).await);
         let read = timeout(READ_AHEAD_TIMEOUT, git::read(&self.head, body)).await;
         let obstacle = match read.unwrap_or(Err("its list of refs was too slow to come")) {
             Ok(commands) if commands.updates.is_empty() => return Ok(None),
             Ok(commands) => {
                 let commands = self.push.insert(commands);
-                if !commands.has_options() {
+                if !commands.has_options {
                     self.claim = self.claim.pushing(&commands.updates);
                     return sandbox.gate.judge(&self.claim).map(Some);
                 }
@@ -61,31 +72,19 @@ impl Exchange<'_> {
             return Ok(());
         }
         self.injection = Injection::prepare(sandbox, permit, &self.host, &self.head).await?;
-        match &mut self.injection {
-            Some(injection) if injection.needs_body() => {
-                let Some(body) = &mut self.body else {
-                    injection.cover(b"");
-                    return Ok(());
-                };
-                let limit = body.length().map_or(MAX_SIGNED_BODY, |length| {
-                    length.min(MAX_SIGNED_BODY as u64) as usize
-                });
-                body.reserved = None;
-                body.reserved = Some(sandbox.room.reserve(limit).await);
-                let read = timeout(READ_AHEAD_TIMEOUT, body.read_all(limit)).await;
-                match read.map_err(io::Error::from)? {
-                    Ok(whole) => injection.cover(whole),
-                    Err(error) if error.kind() == io::ErrorKind::FileTooLarge => {
-                        let problem =
-                            "its body is over 32 MiB and it states no x-amz-content-sha256";
-                        return Err(Refusal::under(permit, Reason::Signing(problem)).into());
-                    }
-                    Err(error) => return Err(error.into()),
-                }
-                Ok(())
-            }
-            _ => Ok(()),
+        if !self.injection.as_ref().is_some_and(Injection::needs_body) {
+            return Ok(());
         }
+        let whole = match &mut self.body {
+            Some(body) => read_to_sign(body, &sandbox.room, permit).await?,
+            None => &[],
+        };
+        // Afresh, since the guest chose how long that took and the secret may be gone.
+        self.injection = Injection::prepare(sandbox, permit, &self.host, &self.head).await?;
+        if let Some(injection) = &mut self.injection {
+            injection.cover(whole);
+        }
+        Ok(())
     }
 
     /// The exchange's own record names the first ref of a push. Each other ref gets one here.
@@ -100,5 +99,26 @@ impl Exchange<'_> {
                 entry.ended("sent in one push with other refs");
             }
         }
+    }
+}
+
+async fn read_to_sign<'a>(
+    body: &'a mut Source,
+    room: &Room,
+    permit: &Permit,
+) -> Result<&'a [u8], Failure> {
+    let limit = body
+        .length()
+        .unwrap_or(u64::MAX)
+        .min(MAX_SIGNED_BODY as u64) as usize;
+    body.reserved = None;
+    body.reserved = Some(room.reserve(limit).await);
+    let read = timeout(READ_AHEAD_TIMEOUT, body.read_all(limit)).await;
+    match read.map_err(io::Error::from)? {
+        Err(error) if error.kind() == io::ErrorKind::FileTooLarge => {
+            let problem = "its body is over 32 MiB and it states no x-amz-content-sha256";
+            Err(Refusal::under(permit, Reason::Signing(problem)).into())
+        }
+        read => Ok(read?),
     }
 }

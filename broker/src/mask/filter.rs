@@ -67,6 +67,15 @@ impl Filter {
         }
     }
 
+    /// What need not wait for an origin that has fallen silent.
+    pub fn release_harmless(&mut self) -> io::Result<Bytes> {
+        match self {
+            Filter::Plain(masker) => Ok(masker.release_harmless()),
+            Filter::Recode(_, masker, encoder) => encoder.encode(&masker.release_harmless()),
+            Filter::Messages(_) | Filter::Watch(..) => Ok(Bytes::new()),
+        }
+    }
+
     /// The last piece.
     pub fn finish(self) -> io::Result<Bytes> {
         match self {
@@ -162,6 +171,7 @@ mod tests {
         let (mut filter, mut output) =
             (Filter::recode(Coding::Gzip, masker()).unwrap(), Vec::new());
         feed(&mut filter, &members.concat(), &mut output).unwrap();
+        output.extend_from_slice(&filter.finish().unwrap());
         assert_eq!(decoded(Coding::Gzip, &output), b"key *******.");
     }
 

@@ -136,6 +136,12 @@ impl Mask {
             .map_or(Ok(None), |filter| filter.step(input))
     }
 
+    pub fn release_harmless(&mut self) -> io::Result<Bytes> {
+        self.filter
+            .as_mut()
+            .map_or(Ok(Bytes::new()), Filter::release_harmless)
+    }
+
     pub fn finish(&mut self) -> io::Result<Bytes> {
         self.filter.take().map_or(Ok(Bytes::new()), Filter::finish)
     }
@@ -159,8 +165,11 @@ fn coding_of(head: &response::Parts) -> io::Result<Option<Coding>> {
         transfers.all(|name| name.eq_ignore_ascii_case("chunked") || is_harmless(&name));
     match codings[..] {
         [] if is_readable => Ok(None),
-        // Nobody can decode a slice.
-        [_] if is_readable && head.status == StatusCode::PARTIAL_CONTENT && !is_whole(head) => {
+        // A slice cannot be decoded without what came before it.
+        [_] if is_readable
+            && head.status == StatusCode::PARTIAL_CONTENT
+            && !is_first_slice(head) =>
+        {
             Ok(None)
         }
         [Some(coding)] if is_readable => Ok(Some(coding)),
@@ -170,13 +179,8 @@ fn coding_of(head: &response::Parts) -> io::Result<Option<Coding>> {
     }
 }
 
-/// Whether a range is `bytes 0-N/N+1`.
-fn is_whole(head: &response::Parts) -> bool {
-    let spans_all = |range: &str| {
-        let (last, total) = range.strip_prefix("bytes 0-")?.split_once('/')?;
-        Some(last.parse::<u64>().ok()?.checked_add(1) == total.parse().ok())
-    };
-    tokens(&head.headers, "content-range").any(|range| spans_all(range) == Some(true))
+fn is_first_slice(head: &response::Parts) -> bool {
+    tokens(&head.headers, "content-range").any(|range| range.starts_with("bytes 0-"))
 }
 
 fn has_messages(headers: &HeaderMap) -> bool {

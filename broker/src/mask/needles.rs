@@ -19,6 +19,7 @@ pub(crate) const RESERVED: &AsciiSet = &NON_ALPHANUMERIC
     .remove(b'~');
 /// One for each byte, so that lengths stated elsewhere stay true.
 const BLANK: u8 = b'*';
+const KEY_SYMBOLS: &[u8] = b"%+-./=\\_~";
 
 #[derive(Default)]
 pub(crate) struct Needles(Vec<Secret>);
@@ -26,6 +27,8 @@ pub(crate) struct Needles(Vec<Secret>);
 impl Needles {
     /// Adds the value as it is, and as a URL, a JSON string and base64 would hold it.
     pub fn add(&mut self, value: &[u8]) {
+        // An origin drops the spaces around a header's value.
+        let value = value.trim_ascii();
         let in_url = percent_encode(value, RESERVED).to_string();
         let in_json = String::from_utf8_lossy(value)
             .replace('\\', r"\\")
@@ -76,6 +79,23 @@ impl Needles {
         }
     }
 
+    /// How many bytes at the end look like part of some key. It covers [`Needles::doubtful`], but
+    /// does not depend on the order of a secret's bytes, so a guest learns nothing from it.
+    fn key_like(&self, bytes: &[u8]) -> usize {
+        let fits = |byte: &&u8| {
+            byte.is_ascii_alphanumeric()
+                || KEY_SYMBOLS.contains(byte)
+                || self.all().any(|needle| needle.contains(byte))
+        };
+        let longest = self.all().map(<[u8]>::len).max().unwrap_or(0);
+        bytes
+            .iter()
+            .rev()
+            .take(longest.next_multiple_of(256))
+            .take_while(fits)
+            .count()
+    }
+
     /// How many bytes at the end could turn out to begin a needle.
     fn doubtful(&self, bytes: &[u8]) -> usize {
         let longest = self.all().filter_map(|needle| {
@@ -91,7 +111,7 @@ impl Needles {
     }
 }
 
-/// Holds back only what may be the start of a secret. None has a line break, so lines pass at once.
+/// Holds back an unfinished word. No secret has a line break, so lines pass at once.
 pub(crate) struct Masker {
     needles: Arc<Needles>,
     held: Vec<u8>,
@@ -125,10 +145,17 @@ impl Masker {
             }
             shown = blanked.into();
         }
-        let settled = raw.len() - self.needles.doubtful(&raw);
+        let settled = raw.len() - self.needles.key_like(&raw);
         self.held = raw[settled..].to_vec();
         self.held_blanked = shown.split_off(settled).to_vec();
         shown
+    }
+
+    /// For a stream that has fallen silent: all but what may be the start of a secret.
+    pub fn release_harmless(&mut self) -> Bytes {
+        let harmless = self.held.len() - self.needles.doubtful(&self.held);
+        self.held.drain(..harmless);
+        self.held_blanked.drain(..harmless).collect()
     }
 
     /// At the end of a body or message.
@@ -172,15 +199,20 @@ mod tests {
     }
 
     #[test]
-    fn only_a_possible_start_is_held_back() {
+    fn what_is_held_back_tells_a_right_guess_from_no_wrong_one() {
         let mut needles = Needles::default();
-        needles.add(b"sk-1/2");
+        needles.add(b"sk-1/2 ");
         let mut masker = Masker::new(needles.into());
         assert_eq!(masker.pass("data: sk-\n\n".into()), "data: sk-\n\n");
-        assert_eq!(masker.pass("is sk-".into()), "is ");
+        for guess in ["sk-2", "sk-1"] {
+            assert_eq!(masker.pass(format!("is {guess}").into()), "is ");
+            assert_eq!(masker.release(), guess);
+        }
+        assert_eq!(masker.pass("ask-".into()), "");
+        assert_eq!(masker.release_harmless(), "a");
         assert_eq!(
-            masker.pass(r"1/2 sk-1%2F2 sk-1\/2.".into()),
-            "****** ******** *******."
+            masker.pass(r"1/2 sk-1%2F2 sk-1\/2!".into()),
+            "****** ******** *******!"
         );
     }
 }

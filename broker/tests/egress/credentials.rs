@@ -161,6 +161,7 @@ fn a_secret_that_cannot_be_used_fails_the_request_before_any_connection() -> Res
 
     assert!(message("https://other.example.test")?.contains("not set for other.example.test"));
     assert!(message("-X TRACE https://api.example.test")?.contains("TRACE"));
+    assert!(message("-H x-http-method-override:trace https://api.example.test")?.contains("TRACE"));
     (scene.secrets.0.lock()).insert("api.example.test".into(), format!("{KEY}\r\nEvil: 1"));
     let unusable = message("https://api.example.test")?;
     assert!(unusable.contains("line break") && !unusable.contains(KEY));

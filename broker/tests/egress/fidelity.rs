@@ -244,3 +244,57 @@ fn a_client_that_leaves_a_silent_stream_frees_the_origin() -> Result<()> {
         origin.open_connections() == 0
     })
 }
+
+#[test]
+fn a_post_after_the_origins_goodbye_takes_a_new_connection() -> Result<()> {
+    let scene = scene()?;
+    let mut config = scene
+        .world
+        .ca()
+        .leaf(&["api.example.test"])?
+        .server_config()?;
+    config.alpn_protocols = vec![b"h2".into()];
+    let acceptor = tokio_rustls::TlsAcceptor::from(Arc::new(config));
+    let address = scene.world.address_of("api.example.test")?;
+    let origin = scene.world.tcp_server((address, 443), move |stream| {
+        let accepting = acceptor.accept(stream);
+        async move {
+            let served = tokio::sync::Notify::new();
+            let service =
+                hyper::service::service_fn(|request: http::Request<hyper::body::Incoming>| {
+                    served.notify_one();
+                    let request = request.map(|body| body.map_err(std::io::Error::other).boxed());
+                    async { anyhow::Ok(crate::wire::mirror(request).await) }
+                });
+            let server =
+                hyper::server::conn::http2::Builder::new(hyper_util::rt::TokioExecutor::new());
+            let stream = hyper_util::rt::TokioIo::new(accepting.await?);
+            let mut connection = std::pin::pin!(server.serve_connection(stream, service));
+            tokio::select! {
+                _ = connection.as_mut() => return Ok(()),
+                () = served.notified() => connection.as_mut().graceful_shutdown(),
+            }
+            Ok(connection.await?)
+        }
+    })?;
+    let mut client = scene.http2("api.example.test")?;
+    scene.block_on(async {
+        let url = "https://api.example.test/";
+        let mut endless = client
+            .send_request(crate::wire::get(url))
+            .await?
+            .into_body();
+        endless.frame().await.transpose()?;
+        let post = http::Request::post(url).body(body::full("once"))?;
+        let echoed = client
+            .send_request(post)
+            .await?
+            .into_body()
+            .collect()
+            .await?;
+        assert_eq!(echoed.to_bytes(), "once");
+        anyhow::Ok(())
+    })??;
+    assert_eq!(origin.connections(), 2);
+    Ok(())
+}

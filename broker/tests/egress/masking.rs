@@ -157,6 +157,7 @@ fn events_and_messages_are_blanked_without_waiting_for_the_next() -> Result<()> 
             "text/event-stream",
             [format!("data: {KEY}\n\n"), "data: k-7f\n\n".into()],
         ),
+        ("text/plain", [format!("a {KEY}"), " half a wor".into()]),
         (
             "application/grpc",
             [format!("\0\0\0\0\x08{KEY}"), "\0\0\0\0\x04k-7f".into()],

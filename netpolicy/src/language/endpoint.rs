@@ -112,8 +112,11 @@ fn split_ports(authority: &str) -> (&str, Option<&str>) {
 
 impl HostPattern {
     fn parse(text: &str) -> Result<HostPattern, Problem> {
-        if text == "*" {
-            return Err(Problem::new("`*` alone is not a host")
+        if ["*", "all", "any"]
+            .iter()
+            .any(|word| word.eq_ignore_ascii_case(text))
+        {
+            return Err(Problem::new(format!("`{text}` alone is not a host"))
                 .help("use `default: allow` or `default: deny` to speak of every host"));
         }
         if let Some(domain) = text.strip_prefix('.').filter(|rest| !rest.is_empty()) {
@@ -144,9 +147,23 @@ impl HostPattern {
             None => (bare, None),
         };
         match (host.parse().map_err(Problem::new)?, host.parse::<IpAddr>()) {
+            (Host::Name(_), _)
+                if host
+                    .bytes()
+                    .all(|b| b.is_ascii_digit() || b".-".contains(&b)) =>
+            {
+                Err(
+                    Problem::new(format!("{} is no IPv4 address, and no range", quoted(text)))
+                        .help("write a range with a prefix length, as in 192.0.2.0/28"),
+                )
+            }
             (Host::Name(name), _) if length.is_none() => Ok(HostPattern::Exact(name)),
             (Host::Name(_), _) => Err(Problem::new(format!("{} is not a range", quoted(text)))),
             (Host::Address(_), Ok(address)) => parse_range(address, length).map(HostPattern::Range),
+            (Host::Address(_), Err(_)) if host.parse::<u16>().is_ok() => Err(Problem::new(
+                format!("{} is a port or an ambiguous address", quoted(host)),
+            )
+            .help("between brackets, a host with several ports needs quotes: \"a.test:22,443\"")),
             (Host::Address(address), Err(_)) => Err(Problem::new(format!(
                 "{} is an ambiguous address",
                 quoted(host)

@@ -126,6 +126,9 @@ impl PathPattern {
                 fail("contains a space").help("list paths one by one; write a space as %20")
             );
         }
+        if text.contains(",/") {
+            return Err(fail("looks like a list").help("write `[/a, /b]`, or the comma as %2C"));
+        }
         let readings = Readings::of(text).map_err(|reason| {
             fail(reason).help("write it like \"/repos/acme/**\": * is one segment, ** any number")
         })?;

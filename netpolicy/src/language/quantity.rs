@@ -65,7 +65,9 @@ pub(super) fn parse_instant(text: &str) -> Result<DateTime<Utc>, Problem> {
                 "{} is not a date with a time and a zone",
                 quoted(text)
             ))
-            .help(format!("write it like `{date}T00:00:00Z`"))
+            .help(format!(
+                "write it like `{date}T00:00:00Z`, or with a zone like `+09:00`"
+            ))
         })
 }
 

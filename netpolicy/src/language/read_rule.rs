@@ -180,7 +180,16 @@ fn parse_name(text: &str) -> Result<String, Problem> {
             "a rule's name is one line of at most {MAX_NAME} characters"
         )));
     }
-    if ["default", "internal", "malformed", "ceiling"].contains(&text)
+    if [
+        "default",
+        "internal",
+        "malformed",
+        "ceiling",
+        "gateway",
+        "built-in",
+        "limits",
+    ]
+    .contains(&text)
         || text.starts_with("ceiling: ")
     {
         return Err(Problem::new(format!(

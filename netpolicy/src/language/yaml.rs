@@ -40,6 +40,11 @@ struct Builder<'a> {
 
 /// The one document in `text`, or `None` if there are only comments.
 pub(super) fn parse(text: &str) -> Result<Option<Node>, Problem> {
+    // The parser takes in a whole bracketed document before it yields the first value.
+    if text.matches(',').nth(MAX_VALUES / 2).is_some() {
+        let problem = Problem::new(format!("the file has more than {} commas", MAX_VALUES / 2));
+        return Err(problem.help("merge rules into wildcards or ranges"));
+    }
     let joined = with_surrogates_joined(text);
     let text = joined.as_deref().unwrap_or(text);
     let mut builder = Builder {

@@ -234,7 +234,10 @@ fn notes_on_permit(
     }
     if target.port().is_some() && target.destination().is_none() {
         let is_open = |rule: &Rule| rule.terms.internal && rule.is_live(now);
-        let internal = if rules.policy().rules_for_host(target).any(is_open) {
+        let internal = if rules
+            .policies()
+            .all(|policy| policy.rules_for_host(target).any(is_open))
+        {
             "a link-local"
         } else {
             "an internal"

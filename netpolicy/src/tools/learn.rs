@@ -18,6 +18,8 @@ use crate::text::{printable, quoted, yaml_scalar};
 
 /// More paths than this for one host and method are folded into their common folders.
 const READABLE_PATHS: usize = 12;
+/// The log may have cut a longer one short.
+const MAX_WHOLE_TARGET: usize = 1000;
 const MAX_REMARKS: usize = 50;
 /// A longer entry is written as a block.
 const LINE_WIDTH: usize = 96;
@@ -145,6 +147,10 @@ impl Lesson {
         let is_defined = |name: &String| {
             current.is_some_and(|rules| rules.policy().credentials.contains_key(name))
         };
+        if record.target.len() > MAX_WHOLE_TARGET {
+            usage.unread = true;
+            return;
+        }
         if let Some(update) = target.push() {
             let key = (path.clone(), record.credential.clone().filter(is_defined));
             usage.pushes.entry(key).or_default().insert(update.clone());

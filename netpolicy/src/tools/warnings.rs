@@ -210,8 +210,38 @@ fn mistaken(rule: &Rule) -> Option<String> {
                 "the credential `{credential}` is only added over TLS, and this rule is for port 80"
             ))
         }
-        _ => None,
+        _ => unmeant_path(rule).or_else(|| half_denied(rule)),
     }
+}
+
+fn unmeant_path(rule: &Rule) -> Option<String> {
+    let is_foreign = |path: &&str| {
+        ["/{", "/:", "/<", "/.*"]
+            .iter()
+            .any(|mark| path.contains(mark))
+    };
+    let path = rule
+        .terms
+        .paths
+        .iter()
+        .map(|path| path.as_str())
+        .find(is_foreign)?;
+    Some(format!(
+        "`{path}` has no placeholders or regular expressions: `*` is one segment, `**` any number"
+    ))
+}
+
+/// A pasted URL names one port.
+fn half_denied(rule: &Rule) -> Option<String> {
+    let is_https_only = (rule.ports.first(), rule.ports.last()) == (443, 443)
+        && rule.terms.endpoint.protocol.is_none();
+    (!rule.allows() && !rule.is_http() && is_https_only && !rule.hosts().is_range()).then(|| {
+        format!(
+            "`{}` denies port 443 alone, not plain HTTP; a bare `{}` denies every port",
+            rule.label,
+            rule.hosts()
+        )
+    })
 }
 
 fn expired(rule: &Rule) -> String {

@@ -38,6 +38,9 @@ fn a_bad_entry_gets_its_fix_spelt_out() {
         ("192.0.2.0/", &["prefix length"]),
         ("192.0.2.010", &["192.0.2.8"]),
         ("192.0.2.1-192.0.2.9", &["no IPv4 address"]),
+        ("192.0.2.1-9", &["prefix length"]),
+        ("any", &["default: deny"]),
+        ("{host: a.test, paths: '/a,/b'}", &["[/a, /b]"]),
         ("192.0.2.*", &["192.0.2.0/24"]),
         ("443", &["ambiguous address"]),
         (".example.test", &["\"*.example.test\""]),
@@ -201,4 +204,15 @@ fn a_damaged_file_is_refused_or_read_consistently() {
         }
     }
     assert!(accepted > 100);
+}
+
+#[test]
+fn a_deny_rule_that_denies_less_than_it_seems_gets_a_warning() {
+    for (rule, expected) in [
+        ("'https://a.test/'", "not plain HTTP"),
+        ("{host: a.test, paths: '/users/{id}'}", "no placeholders"),
+    ] {
+        let warnings = crate::policy(&format!("deny: [{rule}]")).warnings();
+        assert_mentions(&warnings[0].message, &[expected]);
+    }
 }

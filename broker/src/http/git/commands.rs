@@ -1,10 +1,9 @@
 //! The list of ref updates that opens a push, and the report that refuses them (gitprotocol-pack).
 
-use std::collections::HashSet;
-
 use postern_netpolicy::RefUpdate;
 
 pub(crate) const MAX_COMMANDS: usize = 1 << 20;
+const MAX_REFS: usize = 1000;
 const LENGTH_DIGITS: usize = 4;
 const FLUSH: &[u8] = b"0000";
 /// The most data in a packet of the smaller of git's two side bands.
@@ -23,7 +22,10 @@ pub(crate) struct Reader {
 #[derive(Debug, Default, PartialEq)]
 pub(crate) struct Commands {
     pub updates: Vec<RefUpdate>,
-    capabilities: HashSet<String>,
+    /// Servers act on these, for example by merging into another branch.
+    pub has_options: bool,
+    wants_report: bool,
+    has_side_band: bool,
 }
 
 impl Reader {
@@ -40,8 +42,8 @@ impl Reader {
                 break;
             };
             self.seen += LENGTH_DIGITS + length;
-            if self.seen > MAX_COMMANDS {
-                return Err("its list of refs is over 1 MiB; push them in parts");
+            if self.seen > MAX_COMMANDS || self.commands.updates.len() >= MAX_REFS {
+                return Err("it has over 1000 refs; push them in parts");
             }
             self.commands.add(line)?;
             rest = after;
@@ -62,8 +64,10 @@ impl Commands {
         let line = str::from_utf8(line).map_err(|_| UNREADABLE)?;
         let line = line.strip_suffix('\n').unwrap_or(line);
         let (command, capabilities) = line.split_once('\0').unwrap_or((line, ""));
-        self.capabilities
-            .extend(capabilities.split_whitespace().map(String::from));
+        // Git finds a capability in more spellings than whole words.
+        self.has_options |= capabilities.contains("push-options");
+        self.wants_report |= capabilities.contains("report-status");
+        self.has_side_band |= capabilities.contains("side-band");
         let is_id =
             |id: &str| [40, 64].contains(&id.len()) && id.bytes().all(|b| b.is_ascii_hexdigit());
         match command.splitn(4, ' ').collect::<Vec<_>>()[..] {
@@ -79,14 +83,8 @@ impl Commands {
         Ok(())
     }
 
-    /// Servers act on these, for example by merging into another branch.
-    pub fn has_options(&self) -> bool {
-        self.capabilities.contains("push-options")
-    }
-
     /// Refuses every ref, in words that git shows. `None` if the client wants no report.
     pub fn report(&self, reason: &str, culprit: Option<&RefUpdate>) -> Option<Vec<u8>> {
-        let offers = |names: [&str; 2]| names.iter().any(|name| self.capabilities.contains(*name));
         let reason: String = reason
             .chars()
             .filter(|c| !c.is_control())
@@ -95,9 +93,10 @@ impl Commands {
         let mut report = packet(b"unpack ok\n");
         for update in &self.updates {
             let reason = match culprit.filter(|culprit| *culprit != update) {
-                Some(culprit) => {
-                    &format!("the whole push is refused because of {}", culprit.name())
-                }
+                Some(culprit) => &format!(
+                    "the whole push is refused because of {:.80}",
+                    culprit.name()
+                ),
                 None => &reason,
             };
             report.extend(packet(
@@ -105,13 +104,13 @@ impl Commands {
             ));
         }
         report.extend(FLUSH);
-        if offers(["side-band", "side-band-64k"]) {
+        if self.has_side_band {
             let banded = report
                 .chunks(BAND_PAYLOAD)
                 .flat_map(|data| packet(&[&[1], data].concat()));
             report = banded.chain(FLUSH.iter().copied()).collect();
         }
-        offers(["report-status", "report-status-v2"]).then_some(report)
+        self.wants_report.then_some(report)
     }
 }
 
@@ -155,6 +154,17 @@ mod tests {
             format!("{id} {id} refs/tags/v1\n"),
         ];
         assert_eq!(read(&lines).unwrap(), ["agent/x", ":main", "refs/tags/v1"]);
+    }
+
+    #[test]
+    fn push_options_are_seen_however_they_are_asked_for() {
+        for asked in ["push-options", "a push-options=1", "push-options\0x"] {
+            let mut commands = Commands::default();
+            commands
+                .add(format!("{0} {0} refs/heads/a\0{asked}", "a".repeat(40)).as_bytes())
+                .unwrap();
+            assert!(commands.has_options, "{asked}");
+        }
     }
 
     #[test]

@@ -15,10 +15,14 @@ use crate::mask::{Coding, Decoder};
 use commands::{Commands, MAX_COMMANDS, Reader};
 
 /// The list, what is made of it, and the piece of the body in which it ends.
-pub(super) const FOOTPRINT: usize = 4 * MAX_COMMANDS;
+pub(super) const FOOTPRINT: usize = 8 * MAX_COMMANDS;
+/// The path is judged once for each ref.
+const MAX_PATH: usize = 1024;
 
 pub(super) fn is_push(head: &request::Parts) -> bool {
-    head.method == Method::POST && head.uri.path().rsplit('/').next() == Some(RECEIVE_PACK)
+    head.method == Method::POST
+        && head.uri.path().len() <= MAX_PATH
+        && head.uri.path().rsplit('/').next() == Some(RECEIVE_PACK)
 }
 
 /// The error says why the push cannot be judged.
