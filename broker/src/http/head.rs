@@ -123,8 +123,10 @@ pub(crate) fn for_origin(
         Some(length) => headers.insert(CONTENT_LENGTH, length.into()),
         None => headers.remove(CONTENT_LENGTH),
     };
-    let path = head.uri.path_and_query().cloned();
-    let uri = Uri::builder().path_and_query(path.unwrap_or(PathAndQuery::from_static("/")));
+    // An absolute URL may have no path, for which `path` gives the `/` that was judged.
+    let query = head.uri.query().map(|query| format!("?{query}"));
+    let uri =
+        Uri::builder().path_and_query(format!("{}{}", head.uri.path(), query.unwrap_or_default()));
     if version == Version::Http2 {
         headers.remove(HOST);
         head.version = http::Version::HTTP_2;
