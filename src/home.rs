@@ -15,7 +15,7 @@ pub const MASTER_KEY: &str = "master.key";
 pub const URL: &str = "url";
 const LOCK: &str = "gateway.lock";
 /// Folders in which the gateway deletes whatever it does not know.
-const SWEPT: [&str; 3] = ["versions", "runs", "log"];
+const SWEPT: [&str; 4] = ["versions", "runs", "scratch", "log"];
 const STICKY: u32 = 0o1000;
 
 pub struct Home(PathBuf);

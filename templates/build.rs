@@ -32,8 +32,9 @@ fn main() -> Result<(), Box<dyn Error>> {
     for source in ["Cargo.toml", "init.rs", "src"] {
         println!("cargo::rerun-if-changed=../guest/{source}");
     }
-    println!("cargo::rerun-if-changed=../trust");
-    println!("cargo::rerun-if-changed=../Cargo.lock");
+    for input in ["archive/src", "trust/src", "Cargo.lock"] {
+        println!("cargo::rerun-if-changed=../{input}");
+    }
 
     let folder = target_folder(&out);
     let mut cargo = Command::new(env::var_os("CARGO").ok_or("CARGO is not set")?);

@@ -71,7 +71,7 @@ async fn admit(api: &Api, stream: &mut UnixStream) -> Reply<Guarded> {
         return Err(ApiError::invalid("the request is cut short or too large"));
     }
     let request: CreateSandbox = parse_body(&line)?;
-    let new = api.new_sandbox(request, None, None).await?;
+    let new = api.new_sandbox(&request, api.plain_settings()).await?;
     Ok(api.sandboxes.guard(new).await?)
 }
 

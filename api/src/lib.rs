@@ -10,6 +10,8 @@ mod log;
 mod policies;
 mod sandboxes;
 mod secrets;
+mod templates;
+mod versions;
 pub mod wire;
 
 use std::sync::Arc;
@@ -17,7 +19,7 @@ use std::sync::Arc;
 use axum::extract::{DefaultBodyLimit, Request};
 use axum::middleware::{self, Next};
 use axum::response::{IntoResponse, Response};
-use axum::routing::{get, post, put};
+use axum::routing::{delete, get, post, put};
 use axum::{Router, http::StatusCode};
 use hyper_util::rt::TokioIo;
 use hyper_util::service::TowerToHyperService;
@@ -35,6 +37,7 @@ const LARGEST_BODY: usize = Policy::MAX_BYTES + 1024 * 1024;
 pub struct Api {
     pub sandboxes: Arc<Sandboxes>,
     pub templates: Templates,
+    pub backups: Option<postern_backup::Backups>,
     pub log: Arc<DecisionLog>,
     pub metrics: prometheus::Registry,
     pub info: wire::Gateway,
@@ -72,6 +75,26 @@ impl Api {
                 "/sandboxes/{id}/policy",
                 get(policies::of_sandbox).put(policies::apply),
             )
+            .route(
+                "/sandboxes/{id}/versions",
+                get(versions::list).post(versions::snapshot),
+            )
+            .route(
+                "/sandboxes/{id}/versions/{version}",
+                delete(versions::forget),
+            )
+            .route(
+                "/sandboxes/{id}/versions/{version}/rollback",
+                post(versions::roll_back),
+            )
+            .route("/sandboxes/{id}/reset", post(versions::reset))
+            .route("/sandboxes/{id}/forks", post(versions::fork))
+            .route("/sandboxes/{id}/backups", post(versions::back_up))
+            .route("/backups", get(versions::list_backups))
+            .route("/backups/{id}/restore", post(versions::restore))
+            .route("/templates", get(templates::list))
+            .route("/templates/{name}", delete(templates::remove))
+            .route("/templates/{name}/builds", post(templates::build))
             .route("/policies", get(policies::list))
             .route(
                 "/policies/{name}",

@@ -1,25 +1,17 @@
 //! Routes for a sandbox's life.
 
-use std::time::Duration;
-
 use axum::Json;
 use axum::body::Bytes;
 use axum::extract::Path;
 use axum::http::StatusCode;
 use chrono::Utc;
-use postern_sandboxes::{
-    Deadline, Machine, NewSandbox, OnTimeout, Sandbox, Settings, State, VmSettings,
-};
-use postern_templates::BASE;
+use postern_sandboxes::{Deadline, NewSandbox, OnTimeout, PolicyChoice, Sandbox, Settings, State};
+use postern_templates::{BASE, Shape};
 
 use crate::error::parse_body;
 use crate::wire::{self, Limit};
-use crate::{Api, ApiError, Reply, Shared, policies};
+use crate::{Api, ApiError, Reply, Shared, policies, versions};
 
-const DEFAULT_MACHINE: Machine = Machine {
-    cpus: 2,
-    memory_mib: 1024,
-};
 const DEFAULT_IDLE: Limit = Limit::Seconds(600);
 /// E2B's default. The CLI asks for `"never"`.
 const DEFAULT_TIMEOUT: Limit = Limit::Seconds(300);
@@ -28,28 +20,45 @@ const POLICY_LABEL: &str = "postern.policy";
 
 pub(crate) async fn create(api: Shared, body: Bytes) -> Reply<(StatusCode, Json<wire::Sandbox>)> {
     let request: wire::CreateSandbox = parse_body(&body)?;
-    let vm = VmSettings {
-        template: request.template.clone().unwrap_or_else(|| BASE.into()),
-        machine: Machine {
-            cpus: request.cpu_count.unwrap_or(DEFAULT_MACHINE.cpus),
-            memory_mib: request.memory_mib.unwrap_or(DEFAULT_MACHINE.memory_mib),
-        },
+    let usual = Settings {
+        idle: DEFAULT_IDLE.duration(),
+        ..api.plain_settings()
     };
-    let timeout = request.timeout.unwrap_or(DEFAULT_TIMEOUT).duration();
-    let action = match request.auto_pause {
-        Some(true) => OnTimeout::Freeze,
-        _ => OnTimeout::Kill,
+    let mut new = api.new_sandbox(&request, usual).await?;
+    let shape = Shape {
+        cpus: request.cpu_count,
+        memory_mib: request.memory_mib,
+        disk_mib: request.disk_mib,
     };
-    let idle = request.idle_timeout.unwrap_or(DEFAULT_IDLE).duration();
-    let mut new = api.new_sandbox(request, Some(vm.clone()), idle).await?;
-    let version = api.templates.version(&vm.template, vm.machine).await?;
+    let (version, vm) = api
+        .templates
+        .prepare(request.template.as_deref().unwrap_or(BASE), shape)
+        .await?;
+    new.settings.vm = Some(vm);
     // Counted from here, since building the template may have taken minutes.
-    new.settings.deadline = timeout.map(|timeout| Deadline {
-        at: Utc::now() + timeout,
-        action,
-    });
+    set_deadline(
+        &mut new.settings,
+        request.timeout.or(Some(DEFAULT_TIMEOUT)),
+        request.auto_pause,
+    );
     let sandbox = api.sandboxes.create(new, version).await?;
     Ok((StatusCode::CREATED, Json(api.with_tokens(&sandbox))))
+}
+
+/// What is not given stays as it is.
+pub(crate) fn set_deadline(settings: &mut Settings, timeout: Option<Limit>, freezes: Option<bool>) {
+    let at = match timeout {
+        Some(limit) => limit.duration().map(|timeout| Utc::now() + timeout),
+        None => settings.deadline.map(|deadline| deadline.at),
+    };
+    let action = match freezes {
+        Some(true) => OnTimeout::Freeze,
+        Some(false) => OnTimeout::Kill,
+        None => settings
+            .deadline
+            .map_or(OnTimeout::Kill, |deadline| deadline.action),
+    };
+    settings.deadline = at.map(|at| Deadline { at, action });
 }
 
 pub(crate) async fn list(api: Shared) -> Json<Vec<wire::Sandbox>> {
@@ -66,8 +75,12 @@ pub(crate) async fn kill(api: Shared, id: Path<String>) -> Reply<StatusCode> {
     Ok(StatusCode::NO_CONTENT)
 }
 
-pub(crate) async fn freeze(api: Shared, id: Path<String>) -> Reply<StatusCode> {
-    api.sandboxes.find(&id)?.freeze().await?;
+pub(crate) async fn freeze(api: Shared, id: Path<String>, body: Bytes) -> Reply<StatusCode> {
+    let wire::Freeze { disk_only } = parse_body(&body)?;
+    api.sandboxes
+        .find(&id)?
+        .freeze(versions::keep(disk_only))
+        .await?;
     Ok(StatusCode::NO_CONTENT)
 }
 
@@ -83,41 +96,52 @@ pub(crate) async fn rotate_token(api: Shared, id: Path<String>) -> Reply<Json<wi
 }
 
 impl Api {
-    /// The checked form of what VMs and guarded commands have in common.
+    pub(crate) fn plain_settings(&self) -> Settings {
+        Settings {
+            public: !self.require_private,
+            ..Settings::default()
+        }
+    }
+
+    /// `settings` with the changes that the request asks for, but for its machine and deadline.
     pub(crate) async fn new_sandbox(
         &self,
-        request: wire::CreateSandbox,
-        vm: Option<VmSettings>,
-        idle: Option<Duration>,
+        request: &wire::CreateSandbox,
+        mut settings: Settings,
     ) -> Reply<NewSandbox> {
-        let public = request.network.and_then(|n| n.allow_public_traffic);
+        let public = request
+            .network
+            .as_ref()
+            .and_then(|n| n.allow_public_traffic);
         if self.require_private && public == Some(true) {
             return Err(ApiError::invalid(
                 "this gateway runs with --require-private, so no sandbox can be public",
             ));
         }
-        let labels = request.metadata.unwrap_or_default();
-        let policy = match (request.policy, labels.get(POLICY_LABEL)) {
+        let labels = request.metadata.clone().unwrap_or_default();
+        let policy = match (&request.policy, labels.get(POLICY_LABEL)) {
             (None, None) => None,
             (Some(raw), None) => Some(policies::choice_from(raw.get().to_owned().into()).await?),
-            (None, Some(name)) => Some(postern_sandboxes::PolicyChoice::Named(name.clone())),
+            (None, Some(name)) => Some(PolicyChoice::Named(name.clone())),
             (Some(_), Some(_)) => {
                 return Err(ApiError::invalid(format!(
                     "give either a policy or the label {POLICY_LABEL}, not both"
                 )));
             }
         };
+        settings.public = public.unwrap_or(settings.public);
+        settings.idle = request.idle_timeout.map_or(settings.idle, Limit::duration);
+        settings.snapshot_every = request
+            .snapshot_every
+            .map_or(settings.snapshot_every, Limit::duration);
+        settings.labels.extend(labels);
+        settings
+            .env
+            .extend(request.env_vars.clone().unwrap_or_default());
         let new = NewSandbox {
-            name: request.name,
+            name: request.name.clone(),
             policy,
-            settings: Settings {
-                vm,
-                public: public.unwrap_or(!self.require_private),
-                idle,
-                deadline: None,
-                labels,
-                env: request.env_vars.unwrap_or_default(),
-            },
+            settings,
         };
         self.sandboxes.check(&new)?;
         Ok(new)
@@ -129,6 +153,7 @@ impl Api {
         wire::Sandbox {
             id: sandbox.id.clone(),
             name: sandbox.name.clone(),
+            disk_mib: settings.vm.as_ref().map(|vm| vm.disk_mib),
             template: settings.vm.map(|vm| vm.template),
             state: if state == State::Running {
                 "running"
@@ -140,7 +165,7 @@ impl Api {
             worker: sandbox.worker().map_or("none".into(), |w| w.to_string()),
             cpu_count: machine.map(|machine| machine.cpus),
             memory_mib: machine.map(|machine| machine.memory_mib),
-            saved_bytes: sandbox.saved_bytes(),
+            saved_bytes: sandbox.saved_bytes(&self.sandboxes.host),
             policy: sandbox.policy().name().map(str::to_owned),
             public: sandbox.access().public,
             started_at: sandbox.created_at,
@@ -155,7 +180,7 @@ impl Api {
         }
     }
 
-    fn with_tokens(&self, sandbox: &Sandbox) -> wire::Sandbox {
+    pub(crate) fn with_tokens(&self, sandbox: &Sandbox) -> wire::Sandbox {
         let access = sandbox.access();
         wire::Sandbox {
             envd_access_token: Some(access.access_token.expose().to_owned()),

@@ -7,7 +7,7 @@ use chrono::{DateTime, Utc};
 use serde::{Deserialize, Serialize};
 use serde_json::value::RawValue;
 
-pub use postern_sandboxes::{OnTimeout, SecretSource, VaultSource};
+pub use postern_sandboxes::{OnTimeout, SecretSource, VaultSource, VersionKind};
 
 /// A field that is not listed is refused by name, since ignoring it could drop a protection.
 #[derive(Default, Serialize, Deserialize)]
@@ -21,6 +21,9 @@ pub struct CreateSandbox {
     pub cpu_count: Option<u32>,
     #[serde(rename = "memoryMB")]
     pub memory_mib: Option<u32>,
+    #[serde(rename = "diskSizeMB")]
+    pub disk_mib: Option<u32>,
+    pub snapshot_every: Option<Limit>,
     pub timeout: Option<Limit>,
     /// Freeze at the deadline; otherwise the sandbox is killed.
     pub auto_pause: Option<bool>,
@@ -78,6 +81,8 @@ pub struct Sandbox {
     pub cpu_count: Option<u32>,
     #[serde(rename = "memoryMB")]
     pub memory_mib: Option<u32>,
+    #[serde(rename = "diskSizeMB")]
+    pub disk_mib: Option<u32>,
     pub saved_bytes: u64,
     /// The stored policy or preset that it follows; null if it has a document of its own.
     pub policy: Option<String>,
@@ -134,6 +139,103 @@ pub struct SecretListing {
     pub hosts: Vec<String>,
     pub source: SecretSource,
     pub updated_at: DateTime<Utc>,
+}
+
+#[derive(Default, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields, rename_all = "camelCase")]
+pub struct Freeze {
+    pub disk_only: bool,
+}
+
+/// A snapshot, whose name makes it a template; or a restore, which names its sandbox.
+#[derive(Default, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields, rename_all = "camelCase")]
+pub struct NewVersion {
+    pub disk_only: bool,
+    pub name: Option<String>,
+}
+
+#[derive(Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Version {
+    pub id: String,
+    pub kind: VersionKind,
+    pub created_at: DateTime<Utc>,
+    /// The version that the sandbox was at before, which may be gone.
+    pub previous: Option<String>,
+    /// Whether the sandbox rests at it, or has run on from it.
+    pub current: bool,
+    pub memory: bool,
+    pub changed_bytes: u64,
+    /// More than `changedBytes` once older layers are merged into it.
+    pub stored_bytes: u64,
+}
+
+#[derive(Default, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Fork {
+    pub count: Option<usize>,
+    pub version: Option<String>,
+    /// What is to differ from the source.
+    pub sandbox: CreateSandbox,
+}
+
+#[derive(Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Backup {
+    pub id: String,
+    pub sandbox: String,
+    pub name: Option<String>,
+    pub created_at: DateTime<Utc>,
+    pub uploaded_bytes: u64,
+}
+
+#[derive(Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Template {
+    pub name: String,
+    pub source: String,
+    pub cpu_count: u32,
+    #[serde(rename = "memoryMB")]
+    pub memory_mib: u32,
+    #[serde(rename = "diskSizeMB")]
+    pub disk_mib: u32,
+    pub created_at: Option<DateTime<Utc>>,
+}
+
+/// With neither `image` nor `dockerfile`, the upload is the image.
+#[derive(Default, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields, rename_all = "camelCase")]
+pub struct BuildTemplate {
+    pub image: Option<String>,
+    pub dockerfile: Option<String>,
+    pub target: Option<String>,
+    pub build_args: BTreeMap<String, String>,
+    pub policy: Option<Box<RawValue>>,
+    pub start: Option<String>,
+    pub ready: Option<String>,
+    /// By the registry's host.
+    pub logins: BTreeMap<String, Login>,
+    pub no_cache: bool,
+    pub cpu_count: Option<u32>,
+    #[serde(rename = "memoryMB")]
+    pub memory_mib: Option<u32>,
+    #[serde(rename = "diskSizeMB")]
+    pub disk_mib: Option<u32>,
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct Login {
+    pub user: String,
+    pub password: String,
+}
+
+#[derive(Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum BuildEvent {
+    Log(String),
+    Error(String),
+    Done {},
 }
 
 #[derive(Serialize, Deserialize)]

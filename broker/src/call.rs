@@ -1,4 +1,4 @@
-//! The requests that the gateway makes for itself: to token URLs and to Vault.
+//! The requests that the gateway makes for itself: to token URLs, Vault and image registries.
 
 use std::io;
 use std::time::Duration;
@@ -6,8 +6,9 @@ use std::time::Duration;
 use bytes::Bytes;
 use http::header::{ACCEPT, HOST, USER_AGENT};
 use http::uri::{PathAndQuery, Scheme};
-use http::{Request, StatusCode, request};
+use http::{Request, Response, StatusCode, request};
 use http_body_util::{BodyExt, Full, Limited};
+use hyper::body::Incoming;
 use hyper_util::rt::TokioIo;
 use postern_netpolicy::{Destination, Host};
 use serde_json::Value;
@@ -32,6 +33,27 @@ impl Broker {
         body: Secret,
         may_dial: impl Fn(Destination) -> bool,
     ) -> io::Result<(StatusCode, Value)> {
+        let calling = async {
+            let response = self
+                .fetch(request.header(ACCEPT, "application/json"), body, may_dial)
+                .await?;
+            let status = response.status();
+            let body = Limited::new(response.into_body(), MAX_REPLY)
+                .collect()
+                .await;
+            let body = body.map_err(io::Error::other)?.to_bytes();
+            Ok((status, serde_json::from_slice(&body).unwrap_or_default()))
+        };
+        timeout(DEADLINE, calling).await?
+    }
+
+    /// Sends a request with an absolute URL, over a connection of its own.
+    pub async fn fetch(
+        &self,
+        request: request::Builder,
+        body: Secret,
+        may_dial: impl Fn(Destination) -> bool,
+    ) -> io::Result<Response<Incoming>> {
         let invalid = || io::Error::other("its URL or a header is not valid");
         let url = request.uri_ref().cloned().ok_or_else(invalid)?;
         let authority = url.authority().ok_or_else(invalid)?;
@@ -42,7 +64,6 @@ impl Broker {
         let request = request
             .uri(url.path_and_query().map_or("/", PathAndQuery::as_str))
             .header(HOST, authority.as_str())
-            .header(ACCEPT, "application/json")
             .header(USER_AGENT, concat!("postern/", env!("CARGO_PKG_VERSION")));
         let request = request.body(Full::new(body)).map_err(|_| invalid())?;
         let calling = async {
@@ -71,7 +92,7 @@ impl Broker {
                 .map_err(|_| io::Error::other("its name did not resolve"))?,
         };
         let mut failure = io::Error::other(
-            "it is at an internal address, which `internal: true` on the credential can open",
+            "it is at an internal address, which `internal: true` in the policy can open",
         );
         for address in addresses {
             let address = self.services.host.destination(address.to_canonical());
@@ -90,30 +111,12 @@ impl Broker {
 }
 
 async fn exchange(
-    stream: impl AsyncRead + AsyncWrite + Unpin,
+    stream: impl AsyncRead + AsyncWrite + Unpin + Send + 'static,
     request: Request<Full<Bytes>>,
-) -> io::Result<(StatusCode, Value)> {
+) -> io::Result<Response<Incoming>> {
     let handshake = hyper::client::conn::http1::handshake(TokioIo::new(stream));
     let (mut sender, connection) = handshake.await.map_err(io::Error::other)?;
-    let asking = async {
-        let response = sender
-            .send_request(request)
-            .await
-            .map_err(io::Error::other)?;
-        let status = response.status();
-        let body = Limited::new(response.into_body(), MAX_REPLY)
-            .collect()
-            .await;
-        let body = body.map_err(io::Error::other)?.to_bytes();
-        Ok((status, serde_json::from_slice(&body).unwrap_or_default()))
-    };
-    // The connection's errors reach the request, whose body may outlast it.
-    let driving = async {
-        let _ = connection.await;
-        std::future::pending().await
-    };
-    tokio::select! {
-        reply = asking => reply,
-        never = driving => never,
-    }
+    // It ends with the response's body, and its errors reach that.
+    tokio::spawn(connection);
+    sender.send_request(request).await.map_err(io::Error::other)
 }

@@ -3,6 +3,7 @@
 //! The agent is static and relies on nothing in the root filesystem. It runs on one thread.
 
 mod boot;
+mod disk;
 mod files;
 mod netlink;
 mod process;
@@ -17,6 +18,7 @@ use std::net::{Ipv4Addr, Ipv6Addr};
 
 use nix::sys::reboot::{RebootMode, reboot};
 use tokio::net::TcpListener;
+use tokio::signal::unix::{SignalKind, signal};
 
 pub use server::{Config, serve};
 pub use wake::Kernel;
@@ -27,7 +29,7 @@ const GATEWAY_V6: Ipv6Addr = Ipv6Addr::new(0xfd70, 0x6f73, 0x7465, 0, 0, 0, 0, 1
 const GUEST_V6: Ipv6Addr = Ipv6Addr::new(0xfd70, 0x6f73, 0x7465, 0, 0, 0, 0, 2);
 const PORT: u16 = 49983;
 
-/// Boots the machine and serves the gateway. On a fatal error it says why and powers off.
+/// Boots the machine and serves the gateway. On a fatal error or SIGTERM it powers off.
 ///
 /// The kernel exempts PID 1 from the OOM killer. Lowering `oom_score_adj` as well would only pass
 /// that immunity on to the commands.
@@ -37,6 +39,7 @@ pub fn run_as_init() -> ! {
         std::process::exit(2);
     }
     match std::panic::catch_unwind(boot_and_serve) {
+        Ok(Ok(())) => log("told to stop"),
         Ok(Err(error)) => log(format_args!("fatal: {error}")),
         Err(_) => log("fatal: the agent panicked"),
     }
@@ -47,7 +50,7 @@ pub fn run_as_init() -> ! {
     std::process::exit(1)
 }
 
-fn boot_and_serve() -> io::Result<std::convert::Infallible> {
+fn boot_and_serve() -> io::Result<()> {
     boot::boot()?;
     let runtime = tokio::runtime::Builder::new_current_thread()
         .enable_all()
@@ -60,7 +63,11 @@ fn boot_and_serve() -> io::Result<std::convert::Infallible> {
             root: "/".into(),
             kernel: Box::new(wake::Linux),
         };
-        serve(listener, config).await
+        let mut terminations = signal(SignalKind::terminate())?;
+        tokio::select! {
+            served = serve(listener, config) => served.map(|never| match never {}),
+            _ = terminations.recv() => Ok(()),
+        }
     })
 }
 

@@ -234,7 +234,9 @@ pub(crate) fn user_name(headers: &HeaderMap) -> Result<Option<String>, Error> {
     let pair = decoded.and_then(|bytes| String::from_utf8(bytes).ok());
     let pair =
         pair.ok_or_else(|| Error::invalid("Basic authorization must be base64 of `user:`"))?;
-    let name = pair.split(':').next().filter(|name| !name.is_empty());
+    // Before the last colon, so that it may be `user:group`.
+    let name = pair.rsplit_once(':').map_or(&*pair, |(name, _)| name);
+    let name = Some(name).filter(|name| !name.is_empty());
     Ok(name.map(String::from))
 }
 

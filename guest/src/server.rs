@@ -16,10 +16,10 @@ use serde_json::json;
 use tokio::net::{TcpListener, TcpStream};
 use tokio::sync::{Semaphore, watch};
 
-use crate::log;
 use crate::process::{self, Processes};
 use crate::rpc::{self, Code, Error, Messages, Request, Response};
 use crate::wake::{Init, Kernel, Settings};
+use crate::{disk, log};
 
 const MAX_CONNECTIONS: usize = 4096;
 const CONNECTION_BUFFER_BYTES: usize = 64 << 10;
@@ -115,6 +115,14 @@ async fn route(agent: &Agent, id: ConnectionId, request: Request) -> Result<Resp
             agent.survivor.send_replace(id);
         }
         return Ok(rpc::no_content());
+    }
+    match path {
+        "/settle" if method == Method::POST => return disk::settle(request).await,
+        "/unpack" if method == Method::POST => {
+            return disk::unpack(&agent.config.root, request).await;
+        }
+        "/pack" if method == Method::POST => return disk::pack(request).await,
+        _ => {}
     }
     let Some(call) = process::Call::at(path).filter(|_| method == Method::POST) else {
         let message = format!("the sandbox's agent does not serve {method} {path}");

@@ -21,13 +21,22 @@ pub(crate) struct User {
 }
 
 impl User {
-    /// The named account. With no name it is `user`, or root in an image without `user`.
+    /// `USER[:GROUP]`, by name or number. With no name it is `user`, or root in an image without `user`.
     pub(crate) fn find(root: &Path, name: Option<&str>) -> Result<User, Error> {
         let read = |file| files::read(&root.join(file)).map_err(|e| Error::new(Code::Internal, e));
         let passwd = read("etc/passwd")?;
+        let (name, group) = match name.and_then(|name| name.split_once(':')) {
+            Some((name, group)) => (Some(name), Some(group)),
+            None => (name, None),
+        };
         let named = |name: &str| {
-            let mut users = passwd.lines().chain([ROOT]).filter_map(User::parse);
-            users.find(|user| user.name == name)
+            // As in Docker, a number needs no account.
+            let nameless = format!("{name}:x:{name}:0::/:");
+            let mut users = passwd
+                .lines()
+                .chain([ROOT, &nameless])
+                .filter_map(User::parse);
+            users.find(|user| user.name == name || user.uid.to_string() == name)
         };
         let found = match name {
             Some(name) => named(name),
@@ -38,12 +47,25 @@ impl User {
             let message = format!("there is no user {name:?} in the sandbox's /etc/passwd");
             Error::new(Code::Unauthenticated, message)
         })?;
-        for line in read("etc/group")?.lines() {
-            if let [_, _, gid, members] = line.split(':').collect::<Vec<_>>()[..]
-                && members.split(',').any(|member| member == user.name)
-            {
+        let mut chosen = group.and_then(|group| group.parse().ok());
+        for line in read("etc/group")?.lines().chain(["root:x:0:"]) {
+            let [name, _, gid, members] = line.split(':').collect::<Vec<_>>()[..] else {
+                continue;
+            };
+            chosen = chosen.or(gid.parse().ok().filter(|_| Some(name) == group));
+            if members.split(',').any(|member| member == user.name) {
                 user.groups.extend(gid.parse().map(Gid::from_raw));
             }
+        }
+        if let Some(group) = group {
+            let missing = || {
+                Error::new(
+                    Code::Unauthenticated,
+                    format!("there is no group {group:?}"),
+                )
+            };
+            user.gid = Gid::from_raw(chosen.ok_or_else(missing)?);
+            user.groups = vec![user.gid];
         }
         Ok(user)
     }

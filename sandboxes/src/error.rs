@@ -11,6 +11,8 @@ pub enum Error {
     Invalid(String),
     #[error("{0}")]
     Conflict(String),
+    #[error("its memory cannot be resumed here: {0}; `postern reset` boots its disk afresh")]
+    Incompatible(String),
     /// Worth trying again shortly.
     #[error("{0}")]
     Unavailable(String),
@@ -28,7 +30,9 @@ impl Error {
     }
 
     pub(crate) fn guarded_cannot_freeze() -> Error {
-        Error::Conflict("a guarded command has no VM, so it cannot be frozen".into())
+        Error::Conflict(
+            "a guarded command has no VM, so it has no versions and cannot be frozen".into(),
+        )
     }
 
     pub(crate) fn shutting_down() -> Error {

@@ -11,9 +11,10 @@ use postern_vmm_worker::WorkerKind;
 use prometheus::Registry;
 use tokio_util::sync::CancellationToken;
 
+use crate::admission::Admission;
 use crate::metrics::Metrics;
-use crate::versions::Versions;
-use crate::{Context, Error, GatewayPolicy, Policies, Result, Secrets};
+use crate::versions::{Versions, remove_folder};
+use crate::{Context, Error, GatewayPolicy, Policies, Reserves, Result, Retention, Secrets};
 
 pub struct HostConfig {
     pub home: PathBuf,
@@ -26,6 +27,8 @@ pub struct HostConfig {
     pub own_listeners: Vec<SocketAddr>,
     pub default_policy: GatewayPolicy,
     pub ceiling: Option<GatewayPolicy>,
+    pub retention: Retention,
+    pub reserves: Reserves,
 }
 
 pub struct Host {
@@ -37,6 +40,9 @@ pub struct Host {
     pub(crate) metrics: Metrics,
     /// One folder per running VM, named after its sandbox.
     pub(crate) runs: PathBuf,
+    pub(crate) scratch: PathBuf,
+    pub(crate) retention: Retention,
+    pub(crate) admission: Admission,
     pub(crate) closing: CancellationToken,
     worker: std::result::Result<WorkerKind, String>,
 }
@@ -56,6 +62,9 @@ impl Host {
         });
         let runs = home.join("runs");
         std::fs::create_dir_all(&runs).context("cannot make the folder for running VMs")?;
+        let scratch = home.join("scratch");
+        remove_folder(&scratch);
+        std::fs::create_dir_all(&scratch).context("cannot make the folder for builds")?;
         Ok(Arc::new(Host {
             policies: Policies::load(store.clone(), config.default_policy, config.ceiling).await?,
             secrets,
@@ -63,6 +72,9 @@ impl Host {
             versions: Versions::open(home.join("versions"), store.clone()).await?,
             metrics: Metrics::register(registry).context("cannot register metrics")?,
             runs,
+            scratch,
+            retention: config.retention,
+            admission: Admission::new(config.reserves, home),
             closing: CancellationToken::new(),
             worker: config.worker,
             store,

@@ -1,18 +1,21 @@
-//! The versions that templates are made of: a root disk, and a guest booted from it.
+//! The versions that templates are made of, and what a build may ask of the host.
 
-use std::collections::BTreeMap;
 use std::fs;
 use std::io;
 use std::path::PathBuf;
+use std::sync::Arc;
 
-use postern_broker::EgressState;
-use postern_store::TemplateRow;
-use postern_vmm_worker::{Machine, Start, import_disk};
+use chrono::{DateTime, Utc};
+use http::{Response, request};
+use hyper::body::Incoming;
+use postern_broker::Secret;
+use postern_netpolicy::Policy;
+use postern_store::{Holder, TemplateRow};
+use postern_vmm_worker::{Saved, Start, WorkerKind, import_disk};
+use tempfile::TempDir;
 
-use crate::names::new_id;
-use crate::run::{Plan, Run, discard};
-use crate::versions::{Holder, Layer};
-use crate::{Context, Error, Host, Result, blocking};
+use crate::versions::Origin;
+use crate::{Context, Error, Host, Result, VersionKind, blocking};
 
 const VMLINUX: &str = "vmlinux";
 const VMLINUZ: &str = "vmlinuz";
@@ -36,59 +39,92 @@ impl Host {
             let copy = || -> io::Result<()> {
                 fs::copy(&files.vmlinux, folder.join(VMLINUX))?;
                 fs::copy(&files.vmlinuz, folder.join(VMLINUZ))?;
-                fs::write(folder.join(INITRAMFS), &files.initramfs)?;
-                let sync = |name| fs::File::open(folder.join(name))?.sync_all();
-                [VMLINUX, VMLINUZ, INITRAMFS].into_iter().try_for_each(sync)
+                fs::write(folder.join(INITRAMFS), &files.initramfs)
             };
             copy().context("cannot copy the kernel")
         })
         .await??;
-        let layer = Layer {
-            parent: None,
-            memory: None,
-            saved: None,
-        };
-        let holder = Holder::Template(template);
-        self.versions.commit(draft, layer, holder).await
+        let layer = draft.seal(None, Saved::default()).await?;
+        (self
+            .versions
+            .commit(draft, layer, of_template(None), Holder::Template(template)))
+        .await
     }
 
-    /// Boots `root` with no network access, saves the running guest and names it `template`.
-    pub async fn boot_and_save(
+    /// Names `template` a version with the disk of `version`, at least this large, and no memory.
+    pub async fn derive_disk(
         &self,
         template: &TemplateRow,
-        root: &str,
-        machine: Machine,
+        version: &str,
+        size: u64,
     ) -> Result<String> {
-        let id = new_id();
-        let plan = Plan {
-            id: &id,
-            policy: self.policies.named("none")?,
-            egress: EgressState::default(),
-            env: &BTreeMap::new(),
-        };
-        let run = Run::launch(self, &plan, root, machine).await?;
-        let version = self.save(&run, root, Holder::Template(template)).await;
-        run.end().await;
-        discard(self.runs.join(&id)).await;
-        version
+        (self
+            .versions
+            .commit_disk(of_template(Some(version)), size, Holder::Template(template)))
+        .await
     }
 
-    /// Saves the run's VM as a child of `parent`. It stays paused on success and runs on after
-    /// any failure.
-    pub(crate) async fn save(&self, run: &Run, parent: &str, holder: Holder<'_>) -> Result<String> {
-        let vm = run.vm.as_ref().ok_or_else(Error::guarded_cannot_freeze)?;
-        let draft = self.versions.draft()?;
-        let saved = vm.save(draft.path()).await.context("cannot save the VM")?;
-        let layer = Layer {
-            parent: Some(parent.to_owned()),
-            memory: Some(vm.kind()),
-            saved: Some(saved),
-        };
-        let committed = self.versions.commit(draft, layer, holder).await;
-        if committed.is_err() {
-            vm.resume().await.context("cannot resume the VM")?;
-        }
-        committed
+    pub async fn name_version(&self, template: &TemplateRow, version: &str) -> Result<()> {
+        self.versions
+            .hold(version, Holder::Template(template))
+            .await
+    }
+
+    /// Merges the steps that led to this version into one layer.
+    pub async fn flatten(&self, version: &str) -> Result<()> {
+        self.versions.flatten(version).await
+    }
+
+    /// Deletes the variants of a name that were stored up to `until`, and what only they needed.
+    pub async fn delete_templates(&self, name: &str, until: DateTime<Utc>) -> Result<()> {
+        self.versions
+            .release(self.store.delete_templates(name, until))
+            .await
+    }
+
+    /// The worker that can resume this version's memory; `None` if it has only a disk.
+    pub fn memory_worker(&self, version: &str) -> Option<WorkerKind> {
+        self.versions.memory_worker(version)
+    }
+
+    /// A folder on the home's volume, if there is room for `bytes` in it. A restart clears it too.
+    pub fn scratch(&self, bytes: u64) -> Result<TempDir> {
+        self.admission.admit_bytes(bytes)?;
+        TempDir::new_in(&self.scratch).context("cannot make a temporary folder")
+    }
+
+    /// A request to an image registry. Internal addresses are closed unless `policy` opens them.
+    pub async fn ask_registry(
+        &self,
+        request: request::Builder,
+        policy: Arc<Policy>,
+    ) -> Result<Response<Incoming>> {
+        let url = request.uri_ref().cloned().unwrap_or_default();
+        let name = url.host().unwrap_or_default();
+        let host: postern_netpolicy::Host =
+            name.parse().context("the registry's URL is not valid")?;
+        let port = url
+            .port_u16()
+            .unwrap_or(if url.scheme_str() == Some("http") {
+                80
+            } else {
+                443
+            });
+        let rules = self.policies.rules(policy)?;
+        let may_dial = |address| rules.opens_registry(host.clone(), port, address, Utc::now());
+        let fetched = self
+            .broker
+            .fetch(request, Secret::new(Vec::new().into()), may_dial)
+            .await;
+        fetched.context(&format!("cannot reach {name}"))
+    }
+}
+
+pub(crate) fn of_template(parent: Option<&str>) -> Origin<'_> {
+    Origin {
+        parent,
+        sandbox: None,
+        kind: VersionKind::Template,
     }
 }
 

@@ -3,7 +3,9 @@
 //! [`Sandboxes`] is the registry. Each [`Sandbox`] has one owner task that performs all of its
 //! transitions in turn; everything else asks that task, or takes a lease on the current run.
 
+mod admission;
 mod agent;
+mod copies;
 mod door;
 mod error;
 mod host;
@@ -15,20 +17,31 @@ mod policies;
 mod registry;
 mod run;
 mod sandbox;
+mod saving;
 mod secrets;
 mod settings;
 mod versions;
+mod workbench;
 
+pub use admission::Reserves;
+pub use agent::{Command, Event, Events, Failure, Upload, envelope, upload_bytes, upload_file};
+pub use copies::{MOST_FORKS, Portable};
 pub use error::{Context, Error, Result};
 pub use host::{Host, HostConfig};
 pub use imaging::BootFiles;
+pub use names::{check_name, new_id};
+pub use owner::Retention;
 pub use policies::{GatewayPolicy, Policies, PolicyChoice, PolicyListing};
 pub use postern_broker::{SecretSource, VaultSource};
-pub use postern_vmm_worker::{Machine, WorkerKind};
+pub use postern_vmm_worker::{Keep, Machine, WorkerKind};
 pub use registry::{Guarded, NewSandbox, Sandboxes};
 pub use sandbox::{Sandbox, State};
 pub use secrets::{SecretListing, Secrets};
-pub use settings::{Deadline, OnTimeout, Settings, VmSettings};
+pub use settings::{Deadline, Defaults, OnTimeout, Settings, VmSettings};
+pub use versions::{
+    Chain, Checksum, Checksums, Details, Layer, Version, VersionKind, for_each_block,
+};
+pub use workbench::Workbench;
 
 /// Locks a mutex whose data stays valid even if a holder panicked.
 fn lock<T>(mutex: &std::sync::Mutex<T>) -> std::sync::MutexGuard<'_, T> {
@@ -38,7 +51,7 @@ fn lock<T>(mutex: &std::sync::Mutex<T>) -> std::sync::MutexGuard<'_, T> {
 }
 
 /// Runs file work off the async threads.
-async fn blocking<T: Send + 'static>(work: impl FnOnce() -> T + Send + 'static) -> Result<T> {
+pub async fn blocking<T: Send + 'static>(work: impl FnOnce() -> T + Send + 'static) -> Result<T> {
     let task = tokio::task::spawn_blocking(work);
     task.await.context("a background task failed")
 }

@@ -8,7 +8,7 @@ const ID_LENGTH: usize = 20;
 const LONGEST_NAME: usize = 63;
 
 /// 100 random bits that fit a DNS label beside a port.
-pub(crate) fn new_id() -> String {
+pub fn new_id() -> String {
     const ALPHABET: &[u8; 32] = b"abcdefghijkmnpqrstuvwxyz23456789";
     let letter = |byte: u8| char::from(ALPHABET[usize::from(byte) % ALPHABET.len()]);
     random_bytes::<ID_LENGTH>().map(letter).iter().collect()
@@ -19,7 +19,7 @@ pub(crate) fn new_token() -> String {
 }
 
 /// Names go into URLs, tables and shell commands, so they stay plain.
-pub(crate) fn check_name(kind: &str, name: &str) -> Result<()> {
+pub fn check_name(kind: &str, name: &str) -> Result<()> {
     let plain = |c: char| c.is_ascii_alphanumeric() || matches!(c, '-' | '_' | '.');
     if name.len() <= LONGEST_NAME
         && name.starts_with(|c: char| c.is_ascii_alphanumeric())

@@ -127,7 +127,7 @@ impl Policies {
         Ok(Arc::new(Rules::new(policy, self.ceiling()?)))
     }
 
-    pub(crate) fn default_choice(&self) -> PolicyChoice {
+    pub fn default_choice(&self) -> PolicyChoice {
         match lock(&self.current).default.clone() {
             GatewayPolicy::Named(name) => PolicyChoice::Named(name),
             GatewayPolicy::Loaded(policy) => PolicyChoice::document(&policy),

@@ -17,7 +17,8 @@ use crate::owner::{Origin, Owner};
 use crate::run::{Plan, Run, discard};
 use crate::sandbox::{QUEUE_LENGTH, Request, Status};
 use crate::{
-    Context, Error, GatewayPolicy, Host, PolicyChoice, Result, Sandbox, Settings, State, lock,
+    Context, Defaults, Error, GatewayPolicy, Host, Keep, PolicyChoice, Result, Sandbox, Settings,
+    State, lock,
 };
 
 /// How many sandboxes a gateway-wide change works on at a time.
@@ -28,11 +29,19 @@ pub struct Sandboxes {
     directory: Arc<Directory>,
 }
 
+#[derive(Clone)]
 pub struct NewSandbox {
     pub name: Option<String>,
     /// `None` takes the gateway's default.
     pub policy: Option<PolicyChoice>,
     pub settings: Settings,
+}
+
+/// What a new sandbox starts from.
+pub(crate) struct Seed {
+    pub id: String,
+    pub version: String,
+    pub egress: EgressState,
 }
 
 /// What `postern guard` needs to start its command.
@@ -63,6 +72,11 @@ impl Sandboxes {
                 discard(run_dir).await;
             }
         }
+        // What a restore that was cut short had fetched.
+        let stored: HashSet<_> = rows.iter().map(|row| row.id.as_str()).collect();
+        host.versions
+            .unlist_sandboxes(|id| !stored.contains(id))
+            .await?;
         let directory = Arc::default();
         let sandboxes = Sandboxes { host, directory };
         for row in rows {
@@ -102,15 +116,24 @@ impl Sandboxes {
 
     /// Starts a sandbox from the version `template`. Nothing is left of one that fails to start.
     pub async fn create(&self, new: NewSandbox, template: String) -> Result<Arc<Sandbox>> {
+        let seed = Seed {
+            id: new_id(),
+            version: template,
+            egress: EgressState::default(),
+        };
+        self.start(new, seed).await
+    }
+
+    pub(crate) async fn start(&self, new: NewSandbox, seed: Seed) -> Result<Arc<Sandbox>> {
         self.check(&new)?;
         let tokens = new_tokens();
-        let listed = self.list_as(new_id(), Utc::now(), &tokens, new)?;
+        let listed = self.list_as(seed.id.clone(), Utc::now(), &tokens, new)?;
         let sandbox = listed.0.clone();
-        if let Err(error) = self.insert_row(&sandbox, &template, tokens).await {
+        if let Err(error) = self.insert_row(&sandbox, &seed, tokens).await {
             self.directory.remove(&sandbox);
             return Err(error);
         }
-        self.hand_over(listed, Origin::New { template });
+        self.hand_over(listed, Origin::New(seed));
         if let Err(error) = sandbox.wake().await {
             let _ = sandbox.kill().await;
             return Err(error);
@@ -130,6 +153,7 @@ impl Sandboxes {
                 policy: self.host.policies.resolve(&sandbox.policy()).await?,
                 egress: EgressState::default(),
                 env: &env,
+                defaults: &Defaults::default(),
             };
             let run = Run::guarded(&self.host, &plan).await?;
             let missing = || Error::Failed("the network has no side for a command".into());
@@ -218,7 +242,7 @@ impl Sandboxes {
     pub async fn shut_down(&self) -> Result<()> {
         self.host.closing.cancel();
         let put_away = async |sandbox: Arc<Sandbox>| match sandbox.settings().vm {
-            Some(_) => sandbox.freeze().await,
+            Some(_) => sandbox.freeze(Keep::Everything).await,
             None => sandbox.kill().await,
         };
         for_each(self.list(), put_away).await
@@ -250,7 +274,7 @@ impl Sandboxes {
             settings: new.settings,
             policy: (new.policy).unwrap_or_else(|| self.host.policies.default_choice()),
             open_run: None,
-            saved_bytes: 0,
+            version: None,
         };
         let sandbox = Arc::new(Sandbox {
             id,
@@ -268,16 +292,16 @@ impl Sandboxes {
         Owner::spawn(host, directory, sandbox, origin, requests);
     }
 
-    async fn insert_row(&self, sandbox: &Sandbox, version: &str, tokens: Tokens) -> Result<()> {
+    async fn insert_row(&self, sandbox: &Sandbox, seed: &Seed, tokens: Tokens) -> Result<()> {
         const STEP: &str = "cannot encode the sandbox";
         let row = SandboxRow {
             id: sandbox.id.clone(),
             name: sandbox.name.clone(),
-            version: version.to_owned(),
+            version: seed.version.clone(),
             running: false,
             settings: serde_json::to_string(&sandbox.settings()).context(STEP)?,
             policy: sandbox.policy().encode(),
-            egress: serde_json::to_string(&EgressState::default()).context(STEP)?,
+            egress: serde_json::to_string(&seed.egress).context(STEP)?,
             tokens,
             created_at: sandbox.created_at,
         };

@@ -16,10 +16,10 @@ use tokio::net::TcpStream;
 use tokio::sync::Notify;
 use tokio_util::sync::CancellationToken;
 
-use crate::agent::Greeting;
+use crate::agent::{self, Command, Greeting};
 use crate::imaging::boot_from;
 use crate::versions::remove_folder;
-use crate::{Context, Error, Host, Result, blocking, lock};
+use crate::{Context, Defaults, Error, Host, Result, blocking, lock};
 
 /// Generous, because a loaded host may emulate the guest's CPU.
 const BOOT_PATIENCE: Duration = Duration::from_secs(300);
@@ -31,6 +31,7 @@ pub(crate) struct Plan<'a> {
     pub policy: Arc<Policy>,
     pub egress: EgressState,
     pub env: &'a BTreeMap<String, String>,
+    pub defaults: &'a Defaults,
 }
 
 pub(crate) struct Run {
@@ -68,17 +69,18 @@ impl Run {
         machine: Machine,
     ) -> Result<Run> {
         let kind = host.worker()?;
-        let chain = host.versions.chain(version);
-        let (start, patience) = match host.versions.memory_worker(version) {
+        let _room = host.admission.admit_vm(machine)?;
+        let pinned = host.versions.chain(version).await?;
+        let chain = pinned.folders();
+        let (start, patience) = match pinned.memory_worker() {
             None => (boot_from(&chain)?, BOOT_PATIENCE),
-            Some(saver) if saver == kind => (Start::Restore, WAKE_PATIENCE),
-            Some(saver) => {
-                return Err(Error::Conflict(format!(
-                    "this sandbox was frozen by the {saver} worker, whose memory the {kind} \
-                     worker cannot resume; start the gateway with --worker {saver}"
-                )));
-            }
+            Some(_) => (Start::Restore, WAKE_PATIENCE),
         };
+        let start_command = plan
+            .defaults
+            .start
+            .clone()
+            .filter(|_| pinned.memory_worker().is_none());
         let run_dir = host.runs.join(plan.id);
         let egress = plan.attach(host, Link::Tap).await?;
         let launched = async {
@@ -97,7 +99,10 @@ impl Run {
                 tap: network.take_tap().ok_or_else(no_tap)?,
                 mac: GUEST_MAC,
             };
-            Vm::launch(launch).await.context("cannot start the VM")
+            match Vm::launch(launch).await {
+                Err(postern_vmm_worker::Error::Incompatible(why)) => Err(Error::Incompatible(why)),
+                launched => launched.context("cannot start the VM"),
+            }
         };
         let (run, outcome) = match launched.await {
             Ok(vm) => {
@@ -111,7 +116,29 @@ impl Run {
             run.end().await;
             let console = last_console_lines(&run_dir);
             discard(run_dir).await;
-            return Err(Error::Failed(format!("{error}{console}")));
+            return Err(match error {
+                Error::Failed(cause) => Error::Failed(cause + &console),
+                other => other,
+            });
+        }
+        if let Some(words) = start_command {
+            let command = Command {
+                words,
+                ..Command::default()
+            };
+            let starting = async {
+                agent::start(run.egress.network(), &command)
+                    .await?
+                    .next()
+                    .await
+            };
+            // A sandbox whose app is broken must still boot, so that someone can mend it.
+            if !matches!(
+                run.ask(host, WAKE_PATIENCE, starting).await,
+                Ok(crate::Event::Start { .. })
+            ) {
+                tracing::warn!("sandbox {}: its start command did not start", plan.id);
+            }
         }
         Ok(run)
     }
@@ -163,12 +190,30 @@ impl Run {
         let greeting = Greeting {
             hostname: plan.id,
             env: plan.environment(),
+            defaults: plan.defaults,
             trusted_pem: host.broker.trusted_pem(),
             drop_connections,
         };
+        self.ask(host, patience, greeting.deliver(self.egress.network()))
+            .await
+    }
+
+    /// Waits for a call to the agent, for as long as an answer can come and is of use.
+    pub async fn ask<T>(
+        &self,
+        host: &Host,
+        patience: Duration,
+        call: impl Future<Output = Result<T>>,
+    ) -> Result<T> {
+        let silent = |_| {
+            Error::Failed(format!(
+                "the guest's agent did not answer within {} s",
+                patience.as_secs()
+            ))
+        };
         tokio::select! {
-            greeted = greeting.deliver(self.egress.network(), patience) => greeted,
-            () = self.worker_exited() => Err(Error::Failed("the VM ended as it started".into())),
+            answer = tokio::time::timeout(patience, call) => answer.map_err(silent)?,
+            () = self.worker_exited() => Err(Error::Failed("the VM ended".into())),
             () = host.closing.cancelled() => Err(Error::shutting_down()),
         }
     }
@@ -232,7 +277,8 @@ impl Plan<'_> {
 
     /// The sandbox's variables, with a placeholder for each credential that asks for one.
     pub fn environment(&self) -> BTreeMap<String, String> {
-        let mut env = self.env.clone();
+        let mut env = self.defaults.env.clone();
+        env.extend(self.env.clone());
         env.insert("POSTERN_SANDBOX".into(), self.id.into());
         let placeholders = self
             .policy

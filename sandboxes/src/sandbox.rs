@@ -4,12 +4,13 @@ use std::sync::{Arc, Mutex};
 use std::time::Instant;
 
 use chrono::{DateTime, Utc};
+use postern_broker::EgressState;
 use postern_proxy::Access;
-use postern_vmm_worker::WorkerKind;
+use postern_vmm_worker::{Keep, WorkerKind};
 use tokio::sync::{mpsc, oneshot};
 
 use crate::run::{Lease, Run};
-use crate::{Error, PolicyChoice, Result, Settings, lock};
+use crate::{Error, Host, PolicyChoice, Result, Settings, Version, VersionKind, lock};
 
 /// How many requests may wait for one transition.
 pub(crate) const QUEUE_LENGTH: usize = 1024;
@@ -40,7 +41,13 @@ pub(crate) struct Status {
     pub access: Access,
     /// The run that may be leased. Absent from the moment that a freeze begins.
     pub open_run: Option<Arc<Run>>,
-    pub saved_bytes: u64,
+    /// The version that it rests at, or that its run builds on.
+    pub version: Option<String>,
+}
+
+pub(crate) struct Snapshot {
+    pub version: String,
+    pub egress: EgressState,
 }
 
 pub(crate) type Reply<T> = oneshot::Sender<Result<T>>;
@@ -50,7 +57,12 @@ pub(crate) enum Request {
         asked: Instant,
         reply: Reply<Lease>,
     },
-    Freeze(Reply<()>),
+    Freeze(Keep, Reply<()>),
+    Snapshot(VersionKind, Keep, Reply<Snapshot>),
+    RollBack(String, Reply<()>),
+    Forget(String, Reply<()>),
+    Reset(Reply<()>),
+    EgressState(Reply<EgressState>),
     Kill(Reply<()>),
     /// Enforces a new policy or, given none, the latest text of the present one.
     Enforce(Option<PolicyChoice>, Reply<()>),
@@ -80,8 +92,33 @@ impl Sandbox {
     }
 
     /// The size of its own versions, without the template's.
-    pub fn saved_bytes(&self) -> u64 {
-        lock(&self.status).saved_bytes
+    pub fn saved_bytes(&self, host: &Host) -> u64 {
+        let own = host.versions.made_by(&self.id);
+        own.iter()
+            .map(|version| version.details.layer.bytes())
+            .sum()
+    }
+
+    /// Those that it can be rolled back to, newest first.
+    pub fn versions(&self, host: &Host) -> Vec<Version> {
+        let mut own = host.versions.made_by(&self.id);
+        own.retain(|version| version.listed);
+        own
+    }
+
+    /// The version that it rests at, or that it has run on from.
+    pub fn current_version(&self) -> Option<String> {
+        lock(&self.status).version.clone()
+    }
+
+    pub(crate) fn check_version(&self, host: &Host, id: &str) -> Result<()> {
+        match host.versions.get(id) {
+            Some(version) if version.listed && version.is_of(&self.id) => Ok(()),
+            _ => Err(Error::NotFound(format!(
+                "version {id:?} was not found; `postern versions {}` lists the ones that exist",
+                self.id
+            ))),
+        }
     }
 
     pub async fn wake(&self) -> Result<()> {
@@ -89,8 +126,35 @@ impl Sandbox {
     }
 
     /// Returns once the version is on disk and the worker is gone.
-    pub async fn freeze(&self) -> Result<()> {
-        self.ask(Request::Freeze).await
+    pub async fn freeze(&self, keep: Keep) -> Result<()> {
+        self.ask(|reply| Request::Freeze(keep, reply)).await
+    }
+
+    /// Returns the new version, or the current one of a frozen sandbox.
+    pub async fn snapshot(&self, keep: Keep) -> Result<String> {
+        Ok(self.take(VersionKind::Snapshot, keep).await?.version)
+    }
+
+    pub async fn roll_back(&self, version: String) -> Result<()> {
+        self.ask(|reply| Request::RollBack(version, reply)).await
+    }
+
+    /// Takes a version off the list. Its files go once nothing builds on them.
+    pub async fn forget(&self, version: String) -> Result<()> {
+        self.ask(|reply| Request::Forget(version, reply)).await
+    }
+
+    /// Keeps the disk and boots afresh.
+    pub async fn reset(&self) -> Result<()> {
+        self.ask(Request::Reset).await
+    }
+
+    pub(crate) async fn take(&self, kind: VersionKind, keep: Keep) -> Result<Snapshot> {
+        self.ask(|reply| Request::Snapshot(kind, keep, reply)).await
+    }
+
+    pub(crate) async fn egress_state(&self) -> Result<EgressState> {
+        self.ask(Request::EgressState).await
     }
 
     pub async fn kill(&self) -> Result<()> {

@@ -12,13 +12,15 @@ use crate::{Error, Result};
 const MOST_ENTRIES: usize = 256;
 const MOST_BYTES: usize = 64 * 1024;
 
-#[derive(Clone, Serialize, Deserialize)]
+#[derive(Clone, Default, Serialize, Deserialize)]
 pub struct Settings {
     /// `None` for a guarded host command, which has no VM.
     pub vm: Option<VmSettings>,
     pub public: bool,
     pub idle: Option<Duration>,
     pub deadline: Option<Deadline>,
+    /// While it runs.
+    pub snapshot_every: Option<Duration>,
     pub labels: BTreeMap<String, String>,
     pub env: BTreeMap<String, String>,
 }
@@ -27,6 +29,18 @@ pub struct Settings {
 pub struct VmSettings {
     pub template: String,
     pub machine: Machine,
+    pub disk_mib: u32,
+    pub defaults: Defaults,
+}
+
+/// What a template says about its guest.
+#[derive(Clone, Default, Serialize, Deserialize)]
+pub struct Defaults {
+    pub env: BTreeMap<String, String>,
+    pub user: Option<String>,
+    pub workdir: Option<String>,
+    /// Run after every boot.
+    pub start: Option<Vec<String>>,
 }
 
 #[derive(Clone, Copy, Serialize, Deserialize)]
@@ -51,6 +65,14 @@ impl Settings {
         if self.idle.is_some_and(|idle| idle < Duration::from_secs(1)) {
             return Err(Error::Invalid(
                 "the idle time must be at least 1 second, or \"never\"".into(),
+            ));
+        }
+        if self
+            .snapshot_every
+            .is_some_and(|period| period < Duration::from_secs(1))
+        {
+            return Err(Error::Invalid(
+                "snapshots must be at least 1 second apart".into(),
             ));
         }
         check_entries("label", &self.labels)?;

@@ -8,10 +8,11 @@ use std::time::Duration;
 use anyhow::{Context, Result, anyhow, bail};
 use bytes::Bytes;
 use http::{Method, Request, Response, Uri, header, request};
-use http_body_util::{BodyExt, Full, Limited};
+use http_body_util::{BodyExt, Limited};
 use hyper::body::Incoming;
 use hyper_util::rt::TokioIo;
 use postern_api::wire;
+use postern_sandboxes::{Upload, upload_bytes, upload_file};
 use rustls::pki_types::ServerName;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
@@ -101,22 +102,30 @@ impl Client {
             .await
     }
 
+    pub async fn post_file(&self, path: &str, file: std::fs::File) -> Result<Response<Incoming>> {
+        let request = Request::post(path).header(header::CONTENT_LENGTH, file.metadata()?.len());
+        self.send(request.header("x-api-key", self.key()), upload_file(file))
+            .await
+    }
+
     async fn call(&self, method: Method, path: &str, body: Bytes) -> Result<Response<Incoming>> {
         let request = Request::builder().method(method).uri(path);
         let request = request.header(header::CONTENT_TYPE, "application/json");
-        self.send(request.header("x-api-key", self.key()), body)
+        self.send(request.header("x-api-key", self.key()), upload_bytes(body))
             .await
     }
 
     /// Sends a request without the API key. A status other than success is an error.
-    pub async fn send(&self, request: request::Builder, body: Bytes) -> Result<Response<Incoming>> {
+    pub async fn send(
+        &self,
+        request: request::Builder,
+        body: Upload,
+    ) -> Result<Response<Incoming>> {
         let authority = self
             .url
             .authority()
             .map_or("", |authority| authority.as_str());
-        let request = request
-            .header(header::HOST, authority)
-            .body(Full::new(body))?;
+        let request = request.header(header::HOST, authority).body(body)?;
         let response = self.exchange(request).await.with_context(|| {
             format!(
                 "cannot reach the gateway at {}; is `postern up` running?",
@@ -138,7 +147,7 @@ impl Client {
         }
     }
 
-    async fn exchange(&self, request: Request<Full<Bytes>>) -> Result<Response<Incoming>> {
+    async fn exchange(&self, request: Request<Upload>) -> Result<Response<Incoming>> {
         let host = self.url.host().unwrap_or_default().trim_matches(['[', ']']);
         let secure = self.url.scheme_str() == Some("https");
         let port = self.url.port_u16().unwrap_or(if secure { 443 } else { 80 });
@@ -170,7 +179,7 @@ fn tls_connector() -> Result<tokio_rustls::TlsConnector> {
 
 async fn exchange_over(
     stream: impl AsyncRead + AsyncWrite + Unpin + Send + 'static,
-    request: Request<Full<Bytes>>,
+    request: Request<Upload>,
 ) -> Result<Response<Incoming>> {
     let (mut sender, connection) =
         hyper::client::conn::http1::handshake(TokioIo::new(stream)).await?;

@@ -18,12 +18,29 @@ pub struct Create {
     /// [default: base]
     #[arg(long)]
     template: Option<String>,
-    /// [default: 2]
+    #[command(flatten)]
+    size: Size,
+    #[command(flatten)]
+    lifecycle: Lifecycle,
+}
+
+/// The flags that `create` and `template build` share.
+#[derive(clap::Args)]
+pub struct Size {
+    /// [default: the template's, at first 2]
     #[arg(long, value_name = "N")]
-    cpus: Option<u32>,
-    /// [default: 1G]
+    pub cpus: Option<u32>,
+    /// [default: the template's, at first 1G]
     #[arg(long, value_name = "SIZE", value_parser = units::mebibytes)]
-    memory: Option<u32>,
+    pub memory: Option<u32>,
+    /// No less than the template's, at first 10G
+    #[arg(long, value_name = "SIZE", value_parser = units::mebibytes)]
+    pub disk: Option<u32>,
+}
+
+/// The flags that `create` and `fork` share.
+#[derive(clap::Args)]
+pub struct Lifecycle {
     /// Freeze after this long without a request, connection or attached command [default: 10m]
     #[arg(long, value_name = "DUR|never", value_parser = units::limit)]
     idle: Option<Limit>,
@@ -33,12 +50,15 @@ pub struct Create {
     /// What happens at the deadline [default: kill]
     #[arg(long, value_parser = ["freeze", "kill"], requires = "timeout")]
     on_timeout: Option<String>,
+    /// Save a version this often while it runs
+    #[arg(long, value_name = "DUR|never", value_parser = units::limit)]
+    snapshot_every: Option<Limit>,
     /// A variable for every command; repeatable
     #[arg(long, value_name = "K=V", value_parser = units::pair)]
     env: Vec<(String, String)>,
 }
 
-/// The flags that `create` and `guard` share.
+/// The flags that `create`, `fork` and `guard` share.
 #[derive(clap::Args)]
 pub struct Common {
     /// A name to use in place of the id
@@ -57,15 +77,14 @@ pub struct Common {
 
 impl Create {
     pub async fn run(self) -> Result<()> {
+        let asked = self.lifecycle.added_to(self.common.request()?);
         let request = wire::CreateSandbox {
             template: self.template,
-            cpu_count: self.cpus,
-            memory_mib: self.memory,
-            idle_timeout: self.idle,
-            timeout: Some(self.timeout.unwrap_or(Limit::NEVER)),
-            auto_pause: self.on_timeout.map(|action| action == "freeze"),
-            env_vars: Some(self.env.into_iter().collect()),
-            ..self.common.request()?
+            cpu_count: self.size.cpus,
+            memory_mib: self.size.memory,
+            disk_mib: self.size.disk,
+            timeout: asked.timeout.or(Some(Limit::NEVER)),
+            ..asked
         };
         let client = Client::from_environment()?;
         let response = tokio::select! {
@@ -73,6 +92,19 @@ impl Create {
             never = show_progress(&client) => match never {},
         };
         output::print(client::json::<wire::Sandbox>(response).await?.id)
+    }
+}
+
+impl Lifecycle {
+    pub fn added_to(self, request: wire::CreateSandbox) -> wire::CreateSandbox {
+        wire::CreateSandbox {
+            idle_timeout: self.idle,
+            timeout: self.timeout,
+            auto_pause: self.on_timeout.map(|action| action == "freeze"),
+            snapshot_every: self.snapshot_every,
+            env_vars: Some(self.env.into_iter().collect()),
+            ..request
+        }
     }
 }
 

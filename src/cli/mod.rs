@@ -15,7 +15,9 @@ mod policy_source;
 mod sandboxes;
 mod secrets;
 mod setup;
-mod units;
+mod templates;
+pub mod units;
+mod versions;
 
 use std::process::ExitCode;
 
@@ -54,6 +56,11 @@ enum Command {
     Guard(guard::Guard),
     #[command(flatten)]
     Sandbox(sandboxes::Command),
+    #[command(flatten)]
+    Version(versions::Command),
+    /// Build and manage the images that sandboxes start from
+    #[command(subcommand)]
+    Template(templates::Command),
     /// Check, test, apply and learn egress policies
     #[command(subcommand)]
     Policy(policy::Command),
@@ -115,6 +122,8 @@ async fn run(command: Command) -> Result<ExitCode> {
         Command::Exec(exec) => return exec.run().await,
         Command::Guard(guard) => return guard.run().await,
         Command::Sandbox(command) => command.run().await?,
+        Command::Version(command) => command.run().await?,
+        Command::Template(command) => command.run().await?,
         Command::Policy(command) => return command.run().await,
         Command::Secret(command) => command.run().await?,
         Command::Log(log) => log.run().await?,

@@ -31,6 +31,24 @@ pub fn print(text: impl std::fmt::Display) -> Result<()> {
     write_all(std::io::stdout().lock(), line.as_bytes())
 }
 
+/// A list from the API, with its fields named as `ls --json` names a sandbox's.
+pub fn print_listing(items: &[impl Serialize]) -> Result<()> {
+    let rename = |(field, value): (String, serde_json::Value)| {
+        let field = match field.as_str() {
+            "cpuCount" => "cpus".into(),
+            "memoryMB" => "memory_mib".into(),
+            "diskSizeMB" => "disk_mib".into(),
+            other => other.trim_end_matches("At").replace("Bytes", "_bytes"),
+        };
+        (field, value)
+    };
+    let items: Vec<serde_json::Map<_, _>> = serde_json::from_value(serde_json::to_value(items)?)?;
+    let renamed = |item: serde_json::Map<_, _>| item.into_iter().map(rename).collect();
+    print_json(&Vec::<serde_json::Map<_, _>>::from_iter(
+        items.into_iter().map(renamed),
+    ))
+}
+
 pub fn print_json(value: &impl Serialize) -> Result<()> {
     let json = serde_json::to_string_pretty(value)? + "\n";
     write_all(std::io::stdout().lock(), json.as_bytes())

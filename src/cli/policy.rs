@@ -118,7 +118,7 @@ async fn in_force(client: &Client, sandbox: &str) -> Result<wire::PolicyInForce>
 
 fn list(policies: Vec<wire::PolicyListing>, format: Format) -> Result<()> {
     if format.json {
-        return output::print_json(&policies);
+        return output::print_listing(&policies);
     }
     let row = |policy: wire::PolicyListing| {
         let kind = if policy.preset { "preset" } else { "stored" };

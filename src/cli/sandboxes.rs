@@ -53,6 +53,9 @@ pub enum Command {
     Freeze {
         #[arg(value_name = "SB")]
         sandbox: String,
+        /// Leave the memory out; the next use boots it afresh
+        #[arg(long)]
+        disk_only: bool,
     },
     /// Resume a frozen sandbox
     Wake {
@@ -83,6 +86,7 @@ struct Shown {
     template: Option<String>,
     cpus: Option<u32>,
     memory_mib: Option<u32>,
+    disk_mib: Option<u32>,
     saved_bytes: u64,
     policy: Option<String>,
     public: bool,
@@ -128,7 +132,13 @@ impl Command {
                 };
                 output::print(found.traffic_access_token.unwrap_or_default())
             }
-            Command::Freeze { sandbox } => post(&sandbox, "/freeze").await.map(drop),
+            Command::Freeze { sandbox, disk_only } => {
+                let path = sandbox_path(&sandbox, "/freeze");
+                client
+                    .submit(Method::POST, &path, &wire::Freeze { disk_only })
+                    .await
+                    .map(drop)
+            }
             Command::Wake { sandbox } => post(&sandbox, "/wake").await.map(drop),
             Command::Kill { sandboxes, label } if label.is_empty() => {
                 kill(&client, sandboxes).await
@@ -191,9 +201,7 @@ fn inspect(sandbox: Shown, format: Format) -> Result<()> {
         return output::print_json(&sandbox);
     }
     let policy = sandbox.policy_text();
-    let memory = sandbox
-        .memory_mib
-        .map(|mib| units::show_bytes(u64::from(mib) << 20));
+    let size = |mib: Option<u32>| or_dash(mib.map(|mib| units::show_bytes(u64::from(mib) << 20)));
     let idle = sandbox.idle_seconds.map(Duration::from_secs);
     let idle = idle.map_or("never".into(), |idle| {
         humantime::format_duration(idle).to_string()
@@ -209,7 +217,8 @@ fn inspect(sandbox: Shown, format: Format) -> Result<()> {
         ("worker", sandbox.worker),
         ("template", or_dash(sandbox.template)),
         ("cpus", or_dash(sandbox.cpus.map(|cpus| cpus.to_string()))),
-        ("memory", or_dash(memory)),
+        ("memory", size(sandbox.memory_mib)),
+        ("disk", size(sandbox.disk_mib)),
         ("saved", units::show_bytes(sandbox.saved_bytes)),
         ("policy", policy),
         (
@@ -250,6 +259,7 @@ impl From<wire::Sandbox> for Shown {
             template: sandbox.template,
             cpus: sandbox.cpu_count,
             memory_mib: sandbox.memory_mib,
+            disk_mib: sandbox.disk_mib,
             saved_bytes: sandbox.saved_bytes,
             policy: sandbox.policy,
             public: sandbox.public,

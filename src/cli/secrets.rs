@@ -127,7 +127,7 @@ impl Command {
             Command::Ls(format) => {
                 let secrets: Vec<wire::SecretListing> = client.get("/secrets").await?;
                 if format.json {
-                    return output::print_json(&secrets);
+                    return output::print_listing(&secrets);
                 }
                 let row = |s: wire::SecretListing| {
                     let source = match s.source {
@@ -152,7 +152,7 @@ impl Command {
     }
 }
 
-async fn read_value(prompt: &str) -> Result<Zeroizing<String>> {
+pub async fn read_value(prompt: &str) -> Result<Zeroizing<String>> {
     if !stdin().is_terminal() {
         let mut value = Zeroizing::new(String::new());
         stdin().take(MOST_READ).read_to_string(&mut value)?;

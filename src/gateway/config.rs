@@ -2,14 +2,18 @@
 
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::path::{Path, PathBuf};
+use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use clap::builder::BoolishValueParser;
 use http::Uri;
 use postern_broker::UpstreamProxy;
 use postern_netpolicy::Hostname;
+use postern_sandboxes::{Reserves, Retention};
 use postern_vmm_worker::WorkerKind;
 use serde::{Deserialize, Deserializer};
+
+use crate::cli::units;
 
 const DEFAULT_LISTEN: &str = "127.0.0.1:7070";
 
@@ -80,6 +84,30 @@ pub struct Options {
         hide_env_values = true
     )]
     database: Option<String>,
+    /// Where backups go: s3://BUCKET[/PREFIX], with the usual AWS_* variables, or file:///FOLDER
+    #[arg(long, env = "POSTERN_BACKUP_STORE", value_name = "URL")]
+    #[serde(alias = "backup_store")]
+    backup_store: Option<String>,
+    /// How many automatic versions each sandbox keeps [default: 10]
+    #[arg(long, env = "POSTERN_KEEP_VERSIONS", value_name = "N")]
+    #[serde(alias = "keep_versions")]
+    keep_versions: Option<usize>,
+    /// How long versions are kept, snapshots too [default: 30d]
+    #[arg(long, env = "POSTERN_KEEP_FOR", value_name = "DUR|never")]
+    #[serde(alias = "keep_for")]
+    keep_for: Option<String>,
+    /// A sandbox that has been frozen this long keeps only its disk [default: 14d]
+    #[arg(long, env = "POSTERN_MEMORY_EXPIRY", value_name = "DUR|never")]
+    #[serde(alias = "memory_expiry")]
+    memory_expiry: Option<String>,
+    /// Start no VM that would leave the host less memory than this [default: 512M]
+    #[arg(long, env = "POSTERN_RESERVE_MEMORY", value_name = "SIZE")]
+    #[serde(alias = "reserve_memory")]
+    reserve_memory: Option<String>,
+    /// Start no VM, snapshot, build or restore with less disk free than this [default: 1G]
+    #[arg(long, env = "POSTERN_RESERVE_DISK", value_name = "SIZE")]
+    #[serde(alias = "reserve_disk")]
+    reserve_disk: Option<String>,
     /// A TOML file whose keys are these flags
     #[arg(long, env = "POSTERN_CONFIG", value_name = "FILE")]
     #[serde(skip)]
@@ -100,6 +128,9 @@ pub struct Config {
     pub ceiling: Option<String>,
     pub log_file: Option<PathBuf>,
     pub database: Option<String>,
+    pub backup_store: Option<String>,
+    pub retention: Retention,
+    pub reserves: Reserves,
 }
 
 /// How the gateway is reached, once its port is known.
@@ -164,6 +195,28 @@ impl Options {
             ceiling: self.ceiling.or(file.ceiling),
             log_file: self.log_file.or(file.log_file).map(PathBuf::from),
             database: self.database.or(file.database),
+            backup_store: self.backup_store.or(file.backup_store),
+            retention: Retention {
+                count: self.keep_versions.or(file.keep_versions).unwrap_or(10),
+                age: period("--keep-for", self.keep_for.or(file.keep_for), "30d")?,
+                memory: period(
+                    "--memory-expiry",
+                    self.memory_expiry.or(file.memory_expiry),
+                    "14d",
+                )?,
+            },
+            reserves: Reserves {
+                memory: size(
+                    "--reserve-memory",
+                    self.reserve_memory.or(file.reserve_memory),
+                    "512M",
+                )?,
+                disk: size(
+                    "--reserve-disk",
+                    self.reserve_disk.or(file.reserve_disk),
+                    "1G",
+                )?,
+            },
         })
     }
 
@@ -240,6 +293,18 @@ pub fn origin(text: &str) -> Result<Uri> {
         "expected a URL with no path or user, like https://postern.example.com"
     );
     Ok(url)
+}
+
+fn period(flag: &str, given: Option<String>, default: &str) -> Result<Option<Duration>> {
+    let limit = units::limit(given.as_deref().unwrap_or(default));
+    Ok(limit
+        .map_err(|problem| anyhow!("{flag}: {problem}"))?
+        .duration())
+}
+
+fn size(flag: &str, given: Option<String>, default: &str) -> Result<u64> {
+    let mib = units::mebibytes(given.as_deref().unwrap_or(default));
+    Ok(u64::from(mib.map_err(|problem| anyhow!("{flag}: {problem}"))?) << 20)
 }
 
 fn worker(text: Option<&str>) -> Result<Option<WorkerKind>> {

@@ -11,6 +11,7 @@ use std::time::Duration;
 use anyhow::{Context, Result, ensure};
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use postern_api::{Api, wire};
+use postern_backup::Backups;
 use postern_netpolicy::{DecisionLog, HostAddresses, LogConfig, Resolver, Services};
 use postern_proxy::{FrontDoor, FrontDoorConfig};
 use postern_sandboxes::{Host, HostConfig, Sandboxes};
@@ -106,6 +107,8 @@ async fn assemble(
         Err(error) if config.worker.is_none() => (Err(error.to_string()), error.to_string()),
         Err(error) => return Err(error.into()),
     };
+    let open_backups = |url: &String| Backups::open(url, &config.upstream_ca);
+    let backups = config.backup_store.as_ref().map(open_backups).transpose()?;
     let metrics = Registry::new();
     let log_config = LogConfig {
         siem_file: config.log_file.clone(),
@@ -138,11 +141,14 @@ async fn assemble(
         own_listeners: vec![bound],
         default_policy,
         ceiling,
+        retention: config.retention,
+        reserves: config.reserves,
     };
     let host = Host::open(host_config, &metrics).await?;
     Ok(Arc::new(Api {
         sandboxes: Sandboxes::open(host.clone()).await?,
         templates: Templates::new(host, home::cache()),
+        backups,
         log,
         metrics,
         info,

@@ -25,22 +25,25 @@ CREATE TABLE policies (
 );
 
 CREATE TABLE versions (
-    id         TEXT PRIMARY KEY,
-    parent     TEXT REFERENCES versions (id),
-    -- The worker that saved its memory; NULL if it is a disk only.
-    worker     TEXT,
-    bytes      BIGINT NOT NULL,
-    created_at BIGINT NOT NULL
+    id      TEXT PRIMARY KEY,
+    parent  TEXT REFERENCES versions (id),
+    sandbox TEXT,
+    listed  BIGINT NOT NULL,
+    details TEXT NOT NULL
 );
 CREATE INDEX versions_by_parent ON versions (parent);
+CREATE INDEX versions_by_sandbox ON versions (sandbox);
 
 CREATE TABLE templates (
     name        TEXT NOT NULL,
-    variant     TEXT NOT NULL,
     fingerprint TEXT NOT NULL,
+    variant     TEXT NOT NULL,
+    definition  TEXT NOT NULL,
     version     TEXT NOT NULL REFERENCES versions (id),
-    PRIMARY KEY (name, variant)
+    created_at  BIGINT NOT NULL,
+    PRIMARY KEY (name, fingerprint, variant)
 );
+CREATE INDEX templates_by_version ON templates (version);
 
 CREATE TABLE sandboxes (
     id            TEXT PRIMARY KEY,

@@ -26,8 +26,8 @@ pub use master_key::MasterKey;
 pub use policies::PolicyRow;
 pub use sandboxes::{SandboxRow, Tokens};
 pub use secrets::SecretRow;
-pub use templates::TemplateRow;
-pub use versions::VersionRow;
+pub use templates::{StoredTemplate, TemplateRow};
+pub use versions::{Holder, VersionRow};
 
 #[derive(Debug, thiserror::Error)]
 pub enum StoreError {

@@ -5,7 +5,7 @@ use sqlx::Row;
 use sqlx::any::AnyRow;
 use zeroize::Zeroizing;
 
-use crate::{FormerSandbox, Result, Store, StoreError, VersionRow, former, time_from, versions};
+use crate::{FormerSandbox, Result, Store, StoreError, former, time_from, versions};
 
 pub struct SandboxRow {
     pub id: String,
@@ -91,35 +91,22 @@ impl Store {
         self.update(statement, id, &sealed).await
     }
 
-    /// Adds `version` and makes it the whole state of the sandbox, which is no longer running.
-    /// Returns the versions that are no longer needed.
-    pub async fn advance_sandbox(&self, id: &str, version: &VersionRow) -> Result<Vec<String>> {
-        let mut transaction = self.pool.begin().await?;
-        let replaced = sqlx::query_scalar("SELECT version FROM sandboxes WHERE id = $1")
-            .bind(id)
-            .fetch_one(&mut *transaction)
-            .await?;
-        versions::insert(&mut transaction, version).await?;
-        sqlx::query("UPDATE sandboxes SET version = $2, running = 0 WHERE id = $1")
-            .bind(id)
-            .bind(&version.id)
-            .execute(&mut *transaction)
-            .await?;
-        let released = versions::release(&mut transaction, Some(replaced)).await?;
-        transaction.commit().await?;
-        Ok(released)
-    }
-
-    /// Deletes the sandbox's row, if it has one, and remembers it for a while.
+    /// Deletes the sandbox's row, if it has one, and its list of versions, and remembers it for a while.
     /// Returns the versions that are no longer needed.
     pub async fn delete_sandbox(&self, sandbox: &FormerSandbox) -> Result<Vec<String>> {
         let mut transaction = self.pool.begin().await?;
         former::remember(&mut transaction, sandbox).await?;
-        let tip = sqlx::query_scalar("DELETE FROM sandboxes WHERE id = $1 RETURNING version")
-            .bind(&sandbox.id)
-            .fetch_optional(&mut *transaction)
-            .await?;
-        let released = versions::release(&mut transaction, tip).await?;
+        let tip: Option<String> =
+            sqlx::query_scalar("DELETE FROM sandboxes WHERE id = $1 RETURNING version")
+                .bind(&sandbox.id)
+                .fetch_optional(&mut *transaction)
+                .await?;
+        let own: Vec<String> =
+            sqlx::query_scalar("UPDATE versions SET listed = 0 WHERE sandbox = $1 RETURNING id")
+                .bind(&sandbox.id)
+                .fetch_all(&mut *transaction)
+                .await?;
+        let released = versions::release(&mut transaction, own.into_iter().chain(tip)).await?;
         transaction.commit().await?;
         Ok(released)
     }

@@ -1,55 +1,96 @@
 //! Templates: names for versions.
 
-use crate::{Result, Store, VersionRow, versions};
+use chrono::{DateTime, Utc};
+use sqlx::AnyConnection;
+
+use crate::{Result, Store, time_from, versions};
 
 #[derive(Debug, Clone, PartialEq)]
 pub struct TemplateRow {
     pub name: String,
-    /// Saved memory fits only one worker and machine size, so a name has a variant for each.
-    pub variant: String,
-    /// Identifies what it was built from; a different one means that it is out of date.
+    /// Identifies what it was built from.
     pub fingerprint: String,
+    /// Saved memory fits only one worker and machine size, so a name has a variant for each.
+    /// The empty variant is the template itself: storing it retires other fingerprints.
+    pub variant: String,
+    /// Belongs to the `templates` crate.
+    pub definition: String,
+}
+
+#[derive(Debug, Clone, PartialEq)]
+pub struct StoredTemplate {
+    pub row: TemplateRow,
+    pub version: String,
+    pub created_at: DateTime<Utc>,
 }
 
 impl Store {
-    /// The version of this template, if it was built from this fingerprint.
-    pub async fn template_version(&self, template: &TemplateRow) -> Result<Option<String>> {
-        Ok(sqlx::query_scalar(
-            "SELECT version FROM templates WHERE name = $1 AND variant = $2 AND fingerprint = $3",
+    /// Every variant under this name, or with `None` the empty variant of every name.
+    pub async fn templates(&self, name: Option<&str>) -> Result<Vec<StoredTemplate>> {
+        let rows: Vec<(String, String, String, String, String, i64)> = sqlx::query_as(
+            "SELECT name, fingerprint, variant, definition, version, created_at FROM templates
+             WHERE name = $1 OR ($1 = '' AND variant = '') ORDER BY name",
         )
-        .bind(&template.name)
-        .bind(&template.variant)
-        .bind(&template.fingerprint)
-        .fetch_optional(&self.pool)
-        .await?)
+        .bind(name.unwrap_or_default())
+        .fetch_all(&self.pool)
+        .await?;
+        let stored =
+            |(name, fingerprint, variant, definition, version, created_at)| StoredTemplate {
+                row: TemplateRow {
+                    name,
+                    fingerprint,
+                    variant,
+                    definition,
+                },
+                version,
+                created_at: time_from(created_at),
+            };
+        Ok(rows.into_iter().map(stored).collect())
     }
 
-    /// Adds `version` under this name. Returns the versions that are no longer needed.
-    pub async fn put_template(
-        &self,
-        template: &TemplateRow,
-        version: &VersionRow,
-    ) -> Result<Vec<String>> {
+    /// Deletes the variants that were stored up to `until`. Returns the unneeded versions.
+    pub async fn delete_templates(&self, name: &str, until: DateTime<Utc>) -> Result<Vec<String>> {
         let mut transaction = self.pool.begin().await?;
-        let replaced =
-            sqlx::query_scalar("SELECT version FROM templates WHERE name = $1 AND variant = $2")
-                .bind(&template.name)
-                .bind(&template.variant)
-                .fetch_optional(&mut *transaction)
-                .await?;
-        versions::insert(&mut transaction, version).await?;
-        sqlx::query(
-            "INSERT INTO templates (name, variant, fingerprint, version) VALUES ($1, $2, $3, $4)
-             ON CONFLICT (name, variant) DO UPDATE SET fingerprint = $3, version = $4",
+        let tips = sqlx::query_scalar(
+            "DELETE FROM templates WHERE name = $1 AND created_at <= $2 RETURNING version",
         )
-        .bind(&template.name)
-        .bind(&template.variant)
-        .bind(&template.fingerprint)
-        .bind(&version.id)
-        .execute(&mut *transaction)
+        .bind(name)
+        .bind(until.timestamp_millis())
+        .fetch_all(&mut *transaction)
         .await?;
-        let released = versions::release(&mut transaction, replaced).await?;
+        let released = versions::release(&mut transaction, tips).await?;
         transaction.commit().await?;
         Ok(released)
     }
+}
+
+/// Returns the versions that the replaced rows pointed at.
+pub(crate) async fn put(
+    connection: &mut AnyConnection,
+    template: &TemplateRow,
+    version: &str,
+) -> Result<Vec<String>> {
+    let replaced = sqlx::query_scalar(
+        "DELETE FROM templates WHERE name = $1
+           AND ((fingerprint = $2 AND variant = $3) OR (fingerprint <> $2 AND $3 = ''))
+         RETURNING version",
+    )
+    .bind(&template.name)
+    .bind(&template.fingerprint)
+    .bind(&template.variant)
+    .fetch_all(&mut *connection)
+    .await?;
+    sqlx::query(
+        "INSERT INTO templates (name, fingerprint, variant, definition, version, created_at)
+         VALUES ($1, $2, $3, $4, $5, $6)",
+    )
+    .bind(&template.name)
+    .bind(&template.fingerprint)
+    .bind(&template.variant)
+    .bind(&template.definition)
+    .bind(version)
+    .bind(Utc::now().timestamp_millis())
+    .execute(connection)
+    .await?;
+    Ok(replaced)
 }

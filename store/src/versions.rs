@@ -1,59 +1,159 @@
 //! The version tree. A row is added in the transaction that first points at it and removed in
 //! the one that drops the last pointer, so no row is ever unreferenced.
+//!
+//! Each change returns the ids of the versions that it left unneeded.
 
-use chrono::Utc;
 use sqlx::AnyConnection;
 
-use crate::{Result, Store};
+use crate::{Result, Store, TemplateRow, templates};
 
 #[derive(Debug, Clone, PartialEq)]
 pub struct VersionRow {
     pub id: String,
+    /// The version whose layers lie beneath this one's.
     pub parent: Option<String>,
-    /// The worker that saved its memory; `None` if it is a disk only.
-    pub worker: Option<String>,
-    pub bytes: i64,
+    /// The sandbox that made it, which may have ended.
+    pub sandbox: Option<String>,
+    /// Kept for its own sake, to be rolled back to.
+    pub listed: bool,
+    /// Belongs to the `sandboxes` crate.
+    pub details: String,
+}
+
+/// What will point at a new version.
+#[derive(Clone, Copy)]
+pub enum Holder<'a> {
+    /// Unless it is `running`, the version is the sandbox's whole state.
+    Sandbox {
+        id: &'a str,
+        running: bool,
+    },
+    Template(&'a TemplateRow),
+    /// Only its sandbox's list.
+    List,
 }
 
 impl Store {
     pub async fn versions(&self) -> Result<Vec<VersionRow>> {
-        let rows: Vec<(String, Option<String>, Option<String>, i64)> =
-            sqlx::query_as("SELECT id, parent, worker, bytes FROM versions")
+        let rows: Vec<(String, Option<String>, Option<String>, i64, String)> =
+            sqlx::query_as("SELECT id, parent, sandbox, listed, details FROM versions")
                 .fetch_all(&self.pool)
                 .await?;
-        let row = |(id, parent, worker, bytes)| VersionRow {
+        let row = |(id, parent, sandbox, listed, details)| VersionRow {
             id,
             parent,
-            worker,
-            bytes,
+            sandbox,
+            listed: listed != 0,
+            details,
         };
         Ok(rows.into_iter().map(row).collect())
     }
+
+    pub async fn add_version(
+        &self,
+        version: &VersionRow,
+        holder: Holder<'_>,
+    ) -> Result<Vec<String>> {
+        let mut transaction = self.pool.begin().await?;
+        sqlx::query("INSERT INTO versions (id, parent, sandbox, listed, details) VALUES ($1, $2, $3, $4, $5)")
+            .bind(&version.id)
+            .bind(version.parent.clone())
+            .bind(version.sandbox.clone())
+            .bind(i64::from(version.listed))
+            .bind(&version.details)
+            .execute(&mut *transaction)
+            .await?;
+        let released = point(&mut transaction, holder, &version.id).await?;
+        transaction.commit().await?;
+        Ok(released)
+    }
+
+    /// Points `holder` at a version that exists.
+    pub async fn hold_version(&self, version: &str, holder: Holder<'_>) -> Result<Vec<String>> {
+        let mut transaction = self.pool.begin().await?;
+        let released = point(&mut transaction, holder, version).await?;
+        transaction.commit().await?;
+        Ok(released)
+    }
+
+    /// Changes a version's parent and details. What it holds must stay the same.
+    pub async fn rewrite_version(&self, version: &VersionRow) -> Result<Vec<String>> {
+        let mut transaction = self.pool.begin().await?;
+        let old_parent: Option<String> =
+            sqlx::query_scalar("SELECT parent FROM versions WHERE id = $1")
+                .bind(&version.id)
+                .fetch_one(&mut *transaction)
+                .await?;
+        sqlx::query("UPDATE versions SET parent = $2, details = $3 WHERE id = $1")
+            .bind(&version.id)
+            .bind(version.parent.clone())
+            .bind(&version.details)
+            .execute(&mut *transaction)
+            .await?;
+        let released = release(&mut transaction, old_parent).await?;
+        transaction.commit().await?;
+        Ok(released)
+    }
+
+    pub async fn unlist_versions(&self, ids: &[String]) -> Result<Vec<String>> {
+        let mut transaction = self.pool.begin().await?;
+        for id in ids {
+            let update = sqlx::query("UPDATE versions SET listed = 0 WHERE id = $1");
+            update.bind(id).execute(&mut *transaction).await?;
+        }
+        let released = release(&mut transaction, ids.to_vec()).await?;
+        transaction.commit().await?;
+        Ok(released)
+    }
+
+    /// Whether a template, or a sandbox other than its maker, points at it.
+    pub async fn is_version_shared(&self, id: &str, maker: &str) -> Result<bool> {
+        let holders: i64 = sqlx::query_scalar(
+            "SELECT (SELECT COUNT(*) FROM templates WHERE version = $1)
+                  + (SELECT COUNT(*) FROM sandboxes WHERE version = $1 AND id <> $2)",
+        )
+        .bind(id)
+        .bind(maker)
+        .fetch_one(&self.pool)
+        .await?;
+        Ok(holders > 0)
+    }
 }
 
-pub(crate) async fn insert(connection: &mut AnyConnection, version: &VersionRow) -> Result<()> {
-    sqlx::query(
-        "INSERT INTO versions (id, parent, worker, bytes, created_at) VALUES ($1, $2, $3, $4, $5)",
-    )
-    .bind(&version.id)
-    .bind(version.parent.clone())
-    .bind(version.worker.clone())
-    .bind(version.bytes)
-    .bind(Utc::now().timestamp_millis())
-    .execute(connection)
-    .await?;
-    Ok(())
+async fn point(
+    connection: &mut AnyConnection,
+    holder: Holder<'_>,
+    version: &str,
+) -> Result<Vec<String>> {
+    let replaced = match holder {
+        Holder::Sandbox { id, running } => {
+            let replaced = sqlx::query_scalar("SELECT version FROM sandboxes WHERE id = $1")
+                .bind(id)
+                .fetch_one(&mut *connection)
+                .await?;
+            sqlx::query("UPDATE sandboxes SET version = $2, running = $3 WHERE id = $1")
+                .bind(id)
+                .bind(version)
+                .bind(i64::from(running))
+                .execute(&mut *connection)
+                .await?;
+            vec![replaced]
+        }
+        Holder::Template(template) => templates::put(connection, template, version).await?,
+        Holder::List => Vec::new(),
+    };
+    release(connection, replaced).await
 }
 
-/// Deletes `tip` and then its ancestors for as long as nothing needs them. Returns their ids.
+/// Deletes each tip and then its ancestors for as long as nothing needs them.
 pub(crate) async fn release(
     connection: &mut AnyConnection,
-    mut tip: Option<String>,
+    tips: impl IntoIterator<Item = String>,
 ) -> Result<Vec<String>> {
-    let mut released = Vec::new();
-    while let Some(id) = tip {
+    let (mut candidates, mut released) = (Vec::from_iter(tips), Vec::new());
+    while let Some(id) = candidates.pop() {
         let parent: Option<Option<String>> = sqlx::query_scalar(
-            "DELETE FROM versions WHERE id = $1
+            "DELETE FROM versions WHERE id = $1 AND listed = 0
                AND NOT EXISTS (SELECT 1 FROM versions WHERE parent = $1)
                AND NOT EXISTS (SELECT 1 FROM sandboxes WHERE version = $1)
                AND NOT EXISTS (SELECT 1 FROM templates WHERE version = $1)
@@ -62,9 +162,10 @@ pub(crate) async fn release(
         .bind(&id)
         .fetch_optional(&mut *connection)
         .await?;
-        let Some(parent) = parent else { break };
-        released.push(id);
-        tip = parent;
+        if let Some(parent) = parent {
+            released.push(id);
+            candidates.extend(parent);
+        }
     }
     Ok(released)
 }

@@ -1,7 +1,7 @@
 use chrono::Utc;
 use postern_store::{
-    FormerSandbox, MasterKey, SandboxRow, SecretRow, Store, StoreError, TemplateRow, Tokens,
-    VersionRow,
+    FormerSandbox, Holder, MasterKey, SandboxRow, SecretRow, Store, StoreError, TemplateRow,
+    Tokens, VersionRow,
 };
 use tempfile::TempDir;
 
@@ -27,15 +27,17 @@ fn version(id: &str, parent: Option<&str>) -> VersionRow {
     VersionRow {
         id: id.into(),
         parent: parent.map(Into::into),
-        worker: parent.map(|_| "kvm".into()),
-        bytes: 1 << 40,
+        sandbox: parent.map(|_| "a".into()),
+        listed: parent.is_some(),
+        details: "{}".into(),
     }
 }
 
 fn template(fingerprint: &str) -> TemplateRow {
     TemplateRow {
         name: "base".into(),
-        variant: "disk".into(),
+        variant: String::new(),
+        definition: "{}".into(),
         fingerprint: fingerprint.into(),
     }
 }
@@ -70,7 +72,10 @@ fn secret() -> SecretRow {
 async fn with_root(dir: &TempDir) -> Store {
     let store = open(dir).await;
     let root = version("root", None);
-    store.put_template(&template("1"), &root).await.unwrap();
+    store
+        .add_version(&root, Holder::Template(&template("1")))
+        .await
+        .unwrap();
     store
 }
 
@@ -138,19 +143,41 @@ async fn a_version_lives_exactly_as_long_as_something_needs_it() {
     let dir = TempDir::new().unwrap();
     let store = with_root(&dir).await;
     store.insert_sandbox(&sandbox("a", None)).await.unwrap();
-    for layer in [version("1", Some("root")), version("2", Some("1"))] {
-        assert!(store.advance_sandbox("a", &layer).await.unwrap().is_empty());
+    let frozen = Holder::Sandbox {
+        id: "a",
+        running: false,
+    };
+    for layer in [
+        version("1", Some("root")),
+        version("2", Some("1")),
+        version("3", Some("2")),
+    ] {
+        assert!(store.add_version(&layer, frozen).await.unwrap().is_empty());
     }
     assert!(!store.sandboxes().await.unwrap()[0].running);
-
-    let merged = version("merged", Some("root"));
-    let released = store.advance_sandbox("a", &merged).await.unwrap();
-    assert_eq!(released, ["2", "1"]);
+    assert!(
+        store
+            .unlist_versions(&["2".into()])
+            .await
+            .unwrap()
+            .is_empty(),
+        "3 lies on it"
+    );
+    let merged = store.rewrite_version(&version("3", Some("root"))).await;
+    assert_eq!(merged.unwrap(), ["2"], "1 is still listed");
+    assert!(store.is_version_shared("root", "a").await.unwrap());
+    assert!(!store.is_version_shared("3", "a").await.unwrap());
 
     let rebuilt = version("new-root", None);
-    let released = store.put_template(&template("2"), &rebuilt).await.unwrap();
-    assert!(released.is_empty(), "the sandbox still needs the old root");
-    assert_eq!(store.template_version(&template("1")).await.unwrap(), None);
+    let released = store
+        .add_version(&rebuilt, Holder::Template(&template("2")))
+        .await;
+    assert!(
+        released.unwrap().is_empty(),
+        "the sandbox still needs the old root"
+    );
+    let templates = store.templates(None).await.unwrap();
+    assert_eq!((templates.len(), &templates[0].row), (1, &template("2")));
 
     let former = FormerSandbox {
         id: "a".into(),
@@ -158,7 +185,7 @@ async fn a_version_lives_exactly_as_long_as_something_needs_it() {
         policy: "{}".into(),
     };
     let released = store.delete_sandbox(&former).await.unwrap();
-    assert_eq!(released, ["merged", "root"]);
+    assert_eq!(released, ["3", "1", "root"]);
     assert_eq!(store.former_sandbox("web").await.unwrap(), Some(former));
     assert_eq!(store.versions().await.unwrap(), [rebuilt]);
 }

@@ -3,80 +3,213 @@
 use std::path::PathBuf;
 use std::sync::{Arc, Mutex, PoisonError};
 
-use postern_sandboxes::{BootFiles, Context, Error, Host, Machine, Result};
-use postern_store::{TemplateRow, hex};
+use chrono::{DateTime, Utc};
+use postern_sandboxes::{
+    BootFiles, Context, Defaults, Error, Host, Keep, Machine, PolicyChoice, Result, Sandbox,
+    VmSettings, blocking, check_name,
+};
+use postern_store::{StoredTemplate, TemplateRow, hex};
 use ring::digest::{SHA256, digest};
+use serde::{Deserialize, Serialize};
 use tokio::sync::OnceCell;
 
-use crate::BaseImage;
+use crate::launching::Readiness;
+use crate::{BaseImage, Log};
 
 pub const BASE: &str = "base";
+pub(crate) const DEFAULT_MACHINE: Machine = Machine {
+    cpus: 2,
+    memory_mib: 1024,
+};
+pub(crate) const DEFAULT_DISK_MIB: u32 = 10 << 10;
 
 pub struct Templates {
-    host: Arc<Host>,
+    pub(crate) host: Arc<Host>,
     cache: PathBuf,
-    root: OnceCell<Root>,
-    booting: tokio::sync::Mutex<()>,
-    progress: Progress,
+    base: OnceCell<Base>,
+    pub(crate) booting: tokio::sync::Mutex<()>,
+    pub(crate) progress: Progress,
 }
 
-/// The unbooted disk that every machine size of `base` starts from.
-struct Root {
-    version: String,
-    fingerprint: String,
+/// The kernel and agent that every template boots, and the disk of `base`.
+pub(crate) struct Base {
+    pub image: BaseImage,
+    pub initramfs: Vec<u8>,
+    pub fingerprint: String,
 }
 
-/// The step that a build has reached, while one runs.
+/// A name's version, and how to make a sandbox of it.
+#[derive(Clone)]
+pub(crate) struct Template {
+    pub name: String,
+    pub fingerprint: String,
+    pub version: String,
+    pub definition: Definition,
+}
+
+/// Stored as JSON under the database's schema version.
+#[derive(Clone, Serialize, Deserialize)]
+pub(crate) struct Definition {
+    /// For people.
+    pub source: String,
+    pub machine: Machine,
+    pub disk_mib: u32,
+    pub defaults: Defaults,
+    pub ready: Option<Readiness>,
+    /// What its start command runs under, whenever it is booted for another size.
+    pub policy: PolicyChoice,
+}
+
+/// What is left out is the template's own.
+#[derive(Clone, Copy, Default)]
+pub struct Shape {
+    pub cpus: Option<u32>,
+    pub memory_mib: Option<u32>,
+    pub disk_mib: Option<u32>,
+}
+
+pub struct Listing {
+    pub name: String,
+    pub source: String,
+    pub machine: Machine,
+    pub disk_mib: u32,
+    /// `None` for a `base` that has not been used yet.
+    pub created_at: Option<DateTime<Utc>>,
+}
+
+/// The step that preparing a template has reached, while a `create` waits for it.
 #[derive(Clone, Default)]
-struct Progress(Arc<Mutex<Option<String>>>);
+pub(crate) struct Progress(Arc<Mutex<Option<String>>>);
 
 impl Templates {
     pub fn new(host: Arc<Host>, cache: PathBuf) -> Templates {
         Templates {
             host,
             cache,
-            root: OnceCell::new(),
+            base: OnceCell::new(),
             booting: tokio::sync::Mutex::new(()),
             progress: Progress::default(),
         }
     }
 
-    /// The version that a sandbox of this template and size starts from.
-    pub async fn version(&self, name: &str, machine: Machine) -> Result<String> {
-        if name != BASE {
-            return Err(Error::NotFound(format!(
-                "template {name:?} was not found; the only one is {BASE:?}"
-            )));
-        }
-        let worker = self.host.worker()?;
-        let import = || self.progress.during(self.import_root());
-        let root = self.root.get_or_try_init(import).await?;
-        let Machine { cpus, memory_mib } = machine;
-        let template = TemplateRow {
-            name: BASE.into(),
-            variant: format!("{worker}-{cpus}-{memory_mib}"),
-            fingerprint: root.fingerprint.clone(),
-        };
-        if let Some(version) = self.host.store.template_version(&template).await? {
-            return Ok(version);
-        }
-        let _booting = self.booting.lock().await;
-        if let Some(version) = self.host.store.template_version(&template).await? {
-            return Ok(version);
-        }
-        self.progress.report(&format!(
-            "Booting the template once, with {cpus} vCPUs and {memory_mib} MiB on the {worker} worker"
-        ));
-        let boot = self.host.boot_and_save(&template, &root.version, machine);
-        self.progress.during(boot).await
+    /// The version that a sandbox of this template and shape starts from, and its settings.
+    pub async fn prepare(&self, name: &str, shape: Shape) -> Result<(String, VmSettings)> {
+        self.host.worker()?;
+        shape.machine(DEFAULT_MACHINE)?;
+        let template = self.find(name).await?;
+        let vm = shape.settings(&template)?;
+        let version = self.variant(&template, &vm, &Log::default()).await?;
+        Ok((version, vm))
     }
 
-    /// What a build is doing now, if one runs.
+    /// What a `create` is waiting for, if anything.
     pub fn progress(&self) -> Option<String> {
         self.progress.step().clone()
     }
 
-    async fn import_root(&self) -> Result<Root> {
+    pub async fn list(&self) -> Result<Vec<Listing>> {
+        let listing = |name: String, definition: Definition, created_at| Listing {
+            name,
+            source: definition.source,
+            machine: definition.machine,
+            disk_mib: definition.disk_mib,
+            created_at,
+        };
+        let mut listings = Vec::new();
+        for stored in self.host.store.templates(None).await? {
+            let created_at = Some(stored.created_at);
+            let template = Template::from_stored(stored)?;
+            listings.push(listing(template.name, template.definition, created_at));
+        }
+        if listings.iter().all(|listing| listing.name != BASE) {
+            listings.insert(0, listing(BASE.into(), Definition::of_base(), None));
+        }
+        Ok(listings)
+    }
+
+    /// Its sandboxes keep the layers that they need.
+    pub async fn remove(&self, name: &str) -> Result<()> {
+        check_own_name(name)?;
+        self.find(name).await?;
+        self.host
+            .delete_templates(name, DateTime::<Utc>::MAX_UTC)
+            .await
+    }
+
+    /// Takes a snapshot that is a template too, and so outlives its sandbox. Returns the version.
+    pub async fn name_snapshot(&self, name: &str, sandbox: &Sandbox, keep: Keep) -> Result<String> {
+        check_own_name(name)?;
+        if self.stored(name).await?.is_some() {
+            return Err(Error::Conflict(format!(
+                "a template named {name:?} already exists; choose another name, or `postern template rm {name}`"
+            )));
+        }
+        let version = sandbox.snapshot(keep).await?;
+        let vm = sandbox
+            .settings()
+            .vm
+            .ok_or_else(|| Error::Invalid("it has no VM".into()))?;
+        let template = Template {
+            name: name.into(),
+            fingerprint: version.clone(),
+            version: version.clone(),
+            definition: Definition {
+                source: format!(
+                    "a snapshot of {}",
+                    sandbox.name.as_ref().unwrap_or(&sandbox.id)
+                ),
+                machine: vm.machine,
+                disk_mib: vm.disk_mib,
+                defaults: vm.defaults,
+                ready: self
+                    .stored(&vm.template)
+                    .await?
+                    .and_then(|its| its.definition.ready),
+                policy: sandbox.policy(),
+            },
+        };
+        self.host.name_version(&template.row("")?, &version).await?;
+        Ok(version)
+    }
+
+    pub(crate) async fn find(&self, name: &str) -> Result<Template> {
+        if name == BASE {
+            self.base().await?;
+        }
+        self.stored(name).await?.ok_or_else(|| {
+            Error::NotFound(format!(
+                "template {name:?} was not found; `postern template ls` lists the ones that exist"
+            ))
+        })
+    }
+
+    async fn stored(&self, name: &str) -> Result<Option<Template>> {
+        let mut rows = self.host.store.templates(Some(name)).await?.into_iter();
+        let own = rows.find(|stored| stored.row.name == name && stored.row.variant.is_empty());
+        own.map(Template::from_stored).transpose()
+    }
+
+    /// The version that is stored under this very row, if one is.
+    pub(crate) async fn version_of(&self, row: &TemplateRow) -> Result<Option<String>> {
+        let mut rows = self
+            .host
+            .store
+            .templates(Some(&row.name))
+            .await?
+            .into_iter();
+        let found = rows.find(|stored| {
+            stored.row.fingerprint == row.fingerprint && stored.row.variant == row.variant
+        });
+        Ok(found.map(|stored| stored.version))
+    }
+
+    pub(crate) async fn base(&self) -> Result<&Base> {
+        self.base
+            .get_or_try_init(|| self.progress.during(self.import_base()))
+            .await
+    }
+
+    async fn import_base(&self) -> Result<Base> {
         let (cache, progress) = (self.cache.clone(), self.progress.clone());
         let prepare = move || -> Result<_> {
             const STEP: &str = "cannot build the base image";
@@ -84,42 +217,129 @@ impl Templates {
             let initramfs = image.initramfs().context(STEP)?;
             Ok((image, initramfs))
         };
-        let prepared = tokio::task::spawn_blocking(prepare).await;
-        let (image, initramfs) = prepared.context("the image builder failed")??;
+        let (image, initramfs) = blocking(prepare).await??;
         // The initramfs holds the agent, so a release with another agent builds anew.
-        let agent = hex(&digest(&SHA256, &initramfs).as_ref()[..8]);
-        let template = TemplateRow {
+        let fingerprint = format!(
+            "{}-{}",
+            image.id,
+            hex(&digest(&SHA256, &initramfs).as_ref()[..8])
+        );
+        let base = Base {
+            image,
+            initramfs,
+            fingerprint,
+        };
+        let template = Template {
             name: BASE.into(),
-            variant: "disk".into(),
-            fingerprint: format!("{}-{agent}", image.id),
+            fingerprint: base.fingerprint.clone(),
+            version: String::new(),
+            definition: Definition::of_base(),
         };
-        let version = match self.host.store.template_version(&template).await? {
-            Some(version) => version,
-            None => {
-                self.progress.report("Importing the base image");
-                let files = BootFiles {
-                    disk: image.disk,
-                    vmlinux: image.vmlinux,
-                    vmlinuz: image.vmlinuz,
-                    initramfs,
-                };
-                self.host.import_root(&template, files).await?
-            }
+        let row = template.row("")?;
+        if self.version_of(&row).await?.is_none() {
+            self.progress.report("Importing the base image");
+            self.host
+                .import_root(&row, base.boot_files(base.image.disk.clone()))
+                .await?;
+        }
+        Ok(base)
+    }
+}
+
+/// For the templates that users make and remove.
+pub(crate) fn check_own_name(name: &str) -> Result<()> {
+    match name {
+        BASE => Err(Error::Invalid(format!(
+            "the template {BASE:?} is built in; choose another name"
+        ))),
+        _ => check_name("template", name),
+    }
+}
+
+impl Base {
+    pub fn boot_files(&self, disk: PathBuf) -> BootFiles {
+        BootFiles {
+            disk,
+            vmlinux: self.image.vmlinux.clone(),
+            vmlinuz: self.image.vmlinuz.clone(),
+            initramfs: self.initramfs.clone(),
+        }
+    }
+}
+
+impl Template {
+    fn from_stored(stored: StoredTemplate) -> Result<Template> {
+        Ok(Template {
+            definition: serde_json::from_str(&stored.row.definition)
+                .context("a stored template is damaged")?,
+            name: stored.row.name,
+            fingerprint: stored.row.fingerprint,
+            version: stored.version,
+        })
+    }
+
+    pub fn row(&self, variant: &str) -> Result<TemplateRow> {
+        Ok(TemplateRow {
+            name: self.name.clone(),
+            fingerprint: self.fingerprint.clone(),
+            variant: variant.into(),
+            definition: serde_json::to_string(&self.definition)
+                .context("cannot encode the template")?,
+        })
+    }
+}
+
+impl Definition {
+    fn of_base() -> Definition {
+        Definition {
+            source: "built in".into(),
+            machine: DEFAULT_MACHINE,
+            disk_mib: DEFAULT_DISK_MIB,
+            defaults: Defaults::default(),
+            ready: None,
+            policy: PolicyChoice::Named("none".into()),
+        }
+    }
+}
+
+impl Shape {
+    pub(crate) fn machine(self, own: Machine) -> Result<Machine> {
+        let machine = Machine {
+            cpus: self.cpus.unwrap_or(own.cpus),
+            memory_mib: self.memory_mib.unwrap_or(own.memory_mib),
         };
-        Ok(Root {
-            version,
-            fingerprint: template.fingerprint,
+        machine
+            .validate()
+            .map_err(|error| Error::Invalid(error.to_string()))?;
+        Ok(machine)
+    }
+
+    pub(crate) fn disk_mib(self, own: u32) -> Result<u32> {
+        match self.disk_mib.unwrap_or(own) {
+            mib if (own..=1 << 20).contains(&mib) => Ok(mib),
+            _ => Err(Error::Invalid(format!(
+                "a disk can only grow: this one takes {own} MiB to 1 TiB"
+            ))),
+        }
+    }
+
+    pub(crate) fn settings(self, template: &Template) -> Result<VmSettings> {
+        Ok(VmSettings {
+            template: template.name.clone(),
+            machine: self.machine(template.definition.machine)?,
+            disk_mib: self.disk_mib(template.definition.disk_mib)?,
+            defaults: template.definition.defaults.clone(),
         })
     }
 }
 
 impl Progress {
-    fn report(&self, step: &str) {
-        tracing::info!("template {BASE}: {step}");
+    pub fn report(&self, step: &str) {
+        tracing::info!("{step}");
         *self.step() = Some(step.to_owned());
     }
 
-    async fn during<T>(&self, build: impl Future<Output = T>) -> T {
+    pub async fn during<T>(&self, build: impl Future<Output = T>) -> T {
         let built = build.await;
         *self.step() = None;
         built

@@ -1,7 +1,15 @@
-//! Images into named versions.
+//! Images and Dockerfiles into named versions.
 
+mod build;
 mod catalog;
+mod dockerfile;
+mod hashing;
 mod image;
+mod launching;
+mod log;
+mod oci;
 
-pub use catalog::{BASE, Templates};
+pub use build::{Login, Recipe, Source};
+pub use catalog::{BASE, Listing, Shape, Templates};
 pub use image::{BaseImage, ImageError};
+pub use log::Log;

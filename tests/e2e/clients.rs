@@ -7,7 +7,9 @@ use http_body_util::BodyExt;
 use postern_harness::{Origin, World, body};
 use serde_json::{Value, json};
 
-use crate::support::{Gateway, Registries, Run, assert_contains, tool, wait_until};
+use crate::support::{
+    Gateway, Registries, Run, assert_contains, kib_of, start_s3, tool, wait_until,
+};
 
 const KEY: &str = "made-up-key";
 /// `x-access-token:` and the key.
@@ -199,20 +201,7 @@ fn grpc_and_websocket_libraries() {
 #[ignore = "slow: make test-full"]
 fn boto3_against_an_s3_server_that_checks_signatures() {
     let world = World::start().unwrap();
-    world.address_of("s3.example.test").unwrap();
-    let leaf = world.ca().leaf(&["s3.example.test"]).unwrap();
-    let key = json!({"accessKey": "EXAMPLEID", "secretKey": KEY});
-    let identities =
-        json!({"identities": [{"name": "agent", "credentials": [key], "actions": ["Admin"]}]});
-    std::fs::write(world.dir().join("s3.json"), identities.to_string()).unwrap();
-    let mut weed = world.internet().command(tool("tools/bin/weed"));
-    let flags = "server -dir=. -ip=127.0.0.1 -ip.bind=0.0.0.0 -master.volumeSizeLimitMB=64 -volume.max=20 \
-                 -filer.localSocket=filer.sock -s3 -s3.port=443 -s3.config=s3.json -s3.localSocket=s3.sock";
-    weed.args(flags.split(' '))
-        .current_dir(world.dir())
-        .env("TMPDIR", world.dir());
-    weed.arg("-s3.cert.file").arg(&leaf.certificate_file);
-    let _weed = weed.arg("-s3.key.file").arg(&leaf.key_file).start();
+    let _s3 = start_s3(&world, KEY);
     let gateway = start(&world);
     wait_until("SeaweedFS starts", || {
         guarded(&gateway, "curl -sf https://s3.example.test/")
@@ -241,11 +230,7 @@ fn a_gibibyte_goes_up_and_comes_down_in_bounded_memory() {
         .serve(move |request| store_or_send(path.clone(), request))
         .unwrap();
     let gateway = start(&world);
-    let kib = |field: &str| -> u64 {
-        let status = std::fs::read_to_string(format!("/proc/{}/status", gateway.pid())).unwrap();
-        let line = status.lines().find_map(|line| line.strip_prefix(field));
-        line.unwrap().trim_end_matches("kB").trim().parse().unwrap()
-    };
+    let kib = |field| kib_of(gateway.pid(), "status", field);
     let before = kib("VmRSS:");
     let hash = guarded(&gateway, "head -c 1G /dev/urandom | tee big | sha256sum").succeed();
     for version in ["--http1.1", "--http2"] {

@@ -1,4 +1,4 @@
-//! The story again: on the `kvm` worker, and with binaries that `cargo install` made.
+//! Tests again, on other terms: on the `kvm` worker, and with binaries that `cargo install` made.
 
 use std::path::Path;
 use std::process::{Command, Output};
@@ -7,12 +7,25 @@ use postern_harness::lab;
 
 use crate::support::{assert_contains, binary};
 
-const STORY: [&str; 3] = ["story::", "--test-threads=1", "--nocapture"];
+const STORY: &str = "story::";
+const STORY_TESTS: usize = 3;
+const IN_TURN: [&str; 2] = ["--test-threads=1", "--nocapture"];
 const CHECKOUT: &str = env!("CARGO_MANIFEST_DIR");
 
 #[test]
 fn the_story_on_the_kvm_worker() {
-    story_on_kvm(&binary());
+    expect_passes(on_kvm(&binary(), &[STORY]), STORY_TESTS);
+}
+
+#[test]
+#[ignore = "slow: make test-full"]
+fn versions_on_the_kvm_worker() {
+    let tests = [
+        "random_histories",
+        "holds_only_what_changed",
+        "the_gateway_is_killed_at_each_step",
+    ];
+    expect_passes(on_kvm(&binary(), &tests), tests.len());
 }
 
 #[test]
@@ -43,31 +56,35 @@ fn cargo_install_gives_a_binary_that_needs_no_checkout() {
 
     for binary in binaries {
         let mut story = Command::new(std::env::current_exe().unwrap());
-        story.args(STORY).env("POSTERN_TEST_BINARY", &binary);
-        expect_whole_story(
-            story
-                .env("POSTERN_TEST_WORKER", "emulated")
-                .output()
-                .unwrap(),
-        );
-        story_on_kvm(&binary);
+        story
+            .arg(STORY)
+            .args(IN_TURN)
+            .env("POSTERN_TEST_BINARY", &binary);
+        story.env("POSTERN_TEST_WORKER", "emulated");
+        expect_passes(story.output().unwrap(), STORY_TESTS);
+        expect_passes(on_kvm(&binary, &[STORY]), STORY_TESTS);
     }
 }
 
-fn story_on_kvm(binary: &Path) {
+fn on_kvm(binary: &Path, tests: &[&str]) -> Output {
     let env = [
         ("POSTERN_TEST_WORKER", "kvm"),
         ("POSTERN_TEST_BINARY", binary.to_str().unwrap()),
     ];
-    expect_whole_story(
-        lab::run(std::env::current_exe().unwrap(), &STORY, &env, &[binary]).unwrap(),
-    );
+    let arguments = [tests, &IN_TURN].concat();
+    lab::run(
+        std::env::current_exe().unwrap(),
+        &arguments,
+        &env,
+        &[binary],
+    )
+    .unwrap()
 }
 
-fn expect_whole_story(output: Output) {
+fn expect_passes(output: Output, count: usize) {
     let text = String::from_utf8_lossy(&output.stdout) + String::from_utf8_lossy(&output.stderr);
     assert!(output.status.success(), "{text}");
-    assert_contains(&text, "3 passed; 0 failed");
+    assert_contains(&text, &format!(" {count} passed; 0 failed"));
 }
 
 fn succeed(command: &mut Command) {

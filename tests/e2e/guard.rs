@@ -2,7 +2,7 @@
 
 use postern_harness::World;
 
-use crate::story::COUNTER;
+use crate::support::COUNTER;
 use crate::support::{Gateway, Run, assert_contains, wait_until};
 
 const KEY: &str = "made-up-key-90b3d1";

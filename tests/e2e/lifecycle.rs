@@ -2,19 +2,13 @@
 
 use std::process::Command;
 
-use nix::sys::signal::{Signal, kill};
-use nix::unistd::Pid;
+use nix::sys::signal::Signal;
 use postern_harness::World;
 
-use crate::story::Counter;
-use crate::support::{Gateway, Run, assert_contains, wait_until};
-
-fn send(pid: u32, signal: Signal) {
-    kill(Pid::from_raw(pid.try_into().unwrap()), signal).unwrap();
-}
+use crate::support::{Counter, Gateway, Run, assert_contains, send, wait_until};
 
 fn version_count(gateway: &Gateway) -> usize {
-    gateway.home().join("versions").read_dir().unwrap().count()
+    gateway.entries("versions").len()
 }
 
 #[test]
@@ -83,7 +77,10 @@ fn exec_behaves_like_a_local_command() {
     );
 
     let interrupted = gateway
-        .shell("box", "trap 'exit 42' INT; echo ready; sleep 600")
+        .shell(
+            "box",
+            "trap 'exit 42' INT; echo ready; for i in $(seq 100); do sleep 1; done",
+        )
         .start();
     wait_until("it runs", || interrupted.stdout_so_far().contains("ready"));
     send(interrupted.process.id(), Signal::SIGINT);
@@ -144,7 +141,7 @@ fn idle_sandboxes_freeze_and_deadlines_hold() {
 #[test]
 fn many_freezes_keep_memory_and_disk_and_a_short_chain() {
     let world = World::start().unwrap();
-    let gateway = Gateway::start(&world);
+    let gateway = Gateway::start_with(&world, &["--keep-versions", "1"]);
     gateway.run("create --name box");
     let counter = Counter::start(&gateway, "box");
     for round in 1..=20 {
@@ -157,7 +154,7 @@ fn many_freezes_keep_memory_and_disk_and_a_short_chain() {
     let reread = "echo 3 | sudo tee /proc/sys/vm/drop_caches >/dev/null; seq 20 | cmp - ~/rounds";
     gateway.shell("box", reread).succeed();
     gateway.run("freeze box");
-    wait_until("its versions are merged", || version_count(&gateway) <= 4);
+    wait_until("its versions are merged", || version_count(&gateway) <= 7);
     assert_eq!(counter.count(&gateway, 1), [21]);
 
     // Requests that race a freeze are each served exactly once.

@@ -6,7 +6,9 @@
 mod support;
 
 mod api;
+mod backups;
 mod clients;
+mod crashes;
 mod elsewhere;
 mod guard;
 mod learning;
@@ -16,3 +18,5 @@ mod policy_changes;
 mod policy_commands;
 mod secrets;
 mod story;
+mod templates;
+mod versions;

@@ -9,51 +9,11 @@ use std::time::{Duration, SystemTime};
 
 use postern_harness::{HOST_V4, World};
 
-use crate::support::{Gateway, Run, assert_contains, wait_until, worker};
+use crate::support::{Counter, Gateway, Run, assert_contains, wait_until, worker};
 
-pub const COUNTER: &str = include_str!("fixtures/counter.py");
 pub const PROBE: &str = include_str!("fixtures/probe.py");
 const CHATTER: &str = include_str!("fixtures/chatter.py");
 const KEY: &str = "made-up-key-5f1c9a7e42";
-
-/// The counter server of one sandbox, seen from outside.
-pub struct Counter {
-    host: String,
-    token: String,
-}
-
-impl Counter {
-    pub fn start(gateway: &Gateway, sandbox: &str) -> Counter {
-        gateway.detach(sandbox, &["python3", "-c", COUNTER]);
-        let counter = Counter {
-            host: gateway.port_host(sandbox, 8000),
-            token: gateway.run(&format!("token {sandbox}")),
-        };
-        wait_until("the server listens", || {
-            gateway
-                .get(&counter.host, "/headers", &counter.header())
-                .status
-                == 200
-        });
-        counter
-    }
-
-    /// Sends this many requests at once and returns their counts, sorted.
-    pub fn count(&self, gateway: &Gateway, requests: usize) -> Vec<u32> {
-        let answers = gateway.get_at_once(requests, &self.host, "/", &self.header());
-        let count = |answer: crate::support::Answer| {
-            assert_eq!(answer.status, 200, "{answer:?}");
-            answer.body.parse().unwrap()
-        };
-        let mut counts: Vec<u32> = answers.into_iter().map(count).collect();
-        counts.sort_unstable();
-        counts
-    }
-
-    fn header(&self) -> [(&str, &str); 1] {
-        [("Postern-Traffic-Token", &self.token)]
-    }
-}
 
 #[test]
 fn a_private_url_wakes_a_frozen_sandbox() {

@@ -40,7 +40,7 @@ pub struct Launch {
     /// Shown in the process list and the cgroup's name: up to 64 letters, digits, `-` and `_`.
     pub name: String,
     pub machine: Machine,
-    /// These folders must stay where they are for as long as the VM runs.
+    /// These folders must stay until the launch is over. The worker then has its files open.
     pub chain: Vec<PathBuf>,
     pub start: Start,
     /// An empty folder for the live disk, `serial.log` and the control socket.
@@ -91,6 +91,7 @@ impl Launch {
         let chain = Chain::open(&self.chain)?;
         if let Start::Restore = self.start {
             chain.memory()?.check_request(self.kind, self.machine)?;
+            preload(self.chain.clone());
         }
         let (console, worker_end) = Console::create(&self.run_dir)?;
         match self.start_worker(&chain, worker_end) {
@@ -125,8 +126,6 @@ impl Launch {
         let run_dir = &absolute(&self.run_dir)?;
         let live_path = run_dir.join(LIVE_DISK);
         let restored = matches!(self.start, Start::Restore);
-        let folders = self.chain.iter().map(|folder| absolute(folder));
-        let folders = folders.collect::<Result<_>>()?;
 
         let mut descriptors = Descriptors::default();
         let network = descriptors.add(self.namespace);
@@ -157,7 +156,6 @@ impl Launch {
             machine: self.machine,
             process: identity,
             cgroup: cgroup.clone(),
-            chain: folders,
             restored,
             guest: None,
         };
@@ -191,6 +189,17 @@ impl Launch {
         record.write(run_dir)?;
         Ok(worker)
     }
+}
+
+/// Beside the launch, which it must neither delay nor fail.
+fn preload(folders: Vec<PathBuf>) {
+    let preload = move || {
+        let chain = Chain::open(&folders)?;
+        chain
+            .snapshot()
+            .map(|snapshot| chain.hot_set().preload(&snapshot))
+    };
+    let _ = std::thread::Builder::new().spawn(preload);
 }
 
 pub(crate) fn kernel_arguments(workers: &str, callers: &str) -> String {

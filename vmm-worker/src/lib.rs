@@ -25,9 +25,11 @@ mod version;
 mod vm;
 
 pub use choose::{Choice, choose};
+pub use disk::data_ranges;
 pub use error::Error;
 pub use jail::{WORKER_ARGUMENT, worker_main};
 pub use launch::{Launch, Start};
 pub use machine::{Machine, WorkerKind};
-pub use version::{MAX_CHAIN, Saved, import_disk, merge};
-pub use vm::{Vm, salvage};
+pub use memory::HOT_FILE;
+pub use version::{MAX_CHAIN, Saved, drop_memory, import_disk, keep_disk, merge};
+pub use vm::{Keep, Vm, salvage};

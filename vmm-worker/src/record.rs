@@ -2,7 +2,7 @@
 
 use std::fs;
 use std::io;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
 use serde::{Deserialize, Serialize};
 
@@ -23,7 +23,6 @@ pub struct Record {
     pub machine: Machine,
     pub process: Identity,
     pub cgroup: Cgroup,
-    pub chain: Vec<PathBuf>,
     pub restored: bool,
     /// Absent until the launch is complete.
     pub guest: Option<Guest>,

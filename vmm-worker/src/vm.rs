@@ -4,7 +4,8 @@ use std::fs::File;
 use std::io::Read;
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
+use std::time::Duration;
 
 use nix::poll::PollTimeout;
 use tokio::io::Interest;
@@ -12,14 +13,23 @@ use tokio::io::unix::AsyncFd;
 use tokio::task::AbortHandle;
 
 use crate::console::Console;
-use crate::disk::{Format, qcow2};
+use crate::disk::Format;
 use crate::error::{Result, Step};
 use crate::jail::{MAX_STATE_BYTES, STATE_PATH};
-use crate::memory::{Snapshot, WorkerMemory};
+use crate::memory::{HotSet, Snapshot, WorkerMemory};
 use crate::process::Process;
 use crate::record::{Guest, LIVE_DISK, Record};
 use crate::version::{self, Chain, Manifest, MemoryLayer};
 use crate::{Error, Launch, Saved, WorkerKind, emulated, kvm};
+
+/// What a guest touches this soon after a wake is preloaded at the next.
+const HOT_PERIOD: Duration = Duration::from_secs(2);
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Keep {
+    Everything,
+    DiskOnly,
+}
 
 /// Dropping a `Vm` leaves its worker running, to be adopted.
 ///
@@ -35,6 +45,7 @@ struct Worker {
     guest: Guest,
     process: AsyncFd<Process>,
     console: Console,
+    hot: OnceLock<HotSet>,
 }
 
 impl Vm {
@@ -44,6 +55,13 @@ impl Vm {
         let (worker, console) = blocking(move || launch.run()).await?;
         let (record, process) = worker.claim();
         let vm = Self::new(run_dir.clone(), record, process, console)?;
+        let worker = Arc::downgrade(&vm.worker);
+        tokio::spawn(async move {
+            tokio::time::sleep(HOT_PERIOD).await;
+            tokio::task::spawn_blocking(move || {
+                worker.upgrade().map(|worker| worker.hot_set().clone())
+            });
+        });
         // Off the wake path: after a power cut, `salvage` must find the live disk.
         tokio::task::spawn_blocking(move || {
             for path in [run_dir.join(LIVE_DISK), run_dir.join(".."), run_dir] {
@@ -86,23 +104,26 @@ impl Vm {
         self.worker.record.process.pid
     }
 
-    /// Pauses the guest and writes what changed since the chain's tip into the empty folder `into`,
-    /// synced. The guest stays paused; after an error it runs on.
+    /// Pauses the guest and writes what differs from `parent` into the empty folder `into`, synced.
+    /// The guest stays paused; after an error it runs on.
     ///
-    /// The version shares no file with the VM, so neither is harmed by what happens to the other.
-    pub async fn save(&self, into: &Path) -> Result<Saved, Error> {
-        let (worker, into) = (self.worker.clone(), into.to_owned());
+    /// `parent` holds what the VM was launched on, or what an earlier save of it kept. The version
+    /// shares no file with the VM, so neither is harmed by what happens to the other.
+    pub async fn save(&self, parent: &[PathBuf], keep: Keep, into: &Path) -> Result<Saved, Error> {
+        let (worker, parent, into) = (self.worker.clone(), parent.to_owned(), into.to_owned());
         blocking(move || {
-            worker.save(&into).inspect_err(|_| {
-                if let Err(error) = resume(worker.record.kind, &worker.run_dir) {
-                    tracing::warn!(%error, "cannot resume a guest after a failed save");
-                }
-            })
+            worker
+                .save(&Chain::open(&parent)?, keep, &into)
+                .inspect_err(|_| {
+                    if let Err(error) = resume(worker.record.kind, &worker.run_dir) {
+                        tracing::warn!(%error, "cannot resume a guest after a failed save");
+                    }
+                })
         })
         .await
     }
 
-    /// Lets a saved guest run on. Its next save is again relative to the chain it was launched on.
+    /// Lets a saved guest run on.
     pub async fn resume(&self) -> Result<(), Error> {
         let worker = self.worker.clone();
         blocking(move || resume(worker.record.kind, &worker.run_dir)).await
@@ -142,6 +163,7 @@ impl Vm {
             guest: guest.step("watch the worker")?,
             process: process.step("watch the worker")?,
             console,
+            hot: OnceLock::new(),
         });
         let followed = worker.clone();
         let log_task = tokio::spawn(async move { followed.console.follow().await }).abort_handle();
@@ -162,14 +184,33 @@ impl std::fmt::Debug for Vm {
 }
 
 impl Worker {
-    fn save(&self, into: &Path) -> Result<Saved> {
+    /// A booted guest has touched everything, which says nothing about its next wake.
+    fn hot_set(&self) -> &HotSet {
+        self.hot.get_or_init(|| {
+            let Record {
+                process,
+                machine,
+                restored,
+                ..
+            } = &self.record;
+            let memory =
+                WorkerMemory::open(process.pid, self.guest.memory_address, machine.pages());
+            let touched = memory
+                .ok()
+                .filter(|_| *restored)
+                .and_then(|memory| memory.touched().ok());
+            touched.unwrap_or_default()
+        })
+    }
+
+    fn save(&self, chain: &Chain, keep: Keep, into: &Path) -> Result<Saved> {
         let Self { record, guest, .. } = self;
-        let chain = Chain::open(&record.chain)?;
-        let parent = if record.restored {
-            chain.snapshot()?
-        } else {
-            Snapshot::default()
+        let is_memory_base = !record.restored && chain.memory().is_err();
+        let parent = match keep == Keep::DiskOnly || is_memory_base {
+            true => Snapshot::default(),
+            false => chain.snapshot()?,
         };
+        let hot = self.hot_set().after(&chain.hot_set());
 
         let pid = record.process.pid;
         let memory = WorkerMemory::open(pid, guest.memory_address, record.machine.pages());
@@ -187,14 +228,18 @@ impl Worker {
             WorkerKind::Kvm => kvm::pause_and_save(&self.run_dir)?,
             WorkerKind::Emulated => emulated::pause_and_save(&self.run_dir)?,
         }
+        if keep == Keep::DiskOnly {
+            return save_disk(&self.run_dir, chain, into);
+        }
         let layer = MemoryLayer {
-            base: !record.restored,
+            base: is_memory_base,
             machine: record.machine,
             platform: guest.platform.clone(),
         };
         let size = chain.disk_size();
         let live = vec![(Format::Qcow2, open_live_disk(&self.run_dir)?)];
-        let disk_bytes = version::write_disk(live, size, into)?;
+        let disk_bytes = version::write_disk(live, size, Some(chain.disk()?), into)?;
+        hot.write(into).step_on("write to", into)?;
         let state = state.take(MAX_STATE_BYTES);
         let memory_bytes =
             version::write_memory(&layer, state, into, |pages| memory.capture(&parent, pages))?;
@@ -202,13 +247,14 @@ impl Worker {
         Ok(Saved {
             memory_bytes,
             disk_bytes,
+            is_memory_base,
         })
     }
 }
 
 /// Writes the disk of a worker that has ended into the empty folder `into`, as a version without
-/// memory on top of the chain it was launched on. It holds every write that the guest flushed.
-pub fn salvage(run_dir: &Path, into: &Path) -> Result<Saved, Error> {
+/// memory on top of `parent`, as in [`Vm::save`]. It holds every write that the guest flushed.
+pub fn salvage(run_dir: &Path, parent: &[PathBuf], into: &Path) -> Result<Saved, Error> {
     if let Some(record) = Record::read(run_dir)? {
         let process = Process::find(&record.process).step("find the worker")?;
         if process.is_some() {
@@ -219,14 +265,19 @@ pub fn salvage(run_dir: &Path, into: &Path) -> Result<Saved, Error> {
         }
         record.cgroup.remove();
     }
-    let live = qcow2::Image::open(open_live_disk(run_dir)?);
-    let size = live.step_on("read the live disk in", run_dir)?.size();
-    let live = vec![(Format::Qcow2, open_live_disk(run_dir)?)];
-    let disk_bytes = version::write_disk(live, size, into)?;
+    save_disk(run_dir, &Chain::open(parent)?, into)
+}
+
+fn save_disk(run_dir: &Path, parent: &Chain, into: &Path) -> Result<Saved> {
+    let (live, size) = (
+        vec![(Format::Qcow2, open_live_disk(run_dir)?)],
+        parent.disk_size(),
+    );
+    let disk_bytes = version::write_disk(live, size, Some(parent.disk()?), into)?;
     Manifest::new(Format::Qcow2, size, None).seal(into)?;
     Ok(Saved {
-        memory_bytes: 0,
         disk_bytes,
+        ..Saved::default()
     })
 }
 

@@ -3,7 +3,8 @@
 mod network;
 
 use std::fs::{self, File};
-use std::io;
+use std::io::{self, Seek, SeekFrom};
+use std::os::fd::AsRawFd;
 use std::os::unix::fs::{chroot, symlink};
 use std::path::Path;
 use std::time::{Duration, Instant};
@@ -17,6 +18,9 @@ use crate::wake::{Kernel, Linux, hosts};
 use crate::{GATEWAY_V4, Step, files, log};
 
 const DISK: &str = "/dev/vda";
+/// Container images keep folders in `/run`, which a tmpfs would hide.
+const IMAGE_MARK: &str = "/etc/postern/image";
+const BLOCK_BYTES: u64 = 4096;
 const DEVICE_PATIENCE: Duration = Duration::from_secs(30);
 /// Until the gateway gives the sandbox its own.
 const HOSTNAME: &str = "sandbox";
@@ -47,9 +51,13 @@ const DEVICE_LINKS: [(&str, &str); 4] = [
 pub(crate) fn boot() -> io::Result<()> {
     load_modules()?;
     switch_root()?;
+    let keeps_run = Path::new(IMAGE_MARK).exists();
     for (kind, target, flags, options) in FILESYSTEMS {
-        mount_at(kind, kind, target, flags, options)?;
+        if target != "/run" || !keeps_run {
+            mount_at(kind, kind, target, flags, options)?;
+        }
     }
+    fill_disk().step("grow the filesystem").unwrap_or_else(log);
     for (target, link) in DEVICE_LINKS {
         symlink(target, link).step(format_args!("create {link}"))?;
     }
@@ -87,8 +95,8 @@ fn load_modules() -> io::Result<()> {
 fn switch_root() -> io::Result<()> {
     mount_at("devtmpfs", "devtmpfs", "/dev", MsFlags::empty(), "")?;
     wait_for(DISK, || fs::metadata(DISK).ok())?;
-    // Access times would make reading a file grow the disk's layer.
-    mount_at(DISK, "ext4", "/disk", MsFlags::MS_NOATIME, "")?;
+    // Access times, and zeroing the inode tables of a grown disk, would only swell its layer.
+    mount_at(DISK, "ext4", "/disk", MsFlags::MS_NOATIME, "noinit_itable")?;
     umount2("/dev", MntFlags::MNT_DETACH).step("unmount /dev")?;
 
     let none = None::<&str>;
@@ -97,6 +105,16 @@ fn switch_root() -> io::Result<()> {
     chroot(".").step("enter the disk")?;
     // Container runtimes expect shared propagation, as systemd sets it.
     mount(none, "/", none, MsFlags::MS_SHARED, none).step("share the root mount")
+}
+
+/// Does nothing unless the disk has grown since the last boot.
+fn fill_disk() -> io::Result<()> {
+    const EXT4_IOC_RESIZE_FS: libc::Ioctl = 0x4008_6610;
+    let blocks = File::open(DISK)?.seek(SeekFrom::End(0))? / BLOCK_BYTES;
+    let root = File::open("/")?;
+    // SAFETY: the request reads one 64-bit number, which outlives the call.
+    let resized = unsafe { libc::ioctl(root.as_raw_fd(), EXT4_IOC_RESIZE_FS, &raw const blocks) };
+    Ok(Errno::result(resized).map(drop)?)
 }
 
 fn mount_at(from: &str, kind: &str, target: &str, flags: MsFlags, options: &str) -> io::Result<()> {

@@ -69,8 +69,15 @@ impl Call {
 }
 
 async fn start(agent: &Agent, headers: &HeaderMap, body: Messages) -> Result<Response, Error> {
-    let request: Start = body.only().await?;
-    let user = User::find(&agent.config.root, rpc::user_name(headers)?.as_deref())?;
+    let mut request: Start = body.only().await?;
+    let defaults = lock(&agent.settings).defaults.clone();
+    request.process.cwd = request
+        .process
+        .cwd
+        .filter(|cwd| !cwd.is_empty())
+        .or(defaults.workdir);
+    let name = rpc::user_name(headers)?.or(defaults.user);
+    let user = User::find(&agent.config.root, name.as_deref())?;
     let subscription = agent.processes.subscribe(headers)?;
     agent.processes.check_room()?;
     let environment = lock(&agent.settings).environment();

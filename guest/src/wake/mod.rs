@@ -32,9 +32,18 @@ pub(crate) struct Init {
     env: Environment,
     #[serde(default)]
     trusted_pem: String,
+    #[serde(flatten)]
+    defaults: Defaults,
     /// The far ends of all open connections are gone, as after a wake.
     #[serde(default)]
     pub drop_connections: bool,
+}
+
+/// For commands that do not say, from the template's `USER` and `WORKDIR`.
+#[derive(Clone, Default, Deserialize)]
+pub(crate) struct Defaults {
+    pub user: Option<String>,
+    pub workdir: Option<String>,
 }
 
 /// What the last `/init` left in force.
@@ -42,6 +51,7 @@ pub(crate) struct Init {
 pub(crate) struct Settings {
     hostname: String,
     trust: Option<Trust>,
+    pub defaults: Defaults,
     env: Environment,
 }
 
@@ -74,7 +84,7 @@ impl Settings {
             // After the reseed, since the programs that this rouses will connect again at once.
             kernel.abort_connections().unwrap_or_else(log);
         }
-        self.env = init.env;
+        (self.env, self.defaults) = (init.env, init.defaults);
         if self.hostname != init.hostname {
             kernel.set_hostname(&init.hostname).map_err(failed)?;
             // A full disk must not keep a fork from starting.

@@ -119,11 +119,38 @@ impl Rules {
         address: Destination,
         now: DateTime<Utc>,
     ) -> bool {
-        let url = &oauth.token_url;
-        let target = Target::connection(Protocol::Tcp, Host::Name(url.host.clone()), url.port);
-        let target = target.at(address);
+        let (url, is_marked) = (&oauth.token_url, oauth.internal);
+        self.opens_own_call(
+            Host::Name(url.host.clone()),
+            url.port,
+            address,
+            is_marked,
+            now,
+        )
+    }
+
+    /// Whether the gateway may pull an image from this address for a build under these rules.
+    pub fn opens_registry(
+        &self,
+        host: Host,
+        port: u16,
+        address: Destination,
+        now: DateTime<Utc>,
+    ) -> bool {
+        self.opens_own_call(host, port, address, false, now)
+    }
+
+    fn opens_own_call(
+        &self,
+        host: Host,
+        port: u16,
+        address: Destination,
+        is_marked_internal: bool,
+        now: DateTime<Utc>,
+    ) -> bool {
+        let target = Target::connection(Protocol::Tcp, host, port).at(address);
         let opens = |policy: &Policy| judge(policy, &target, now).is_ok();
-        let is_opened = (oauth.internal && !is_link_local(address.ip)) || opens(&self.policy);
+        let is_opened = (is_marked_internal && !is_link_local(address.ip)) || opens(&self.policy);
         !address.is_internal() || (is_opened && self.ceiling.as_deref().is_none_or(opens))
     }
 

@@ -50,7 +50,7 @@ impl Endpoint {
                 .all(|byte| byte.is_ascii_digit() || byte == b'.');
         let after_head = &rest[head.len()..];
         // With nothing after the slash, the length was lost: it must not pass for one address.
-        let has_length = after_head.bytes().nth(1).is_none_or(|b| b.is_ascii_digit());
+        let has_length = after_head.as_bytes().get(1).is_none_or(u8::is_ascii_digit);
         let (authority, path) = if is_range && has_length && usual_port.is_none() {
             (rest, "")
         } else {

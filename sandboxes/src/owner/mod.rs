@@ -1,7 +1,7 @@
 //! The task that owns one sandbox. Its transitions happen here one at a time, and finish even
 //! if whoever asked has hung up.
 
-mod merging;
+mod history;
 mod policy;
 mod transitions;
 
@@ -12,15 +12,16 @@ use chrono::Utc;
 use postern_broker::EgressState;
 use postern_proxy::Token;
 use tokio::sync::mpsc;
+use tokio::task::JoinHandle;
 use tokio::time::sleep;
 
 use crate::metrics::Transition;
 use crate::names::new_token;
-use crate::registry::Directory;
+use crate::registry::{Directory, Seed};
 use crate::run::{Lease, Run};
 use crate::sandbox::Request;
-use crate::{Context, Error, Host, OnTimeout, Result, Sandbox, State, lock};
-use merging::Merge;
+use crate::{Context, Error, Host, Keep, OnTimeout, Result, Sandbox, State, VersionKind, lock};
+pub use history::Retention;
 
 /// How stale the stored DNS names and upload counters can be after a crash.
 const CHECKPOINT_EVERY: Duration = Duration::from_secs(5);
@@ -41,15 +42,15 @@ pub(crate) struct Owner {
     failed_wake: Option<(Instant, Error)>,
     /// Set after a timer's action failed, so that it does not spin.
     timers_resume: Option<Instant>,
-    merge: Option<Merge>,
+    merge: Option<JoinHandle<()>>,
+    /// When the run began, or last had a periodic snapshot.
+    period_began: Instant,
     killed: bool,
 }
 
 /// How a sandbox comes to its owner.
 pub(crate) enum Origin {
-    New {
-        template: String,
-    },
+    New(Seed),
     Stored {
         version: String,
         running: bool,
@@ -79,12 +80,14 @@ impl Owner {
             failed_wake: None,
             timers_resume: None,
             merge: None,
+            period_began: Instant::now(),
             killed: false,
         };
         match origin {
-            Origin::New { template } => {
+            Origin::New(seed) => {
+                owner.egress = seed.egress;
                 owner.first_start = Transition::Create;
-                owner.rest_at(template);
+                owner.rest_at(seed.version);
             }
             Origin::Stored {
                 version,
@@ -112,9 +115,6 @@ impl Owner {
                     None => break,
                 },
                 () = when(run.as_deref().map(Run::worker_exited)) => Box::pin(self.worker_died()).await,
-                merged = when(self.merge.as_mut().map(Merge::finished)) => {
-                    Box::pin(self.adopt_merge(merged)).await;
-                }
                 () = when(pause.map(sleep)) => Box::pin(self.on_timer()).await,
             }
         }
@@ -124,7 +124,14 @@ impl Owner {
     async fn handle(&mut self, request: Request) {
         match request {
             Request::Lease { asked, reply } => drop(reply.send(self.lease(asked).await)),
-            Request::Freeze(reply) => drop(reply.send(self.freeze().await)),
+            Request::Freeze(keep, reply) => drop(reply.send(self.freeze(keep).await)),
+            Request::Snapshot(kind, keep, reply) => {
+                drop(reply.send(self.snapshot(kind, keep).await))
+            }
+            Request::RollBack(version, reply) => drop(reply.send(self.roll_back(version).await)),
+            Request::Forget(version, reply) => drop(reply.send(self.forget(version).await)),
+            Request::Reset(reply) => drop(reply.send(self.reset().await)),
+            Request::EgressState(reply) => drop(reply.send(Ok(self.egress_state()))),
             Request::Kill(reply) => drop(reply.send(self.kill().await)),
             Request::Enforce(choice, reply) => drop(reply.send(self.enforce(choice).await)),
             Request::RotateToken(reply) => drop(reply.send(self.rotate_token().await)),
@@ -155,6 +162,7 @@ impl Owner {
     }
 
     fn next_timer(&self) -> Option<Duration> {
+        let (expiry, periodic) = (self.next_expiry(), self.until_periodic_snapshot());
         let status = lock(&self.sandbox.status);
         let until = |at: chrono::DateTime<Utc>| (at - Utc::now()).to_std().unwrap_or_default();
         let deadline = status.settings.deadline.map(|deadline| until(deadline.at));
@@ -169,7 +177,10 @@ impl Owner {
         let held = self
             .timers_resume
             .map(|at| at.saturating_duration_since(Instant::now()));
-        let action = deadline.into_iter().chain(idle).min();
+        let action = [deadline, idle, expiry.map(until), periodic]
+            .into_iter()
+            .flatten()
+            .min();
         let action = action.map(|due| due.max(held.unwrap_or_default()));
         let checkpoint = self.run.as_ref().map(|_| CHECKPOINT_EVERY);
         action.into_iter().chain(checkpoint).min()
@@ -186,11 +197,31 @@ impl Owner {
         let result = match passed.map(|deadline| deadline.action) {
             Some(OnTimeout::Kill) => self.kill().await,
             Some(OnTimeout::Freeze) => self.freeze_at_deadline().await,
-            None if self.close_if_idle() => self.freeze().await,
+            None if self.close_if_idle() => self.freeze(Keep::Everything).await,
+            None if self.until_periodic_snapshot() == Some(Duration::ZERO) => {
+                let taken = self.snapshot(VersionKind::Periodic, Keep::Everything).await;
+                self.period_began = Instant::now();
+                taken.map(drop)
+            }
+            None if self.next_expiry().is_some_and(|at| at <= Utc::now()) => self.expire().await,
             None => Ok(()),
         };
         self.timers_resume = result.is_err().then(|| Instant::now() + RETRY_AFTER);
         self.warn("cannot act on its timer", result);
+    }
+
+    fn until_periodic_snapshot(&self) -> Option<Duration> {
+        let period = self
+            .run
+            .as_ref()
+            .and(lock(&self.sandbox.status).settings.snapshot_every)?;
+        Some(period.saturating_sub(self.period_began.elapsed()))
+    }
+
+    fn egress_state(&self) -> EgressState {
+        self.run
+            .as_ref()
+            .map_or_else(|| self.egress.clone(), |run| run.egress.state())
     }
 
     /// Checks and closes under one lock, so that no request slips in before the freeze.
@@ -206,7 +237,7 @@ impl Owner {
     }
 
     async fn freeze_at_deadline(&mut self) -> Result<()> {
-        self.freeze().await?;
+        self.freeze(Keep::Everything).await?;
         let mut settings = self.sandbox.settings();
         settings.deadline = None;
         let text = serde_json::to_string(&settings).context("cannot encode the settings")?;
@@ -233,6 +264,7 @@ impl Owner {
     /// Starts handing out leases on `run`.
     fn open(&mut self, run: Arc<Run>) {
         self.show(State::Running);
+        self.period_began = Instant::now();
         let mut status = lock(&self.sandbox.status);
         status.worker = run.vm.as_ref().map(|vm| vm.kind());
         status.open_run = Some(run.clone());
@@ -242,16 +274,14 @@ impl Owner {
     /// Records that `version` is all there is of the sandbox.
     fn rest_at(&mut self, version: String) {
         let worker = self.host.versions.memory_worker(&version);
-        self.version = Some(version);
+        self.move_to(version);
         self.show(worker.map_or(State::Stopped, |_| State::Frozen));
-        let bytes = self
-            .own_versions()
-            .iter()
-            .map(|v| v.bytes.unsigned_abs())
-            .sum();
-        let mut status = lock(&self.sandbox.status);
-        status.worker = worker.or(self.host.worker().ok());
-        status.saved_bytes = bytes;
+        lock(&self.sandbox.status).worker = worker.or(self.host.worker().ok());
+    }
+
+    fn move_to(&mut self, version: String) {
+        self.version = Some(version);
+        lock(&self.sandbox.status).version = self.version.clone();
     }
 
     fn show(&self, state: State) {

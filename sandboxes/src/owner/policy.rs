@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use super::Owner;
-use crate::{Context, Error, PolicyChoice, Result, lock};
+use crate::{Context, Error, Keep, PolicyChoice, Result, lock};
 
 const GREETING_PATIENCE: Duration = Duration::from_secs(5);
 
@@ -22,7 +22,7 @@ impl Owner {
             return Ok(());
         };
         // It must not go on under rules that are no longer its own.
-        if self.freeze().await.is_err() {
+        if self.freeze(Keep::Everything).await.is_err() {
             match self.version {
                 Some(_) => self.worker_died().await,
                 None => self.kill().await?,
@@ -50,5 +50,17 @@ impl Owner {
             self.warn("cannot update its variables", greeted);
         }
         Ok(())
+    }
+
+    /// For a guest that goes on running, whose connections stay as they are.
+    pub(super) async fn greet_again(&self, patience: Duration) -> Result<()> {
+        let settings = self.sandbox.settings();
+        match &self.run {
+            Some(run) => {
+                run.greet(&self.host, &self.plan(&settings).await?, false, patience)
+                    .await
+            }
+            None => Ok(()),
+        }
     }
 }

@@ -4,21 +4,30 @@
 //! serves anyone, and cleared in the transaction that commits the next version. While it is set
 //! the run's folder is the truth; otherwise that folder is debris.
 
+use std::collections::BTreeMap;
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use postern_store::FormerSandbox;
+use postern_store::{FormerSandbox, Holder};
 use postern_vmm_worker::{Vm, salvage};
 
 use super::Owner;
 use crate::metrics::Transition;
 use crate::run::{Plan, Run, discard};
-use crate::versions::{Holder, Layer};
-use crate::{Context, Error, Result, Settings, State, blocking, lock};
+use crate::saving::Afterwards;
+use crate::versions::Origin;
+use crate::{Context, Defaults, Error, Keep, Result, Settings, State, VersionKind, blocking, lock};
 
 /// How long a freeze waits for requests in flight before it cuts them off.
 const DRAIN: Duration = Duration::from_secs(1);
+
+static NO_DEFAULTS: Defaults = Defaults {
+    env: BTreeMap::new(),
+    user: None,
+    workdir: None,
+    start: None,
+};
 
 impl Owner {
     pub(super) async fn wake(&mut self) -> Result<Arc<Run>> {
@@ -30,7 +39,6 @@ impl Owner {
             return Ok(run.clone());
         }
         let started = Instant::now();
-        self.conclude_merge().await;
         let launched = self.launch().await;
         let transition = std::mem::replace(&mut self.first_start, Transition::Wake);
         self.host.metrics.observe(transition, started, &launched);
@@ -54,26 +62,45 @@ impl Owner {
         Ok(run)
     }
 
-    pub(super) async fn freeze(&mut self) -> Result<()> {
+    pub(super) async fn freeze(&mut self, keep: Keep) -> Result<()> {
+        self.put_away(VersionKind::Freeze, keep).await?;
+        self.tend(None).await;
+        Ok(())
+    }
+
+    /// Leaves the sandbox resting at a version that has no more than `keep`.
+    pub(super) async fn put_away(&mut self, kind: VersionKind, keep: Keep) -> Result<()> {
         self.settle().await?;
-        let Some(run) = self.run.clone() else {
-            return Ok(());
+        let (parent, id) = (self.head()?, self.sandbox.id.clone());
+        let origin = Origin {
+            parent: Some(&parent),
+            sandbox: Some(&id),
+            kind,
         };
-        let Some(parent) = self.version.clone() else {
-            return Err(Error::guarded_cannot_freeze());
+        let holder = Holder::Sandbox {
+            id: &id,
+            running: false,
+        };
+        let Some(run) = self.run.clone() else {
+            if keep == Keep::DiskOnly && self.host.versions.memory_worker(&parent).is_some() {
+                let version = self.host.versions.commit_disk(origin, 0, holder).await?;
+                self.rest_at(version);
+            }
+            return Ok(());
         };
         let started = Instant::now();
         lock(&self.sandbox.status).open_run = None;
         let _ = tokio::time::timeout(DRAIN, run.all_leases_released()).await;
         run.end_leases();
-        let holder = Holder::Sandbox(&self.sandbox.id);
-        let saved = self.host.save(&run, &parent, holder).await;
+        let saved = self
+            .host
+            .save(&run, origin, holder, keep, Afterwards::StayPaused)
+            .await;
         match &saved {
             Ok(version) => {
                 self.end_run().await;
                 discard(self.run_dir()).await;
                 self.rest_at(version.clone());
-                self.start_merge();
             }
             Err(_) => self.open(run),
         }
@@ -89,19 +116,22 @@ impl Owner {
             name: self.sandbox.name.clone(),
             policy: self.sandbox.policy().encode(),
         };
-        let released = match self.host.store.delete_sandbox(&former).await {
+        let deleting = self.host.store.delete_sandbox(&former);
+        match self.host.versions.release(deleting).await {
             // A guarded command has no row, so a failing database must not keep it alive.
-            Err(_) if self.version.is_none() => Vec::new(),
+            Err(_) if self.version.is_none() => {}
             deleted => deleted?,
-        };
+        }
         self.version = None;
         // First, so that a client whose stream breaks already finds the sandbox gone.
         self.directory.remove(&self.sandbox);
         self.killed = true;
-        self.merge = None;
         self.end_run().await;
         discard(self.run_dir()).await;
-        self.host.versions.delete(released).await;
+        // A merge keeps the layers that it reads.
+        if let Some(merge) = self.merge.take() {
+            let _ = merge.await;
+        }
         Ok(())
     }
 
@@ -135,7 +165,7 @@ impl Owner {
                 self.host.metrics.observe(Transition::Stop, started, &kept);
                 self.rest_at(kept?);
                 discard(self.run_dir()).await;
-                self.start_merge();
+                self.tend(None).await;
             }
         } else {
             tracing::warn!(
@@ -150,16 +180,25 @@ impl Owner {
     }
 
     async fn keep_disk(&self, parent: String) -> Result<String> {
-        let draft = self.host.versions.draft()?;
+        let versions = &self.host.versions;
+        let (chain, draft) = (versions.chain(&parent).await?, versions.draft()?);
         let (from, into) = (self.run_dir(), draft.path().to_owned());
-        let saved = blocking(move || salvage(&from, &into)).await?;
-        let layer = Layer {
-            parent: Some(parent),
-            memory: None,
-            saved: Some(saved.context("cannot keep the disk of a VM that ended")?),
+        let saved = blocking(move || salvage(&from, &chain.folders(), &into)).await?;
+        let layer = draft
+            .seal(
+                None,
+                saved.context("cannot keep the disk of a VM that ended")?,
+            )
+            .await?;
+        let id = &self.sandbox.id;
+        let origin = Origin {
+            parent: Some(&parent),
+            sandbox: Some(id),
+            kind: VersionKind::Stop,
         };
-        let holder = Holder::Sandbox(&self.sandbox.id);
-        self.host.versions.commit(draft, layer, holder).await
+        versions
+            .commit(draft, layer, origin, Holder::Sandbox { id, running: false })
+            .await
     }
 
     pub(super) async fn end_run(&mut self) {
@@ -179,6 +218,7 @@ impl Owner {
             policy: policy.context("cannot load the sandbox's policy")?,
             egress: self.egress.clone(),
             env: &settings.env,
+            defaults: settings.vm.as_ref().map_or(&NO_DEFAULTS, |vm| &vm.defaults),
         })
     }
 

@@ -10,13 +10,14 @@ use std::time::{Duration, Instant};
 use anyhow::{Result, bail, ensure};
 use base64::Engine;
 use base64::engine::general_purpose::STANDARD;
+use postern_sandboxes::{Event, Events, Failure};
 use serde_json::json;
 use tokio::io::AsyncReadExt;
 use tokio::signal::unix::{SignalKind, signal};
 
 use super::client::Client;
 use super::{blocked, output, units};
-use agent::{Agent, Event, Events, Failure};
+use agent::Agent;
 
 const TIMED_OUT: u8 = 124;
 const NOT_FOUND: u8 = 127;
@@ -29,13 +30,13 @@ pub struct Exec {
     /// Leave it running, and print its process id
     #[arg(short, long)]
     detach: bool,
-    /// [default: user]
+    /// [default: the template's, in `base` user]
     #[arg(long)]
     user: Option<String>,
     /// A variable; repeatable
     #[arg(long, value_name = "K=V", value_parser = units::pair)]
     env: Vec<(String, String)>,
-    /// [default: the user's home]
+    /// [default: the template's, in `base` the user's home]
     #[arg(long, value_name = "DIR")]
     cwd: Option<String>,
     /// Kill it after this long, and exit with 124

@@ -13,7 +13,7 @@ use super::{BOOT_MODULES, DISK, ImageError, MODULES, RECIPE, VMLINUX, VMLINUZ, c
 
 const SUITE: &str = "trixie";
 const KEYRING: &str = "/usr/share/keyrings/debian-archive-keyring.gpg";
-const DISK_BYTES: u64 = 10 << 30;
+const DISK_BYTES: u64 = (crate::catalog::DEFAULT_DISK_MIB as u64) << 20;
 const SCRIPT: &str = include_str!("recipe.sh");
 
 /// Programs that the build runs on the host, each with its package.
@@ -78,7 +78,7 @@ pub(super) fn build(
 
     progress("[4/4] Writing the disk");
     recipe(&root, "settings").run("configuring the image", "")?;
-    write_disk(&root, &into.join(DISK))?;
+    write_disk(&root, &into.join(DISK), DISK_BYTES)?;
 
     let seconds = started.elapsed().as_secs();
     progress(&format!("Built the base image in {seconds} s"));
@@ -121,9 +121,9 @@ fn take_kernel(outside: &Path, into: &Path) -> Result<(), ImageError> {
     fs::write(&vmlinux, kernel::extract_elf(&bz_image)?).map_err(cannot("write", &vmlinux))
 }
 
-fn write_disk(root: &Path, disk: &Path) -> Result<(), ImageError> {
+pub(crate) fn write_disk(root: &Path, disk: &Path, size: u64) -> Result<(), ImageError> {
     File::create(disk)
-        .and_then(|file| file.set_len(DISK_BYTES))
+        .and_then(|file| file.set_len(size))
         .map_err(cannot("create", disk))?;
     // Lazy initialisation would have every guest write the inode tables into its own layer.
     Tool::new("mke2fs")

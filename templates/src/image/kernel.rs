@@ -4,8 +4,18 @@ use super::ImageError;
 
 const SETUP_SECTORS: usize = 0x1f1;
 const HEADER_MAGIC: usize = 0x202;
+const VERSION_TEXT: usize = 0x20e;
 const PAYLOAD_OFFSET: usize = 0x248;
 const PAYLOAD_LENGTH: usize = 0x24c;
+
+pub(super) fn release(bz_image: &[u8]) -> Option<String> {
+    let at = 0x200
+        + usize::from(u16::from_le_bytes(
+            *bz_image.get(VERSION_TEXT..)?.first_chunk()?,
+        ));
+    let word = bz_image.get(at..)?.split(|byte| *byte == b' ').next()?;
+    String::from_utf8(word.into()).ok()
+}
 
 pub(super) fn extract_elf(bz_image: &[u8]) -> Result<Vec<u8>, ImageError> {
     let packed = payload(bz_image)

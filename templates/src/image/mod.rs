@@ -5,6 +5,8 @@ mod initramfs;
 mod kernel;
 mod tool;
 
+pub(crate) use build::write_disk;
+
 use std::fs::{self, File, TryLockError};
 use std::io;
 use std::os::unix::fs::{DirBuilderExt, symlink};
@@ -106,6 +108,12 @@ impl BaseImage {
     /// A cpio archive of the agent and the modules it loads. The same inputs give the same bytes.
     pub fn initramfs(&self) -> Result<Vec<u8>, ImageError> {
         initramfs::pack(&self.boot_modules)
+    }
+
+    /// As `uname -r` prints it.
+    pub(crate) fn kernel_release(&self) -> io::Result<String> {
+        kernel::release(&fs::read(&self.vmlinuz)?)
+            .ok_or(io::Error::other("the kernel names no release"))
     }
 
     /// Publishes what `build` makes, unless another builder gets there first. `build` receives a

@@ -163,12 +163,31 @@ impl<'world> Gateway<'world> {
         command.start_with(line.as_bytes()).finish().expect_code(0);
     }
 
+    /// Asserts that `postern` fails and says this.
+    #[track_caller]
+    pub fn refuses(&self, line: &str, reason: &str) {
+        super::assert_contains(&self.attempt(line).expect_code(1).stderr, reason);
+    }
+
     pub fn inspect(&self, sandbox: &str) -> Value {
         serde_json::from_str(&self.run(&format!("inspect {sandbox} --json"))).unwrap()
     }
 
     pub fn state(&self, sandbox: &str) -> String {
         self.inspect(sandbox)["state"].as_str().unwrap().to_owned()
+    }
+
+    /// Newest first.
+    pub fn versions(&self, sandbox: &str) -> Vec<Value> {
+        serde_json::from_str(&self.run(&format!("versions {sandbox} --json"))).unwrap()
+    }
+
+    /// The names in a folder of the home.
+    pub fn entries(&self, folder: &str) -> BTreeSet<String> {
+        let entries = fs::read_dir(self.home().join(folder)).unwrap().flatten();
+        entries
+            .map(|entry| entry.file_name().into_string().unwrap())
+            .collect()
     }
 
     pub fn log(&self, arguments: &str) -> Vec<Value> {

@@ -1,14 +1,21 @@
+mod counter;
 mod gateway;
 mod http;
 mod registries;
 mod run;
+mod s3;
 
+pub use counter::{COUNTER, Counter};
 pub use gateway::Gateway;
 pub use http::Answer;
 pub use registries::Registries;
 pub use run::{Finished, Run, Started};
+pub use s3::{S3_KEY_ID, start_s3};
 
 use std::path::PathBuf;
+
+use nix::sys::signal::{Signal, kill};
+use nix::unistd::Pid;
 
 pub fn binary() -> PathBuf {
     let chosen = std::env::var_os("POSTERN_TEST_BINARY");
@@ -26,6 +33,17 @@ pub fn tool(path: &str) -> PathBuf {
         .join(path);
     assert!(tool.exists(), "{path} is missing; run scripts/test-tools");
     tool
+}
+
+pub fn send(pid: u32, signal: Signal) {
+    kill(Pid::from_raw(pid.try_into().unwrap()), signal).unwrap();
+}
+
+/// A field of `/proc/PID/smaps_rollup` or `status`, in KiB.
+pub fn kib_of(pid: u32, file: &str, field: &str) -> u64 {
+    let text = std::fs::read_to_string(format!("/proc/{pid}/{file}")).unwrap();
+    let line = text.lines().find_map(|line| line.strip_prefix(field));
+    line.unwrap().trim_end_matches("kB").trim().parse().unwrap()
 }
 
 /// Panics unless `condition` comes true in good time.

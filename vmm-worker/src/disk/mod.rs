@@ -58,8 +58,9 @@ impl Stack {
                     (image.size(), Layer::Qcow2(image))
                 }
             };
-            if layer_size != size {
-                return Err(damaged("a layer's size differs from its disk's"));
+            // A disk can grow, and what a lower layer lacks is zero.
+            if layer_size > size {
+                return Err(damaged("a layer is larger than its disk"));
             }
             layers.push(layer);
         }
@@ -67,7 +68,8 @@ impl Stack {
     }
 
     /// Writes these layers as one into the empty `file`. Returns the bytes of data stored.
-    pub fn flatten(&mut self, file: File) -> io::Result<u64> {
+    /// Clusters that `parent` already has with the same content are left out.
+    pub fn flatten(&mut self, file: File, mut parent: Option<Stack>) -> io::Result<u64> {
         let mut clusters = BTreeSet::new();
         for layer in &mut self.layers {
             match layer {
@@ -82,9 +84,16 @@ impl Stack {
 
         let mut writer = qcow2::Writer::create(file, self.size)?;
         let mut data = vec![0; CLUSTER as usize];
+        let mut before = data.clone();
         let mut stored = 0;
         for cluster in clusters {
             self.read(cluster, 0, &mut data)?;
+            if let Some(parent) = &mut parent {
+                parent.read(cluster, 0, &mut before)?;
+                if data == before {
+                    continue;
+                }
+            }
             if data == ZERO_CLUSTER {
                 writer.mark_zero(cluster)?;
             } else {

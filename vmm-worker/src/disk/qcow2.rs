@@ -96,7 +96,7 @@ impl Image {
 
     pub fn place(&mut self, cluster: u64) -> io::Result<Place> {
         let (index, at) = position(cluster);
-        if self.l1[index] == 0 {
+        if self.l1.get(index).is_none_or(|&table| table == 0) {
             return Ok(Place::Below);
         }
         let entry = be64(self.table(index)?, at);

@@ -47,7 +47,10 @@ fn layers_and_their_merges_read_as_what_was_written() {
 
         let (from, merged) = (random.usize(..files.len()), tempfile::tempfile().unwrap());
         stack(&files[from..])
-            .flatten(merged.try_clone().unwrap())
+            .flatten(
+                merged.try_clone().unwrap(),
+                random.bool().then(|| stack(&files[..from])),
+            )
             .unwrap();
         files.splice(from.., [(Format::Qcow2, merged)]);
         assert!(contents(&files) == model);
@@ -76,7 +79,7 @@ fn a_layer_that_a_worker_has_mangled_is_refused_or_read_without_a_panic() {
             live.write_all_at(&[random.u8(..)], at).unwrap();
         }
         let opened = Stack::open(vec![(Format::Qcow2, live)], SIZE);
-        let flattened = opened.and_then(|mut stack| stack.flatten(tempfile::tempfile()?));
+        let flattened = opened.and_then(|mut stack| stack.flatten(tempfile::tempfile()?, None));
         refusals += usize::from(flattened.is_err());
     }
     assert!((1..200).contains(&refusals), "{refusals}");

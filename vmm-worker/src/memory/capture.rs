@@ -9,7 +9,7 @@ use std::io;
 use std::ops::Range;
 use std::os::unix::fs::FileExt;
 
-use super::{BATCH, LayerWriter, PAGE, Snapshot, batches};
+use super::{BATCH, HotSet, LayerWriter, PAGE, Snapshot, batches};
 
 // Bits of the most significant byte of a page map entry.
 const PRESENT: u8 = 1 << 7;
@@ -46,11 +46,12 @@ impl WorkerMemory {
         })
     }
 
-    /// Adds to `layer` the pages that differ from `parent`, the snapshot that the worker started on.
+    /// Adds to `layer` the pages that differ from `parent`, the snapshot that the worker started on
+    /// or a later one of its own. A page that was once written stays private, so none is missed.
     pub fn capture(&self, parent: &Snapshot, layer: &mut LayerWriter) -> io::Result<()> {
         let mut now = vec![0; BATCH * PAGE];
         let mut before = vec![0; BATCH * PAGE];
-        for batch in self.private_pages()?.into_iter().flat_map(batches) {
+        for batch in self.pages_where(is_private)?.into_iter().flat_map(batches) {
             let length = batch.len() * PAGE;
             let (now, before) = (&mut now[..length], &mut before[..length]);
             self.memory
@@ -70,7 +71,13 @@ impl WorkerMemory {
         self.address + (page * PAGE) as u64
     }
 
-    fn private_pages(&self) -> io::Result<Vec<Range<usize>>> {
+    /// The pages that the worker has read or written so far.
+    pub fn touched(&self) -> io::Result<HotSet> {
+        self.pages_where(|entry| entry[ENTRY - 1] & PRESENT != 0)
+            .map(HotSet::new)
+    }
+
+    fn pages_where(&self, is_wanted: fn(&[u8]) -> bool) -> io::Result<Vec<Range<usize>>> {
         let mut runs: Vec<Range<usize>> = Vec::new();
         let mut buffer = vec![0; ENTRIES_PER_READ * ENTRY];
         for first in (0..self.pages).step_by(ENTRIES_PER_READ) {
@@ -79,11 +86,11 @@ impl WorkerMemory {
             self.page_map.read_exact_at(entries, offset)?;
             for (number, group) in entries.chunks(BATCH * ENTRY).enumerate() {
                 // Most memory is untouched: long runs of one and the same entry.
-                if !is_private(group) && group[ENTRY..] == group[..group.len() - ENTRY] {
+                if !is_wanted(&group[..ENTRY]) && group[ENTRY..] == group[..group.len() - ENTRY] {
                     continue;
                 }
                 for (page, entry) in (first + number * BATCH..).zip(group.chunks_exact(ENTRY)) {
-                    if !is_private(entry) {
+                    if !is_wanted(entry) {
                         continue;
                     }
                     match runs.last_mut() {

@@ -5,6 +5,7 @@
 //! Layers above it are packed.
 
 mod capture;
+mod hot;
 mod layer;
 #[cfg(test)]
 mod tests;
@@ -15,6 +16,7 @@ use std::ops::Range;
 use std::os::unix::fs::FileExt;
 
 pub use capture::WorkerMemory;
+pub use hot::{HOT_FILE, HotSet};
 pub use layer::{LayerFiles, LayerWriter};
 
 pub const PAGE: usize = 4096;
@@ -92,13 +94,20 @@ impl Snapshot {
     pub fn read(&self, first: usize, buffer: &mut [u8]) -> io::Result<()> {
         let end = first + buffer.len() / PAGE;
         zero(buffer);
-        let skipped = self.extents.partition_point(|e| e.end() <= first);
-        for extent in self.extents[skipped..].iter().take_while(|e| e.first < end) {
-            let part = extent.clipped(first, end);
+        for part in self.within(first, end) {
             let place = &mut buffer[(part.first - first) * PAGE..][..part.count * PAGE];
             self.read_extent(&part, place)?;
         }
         Ok(())
+    }
+
+    /// The parts of the extents that lie in `first..end`.
+    fn within(&self, first: usize, end: usize) -> impl Iterator<Item = Extent> {
+        let skipped = self.extents.partition_point(|e| e.end() <= first);
+        let overlapping = self.extents[skipped..]
+            .iter()
+            .take_while(move |e| e.first < end);
+        overlapping.map(move |extent| extent.clipped(first, end))
     }
 
     /// Hands over, in order, the pages that the layers from `lowest` up decide.

@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 
 use super::{Manifest, MemoryLayer, STATE, disk_file};
 use crate::error::{Result, Step};
-use crate::memory::{LayerFiles, Snapshot};
+use crate::memory::{HotSet, LayerFiles, Snapshot};
 use crate::{Error, disk};
 
 /// The most versions in a chain. Each costs a worker up to three descriptors.
@@ -81,6 +81,15 @@ impl Chain {
             .step_on("read the memory of", self.tip().0)
     }
 
+    pub fn disk(&self) -> Result<disk::Stack> {
+        disk::Stack::open(self.disk_files(0)?, self.disk_size())
+            .step_on("read the disk of", self.tip().0)
+    }
+
+    pub fn hot_set(&self) -> HotSet {
+        HotSet::read(self.tip().0)
+    }
+
     pub fn device_state(&self) -> Result<File> {
         let path = self.tip().0.join(STATE);
         File::open(&path).step_on("open", &path)
@@ -94,7 +103,7 @@ impl Chain {
 
 fn fits(parent: Option<&Manifest>, child: &Manifest) -> bool {
     let disk_fits = parent.is_none_or(|parent| {
-        parent.disk.size == child.disk.size && child.disk.format == disk::Format::Qcow2
+        parent.disk.size <= child.disk.size && child.disk.format == disk::Format::Qcow2
     });
     let memory_fits = child.memory.as_ref().is_none_or(|memory| {
         let below = parent.and_then(|parent| parent.memory.as_ref());

@@ -6,6 +6,7 @@
 //! | `disk.raw` or `disk.qcow2` | The disk layer |
 //! | `memory.index`, `memory.pages` | The memory layer, if any |
 //! | `devices.state` | With memory: CPU and device state, which only a worker parses |
+//! | `memory.hot` | With memory: the pages to preload at a wake |
 
 mod chain;
 mod manifest;
@@ -32,6 +33,8 @@ const STATE: &str = "devices.state";
 pub struct Saved {
     pub memory_bytes: u64,
     pub disk_bytes: u64,
+    /// Whether its memory layer is whole, and needs none beneath it.
+    pub is_memory_base: bool,
 }
 
 /// Makes the empty folder `into` the root of a chain. The image is hard-linked if it can be, so it
@@ -56,7 +59,13 @@ pub fn import_disk(raw_image: &Path, into: &Path) -> Result<(), Error> {
 }
 
 /// Writes `chain[from..]` into the empty folder `into`, as one version on top of `chain[..from]`.
-pub fn merge(chain: &[PathBuf], from: usize, into: &Path) -> Result<Saved, Error> {
+/// With `whole_memory` it gets a base layer, which is all that emulated VMs can share.
+pub fn merge(
+    chain: &[PathBuf],
+    from: usize,
+    whole_memory: bool,
+    into: &Path,
+) -> Result<Saved, Error> {
     if from >= chain.len() {
         return Err(Error::Invalid(format!(
             "a chain of {} versions has nothing to merge from number {from}",
@@ -65,35 +74,62 @@ pub fn merge(chain: &[PathBuf], from: usize, into: &Path) -> Result<Saved, Error
     }
     let chain = Chain::open(chain)?;
     let size = chain.disk_size();
-    let disk_bytes = write_disk(chain.disk_files(from)?, size, into)?;
+    let disk_bytes = write_disk(chain.disk_files(from)?, size, None, into)?;
 
     let (mut memory, mut memory_bytes) = (None, 0);
     if let Some(base) = chain.memory_base() {
         let layer = MemoryLayer {
-            base: base >= from,
+            base: whole_memory || base >= from,
             ..chain.memory()?.clone()
         };
         let snapshot = chain.snapshot()?;
         memory_bytes = write_memory(&layer, chain.device_state()?, into, |writer| {
-            let lowest = from.saturating_sub(base);
+            let lowest = if layer.base { 0 } else { from - base };
             snapshot.for_each_run(lowest, |first, data| writer.add(first, data))
         })?;
+        chain.hot_set().write(into).step_on("write to", into)?;
         memory = Some(layer);
     }
+    let is_memory_base = memory.as_ref().is_some_and(|layer| layer.base);
     Manifest::new(Format::Qcow2, size, memory).seal(into)?;
     Ok(Saved {
+        is_memory_base,
         memory_bytes,
         disk_bytes,
     })
 }
 
+/// Makes the empty folder `into` a version with the disk of `chain`, grown to `least_size` if it is
+/// smaller, and no memory.
+pub fn keep_disk(chain: &[PathBuf], least_size: u64, into: &Path) -> Result<(), Error> {
+    let size = Chain::open(chain)?.disk_size().max(least_size);
+    if size > disk::MAX_SIZE {
+        return Err(Error::Invalid("a disk takes at most 1 TiB".into()));
+    }
+    write_disk(Vec::new(), size, None, into)?;
+    Manifest::new(Format::Qcow2, size, None).seal(into)
+}
+
+/// Makes the empty folder `into` the same version as `folder`, without its memory.
+pub fn drop_memory(folder: &Path, into: &Path) -> Result<(), Error> {
+    let disk = Manifest::read(folder)?.disk;
+    let (from, to) = (disk_file(folder, disk.format), disk_file(into, disk.format));
+    fs::hard_link(from, &to).step_on("link", &to)?;
+    Manifest::new(disk.format, disk.size, None).seal(into)
+}
+
 /// Writes `layers` as the disk layer of `into`. Only guest data is carried over, so nothing else
 /// that a worker put in its file reaches a version.
-pub fn write_disk(layers: Vec<(Format, File)>, size: u64, into: &Path) -> Result<u64> {
+pub fn write_disk(
+    layers: Vec<(Format, File)>,
+    size: u64,
+    parent: Option<Stack>,
+    into: &Path,
+) -> Result<u64> {
     let path = disk_file(into, Format::Qcow2);
     let mut stack = Stack::open(layers, size).step("read the disk")?;
     create_private(&path)
-        .and_then(|file| stack.flatten(file))
+        .and_then(|file| stack.flatten(file, parent))
         .step_on("save the disk to", &path)
 }
 

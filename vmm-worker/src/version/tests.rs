@@ -26,9 +26,9 @@ fn refusal(folders: &[&TempDir]) -> String {
 #[test]
 fn versions_that_do_not_belong_together_are_refused() {
     let (small, large, merged) = (root(1 << 20), root(2 << 20), TempDir::new().unwrap());
-    merge(&[large.path().into()], 0, merged.path()).unwrap();
-    assert!(Chain::open(&[large.path().into(), merged.path().into()]).is_ok());
-    assert!(refusal(&[&small, &merged]).contains("does not continue"));
+    merge(&[small.path().into()], 0, false, merged.path()).unwrap();
+    assert!(Chain::open(&[small.path().into(), merged.path().into()]).is_ok());
+    assert!(refusal(&[&large, &merged]).contains("does not continue"));
 }
 
 #[test]

@@ -6,7 +6,7 @@ use std::time::Instant;
 
 use anyhow::{Context, Result, ensure};
 use nix::mount::{MsFlags, mount, umount};
-use postern_vmm_worker::{Error, Machine, Saved, Start, Vm, WorkerKind, merge, salvage};
+use postern_vmm_worker::{Error, Keep, Machine, Saved, Start, Vm, WorkerKind, merge, salvage};
 use serde_json::{Value, json};
 use tokio::time::timeout;
 
@@ -43,7 +43,7 @@ pub fn run(kind: WorkerKind) -> Result<()> {
         has_its_hardware(&vm).await?;
         jail::is_in_force(&vm)?;
         let hashes = fill(&vm).await?;
-        survives_a_failed_save(&rig, &vm).await?;
+        survives_a_failed_save(&rig, &vm, &chain).await?;
         freeze(&rig, vm, &mut chain).await?;
         let template = chain.clone();
 
@@ -86,7 +86,7 @@ async fn fill(vm: &Running) -> Result<String> {
     vm.sh(&format!("sync; {HASHES}")).await
 }
 
-async fn survives_a_failed_save(rig: &Rig, vm: &Running) -> Result<()> {
+async fn survives_a_failed_save(rig: &Rig, vm: &Running, chain: &[PathBuf]) -> Result<()> {
     let full = rig.folder()?;
     mount(
         Some("full"),
@@ -95,7 +95,7 @@ async fn survives_a_failed_save(rig: &Rig, vm: &Running) -> Result<()> {
         MsFlags::empty(),
         Some("size=16m"),
     )?;
-    let outcome = vm.save(&full).await;
+    let outcome = vm.save(chain, Keep::Everything, &full).await;
     let sealed = full.join("manifest.json").exists();
     umount(&full)?;
     let error = outcome.err().context("the save fitted")?.to_string();
@@ -163,7 +163,7 @@ async fn survives_cycles_under_load(rig: &Rig, chain: &mut Vec<PathBuf>) -> Resu
 
     // A gateway dies between a save and its commit; the next one adopts the paused worker.
     let abandoned = rig.folder()?;
-    vm.save(&abandoned).await?;
+    vm.save(chain, Keep::Everything, &abandoned).await?;
     fs::remove_dir_all(abandoned)?;
     let pid = vm.pid();
     vm.vm = {
@@ -174,7 +174,7 @@ async fn survives_cycles_under_load(rig: &Rig, chain: &mut Vec<PathBuf>) -> Resu
     };
     ensure!(vm.pid() == pid && vm.kind() == rig.kind);
     vm.sh("true").await?;
-    vm.save(&rig.folder()?).await?;
+    vm.save(chain, Keep::Everything, &rig.folder()?).await?;
     vm.resume().await?;
 
     for cycle in 0..3 {
@@ -196,7 +196,7 @@ async fn survives_merges(rig: &Rig, chain: &[PathBuf], hashes: &str) -> Result<(
     // Above the template, then with the template's base layer.
     for from in [2, 1] {
         let merged = rig.folder()?;
-        merge(&chain, from, &merged)?;
+        merge(&chain, from, false, &merged)?;
         chain.splice(from.., [merged]);
         let vm = rig.start(LARGE, &chain, Start::Restore).await?;
         ensure!(vm.sh(HASHES).await? == hashes);
@@ -243,13 +243,13 @@ async fn a_crash_keeps_flushed_writes(rig: &Rig, template: &[PathBuf]) -> Result
     let hash = vm.sh(&format!("{write}; md5sum /precious /data")).await?;
     let rescued = rig.folder()?;
     ensure!(
-        salvage(&vm.run_dir, &rescued).is_err(),
+        salvage(&vm.run_dir, template, &rescued).is_err(),
         "the worker still runs"
     );
 
     vm.kill().await;
     ensure!(Vm::adopt(&vm.run_dir).await?.is_none());
-    ensure!(salvage(&vm.run_dir, &rescued)?.disk_bytes >= MIB);
+    ensure!(salvage(&vm.run_dir, template, &rescued)?.disk_bytes >= MIB);
     let mut chain = [template, &[rescued]].concat();
     let refusal = Vm::launch(rig.request(LARGE, &chain, Start::Restore)?).await;
     ensure!(matches!(refusal, Err(Error::Incompatible(_))));
@@ -284,7 +284,7 @@ async fn a_crash_keeps_flushed_writes(rig: &Rig, template: &[PathBuf]) -> Result
 async fn freeze(rig: &Rig, vm: Running, chain: &mut Vec<PathBuf>) -> Result<Saved> {
     let (version, traces) = (rig.folder()?, traces(&vm)?);
     let began = Instant::now();
-    let saved = vm.save(&version).await?;
+    let saved = vm.save(chain, Keep::Everything, &version).await?;
     let [memory, disk] = [saved.memory_bytes, saved.disk_bytes].map(|n| n as f64 / MIB as f64);
     let (kind, took) = (rig.kind, began.elapsed());
     println!("{kind}: saved {memory:.1} MiB of memory and {disk:.1} MiB of disk in {took:.2?}");

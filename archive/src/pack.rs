@@ -1,0 +1,130 @@
+//! The sources of a `COPY` as one stream: each file under its own name, each folder's content.
+
+use std::collections::HashMap;
+use std::fs::{self, File};
+use std::io::{self, Read, Write};
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
+
+use tar::{Archive, Builder, EntryType, Header};
+
+use crate::at;
+
+pub struct Summary {
+    /// It came from one file, which the destination may rename.
+    pub is_one_file: bool,
+}
+
+/// `patterns` start at `/` and may hold `*`, `?` and `[…]`. One that matches nothing is an error.
+pub fn pack(patterns: &[String], into: impl Write) -> io::Result<()> {
+    let mut packer = Packer {
+        builder: Builder::new(into),
+        linked: HashMap::new(),
+    };
+    let mut packed = 0;
+    for pattern in patterns {
+        let rooted = Path::new("/").join(pattern);
+        let literal = rooted.exists().then(|| vec![rooted.clone()]);
+        let matches = || {
+            glob::glob(&rooted.to_string_lossy())
+                .into_iter()
+                .flatten()
+                .flatten()
+                .collect()
+        };
+        for source in literal.unwrap_or_else(matches) {
+            let real = source.canonicalize().map_err(at(&source))?;
+            let name = source
+                .file_name()
+                .filter(|_| !real.is_dir())
+                .unwrap_or(".".as_ref());
+            packer.add(&real, Path::new(name))?;
+            packed += 1;
+        }
+        if !rooted.exists()
+            && (packed == 0 && Some(pattern) == patterns.last()
+                || !pattern.contains(['*', '?', '[']))
+        {
+            return Err(io::Error::new(
+                io::ErrorKind::NotFound,
+                format!("{pattern:?} was not found"),
+            ));
+        }
+    }
+    packer.builder.finish()
+}
+
+/// Feeds `hash` all that matters of a packed stream, which leaves out times.
+pub fn summarise(stream: impl Read, mut hash: impl Write) -> io::Result<Summary> {
+    let (mut files, mut others) = (0, 0);
+    for entry in Archive::new(stream).entries()? {
+        let mut entry = entry?;
+        let header = entry.header();
+        let kind = header.entry_type();
+        let (path, link) = (entry.path_bytes(), entry.link_name_bytes());
+        write!(
+            hash,
+            "{path:?} {link:?} {kind:?} {} {}\n",
+            header.mode()?,
+            entry.size()
+        )?;
+        io::copy(&mut entry, &mut hash)?;
+        *(if kind.is_file() {
+            &mut files
+        } else {
+            &mut others
+        }) += 1;
+    }
+    Ok(Summary {
+        is_one_file: (files, others) == (1, 0),
+    })
+}
+
+struct Packer<W: Write> {
+    builder: Builder<W>,
+    /// The first name of each file that has several.
+    linked: HashMap<(u64, u64), PathBuf>,
+}
+
+impl<W: Write> Packer<W> {
+    fn add(&mut self, source: &Path, name: &Path) -> io::Result<()> {
+        let metadata = fs::symlink_metadata(source).map_err(at(source))?;
+        let mut header = Header::new_gnu();
+        header.set_metadata(&metadata);
+        if metadata.is_symlink() {
+            return self
+                .builder
+                .append_link(&mut header, name, fs::read_link(source)?);
+        }
+        if metadata.is_file() {
+            let identity = (metadata.dev(), metadata.ino());
+            if let Some(first) = self.linked.get(&identity).filter(|first| *first != name) {
+                header.set_entry_type(EntryType::Link);
+                header.set_size(0);
+                return self.builder.append_link(&mut header, name, first);
+            }
+            self.linked
+                .extend((metadata.nlink() > 1).then(|| (identity, name.to_owned())));
+            let file = File::open(source).map_err(at(source))?;
+            return self
+                .builder
+                .append_data(&mut header, name, file.take(metadata.len()));
+        }
+        if !metadata.is_dir() {
+            return Ok(());
+        }
+        self.builder.append_data(&mut header, name, io::empty())?;
+        // Of another filesystem, such as /proc, only the mount point belongs to the image.
+        if metadata.dev() != fs::metadata("/")?.dev() {
+            return Ok(());
+        }
+        let children = fs::read_dir(source).map_err(at(source))?;
+        let mut children = children
+            .map(|child| Ok(child?.file_name()))
+            .collect::<io::Result<Vec<_>>>()?;
+        children.sort();
+        children
+            .iter()
+            .try_for_each(|child| self.add(&source.join(child), &name.join(child)))
+    }
+}

@@ -1,0 +1,93 @@
+//! Refuses new work while the host still has room to carry on with the old.
+
+use std::path::PathBuf;
+use std::sync::atomic::{AtomicU64, Ordering};
+
+use nix::sys::statvfs::statvfs;
+use postern_vmm_worker::Machine;
+
+use crate::{Context, Error, Result};
+
+const MIB: u64 = 1 << 20;
+/// What a VM is expected to take at once. Guests get the rest as they touch it.
+const STARTING_BYTES: u64 = 256 * MIB;
+
+/// What must stay free on the host, in bytes.
+#[derive(Clone, Copy)]
+pub struct Reserves {
+    pub memory: u64,
+    pub disk: u64,
+}
+
+pub(crate) struct Admission {
+    reserves: Reserves,
+    home: PathBuf,
+    /// For the VMs that are starting, whose memory the kernel does not count yet.
+    promised: AtomicU64,
+}
+
+/// Held until its VM has started.
+pub(crate) struct Promise<'a>(&'a AtomicU64, u64);
+
+impl Admission {
+    pub fn new(reserves: Reserves, home: PathBuf) -> Admission {
+        let promised = AtomicU64::new(0);
+        Admission {
+            reserves,
+            home,
+            promised,
+        }
+    }
+
+    pub fn admit_vm(&self, machine: Machine) -> Result<Promise<'_>> {
+        self.admit_bytes(0)?;
+        let meminfo =
+            std::fs::read_to_string("/proc/meminfo").context("cannot read /proc/meminfo")?;
+        let [total, available] = ["MemTotal:", "MemAvailable:"].map(|field| {
+            let kib = meminfo
+                .lines()
+                .find_map(|line| line.strip_prefix(field)?.trim().strip_suffix(" kB"));
+            kib.and_then(|kib| kib.parse::<u64>().ok()).unwrap_or(0) * 1024
+        });
+        let size = u64::from(machine.memory_mib) * MIB;
+        if size > total {
+            return Err(Error::Invalid(format!(
+                "a VM of {} MiB does not fit this host's {} MiB; ask for less",
+                machine.memory_mib,
+                total / MIB
+            )));
+        }
+        let promise = Promise(&self.promised, size.min(STARTING_BYTES));
+        let promised = self.promised.fetch_add(promise.1, Ordering::Relaxed) + promise.1;
+        if available < self.reserves.memory + promised {
+            return Err(Error::Unavailable(format!(
+                "the host has {} MiB of memory available and keeps {} MiB in reserve \
+                 (--reserve-memory), which leaves no room for another VM; freeze or kill a sandbox",
+                available / MIB,
+                self.reserves.memory / MIB
+            )));
+        }
+        Ok(promise)
+    }
+
+    /// Whether this much can be written to the home.
+    pub fn admit_bytes(&self, bytes: u64) -> Result<()> {
+        let volume = statvfs(&self.home).context("cannot examine the home's volume")?;
+        let free = volume.blocks_available() * volume.fragment_size();
+        if free < self.reserves.disk.saturating_add(bytes) {
+            return Err(Error::Unavailable(format!(
+                "the host has {} MiB of disk free and keeps {} MiB in reserve (--reserve-disk), \
+                 which leaves no room for this; kill sandboxes or remove templates",
+                free / MIB,
+                self.reserves.disk / MIB
+            )));
+        }
+        Ok(())
+    }
+}
+
+impl Drop for Promise<'_> {
+    fn drop(&mut self) {
+        self.0.fetch_sub(self.1, Ordering::Relaxed);
+    }
+}

@@ -1,0 +1,47 @@
+//! What a guest must be told before it serves anyone.
+
+use std::collections::BTreeMap;
+use std::time::SystemTime;
+
+use base64::Engine;
+use base64::engine::general_purpose::STANDARD;
+use postern_netpolicy::Network;
+use postern_store::random_bytes;
+
+use super::{connect, send, upload_bytes};
+use crate::{Defaults, Result};
+
+pub(crate) struct Greeting<'a> {
+    pub hostname: &'a str,
+    pub env: BTreeMap<String, String>,
+    pub defaults: &'a Defaults,
+    pub trusted_pem: &'a str,
+    /// Whether the far ends of the guest's connections are gone, as after a wake.
+    pub drop_connections: bool,
+}
+
+impl Greeting<'_> {
+    /// Also sets the guest's clock and reseeds its kernel's randomness.
+    pub async fn deliver(&self, network: &Network) -> Result<()> {
+        let stream = connect(network).await;
+        // Only now, since a boot takes a while.
+        let now = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default();
+        let body = serde_json::json!({
+            "time": now.as_nanos().to_string(),
+            "entropy": STANDARD.encode(random_bytes::<64>()),
+            "hostname": self.hostname,
+            "env": self.env,
+            "user": self.defaults.user,
+            "workdir": self.defaults.workdir,
+            "trustedPem": self.trusted_pem,
+            "dropConnections": self.drop_connections,
+        });
+        send(
+            stream,
+            http::Request::post("/init"),
+            upload_bytes(body.to_string()),
+        )
+        .await
+        .map(drop)
+    }
+}

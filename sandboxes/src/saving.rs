@@ -1,0 +1,64 @@
+//! From a running VM to a committed version.
+
+use std::time::Duration;
+
+use postern_store::Holder;
+use postern_vmm_worker::Keep;
+
+use crate::run::Run;
+use crate::versions::Origin;
+use crate::{Context, Error, Host, Result, agent};
+
+/// A guest must not be able to hold off its own freeze.
+const FLUSH_BEFORE_FULL_SAVE: Duration = Duration::from_secs(10);
+const FLUSH_BEFORE_DISK_SAVE: Duration = Duration::from_secs(120);
+
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Afterwards {
+    StayPaused,
+    Resume,
+}
+
+impl Host {
+    /// Saves the run's VM as a child of `origin.parent`. It runs on after any failure.
+    pub(crate) async fn save(
+        &self,
+        run: &Run,
+        origin: Origin<'_>,
+        holder: Holder<'_>,
+        keep: Keep,
+        afterwards: Afterwards,
+    ) -> Result<String> {
+        let vm = run.vm.as_ref().ok_or_else(Error::guarded_cannot_freeze)?;
+        let parent = self
+            .versions
+            .chain(origin.parent.unwrap_or_default())
+            .await?;
+        let draft = self.versions.draft()?;
+        // Also with memory, so that the disk is whole by itself once that has expired.
+        let patience = match keep {
+            Keep::Everything => FLUSH_BEFORE_FULL_SAVE,
+            Keep::DiskOnly => FLUSH_BEFORE_DISK_SAVE,
+        };
+        tokio::select! {
+            _ = tokio::time::timeout(patience, agent::settle(run.egress.network(), false)) => {}
+            () = run.worker_exited() => {}
+        }
+        let saved = vm.save(&parent.folders(), keep, draft.path()).await;
+        let saved = saved.context("cannot save the VM")?;
+        if afterwards == Afterwards::Resume {
+            vm.resume().await.context("cannot resume the VM")?;
+        }
+        let commit = async {
+            let layer = draft
+                .seal((keep == Keep::Everything).then(|| vm.kind()), saved)
+                .await?;
+            self.versions.commit(draft, layer, origin, holder).await
+        };
+        let committed = commit.await;
+        if committed.is_err() {
+            vm.resume().await.context("cannot resume the VM")?;
+        }
+        committed
+    }
+}

@@ -1,0 +1,214 @@
+//! Rewrites layers without changing what their versions hold, so that waking does not slow down
+//! with age.
+
+use postern_vmm_worker::{Saved, WorkerKind, drop_memory, merge};
+
+use super::{Chain, Version, Versions};
+use crate::{Context, Error, Result, blocking};
+
+/// Fewer layers of a similar size are not worth merging.
+const LEAST_MERGED: usize = 3;
+/// Of a sandbox's own layers, however unequal their sizes.
+const MOST_OWN: usize = 5;
+/// Forks of forks inherit layers. Past this, those are copied too.
+const MOST_IN_ALL: usize = 24;
+/// An emulated VM copies the memory above the base at every wake.
+const MOST_COPIED_AT_WAKE: u64 = 48 << 20;
+const MOST_COPIED_PER_FORK: u64 = 4 << 20;
+
+/// The layers from `from` up become one.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) struct Plan {
+    from: usize,
+    whole_memory: bool,
+}
+
+impl Versions {
+    /// What is due for this sandbox's tip, if anything, and how long the chain is.
+    pub fn plan_merge(&self, tip: &str, sandbox: &str) -> Option<(Plan, usize)> {
+        let chain = self.unchecked_chain(tip).ok()?;
+        let depth = chain.0.len();
+        let own = chain.0[1..]
+            .iter()
+            .rev()
+            .take_while(|(version, _)| version.is_of(sandbox));
+        let sizes: Vec<u64> = own
+            .map(|(version, _)| version.details.layer.bytes())
+            .collect();
+        let (base, above) = chain.emulated_memory();
+        let whole_memory = above > MOST_COPIED_AT_WAKE.max(base / 2);
+        let count = match layers_to_merge(&sizes) {
+            _ if sizes.is_empty() => return None,
+            _ if depth > MOST_IN_ALL => depth - 1,
+            0 if !whole_memory => return None,
+            count => count.max(1),
+        };
+        Some((
+            Plan {
+                from: depth - count,
+                whole_memory,
+            },
+            depth,
+        ))
+    }
+
+    pub async fn merge(&self, id: &str, plan: Plan) -> Result<()> {
+        let (chain, draft) = (self.chain(id).await?, self.draft()?);
+        let changed = || Error::Conflict("the chain changed meanwhile".into());
+        let parent = chain.0.get(plan.from - 1).ok_or_else(changed)?.0.id.clone();
+        let (worker, into) = (chain.memory_worker(), draft.path().to_owned());
+        let merged = blocking(move || merge(&chain.folders(), plan.from, plan.whole_memory, &into));
+        let layer = draft
+            .seal(worker, merged.await?.context("the merge failed")?)
+            .await?;
+        self.rewrite(id, Some(draft), |version, tree| {
+            let needs_memory_below = layer.worker.is_some() && !layer.is_memory_base;
+            let is_fit = |(below, _): &(Version, _)| below.has_memory() || !needs_memory_below;
+            if version.details.layer.worker != worker
+                || !tree.by_id.get(&parent).is_some_and(is_fit)
+            {
+                return Err(changed());
+            }
+            (version.parent, version.details.layer) = (Some(parent), layer);
+            Ok(())
+        })
+        .await
+    }
+
+    /// Merges everything between the root and this version.
+    pub async fn flatten(&self, id: &str) -> Result<()> {
+        match self.unchecked_chain(id)?.0.len() {
+            ..=2 => Ok(()),
+            _ => {
+                self.merge(
+                    id,
+                    Plan {
+                        from: 1,
+                        whole_memory: false,
+                    },
+                )
+                .await
+            }
+        }
+    }
+
+    /// Lets emulated forks of this version share all of its memory, as KVM's do anyway.
+    pub async fn prepare_to_share(&self, id: &str) -> Result<()> {
+        let chain = self.unchecked_chain(id)?;
+        if chain.emulated_memory().1 <= MOST_COPIED_PER_FORK {
+            return Ok(());
+        }
+        let from = chain.0.len() - 1;
+        self.merge(
+            id,
+            Plan {
+                from,
+                whole_memory: true,
+            },
+        )
+        .await
+    }
+
+    /// Leaves only the disk of this sandbox's versions, but for those whose memory others use.
+    pub async fn drop_memory(&self, sandbox: &str) -> Result<()> {
+        for version in self
+            .made_by(sandbox)
+            .iter()
+            .filter(|version| version.has_memory())
+        {
+            let id = &version.id;
+            if self.store.is_version_shared(id, sandbox).await? {
+                continue;
+            }
+            let (mut folders, draft) = (self.chain(id).await?.folders(), self.draft()?);
+            let (from, into) = (folders.pop().unwrap_or_default(), draft.path().to_owned());
+            blocking(move || drop_memory(&from, &into))
+                .await?
+                .context("cannot drop memory")?;
+            let disk_bytes = version.details.layer.disk_bytes;
+            let layer = draft
+                .seal(
+                    None,
+                    Saved {
+                        disk_bytes,
+                        ..Saved::default()
+                    },
+                )
+                .await?;
+            let dropped = self.rewrite(id, Some(draft), |now, tree| {
+                let builds_on_it = |(child, _): &(Version, _)| {
+                    child.parent.as_ref() == Some(id)
+                        && child.has_memory()
+                        && !child.details.layer.is_memory_base
+                };
+                if now.details.layer.folder != version.details.layer.folder
+                    || tree.by_id.values().any(builds_on_it)
+                {
+                    return Err(Error::Conflict("its memory is in use".into()));
+                }
+                now.details.layer = layer;
+                Ok(())
+            });
+            match dropped.await {
+                Ok(()) | Err(Error::Conflict(_)) => {}
+                failed => return failed,
+            }
+        }
+        Ok(())
+    }
+}
+
+impl Chain {
+    /// The bytes in the base layer of emulated memory, and in the layers above it.
+    fn emulated_memory(&self) -> (u64, u64) {
+        let layers: Vec<_> = self.layers().map(|(layer, _)| layer).collect();
+        let base = layers.iter().rposition(|layer| layer.is_memory_base);
+        match base.filter(|_| self.memory_worker() == Some(WorkerKind::Emulated)) {
+            Some(base) => (
+                layers[base].memory_bytes,
+                layers[base + 1..]
+                    .iter()
+                    .map(|layer| layer.memory_bytes)
+                    .sum(),
+            ),
+            None => (0, 0),
+        }
+    }
+}
+
+/// How many of the top layers to merge, given their sizes from the top down. A layer joins only
+/// once those above it have grown comparable, so that a large one is seldom rewritten.
+fn layers_to_merge(sizes: &[u64]) -> usize {
+    let sum = |count: usize| sizes[..count].iter().sum::<u64>() as f64;
+    // The steps between neighbours must span the sizes within the layers allowed.
+    let span = sum(sizes.len()) / sum(sizes.len().min(1)).max(1.0);
+    let step = span.powf(1.0 / MOST_OWN as f64).max(2.0);
+    let is_comparable = |&count: &usize| sizes[count] as f64 <= step * sum(count);
+    let count = 1 + (1..sizes.len()).take_while(is_comparable).count();
+    match sizes.len() {
+        length if length > MOST_OWN => count.max(length - MOST_OWN + 2),
+        _ if count >= LEAST_MERGED => count,
+        _ => 0,
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn chains_stay_short_and_a_large_layer_is_left_alone() {
+        let (mut sizes, mut rewritten) = (vec![1_000_000], 0);
+        for freeze in 0..1000 {
+            sizes.insert(0, 1 + freeze % 7);
+            let merged: u64 = sizes.drain(..layers_to_merge(&sizes)).sum();
+            sizes.splice(..0, (merged > 0).then_some(merged));
+            rewritten += merged;
+            assert!(sizes.len() <= MOST_OWN, "{sizes:?}");
+        }
+        assert!(
+            sizes.ends_with(&[1_000_000]) && rewritten < 100_000,
+            "{rewritten}"
+        );
+    }
+}

@@ -1,0 +1,364 @@
+//! The tree of versions. A version exists once its files are synced and its row is committed; a
+//! folder without a row is a draft, and is deleted.
+
+mod compact;
+mod folder;
+mod version;
+
+use std::collections::{HashMap, HashSet};
+use std::fs;
+use std::path::{Path, PathBuf};
+use std::sync::{Arc, Mutex};
+
+use chrono::Utc;
+use postern_store::{Holder, Store, StoreError};
+use postern_vmm_worker::{Saved, WorkerKind, keep_disk};
+
+use crate::names::new_id;
+use crate::{Context, Error, Result, blocking, lock};
+use folder::Folder;
+pub(crate) use folder::remove_folder;
+pub use folder::{Checksum, Checksums, for_each_block};
+pub use version::{Details, Layer, Version, VersionKind};
+
+pub(crate) struct Versions {
+    root: PathBuf,
+    store: Arc<Store>,
+    /// A copy of the table, so that a wake reads no rows.
+    tree: Mutex<Tree>,
+    /// Keeps the database and `tree` in the same order of changes.
+    writing: tokio::sync::Mutex<()>,
+}
+
+#[derive(Default)]
+struct Tree {
+    by_id: HashMap<String, (Version, Arc<Folder>)>,
+    by_sandbox: HashMap<String, HashSet<String>>,
+}
+
+/// A folder being filled. Dropping it deletes the folder.
+pub(crate) struct Draft {
+    name: String,
+    folder: Arc<Folder>,
+}
+
+/// A version and its ancestors, root first, checked whole. Their folders stay while this does.
+#[derive(Clone)]
+pub struct Chain(Vec<(Version, Arc<Folder>)>);
+
+/// Where a new version comes from.
+#[derive(Clone, Copy)]
+pub(crate) struct Origin<'a> {
+    pub parent: Option<&'a str>,
+    /// It is listed among this sandbox's versions.
+    pub sandbox: Option<&'a str>,
+    pub kind: VersionKind,
+}
+
+impl Versions {
+    pub async fn open(root: PathBuf, store: Arc<Store>) -> Result<Versions> {
+        let mut tree = Tree::default();
+        for row in store.versions().await? {
+            let version = Version::from_row(row)?;
+            let folder = Folder::new(root.join(&version.details.layer.folder), true);
+            tree.insert(version, folder.into());
+        }
+        let step = format!("cannot use {}", root.display());
+        fs::create_dir_all(&root).context(&step)?;
+        let known: HashSet<_> = tree
+            .by_id
+            .values()
+            .map(|(_, folder)| &folder.path)
+            .collect();
+        let mut drafts = Vec::new();
+        for entry in fs::read_dir(&root).context(&step)? {
+            drafts.extend(Some(entry.context(&step)?.path()).filter(|path| !known.contains(path)));
+        }
+        // One interrupted import is the most that a database without versions can explain.
+        if known.is_empty() && drafts.len() > 1 {
+            return Err(Error::Failed(format!(
+                "{} holds saved VMs that the database does not know; start with the database \
+                 that belongs to this home, or delete that folder",
+                root.display()
+            )));
+        }
+        drafts.iter().for_each(|draft| remove_folder(draft));
+        Ok(Versions {
+            root,
+            store,
+            tree: Mutex::new(tree),
+            writing: tokio::sync::Mutex::new(()),
+        })
+    }
+
+    pub fn draft(&self) -> Result<Draft> {
+        self.draft_named(new_id())
+    }
+
+    pub fn draft_named(&self, name: String) -> Result<Draft> {
+        let path = self.root.join(&name);
+        fs::create_dir(&path).context("cannot make a folder for a version")?;
+        let folder = Folder::new(path, false).into();
+        Ok(Draft { name, folder })
+    }
+
+    /// Makes the layer a version, points `holder` at it and deletes what that leaves unneeded.
+    pub async fn commit(
+        &self,
+        draft: Draft,
+        layer: Layer,
+        origin: Origin<'_>,
+        holder: Holder<'_>,
+    ) -> Result<String> {
+        let version = Version {
+            id: new_id(),
+            parent: origin.parent.map(str::to_owned),
+            sandbox: origin.sandbox.map(str::to_owned),
+            listed: origin.sandbox.is_some(),
+            details: Details {
+                kind: origin.kind,
+                created_at: Utc::now(),
+                previous: origin.parent.map(str::to_owned),
+                changed_bytes: layer.bytes(),
+                layer,
+            },
+        };
+        let (row, id) = (version.to_row()?, version.id.clone());
+        self.change(self.store.add_version(&row, holder), |tree| {
+            draft.folder.keep(true);
+            tree.insert(version, draft.folder);
+        })
+        .await?;
+        Ok(id)
+    }
+
+    /// Adds a version with its parent's disk, at least `least_size` large, and no memory.
+    pub async fn commit_disk(
+        &self,
+        origin: Origin<'_>,
+        least_size: u64,
+        holder: Holder<'_>,
+    ) -> Result<String> {
+        let (chain, draft) = (
+            self.chain(origin.parent.unwrap_or_default()).await?,
+            self.draft()?,
+        );
+        let into = draft.path().to_owned();
+        let kept = blocking(move || keep_disk(&chain.folders(), least_size, &into)).await?;
+        kept.context("cannot add a disk layer")?;
+        let layer = draft.seal(None, Saved::default()).await?;
+        self.commit(draft, layer, origin, holder).await
+    }
+
+    pub async fn hold(&self, id: &str, holder: Holder<'_>) -> Result<()> {
+        self.release(self.store.hold_version(id, holder)).await
+    }
+
+    pub async fn unlist(&self, ids: &[String]) -> Result<()> {
+        let unlisted = |tree: &mut Tree| {
+            for id in ids {
+                tree.by_id
+                    .entry(id.clone())
+                    .and_modify(|(version, _)| version.listed = false);
+            }
+        };
+        self.change(self.store.unlist_versions(ids), unlisted).await
+    }
+
+    /// Unlists the versions of the sandboxes for which `has_ended` holds.
+    pub async fn unlist_sandboxes(&self, has_ended: impl Fn(&str) -> bool) -> Result<()> {
+        let is_orphan = |version: &&Version| {
+            version.listed && version.sandbox.as_deref().is_some_and(&has_ended)
+        };
+        let orphans: Vec<_> = {
+            let tree = lock(&self.tree);
+            let all = tree.by_id.values().map(|(version, _)| version);
+            all.filter(is_orphan)
+                .map(|version| version.id.clone())
+                .collect()
+        };
+        self.unlist(&orphans).await
+    }
+
+    /// Marks a version as one that somebody asked for.
+    pub async fn relabel(&self, id: &str, kind: VersionKind) -> Result<()> {
+        self.rewrite(id, None, |version, _| {
+            version.details.kind = kind;
+            Ok(())
+        })
+        .await
+    }
+
+    /// Runs a change to the database that returns the versions which are no longer needed.
+    pub async fn release(
+        &self,
+        change: impl Future<Output = std::result::Result<Vec<String>, StoreError>>,
+    ) -> Result<()> {
+        self.change(change, |_| ()).await
+    }
+
+    async fn change(
+        &self,
+        in_store: impl Future<Output = std::result::Result<Vec<String>, StoreError>>,
+        in_tree: impl FnOnce(&mut Tree),
+    ) -> Result<()> {
+        let writing = self.writing.lock().await;
+        let released = in_store.await?;
+        let doomed = lock(&self.tree).apply(in_tree, &released);
+        drop(writing);
+        blocking(move || drop(doomed)).await
+    }
+
+    /// Edits a version as it is at the moment of the change, and gives it the draft's files.
+    async fn rewrite(
+        &self,
+        id: &str,
+        draft: Option<Draft>,
+        edit: impl FnOnce(&mut Version, &Tree) -> Result<()>,
+    ) -> Result<()> {
+        let writing = self.writing.lock().await;
+        let (version, old) = {
+            let tree = lock(&self.tree);
+            let (mut version, folder) =
+                tree.by_id.get(id).cloned().ok_or_else(|| no_version(id))?;
+            edit(&mut version, &tree)?;
+            (version, folder)
+        };
+        let released = self.store.rewrite_version(&version.to_row()?).await?;
+        let new = draft.map_or(old.clone(), |draft| draft.folder);
+        old.keep(false);
+        new.keep(true);
+        let doomed = lock(&self.tree).apply(|tree| tree.insert(version, new), &released);
+        drop(writing);
+        blocking(move || drop((old, doomed))).await
+    }
+
+    pub fn get(&self, id: &str) -> Option<Version> {
+        Some(lock(&self.tree).by_id.get(id)?.0.clone())
+    }
+
+    /// The version that has this layer directly on `parent`.
+    pub fn find_layer(&self, folder: &str, parent: Option<&str>) -> Option<String> {
+        let tree = lock(&self.tree);
+        let mut all = tree.by_id.values().map(|(version, _)| version);
+        let found = all.find(|version| {
+            version.details.layer.folder == folder && version.parent.as_deref() == parent
+        });
+        found.map(|version| version.id.clone())
+    }
+
+    /// All that this sandbox made and something still needs, newest first.
+    pub fn made_by(&self, sandbox: &str) -> Vec<Version> {
+        let tree = lock(&self.tree);
+        let ids = tree.by_sandbox.get(sandbox).into_iter().flatten();
+        let mut own: Vec<_> = ids.map(|id| tree.by_id[id].0.clone()).collect();
+        own.sort_by_key(|version| std::cmp::Reverse(version.details.created_at));
+        own
+    }
+
+    pub async fn chain(&self, tip: &str) -> Result<Chain> {
+        let chain = self.unchecked_chain(tip)?;
+        blocking(move || {
+            for (version, folder) in &chain.0 {
+                folder.verify(&version.details.layer.files).map_err(|error| {
+                    Error::Failed(format!(
+                        "version {} is damaged ({error}, in {}); roll back to one that does not \
+                         build on it, or restore a backup",
+                        version.id,
+                        folder.path.display()
+                    ))
+                })?;
+            }
+            Ok(chain)
+        })
+        .await?
+    }
+
+    fn unchecked_chain(&self, tip: &str) -> Result<Chain> {
+        let tree = lock(&self.tree);
+        let tip = tree.by_id.get(tip).ok_or_else(|| no_version(tip))?;
+        let parent = |(version, _): &&(Version, _)| tree.by_id.get(version.parent.as_ref()?);
+        let lineage = std::iter::successors(Some(tip), parent).take(tree.by_id.len());
+        let mut lineage: Vec<_> = lineage.cloned().collect();
+        lineage.reverse();
+        Ok(Chain(lineage))
+    }
+
+    /// The worker that can resume this version's memory; `None` if it has only a disk.
+    pub fn memory_worker(&self, id: &str) -> Option<WorkerKind> {
+        lock(&self.tree).by_id.get(id)?.0.details.layer.worker
+    }
+}
+
+impl Tree {
+    fn insert(&mut self, version: Version, folder: Arc<Folder>) {
+        if let Some(sandbox) = &version.sandbox {
+            self.by_sandbox
+                .entry(sandbox.clone())
+                .or_default()
+                .insert(version.id.clone());
+        }
+        self.by_id.insert(version.id.clone(), (version, folder));
+    }
+
+    /// Returns the folders of the released versions, which vanish once nothing reads them.
+    fn apply(&mut self, change: impl FnOnce(&mut Tree), released: &[String]) -> Vec<Arc<Folder>> {
+        change(self);
+        let mut doomed = Vec::new();
+        for (version, folder) in released.iter().filter_map(|id| self.by_id.remove(id)) {
+            let sandbox = version.sandbox.unwrap_or_default();
+            if self
+                .by_sandbox
+                .get_mut(&sandbox)
+                .is_some_and(|ids| ids.remove(&version.id) && ids.is_empty())
+            {
+                self.by_sandbox.remove(&sandbox);
+            }
+            folder.keep(false);
+            doomed.push(folder);
+        }
+        doomed
+    }
+}
+
+impl Chain {
+    pub(crate) fn folders(&self) -> Vec<PathBuf> {
+        self.layers().map(|(_, path)| path.to_owned()).collect()
+    }
+
+    pub fn layers(&self) -> impl Iterator<Item = (&Layer, &Path)> {
+        self.0
+            .iter()
+            .map(|(version, folder)| (&version.details.layer, &*folder.path))
+    }
+
+    pub(crate) fn memory_worker(&self) -> Option<WorkerKind> {
+        self.0.last()?.0.details.layer.worker
+    }
+}
+
+impl Draft {
+    pub fn path(&self) -> &Path {
+        &self.folder.path
+    }
+
+    /// Call once it is filled. `worker` saved its memory, if it has any.
+    pub async fn seal(&self, worker: Option<WorkerKind>, saved: Saved) -> Result<Layer> {
+        let folder = self.folder.clone();
+        let files = blocking(move || folder.seal()).await?;
+        Ok(Layer {
+            folder: self.name.clone(),
+            worker,
+            is_memory_base: saved.is_memory_base,
+            memory_bytes: saved.memory_bytes,
+            disk_bytes: saved.disk_bytes,
+            files: files.context("cannot sync a version")?,
+        })
+    }
+}
+
+fn no_version(id: &str) -> Error {
+    Error::NotFound(format!(
+        "version {id:?} was not found; it may just have been deleted"
+    ))
+}

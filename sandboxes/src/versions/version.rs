@@ -1,0 +1,96 @@
+//! What is known about one version. Its id stands for its content, and never changes; the layer
+//! that holds the content does, when chains are merged.
+
+use chrono::{DateTime, Utc};
+use postern_store::VersionRow;
+use postern_vmm_worker::WorkerKind;
+use serde::{Deserialize, Serialize};
+
+use super::Checksums;
+use crate::{Context, Result};
+
+#[derive(Clone, Debug)]
+pub struct Version {
+    pub id: String,
+    pub(crate) parent: Option<String>,
+    pub(crate) sandbox: Option<String>,
+    pub(crate) listed: bool,
+    pub details: Details,
+}
+
+/// Stored as JSON, under the database's schema version and a backup's format number.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Details {
+    pub kind: VersionKind,
+    pub created_at: DateTime<Utc>,
+    /// The version that its sandbox was at before, which may be gone.
+    pub previous: Option<String>,
+    /// The bytes by which it differed from that one.
+    pub changed_bytes: u64,
+    pub layer: Layer,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Layer {
+    /// Names one content for good, on every host.
+    pub folder: String,
+    /// The worker that saved memory into it, if any did.
+    pub worker: Option<WorkerKind>,
+    pub is_memory_base: bool,
+    pub memory_bytes: u64,
+    pub disk_bytes: u64,
+    pub files: Checksums,
+}
+
+/// Why a version was made.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum VersionKind {
+    Template,
+    Freeze,
+    Snapshot,
+    Periodic,
+    Fork,
+    Backup,
+    Reset,
+    /// The disk of a VM that ended by itself.
+    Stop,
+    Expiry,
+}
+
+impl Layer {
+    pub fn bytes(&self) -> u64 {
+        self.memory_bytes + self.disk_bytes
+    }
+}
+
+impl Version {
+    pub fn has_memory(&self) -> bool {
+        self.details.layer.worker.is_some()
+    }
+
+    pub(crate) fn is_of(&self, sandbox: &str) -> bool {
+        self.sandbox.as_deref() == Some(sandbox)
+    }
+
+    pub(super) fn from_row(row: VersionRow) -> Result<Version> {
+        let damaged = format!("the stored version {} is damaged", row.id);
+        Ok(Version {
+            details: serde_json::from_str(&row.details).context(&damaged)?,
+            id: row.id,
+            parent: row.parent,
+            sandbox: row.sandbox,
+            listed: row.listed,
+        })
+    }
+
+    pub(super) fn to_row(&self) -> Result<VersionRow> {
+        Ok(VersionRow {
+            id: self.id.clone(),
+            parent: self.parent.clone(),
+            sandbox: self.sandbox.clone(),
+            listed: self.listed,
+            details: serde_json::to_string(&self.details).context("cannot encode a version")?,
+        })
+    }
+}

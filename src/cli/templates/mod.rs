@@ -1,0 +1,222 @@
+//! `postern template`.
+
+mod context;
+
+use std::collections::BTreeMap;
+use std::fs::{self, File};
+use std::io::{self, BufWriter, Seek, Write};
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, bail};
+use base64::Engine;
+use base64::engine::general_purpose::STANDARD;
+use http::Method;
+use postern_api::wire::{self, BuildEvent, Login};
+
+use super::client::{Client, encode, next_chunk};
+use super::create::Size;
+use super::output::{self, Format};
+use super::{policy_source, secrets, units};
+use crate::home;
+
+#[derive(clap::Subcommand)]
+pub enum Command {
+    /// Build a template from an image or a Dockerfile; no Docker is needed
+    Build(Box<Build>),
+    /// List templates
+    Ls(Format),
+    /// Delete a template; its sandboxes are unharmed
+    Rm { name: String },
+}
+
+#[derive(clap::Args)]
+#[command(group = clap::ArgGroup::new("source").required(true))]
+pub struct Build {
+    name: String,
+    /// An image in a registry, or a tar file from `docker save` or in the OCI layout
+    #[arg(long, value_name = "REF", group = "source")]
+    image: Option<String>,
+    #[arg(long, value_name = "FILE", group = "source")]
+    dockerfile: Option<PathBuf>,
+    /// What COPY reads [default: the Dockerfile's folder]
+    #[arg(
+        long,
+        value_name = "DIR",
+        requires = "dockerfile",
+        conflicts_with = "image"
+    )]
+    context: Option<PathBuf>,
+    /// The stage to build [default: the last]
+    #[arg(long, value_name = "STAGE", conflicts_with = "image")]
+    target: Option<String>,
+    /// A value for an ARG; repeatable
+    #[arg(long, value_name = "K=V", value_parser = units::pair, conflicts_with = "image")]
+    build_arg: Vec<(String, String)>,
+    /// What RUN and the start command may reach [default: the gateway's]
+    #[arg(long)]
+    policy: Option<String>,
+    /// A shell command or JSON list, run before the template is saved [default: the Dockerfile's]
+    #[arg(long, value_name = "CMD")]
+    start: Option<String>,
+    /// Repeated until it succeeds [default: the Dockerfile's HEALTHCHECK, or its first EXPOSE]
+    #[arg(long, value_name = "CMD")]
+    ready: Option<String>,
+    /// Sign in to a registry, with the password on stdin [default: as in Docker's config.json]
+    #[arg(long, value_name = "USER@HOST")]
+    login: Option<String>,
+    /// Pull and run every step again
+    #[arg(long)]
+    no_cache: bool,
+    #[command(flatten)]
+    size: Size,
+}
+
+impl Command {
+    pub async fn run(self) -> Result<()> {
+        let client = Client::from_environment()?;
+        match self {
+            Command::Build(build) => build.run(&client).await,
+            Command::Rm { name } => client
+                .act(Method::DELETE, &format!("/templates/{}", encode(&name)))
+                .await
+                .map(drop),
+            Command::Ls(format) if format.json => {
+                output::print_listing(&client.get::<Vec<wire::Template>>("/templates").await?)
+            }
+            Command::Ls(_) => {
+                let size = |mib: u32| units::show_bytes(u64::from(mib) << 20);
+                let row = |it: wire::Template| {
+                    let built = it.created_at.map_or("on first use".into(), output::time);
+                    [
+                        it.name,
+                        it.source,
+                        it.cpu_count.to_string(),
+                        size(it.memory_mib),
+                        size(it.disk_mib),
+                        built,
+                    ]
+                };
+                let rows = client
+                    .get::<Vec<wire::Template>>("/templates")
+                    .await?
+                    .into_iter()
+                    .map(row);
+                output::print_table(
+                    ["NAME", "SOURCE", "CPUS", "MEMORY", "DISK", "BUILT"],
+                    rows.collect(),
+                )
+            }
+        }
+    }
+}
+
+impl Build {
+    async fn run(self, client: &Client) -> Result<()> {
+        let upload = self.upload(self.logins().await?)?;
+        let path = format!("/templates/{}/builds", encode(&self.name));
+        let mut body = client.post_file(&path, upload).await?.into_body();
+        let mut pending = Vec::new();
+        while let Some(chunk) = next_chunk(&mut body).await? {
+            pending.extend_from_slice(&chunk);
+            while let Some(end) = pending.iter().position(|byte| *byte == b'\n') {
+                match serde_json::from_slice(pending.drain(..=end).as_slice())? {
+                    BuildEvent::Log(text) => {
+                        eprint!("{}", output::harmless(&text.replace("\r\n", "\n")))
+                    }
+                    BuildEvent::Error(message) => bail!(message),
+                    BuildEvent::Done {} => return output::print(self.name),
+                }
+            }
+        }
+        bail!("the gateway stopped before the build ended")
+    }
+
+    fn upload(&self, logins: BTreeMap<String, Login>) -> Result<File> {
+        let is_file = |image: &&String| image.starts_with(['.', '/']) || image.ends_with(".tar");
+        let archive = self.image.as_ref().filter(is_file);
+        let read = |path: &PathBuf| {
+            fs::read_to_string(path)
+                .with_context(|| format!("cannot read {} as UTF-8 text", path.display()))
+        };
+        let asked = wire::BuildTemplate {
+            image: self.image.clone().filter(|_| archive.is_none()),
+            dockerfile: self.dockerfile.as_ref().map(read).transpose()?,
+            target: self.target.clone(),
+            build_args: self.build_arg.iter().cloned().collect(),
+            policy: self
+                .policy
+                .as_deref()
+                .map(policy_source::for_api)
+                .transpose()?,
+            start: self.start.clone(),
+            ready: self.ready.clone(),
+            logins,
+            no_cache: self.no_cache,
+            cpu_count: self.size.cpus,
+            memory_mib: self.size.memory,
+            disk_mib: self.size.disk,
+        };
+        let mut upload = tempfile::tempfile()?;
+        writeln!(upload, "{}", serde_json::to_string(&asked)?)?;
+        if let Some(archive) = archive {
+            let copied = File::open(archive).and_then(|mut file| io::copy(&mut file, &mut upload));
+            copied.with_context(|| format!("cannot read {archive}"))?;
+        } else if let Some(dockerfile) = &self.dockerfile {
+            let beside = Path::new(".").join(dockerfile).with_file_name("");
+            context::pack(
+                self.context.as_ref().unwrap_or(&beside),
+                BufWriter::new(&upload),
+            )?;
+        }
+        upload.rewind()?;
+        Ok(upload)
+    }
+
+    async fn logins(&self) -> Result<BTreeMap<String, Login>> {
+        let Some(login) = &self.login else {
+            return Ok(dockers_logins().unwrap_or_default());
+        };
+        let (user, host) = login
+            .rsplit_once('@')
+            .context("write --login as USER@HOST")?;
+        let password = secrets::read_value("Password")
+            .await?
+            .trim_end_matches(['\r', '\n'])
+            .into();
+        Ok([(
+            host.into(),
+            Login {
+                user: user.into(),
+                password,
+            },
+        )]
+        .into())
+    }
+}
+
+/// What `docker login` stores where it has no credential helper.
+fn dockers_logins() -> Option<BTreeMap<String, Login>> {
+    let folder =
+        home::variable("DOCKER_CONFIG").or(home::variable("HOME").map(|home| home + "/.docker"))?;
+    let config: serde_json::Value =
+        serde_json::from_slice(&fs::read(Path::new(&folder).join("config.json")).ok()?).ok()?;
+    let login = |(server, entry): (&String, &serde_json::Value)| {
+        let pair = String::from_utf8(STANDARD.decode(entry["auth"].as_str()?).ok()?).ok()?;
+        let (user, password) = pair.split_once(':')?;
+        let host = server.rsplit("://").next()?.split('/').next()?;
+        Some((
+            host.to_owned(),
+            Login {
+                user: user.into(),
+                password: password.into(),
+            },
+        ))
+    };
+    Some(
+        config["auths"]
+            .as_object()?
+            .iter()
+            .filter_map(login)
+            .collect(),
+    )
+}

@@ -1,0 +1,285 @@
+//! What each instruction does to a stage.
+
+use std::path::{Component, Path, PathBuf};
+
+use parse_dockerfile::{
+    Command, Flag, HealthcheckArguments, Instruction, RunInstruction, Source, UnescapedString,
+};
+use postern_archive::Placement;
+use postern_sandboxes::{Error, Result};
+
+use super::Run;
+use super::steps::{Copy, Steps};
+use super::words::{Variables, expand, split};
+use crate::build::Config;
+use crate::launching::Readiness;
+
+const USUAL_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
+
+/// Refuses what would otherwise be left out without a word.
+pub(super) fn check(instruction: &Instruction<'_>) -> std::result::Result<(), String> {
+    let (flags, known, sources): (&[Flag<'_>], &[&str], &[Source<'_>]) = match instruction {
+        Instruction::Copy(copy) => (
+            &copy.options,
+            &["from", "chown", "chmod", "link"],
+            &copy.src,
+        ),
+        Instruction::Add(add) => (&add.options, &["chown", "chmod", "link"], &add.src),
+        Instruction::Run(run) => (&run.options, &["mount"], &[]),
+        Instruction::From(from) => (&from.options, &["platform"], &[]),
+        Instruction::Onbuild(_) => return Err("ONBUILD is not supported".into()),
+        _ => return Ok(()),
+    };
+    for flag in flags {
+        let (name, value) = (
+            &*flag.name.value,
+            flag.value.as_ref().map_or("", |value| &value.value),
+        );
+        if !known.contains(&name) {
+            return Err(format!("--{name} is not supported"));
+        }
+        // A cache only saves time.
+        if name == "mount" && !value.split(',').any(|part| part == "type=cache") {
+            return Err("of the mounts only `type=cache` is supported; use COPY, or a credential in the policy".into());
+        }
+    }
+    match sources
+        .iter()
+        .all(|source| matches!(source, Source::Path(path) if !path.value.contains("://")))
+    {
+        true => Ok(()),
+        false => Err("the source must be a path; write or download other files with RUN".into()),
+    }
+}
+
+pub(super) fn flag<'a>(flags: &'a [Flag<'_>], name: &str) -> Option<&'a str> {
+    Some(
+        &flags
+            .iter()
+            .find(|flag| flag.name.value == name)?
+            .value
+            .as_ref()?
+            .value,
+    )
+}
+
+pub(super) fn start_of(instruction: &Instruction<'_>) -> usize {
+    let keyword = match instruction {
+        Instruction::Add(it) => &it.add,
+        Instruction::Arg(it) => &it.arg,
+        Instruction::Cmd(it) => &it.cmd,
+        Instruction::Copy(it) => &it.copy,
+        Instruction::Entrypoint(it) => &it.entrypoint,
+        Instruction::Env(it) => &it.env,
+        Instruction::Expose(it) => &it.expose,
+        Instruction::From(it) => &it.from,
+        Instruction::Healthcheck(it) => &it.healthcheck,
+        Instruction::Label(it) => &it.label,
+        Instruction::Maintainer(it) => &it.maintainer,
+        Instruction::Onbuild(it) => &it.onbuild,
+        Instruction::Run(it) => &it.run,
+        Instruction::Shell(it) => &it.shell,
+        Instruction::Stopsignal(it) => &it.stopsignal,
+        Instruction::User(it) => &it.user,
+        Instruction::Volume(it) => &it.volume,
+        Instruction::Workdir(it) => &it.workdir,
+        _ => return 0,
+    };
+    keyword.span.start
+}
+
+impl Run<'_, '_> {
+    pub(super) async fn apply(
+        &self,
+        instruction: &Instruction<'_>,
+        stage: usize,
+        steps: &mut Steps<'_>,
+        arguments: &mut Variables,
+    ) -> Result<()> {
+        let config = &mut steps.stage.config;
+        let mut known = Variables::from([("PATH".into(), USUAL_PATH.into())]);
+        known.extend(arguments.clone().into_iter().chain(config.variables()));
+        let word = |text: &str| expand(text, &known).map_err(Error::Invalid);
+        match instruction {
+            Instruction::Arg(it) => arguments.extend(
+                self.declare(&it.arguments.value, &known)
+                    .map_err(Error::Invalid)?,
+            ),
+            Instruction::Env(it) => config
+                .env
+                .get_or_insert_default()
+                .extend(pairs(&it.arguments.value, &known).map_err(Error::Invalid)?),
+            Instruction::User(it) => config.user = Some(word(&it.arguments.value)?),
+            Instruction::Shell(it) => config.shell = Some(texts(&it.arguments)),
+            Instruction::Cmd(it) => {
+                (config.cmd, config.states_command) = (Some(words_of(&it.arguments, config)), true)
+            }
+            Instruction::Entrypoint(it) => {
+                // An image's CMD was meant for the image's ENTRYPOINT.
+                config.cmd.take_if(|_| !config.states_command);
+                (config.entrypoint, config.states_command) =
+                    (Some(words_of(&it.arguments, config)), true);
+            }
+            Instruction::Expose(it) => {
+                let ports = it
+                    .arguments
+                    .iter()
+                    .map(|port| word(&port.value))
+                    .collect::<Result<Vec<_>>>()?;
+                let port = ports
+                    .iter()
+                    .find_map(|port| port.trim_end_matches("/tcp").parse().ok());
+                config.ready = config.ready.take().or(port.map(Readiness::Port));
+            }
+            Instruction::Healthcheck(it) => {
+                if let HealthcheckArguments::Cmd { arguments, .. } = &it.arguments {
+                    config.ready = Some(Readiness::Command(words_of(arguments, config)));
+                }
+            }
+            Instruction::Workdir(it) => {
+                let folder = within(config, &word(&it.arguments.value)?);
+                config.working_dir = Some(folder.display().to_string());
+                steps.make_folder(folder).await?;
+            }
+            Instruction::Run(it) => {
+                let words = script_of(it, config);
+                steps.run(words, known).await?;
+            }
+            Instruction::Copy(it) => {
+                let copy = copy_of(&it.options, &it.src, &it.dest.value, config, word)?;
+                let from = match flag(&it.options, "from") {
+                    Some(name) => Some(
+                        self.source(&expand(name, &self.globals).map_err(Error::Invalid)?, stage)
+                            .await?,
+                    ),
+                    None => None,
+                };
+                steps.copy(copy, from).await?;
+            }
+            Instruction::Add(it) => {
+                let copy = copy_of(&it.options, &it.src, &it.dest.value, config, word)?;
+                steps.add(copy).await?;
+            }
+            // They describe a container, and change nothing in a VM.
+            Instruction::Label(_)
+            | Instruction::Maintainer(_)
+            | Instruction::Stopsignal(_)
+            | Instruction::Volume(_) => {}
+            _ => return Err(Error::Invalid("this instruction is not supported".into())),
+        }
+        Ok(())
+    }
+}
+
+/// `A=1 B=2`, or the older `A the rest of the line`.
+fn pairs(text: &str, known: &Variables) -> std::result::Result<Vec<String>, String> {
+    let (first, rest) = text
+        .trim()
+        .split_once(char::is_whitespace)
+        .unwrap_or((text, ""));
+    let pairs = match first.contains('=') {
+        true => split(text, known)?,
+        false => vec![format!("{first}={}", expand(rest.trim(), known)?)],
+    };
+    match pairs
+        .iter()
+        .all(|pair| pair.find('=').is_some_and(|at| at > 0))
+    {
+        true => Ok(pairs),
+        false => Err("write ENV as NAME=VALUE, with quotes around spaces".into()),
+    }
+}
+
+fn texts(words: &[UnescapedString<'_>]) -> Vec<String> {
+    words.iter().map(|word| word.value.to_string()).collect()
+}
+
+fn words_of(command: &Command<'_>, config: &Config) -> Vec<String> {
+    match command {
+        Command::Exec(words) => texts(&words.value),
+        Command::Shell(script) => config.in_shell(&joined(script.value)),
+        _ => Vec::new(),
+    }
+}
+
+/// Docker joins continued lines, and drops the comments between them, before the shell sees them.
+fn joined(script: &str) -> String {
+    let is_filler = |line: &str| line.trim().is_empty() || line.trim_start().starts_with('#');
+    let lines = script
+        .lines()
+        .enumerate()
+        .filter(|(index, line)| *index == 0 || !is_filler(line));
+    lines
+        .map(|(_, line)| line.trim_end().strip_suffix('\\').unwrap_or(line))
+        .collect()
+}
+
+fn script_of(run: &RunInstruction<'_>, config: &Config) -> Vec<String> {
+    let (Command::Shell(line), [document]) = (&run.arguments, &run.here_docs[..]) else {
+        return words_of(&run.arguments, config);
+    };
+    let (line, script) = (line.value.trim(), &*document.value);
+    let interpreter = script
+        .strip_prefix("#!")
+        .and_then(|rest| rest.lines().next());
+    let quote = if document.expand && !line.is_empty() {
+        ""
+    } else {
+        "'"
+    };
+    let fed =
+        |program: &str| format!("<<{quote}POSTERN_END{quote} {program}\n{script}POSTERN_END\n");
+    config.in_shell(&match (line, interpreter) {
+        ("", None) => script.into(),
+        ("", Some(interpreter)) => fed(interpreter),
+        (program, _) => fed(program),
+    })
+}
+
+fn copy_of(
+    flags: &[Flag<'_>],
+    sources: &[Source<'_>],
+    destination: &str,
+    config: &Config,
+    word: impl Fn(&str) -> Result<String>,
+) -> Result<Copy> {
+    let paths = sources.iter().filter_map(|source| match source {
+        Source::Path(path) => Some(word(&path.value)),
+        _ => None,
+    });
+    let octal = |text: String| {
+        let mode = u32::from_str_radix(&text, 8)
+            .ok()
+            .filter(|mode| *mode <= 0o7777);
+        mode.ok_or_else(|| Error::Invalid("--chmod takes an octal mode, such as 755".into()))
+    };
+    let destination = word(destination)?;
+    Ok(Copy {
+        sources: paths.collect::<Result<_>>()?,
+        chown: flag(flags, "chown").map(&word).transpose()?,
+        placement: Placement {
+            may_rename: !(destination.ends_with('/')
+                || destination.ends_with("/.")
+                || destination == "."),
+            destination: within(config, &destination),
+            owner: None,
+            mode: flag(flags, "chmod")
+                .map(|text| octal(word(text)?))
+                .transpose()?,
+        },
+    })
+}
+
+fn within(config: &Config, path: &str) -> PathBuf {
+    let mut resolved = PathBuf::from("/");
+    for part in Path::new(config.working_dir.as_deref().unwrap_or("/"))
+        .join(path)
+        .components()
+    {
+        match part {
+            Component::ParentDir => drop(resolved.pop()),
+            part => resolved.push(part),
+        }
+    }
+    resolved.components().collect()
+}

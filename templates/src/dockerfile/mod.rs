@@ -1,0 +1,208 @@
+//! Runs a Dockerfile: the stages that its target needs, each instruction in turn.
+
+mod instructions;
+mod steps;
+mod words;
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use parse_dockerfile::{Dockerfile, Instruction};
+use postern_sandboxes::{Error, Result};
+use serde_json::json;
+
+use crate::BASE;
+use crate::build::{Build, Config, Stage, cache_row, key_of};
+use crate::catalog::DEFAULT_DISK_MIB;
+use instructions::flag;
+use steps::Steps;
+use words::{Variables, expand};
+
+const MAX_INSTRUCTIONS: usize = 1000;
+const PLATFORM: [(&str, &str); 6] = [
+    ("BUILDARCH", "amd64"),
+    ("BUILDOS", "linux"),
+    ("BUILDPLATFORM", "linux/amd64"),
+    ("TARGETARCH", "amd64"),
+    ("TARGETOS", "linux"),
+    ("TARGETPLATFORM", "linux/amd64"),
+];
+
+struct Run<'a, 'text> {
+    build: &'a Build<'a>,
+    text: &'a str,
+    file: &'a Dockerfile<'text>,
+    /// The `ARG`s before the first `FROM`.
+    globals: Variables,
+    built: BTreeMap<usize, Stage>,
+}
+
+impl Build<'_> {
+    pub async fn run_dockerfile(&self, text: &str, target: Option<&str>) -> Result<Stage> {
+        let text = text.trim_start_matches('\u{feff}').replace("\r\n", "\n");
+        let file = parse_dockerfile::parse(&text)
+            .map_err(|error| Error::Invalid(format!("Dockerfile: {error}")))?;
+        if file.instructions.len() > MAX_INSTRUCTIONS {
+            return Err(Error::Invalid(format!(
+                "a Dockerfile has at most {MAX_INSTRUCTIONS} instructions"
+            )));
+        }
+        let mut run = Run {
+            build: self,
+            text: &text,
+            file: &file,
+            globals: PLATFORM
+                .map(|(name, value)| (name.into(), value.into()))
+                .into(),
+            built: BTreeMap::new(),
+        };
+        // Before anything is pulled or run.
+        for instruction in &file.instructions {
+            instructions::check(instruction)
+                .map_err(|problem| run.locate(instruction, Error::Invalid(problem)))?;
+        }
+        for global in file.global_args() {
+            let declared = run
+                .declare(&global.arguments.value, &run.globals)
+                .map_err(Error::Invalid)?;
+            run.globals.extend(declared);
+        }
+        let count = file.stages().len();
+        let missing = |name| Error::Invalid(format!("the Dockerfile has no stage named {name:?}"));
+        let last = target.map_or(Ok(count - 1), |name| {
+            run.stage_named(name, count).ok_or_else(|| missing(name))
+        })?;
+        for index in run.needed_for(last)? {
+            let stage = run.stage(index).await?;
+            run.built.insert(index, stage);
+        }
+        Ok(run.built[&last].clone())
+    }
+
+    async fn base_stage(&self) -> Result<Stage> {
+        let base = self.templates.find(BASE).await?;
+        let key = key_of(json!([base.fingerprint, self.disk_mib]));
+        let version = match self.cached(&key).await? {
+            _ if self.disk_mib == DEFAULT_DISK_MIB => base.version,
+            Some(version) => version,
+            None => {
+                self.templates
+                    .host
+                    .derive_disk(&cache_row(&key), &base.version, self.disk_bytes())
+                    .await?
+            }
+        };
+        Ok(Stage {
+            version,
+            key,
+            config: Config::default(),
+        })
+    }
+}
+
+impl Run<'_, '_> {
+    async fn stage(&self, index: usize) -> Result<Stage> {
+        let stage = self
+            .file
+            .stages()
+            .nth(index)
+            .ok_or(Error::Failed("a stage is missing".into()))?;
+        let image = expand(&stage.from.image.value, &self.globals).map_err(Error::Invalid)?;
+        self.build.log.line(format!("FROM {image}")).await?;
+        let mut steps = Steps::new(self.build, self.source(&image, index).await?);
+        let (mut arguments, mut outcome) = (Variables::new(), Ok(()));
+        for instruction in stage.instructions {
+            let applying = async {
+                self.build.log.line(self.line_of(instruction).1).await?;
+                self.apply(instruction, index, &mut steps, &mut arguments)
+                    .await
+            };
+            outcome = applying
+                .await
+                .map_err(|error| self.locate(instruction, error));
+            if outcome.is_err() {
+                break;
+            }
+        }
+        let built = steps.finish().await;
+        outcome.map(|()| built)
+    }
+
+    /// What `FROM` or `--from` names in stage `index`.
+    async fn source(&self, name: &str, index: usize) -> Result<Stage> {
+        match (self.stage_named(name, index), name) {
+            (Some(earlier), _) => Ok(self.built[&earlier].clone()),
+            (None, "scratch") => self.build.empty_image().await,
+            (None, BASE) => self.build.base_stage().await,
+            (None, image) => self.build.pull(image).await,
+        }
+    }
+
+    fn stage_named(&self, name: &str, before: usize) -> Option<usize> {
+        let mut names = self
+            .file
+            .stages()
+            .take(before)
+            .map(|stage| stage.from.as_.as_ref());
+        let by_name =
+            names.position(|own| own.is_some_and(|(_, own)| own.value.eq_ignore_ascii_case(name)));
+        by_name.or(name.parse().ok().filter(|number| *number < before))
+    }
+
+    fn needed_for(&self, last: usize) -> Result<BTreeSet<usize>> {
+        let mut needed = BTreeSet::from([last]);
+        for (index, stage) in Vec::from_iter(self.file.stages().enumerate())
+            .into_iter()
+            .rev()
+        {
+            let copied = stage
+                .instructions
+                .iter()
+                .filter_map(|instruction| match instruction {
+                    Instruction::Copy(copy) => flag(&copy.options, "from"),
+                    _ => None,
+                });
+            for name in copied.chain([&*stage.from.image.value]) {
+                let name = expand(name, &self.globals).map_err(Error::Invalid)?;
+                needed.extend(
+                    self.stage_named(&name, index)
+                        .filter(|_| needed.contains(&index)),
+                );
+            }
+        }
+        Ok(needed)
+    }
+
+    /// The values that an `ARG` line declares.
+    fn declare(&self, text: &str, known: &Variables) -> std::result::Result<Variables, String> {
+        let value = |word: String| {
+            let (name, default) = word
+                .split_once('=')
+                .map_or((&*word, None), |(name, value)| (name, Some(value)));
+            let given = self.build.recipe.arguments.get(name).map(String::as_str);
+            let value = given
+                .or(default)
+                .or(self.globals.get(name).map(String::as_str))?;
+            Some((name.to_owned(), value.to_owned()))
+        };
+        Ok(words::split(text, known)?
+            .into_iter()
+            .filter_map(value)
+            .collect())
+    }
+
+    /// Its number, and its text from the keyword on.
+    fn line_of(&self, instruction: &Instruction<'_>) -> (usize, &str) {
+        let (before, rest) = self.text.split_at(instructions::start_of(instruction));
+        (
+            before.matches('\n').count() + 1,
+            rest.lines().next().unwrap_or_default(),
+        )
+    }
+
+    fn locate(&self, instruction: &Instruction<'_>, error: Error) -> Error {
+        Error::Invalid(format!(
+            "Dockerfile, line {}: {error}",
+            self.line_of(instruction).0
+        ))
+    }
+}

@@ -1,0 +1,246 @@
+//! The instructions that change a disk. Each is looked up in the cache, or run in a VM and saved.
+
+use std::fs::File;
+use std::io::{self, BufReader, BufWriter, Seek, Write};
+use std::path::PathBuf;
+
+use postern_archive::{Placement, confined, pack, summarise};
+use postern_sandboxes::{Command, Context, Defaults, Error, Result, Workbench, blocking};
+use serde_json::{Value, json};
+
+use super::words::Variables;
+use crate::build::{Build, Stage, cache_row, key_of};
+use crate::hashing::Hasher;
+use crate::oci::decompressed;
+
+/// A chain may have 128 layers.
+const FLATTEN_EVERY: usize = 32;
+const ARCHIVES: [&str; 7] = [
+    ".tar", ".tar.gz", ".tgz", ".tar.zst", ".tar.xz", ".txz", ".tar.bz2",
+];
+const STEP: &str = "cannot copy";
+
+pub(super) struct Steps<'a> {
+    build: &'a Build<'a>,
+    pub stage: Stage,
+    /// Running from the first step that the cache lacks.
+    bench: Option<Workbench>,
+    taken: usize,
+}
+
+#[derive(Clone)]
+pub(super) struct Copy {
+    pub sources: Vec<String>,
+    pub placement: Placement,
+    pub chown: Option<String>,
+}
+
+impl<'a> Steps<'a> {
+    pub fn new(build: &'a Build<'a>, stage: Stage) -> Steps<'a> {
+        Steps {
+            build,
+            stage,
+            bench: None,
+            taken: 0,
+        }
+    }
+
+    pub async fn finish(self) -> Stage {
+        if let Some(bench) = self.bench {
+            bench.close().await;
+        }
+        self.stage
+    }
+
+    pub async fn run(&mut self, words: Vec<String>, env: Variables) -> Result<()> {
+        let config = &self.stage.config;
+        let command = Command {
+            words,
+            env,
+            user: config.user.clone().or(Some("root".into())),
+            workdir: config.working_dir.clone().or(Some("/".into())),
+        };
+        let policy = self.build.policy.document();
+        let log = self.build.log;
+        let what = json!([
+            "run",
+            command.words,
+            command.env,
+            command.user,
+            command.workdir,
+            policy
+        ]);
+        let Some(bench) = self.begin(what).await? else {
+            return Ok(());
+        };
+        match log.follow(bench, bench.start(&command).await?).await? {
+            0 => self.save().await,
+            code => Err(Error::Invalid(format!(
+                "the command exited with {code}; `postern log {} --denied` shows what the policy blocked",
+                bench.id
+            ))),
+        }
+    }
+
+    pub async fn make_folder(&mut self, destination: PathBuf) -> Result<()> {
+        let copy = Copy {
+            sources: Vec::new(),
+            placement: Placement {
+                destination,
+                ..Placement::default()
+            },
+            chown: self.stage.config.user.clone(),
+        };
+        self.place(self.temporary()?, "", copy).await
+    }
+
+    pub async fn copy(&mut self, mut copy: Copy, from: Option<Stage>) -> Result<()> {
+        let Some(from) = from else {
+            copy.chown.get_or_insert("0".into());
+            let (stream, hash) = self.pack_context(&mut copy).await?;
+            return self.place(stream, &hash, copy).await;
+        };
+        let (build, mut stream) = (self.build, self.temporary()?);
+        let what = json!([
+            "copy from",
+            from.key,
+            copy.sources,
+            copy.placement,
+            copy.chown
+        ]);
+        let Some(bench) = self.begin(what).await? else {
+            return Ok(());
+        };
+        let source = open(build, &from.version).await?;
+        let packed = source
+            .pack(&copy.sources, build.disk_bytes(), &stream)
+            .await;
+        source.close().await;
+        packed?;
+        let summary = stream
+            .rewind()
+            .and_then(|()| summarise(BufReader::new(&stream), io::sink()));
+        copy.placement.may_rename &= summary.context(STEP)?.is_one_file;
+        stream.rewind().context(STEP)?;
+        bench
+            .unpack(stream, &copy.placement, copy.chown.as_deref())
+            .await?;
+        self.save().await
+    }
+
+    /// As `copy`, but a tar file is unpacked.
+    pub async fn add(&mut self, copy: Copy) -> Result<()> {
+        let is_archive = |source: &String| ARCHIVES.iter().any(|ending| source.ends_with(ending));
+        let (archives, sources): (Vec<_>, Vec<_>) =
+            copy.sources.iter().cloned().partition(is_archive);
+        for archive in archives {
+            let (context, mut stream, limit) = (
+                self.build.upload(),
+                self.temporary()?,
+                self.build.disk_bytes(),
+            );
+            let inflate = move || {
+                let mut plain = io::Read::take(
+                    decompressed(confined(&context, || File::open(archive))?)?,
+                    limit,
+                );
+                io::copy(&mut plain, &mut stream)?;
+                digest(stream)
+            };
+            let (stream, hash, _) = blocking(inflate).await?.context(STEP)?;
+            let placement = Placement {
+                may_rename: false,
+                ..copy.placement.clone()
+            };
+            self.place(
+                stream,
+                &hash,
+                Copy {
+                    placement,
+                    ..copy.clone()
+                },
+            )
+            .await?;
+        }
+        match sources.is_empty() {
+            true => Ok(()),
+            false => self.copy(Copy { sources, ..copy }, None).await,
+        }
+    }
+
+    async fn pack_context(&self, copy: &mut Copy) -> Result<(File, String)> {
+        let (context, sources, stream) =
+            (self.build.upload(), copy.sources.clone(), self.temporary()?);
+        let packing = move || {
+            confined(&context, || {
+                let mut writer = BufWriter::new(&stream);
+                pack(&sources, &mut writer).and_then(|()| writer.flush())
+            })?;
+            digest(stream)
+        };
+        let (stream, hash, is_one_file) = blocking(packing)
+            .await?
+            .context("cannot copy from the context")?;
+        copy.placement.may_rename &= is_one_file;
+        Ok((stream, hash))
+    }
+
+    async fn place(&mut self, stream: File, hash: &str, copy: Copy) -> Result<()> {
+        let Some(bench) = self
+            .begin(json!(["copy", hash, copy.placement, copy.chown]))
+            .await?
+        else {
+            return Ok(());
+        };
+        bench
+            .unpack(stream, &copy.placement, copy.chown.as_deref())
+            .await?;
+        self.save().await
+    }
+
+    /// Moves the stage's key on by `what`. `None` if the cache has the result.
+    async fn begin(&mut self, what: Value) -> Result<Option<&Workbench>> {
+        self.stage.key = key_of(json!([self.stage.key, what]));
+        self.taken += 1;
+        if self.bench.is_none() {
+            if let Some(version) = self.build.cached(&self.stage.key).await? {
+                self.stage.version = version;
+                return self.build.log.line("  cached").await.map(|()| None);
+            }
+            self.bench = Some(open(self.build, &self.stage.version).await?);
+        }
+        Ok(self.bench.as_ref())
+    }
+
+    async fn save(&mut self) -> Result<()> {
+        if let Some(bench) = &mut self.bench {
+            self.stage.version = bench.save_step(&cache_row(&self.stage.key)).await?;
+        }
+        if self.taken.is_multiple_of(FLATTEN_EVERY) {
+            self.build
+                .templates
+                .host
+                .flatten(&self.stage.version)
+                .await?;
+        }
+        Ok(())
+    }
+
+    fn temporary(&self) -> Result<File> {
+        tempfile::tempfile_in(self.build.scratch).context(STEP)
+    }
+}
+
+async fn open(build: &Build<'_>, version: &str) -> Result<Workbench> {
+    let (host, policy) = (&build.templates.host, build.policy.clone());
+    Workbench::open(host, version, build.machine, policy, &Defaults::default()).await
+}
+
+/// The stream from its start, its hash, and whether it is one file.
+fn digest(mut stream: File) -> io::Result<(File, String, bool)> {
+    let mut hasher = Hasher::default();
+    stream.rewind()?;
+    let summary = summarise(BufReader::new(&stream), &mut hasher)?;
+    stream.rewind()?;
+    Ok((stream, hasher.finish(), summary.is_one_file))
+}

@@ -1,0 +1,70 @@
+//! What a build says as it goes.
+
+use base64::Engine;
+use base64::engine::general_purpose::STANDARD;
+use postern_sandboxes::{Error, Event, Events, Result, Workbench};
+use tokio::sync::mpsc;
+
+/// A build stops once its reader has gone. The default has no reader, and never stops one.
+#[derive(Clone, Default)]
+pub struct Log(Option<mpsc::Sender<String>>);
+
+impl Log {
+    pub fn channel() -> (Log, mpsc::Receiver<String>) {
+        let (sender, receiver) = mpsc::channel(64);
+        (Log(Some(sender)), receiver)
+    }
+
+    pub(crate) async fn line(&self, line: impl std::fmt::Display) -> Result<()> {
+        let text = format!("{line}\n");
+        self.write(text).await
+    }
+
+    /// Copies a command's output here until it ends, and returns its exit code.
+    pub(crate) async fn follow(&self, bench: &Workbench, mut events: Events) -> Result<i32> {
+        loop {
+            let event = tokio::select! {
+                event = bench.follow(&mut events) => event?,
+                () = self.abandoned() => return Err(cancelled()),
+            };
+            match event {
+                Event::Data { stdout, stderr } => {
+                    let bytes = STANDARD
+                        .decode(stdout.or(stderr).unwrap_or_default())
+                        .unwrap_or_default();
+                    self.write(String::from_utf8_lossy(&bytes).into_owned())
+                        .await?;
+                }
+                Event::End { exit_code } => return Ok(exit_code),
+                Event::Failed(failure) => {
+                    return Err(Error::Invalid(
+                        failure
+                            .message
+                            .escape_debug()
+                            .to_string()
+                            .replace("\\\"", "\""),
+                    ));
+                }
+                Event::Start { .. } | Event::Keepalive {} => {}
+            }
+        }
+    }
+
+    pub(crate) async fn abandoned(&self) {
+        match &self.0 {
+            Some(sender) => sender.closed().await,
+            None => std::future::pending().await,
+        }
+    }
+
+    async fn write(&self, text: String) -> Result<()> {
+        match &self.0 {
+            Some(sender) => sender.send(text).await.map_err(|_| cancelled()),
+            None => Ok(()),
+        }
+    }
+}
+
+pub(crate) fn cancelled() -> Error {
+    Error::Failed("the build was cancelled".into())
+}

@@ -1,0 +1,265 @@
+//! Pulls an image over the OCI distribution protocol.
+//!
+//! It does not use a registry client, because every address that a registry, a token URL or a
+//! redirect leads to must pass the policy's check on internal addresses.
+
+use std::io::{Seek, Write};
+use std::time::Duration;
+
+use base64::Engine;
+use base64::engine::general_purpose::STANDARD;
+use http::header::{ACCEPT, AUTHORIZATION, LOCATION, WWW_AUTHENTICATE};
+use http::{HeaderValue, Request, Response, StatusCode, Uri};
+use http_body_util::{BodyExt, Limited};
+use hyper::body::Incoming;
+use oci_spec::distribution::Reference;
+use postern_sandboxes::{Context, Error, Result};
+use tokio::time::timeout;
+
+use super::{Descriptor, MAX_DOCUMENT, Manifest};
+use crate::Login;
+use crate::build::{Build, Stage};
+use crate::hashing::Hasher;
+
+const MANIFEST_TYPES: &str = "application/vnd.oci.image.index.v1+json, application/vnd.oci.image.manifest.v1+json, \
+    application/vnd.docker.distribution.manifest.list.v2+json, application/vnd.docker.distribution.manifest.v2+json";
+const MAX_REDIRECTS: usize = 5;
+const SILENCE: Duration = Duration::from_secs(120);
+const STEP: &str = "cannot pull the image";
+
+struct Registry<'a> {
+    build: &'a Build<'a>,
+    reference: &'a Reference,
+    /// Up to the repository.
+    url: String,
+    login: Option<&'a Login>,
+    authorization: Option<HeaderValue>,
+}
+
+impl Build<'_> {
+    pub async fn pull(&self, name: &str) -> Result<Stage> {
+        let invalid = |error| {
+            Error::Invalid(format!(
+                "{name:?} is not an image's name ({error}); a file starts with ./"
+            ))
+        };
+        let reference: Reference = name.parse().map_err(invalid)?;
+        self.log.line(format!("Pulling {name}")).await?;
+        let host = reference.resolve_registry();
+        let is_local = matches!(host.split(':').next(), Some("localhost" | "127.0.0.1"));
+        let logins = &self.recipe.logins;
+        let mut registry = Registry {
+            build: self,
+            reference: &reference,
+            url: format!(
+                "{}://{host}/v2/{}",
+                if is_local { "http" } else { "https" },
+                reference.repository()
+            ),
+            login: logins.get(reference.registry()).or(logins.get(host)),
+            authorization: None,
+        };
+        let mut manifest = registry
+            .manifest(reference.digest().or(reference.tag()).unwrap_or("latest"))
+            .await?;
+        if manifest.config.is_none() {
+            manifest = registry
+                .manifest(&format!("sha256:{}", manifest.choose()?.hash()?))
+                .await?;
+        }
+        let config = manifest
+            .config
+            .as_ref()
+            .ok_or(Error::Invalid("the image has no configuration".into()))?;
+        let mut document = Vec::new();
+        registry
+            .blob(config, MAX_DOCUMENT as u64, &mut document)
+            .await?;
+        let hashes = manifest
+            .layers
+            .iter()
+            .map(|layer| layer.hash().map(String::from));
+        let hashes = hashes.collect::<Result<Vec<_>>>()?;
+        let fetching = async {
+            let mut files = Vec::new();
+            for (number, layer) in (1..).zip(&manifest.layers) {
+                let (count, mib) = (manifest.layers.len(), layer.size.div_ceil(1 << 20));
+                self.log
+                    .line(format!("  layer {number} of {count}, {mib} MiB"))
+                    .await?;
+                let mut file = tempfile::tempfile_in(self.templates.host.scratch(layer.size)?)
+                    .context(STEP)?;
+                registry.blob(layer, self.disk_bytes(), &mut file).await?;
+                files.push(file.rewind().map(|()| file).context(STEP)?);
+            }
+            Ok(files)
+        };
+        self.root_from(&document, &hashes, fetching).await
+    }
+}
+
+impl Registry<'_> {
+    async fn manifest(&mut self, name: &str) -> Result<Manifest> {
+        let bytes = whole(self.get(&format!("manifests/{name}")).await?).await?;
+        let mut hasher = Hasher::default();
+        hasher.update(&bytes);
+        if name.contains(':') && name != format!("sha256:{}", hasher.finish()) {
+            return Err(mismatch(name));
+        }
+        Manifest::parse(&bytes)
+    }
+
+    async fn blob(
+        &mut self,
+        part: &Descriptor,
+        limit: u64,
+        into: &mut (impl Write + Send),
+    ) -> Result<()> {
+        if part.size > limit {
+            return Err(Error::Invalid(
+                "the image is larger than the disk; raise --disk".into(),
+            ));
+        }
+        let mut body = self
+            .get(&format!("blobs/sha256:{}", part.hash()?))
+            .await?
+            .into_body();
+        let (mut hasher, mut left) = (Hasher::default(), part.size);
+        while let Some(frame) = timeout(SILENCE, body.frame()).await.context(STEP)? {
+            let data = frame.context(STEP)?.into_data().unwrap_or_default();
+            left = left
+                .checked_sub(data.len() as u64)
+                .ok_or_else(|| mismatch(&part.digest))?;
+            hasher.update(&data);
+            into.write_all(&data).context(STEP)?;
+        }
+        match hasher.finish() == part.hash()? {
+            true => Ok(()),
+            false => Err(mismatch(&part.digest)),
+        }
+    }
+
+    async fn get(&mut self, path: &str) -> Result<Response<Incoming>> {
+        let url = format!("{}/{path}", self.url);
+        let mut response = self.follow(&url, self.authorization.as_ref()).await?;
+        if response.status() == StatusCode::UNAUTHORIZED {
+            let challenge = response
+                .headers()
+                .get(WWW_AUTHENTICATE)
+                .and_then(|value| value.to_str().ok());
+            self.authorization = self.answer(challenge.unwrap_or_default()).await?;
+            response = self.follow(&url, self.authorization.as_ref()).await?;
+        }
+        let (image, host) = (self.reference, self.reference.registry());
+        match response.status() {
+            StatusCode::OK => Ok(response),
+            StatusCode::NOT_FOUND => Err(Error::NotFound(format!(
+                "the registry has no image {image}"
+            ))),
+            StatusCode::UNAUTHORIZED | StatusCode::FORBIDDEN => Err(Error::Invalid(format!(
+                "the registry refused {image}; check the name, and give --login USER@{host} with the password on stdin"
+            ))),
+            other => Err(Error::Failed(format!("{STEP}: {host} answered {other}"))),
+        }
+    }
+
+    /// The authorization that a `WWW-Authenticate` header asks for.
+    async fn answer(&self, challenge: &str) -> Result<Option<HeaderValue>> {
+        let pair = |login: &Login| STANDARD.encode(format!("{}:{}", login.user, *login.password));
+        let basic = self
+            .login
+            .and_then(|login| sensitive(&format!("Basic {}", pair(login))));
+        let parameter = |name: &str| {
+            Some(
+                challenge
+                    .split_once(&format!("{name}=\""))?
+                    .1
+                    .split_once('"')?
+                    .0,
+            )
+        };
+        let is_bearer = challenge.to_ascii_lowercase().starts_with("bearer");
+        let Some(realm) = parameter("realm").filter(|_| is_bearer) else {
+            return Ok(basic);
+        };
+        let scope = format!("repository:{}:pull", self.reference.repository());
+        let pairs = [("scope", &*scope)]
+            .into_iter()
+            .chain(parameter("service").map(|service| ("service", service)));
+        let query = form_urlencoded::Serializer::new(String::new())
+            .extend_pairs(pairs)
+            .finish();
+        let url = format!(
+            "{realm}{}{query}",
+            if realm.contains('?') { '&' } else { '?' }
+        );
+        let reply = whole(self.follow(&url, basic.as_ref()).await?).await?;
+        let reply: serde_json::Value = serde_json::from_slice(&reply).unwrap_or_default();
+        let token = reply["token"].as_str().or(reply["access_token"].as_str());
+        Ok(token.and_then(|token| sensitive(&format!("Bearer {token}"))))
+    }
+
+    /// The authorization stays with the first host.
+    async fn follow(
+        &self,
+        url: &str,
+        authorization: Option<&HeaderValue>,
+    ) -> Result<Response<Incoming>> {
+        let first: Uri = url.parse().context(STEP)?;
+        let mut url = first.clone();
+        for _ in 0..=MAX_REDIRECTS {
+            if url.scheme_str() != Some("https") && self.url.starts_with("https") {
+                return Err(Error::Failed(format!(
+                    "{STEP}: the registry points at a URL without TLS"
+                )));
+            }
+            let mut request = Request::get(&url).header(ACCEPT, MANIFEST_TYPES);
+            if let Some(value) = authorization.filter(|_| url.authority() == first.authority()) {
+                request = request.header(AUTHORIZATION, value);
+            }
+            let response = self
+                .build
+                .templates
+                .host
+                .ask_registry(request, self.build.policy.clone())
+                .await?;
+            let location = response
+                .headers()
+                .get(LOCATION)
+                .and_then(|value| value.to_str().ok());
+            let Some(location) = location.filter(|_| response.status().is_redirection()) else {
+                return Ok(response);
+            };
+            let mut next = location.parse::<Uri>().context(STEP)?.into_parts();
+            if next.authority.is_none() {
+                (next.scheme, next.authority) = (url.scheme().cloned(), url.authority().cloned());
+            }
+            url = Uri::from_parts(next).context(STEP)?;
+        }
+        Err(Error::Failed(format!("{STEP}: too many redirects")))
+    }
+}
+
+async fn whole(response: Response<Incoming>) -> Result<Vec<u8>> {
+    let body = timeout(
+        SILENCE,
+        Limited::new(response.into_body(), MAX_DOCUMENT).collect(),
+    )
+    .await;
+    let body = body
+        .context(STEP)?
+        .map_err(|error| Error::Failed(format!("{STEP}: {error}")))?;
+    Ok(body.to_bytes().into())
+}
+
+fn sensitive(text: &str) -> Option<HeaderValue> {
+    let mut value = HeaderValue::from_str(text).ok()?;
+    value.set_sensitive(true);
+    Some(value)
+}
+
+fn mismatch(digest: &str) -> Error {
+    Error::Failed(format!(
+        "{STEP}: what the registry sent does not match {digest:?}"
+    ))
+}
