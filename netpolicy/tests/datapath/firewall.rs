@@ -199,7 +199,7 @@ fn enforces_a_hundred_thousand_address_rules() -> Result<()> {
         };
         // Most share a port. The rest have more ports between them than the kernel gets rules.
         let port = |index: u32| {
-            if index % 50 == 0 {
+            if index.is_multiple_of(50) {
                 1000 + (index / 50) as u16
             } else {
                 443

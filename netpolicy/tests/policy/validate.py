@@ -10,7 +10,9 @@ import yaml
 
 def main(schema_path: Path, texts_path: Path) -> None:
     # Editors read YAML 1.2, in which a timestamp is a string.
-    yaml.SafeLoader.add_constructor("tag:yaml.org,2002:timestamp", yaml.SafeLoader.construct_yaml_str)
+    yaml.SafeLoader.add_constructor(
+        "tag:yaml.org,2002:timestamp", yaml.SafeLoader.construct_yaml_str
+    )
     schema = json.loads(schema_path.read_bytes())
     jsonschema.Draft7Validator.check_schema(schema)
     validator = jsonschema.Draft7Validator(schema)

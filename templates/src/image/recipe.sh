@@ -5,6 +5,7 @@ umask 022
 export DEBIAN_FRONTEND=noninteractive
 
 packages() {
+    # shellcheck disable=SC2016  # apt expands it
     mirror=$(apt-get indextargets --no-release-info --format '$(REPO_URI)' | head -n 1)
     mirror=${mirror%/}
     rm -f /etc/apt/sources.list /etc/apt/sources.list.d/*
@@ -42,6 +43,7 @@ kernel() {
     modprobe --set-version "$version" --show-depends --all \
         virtio_mmio virtio_blk virtio_net tcp_diag >needed
     number=10
+    # shellcheck disable=SC2013  # the paths have no spaces
     for module in $(awk '$1 == "insmod" && !seen[$2]++ { print $2 }' needed); do
         xz --decompress --stdout "$module" >"/outside/boot-modules/$number-$(basename "$module" .xz)"
         number=$((number + 1))
