@@ -92,6 +92,7 @@ impl Api {
             .route("/sandboxes/{id}/backups", post(versions::back_up))
             .route("/backups", get(versions::list_backups))
             .route("/backups/{id}/restore", post(versions::restore))
+            .route("/build-cache", delete(templates::clear_cache))
             .route("/templates", get(templates::list))
             .route("/templates/{name}", delete(templates::remove))
             .route("/templates/{name}/builds", post(templates::build))

@@ -48,6 +48,11 @@ pub(crate) async fn remove(api: Shared, name: Path<String>) -> Reply<StatusCode>
     Ok(StatusCode::NO_CONTENT)
 }
 
+pub(crate) async fn clear_cache(api: Shared) -> Reply<StatusCode> {
+    api.templates.clear_cache().await?;
+    Ok(StatusCode::NO_CONTENT)
+}
+
 /// The body is one line of JSON and then a tar file. The reply is a line for each event.
 pub(crate) async fn build(
     api: Shared,

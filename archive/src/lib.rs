@@ -3,6 +3,7 @@
 //! Paths and links mean what they would to a process whose root is `/`. In a guest that is the
 //! point; on the host, call these only inside [`confined`].
 
+mod entries;
 mod pack;
 mod unpack;
 

@@ -6,9 +6,10 @@ use std::io::{self, Read, Write};
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
-use tar::{Archive, Builder, EntryType, Header};
+use tar::{Builder, EntryType, Header};
 
 use crate::at;
+use crate::entries::for_each_entry;
 
 pub struct Summary {
     /// It came from one file, which the destination may rename.
@@ -57,14 +58,13 @@ pub fn pack(patterns: &[String], into: impl Write) -> io::Result<()> {
 /// Feeds `hash` all that matters of a packed stream, which leaves out times.
 pub fn summarise(stream: impl Read, mut hash: impl Write) -> io::Result<Summary> {
     let (mut files, mut others) = (0, 0);
-    for entry in Archive::new(stream).entries()? {
-        let mut entry = entry?;
+    for_each_entry(stream, |mut entry| {
         let header = entry.header();
         let kind = header.entry_type();
         let (path, link) = (entry.path_bytes(), entry.link_name_bytes());
-        write!(
+        writeln!(
             hash,
-            "{path:?} {link:?} {kind:?} {} {}\n",
+            "{path:?} {link:?} {kind:?} {} {}",
             header.mode()?,
             entry.size()
         )?;
@@ -74,7 +74,8 @@ pub fn summarise(stream: impl Read, mut hash: impl Write) -> io::Result<Summary>
         } else {
             &mut others
         }) += 1;
-    }
+        Ok(())
+    })?;
     Ok(Summary {
         is_one_file: (files, others) == (1, 0),
     })

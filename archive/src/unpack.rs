@@ -7,9 +7,10 @@ use std::os::unix::fs::{PermissionsExt, lchown};
 use std::path::{Component, Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
-use tar::{Archive, Entry, EntryType};
+use tar::{Entry, EntryType};
 
 use crate::at;
+use crate::entries::for_each_entry;
 
 const WHITEOUT: &str = ".wh.";
 const OPAQUE: &str = ".wh..wh..opq";
@@ -40,8 +41,7 @@ pub fn unpack(stream: impl Read, placement: &Placement) -> io::Result<()> {
     for (made, (user, group)) in missing.iter().zip(placement.owner.iter().cycle()) {
         lchown(made, Some(*user), Some(*group))?;
     }
-    for entry in open(stream).entries()? {
-        let mut entry = entry?;
+    for_each_entry(stream, |mut entry| {
         let name = relative(&entry.path()?)?;
         let path = if renames {
             destination.clone()
@@ -54,7 +54,7 @@ pub fn unpack(stream: impl Read, placement: &Placement) -> io::Result<()> {
             || is_there
             || !place(&mut entry, folder, &path).map_err(at(&path))?
         {
-            continue;
+            return Ok(());
         }
         if let Some((user, group)) = placement.owner {
             lchown(&path, Some(user), Some(group)).map_err(at(&path))?;
@@ -64,8 +64,8 @@ pub fn unpack(stream: impl Read, placement: &Placement) -> io::Result<()> {
             let mode = placement.mode.unwrap_or(entry.header().mode()?);
             fs::set_permissions(&path, Permissions::from_mode(mode)).map_err(at(&path))?;
         }
-    }
-    Ok(())
+        Ok(())
+    })
 }
 
 /// Applies one layer of an OCI image to `/`, with the deletions that it lists.
@@ -73,11 +73,10 @@ pub fn unpack_layer(stream: impl Read) -> io::Result<()> {
     let root = Path::new("/");
     // A whiteout hides only what lower layers put there.
     let mut own: HashSet<PathBuf> = HashSet::new();
-    for entry in open(stream).entries()? {
-        let mut entry = entry?;
+    for_each_entry(stream, |mut entry| {
         let path = root.join(relative(&entry.path()?)?);
         let (Some(folder), Some(name)) = (path.parent(), path.file_name()) else {
-            continue;
+            return Ok(());
         };
         let name = name.to_string_lossy();
         let applied = match name.strip_prefix(WHITEOUT) {
@@ -90,17 +89,8 @@ pub fn unpack_layer(stream: impl Read) -> io::Result<()> {
                 place(&mut entry, root, &path).map(drop)
             }
         };
-        applied.map_err(at(&path))?;
-    }
-    Ok(())
-}
-
-fn open<R: Read>(stream: R) -> Archive<R> {
-    let mut archive = Archive::new(stream);
-    archive.set_preserve_permissions(true);
-    archive.set_preserve_ownerships(true);
-    archive.set_unpack_xattrs(true);
-    archive
+        applied.map_err(at(&path))
+    })
 }
 
 fn relative(name: &Path) -> io::Result<PathBuf> {

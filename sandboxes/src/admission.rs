@@ -70,14 +70,22 @@ impl Admission {
         Ok(promise)
     }
 
+    fn free(&self) -> Result<u64> {
+        let volume = statvfs(&self.home).context("cannot examine the home's volume")?;
+        Ok(volume.blocks_available() * volume.fragment_size())
+    }
+
+    pub fn room(&self) -> Result<u64> {
+        Ok(self.free()?.saturating_sub(self.reserves.disk))
+    }
+
     /// Whether this much can be written to the home.
     pub fn admit_bytes(&self, bytes: u64) -> Result<()> {
-        let volume = statvfs(&self.home).context("cannot examine the home's volume")?;
-        let free = volume.blocks_available() * volume.fragment_size();
+        let free = self.free()?;
         if free < self.reserves.disk.saturating_add(bytes) {
             return Err(Error::Unavailable(format!(
                 "the host has {} MiB of disk free and keeps {} MiB in reserve (--reserve-disk), \
-                 which leaves no room for this; kill sandboxes or remove templates",
+                 which leaves no room for this; kill sandboxes, or run `postern template rm` or `prune`",
                 free / MIB,
                 self.reserves.disk / MIB
             )));

@@ -59,6 +59,8 @@ impl Sandboxes {
                 (snapshot.version, snapshot.egress)
             }
         };
+        let has_memory = || self.host.versions.memory_worker(&version).is_some();
+        let had_memory = has_memory();
         if children.len() >= SHARE_FROM
             && let Err(error) = self.host.versions.prepare_to_share(&version).await
         {
@@ -73,10 +75,14 @@ impl Sandboxes {
             self.start(child, seed)
         };
         let starting: Vec<_> = children.into_iter().map(start).collect();
-        let outcomes: Vec<_> = stream::iter(starting)
+        let mut outcomes: Vec<_> = stream::iter(starting)
             .buffered(STARTED_AT_ONCE)
             .collect()
             .await;
+        if had_memory && !has_memory() {
+            let expired = "the version's memory has just expired; fork again to boot its disk";
+            outcomes.push(Err(Error::Conflict(expired.into())));
+        }
         if outcomes.iter().any(Result::is_err) {
             for child in outcomes.iter().flatten() {
                 let _ = child.kill().await;
@@ -199,9 +205,7 @@ impl Sandboxes {
             }
             self.host.admission.admit_bytes(layer.bytes())?;
             // Under its own name if that is free, so that the next backup finds it in the store.
-            let draft = versions
-                .draft_named(layer.folder.clone())
-                .or_else(|_| versions.draft())?;
+            let draft = versions.draft_named(layer.folder.clone())?;
             fill(layer.clone(), draft.path()).await?;
             let saved = Saved {
                 memory_bytes: layer.memory_bytes,

@@ -93,6 +93,11 @@ impl Host {
         TempDir::new_in(&self.scratch).context("cannot make a temporary folder")
     }
 
+    /// How many bytes can be written to the home before its reserve is touched.
+    pub fn room(&self) -> Result<u64> {
+        self.admission.room()
+    }
+
     /// A request to an image registry. Internal addresses are closed unless `policy` opens them.
     pub async fn ask_registry(
         &self,

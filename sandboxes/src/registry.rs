@@ -305,6 +305,8 @@ impl Sandboxes {
             tokens,
             created_at: sandbox.created_at,
         };
+        // In turn with changes to versions, one of which may be dropping this one's memory.
+        let _writing = self.host.versions.writing.lock().await;
         match self.host.store.insert_sandbox(&row).await {
             Err(StoreError::NameTaken) => Err(name_taken(row.name.as_deref().unwrap_or(&row.id))),
             inserted => Ok(inserted?),

@@ -145,9 +145,11 @@ async fn assemble(
         reserves: config.reserves,
     };
     let host = Host::open(host_config, &metrics).await?;
+    let templates = Templates::new(host.clone(), home::cache());
+    templates.tidy_cache().await?;
     Ok(Arc::new(Api {
-        sandboxes: Sandboxes::open(host.clone()).await?,
-        templates: Templates::new(host, home::cache()),
+        sandboxes: Sandboxes::open(host).await?,
+        templates,
         backups,
         log,
         metrics,

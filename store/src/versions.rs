@@ -35,7 +35,8 @@ pub enum Holder<'a> {
 
 impl Store {
     pub async fn versions(&self) -> Result<Vec<VersionRow>> {
-        let rows: Vec<(String, Option<String>, Option<String>, i64, String)> =
+        type Columns = (String, Option<String>, Option<String>, i64, String);
+        let rows: Vec<Columns> =
             sqlx::query_as("SELECT id, parent, sandbox, listed, details FROM versions")
                 .fetch_all(&self.pool)
                 .await?;

@@ -6,23 +6,15 @@ use std::io::BufReader;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use chrono::{TimeDelta, Utc};
 use postern_archive::{Placement, confined, unpack};
 use postern_netpolicy::Policy;
 use postern_sandboxes::{Context, Defaults, Machine, PolicyChoice, Result, blocking, new_id};
-use postern_store::{TemplateRow, hex};
-use ring::digest::{SHA256, digest};
 use serde::{Deserialize, Serialize};
 use zeroize::Zeroizing;
 
 use crate::catalog::{DEFAULT_DISK_MIB, DEFAULT_MACHINE, Definition, Template, check_own_name};
 use crate::launching::Readiness;
 use crate::{Log, Shape, Templates};
-
-/// No template can be called this.
-const CACHE_NAME: &str = ".steps";
-/// Since its last use.
-const CACHED_FOR: TimeDelta = TimeDelta::days(7);
 
 pub struct Recipe {
     pub name: String,
@@ -78,6 +70,12 @@ pub(crate) struct Config {
     /// Whether the Dockerfile itself said what to run. An image's own command is often a shell.
     #[serde(skip)]
     pub states_command: bool,
+    /// Whether `cmd` is from the current stage, so that an `ENTRYPOINT` keeps it.
+    #[serde(skip)]
+    pub has_own_cmd: bool,
+    /// The `ARG`s in scope, which a stage that builds on this one inherits.
+    #[serde(skip)]
+    pub arguments: BTreeMap<String, String>,
     /// From the Dockerfile's `HEALTHCHECK` or first `EXPOSE`.
     #[serde(skip)]
     pub ready: Option<Readiness>,
@@ -97,6 +95,13 @@ pub(crate) struct Build<'a> {
 impl Templates {
     /// Replaces a template of the same name only once the new one is ready. `upload` is a tar file.
     pub async fn build(&self, recipe: &Recipe, upload: File, log: &Log) -> Result<()> {
+        let building = self.building.read().await;
+        let built = self.make(recipe, upload, log).await;
+        drop(building);
+        built.and(self.tidy_cache().await)
+    }
+
+    async fn make(&self, recipe: &Recipe, upload: File, log: &Log) -> Result<()> {
         check_own_name(&recipe.name)?;
         self.host.worker()?;
         let choice = recipe
@@ -127,9 +132,6 @@ impl Templates {
         blocking(unpacking)
             .await?
             .context("cannot read the upload")?;
-        self.host
-            .delete_templates(CACHE_NAME, Utc::now() - CACHED_FOR)
-            .await?;
 
         let (stage, source) = match &recipe.source {
             Source::Image(reference) => (build.pull(reference).await?, reference.clone()),
@@ -162,20 +164,6 @@ impl Build<'_> {
 
     pub fn disk_bytes(&self) -> u64 {
         u64::from(self.disk_mib) << 20
-    }
-
-    /// The disk that an earlier build made for this key.
-    pub async fn cached(&self, key: &str) -> Result<Option<String>> {
-        let row = cache_row(key);
-        let found = self
-            .templates
-            .version_of(&row)
-            .await?
-            .filter(|_| self.recipe.use_cache);
-        if let Some(version) = &found {
-            self.templates.host.name_version(&row, version).await?;
-        }
-        Ok(found)
     }
 
     fn define(&self, source: String, config: Config, policy: PolicyChoice) -> Definition {
@@ -230,17 +218,4 @@ impl Config {
             .unwrap_or_else(|| vec!["/bin/sh".into(), "-c".into()]);
         [shell, vec![script.into()]].concat()
     }
-}
-
-pub(crate) fn cache_row(key: &str) -> TemplateRow {
-    TemplateRow {
-        name: CACHE_NAME.into(),
-        fingerprint: key.into(),
-        variant: "disk".into(),
-        definition: String::new(),
-    }
-}
-
-pub(crate) fn key_of(parts: serde_json::Value) -> String {
-    hex(digest(&SHA256, parts.to_string().as_bytes()).as_ref())
 }

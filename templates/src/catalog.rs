@@ -28,6 +28,8 @@ pub struct Templates {
     cache: PathBuf,
     base: OnceCell<Base>,
     pub(crate) booting: tokio::sync::Mutex<()>,
+    /// Shared by the builds that are running.
+    pub(crate) building: tokio::sync::RwLock<()>,
     pub(crate) progress: Progress,
 }
 
@@ -88,6 +90,7 @@ impl Templates {
             cache,
             base: OnceCell::new(),
             booting: tokio::sync::Mutex::new(()),
+            building: tokio::sync::RwLock::new(()),
             progress: Progress::default(),
         }
     }

@@ -1,6 +1,7 @@
 //! Images and Dockerfiles into named versions.
 
 mod build;
+mod cache;
 mod catalog;
 mod dockerfile;
 mod hashing;

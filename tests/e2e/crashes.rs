@@ -178,4 +178,14 @@ fn a_corrupt_layer_is_reported_and_never_booted() {
     gateway.refuses("fork box", "is damaged");
     gateway.run(&format!("rollback box {sound}"));
     assert_eq!(counter.count(&gateway, 1), [1]);
+
+    // Damage beneath a running VM, which then cannot be saved.
+    let before = gateway.entries("versions");
+    gateway.run("snapshot box");
+    for new in gateway.entries("versions").difference(&before) {
+        std::fs::remove_file(layer.with_file_name(new).join("devices.state")).unwrap();
+    }
+    gateway.refuses("freeze box", "is damaged");
+    gateway.run(&format!("rollback box {sound}"));
+    assert_eq!(counter.count(&gateway, 1), [1]);
 }

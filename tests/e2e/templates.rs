@@ -12,8 +12,9 @@ const IMAGE: &str = include_str!("fixtures/image.py");
 const HTPASSWD: &str = "builder:$2b$04$abcdefghijklmnopqrstuuO1jF9ESPL.ukSEZLHaNkHI8/ztECE2C";
 const DOCKERFILE: &str = r#"
 ARG GREETING=unset
-FROM base AS fetch
+FROM base AS parent
 ARG GREETING
+FROM parent AS fetch
 RUN curl -fsS -o /dev/null https://api.example.test/ \
     # A comment does not end the command.
     && echo "$GREETING" >/greeting
@@ -69,7 +70,7 @@ fn a_dockerfile_gives_a_template_whose_server_already_answers() {
         .expect_code(1)
         .stderr;
     assert_contains(&denied, "Could not resolve host");
-    assert_contains(&denied, "Dockerfile, line 5");
+    assert_contains(&denied, "Dockerfile, line 6");
     assert!(origin.requests().is_empty());
     gateway.refuses("create --template web", "web");
 
@@ -99,6 +100,9 @@ fn a_dockerfile_gives_a_template_whose_server_already_answers() {
     gateway.run("template rm web");
     gateway.run("freeze first");
     assert_eq!(Counter::of(&gateway, "first").count(&gateway, 1), [2]);
+    gateway.run("kill first second");
+    gateway.run("template prune");
+    assert_eq!(gateway.entries("versions").len(), 1, "only `base` is left");
 }
 
 #[test]

@@ -85,9 +85,22 @@ impl Owner {
         self.head()?;
         self.own_version(&version)?;
         self.host.versions.chain(&version).await?;
-        self.settle().await?;
+        let settled = self.settle().await;
         let was_running = self.run.is_some();
-        self.put_away(VersionKind::Freeze, Keep::Everything).await?;
+        match self.host.versions.chain(&self.head()?).await {
+            Ok(_) => {
+                settled?;
+                self.put_away(VersionKind::Freeze, Keep::Everything).await?;
+            }
+            // Nothing can be saved on top of a damaged layer.
+            Err(damage) => {
+                tracing::warn!(
+                    "sandbox {}: leaving its state unsaved: {damage}",
+                    self.sandbox.id
+                );
+                self.abandon_run().await;
+            }
+        }
         let holder = Holder::Sandbox {
             id: &self.sandbox.id,
             running: false,
@@ -184,7 +197,10 @@ impl Owner {
             if let Some(merge) = self.merge.take() {
                 let _ = merge.await;
             }
-            self.host.versions.drop_memory(&self.sandbox.id).await?;
+            self.host
+                .versions
+                .drop_memory(&self.sandbox.id, &self.head()?)
+                .await?;
             self.rest_at(self.head()?);
             // In case a fork or a template still needs the memory of the current version.
             self.put_away(VersionKind::Expiry, Keep::DiskOnly).await?;
@@ -216,8 +232,9 @@ impl Owner {
 }
 
 fn after(version: &Version, period: Option<Duration>) -> Option<DateTime<Utc>> {
-    version
+    let since = version
         .details
-        .created_at
-        .checked_add_signed(chrono::TimeDelta::from_std(period?).ok()?)
+        .asked_for_at
+        .unwrap_or(version.details.created_at);
+    since.checked_add_signed(chrono::TimeDelta::from_std(period?).ok()?)
 }

@@ -201,6 +201,13 @@ impl Owner {
             .await
     }
 
+    /// Ends the VM, adopted or not, and deletes its disk.
+    pub(super) async fn abandon_run(&mut self) {
+        self.end_run().await;
+        discard(self.run_dir()).await;
+        self.unsettled = false;
+    }
+
     pub(super) async fn end_run(&mut self) {
         lock(&self.sandbox.status).open_run = None;
         if let Some(run) = &self.run {

@@ -109,17 +109,20 @@ impl Versions {
         .await
     }
 
-    /// Leaves only the disk of this sandbox's versions, but for those whose memory others use.
-    pub async fn drop_memory(&self, sandbox: &str) -> Result<()> {
-        for version in self
-            .made_by(sandbox)
-            .iter()
-            .filter(|version| version.has_memory())
-        {
+    /// Leaves only the disk of this sandbox's versions, and of the forgotten ones beneath `tip`,
+    /// but for those whose memory others use.
+    pub async fn drop_memory(&self, sandbox: &str, tip: &str) -> Result<()> {
+        let beneath = self
+            .unchecked_chain(tip)?
+            .0
+            .into_iter()
+            .rev()
+            .map(|(version, _)| version);
+        let inherited =
+            beneath.filter(|it| !it.listed && it.sandbox.is_some() && !it.is_of(sandbox));
+        let versions = Vec::from_iter(self.made_by(sandbox).into_iter().chain(inherited));
+        for version in versions.iter().filter(|version| version.has_memory()) {
             let id = &version.id;
-            if self.store.is_version_shared(id, sandbox).await? {
-                continue;
-            }
             let (mut folders, draft) = (self.chain(id).await?.folders(), self.draft()?);
             let (from, into) = (folders.pop().unwrap_or_default(), draft.path().to_owned());
             blocking(move || drop_memory(&from, &into))

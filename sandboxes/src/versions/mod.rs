@@ -27,7 +27,7 @@ pub(crate) struct Versions {
     /// A copy of the table, so that a wake reads no rows.
     tree: Mutex<Tree>,
     /// Keeps the database and `tree` in the same order of changes.
-    writing: tokio::sync::Mutex<()>,
+    pub writing: tokio::sync::Mutex<()>,
 }
 
 #[derive(Default)]
@@ -92,10 +92,20 @@ impl Versions {
     }
 
     pub fn draft(&self) -> Result<Draft> {
-        self.draft_named(new_id())
+        self.draft_in(new_id())
     }
 
+    /// Under this name, unless a version has it, even one whose folder is lost.
     pub fn draft_named(&self, name: String) -> Result<Draft> {
+        let has_it = |(version, _): &(Version, _)| version.details.layer.folder == name;
+        let is_taken = lock(&self.tree).by_id.values().any(has_it);
+        match is_taken {
+            true => self.draft(),
+            false => self.draft_in(name).or_else(|_| self.draft()),
+        }
+    }
+
+    fn draft_in(&self, name: String) -> Result<Draft> {
         let path = self.root.join(&name);
         fs::create_dir(&path).context("cannot make a folder for a version")?;
         let folder = Folder::new(path, false).into();
@@ -118,6 +128,7 @@ impl Versions {
             details: Details {
                 kind: origin.kind,
                 created_at: Utc::now(),
+                asked_for_at: None,
                 previous: origin.parent.map(str::to_owned),
                 changed_bytes: layer.bytes(),
                 layer,
@@ -184,6 +195,7 @@ impl Versions {
     pub async fn relabel(&self, id: &str, kind: VersionKind) -> Result<()> {
         self.rewrite(id, None, |version, _| {
             version.details.kind = kind;
+            version.details.asked_for_at = Some(Utc::now());
             Ok(())
         })
         .await
@@ -217,6 +229,7 @@ impl Versions {
         edit: impl FnOnce(&mut Version, &Tree) -> Result<()>,
     ) -> Result<()> {
         let writing = self.writing.lock().await;
+        let had_memory = self.memory_worker(id).is_some();
         let (version, old) = {
             let tree = lock(&self.tree);
             let (mut version, folder) =
@@ -224,6 +237,11 @@ impl Versions {
             edit(&mut version, &tree)?;
             (version, folder)
         };
+        // New sandboxes take `writing` too, so none can slip in after this check.
+        let maker = version.sandbox.as_deref().unwrap_or_default();
+        if had_memory && !version.has_memory() && self.store.is_version_shared(id, maker).await? {
+            return Err(Error::Conflict("its memory is in use".into()));
+        }
         let released = self.store.rewrite_version(&version.to_row()?).await?;
         let new = draft.map_or(old.clone(), |draft| draft.folder);
         old.keep(false);

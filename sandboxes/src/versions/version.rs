@@ -23,6 +23,8 @@ pub struct Version {
 pub struct Details {
     pub kind: VersionKind,
     pub created_at: DateTime<Utc>,
+    /// When a snapshot took it as it was. It ages from then.
+    pub asked_for_at: Option<DateTime<Utc>>,
     /// The version that its sandbox was at before, which may be gone.
     pub previous: Option<String>,
     /// The bytes by which it differed from that one.

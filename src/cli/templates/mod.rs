@@ -27,6 +27,8 @@ pub enum Command {
     Ls(Format),
     /// Delete a template; its sandboxes are unharmed
     Rm { name: String },
+    /// Delete the cached steps of earlier builds
+    Prune,
 }
 
 #[derive(clap::Args)]
@@ -80,6 +82,7 @@ impl Command {
                 .act(Method::DELETE, &format!("/templates/{}", encode(&name)))
                 .await
                 .map(drop),
+            Command::Prune => client.act(Method::DELETE, "/build-cache").await.map(drop),
             Command::Ls(format) if format.json => {
                 output::print_listing(&client.get::<Vec<wire::Template>>("/templates").await?)
             }
@@ -174,7 +177,15 @@ impl Build {
 
     async fn logins(&self) -> Result<BTreeMap<String, Login>> {
         let Some(login) = &self.login else {
-            return Ok(dockers_logins().unwrap_or_default());
+            let file = self.dockerfile.iter().flat_map(fs::read_to_string);
+            let arguments = self.build_arg.iter().map(|(_, value)| value.clone());
+            let texts = Vec::from_iter(file.chain(arguments).chain(self.image.clone()));
+            // Only those that the build may need. Docker Hub's images name no host.
+            let mut logins = dockers_logins().unwrap_or_default();
+            logins.retain(|host, _| {
+                host.ends_with("docker.io") || texts.iter().any(|text| text.contains(host))
+            });
+            return Ok(logins);
         };
         let (user, host) = login
             .rsplit_once('@')

@@ -14,6 +14,7 @@ use super::words::{Variables, expand, split};
 use crate::build::Config;
 use crate::launching::Readiness;
 
+const MOST_VARIABLE_BYTES: usize = 1 << 20;
 const USUAL_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
 
 /// Refuses what would otherwise be left out without a word.
@@ -94,14 +95,25 @@ impl Run<'_, '_> {
         instruction: &Instruction<'_>,
         stage: usize,
         steps: &mut Steps<'_>,
-        arguments: &mut Variables,
     ) -> Result<()> {
         let config = &mut steps.stage.config;
         let mut known = Variables::from([("PATH".into(), USUAL_PATH.into())]);
-        known.extend(arguments.clone().into_iter().chain(config.variables()));
+        known.extend(
+            config
+                .arguments
+                .clone()
+                .into_iter()
+                .chain(config.variables()),
+        );
+        let size = known.iter().map(|(name, value)| name.len() + value.len());
+        if size.sum::<usize>() > MOST_VARIABLE_BYTES {
+            return Err(Error::Invalid(
+                "its variables come to more than 1 MiB".into(),
+            ));
+        }
         let word = |text: &str| expand(text, &known).map_err(Error::Invalid);
         match instruction {
-            Instruction::Arg(it) => arguments.extend(
+            Instruction::Arg(it) => config.arguments.extend(
                 self.declare(&it.arguments.value, &known)
                     .map_err(Error::Invalid)?,
             ),
@@ -112,11 +124,12 @@ impl Run<'_, '_> {
             Instruction::User(it) => config.user = Some(word(&it.arguments.value)?),
             Instruction::Shell(it) => config.shell = Some(texts(&it.arguments)),
             Instruction::Cmd(it) => {
-                (config.cmd, config.states_command) = (Some(words_of(&it.arguments, config)), true)
+                config.cmd = Some(words_of(&it.arguments, config));
+                (config.states_command, config.has_own_cmd) = (true, true);
             }
             Instruction::Entrypoint(it) => {
                 // An image's CMD was meant for the image's ENTRYPOINT.
-                config.cmd.take_if(|_| !config.states_command);
+                config.cmd.take_if(|_| !config.has_own_cmd);
                 (config.entrypoint, config.states_command) =
                     (Some(words_of(&it.arguments, config)), true);
             }

@@ -11,7 +11,8 @@ use postern_sandboxes::{Error, Result};
 use serde_json::json;
 
 use crate::BASE;
-use crate::build::{Build, Config, Stage, cache_row, key_of};
+use crate::build::{Build, Config, Stage};
+use crate::cache::{cache_row, key_of};
 use crate::catalog::DEFAULT_DISK_MIB;
 use instructions::flag;
 use steps::Steps;
@@ -91,6 +92,7 @@ impl Build<'_> {
                     .await?
             }
         };
+        self.hold(&version).await?;
         Ok(Stage {
             version,
             key,
@@ -109,12 +111,12 @@ impl Run<'_, '_> {
         let image = expand(&stage.from.image.value, &self.globals).map_err(Error::Invalid)?;
         self.build.log.line(format!("FROM {image}")).await?;
         let mut steps = Steps::new(self.build, self.source(&image, index).await?);
-        let (mut arguments, mut outcome) = (Variables::new(), Ok(()));
+        steps.stage.config.has_own_cmd = false;
+        let mut outcome = Ok(());
         for instruction in stage.instructions {
             let applying = async {
                 self.build.log.line(self.line_of(instruction).1).await?;
-                self.apply(instruction, index, &mut steps, &mut arguments)
-                    .await
+                self.apply(instruction, index, &mut steps).await
             };
             outcome = applying
                 .await

@@ -9,7 +9,8 @@ use postern_sandboxes::{Command, Context, Defaults, Error, Result, Workbench, bl
 use serde_json::{Value, json};
 
 use super::words::Variables;
-use crate::build::{Build, Stage, cache_row, key_of};
+use crate::build::{Build, Stage};
+use crate::cache::{cache_row, key_of};
 use crate::hashing::Hasher;
 use crate::oci::decompressed;
 
@@ -215,6 +216,7 @@ impl<'a> Steps<'a> {
     async fn save(&mut self) -> Result<()> {
         if let Some(bench) = &mut self.bench {
             self.stage.version = bench.save_step(&cache_row(&self.stage.key)).await?;
+            self.build.hold(&self.stage.version).await?;
         }
         if self.taken.is_multiple_of(FLATTEN_EVERY) {
             self.build

@@ -30,15 +30,23 @@ pub(super) fn split(text: &str, variables: &Variables) -> Read<Vec<String>> {
 struct Reader<'a> {
     rest: Peekable<Chars<'a>>,
     variables: &'a Variables,
+    bytes_left: usize,
 }
 
 impl<'a> Reader<'a> {
     fn new(text: &'a str, variables: &'a Variables) -> Reader<'a> {
         let rest = text.chars().peekable();
-        Reader { rest, variables }
+        Reader {
+            rest,
+            variables,
+            bytes_left: MAX_BYTES,
+        }
     }
 
     fn until(&mut self, ends: fn(char) -> bool, depth: usize) -> Read<String> {
+        if depth > MAX_NESTING {
+            return Err("variables are nested too deep".into());
+        }
         let (mut word, mut quote) = (String::new(), None);
         while let Some(next) = self.rest.next_if(|&next| quote.is_some() || !ends(next)) {
             match (next, quote) {
@@ -51,10 +59,11 @@ impl<'a> Reader<'a> {
                 ('$', None | Some('"')) => word += &self.variable(depth)?,
                 _ => word.push(next),
             }
-            if word.len() > MAX_BYTES || depth > MAX_NESTING {
-                return Err("a value is too long, or nested too deep".into());
+            if word.len() > self.bytes_left {
+                return Err("it comes to more than 128 KiB".into());
             }
         }
+        self.bytes_left = self.bytes_left.saturating_sub(word.len() + 1);
         match quote {
             Some(quote) => Err(format!("a {quote} is not closed")),
             None => Ok(word),
@@ -116,9 +125,10 @@ mod tests {
             "${A",
             "${A%y}",
             "${NO:?needed}",
-            &"${N:-".repeat(100),
+            &"${N:-".repeat(200_000),
         ] {
             assert!(expand(text, &variables).is_err(), "{text}");
         }
+        assert!(split(&"$A ".repeat(100_000), &variables).is_err());
     }
 }

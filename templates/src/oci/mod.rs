@@ -13,7 +13,8 @@ use serde::Deserialize;
 use serde_json::json;
 
 use crate::BaseImage;
-use crate::build::{Build, Config, Stage, cache_row, key_of};
+use crate::build::{Build, Config, Stage};
+use crate::cache::{cache_row, key_of};
 
 const MAX_LAYERS: usize = 256;
 const MAX_DOCUMENT: usize = 4 << 20;
@@ -142,9 +143,10 @@ impl Build<'_> {
         let scratch = self.templates.host.scratch(6 * packed)?;
         let (image, size) = (base.image.clone(), self.disk_bytes());
         let (tree, disk) = (scratch.path().join("tree"), scratch.path().join("disk.raw"));
+        let limit = size.min(self.templates.host.room()? / 2);
         let files = base.boot_files(disk.clone());
         blocking(move || {
-            fill_tree(&tree, layers, &image, size).context("cannot unpack the image")?;
+            fill_tree(&tree, layers, &image, limit).context("cannot unpack the image")?;
             crate::image::write_disk(&tree, &disk, size).context("cannot write the disk")
         })
         .await??;
@@ -153,6 +155,7 @@ impl Build<'_> {
             .host
             .import_root(&cache_row(&key), files)
             .await?;
+        self.hold(&version).await?;
         blocking(move || drop(scratch)).await?;
         Ok(Stage {
             version,
@@ -176,7 +179,9 @@ fn fill_tree(tree: &Path, layers: Vec<File>, base: &BaseImage, limit: u64) -> io
             let unpacked = unpack_layer(&mut stream);
             left = Some(stream.limit())
                 .filter(|left| *left > 0)
-                .ok_or(io::Error::other("it is larger than the disk; raise --disk"))?;
+                .ok_or(io::Error::other(
+                    "it is larger than --disk, or than the host has room for",
+                ))?;
             unpacked?;
         }
         // So that the guest can load what Docker or nftables need.

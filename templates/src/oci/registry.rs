@@ -223,6 +223,13 @@ impl Registry<'_> {
                 .host
                 .ask_registry(request, self.build.policy.clone())
                 .await?;
+            // Answering a stranger's challenge would hand it the login.
+            if response.status() == StatusCode::UNAUTHORIZED && url.authority() != first.authority()
+            {
+                return Err(Error::Failed(format!(
+                    "{STEP}: the host that the registry redirects to wants a login of its own"
+                )));
+            }
             let location = response
                 .headers()
                 .get(LOCATION)
