@@ -62,8 +62,13 @@ fn main() -> Result<()> {
     drop(gateway);
 
     if worker() == "emulated" {
-        let env = [("POSTERN_TEST_WORKER", "kvm")];
-        let output = lab::run(std::env::current_exe()?, &[], &env, &[&binary()])?;
+        let binary = binary();
+        let path = binary.to_string_lossy();
+        let env = [
+            ("POSTERN_TEST_WORKER", "kvm"),
+            ("POSTERN_TEST_BINARY", &*path),
+        ];
+        let output = lab::run(std::env::current_exe()?, &[], &env, &[&binary])?;
         ensure!(output.status.success(), "the run on kvm failed");
     }
     Ok(())

@@ -12,8 +12,11 @@ use postern_netpolicy::{Policy, Rules, Target};
 
 const SIZES: [usize; 4] = [10, 1_000, 10_000, 100_000];
 const ROUNDS: usize = 9;
-/// Distinct targets per round, drawn from all of a policy's rules so that caches are not spared.
+/// Decisions per pass. The cold pass draws each from all of a policy's rules, so that nearly every
+/// one waits for main memory.
 const TARGETS: usize = 20_000;
+/// The warm pass goes round this many of them, as traffic does.
+const WARM_TARGETS: usize = 1_000;
 
 /// A way to write rules, and targets that rule `index` allows.
 struct Shape {
@@ -51,7 +54,7 @@ fn network(index: usize) -> Ipv6Addr {
 
 fn main() -> Result<()> {
     println!(
-        "shape        rules  load µs/rule  kept B/rule  peak B/rule  decision ns  vs 10 rules"
+        "shape        rules  load µs/rule  kept B/rule  peak B/rule   cold ns  vs 10   warm ns  vs 10"
     );
     for shape in SHAPES {
         let cases = SIZES.map(|size| Case::new(&shape, size));
@@ -60,16 +63,18 @@ fn main() -> Result<()> {
         for _ in 0..ROUNDS {
             cases.iter_mut().try_for_each(Case::measure)?;
         }
-        let smallest = median(&cases[0].decisions);
+        let medians = |case: &Case| case.decisions.each_ref().map(|pass| median(pass));
+        let smallest = medians(&cases[0]);
         for (size, case) in SIZES.into_iter().zip(&cases) {
-            let decision = median(&case.decisions);
+            let [cold, warm] = medians(case);
             println!(
-                "{:10} {size:7} {:13.2} {:12} {:12} {decision:12.0} {:12.2}",
+                "{:10} {size:7} {:13.2} {:12} {:12} {cold:9.0} {:6.2} {warm:9.0} {:6.2}",
                 shape.name,
                 median(&case.loads) / size as f64,
                 case.kept / size,
                 case.peak / size,
-                decision / smallest,
+                cold / smallest[0],
+                warm / smallest[1],
             );
         }
     }
@@ -81,7 +86,8 @@ struct Case {
     text: String,
     targets: Vec<Target>,
     loads: Vec<f64>,
-    decisions: Vec<f64>,
+    /// Cold, then warm.
+    decisions: [Vec<f64>; 2],
     kept: usize,
     peak: usize,
 }
@@ -108,11 +114,13 @@ impl Case {
         self.peak = PEAK.load(Relaxed) - before;
         self.loads.push(loading.as_secs_f64() * 1e6);
 
-        let (now, began) = (Utc::now(), Instant::now());
-        let is_allowed = |target| black_box(rules.decide(target, now)).is_ok();
-        ensure!(self.targets.iter().all(is_allowed), "a target was denied");
-        let each = began.elapsed().as_secs_f64() * 1e9 / TARGETS as f64;
-        self.decisions.push(each);
+        for (pass, distinct) in self.decisions.iter_mut().zip([TARGETS, WARM_TARGETS]) {
+            let mut targets = self.targets[..distinct].iter().cycle().take(TARGETS);
+            let (now, began) = (Utc::now(), Instant::now());
+            let is_allowed = |target| black_box(rules.decide(target, now)).is_ok();
+            ensure!(targets.all(is_allowed), "a target was denied");
+            pass.push(began.elapsed().as_secs_f64() * 1e9 / TARGETS as f64);
+        }
         Ok(())
     }
 }

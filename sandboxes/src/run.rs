@@ -25,6 +25,8 @@ use crate::{Context, Defaults, Error, Host, Result, blocking, lock};
 const BOOT_PATIENCE: Duration = Duration::from_secs(300);
 const WAKE_PATIENCE: Duration = Duration::from_secs(60);
 
+const VM_ENDED: &str = "the VM ended";
+
 /// What a run starts from.
 pub(crate) struct Plan<'a> {
     pub id: &'a str,
@@ -63,6 +65,23 @@ impl Run {
     /// Resumes `version`, or boots it if it has only a disk. The policy is in force before the
     /// guest's first instruction.
     pub async fn launch(
+        host: &Host,
+        plan: &Plan<'_>,
+        version: &str,
+        machine: Machine,
+    ) -> Result<Run> {
+        let is_boot = host.versions.memory_worker(version).is_none();
+        match Run::launch_once(host, plan, version, machine).await {
+            // On several software CPUs, nested ones too, a kernel now and then dies as it starts.
+            Err(Error::Failed(cause)) if is_boot && cause.starts_with(VM_ENDED) => {
+                tracing::warn!("sandbox {}: booting again, since {cause}", plan.id);
+                Run::launch_once(host, plan, version, machine).await
+            }
+            launched => launched,
+        }
+    }
+
+    async fn launch_once(
         host: &Host,
         plan: &Plan<'_>,
         version: &str,
@@ -213,7 +232,7 @@ impl Run {
         };
         tokio::select! {
             answer = tokio::time::timeout(patience, call) => answer.map_err(silent)?,
-            () = self.worker_exited() => Err(Error::Failed("the VM ended".into())),
+            () = self.worker_exited() => Err(Error::Failed(VM_ENDED.into())),
             () = host.closing.cancelled() => Err(Error::shutting_down()),
         }
     }

@@ -5,6 +5,7 @@ use std::collections::{BTreeMap, BTreeSet, HashMap};
 
 use chrono::{DateTime, Utc};
 use ipnet::IpNet;
+use smallvec::SmallVec;
 
 use crate::host::Hostname;
 use crate::language::{HostPattern, Rule};
@@ -14,13 +15,20 @@ const CROWDED: usize = 8;
 /// A rule with more ports than this is tried for every port.
 const FEW_PORTS: usize = 8;
 
+/// In a large policy each pointer that a decision follows is a cache miss, so the usual name and
+/// its one rule lie in the table itself.
+type Name = SmallVec<[u8; 32]>;
+type Ids = SmallVec<[usize; 2]>;
+
 /// Holds positions in the policy's list of rules.
 #[derive(Default)]
 pub(crate) struct Index {
-    exact: HashMap<Box<str>, Bucket>,
-    below: HashMap<Box<str>, Bucket>,
+    exact: HashMap<Name, Bucket>,
+    below: HashMap<Name, Bucket>,
     /// Sorted, so that a range precedes those inside it.
     ranges: Vec<RangeEntry>,
+    /// The `rough_start` of each range: few enough bytes to be searched within the cache.
+    starts: Vec<u64>,
     pub expiries: BTreeSet<DateTime<Utc>>,
     /// Whether some rule takes knowing a connection's name to restrict it.
     pub restricts_by_name: bool,
@@ -35,7 +43,7 @@ struct RangeEntry {
 
 /// The rules of one host pattern.
 pub(crate) struct Bucket {
-    all: Vec<usize>,
+    all: Ids,
     crowd: Option<Box<Crowd>>,
 }
 
@@ -57,7 +65,7 @@ struct StemTree {
 
 impl Index {
     pub fn new(rules: &[Rule]) -> Index {
-        let mut by_pattern: HashMap<&HostPattern, Vec<usize>> = HashMap::with_capacity(rules.len());
+        let mut by_pattern: HashMap<&HostPattern, Ids> = HashMap::with_capacity(rules.len());
         let mut index = Index::default();
         for (id, rule) in rules.iter().enumerate() {
             by_pattern.entry(rule.hosts()).or_default().push(id);
@@ -69,13 +77,18 @@ impl Index {
         for (pattern, ids) in by_pattern {
             let bucket = Bucket::new(ids, rules);
             match pattern {
-                HostPattern::Exact(name) => index.exact.insert(name.as_str().into(), bucket),
-                HostPattern::Below(name) => index.below.insert(name.as_str().into(), bucket),
+                HostPattern::Exact(name) => {
+                    index.exact.insert(name.as_str().as_bytes().into(), bucket)
+                }
+                HostPattern::Below(name) => {
+                    index.below.insert(name.as_str().as_bytes().into(), bucket)
+                }
                 HostPattern::Range(range) => ranges.insert(*range, bucket),
             };
         }
         for (range, bucket) in ranges {
             let parent = index.smallest_around(range);
+            index.starts.push(rough_start(range));
             index.ranges.push(RangeEntry {
                 range,
                 parent,
@@ -87,7 +100,7 @@ impl Index {
 
     pub fn for_name(&self, name: &Hostname) -> impl Iterator<Item = &Bucket> {
         self.exact
-            .get(name.as_str())
+            .get(name.as_str().as_bytes())
             .into_iter()
             .chain(self.wildcards_over(name))
     }
@@ -107,7 +120,7 @@ impl Index {
             HostPattern::Exact(name) => Box::new(self.for_name(name)),
             HostPattern::Below(name) => Box::new(
                 self.below
-                    .get(name.as_str())
+                    .get(name.as_str().as_bytes())
                     .into_iter()
                     .chain(self.wildcards_over(name)),
             ),
@@ -116,12 +129,16 @@ impl Index {
     }
 
     fn wildcards_over(&self, name: &Hostname) -> impl Iterator<Item = &Bucket> {
-        name.parents().filter_map(|domain| self.below.get(domain))
+        name.parents()
+            .filter_map(|domain| self.below.get(domain.as_bytes()))
     }
 
     /// Ranges nest or are apart, so any around `range` is also around its predecessor, or is it.
     fn smallest_around(&self, range: IpNet) -> Option<usize> {
-        let after = self.ranges.partition_point(|entry| entry.range <= range);
+        let start = rough_start(range);
+        let from = self.starts.partition_point(|other| *other < start);
+        let to = self.starts.partition_point(|other| *other <= start);
+        let after = from + self.ranges[from..to].partition_point(|entry| entry.range <= range);
         self.outwards(after.checked_sub(1))
             .find(|&at| self.ranges[at].range.contains(&range))
     }
@@ -131,8 +148,16 @@ impl Index {
     }
 }
 
+/// Never contradicts the order of ranges, in which IPv4 comes first.
+fn rough_start(range: IpNet) -> u64 {
+    match range {
+        IpNet::V4(range) => range.addr().to_bits().into(),
+        IpNet::V6(range) => ((range.addr().to_bits() >> 64) as u64).max(1 << 32),
+    }
+}
+
 impl Bucket {
-    fn new(all: Vec<usize>, rules: &[Rule]) -> Bucket {
+    fn new(all: Ids, rules: &[Rule]) -> Bucket {
         let crowd = (all.len() > CROWDED).then(|| Box::new(Crowd::new(&all, rules)));
         Bucket { all, crowd }
     }
@@ -143,7 +168,9 @@ impl Bucket {
 
     /// Enough of the rules to decide a lookup.
     pub fn for_lookup(&self) -> &[usize] {
-        self.crowd.as_ref().map_or(&self.all, |crowd| &crowd.lookup)
+        self.crowd
+            .as_ref()
+            .map_or(self.all(), |crowd| &crowd.lookup)
     }
 
     /// Enough of the rules to decide a connection, or a request whose path has this stem.
@@ -154,7 +181,7 @@ impl Bucket {
         stem: &'a [String],
     ) -> impl Iterator<Item = usize> + 'a {
         let crowd = self.crowd.as_deref();
-        let general = crowd.map_or(&self.all, |crowd| &crowd.many_ports);
+        let general = crowd.map_or(self.all(), |crowd| &crowd.many_ports);
         let by_port = crowd.and_then(|crowd| crowd.by_port.get(&port));
         let mut segments = stem.iter();
         let along_path = std::iter::successors(crowd.map(|crowd| &crowd.by_stem), move |tree| {
@@ -162,8 +189,8 @@ impl Bucket {
         });
         let lists = [general]
             .into_iter()
-            .chain(by_port)
-            .chain(along_path.map(|tree| &tree.rules));
+            .chain(by_port.map(Vec::as_slice))
+            .chain(along_path.map(|tree| &tree.rules[..]));
         lists.flatten().copied()
     }
 }

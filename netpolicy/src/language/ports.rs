@@ -3,20 +3,22 @@
 use std::fmt;
 use std::ops::RangeInclusive;
 
+use smallvec::{SmallVec, smallvec};
+
 use super::error::Problem;
 use crate::text::quoted;
 
 /// Ascending ranges that neither overlap nor touch.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
-pub(crate) struct Ports(Vec<RangeInclusive<u16>>);
+pub(crate) struct Ports(SmallVec<[RangeInclusive<u16>; 2]>);
 
 impl Ports {
     pub fn all() -> Ports {
-        Ports(vec![1..=u16::MAX])
+        Ports(smallvec![1..=u16::MAX])
     }
 
     pub fn web() -> Ports {
-        Ports(vec![80..=80, 443..=443])
+        Ports(smallvec![80..=80, 443..=443])
     }
 
     /// `443`, `8000-8100`, `*`, or several of them with commas between.
@@ -75,7 +77,7 @@ impl Ports {
     }
 
     pub fn without(&self, other: &Ports) -> Ports {
-        let mut left = Vec::new();
+        let mut left = SmallVec::new();
         for range in &self.0 {
             let mut next = Some(*range.start());
             for hole in other.touching(range) {
@@ -107,7 +109,7 @@ impl Ports {
 
 impl FromIterator<RangeInclusive<u16>> for Ports {
     fn from_iter<I: IntoIterator<Item = RangeInclusive<u16>>>(ranges: I) -> Self {
-        let mut ranges: Vec<_> = ranges.into_iter().collect();
+        let mut ranges: SmallVec<[_; 2]> = ranges.into_iter().collect();
         ranges.sort_unstable_by_key(|range| *range.start());
         ranges.dedup_by(|next, kept| {
             let joins = *next.start() <= kept.end().saturating_add(1);

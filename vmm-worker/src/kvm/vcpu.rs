@@ -107,8 +107,12 @@ fn run_until_interrupted(vcpu: &mut VcpuFd, devices: &Devices) -> Result<()> {
             Ok(VcpuExit::IoOut(port, data)) => devices.write_port(port, data),
             Ok(VcpuExit::MmioRead(address, data)) => devices.read_memory(address, data),
             Ok(VcpuExit::MmioWrite(address, data)) => devices.write_memory(address, data),
-            // A triple fault, which resets a PC.
-            Ok(VcpuExit::Shutdown | VcpuExit::SystemEvent(..)) => devices.power_off(),
+            // This resets a PC. The guest's kernel gets no chance to say so.
+            Ok(VcpuExit::Shutdown) => {
+                let _ = std::io::Write::write_all(&mut std::io::stderr(), b"\ntriple fault\n");
+                devices.power_off()
+            }
+            Ok(VcpuExit::SystemEvent(..)) => devices.power_off(),
             Ok(VcpuExit::Intr) => return Ok(()),
             Ok(other) => return Err(format!("KVM stopped with {other:?}")).step("run a vCPU"),
             Err(error) if error.errno() == libc::EINTR => return Ok(()),

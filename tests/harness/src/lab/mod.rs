@@ -79,7 +79,13 @@ pub fn run(
 
     job::pack(&program, args, env, files, scratch.path())?;
     let mut qemu = qemu(&image::ensure()?)?;
-    let output = follow(qemu.current_dir(scratch.path()), scratch.path());
+    let mut output = follow(qemu.current_dir(scratch.path()), scratch.path());
+    // With several software CPUs the kernel now and then panics before it has run anything.
+    let is_silent = |output: &Output| output.stdout.is_empty() && output.stderr.is_empty();
+    let has_status = fs::metadata(at("status")).is_ok_and(|file| file.len() > 0);
+    if output.as_ref().is_ok_and(is_silent) && !has_status {
+        output = follow(&mut qemu, scratch.path());
+    }
     let status = fs::read_to_string(at("status")).unwrap_or_default();
     match (output, status.trim().parse::<i32>()) {
         (Ok(output), Ok(code)) => Ok(Output {
