@@ -80,10 +80,14 @@ pub fn run(
     job::pack(&program, args, env, files, scratch.path())?;
     let mut qemu = qemu(&image::ensure()?)?;
     let mut output = follow(qemu.current_dir(scratch.path()), scratch.path());
-    // With several software CPUs the kernel now and then panics before it has run anything.
-    let is_silent = |output: &Output| output.stdout.is_empty() && output.stderr.is_empty();
+    // The emulator's nested virtualisation now and then brings down the lab's own kernel.
+    let console = fs::read(at("console")).unwrap_or_default();
     let has_status = fs::metadata(at("status")).is_ok_and(|file| file.len() > 0);
-    if output.as_ref().is_ok_and(is_silent) && !has_status {
+    if !has_status && String::from_utf8_lossy(&console).contains("Kernel panic") {
+        eprintln!("The lab's kernel panicked; running the job once more.");
+        for name in ["stdout", "stderr"] {
+            File::create(at(name))?;
+        }
         output = follow(&mut qemu, scratch.path());
     }
     let status = fs::read_to_string(at("status")).unwrap_or_default();
@@ -118,7 +122,7 @@ fn host_has_kvm() -> bool {
 fn qemu(root_disk: &Path) -> Result<Command> {
     let mut qemu = Command::new("qemu-system-x86_64");
     let options = "-nodefaults -no-user-config -no-reboot -display none -serial file:console \
-                   -machine pc -accel tcg,thread=multi -cpu max,la57=off -smp 2 -m 6G \
+                   -machine pc -accel tcg,thread=multi -cpu max,la57=off -smp 3 -m 6G \
                    -device nvme,drive=root,serial=root -device virtio-serial-pci \
                    -drive file=job.tar,format=raw,if=virtio,readonly=on";
     qemu.args(options.split(' '));
@@ -133,10 +137,12 @@ fn qemu(root_disk: &Path) -> Result<Command> {
             &format!("virtserialport,chardev={name},nr={number}"),
         ]);
     }
-    // A busy host must not make the kernel doubt its timers.
+    // A busy host must not make the kernel doubt its timers. CPU 0 stays idle: whenever another
+    // CPU loads FPU state, QEMU rewrites CPU 0's `hflags2` without a lock, and that word also says
+    // whether a nested guest is running.
     let kernel_arguments = format!(
         "console=ttyS0 quiet panic=-1 mitigations=off no_timer_check tsc=reliable nowatchdog \
-         root=/dev/nvme0n1 rootwait rw init=/bin/bash -- -c \"{FIRST_COMMAND}\""
+         isolcpus=0 root=/dev/nvme0n1 rootwait rw init=/bin/bash -- -c \"{FIRST_COMMAND}\""
     );
     qemu.arg("-kernel").arg(base_image()?.join("vmlinuz"));
     qemu.args(["-append", &kernel_arguments]);
