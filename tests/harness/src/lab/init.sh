@@ -18,6 +18,17 @@ chmod 600 /swap
 mkswap -q /swap
 swapon /swap
 
+# The first VM and the last make the kernel patch its scheduler, and QEMU's other threads now and
+# then run a half-patched copy. One VM that stays spares them that.
+python3 -c '
+import fcntl, os, signal
+CREATE_VM, CREATE_IRQCHIP, CREATE_VCPU = 0xAE01, 0xAE60, 0xAE41
+vm = fcntl.ioctl(os.open("/dev/kvm", os.O_RDWR), CREATE_VM, 0)
+fcntl.ioctl(vm, CREATE_IRQCHIP, 0)
+fcntl.ioctl(vm, CREATE_VCPU, 0)
+if os.fork() == 0:
+    signal.pause()'
+
 # The host's libraries fill gaps. If its glibc is the newer one they replace the lab's too.
 own_glibc=$(getconf GNU_LIBC_VERSION)
 newest_glibc=$(sort -V /lab/host-glibc - <<<"$own_glibc" | tail -n 1)

@@ -80,7 +80,7 @@ pub fn run(
     job::pack(&program, args, env, files, scratch.path())?;
     let mut qemu = qemu(&image::ensure()?)?;
     let mut output = follow(qemu.current_dir(scratch.path()), scratch.path());
-    // The emulator's nested virtualisation now and then brings down the lab's own kernel.
+    // Races between the emulator's threads can still bring down the lab's own kernel.
     let console = fs::read(at("console")).unwrap_or_default();
     let has_status = fs::metadata(at("status")).is_ok_and(|file| file.len() > 0);
     if !has_status && String::from_utf8_lossy(&console).contains("Kernel panic") {
