@@ -6,7 +6,7 @@
 //! - the base image's programs (`nft`, `ip`, `python3`, `curl`, …) and all the kernel's modules;
 //! - the base image in `$POSTERN_CACHE`, on the same filesystem as `/tmp`, so hard links work;
 //! - the program and the named files at their host paths, with their shared libraries;
-//! - cgroup v2, swap, 2 CPUs and 6 GiB of memory, but no network. Nothing it writes is kept.
+//! - cgroup v2, swap, 2 usable CPUs and 6 GiB of memory, but no network. Nothing it writes is kept.
 //!
 //! Only the given variables reach it, along with `POSTERN_CACHE`. Output is shown as it comes, and
 //! returned with the exit status. A test usually runs its own binary again:
