@@ -20,7 +20,9 @@ pub async fn wait_until(what: &str, mut condition: impl FnMut() -> bool) -> Resu
 
 /// [`wait_until`] for tests without a runtime.
 pub fn wait_until_blocking(what: &str, mut condition: impl FnMut() -> bool) -> Result<()> {
-    let deadline = Instant::now() + PATIENCE;
+    // A nested guest on a busy machine takes minutes to start a program.
+    let slowness = if crate::lab::is_inside() { 5 } else { 1 };
+    let deadline = Instant::now() + slowness * PATIENCE;
     while !condition() {
         ensure!(Instant::now() < deadline, "gave up waiting for: {what}");
         std::thread::sleep(POLL_INTERVAL);
