@@ -42,6 +42,8 @@ pub fn targets() -> [Target; 5] {
         b"GET https://a.test#x HTTP/1.1\r\n\r\n",
         b"POST /open/a%2Fb?key=1;x HTTP/1.1\r\nHost: a.test:443\r\nTransfer-Encoding: chunked\r\n\r\n1;x\r\na\r\n0\r\nA: b\r\n\r\n",
         b"PUT https://a.test/open/secret;x/%2e%2e HTTP/1.1\r\nContent-Length: 1\r\nConnection: upgrade, te\r\nUpgrade: websocket\r\n\r\naGET / HTTP/1.0\r\n\r\n",
+        b"GET / HTTP/1.1\r\nHost: -a.test\r\n\r\n",
+        b"GET / HTTP/1.1\r\nHost: any\r\n\r\n",
         b"POST /acme/app/git-receive-pack HTTP/1.1\r\nHost: a.test\r\nAuthorization: AWS4-HMAC-SHA256 Credential=k/1/r/s3/aws4_request\r\nX-Amz-Meta: 1\r\n\r\n",
     ];
     [

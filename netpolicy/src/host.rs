@@ -37,6 +37,15 @@ impl Hostname {
         &self.0
     }
 
+    /// As a rule must spell it: bare, these two are refused as a wish for every host.
+    pub(crate) fn in_rule(&self) -> &str {
+        match self.as_str() {
+            "all" => "all.",
+            "any" => "any.",
+            name => name,
+        }
+    }
+
     /// The domains above this name, nearest first.
     pub(crate) fn parents(&self) -> impl Iterator<Item = &str> {
         self.0.match_indices('.').map(|(dot, _)| &self.0[dot + 1..])
@@ -105,6 +114,8 @@ fn check_labels(name: &str) -> Result<(), String> {
     let foreign = |c: &char| !c.is_ascii_alphanumeric() && !matches!(c, '-' | '_' | '.');
     if name.is_empty() {
         Err("it is empty".into())
+    } else if name.starts_with('-') {
+        Err("it starts with a dash".into())
     } else if let Some(character) = name.chars().find(foreign) {
         Err(format!("it contains {character:?}"))
     } else if name.len() > MAX_NAME {

@@ -189,9 +189,12 @@ impl Target {
 
     /// Host, protocol and port in the syntax of a rule.
     pub(crate) fn endpoint(&self) -> Option<String> {
-        let host = self.host()?;
+        let host = match self.host()? {
+            Host::Name(name) => name.in_rule().to_owned(),
+            address => address.to_string(),
+        };
         match self.port() {
-            None => Some(host.to_string()),
+            None => Some(host),
             Some((_, 0)) => None,
             Some((Protocol::Tcp, port)) => Some(format!("{host}:{port}")),
             Some((Protocol::Udp, port)) => Some(format!("udp://{host}:{port}")),

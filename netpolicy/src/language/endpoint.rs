@@ -230,7 +230,7 @@ fn parse_range(address: IpAddr, length: Option<&str>) -> Result<IpNet, Problem> 
 impl fmt::Display for HostPattern {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
-            HostPattern::Exact(name) => name.fmt(f),
+            HostPattern::Exact(name) => name.in_rule().fmt(f),
             HostPattern::Below(domain) => write!(f, "*.{domain}"),
             HostPattern::Range(range) if *range == range.addr().into() => range.addr().fmt(f),
             HostPattern::Range(range) => range.fmt(f),
