@@ -9,6 +9,7 @@ use std::sync::{Arc, Mutex};
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
+use nix::sys::signal::{SigHandler, Signal, signal};
 use postern_guest::{Config, Kernel};
 use serde_json::{Value, json};
 use tokio::sync::oneshot;
@@ -37,6 +38,9 @@ impl Agent {
 
     pub fn for_gateway(gateway: IpAddr) -> Agent {
         assert!(nix::unistd::geteuid().is_root(), "run these tests as root");
+        // A shell's background job ignores SIGINT, and commands would inherit that.
+        // SAFETY: it installs no handler.
+        unsafe { signal(Signal::SIGINT, SigHandler::SigDfl) }.unwrap();
         let root = nix::unistd::mkdtemp("/tmp/postern-guest-XXXXXX").unwrap();
         let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).unwrap();
         let mut agent = Agent {
