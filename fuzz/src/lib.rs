@@ -38,7 +38,8 @@ pub fn targets() -> [Target; 5] {
         &[0x20; 32],
         b"\x11\0\0\0\0\0\0\0\x9c\x40\0\x35\0\x08\0\0",
     ];
-    let requests: [&[u8]; 6] = [
+    let requests: [&[u8]; 7] = [
+        b"GET / HTTP/1.1\r\nHost: 4-3\r\n\r\n",
         b"GET https://a.test#x HTTP/1.1\r\n\r\n",
         b"POST /open/a%2Fb?key=1;x HTTP/1.1\r\nHost: a.test:443\r\nTransfer-Encoding: chunked\r\n\r\n1;x\r\na\r\n0\r\nA: b\r\n\r\n",
         b"PUT https://a.test/open/secret;x/%2e%2e HTTP/1.1\r\nContent-Length: 1\r\nConnection: upgrade, te\r\nUpgrade: websocket\r\n\r\naGET / HTTP/1.0\r\n\r\n",

@@ -101,6 +101,9 @@ impl FromStr for Host {
             name.pop();
         }
         check_labels(&name).map_err(|reason| fail(&reason))?;
+        if resembles_range(&name) {
+            return Err(fail("it is only digits and dashes"));
+        }
         if !ends_in_number(&name) {
             return Ok(Host::Name(Hostname(name)));
         }
@@ -127,6 +130,14 @@ fn check_labels(name: &str) -> Result<(), String> {
     } else {
         Ok(())
     }
+}
+
+/// As `192.0.2.1-9` does. No rule can name it, so it is no name.
+pub(crate) fn resembles_range(name: &str) -> bool {
+    let is_numeric = name
+        .bytes()
+        .all(|b| b.is_ascii_digit() || b".-".contains(&b));
+    is_numeric && !ends_in_number(name)
 }
 
 /// URL parsers and `inet_aton` take such a name for an address, so we must too.

@@ -7,7 +7,7 @@ use ipnet::IpNet;
 
 use super::error::Problem;
 use super::ports::Ports;
-use crate::host::{Host, Hostname};
+use crate::host::{Host, Hostname, resembles_range};
 use crate::target::Protocol;
 use crate::text::{printable, quoted};
 
@@ -146,17 +146,13 @@ impl HostPattern {
             Some((host, length)) => (host, Some(length)),
             None => (bare, None),
         };
+        if resembles_range(host) {
+            return Err(
+                Problem::new(format!("{} is no IPv4 address, and no range", quoted(text)))
+                    .help("write a range with a prefix length, as in 192.0.2.0/28"),
+            );
+        }
         match (host.parse().map_err(Problem::new)?, host.parse::<IpAddr>()) {
-            (Host::Name(_), _)
-                if host
-                    .bytes()
-                    .all(|b| b.is_ascii_digit() || b".-".contains(&b)) =>
-            {
-                Err(
-                    Problem::new(format!("{} is no IPv4 address, and no range", quoted(text)))
-                        .help("write a range with a prefix length, as in 192.0.2.0/28"),
-                )
-            }
             (Host::Name(name), _) if length.is_none() => Ok(HostPattern::Exact(name)),
             (Host::Name(_), _) => Err(Problem::new(format!("{} is not a range", quoted(text)))),
             (Host::Address(_), Ok(address)) => parse_range(address, length).map(HostPattern::Range),

@@ -140,13 +140,24 @@ fn qemu(root_disk: &Path) -> Result<Command> {
     // A busy host must not make the kernel doubt its timers. CPU 0 stays idle: whenever another
     // CPU loads FPU state, QEMU rewrites CPU 0's `hflags2` without a lock, and that word also says
     // whether a nested guest is running.
+    let tsc_khz = tsc_khz();
     let kernel_arguments = format!(
         "console=ttyS0 quiet panic=-1 mitigations=off no_timer_check tsc=reliable nowatchdog \
-         isolcpus=0 root=/dev/nvme0n1 rootwait rw init=/bin/bash -- -c \"{FIRST_COMMAND}\""
+         tsc_early_khz={tsc_khz} isolcpus=0 \
+         root=/dev/nvme0n1 rootwait rw init=/bin/bash -- -c \"{FIRST_COMMAND}\""
     );
     qemu.arg("-kernel").arg(base_image()?.join("vmlinuz"));
     qemu.args(["-append", &kernel_arguments]);
     Ok(qemu)
+}
+
+/// The lab shares the host's cycle counter, and on a busy host misjudges its rate severalfold.
+fn tsc_khz() -> u64 {
+    // SAFETY: every x86-64 has the instruction.
+    let cycles = || unsafe { std::arch::x86_64::_rdtsc() };
+    let (began, first) = (Instant::now(), cycles());
+    std::thread::sleep(Duration::from_secs(1));
+    (cycles() - first) * 1000 / began.elapsed().as_micros() as u64
 }
 
 /// Runs `command`, showing what arrives in the files `stdout` and `stderr` of `scratch`.
