@@ -38,12 +38,14 @@ impl Registries {
                 };
                 let content = std::fs::read(path);
                 let response = Response::builder().status(if content.is_ok() { 200 } else { 404 });
+                let mut content = content.unwrap_or_default();
                 let response = response.header("content-type", kind);
-                async {
-                    response
-                        .body(body::full(content.unwrap_or_default()))
-                        .unwrap()
+                let response = response.header("content-length", content.len());
+                // hyper would send it over HTTP/2, which is a protocol error.
+                if request.method() == "HEAD" {
+                    content.clear();
                 }
+                async { response.body(body::full(content)).unwrap() }
             });
             origin.unwrap()
         };
