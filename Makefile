@@ -34,6 +34,7 @@ bench: build
 
 test-setup:
 	scripts/packages build run test
+	scripts/test-clients
 	$(CARGO_TEST) --no-run
 	$(AS_ROOT) target/debug/postern prepare
 

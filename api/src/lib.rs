@@ -44,7 +44,12 @@ pub struct Api {
     pub require_private: bool,
     /// Ends the streams that would otherwise hold up a shutdown.
     pub closing: CancellationToken,
+    pub transient: Transient,
 }
+
+/// What the API remembers between requests, until the gateway stops.
+#[derive(Default)]
+pub struct Transient {}
 
 type Shared = axum::extract::State<Arc<Api>>;
 type Reply<T> = Result<T, ApiError>;

@@ -27,5 +27,5 @@ mod sandboxes;
 mod server;
 
 pub use route::{AGENT_PORT, INTERPRETER_PORT, port_host};
-pub use sandboxes::{Access, Lease, Sandboxes, Token, WakeError};
+pub use sandboxes::{Access, Ingress, Lease, Sandboxes, Token, WakeError};
 pub use server::{FrontDoor, FrontDoorConfig, Timeouts};

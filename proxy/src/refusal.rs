@@ -47,7 +47,7 @@ impl From<WakeError> for Refusal {
     fn from(error: WakeError) -> Self {
         match error {
             WakeError::NotFound => Self::NotFound,
-            WakeError::Busy => Self::Busy,
+            WakeError::Busy | WakeError::OverLimit { .. } => Self::Busy,
             WakeError::Failed(cause) => Self::WakeFailed(cause),
         }
     }

@@ -21,6 +21,16 @@ pub trait Sandboxes: Send + Sync + 'static {
         self.access(id).is_some()
     }
 
+    /// Whether a request would find it awake.
+    fn is_running(&self, id: &str) -> bool {
+        self.is_reachable(id)
+    }
+
+    /// The sandbox whose access token passes `test`. A signed file URL names none.
+    fn find_by_access_token(&self, _test: &dyn Fn(&Token) -> bool) -> Option<String> {
+        None
+    }
+
     /// Wakes the sandbox if needed. Must be cancel-safe: other requests may share the wake.
     async fn lease(&self, id: &str) -> Result<Box<dyn Lease>, WakeError>;
 }
@@ -50,6 +60,19 @@ pub struct Access {
     pub traffic_token: Token,
     /// Opens the agent's ports.
     pub access_token: Token,
+    pub ingress: Arc<Ingress>,
+}
+
+/// How requests are passed to the application's ports.
+#[derive(Clone, Debug, Default, PartialEq, serde::Serialize, serde::Deserialize)]
+#[serde(default)]
+pub struct Ingress {
+    /// Replaces `Host`; `${PORT}` stands for the port.
+    pub mask_host: Option<String>,
+    /// Ports that speak TLS, with any certificate.
+    pub https_ports: Vec<u16>,
+    /// Whether servers bound only to the guest's loopback stay out of reach.
+    pub hides_loopback: bool,
 }
 
 /// A bearer secret. Deliberately lacks `Debug`, `Display` and `PartialEq`.
@@ -79,6 +102,9 @@ pub enum WakeError {
     /// Too many requests wait for the sandbox, or the host has no room for it now.
     #[error("the sandbox is busy; try again shortly")]
     Busy,
+    /// Its owner's budget or a cap leaves no room for it. Trying again does not help.
+    #[error("the sandbox's owner has reached a limit")]
+    OverLimit { code: &'static str },
     #[error("the sandbox could not be woken: {0}")]
     Failed(String),
 }

@@ -14,6 +14,7 @@ mod metrics;
 mod names;
 mod owner;
 mod policies;
+mod reach;
 mod registry;
 mod run;
 mod sandbox;

@@ -270,6 +270,7 @@ impl Sandboxes {
                 public: new.settings.public,
                 traffic_token: Token::new(tokens.traffic.to_string()),
                 access_token: Token::new(tokens.access.to_string()),
+                ingress: Arc::new(new.settings.ingress.clone()),
             },
             settings: new.settings,
             policy: (new.policy).unwrap_or_else(|| self.host.policies.default_choice()),

@@ -2,7 +2,6 @@
 //! guarded command, a worker.
 
 use std::collections::BTreeMap;
-use std::io;
 use std::os::fd::AsFd;
 use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicU64, Ordering};
@@ -12,7 +11,6 @@ use std::time::{Duration, Instant};
 use postern_broker::{Egress, EgressState};
 use postern_netpolicy::{Credential, GUEST_MAC, Link, Namespace, Policy};
 use postern_vmm_worker::{Launch, Machine, Start, Vm};
-use tokio::net::TcpStream;
 use tokio::sync::Notify;
 use tokio_util::sync::CancellationToken;
 
@@ -39,7 +37,7 @@ pub(crate) struct Plan<'a> {
 pub(crate) struct Run {
     pub egress: Egress,
     pub vm: Option<Vm>,
-    number: u64,
+    pub number: u64,
     usage: Mutex<Usage>,
     released: Notify,
 }
@@ -53,8 +51,8 @@ struct Usage {
 
 /// Holds off the idle freeze until dropped.
 pub(crate) struct Lease {
-    run: Arc<Run>,
-    ended: CancellationToken,
+    pub run: Arc<Run>,
+    pub ended: CancellationToken,
 }
 
 impl Run {
@@ -305,21 +303,6 @@ impl Plan<'_> {
             .flat_map(Credential::guest_variables);
         env.extend(placeholders.map(|(name, value)| (name.into(), value.into())));
         env
-    }
-}
-
-#[async_trait::async_trait]
-impl postern_proxy::Lease for Lease {
-    fn run(&self) -> u64 {
-        self.run.number
-    }
-
-    async fn connect(&self, port: u16) -> io::Result<TcpStream> {
-        self.run.egress.network().connect(port).await
-    }
-
-    fn ended(&self) -> CancellationToken {
-        self.ended.clone()
     }
 }
 

@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use chrono::{DateTime, Utc};
+use postern_proxy::Ingress;
 use postern_vmm_worker::Machine;
 use serde::{Deserialize, Serialize};
 
@@ -17,6 +18,8 @@ pub struct Settings {
     /// `None` for a guarded host command, which has no VM.
     pub vm: Option<VmSettings>,
     pub public: bool,
+    #[serde(default)]
+    pub ingress: Ingress,
     pub idle: Option<Duration>,
     pub deadline: Option<Deadline>,
     /// While it runs.

@@ -1,17 +1,20 @@
 //! The command line. Results go to stdout; progress, hints and errors go to stderr.
 
+mod accounts;
 mod blocked;
 mod client;
 mod confine;
 mod create;
 mod doctor;
 mod exec;
+mod forward;
 mod guard;
 mod log;
 mod output;
 mod policy;
 mod policy_files;
 mod policy_source;
+mod run_code;
 mod sandboxes;
 mod secrets;
 mod setup;
@@ -52,6 +55,10 @@ enum Command {
     Create(create::Create),
     /// Run a command in a sandbox
     Exec(exec::Exec),
+    #[command(flatten)]
+    RunCode(run_code::Command),
+    #[command(flatten)]
+    Forward(forward::Command),
     /// Run a host command with a sandbox's network rules and credentials
     Guard(guard::Guard),
     #[command(flatten)]
@@ -67,10 +74,12 @@ enum Command {
     /// Manage the secrets that the gateway adds to outbound calls
     #[command(subcommand)]
     Secret(secrets::Command),
+    #[command(flatten)]
+    Account(accounts::Command),
     /// Show what was allowed and denied
     Log(log::Log),
     /// Build the base image now, so that the first `create` needs no download
-    Prepare,
+    Prepare(setup::Prepare),
     /// Check that this host can run sandboxes
     Doctor(output::Format),
 }
@@ -120,6 +129,9 @@ async fn run(command: Command) -> Result<ExitCode> {
         Command::Env => setup::print_environment().await?,
         Command::Create(create) => create.run().await?,
         Command::Exec(exec) => return exec.run().await,
+        Command::RunCode(command) => return command.run().await,
+        Command::Forward(command) => return command.run().await,
+        Command::Account(command) => return command.run().await,
         Command::Guard(guard) => return guard.run().await,
         Command::Sandbox(command) => command.run().await?,
         Command::Version(command) => command.run().await?,
@@ -127,7 +139,7 @@ async fn run(command: Command) -> Result<ExitCode> {
         Command::Policy(command) => return command.run().await,
         Command::Secret(command) => command.run().await?,
         Command::Log(log) => log.run().await?,
-        Command::Prepare => setup::prepare()?,
+        Command::Prepare(prepare) => prepare.run()?,
         Command::Doctor(format) => return doctor::run(format).await,
     }
     Ok(ExitCode::SUCCESS)

@@ -34,15 +34,20 @@ fn quoted(value: &str) -> String {
     }
 }
 
-pub fn prepare() -> Result<()> {
-    let cache = home::cache();
-    let image = BaseImage::ensure(&cache, &|step| eprintln!("{step}"))?;
-    eprintln!(
-        "The base image {} is ready in {}.",
-        image.id,
-        cache.display()
-    );
-    Ok(())
+#[derive(clap::Args)]
+pub struct Prepare {}
+
+impl Prepare {
+    pub fn run(self) -> Result<()> {
+        let cache = home::cache();
+        let image = BaseImage::ensure(&cache, &|step| eprintln!("{step}"))?;
+        eprintln!(
+            "The base image {} is ready in {}.",
+            image.id,
+            cache.display()
+        );
+        Ok(())
+    }
 }
 
 #[cfg(test)]

@@ -156,6 +156,7 @@ async fn assemble(
         info,
         require_private: config.require_private,
         closing: CancellationToken::new(),
+        transient: postern_api::Transient::default(),
     }))
 }
 

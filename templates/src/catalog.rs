@@ -1,22 +1,20 @@
-//! Template names into versions. The built-in `base` is built the first time it is needed.
+//! Template names into versions.
 
 use std::path::PathBuf;
 use std::sync::{Arc, Mutex, PoisonError};
 
 use chrono::{DateTime, Utc};
 use postern_sandboxes::{
-    BootFiles, Context, Defaults, Error, Host, Keep, Machine, PolicyChoice, Result, Sandbox,
-    VmSettings, blocking, check_name,
+    Context, Defaults, Error, Host, Keep, Machine, PolicyChoice, Result, Sandbox, VmSettings,
+    check_name,
 };
-use postern_store::{StoredTemplate, TemplateRow, hex};
-use ring::digest::{SHA256, digest};
+use postern_store::{StoredTemplate, TemplateRow};
 use serde::{Deserialize, Serialize};
-use tokio::sync::OnceCell;
 
+use crate::Log;
+use crate::builtin::{self, Builtins};
 use crate::launching::Readiness;
-use crate::{BaseImage, Log};
 
-pub const BASE: &str = "base";
 pub(crate) const DEFAULT_MACHINE: Machine = Machine {
     cpus: 2,
     memory_mib: 1024,
@@ -25,19 +23,11 @@ pub(crate) const DEFAULT_DISK_MIB: u32 = 10 << 10;
 
 pub struct Templates {
     pub(crate) host: Arc<Host>,
-    cache: PathBuf,
-    base: OnceCell<Base>,
+    pub(crate) builtins: Builtins,
     pub(crate) booting: tokio::sync::Mutex<()>,
     /// Shared by the builds that are running.
     pub(crate) building: tokio::sync::RwLock<()>,
     pub(crate) progress: Progress,
-}
-
-/// The kernel and agent that every template boots, and the disk of `base`.
-pub(crate) struct Base {
-    pub image: BaseImage,
-    pub initramfs: Vec<u8>,
-    pub fingerprint: String,
 }
 
 /// A name's version, and how to make a sandbox of it.
@@ -87,8 +77,7 @@ impl Templates {
     pub fn new(host: Arc<Host>, cache: PathBuf) -> Templates {
         Templates {
             host,
-            cache,
-            base: OnceCell::new(),
+            builtins: Builtins::new(cache),
             booting: tokio::sync::Mutex::new(()),
             building: tokio::sync::RwLock::new(()),
             progress: Progress::default(),
@@ -124,8 +113,10 @@ impl Templates {
             let template = Template::from_stored(stored)?;
             listings.push(listing(template.name, template.definition, created_at));
         }
-        if listings.iter().all(|listing| listing.name != BASE) {
-            listings.insert(0, listing(BASE.into(), Definition::of_base(), None));
+        for (name, definition) in builtin::definitions().into_iter().rev() {
+            if listings.iter().all(|listing| listing.name != name) {
+                listings.insert(0, listing(name.into(), definition, None));
+            }
         }
         Ok(listings)
     }
@@ -176,9 +167,11 @@ impl Templates {
     }
 
     pub(crate) async fn find(&self, name: &str) -> Result<Template> {
-        if name == BASE {
-            self.base().await?;
+        let builtin = builtin::named(name);
+        if let Some(name) = builtin {
+            self.ensure_builtin(name).await?;
         }
+        let name = builtin.unwrap_or(name);
         self.stored(name).await?.ok_or_else(|| {
             Error::NotFound(format!(
                 "template {name:?} was not found; `postern template ls` lists the ones that exist"
@@ -205,68 +198,15 @@ impl Templates {
         });
         Ok(found.map(|stored| stored.version))
     }
-
-    pub(crate) async fn base(&self) -> Result<&Base> {
-        self.base
-            .get_or_try_init(|| self.progress.during(self.import_base()))
-            .await
-    }
-
-    async fn import_base(&self) -> Result<Base> {
-        let (cache, progress) = (self.cache.clone(), self.progress.clone());
-        let prepare = move || -> Result<_> {
-            const STEP: &str = "cannot build the base image";
-            let image = BaseImage::ensure(&cache, &|step| progress.report(step)).context(STEP)?;
-            let initramfs = image.initramfs().context(STEP)?;
-            Ok((image, initramfs))
-        };
-        let (image, initramfs) = blocking(prepare).await??;
-        // The initramfs holds the agent, so a release with another agent builds anew.
-        let fingerprint = format!(
-            "{}-{}",
-            image.id,
-            hex(&digest(&SHA256, &initramfs).as_ref()[..8])
-        );
-        let base = Base {
-            image,
-            initramfs,
-            fingerprint,
-        };
-        let template = Template {
-            name: BASE.into(),
-            fingerprint: base.fingerprint.clone(),
-            version: String::new(),
-            definition: Definition::of_base(),
-        };
-        let row = template.row("")?;
-        if self.version_of(&row).await?.is_none() {
-            self.progress.report("Importing the base image");
-            self.host
-                .import_root(&row, base.boot_files(base.image.disk.clone()))
-                .await?;
-        }
-        Ok(base)
-    }
 }
 
 /// For the templates that users make and remove.
 pub(crate) fn check_own_name(name: &str) -> Result<()> {
-    match name {
-        BASE => Err(Error::Invalid(format!(
-            "the template {BASE:?} is built in; choose another name"
+    match builtin::named(name) {
+        Some(_) => Err(Error::Invalid(format!(
+            "the template {name:?} is built in; choose another name"
         ))),
-        _ => check_name("template", name),
-    }
-}
-
-impl Base {
-    pub fn boot_files(&self, disk: PathBuf) -> BootFiles {
-        BootFiles {
-            disk,
-            vmlinux: self.image.vmlinux.clone(),
-            vmlinuz: self.image.vmlinuz.clone(),
-            initramfs: self.initramfs.clone(),
-        }
+        None => check_name("template", name),
     }
 }
 
@@ -289,19 +229,6 @@ impl Template {
             definition: serde_json::to_string(&self.definition)
                 .context("cannot encode the template")?,
         })
-    }
-}
-
-impl Definition {
-    fn of_base() -> Definition {
-        Definition {
-            source: "built in".into(),
-            machine: DEFAULT_MACHINE,
-            disk_mib: DEFAULT_DISK_MIB,
-            defaults: Defaults::default(),
-            ready: None,
-            policy: PolicyChoice::Named("none".into()),
-        }
     }
 }
 

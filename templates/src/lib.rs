@@ -1,6 +1,7 @@
 //! Images and Dockerfiles into named versions.
 
 mod build;
+mod builtin;
 mod cache;
 mod catalog;
 mod dockerfile;
@@ -11,6 +12,7 @@ mod log;
 mod oci;
 
 pub use build::{Login, Recipe, Source};
-pub use catalog::{BASE, Listing, Shape, Templates};
+pub use builtin::BASE;
+pub use catalog::{Listing, Shape, Templates};
 pub use image::{BaseImage, ImageError};
 pub use log::Log;

@@ -5,18 +5,28 @@
 
 mod support;
 
+mod access;
 mod api;
 mod backups;
+mod browser;
 mod clients;
+mod console;
 mod crashes;
+mod e2b;
 mod elsewhere;
+mod forward;
 mod guard;
+mod https;
+mod interpreter;
 mod learning;
 mod lifecycle;
+mod limits;
 mod oauth;
 mod policy_changes;
 mod policy_commands;
+mod sdks;
 mod secrets;
 mod story;
 mod templates;
+mod terminal;
 mod versions;

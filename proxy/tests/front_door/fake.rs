@@ -102,6 +102,7 @@ impl Sandboxes for Fleet {
             public: sandbox.state().public,
             traffic_token: Token::new(sandbox.traffic_token()),
             access_token: Token::new(sandbox.access_token()),
+            ingress: Arc::default(),
         })
     }
 

@@ -1,0 +1,1 @@
+//! The front door's certificate, from files or from ACME.

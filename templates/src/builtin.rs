@@ -1,0 +1,116 @@
+//! The templates that every gateway has. Each is built the first time it is needed.
+
+use std::path::PathBuf;
+
+use postern_sandboxes::{BootFiles, Context, Defaults, PolicyChoice, Result, blocking};
+use postern_store::hex;
+use ring::digest::{SHA256, digest};
+use tokio::sync::OnceCell;
+
+use crate::catalog::{DEFAULT_DISK_MIB, DEFAULT_MACHINE, Definition, Template};
+use crate::{BaseImage, Templates};
+
+pub const BASE: &str = "base";
+
+/// What this process has prepared of them.
+pub(crate) struct Builtins {
+    cache: PathBuf,
+    base: OnceCell<Base>,
+}
+
+/// The kernel and agent that every template boots, and the disk of `base`.
+pub(crate) struct Base {
+    pub image: BaseImage,
+    pub initramfs: Vec<u8>,
+    pub fingerprint: String,
+}
+
+/// The built-in template that `name` means, if any.
+pub(crate) fn named(name: &str) -> Option<&'static str> {
+    (name == BASE).then_some(BASE)
+}
+
+pub(crate) fn definitions() -> Vec<(&'static str, Definition)> {
+    vec![(BASE, Definition::of_base())]
+}
+
+impl Builtins {
+    pub fn new(cache: PathBuf) -> Builtins {
+        let base = OnceCell::new();
+        Builtins { cache, base }
+    }
+}
+
+impl Templates {
+    /// Stores the built-in template under `name`, which is as [`named`] spells it.
+    pub(crate) async fn ensure_builtin(&self, _name: &str) -> Result<()> {
+        self.base().await.map(drop)
+    }
+
+    pub(crate) async fn base(&self) -> Result<&Base> {
+        self.builtins
+            .base
+            .get_or_try_init(|| self.progress.during(self.import_base()))
+            .await
+    }
+
+    async fn import_base(&self) -> Result<Base> {
+        let (cache, progress) = (self.builtins.cache.clone(), self.progress.clone());
+        let prepare = move || -> Result<_> {
+            const STEP: &str = "cannot build the base image";
+            let image = BaseImage::ensure(&cache, &|step| progress.report(step)).context(STEP)?;
+            let initramfs = image.initramfs().context(STEP)?;
+            Ok((image, initramfs))
+        };
+        let (image, initramfs) = blocking(prepare).await??;
+        // The initramfs holds the agent, so a release with another agent builds anew.
+        let fingerprint = format!(
+            "{}-{}",
+            image.id,
+            hex(&digest(&SHA256, &initramfs).as_ref()[..8])
+        );
+        let base = Base {
+            image,
+            initramfs,
+            fingerprint,
+        };
+        let template = Template {
+            name: BASE.into(),
+            fingerprint: base.fingerprint.clone(),
+            version: String::new(),
+            definition: Definition::of_base(),
+        };
+        let row = template.row("")?;
+        if self.version_of(&row).await?.is_none() {
+            self.progress.report("Importing the base image");
+            self.host
+                .import_root(&row, base.boot_files(base.image.disk.clone()))
+                .await?;
+        }
+        Ok(base)
+    }
+}
+
+impl Base {
+    pub fn boot_files(&self, disk: PathBuf) -> BootFiles {
+        BootFiles {
+            disk,
+            vmlinux: self.image.vmlinux.clone(),
+            vmlinuz: self.image.vmlinuz.clone(),
+            initramfs: self.initramfs.clone(),
+        }
+    }
+}
+
+impl Definition {
+    fn of_base() -> Definition {
+        Definition {
+            source: "built in".into(),
+            machine: DEFAULT_MACHINE,
+            disk_mib: DEFAULT_DISK_MIB,
+            defaults: Defaults::default(),
+            ready: None,
+            policy: PolicyChoice::Named("none".into()),
+        }
+    }
+}

@@ -1,0 +1,1 @@
+//! Scoped keys and owners.

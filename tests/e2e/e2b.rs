@@ -1,0 +1,1 @@
+//! E2B's REST routes, as the wire shows them.

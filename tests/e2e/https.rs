@@ -1,0 +1,1 @@
+//! HTTPS, from files and from ACME.

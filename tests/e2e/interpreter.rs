@@ -1,0 +1,1 @@
+//! `run-code` and the code interpreter.

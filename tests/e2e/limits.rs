@@ -1,0 +1,1 @@
+//! Caps, usage and budgets.
