@@ -1,1 +1,113 @@
 //! The front door's certificate, from files or from ACME.
+//!
+//! A new certificate replaces the old one between handshakes, so no connection notices.
+
+mod acme;
+mod certificate;
+mod dns;
+mod files;
+mod served;
+
+use std::fmt;
+use std::net::SocketAddr;
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use anyhow::Result;
+use rustls::server::{ClientHello, ResolvesServerCert};
+use rustls::sign::CertifiedKey;
+use tokio::task::JoinHandle;
+
+use served::Served;
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum Source {
+    /// PEM files, which may be one and the same. The chain starts with the server's certificate.
+    Files {
+        chain: PathBuf,
+        key: PathBuf,
+    },
+    Acme(Acme),
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Acme {
+    /// The URL of the authority's directory.
+    pub directory: String,
+    pub email: Option<String>,
+    /// PEM files trusted for the directory, beside the host's roots.
+    pub extra_roots: Vec<PathBuf>,
+    /// Asked for a challenge's aliases and name servers. With none, the host's are.
+    pub resolvers: Vec<SocketAddr>,
+    pub solver: Solver,
+}
+
+/// How a DNS-01 challenge gets into DNS.
+#[derive(Clone, Debug, PartialEq)]
+pub enum Solver {
+    /// Signed updates to `server`, which is `HOST[:PORT]`.
+    Rfc2136 { server: String, key_file: PathBuf },
+    /// A program, run as `PROGRAM present|cleanup NAME VALUE`.
+    Hook(PathBuf),
+}
+
+/// A certificate that keeps itself current until this is dropped.
+pub struct Certificates {
+    served: Arc<Served>,
+    upkeep: JoinHandle<()>,
+}
+
+impl Certificates {
+    /// Checks the settings and loads what is on disk, but never waits for the network: until a
+    /// first ACME order completes, handshakes fail. ACME's state is kept in `folder`.
+    pub async fn start(
+        source: Source,
+        names: Vec<String>,
+        folder: PathBuf,
+    ) -> Result<Arc<Certificates>> {
+        let served = Arc::new(Served::new(names)?);
+        let upkeep = match source {
+            Source::Files { chain, key } => tokio::spawn(
+                files::Files::load(chain, key, served.clone())
+                    .await?
+                    .follow(),
+            ),
+            Source::Acme(settings) => {
+                tokio::spawn(acme::Renewer::open(settings, folder, served.clone())?.run())
+            }
+        };
+        Ok(Arc::new(Certificates { served, upkeep }))
+    }
+
+    pub fn register_metrics(&self, registry: &prometheus::Registry) -> prometheus::Result<()> {
+        self.served.register_metrics(registry)
+    }
+}
+
+impl ResolvesServerCert for Certificates {
+    fn resolve(&self, _: ClientHello<'_>) -> Option<Arc<CertifiedKey>> {
+        Some(self.served.current()?.keys.clone())
+    }
+}
+
+impl fmt::Debug for Certificates {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        formatter
+            .debug_struct("Certificates")
+            .finish_non_exhaustive()
+    }
+}
+
+impl Drop for Certificates {
+    fn drop(&mut self) {
+        self.upkeep.abort();
+    }
+}
+
+#[expect(
+    deprecated,
+    reason = "ring is the provider that the front door builds on"
+)]
+fn provider() -> rustls::crypto::CryptoProvider {
+    rustls::crypto::ring::default_provider()
+}

@@ -1,0 +1,64 @@
+//! HTTPS to the authority, bounded in time and size.
+
+use std::path::PathBuf;
+use std::pin::Pin;
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use bytes::Bytes;
+use http_body_util::{BodyExt, Limited};
+use instant_acme::{BodyWrapper, BytesResponse, Error, HttpClient};
+
+use crate::certificate::read_chain;
+
+const PATIENCE: Duration = Duration::from_secs(60);
+const LARGEST_REPLY: usize = 1024 * 1024;
+
+#[derive(Clone)]
+pub(super) struct Transport(reqwest::Client);
+
+impl Transport {
+    pub fn new(extra_roots: &[PathBuf]) -> Result<Transport> {
+        let mut roots = rustls::RootCertStore::empty();
+        roots.add_parsable_certificates(rustls_native_certs::load_native_certs().certs);
+        for file in extra_roots {
+            let step = || format!("cannot use {} as roots", file.display());
+            let pem = std::fs::read(file).with_context(step)?;
+            roots.add_parsable_certificates(read_chain(&pem).with_context(step)?);
+        }
+        let tls = rustls::ClientConfig::builder_with_provider(Arc::new(crate::provider()))
+            .with_safe_default_protocol_versions()?
+            .with_root_certificates(roots)
+            .with_no_client_auth();
+        let client = reqwest::Client::builder()
+            .tls_backend_preconfigured(tls)
+            .https_only(true)
+            .timeout(PATIENCE);
+        Ok(Transport(client.build()?))
+    }
+
+    async fn send(self, request: http::Request<BodyWrapper<Bytes>>) -> Result<BytesResponse> {
+        let (head, body) = request.into_parts();
+        let request = http::Request::from_parts(head, body.collect().await?.to_bytes());
+        let response = http::Response::from(self.0.execute(request.try_into()?).await?);
+        Ok(response
+            .map(|body| Limited::new(body, LARGEST_REPLY))
+            .into())
+    }
+}
+
+impl HttpClient for Transport {
+    fn request(
+        &self,
+        request: http::Request<BodyWrapper<Bytes>>,
+    ) -> Pin<Box<dyn Future<Output = Result<BytesResponse, Error>> + Send>> {
+        let reply = self.clone().send(request);
+        // `Error::Other` would hide the causes.
+        Box::pin(async {
+            reply
+                .await
+                .map_err(|error| Error::Other(format!("{error:#}").into()))
+        })
+    }
+}
