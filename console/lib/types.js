@@ -1,0 +1,88 @@
+// The parts of the API's replies that the console reads.
+
+/**
+ * @typedef {object} Sandbox
+ * @property {string} sandboxID
+ * @property {string | null} name
+ * @property {string | null} templateID
+ * @property {"running" | "frozen" | "stopped"} phase
+ * @property {string} worker `none` for a guarded command.
+ * @property {number | null} cpuCount
+ * @property {number | null} memoryMB
+ * @property {number | null} diskSizeMB
+ * @property {number} savedBytes
+ * @property {string | null} policy
+ * @property {boolean} public
+ * @property {string} startedAt
+ * @property {string | null} deadline
+ * @property {"freeze" | "kill" | null} onTimeout
+ * @property {number | null} idleTimeout
+ * @property {Record<string, string>} [metadata]
+ */
+
+/**
+ * @typedef {object} Metric
+ * @property {number} timestampUnix
+ * @property {number} cpuUsedPct
+ * @property {number} memUsed
+ * @property {number} memTotal
+ * @property {number} diskUsed
+ * @property {number} diskTotal
+ */
+
+/** @typedef {{port: number, address: string, process: string | null}} Port */
+
+/**
+ * @typedef {object} Version
+ * @property {string} id
+ * @property {string} kind
+ * @property {string} createdAt
+ * @property {string | null} previous
+ * @property {boolean} current
+ * @property {boolean} memory
+ * @property {number} changedBytes
+ */
+
+/** @typedef {"allow" | "deny" | "observe"} Verdict */
+
+/**
+ * @typedef {object} Decision
+ * @property {string} time
+ * @property {string} sandbox
+ * @property {string} layer
+ * @property {string} target
+ * @property {Verdict} verdict
+ * @property {string} rule
+ * @property {string} [credential]
+ * @property {string} [suggestion]
+ * @property {string} [outcome]
+ * @property {number} [status]
+ */
+
+/** @typedef {{name: string, preset: boolean, updatedAt: string | null}} PolicyListing */
+/** @typedef {Record<string, unknown>} PolicyDocument */
+/** @typedef {{line: number | null, column: number | null, message: string, help: string | null}} Problem */
+/** @typedef {{line: number | null, target: string, expected: Verdict, failure: string | null}} TestResult */
+/** @typedef {{effect: string, traffic: string, before: string, after: string, count: number | null}} Change */
+/** @typedef {{traffic: Change[], complete: boolean, removed: string[], added: string[], recorded: Change[]}} Diff */
+/** @typedef {{allowed: boolean | null, reasons: string[], suggestion: string | null}} Trial */
+
+/**
+ * @typedef {object} Review
+ * @property {Problem | null} error
+ * @property {number} rules
+ * @property {Problem[]} warnings
+ * @property {TestResult[]} tests
+ * @property {Diff | null} diff
+ * @property {Trial | null} trial
+ */
+
+/** The name that people know a sandbox by. @param {Sandbox} sandbox */
+export function nameOf(sandbox) {
+  return sandbox.name ?? sandbox.sandboxID;
+}
+
+/** @param {Sandbox} sandbox */
+export function isGuard(sandbox) {
+  return sandbox.worker === "none";
+}

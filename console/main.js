@@ -1,0 +1,95 @@
+// Starts the console: signs in, then shows the page that the URL's fragment names.
+
+import { ApiError, gateway, get, storedKey, storeKey } from "./lib/api.js";
+import { fill, h } from "./lib/dom.js";
+import { reasonOf } from "./lib/format.js";
+import { lacks, setKey } from "./lib/key.js";
+import { within } from "./lib/live.js";
+import { frame, restoreTheme } from "./pages/frame.js";
+import { networkPage } from "./pages/network.js";
+import { policiesPage, policyPage } from "./pages/policies.js";
+import { sandboxPage } from "./pages/sandbox.js";
+import { sandboxesPage } from "./pages/sandboxes.js";
+import { signInPage } from "./pages/sign-in.js";
+import { usagePage } from "./pages/usage.js";
+import { forgetDrafts } from "./policy/editor.js";
+import { closeDialogs } from "./ui/dialog.js";
+import { empty } from "./ui/widgets.js";
+
+/** @typedef {{element: HTMLElement, showTab?: (tab: string | undefined) => void}} Page */
+
+const app = /** @type {HTMLElement} */ (document.getElementById("app"));
+let session = new AbortController();
+
+/** @param {string} [reason] */
+function signOut(reason) {
+  session.abort();
+  storeKey(null);
+  closeDialogs();
+  document.title = "Sign in · Postern";
+  fill(app, signInPage(enter, reason)).querySelector("input")?.focus();
+}
+
+/** @param {import("./lib/key.js").Key} key */
+function enter(key) {
+  setKey(key);
+  session = new AbortController();
+  const { signal } = session;
+  const { element, main, markSection } = frame(signal, () => {
+    forgetDrafts();
+    signOut();
+  });
+  fill(app, element);
+  /** @type {{place: string, page: Page, life: AbortController} | undefined} */
+  let shown;
+
+  function route() {
+    const [section = "sandboxes", item, tab] = location.hash.split("/").slice(1).filter(Boolean).map(decode);
+    const place = `${section}/${item}`;
+    closeDialogs();
+    if (shown?.place !== place) {
+      const isFirst = !shown;
+      shown?.life.abort();
+      const life = within(signal);
+      shown = { place, life, page: pageFor(section, item, life.signal) };
+      fill(main, shown.page.element);
+      markSection(section);
+      document.title = `${main.querySelector("h1")?.textContent ?? "Console"} · Postern`;
+      scrollTo(0, 0);
+      if (!isFirst) main.focus({ preventScroll: true });
+    }
+    shown.page.showTab?.(tab);
+  }
+
+  addEventListener("hashchange", route, { signal });
+  gateway.addEventListener("refused", () => signOut("The key has expired or was revoked."), { signal });
+  route();
+}
+
+/** @param {string} segment */
+function decode(segment) {
+  try {
+    return decodeURIComponent(segment);
+  } catch {
+    return segment;
+  }
+}
+
+/** @param {string} section @param {string | undefined} item @param {AbortSignal} signal @returns {Page} */
+function pageFor(section, item, signal) {
+  const reason = lacks("read");
+  if (reason) return { element: empty("lock", "This key cannot see anything here", h("p", {}, reason)) };
+  if (section === "sandboxes") return item ? sandboxPage(item, signal) : { element: sandboxesPage(signal) };
+  if (section === "policies") return { element: item ? policyPage(item, signal) : policiesPage(signal) };
+  if (section === "network") return { element: networkPage(signal) };
+  if (section === "usage") return { element: usagePage(signal) };
+  return { element: empty("warning", "There is no such page", h("a", { href: "#/sandboxes" }, "Go to the sandboxes")) };
+}
+
+restoreTheme();
+if (storedKey() === null) signOut();
+else {
+  get("key").then(enter, (error) => {
+    signOut(error instanceof ApiError && error.status === 401 ? "The key has expired or was revoked." : reasonOf(error));
+  });
+}

@@ -1,0 +1,66 @@
+// What surrounds every page: the sections, the key, the theme and the state of the connection.
+
+import { gateway } from "../lib/api.js";
+import { assign, fill, h, update } from "../lib/dom.js";
+import { key } from "../lib/key.js";
+import { icon } from "../ui/icons.js";
+import { button, notice } from "../ui/widgets.js";
+
+/** @type {[string, string, import("../ui/icons.js").Icon][]} */
+const SECTIONS = [
+  ["sandboxes", "Sandboxes", "box"],
+  ["network", "Network", "network"],
+  ["policies", "Policies", "shield"],
+  ["usage", "Usage", "gauge"],
+];
+const THEME_ITEM = "postern.theme";
+const THEMES = ["system", "light", "dark"];
+
+export function brand() {
+  return h("div", { class: "brand" }, h("img", { src: new URL("../icon.svg", import.meta.url).href, alt: "" }), "Postern");
+}
+
+export function restoreTheme() {
+  const theme = THEMES.find((each) => each === localStorage.getItem(THEME_ITEM)) ?? "system";
+  document.documentElement.dataset.theme = theme;
+  return theme;
+}
+
+function themeButton() {
+  const text = h("span", { class: "roomy" }, `Theme: ${restoreTheme()}`);
+  const change = () => {
+    localStorage.setItem(THEME_ITEM, THEMES[(THEMES.indexOf(restoreTheme()) + 1) % THEMES.length]);
+    fill(text, `Theme: ${restoreTheme()}`);
+  };
+  return h("button", { class: "button quiet", onclick: change }, icon("contrast"), text);
+}
+
+/** @param {AbortSignal} signal @param {() => void} signOut */
+export function frame(signal, signOut) {
+  const main = h("main", { tabindex: -1 });
+  const links = SECTIONS.map(([id, text, name]) => h("a", { href: `#/${id}` }, icon(name), text));
+  const connection = h("div", { class: "slot connection" });
+  const lost = () => notice("bad", "The gateway does not answer, so this page may be out of date. Trying again…");
+  gateway.addEventListener("unreachable", () => update(connection, false, lost), { signal });
+  gateway.addEventListener("reachable", () => update(connection, true, () => null), { signal });
+
+  const account = h(
+    "div",
+    { class: "account" },
+    h("p", { class: "roomy" }, h("strong", {}, key.owner), h("span", { class: "hint" }, key.scopes.includes("admin") ? "Admin key" : `Scopes: ${key.scopes.join(", ")}`)),
+    themeButton(),
+    h("button", { class: "button quiet", onclick: signOut }, icon("leave"), h("span", { class: "roomy" }, "Sign out")),
+  );
+  const element = h(
+    "div",
+    { class: "frame" },
+    button("Skip to the content", () => main.focus(), { kind: "skip" }),
+    h("header", { class: "sidebar" }, brand(), h("nav", { "aria-label": "Sections" }, links), account),
+    h("div", { class: "content" }, connection, main),
+  );
+  /** @param {string} section */
+  const markSection = (section) => {
+    links.forEach((link, index) => assign(link, { "aria-current": SECTIONS[index][0] === section && "page" }));
+  };
+  return { element, main, markSection };
+}

@@ -1,0 +1,11 @@
+// The decisions on every sandbox's traffic.
+
+import { h } from "../lib/dom.js";
+import { decisions } from "../policy/decisions.js";
+import { pageHead } from "../ui/widgets.js";
+
+/** @param {AbortSignal} signal */
+export function networkPage(signal) {
+  const head = pageHead("Network", "What your sandboxes try to reach, and what their policies decide.");
+  return h("div", { class: "stack" }, head, decisions(signal, {}));
+}

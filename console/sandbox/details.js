@@ -1,0 +1,54 @@
+// A sandbox's settings, in words.
+
+import { path } from "../lib/api.js";
+import { h, update } from "../lib/dom.js";
+import { bytes, duration, MIB, relative } from "../lib/format.js";
+import { poll } from "../lib/live.js";
+import { isGuard } from "../lib/types.js";
+import { card, facts } from "../ui/widgets.js";
+
+/** @typedef {import("../lib/types.js").Sandbox} Sandbox */
+
+const REDRAW_MS = 2000;
+
+/** @param {Sandbox} sandbox */
+export function machineOf(sandbox) {
+  return isGuard(sandbox) ? "Guarded command" : `${sandbox.cpuCount} vCPU, ${bytes((sandbox.memoryMB ?? 0) * MIB)}`;
+}
+
+/** @param {Sandbox} sandbox */
+export function policyLink({ policy, sandboxID }) {
+  if (policy === null) return h("a", { href: path`#/sandboxes/${sandboxID}/policy` }, "Its own");
+  return h("a", { href: path`#/policies/${policy}` }, policy);
+}
+
+/** @param {Sandbox} sandbox */
+export function labels({ metadata = {} }, most = Infinity) {
+  const all = Object.entries(metadata);
+  const shown = all.slice(0, most).map(([name, value]) => h("span", { class: "label" }, `${name}=${value}`));
+  return all.length > most ? [...shown, h("span", {}, `and ${all.length - most} more`)] : shown;
+}
+
+/** @param {import("../pages/sandbox.js").Watched} watched @param {AbortSignal} signal */
+export function detailsCard(watched, signal) {
+  const body = h("div", { class: "padded" });
+  const draw = async () => {
+    const sandbox = watched.current;
+    const { startedAt, deadline: endAt, onTimeout, idleTimeout, savedBytes } = sandbox;
+    const [created, isVm, all] = [relative(startedAt), !isGuard(sandbox), labels(sandbox)];
+    const deadline = onTimeout && endAt ? `${onTimeout === "kill" ? "Killed" : "Frozen"} ${relative(endAt)}` : "None";
+    update(body, [sandbox, created, deadline], () =>
+      facts([
+        ["Policy", policyLink(sandbox)],
+        ["Created", created],
+        ["Idle freeze", isVm && (idleTimeout === null ? "Never" : `After ${duration(idleTimeout)}`)],
+        ["Deadline", deadline],
+        ["Worker", isVm && sandbox.worker],
+        ["Disk", isVm && `${bytes((sandbox.diskSizeMB ?? 0) * MIB)}, ${bytes(savedBytes)} in versions`],
+        ["Labels", all.length > 0 && h("div", { class: "labels" }, all)],
+      ]),
+    );
+  };
+  watched.onChange(signal, poll(signal, REDRAW_MS, draw, () => {}));
+  return card("Details", null, body);
+}
