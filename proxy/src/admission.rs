@@ -1,9 +1,11 @@
 //! Who may reach which port. Decided from memory, before any wake.
 
 use http::HeaderMap;
+use pingora_http::RequestHeader;
 
 use crate::refusal::Refusal;
 use crate::route::{AGENT_PORT, INTERPRETER_PORT, Target};
+use crate::signed_files::SignedFile;
 use crate::{Access, Sandboxes, Token};
 
 pub(crate) const TRAFFIC_TOKEN: [&str; 2] = ["postern-traffic-token", "e2b-traffic-access-token"];
@@ -30,9 +32,9 @@ impl Permit {
 pub(crate) fn admit(
     sandboxes: &dyn Sandboxes,
     target: &Target,
-    path: &str,
-    headers: &HeaderMap,
+    request: &RequestHeader,
 ) -> Result<Admission, Refusal> {
+    let (path, headers) = (request.uri.path(), &request.headers);
     let access = sandboxes.access(&target.id).ok_or(Refusal::NotFound)?;
     if target.port == AGENT_PORT && path == "/health" {
         let is_reachable = sandboxes.is_reachable(&target.id);
@@ -45,7 +47,11 @@ pub(crate) fn admit(
     let is_context_call = target.port == INTERPRETER_PORT && is_contexts(path);
     if target.is_agent() && !is_context_call {
         if !offers(headers, &[ACCESS_TOKEN], &access.access_token) {
-            return Err(Refusal::AccessToken);
+            let signed = SignedFile::of(request)?.filter(|_| target.port == AGENT_PORT);
+            let signed = signed.ok_or(Refusal::AccessToken)?;
+            if !signed.is_signed_with(&access.access_token) {
+                return Err(Refusal::Signature);
+            }
         }
     } else if !access.public && !offers(headers, &TRAFFIC_TOKEN, &access.traffic_token) {
         return Err(Refusal::TrafficToken);

@@ -20,7 +20,8 @@ use crate::connection::Client;
 use crate::dial::{ApiDialer, GuestDialer, Transport, Turns};
 use crate::metrics::Metrics;
 use crate::refusal::Refusal;
-use crate::route::{Router, Target};
+use crate::route::{AGENT_PORT, Router, Target};
+use crate::signed_files::{Search, SignedFile};
 use crate::{FrontDoorConfig, Lease, Sandboxes, framing, headers};
 
 /// A body up to this size fits in socket buffers, so writing it cannot hold up the response.
@@ -32,6 +33,7 @@ pub(crate) struct Hooks {
     router: Router,
     api: ApiDialer,
     sandboxes: Arc<dyn Sandboxes>,
+    search: Search,
     turns: Arc<Turns>,
     metrics: Metrics,
 }
@@ -81,6 +83,7 @@ impl Hooks {
             router: Router::new(&config.domain),
             api: ApiDialer(config.api),
             sandboxes,
+            search: Search::default(),
             turns: Arc::default(),
             metrics,
         }
@@ -95,11 +98,17 @@ impl Hooks {
         framing::check(session)?;
         let request = session.req_header();
         exchange.target = self.router.target(&request.headers)?;
+        if exchange.target.is_none()
+            && let Some(client) = &exchange.client
+            && let Some(signed) = SignedFile::of(request)?
+        {
+            let found = self.search.find(&*self.sandboxes, &signed, client.address);
+            exchange.target = Some(found?);
+        }
         let Some(target) = &exchange.target else {
             return Ok(None);
         };
-        let path = request.uri.path();
-        admit(&*self.sandboxes, target, path, &request.headers).map(Some)
+        admit(&*self.sandboxes, target, request).map(Some)
     }
 
     async fn refuse(&self, session: &mut Session, exchange: &Exchange, why: Refusal) -> Result<()> {
@@ -280,7 +289,7 @@ impl ProxyHttp for Hooks {
             self.metrics.count_response(target, response.status);
         }
         headers::adapt_to_client(response, session.req_header().version);
-        if target.is_some_and(|target| target.on_api_host) {
+        if target.is_some_and(|target| target.on_api_host || target.port == AGENT_PORT) {
             headers::confine(response)?;
         }
         Ok(())

@@ -20,12 +20,16 @@ mod duplex;
 mod framing;
 mod headers;
 mod hooks;
+mod link;
 mod metrics;
+mod rate;
 mod refusal;
 mod route;
 mod sandboxes;
 mod server;
+mod signed_files;
 
+pub use link::{Link, LinkError};
 pub use route::{AGENT_PORT, INTERPRETER_PORT, port_host};
 pub use sandboxes::{Access, Ingress, Lease, Sandboxes, Token, WakeError};
 pub use server::{FrontDoor, FrontDoorConfig, Timeouts};

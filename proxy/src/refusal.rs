@@ -25,6 +25,14 @@ pub(crate) enum Refusal {
     TrafficToken,
     #[error("The access token is missing or wrong; send it in the X-Access-Token header")]
     AccessToken,
+    #[error("The URL's signature is wrong; ask for a new URL")]
+    Signature,
+    #[error("signature is already expired")]
+    SignatureExpired,
+    #[error("Too many wrong signatures have been tried; try again shortly")]
+    TooManyGuesses,
+    #[error("The sandbox cannot wake, because its owner has reached a limit ({0})")]
+    OverLimit(&'static str),
     #[error("The sandbox's agent does not serve this path")]
     UnknownAgentPath,
     #[error("The sandbox was not found")]
@@ -47,7 +55,8 @@ impl From<WakeError> for Refusal {
     fn from(error: WakeError) -> Self {
         match error {
             WakeError::NotFound => Self::NotFound,
-            WakeError::Busy | WakeError::OverLimit { .. } => Self::Busy,
+            WakeError::Busy => Self::Busy,
+            WakeError::OverLimit { code } => Self::OverLimit(code),
             WakeError::Failed(cause) => Self::WakeFailed(cause),
         }
     }
@@ -59,7 +68,11 @@ impl Refusal {
             Self::Malformed(_) => StatusCode::BAD_REQUEST,
             Self::HeadTooLarge => StatusCode::REQUEST_HEADER_FIELDS_TOO_LARGE,
             Self::TrafficToken => StatusCode::FORBIDDEN,
-            Self::AccessToken => StatusCode::UNAUTHORIZED,
+            Self::AccessToken | Self::Signature | Self::SignatureExpired => {
+                StatusCode::UNAUTHORIZED
+            }
+            Self::TooManyGuesses => StatusCode::TOO_MANY_REQUESTS,
+            Self::OverLimit(_) => StatusCode::PAYMENT_REQUIRED,
             Self::UnknownAgentPath => StatusCode::NOT_FOUND,
             Self::Busy => StatusCode::SERVICE_UNAVAILABLE,
             // Not 404 for a missing sandbox, which the SDKs would take for a missing file.
@@ -77,6 +90,8 @@ impl Refusal {
             Self::Malformed(_) | Self::HeadTooLarge => "malformed",
             Self::TrafficToken => "traffic_token",
             Self::AccessToken => "access_token",
+            Self::Signature | Self::SignatureExpired | Self::TooManyGuesses => "signature",
+            Self::OverLimit(_) => "over_limit",
             Self::UnknownAgentPath => "agent_path",
             Self::NotFound => "not_found",
             Self::Busy => "busy",
@@ -97,7 +112,8 @@ impl Refusal {
         head.insert_header(CACHE_CONTROL, "no-store")?;
         head.insert_header(X_CONTENT_TYPE_OPTIONS, "nosniff")?;
         match self {
-            Self::Busy => head.insert_header(RETRY_AFTER, "1")?,
+            Self::Busy | Self::TooManyGuesses => head.insert_header(RETRY_AFTER, "1")?,
+            Self::OverLimit(_) => head.insert_header("Should-Retry", "false")?,
             Self::Malformed(_) | Self::HeadTooLarge => session.set_keepalive(None),
             _ => {}
         }
@@ -112,6 +128,7 @@ impl Refusal {
         let is_for_agent = target.port == AGENT_PORT;
         match self {
             Self::PortClosed(port) | Self::Unreachable(port) => body["port"] = json!(port),
+            Self::OverLimit(code) => body["error_code"] = json!(code),
             // Connect clients expect a named code.
             Self::AccessToken if is_for_agent && is_agent_call(path) => {
                 body["code"] = json!("unauthenticated");

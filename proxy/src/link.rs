@@ -1,0 +1,103 @@
+//! Signed links, which let a browser into a private port.
+//!
+//! Nothing is stored: the traffic token is the key, so rotating it revokes every link.
+
+use std::time::{SystemTime, UNIX_EPOCH};
+
+use base64::Engine;
+use base64::engine::general_purpose::URL_SAFE_NO_PAD;
+use ring::hmac;
+
+use crate::Token;
+use crate::route::{AGENT_PORT, INTERPRETER_PORT};
+
+pub(crate) const OPEN_PATH: &str = "/.postern/open";
+/// Each is a redirect, and browsers follow only 20.
+const MOST_OTHER_PORTS: usize = 8;
+const LONGEST_PATH: usize = 2048;
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Link {
+    pub port: u16,
+    /// Further ports of the sandbox, which the pages of `port` may call.
+    pub also: Vec<u16>,
+    /// Where the browser ends up, with any query and fragment. Empty means `/`.
+    pub path: String,
+    pub expires: SystemTime,
+}
+
+#[derive(Debug, PartialEq, thiserror::Error)]
+pub enum LinkError {
+    #[error("a link's port must be a number from 1 to 65535")]
+    NoPort,
+    #[error("port {0} belongs to the sandbox's agent, which links do not open")]
+    AgentPort(u16),
+    #[error("a link can open at most {MOST_OTHER_PORTS} further ports")]
+    TooManyPorts,
+    #[error("a link's path must start with a single /, like /docs?page=2")]
+    NotAPath,
+    #[error("a link's path can have at most {LONGEST_PATH} bytes once it is escaped")]
+    PathTooLong,
+}
+
+impl Link {
+    /// The path and query to put after `SCHEME://PORT-ID.DOMAIN`.
+    pub fn sign(&self, sandbox_id: &str, traffic_token: &Token) -> Result<String, LinkError> {
+        let mut ports = vec![self.port];
+        for &port in &self.also {
+            if !ports.contains(&port) {
+                ports.push(port);
+            }
+            if ports.len() > 1 + MOST_OTHER_PORTS {
+                return Err(LinkError::TooManyPorts);
+            }
+        }
+        for &port in &ports {
+            match port {
+                0 => return Err(LinkError::NoPort),
+                AGENT_PORT | INTERPRETER_PORT => return Err(LinkError::AgentPort(port)),
+                _ => {}
+            }
+        }
+        let ports: Vec<_> = ports.iter().map(u16::to_string).collect();
+        let path = URL_SAFE_NO_PAD.encode(local_path(&self.path)?);
+        let claims = format!("{}.{}.{path}", ports.join("-"), unix_seconds(self.expires));
+        let signature = signature(traffic_token, "link", sandbox_id, &claims);
+        Ok(format!("{OPEN_PATH}?link={claims}.{signature}"))
+    }
+}
+
+/// Escapes `path` for a `Location` header, in which no browser can take it for another host.
+fn local_path(path: &str) -> Result<String, LinkError> {
+    if path.is_empty() {
+        return Ok("/".into());
+    }
+    if !path.starts_with('/') || path.starts_with("//") {
+        return Err(LinkError::NotAPath);
+    }
+    let mut escaped = String::new();
+    for byte in path.bytes() {
+        match byte.is_ascii_graphic() && !b"\\\"<>`".contains(&byte) {
+            true => escaped.push(byte.into()),
+            false => escaped += &format!("%{byte:02X}"),
+        }
+    }
+    let fits = escaped.len() <= LONGEST_PATH;
+    fits.then_some(escaped).ok_or(LinkError::PathTooLong)
+}
+
+/// `purpose` keeps a signature of one kind from passing for another.
+pub(crate) fn signature(token: &Token, purpose: &str, sandbox_id: &str, claims: &str) -> String {
+    let key = hmac::Key::new(hmac::HMAC_SHA256, token.expose().as_bytes());
+    let message = format!("postern {purpose}\n{sandbox_id}\n{claims}");
+    // Hex, because chat programs drop a final `-` or `_` from a URL. 128 bits are plenty.
+    let tag = hmac::sign(&key, message.as_bytes());
+    let half = tag.as_ref().iter().take(16);
+    let half = half.fold(0, |bits, &byte| bits << 8 | u128::from(byte));
+    format!("{half:032x}")
+}
+
+pub(crate) fn unix_seconds(time: SystemTime) -> u64 {
+    let since = time.duration_since(UNIX_EPOCH);
+    since.map_or(0, |since| since.as_secs())
+}
