@@ -1,10 +1,11 @@
-//! Packs and unpacks tar streams, for image layers and `COPY`.
+//! Packs and unpacks tar streams, for image layers, `COPY` and `postern cp`.
 //!
 //! Paths and links mean what they would to a process whose root is `/`. In a guest that is the
-//! point; on the host, call these only inside [`confined`].
+//! point; on the host, call all but [`tree`] only inside [`confined`].
 
 mod entries;
 mod pack;
+pub mod tree;
 mod unpack;
 
 use std::io;
