@@ -1,26 +1,20 @@
 //! What only the gateway asks of the disk: to be flushed for a version, and files for a build.
 
-use std::convert::Infallible;
 use std::fs::File;
-use std::io::{self, BufReader, BufWriter, Read, Seek, Write};
+use std::io::{self, BufReader, BufWriter, Seek, Write};
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::Path;
-use std::pin::Pin;
-use std::task::{Context, Poll};
 
-use bytes::Bytes;
 use http_body_util::BodyExt;
-use hyper::body::{Body, Frame};
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
 use postern_archive::Placement;
 use serde::Deserialize;
 use tokio::io::AsyncWriteExt;
 
+use crate::body::{self, PIECE};
 use crate::rpc::{self, Code, Error, Messages, Request, Response};
 use crate::users::User;
-
-const PIECE: usize = 256 << 10;
 
 #[derive(Deserialize)]
 #[serde(rename_all = "camelCase")]
@@ -110,28 +104,11 @@ pub(crate) async fn pack(request: Request) -> Result<Response, Error> {
     });
     let file = file.await?;
     let length = file.metadata().map_err(Error::invalid)?.len();
-    let mut response = Response::new(Pieces(file).boxed_unsync());
+    let mut response = Response::new(body::from_reader(file));
     response
         .headers_mut()
         .insert(http::header::CONTENT_LENGTH, length.into());
     Ok(response)
-}
-
-struct Pieces(File);
-
-impl Body for Pieces {
-    type Data = Bytes;
-    type Error = Infallible;
-
-    fn poll_frame(
-        mut self: Pin<&mut Self>,
-        _: &mut Context<'_>,
-    ) -> Poll<Option<Result<Frame<Bytes>, Infallible>>> {
-        let mut piece = vec![0; PIECE];
-        let length = self.0.read(&mut piece).unwrap_or(0);
-        piece.truncate(length);
-        Poll::Ready((length > 0).then(|| Ok(Frame::data(piece.into()))))
-    }
 }
 
 async fn blocking<T: Send + 'static>(

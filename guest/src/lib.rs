@@ -1,14 +1,19 @@
-//! PID 1 in the VM: boots it, then runs commands for the gateway.
+//! PID 1 in the VM: boots it, then runs commands and handles files for the gateway.
 //!
-//! The agent is static and relies on nothing in the root filesystem. It runs on one thread.
+//! The agent is static and relies on nothing in the root filesystem. It runs on one thread,
+//! and hands whatever may wait for a disk to others.
 
+mod body;
 mod boot;
 mod disk;
 mod files;
+mod filesystem;
 mod netlink;
+mod observe;
 mod process;
 mod rpc;
 mod server;
+mod tunnel;
 mod users;
 mod wake;
 

@@ -2,6 +2,7 @@
 
 use std::convert::Infallible;
 use std::fmt::Display;
+use std::io;
 use std::time::Duration;
 
 use base64::Engine;
@@ -17,7 +18,7 @@ use serde::{Deserialize, Deserializer, Serialize};
 use serde_json::{Value, json};
 
 pub(crate) type Request = http::Request<Incoming>;
-pub(crate) type Response = http::Response<UnsyncBoxBody<Bytes, Infallible>>;
+pub(crate) type Response = http::Response<UnsyncBoxBody<Bytes, io::Error>>;
 
 pub(crate) const UNARY: &str = "application/json";
 pub(crate) const STREAMING: &str = "application/connect+json";
@@ -33,6 +34,9 @@ pub(crate) enum Code {
     InvalidArgument,
     DeadlineExceeded,
     NotFound,
+    AlreadyExists,
+    #[serde(rename = "resource_exhausted")]
+    DiskFull,
     PermissionDenied,
     ResourceExhausted,
     FailedPrecondition,
@@ -41,7 +45,7 @@ pub(crate) enum Code {
     Unauthenticated,
 }
 
-#[derive(Serialize)]
+#[derive(Clone, Serialize)]
 pub(crate) struct Error {
     code: Code,
     message: String,
@@ -63,18 +67,42 @@ impl Error {
 
     /// As the answer to a unary call.
     pub(crate) fn into_response(self) -> Response {
-        let status = match self.code {
+        unary(self.status(), &json!(self))
+    }
+
+    /// As the answer to a request outside Connect, where the code is the status.
+    pub(crate) fn into_plain_response(self) -> Response {
+        match self.code {
+            Code::DiskFull => refusal(StatusCode::INSUFFICIENT_STORAGE, &self.message),
+            _ => refusal(self.status(), &self.message),
+        }
+    }
+
+    /// As the whole answer to a streaming call.
+    pub(crate) fn into_stream(self) -> Response {
+        stream(Full::new(end_of_stream(Err(self))))
+    }
+
+    fn status(&self) -> StatusCode {
+        match self.code {
             Code::InvalidArgument | Code::FailedPrecondition => StatusCode::BAD_REQUEST,
             Code::DeadlineExceeded => StatusCode::GATEWAY_TIMEOUT,
             Code::NotFound => StatusCode::NOT_FOUND,
             Code::PermissionDenied => StatusCode::FORBIDDEN,
-            Code::ResourceExhausted => StatusCode::TOO_MANY_REQUESTS,
+            Code::AlreadyExists => StatusCode::CONFLICT,
+            Code::ResourceExhausted | Code::DiskFull => StatusCode::TOO_MANY_REQUESTS,
             Code::Unimplemented => StatusCode::NOT_IMPLEMENTED,
             Code::Internal => StatusCode::INTERNAL_SERVER_ERROR,
             Code::Unauthenticated => StatusCode::UNAUTHORIZED,
-        };
-        unary(status, &json!(self))
+        }
     }
+}
+
+pub(crate) fn refusal(status: StatusCode, message: &str) -> Response {
+    unary(
+        status,
+        &json!({ "code": status.as_u16(), "message": message }),
+    )
 }
 
 pub(crate) fn no_content() -> Response {
@@ -96,11 +124,11 @@ pub(crate) fn stream(
     respond(STREAMING, envelopes)
 }
 
-fn respond(
+pub(crate) fn respond(
     content_type: &'static str,
     body: impl Body<Data = Bytes, Error = Infallible> + Send + 'static,
 ) -> Response {
-    let mut response = Response::new(body.boxed_unsync());
+    let mut response = Response::new(body.map_err(|never| match never {}).boxed_unsync());
     let content_type = HeaderValue::from_static(content_type);
     response.headers_mut().insert(CONTENT_TYPE, content_type);
     response
@@ -242,6 +270,18 @@ pub(crate) fn user_name(headers: &HeaderMap) -> Result<Option<String>, Error> {
 
 pub(crate) fn timeout(headers: &HeaderMap) -> Result<Option<Duration>, Error> {
     Ok(positive(headers, "Connect-Timeout-Ms")?.map(Duration::from_millis))
+}
+
+pub(crate) async fn within_timeout<T>(
+    headers: &HeaderMap,
+    call: impl Future<Output = Result<T, Error>>,
+) -> Result<T, Error> {
+    match timeout(headers)? {
+        None => call.await,
+        Some(timeout) => tokio::time::timeout(timeout, call)
+            .await
+            .unwrap_or_else(|_| Err(Error::timed_out())),
+    }
 }
 
 pub(crate) fn keepalive_interval(headers: &HeaderMap) -> Result<Option<Duration>, Error> {

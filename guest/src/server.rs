@@ -2,12 +2,12 @@
 
 use std::convert::Infallible;
 use std::io;
-use std::net::IpAddr;
+use std::net::{IpAddr, SocketAddr};
 use std::path::PathBuf;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
-use http::{Method, StatusCode};
+use http::StatusCode;
 use hyper::server::conn::http1;
 use hyper::service::service_fn;
 use hyper_util::rt::TokioIo;
@@ -16,8 +16,11 @@ use serde_json::json;
 use tokio::net::{TcpListener, TcpStream};
 use tokio::sync::{Semaphore, watch};
 
+use crate::filesystem::{self, Filesystem};
+use crate::observe::{self, Meter};
 use crate::process::{self, Processes};
 use crate::rpc::{self, Code, Error, Messages, Request, Response};
+use crate::tunnel::Tunnel;
 use crate::wake::{Init, Kernel, Settings};
 use crate::{disk, log};
 
@@ -38,7 +41,10 @@ pub struct Config {
 pub(crate) struct Agent {
     pub config: Config,
     pub processes: Arc<Processes>,
+    pub filesystem: Filesystem,
     pub settings: Mutex<Settings>,
+    meter: Mutex<Meter>,
+    address: SocketAddr,
     /// When this changes, every connection but the one it names is closed. A dead reader would
     /// otherwise hold its command up for the minutes that TCP takes to give up.
     survivor: watch::Sender<ConnectionId>,
@@ -50,7 +56,10 @@ pub async fn serve(listener: TcpListener, config: Config) -> io::Result<Infallib
     let agent = Arc::new(Agent {
         config,
         processes: Arc::new(Processes::new()),
+        filesystem: Filesystem::new(),
         settings: Mutex::default(),
+        meter: Mutex::default(),
+        address: listener.local_addr()?,
         survivor: watch::Sender::new(0),
     });
     let places = Arc::new(Semaphore::new(MAX_CONNECTIONS));
@@ -83,58 +92,90 @@ async fn serve_connection(mut stream: TcpStream, id: ConnectionId, agent: &Agent
     let _ = setsockopt(&stream, sockopt::KeepAlive, &true);
     let _ = setsockopt(&stream, sockopt::TcpKeepIdle, &30);
     let _ = setsockopt(&stream, sockopt::TcpKeepInterval, &10);
-    let service = service_fn(|request| async {
-        let response = route(agent, id, request).await;
-        Ok::<_, Infallible>(response.unwrap_or_else(Error::into_response))
-    });
-    let connection = http1::Builder::new()
-        .max_buf_size(CONNECTION_BUFFER_BYTES)
-        .serve_connection(TokioIo::new(&mut stream), service);
     let mut survivor = agent.survivor.subscribe();
     let dropped = async { while survivor.changed().await.is_ok() && *survivor.borrow() == id {} };
     tokio::select! {
-        // On an error the peer went away or spoke nonsense; nobody is left to tell.
-        _ = connection => return,
+        () = converse(&mut stream, id, agent) => return,
         () = dropped => {}
     }
     // A reset frees the unsent output at once.
     let _ = stream.set_zero_linger();
 }
 
-async fn route(agent: &Agent, id: ConnectionId, request: Request) -> Result<Response, Error> {
-    let (method, path) = (request.method(), request.uri().path());
-    if method == Method::GET && path == "/health" {
-        return Ok(rpc::no_content());
+async fn converse(stream: &mut TcpStream, id: ConnectionId, agent: &Agent) {
+    let tunnel = Tunnel::default();
+    let service = service_fn(|request| async {
+        let response = route(agent, id, &tunnel, request).await;
+        Ok::<_, Infallible>(response.unwrap_or_else(Error::into_response))
+    });
+    let mut connection = http1::Builder::new()
+        .max_buf_size(CONNECTION_BUFFER_BYTES)
+        .serve_connection(TokioIo::new(stream), service);
+    // On an error the peer went away or spoke nonsense; nobody is left to tell.
+    if (&mut connection).await.is_ok() {
+        let http1::Parts { io, read_buf, .. } = connection.into_parts();
+        let _ = tunnel.carry(io.into_inner(), read_buf).await;
     }
-    if method == Method::POST && path == "/init" {
-        let init: Init = Messages::new(request.into_body()).whole().await?;
-        let drop_connections = init.drop_connections;
-        let Config { root, kernel, .. } = &agent.config;
-        lock(&agent.settings).apply(init, root, kernel.as_ref())?;
-        if drop_connections {
-            agent.survivor.send_replace(id);
+}
+
+async fn route(
+    agent: &Agent,
+    id: ConnectionId,
+    tunnel: &Tunnel,
+    request: Request,
+) -> Result<Response, Error> {
+    let (method, path) = (request.method().as_str(), request.uri().path());
+    let json = |value| Ok(rpc::unary(StatusCode::OK, &value));
+    match (method, path) {
+        ("GET", "/health") => Ok(rpc::no_content()),
+        ("GET", "/envs") => json(json!(lock(&agent.settings).environment())),
+        ("GET", "/metrics") => json(lock(&agent.meter).read()?),
+        ("GET", "/ports") => json(observe::listening_ports(agent.address).await?),
+        ("GET", _) if let Some(port) = path.strip_prefix("/tunnel/") => {
+            tunnel.open(port, request.headers()).await
         }
-        return Ok(rpc::no_content());
-    }
-    match path {
-        "/settle" if method == Method::POST => return disk::settle(request).await,
-        "/unpack" if method == Method::POST => {
-            return disk::unpack(&agent.config.root, request).await;
+        ("GET" | "HEAD", "/files") => Ok(filesystem::download(agent, request).await),
+        ("POST", "/files") => Ok(filesystem::upload(agent, request).await),
+        ("POST", "/init") => init(agent, id, request).await,
+        ("POST", "/settle") => disk::settle(request).await,
+        ("POST", "/unpack") => disk::unpack(&agent.config.root, request).await,
+        ("POST", "/pack") => disk::pack(request).await,
+        ("POST", _) if let Some(call) = process::Call::at(path) => {
+            Ok(match wrong_content_type(&request, call.content_type()) {
+                Some(refusal) => refusal,
+                None => call.answer(agent, request).await,
+            })
         }
-        "/pack" if method == Method::POST => return disk::pack(request).await,
-        _ => {}
+        ("POST", _) if let Some(call) = filesystem::Call::at(path) => {
+            match wrong_content_type(&request, call.content_type()) {
+                Some(refusal) => Ok(refusal),
+                None => call.answer(agent, request).await,
+            }
+        }
+        _ => {
+            let message = format!("the sandbox's agent does not serve {method} {path}");
+            Err(Error::new(Code::Unimplemented, message))
+        }
     }
-    let Some(call) = process::Call::at(path).filter(|_| method == Method::POST) else {
-        let message = format!("the sandbox's agent does not serve {method} {path}");
-        return Err(Error::new(Code::Unimplemented, message));
-    };
-    let expected = call.content_type();
-    if !rpc::has_content_type(request.headers(), expected) {
+}
+
+async fn init(agent: &Agent, id: ConnectionId, request: Request) -> Result<Response, Error> {
+    let init: Init = Messages::new(request.into_body()).whole().await?;
+    let drop_connections = init.drop_connections;
+    let Config { root, kernel, .. } = &agent.config;
+    lock(&agent.settings).apply(init, root, kernel.as_ref())?;
+    if drop_connections {
+        agent.survivor.send_replace(id);
+    }
+    Ok(rpc::no_content())
+}
+
+fn wrong_content_type(request: &Request, expected: &str) -> Option<Response> {
+    (!rpc::has_content_type(request.headers(), expected)).then(|| {
+        let path = request.uri().path();
         let error = Error::invalid(format!("{path} takes Content-Type: {expected}"));
-        let status = StatusCode::UNSUPPORTED_MEDIA_TYPE;
-        return Ok(rpc::unary(status, &json!(error)));
-    }
-    Ok(call.answer(agent, request).await)
+        rpc::unary(StatusCode::UNSUPPORTED_MEDIA_TYPE, &json!(error))
+    })
 }
 
 /// A panic in one request must not take every later one with it.

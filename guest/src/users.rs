@@ -1,8 +1,10 @@
 //! Accounts, read from /etc/passwd and /etc/group: a static program has no NSS.
 
+use std::collections::HashMap;
 use std::path::{Path, PathBuf};
 
 use nix::unistd::{Gid, Uid};
+use postern_archive::tree::Owner;
 
 use crate::files;
 use crate::rpc::{Code, Error};
@@ -78,6 +80,10 @@ impl User {
         }
     }
 
+    pub(crate) fn owner(&self) -> Owner {
+        (self.uid.as_raw(), self.gid.as_raw())
+    }
+
     fn parse(line: &str) -> Option<User> {
         let [name, _, uid, gid, _, home, shell] = line.split(':').collect::<Vec<_>>()[..] else {
             return None;
@@ -91,5 +97,27 @@ impl User {
             home: home.into(),
             shell: if shell.is_empty() { "/bin/sh" } else { shell }.into(),
         })
+    }
+}
+
+/// The names of all users, or of all groups.
+pub(crate) struct Names(HashMap<u32, String>);
+
+impl Names {
+    /// `file` is a passwd or a group file. Both have the name first and the number third.
+    pub(crate) fn read(file: &Path) -> Names {
+        let text = files::read(file).unwrap_or_default();
+        let parse = |line: &str| {
+            let mut fields = line.split(':');
+            let name = fields.next()?.to_owned();
+            Some((fields.nth(1)?.parse().ok()?, name))
+        };
+        // Backwards, so that the first of several names wins.
+        let lines = text.lines().chain([ROOT]).rev();
+        Names(lines.filter_map(parse).collect())
+    }
+
+    pub(crate) fn of(&self, id: u32) -> String {
+        self.0.get(&id).cloned().unwrap_or_else(|| id.to_string())
     }
 }

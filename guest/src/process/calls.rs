@@ -7,7 +7,7 @@ use serde_json::{Value, json};
 
 use super::messages::{Select, SendInput, SendSignal, Start, StreamInput, Update};
 use super::{Processes, spawn};
-use crate::rpc::{self, Error, Messages, Request, Response};
+use crate::rpc::{self, Error, Messages, Request, Response, within_timeout};
 use crate::server::{Agent, lock};
 use crate::users::User;
 
@@ -64,7 +64,7 @@ impl Call {
                 };
             }
         };
-        stream.unwrap_or_else(|error| rpc::stream(Full::new(rpc::end_of_stream(Err(error)))))
+        stream.unwrap_or_else(Error::into_stream)
     }
 }
 
@@ -144,17 +144,4 @@ async fn unary(call: Unary, processes: &Processes, body: Messages) -> Result<Val
         }
     }
     Ok(json!({}))
-}
-
-/// Input waits for as long as the process does not read it.
-async fn within_timeout<T>(
-    headers: &HeaderMap,
-    call: impl Future<Output = Result<T, Error>>,
-) -> Result<T, Error> {
-    match rpc::timeout(headers)? {
-        None => call.await,
-        Some(timeout) => tokio::time::timeout(timeout, call)
-            .await
-            .unwrap_or_else(|_| Err(Error::timed_out())),
-    }
 }

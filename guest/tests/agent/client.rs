@@ -62,6 +62,7 @@ impl Request {
             chunked: header("transfer-encoding: ").is_some(),
             left: header("content-length: ").map_or(0, |length| length.parse().unwrap()),
             socket,
+            head,
         }
     }
 }
@@ -73,6 +74,7 @@ fn chunk(bytes: &[u8]) -> Vec<u8> {
 pub struct Response {
     pub status: u16,
     socket: BufReader<TcpStream>,
+    head: Vec<String>,
     chunked: bool,
     left: u64,
 }
@@ -96,6 +98,17 @@ impl Read for Response {
 }
 
 impl Response {
+    pub fn header(&self, name: &str) -> Option<&str> {
+        let mut lines = self.head.iter();
+        lines.find_map(|line| line.strip_prefix(name)?.strip_prefix(": "))
+    }
+
+    pub fn bytes(mut self) -> Vec<u8> {
+        let mut bytes = Vec::new();
+        self.read_to_end(&mut bytes).unwrap();
+        bytes
+    }
+
     /// Null for an empty body.
     pub fn json(self) -> Value {
         let text = io::read_to_string(self).unwrap();

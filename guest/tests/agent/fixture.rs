@@ -17,9 +17,10 @@ use tokio::sync::oneshot;
 use crate::client::{Headers, Outcome, PATIENCE, Request, Response, base64, envelope};
 
 pub const UNARY: (&str, &str) = ("Content-Type", "application/json");
+pub const RAW: (&str, &str) = ("Content-Type", "application/octet-stream");
 pub const STREAMING: (&str, &str) = ("Content-Type", "application/connect+json");
 
-const USER_ID: u32 = 61_000;
+pub const USER_ID: u32 = 61_000;
 
 pub struct Agent {
     pub address: SocketAddr,
@@ -107,6 +108,29 @@ impl Agent {
         request.finish(&envelope(&message))
     }
 
+    /// A unary call of the filesystem service.
+    pub fn files(&self, call: &str, message: Value) -> Value {
+        let target = format!("POST /filesystem.Filesystem/{call}");
+        let request = Request::open(self.address, &target, &[UNARY]);
+        request.finish(message.to_string().as_bytes()).json()
+    }
+
+    pub fn get(&self, path: &str, headers: Headers) -> Response {
+        Request::open(self.address, &format!("GET {path}"), headers).finish(&[])
+    }
+
+    pub fn upload(&self, query: &str, headers: Headers, body: &[u8]) -> Response {
+        Request::open(self.address, &format!("POST /files?{query}"), headers).finish(body)
+    }
+
+    /// Runs a script in the user's home, and returns what it printed.
+    #[track_caller]
+    pub fn sh(&self, script: &str) -> String {
+        let outcome = self.run(&format!("set -e; umask 022; {script}"));
+        assert_eq!(outcome.end["exitCode"], 0, "{outcome:?}");
+        outcome.text().trim_end().into()
+    }
+
     pub fn start(&self, message: Value) -> Response {
         self.stream("Start", message, &[])
     }
@@ -159,6 +183,18 @@ fn serve_until(listener: TcpListener, config: Config, stopped: oneshot::Receiver
             _ = stopped => {}
         }
     });
+}
+
+/// Bytes that do not repeat.
+pub fn noise(length: usize) -> Vec<u8> {
+    let mut state = 1u64;
+    let mut next = || {
+        state = state
+            .wrapping_mul(6_364_136_223_846_793_005)
+            .wrapping_add(1);
+        (state >> 56) as u8
+    };
+    (0..length).map(|_| next()).collect()
 }
 
 /// A `Start` message.

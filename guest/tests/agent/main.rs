@@ -2,8 +2,13 @@
 
 mod client;
 mod commands;
+mod downloads;
+mod entries;
 mod fixture;
 mod init;
 mod input;
+mod machine;
 mod protocol;
 mod streams;
+mod uploads;
+mod watches;

@@ -1,0 +1,115 @@
+//! The folders that one watcher has the kernel watch.
+
+use std::collections::HashMap;
+use std::fs::{self, DirEntry};
+use std::path::{Path, PathBuf};
+
+use nix::errno::Errno;
+use nix::sys::inotify::{AddWatchFlags as Flags, InitFlags, Inotify, WatchDescriptor};
+
+use crate::filesystem::failed;
+use crate::rpc::{Code, Error};
+
+const MAX_FOLDERS: usize = 65_536;
+/// Without it, files that are deleted but still open go on being reported.
+const EXCLUDE_UNLINKED: Flags = Flags::from_bits_retain(libc::IN_EXCL_UNLINK);
+const EVENTS: Flags = Flags::IN_CREATE
+    .union(Flags::IN_MODIFY)
+    .union(Flags::IN_ATTRIB)
+    .union(Flags::IN_MOVE)
+    .union(Flags::IN_DELETE)
+    .union(Flags::IN_DELETE_SELF)
+    .union(Flags::IN_MOVE_SELF)
+    .union(Flags::IN_ONLYDIR)
+    .union(EXCLUDE_UNLINKED);
+
+pub(super) struct Folders {
+    pub inotify: Inotify,
+    pub root: PathBuf,
+    /// Relative to the root.
+    names: HashMap<WatchDescriptor, PathBuf>,
+    /// Moved, and so far not seen to arrive within the root.
+    departed: Vec<WatchDescriptor>,
+}
+
+impl Folders {
+    pub(super) fn new(root: PathBuf) -> Result<Folders, Error> {
+        let inotify = Inotify::init(InitFlags::IN_CLOEXEC | InitFlags::IN_NONBLOCK);
+        Ok(Folders {
+            inotify: inotify.map_err(|error| refused(error, &root))?,
+            root,
+            names: HashMap::new(),
+            departed: Vec::new(),
+        })
+    }
+
+    pub(super) fn name_of(&self, watch: WatchDescriptor) -> Option<&PathBuf> {
+        self.names.get(&watch)
+    }
+
+    /// False if the folder has gone meanwhile.
+    pub(super) fn add(&mut self, name: &Path) -> Result<bool, Error> {
+        if self.names.len() >= MAX_FOLDERS {
+            return Err(refused(Errno::ENOSPC, &self.root));
+        }
+        // The root's path then ends in a slash, so only there is a link followed.
+        let path = self.root.join(name);
+        match self
+            .inotify
+            .add_watch(&path, EVENTS | Flags::IN_DONT_FOLLOW)
+        {
+            Ok(watch) => self.names.insert(watch, name.to_owned()),
+            Err(Errno::ENOENT | Errno::ENOTDIR) => return Ok(false),
+            Err(error) => return Err(refused(error, &path)),
+        };
+        Ok(true)
+    }
+
+    /// Adds a folder and all below it, showing `found` whatever they already hold.
+    pub(super) fn add_tree(
+        &mut self,
+        top: &Path,
+        mut found: impl FnMut(&Path, &DirEntry) -> Result<(), Error>,
+    ) -> Result<(), Error> {
+        let mut waiting = Vec::from_iter(self.add(top)?.then(|| top.to_owned()));
+        while let Some(folder) = waiting.pop() {
+            let children = fs::read_dir(self.root.join(&folder));
+            for child in children.into_iter().flatten().flatten() {
+                let name = folder.join(child.file_name());
+                found(&name, &child)?;
+                if child.file_type().is_ok_and(|kind| kind.is_dir()) && self.add(&name)? {
+                    waiting.push(name);
+                }
+            }
+        }
+        Ok(())
+    }
+
+    /// The kernel keeps watching, so that nothing is missed if the folder was only renamed.
+    pub(super) fn depart(&mut self, top: &Path) {
+        let moved = self.names.extract_if(|_, name| name.starts_with(top));
+        self.departed.extend(moved.map(|(watch, _)| watch));
+    }
+
+    pub(super) fn release_departed(&mut self) {
+        for watch in self.departed.drain(..) {
+            if !self.names.contains_key(&watch) {
+                let _ = self.inotify.rm_watch(watch);
+            }
+        }
+    }
+
+    pub(super) fn forget(&mut self, watch: WatchDescriptor) {
+        self.names.remove(&watch);
+    }
+}
+
+fn refused(error: Errno, path: &Path) -> Error {
+    let reason = match error {
+        Errno::ENOSPC => "too many folders; watch fewer, or raise fs.inotify.max_user_watches",
+        Errno::EMFILE => "too many watchers; stop one, or raise fs.inotify.max_user_instances",
+        _ => return failed("watch", path)(error.into()),
+    };
+    let message = format!("cannot watch {}: {reason}", path.display());
+    Error::new(Code::ResourceExhausted, message)
+}
