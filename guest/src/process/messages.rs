@@ -14,12 +14,16 @@ use super::Environment;
 use crate::rpc::{self, Base64, Error};
 
 #[derive(Deserialize)]
+#[serde(rename_all = "camelCase")]
 pub(super) struct Start {
     pub process: ProcessConfig,
     pub pty: Option<Pty>,
     pub tag: Option<String>,
     /// Absent means true, for clients from before the field.
     pub stdin: Option<bool>,
+    /// Postern's own: the command gets SIGHUP when this call's stream goes away.
+    #[serde(default)]
+    pub hang_up: bool,
 }
 
 #[derive(Default, Deserialize, Serialize)]

@@ -15,7 +15,7 @@ use super::messages::{Input, ProcessConfig, Selector, Size, Start};
 use super::output::{self, Readers};
 use super::pipe::Pipe;
 use super::spawn::Child;
-use super::stream::{EventStream, Subscription};
+use super::stream::{EventStream, Reader, Subscription};
 use crate::rpc::{self, Code, Error};
 use crate::server::lock;
 
@@ -72,7 +72,11 @@ impl Processes {
             ended: watch::Sender::new(false),
         });
         let (deadline, readers) = (first_reader.deadline, process.readers.clone());
-        let stream = process.attach(first_reader);
+        let (reader, stream) = first_reader.open(process.pid);
+        if request.hang_up {
+            tokio::spawn(process.clone().hang_up_after(reader.clone()));
+        }
+        readers.add(reader);
         lock(&self.running).insert(process.pid, process.clone());
         // A task of its own, so that a stalled reader cannot put off the deadline.
         let exit = tokio::spawn(self.clone().supervise(process, child.exit, deadline));
@@ -144,6 +148,18 @@ impl Process {
         let (reader, stream) = subscription.open(self.pid);
         self.readers.add(reader);
         stream
+    }
+
+    async fn hang_up_after(self: Arc<Self>, reader: Reader) {
+        let mut ended = self.ended.subscribe();
+        tokio::select! {
+            biased;
+            _ = ended.wait_for(|ended| *ended) => {}
+            () = reader.closed() => {
+                self.signal(Signal::SIGHUP);
+                self.signal(Signal::SIGCONT);
+            }
+        }
     }
 
     /// Signals the whole process group, since a command is usually a shell and its children.

@@ -4,6 +4,7 @@
 
 pub(crate) mod hosts;
 mod kernel;
+mod published;
 mod sockets;
 mod trust;
 
@@ -53,6 +54,8 @@ pub(crate) struct Settings {
     trust: Option<Trust>,
     pub defaults: Defaults,
     env: Environment,
+    /// The variables in the file, and its owner.
+    published: Option<(Environment, Option<String>)>,
 }
 
 struct Trust {
@@ -97,6 +100,11 @@ impl Settings {
                 certificates,
                 variables,
             });
+        }
+        let current = (self.environment(), self.defaults.user.clone());
+        if self.published.as_ref() != Some(&current) {
+            let written = published::write(root, &current.0, current.1.as_deref());
+            self.published = written.map_err(log).ok().map(|()| current);
         }
         Ok(())
     }

@@ -96,3 +96,15 @@ fn a_tunnel_needs_a_listener_and_a_proper_request() {
         assert_eq!(agent.get(path, &UPGRADE).status, 400);
     }
 }
+
+#[test]
+fn the_variables_are_published_for_the_default_user() {
+    let agent = Agent::new();
+    for colour in ["green", "blue"] {
+        agent.init(json!({ "env": { "COLOUR": colour } }));
+        let text = agent.sh("cat ../run/postern/environment.json");
+        let published: serde_json::Value = serde_json::from_str(&text).unwrap();
+        assert_eq!(published["COLOUR"], colour);
+    }
+    assert_eq!(agent.sh("stat -c %a ../run/postern/*"), "600");
+}

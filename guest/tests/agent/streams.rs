@@ -140,3 +140,16 @@ fn a_quiet_stream_gets_keepalives_after_its_start() {
     stream.pid();
     assert_eq!(stream.next(), Ok(json!({ "event": { "keepalive": {} } })));
 }
+
+#[test]
+fn a_command_may_ask_to_be_hung_up_with_its_stream() {
+    let agent = Agent::new();
+    let start = |hang_up: bool| {
+        let mut message = shell("sleep 300");
+        message["hangUp"] = hang_up.into();
+        agent.start(message).pid()
+    };
+    let (lasting, _) = (start(false), start(true));
+    wait_until("one has ended", || agent.running().len() == 1);
+    assert_eq!(agent.running()[0]["pid"], lasting);
+}
