@@ -7,9 +7,10 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, bail};
 use bytes::Bytes;
-use http::{Method, Request, Response, Uri, header, request};
+use http::{Method, Request, Response, StatusCode, Uri, header, request};
 use http_body_util::{BodyExt, Limited};
 use hyper::body::Incoming;
+use hyper::upgrade::Upgraded;
 use hyper_util::rt::TokioIo;
 use postern_api::wire;
 use postern_sandboxes::{Upload, upload_bytes, upload_file};
@@ -18,6 +19,9 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::net::TcpStream;
+use tokio_tungstenite::WebSocketStream;
+use tokio_tungstenite::tungstenite::handshake::client::generate_key;
+use tokio_tungstenite::tungstenite::protocol::Role;
 use zeroize::Zeroizing;
 
 use crate::gateway::config::origin;
@@ -25,6 +29,13 @@ use crate::home::{self, Home};
 
 const CONNECT_PATIENCE: Duration = Duration::from_secs(10);
 const LONGEST_FAILURE: usize = 64 * 1024;
+
+#[derive(Debug, thiserror::Error)]
+#[error("{message}")]
+pub struct Refused {
+    pub status: StatusCode,
+    pub message: String,
+}
 
 pub struct Client {
     url: Uri,
@@ -115,7 +126,20 @@ impl Client {
             .await
     }
 
-    /// Sends a request without the API key. A status other than success is an error.
+    pub async fn websocket(&self, path: &str) -> Result<WebSocketStream<TokioIo<Upgraded>>> {
+        let request = Request::get(path)
+            .header("x-api-key", self.key())
+            .header(header::CONNECTION, "upgrade")
+            .header(header::UPGRADE, "websocket")
+            .header(header::SEC_WEBSOCKET_VERSION, "13")
+            .header(header::SEC_WEBSOCKET_KEY, generate_key());
+        let response = self.send(request, upload_bytes(Bytes::new())).await?;
+        let upgraded = hyper::upgrade::on(response).await;
+        let stream = upgraded.context("the gateway did not open a WebSocket")?;
+        Ok(WebSocketStream::from_raw_socket(TokioIo::new(stream), Role::Client, None).await)
+    }
+
+    /// Sends a request without the API key. A status other than success is a [`Refused`].
     pub async fn send(
         &self,
         request: request::Builder,
@@ -133,7 +157,7 @@ impl Client {
             )
         })?;
         let status = response.status();
-        if status.is_success() {
+        if status.is_success() || status == StatusCode::SWITCHING_PROTOCOLS {
             return Ok(response);
         }
         let body = Limited::new(response.into_body(), LONGEST_FAILURE)
@@ -141,10 +165,11 @@ impl Client {
             .await;
         let body = body.map(|body| body.to_bytes()).unwrap_or_default();
         let failure: serde_json::Value = serde_json::from_slice(&body).unwrap_or_default();
-        match failure["message"].as_str() {
-            Some(message) => bail!("{message}"),
-            None => bail!("{} answered {status}", self.url),
-        }
+        let message = match failure["message"].as_str() {
+            Some(message) => message.to_owned(),
+            None => format!("{} answered {status}", self.url),
+        };
+        Err(Refused { status, message }.into())
     }
 
     async fn exchange(&self, request: Request<Upload>) -> Result<Response<Incoming>> {
@@ -183,7 +208,7 @@ async fn exchange_over(
 ) -> Result<Response<Incoming>> {
     let (mut sender, connection) =
         hyper::client::conn::http1::handshake(TokioIo::new(stream)).await?;
-    tokio::spawn(connection);
+    tokio::spawn(connection.with_upgrades());
     Ok(sender.send_request(request).await?)
 }
 

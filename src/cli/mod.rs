@@ -78,7 +78,7 @@ enum Command {
     Account(accounts::Command),
     /// Show what was allowed and denied
     Log(log::Log),
-    /// Build the base image now, so that the first `create` needs no download
+    /// Build the images of built-in templates now, so that the first `create` needs no download
     Prepare(setup::Prepare),
     /// Check that this host can run sandboxes
     Doctor(output::Format),
