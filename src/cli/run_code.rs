@@ -1,10 +1,216 @@
 //! `postern run-code`.
 
+mod events;
+mod files;
+mod report;
+
+use std::collections::BTreeMap;
+use std::io::{IsTerminal, Read};
+use std::path::PathBuf;
+use std::process::ExitCode;
+use std::time::Duration;
+
+use anyhow::{Context, Result, bail};
+use http::{Request, Response, header};
+use http_body_util::{BodyExt, Limited};
+use hyper::body::Incoming;
+use postern_api::wire;
+use postern_proxy::INTERPRETER_PORT;
+use postern_sandboxes::upload_bytes;
+use postern_templates::CODE_INTERPRETER;
+use serde_json::{Value, json};
+use tokio::time::{Instant, sleep, timeout};
+
+use super::client::Client;
+use super::{OWN_FAILURE, output, units};
+use events::Events;
+use report::Report;
+
+const TIMED_OUT: u8 = 124;
+const LONGEST_CODE: u64 = 16 << 20;
+const LONGEST_REPLY: usize = 64 << 10;
+/// After a boot from disk, the server takes a moment to listen.
+const START_PATIENCE: Duration = Duration::from_secs(30);
+
 #[derive(clap::Subcommand)]
-pub enum Command {}
+pub enum Command {
+    /// Run code from stdin in a sandbox's interpreter, which keeps its variables
+    #[command(
+        after_help = "The sandbox must come from `postern create --template code-interpreter`.\n\
+        Exits with 1 if the code fails, 124 on a timeout and 125 if it could not be run."
+    )]
+    RunCode(RunCode),
+}
+
+#[derive(clap::Args)]
+pub struct RunCode {
+    #[arg(value_name = "SB")]
+    sandbox: String,
+    /// The code, in place of stdin
+    #[arg(short, long, allow_hyphen_values = true)]
+    code: Option<String>,
+    /// python (the default), javascript or bash
+    #[arg(short, long)]
+    language: Option<String>,
+    /// Run in this context, and not in the language's default one
+    #[arg(long, value_name = "ID", conflicts_with_all = ["language", "new_context"])]
+    context: Option<String>,
+    /// Run in a new context, and name it on stderr
+    #[arg(long)]
+    new_context: bool,
+    /// The new context's working folder
+    #[arg(long, value_name = "DIR", requires = "new_context")]
+    cwd: Option<String>,
+    /// Restart the context first, which forgets its variables
+    #[arg(long)]
+    restart: bool,
+    /// A variable for this run alone
+    #[arg(long, value_name = "K=V", value_parser = units::pair)]
+    env: Vec<(String, String)>,
+    /// Interrupt the code after this long
+    #[arg(long, value_name = "DUR", value_parser = units::duration)]
+    timeout: Option<Duration>,
+    /// Where charts and other images are saved [default: here, or with --json nowhere]
+    #[arg(long, value_name = "DIR")]
+    images: Option<PathBuf>,
+    #[command(flatten)]
+    format: output::Format,
+}
 
 impl Command {
-    pub async fn run(self) -> anyhow::Result<std::process::ExitCode> {
-        match self {}
+    pub async fn run(self) -> Result<ExitCode> {
+        let Command::RunCode(command) = self;
+        match command.run().await {
+            Err(error) if !error.is::<output::ReaderGone>() => {
+                eprintln!("postern: {}", output::harmless(&format!("{error:#}")));
+                Ok(OWN_FAILURE.into())
+            }
+            outcome => outcome,
+        }
+    }
+}
+
+impl RunCode {
+    async fn run(self) -> Result<ExitCode> {
+        let client = Client::from_environment()?;
+        let sandbox = client.sandbox(&self.sandbox).await?;
+        let interpreter = Interpreter { client, sandbox };
+        let code = self.code.map_or_else(read_stdin, Ok)?;
+        let mut report = Report::new(self.format, self.images)?;
+
+        let (mut language, mut context) = (self.language, self.context);
+        if self.new_context {
+            let id = interpreter
+                .create_context(language.take(), self.cwd)
+                .await?;
+            report.name_context(&id);
+            context = Some(id);
+        }
+        let request = json!({
+            "code": code,
+            "language": language,
+            "context_id": context,
+            "env_vars": BTreeMap::from_iter(self.env),
+            "restart": self.restart,
+        });
+        let mut events = Events::new(interpreter.post("/execute", &request).await?.into_body());
+        let following = async {
+            while let Some(event) = events.next().await? {
+                report.add(event)?;
+            }
+            anyhow::Ok(())
+        };
+        // Hanging up, here or at Ctrl-C, is what interrupts the code.
+        let followed = timeout(self.timeout.unwrap_or(Duration::MAX), following).await;
+        let Ok(followed) = followed else {
+            report.time_out()?;
+            report.finish()?;
+            return Ok(TIMED_OUT.into());
+        };
+        followed?;
+        report.finish()
+    }
+}
+
+fn read_stdin() -> Result<String> {
+    let stdin = std::io::stdin();
+    if stdin.is_terminal() {
+        eprintln!("Type the code, then Ctrl-D.");
+    }
+    let mut code = Vec::new();
+    stdin
+        .take(LONGEST_CODE + 1)
+        .read_to_end(&mut code)
+        .context("cannot read stdin")?;
+    if code.len() as u64 > LONGEST_CODE {
+        bail!("the code is over 16 MiB; copy data in with `postern cp`");
+    }
+    String::from_utf8(code).context("the code is not UTF-8")
+}
+
+/// The guest's interpreter, reached through the front door.
+struct Interpreter {
+    client: Client,
+    sandbox: wire::Sandbox,
+}
+
+impl Interpreter {
+    async fn create_context(
+        &self,
+        language: Option<String>,
+        cwd: Option<String>,
+    ) -> Result<String> {
+        let request = json!({"language": language, "cwd": cwd});
+        let body = Limited::new(
+            self.post("/contexts", &request).await?.into_body(),
+            LONGEST_REPLY,
+        );
+        let body = body.collect().await.map(|body| body.to_bytes());
+        let reply: Value = serde_json::from_slice(&body.unwrap_or_default()).unwrap_or_default();
+        Ok(reply["id"]
+            .as_str()
+            .context("the interpreter named no context")?
+            .into())
+    }
+
+    async fn post(&self, path: &str, body: &Value) -> Result<Response<Incoming>> {
+        let sandbox = &self.sandbox;
+        let name = sandbox.name.as_ref().unwrap_or(&sandbox.id);
+        let should_have_one = sandbox.template.as_deref() == Some(CODE_INTERPRETER);
+        let tokens = [
+            ("x-access-token", &sandbox.envd_access_token),
+            ("e2b-traffic-access-token", &sandbox.traffic_access_token),
+        ];
+        let deadline = Instant::now() + START_PATIENCE;
+        loop {
+            let mut request = Request::post(path)
+                .header(header::CONTENT_TYPE, "application/json")
+                .header("e2b-sandbox-id", &sandbox.id)
+                .header("e2b-sandbox-port", INTERPRETER_PORT);
+            for (name, token) in tokens {
+                request = request.header(name, token.as_deref().unwrap_or_default());
+            }
+            match self
+                .client
+                .send(request, upload_bytes(body.to_string()))
+                .await
+            {
+                Err(error) if error.to_string().contains("port is not open") => {}
+                answer => return answer,
+            }
+            if !should_have_one {
+                bail!(
+                    "{name} has no code interpreter; make a sandbox that has one with `postern create \
+                     --template {CODE_INTERPRETER}`, or use `postern exec`"
+                );
+            }
+            if Instant::now() > deadline {
+                bail!(
+                    "the interpreter of {name} is not running; start it with `postern exec {name} -d \
+                     -- /opt/postern/interpreter/start`"
+                );
+            }
+            sleep(Duration::from_millis(250)).await;
+        }
     }
 }

@@ -2,7 +2,7 @@
 
 use anyhow::Result;
 use postern_api::wire;
-use postern_templates::BaseImage;
+use postern_templates::{BASE, prepare_image};
 
 use super::client::Client;
 use super::output;
@@ -35,17 +35,19 @@ fn quoted(value: &str) -> String {
 }
 
 #[derive(clap::Args)]
-pub struct Prepare {}
+pub struct Prepare {
+    /// Built-in templates: base, code-interpreter
+    #[arg(value_name = "TEMPLATE", default_value = BASE)]
+    templates: Vec<String>,
+}
 
 impl Prepare {
     pub fn run(self) -> Result<()> {
         let cache = home::cache();
-        let image = BaseImage::ensure(&cache, &|step| eprintln!("{step}"))?;
-        eprintln!(
-            "The base image {} is ready in {}.",
-            image.id,
-            cache.display()
-        );
+        for name in self.templates {
+            let id = prepare_image(&name, &cache, &|step| eprintln!("{step}"))?;
+            eprintln!("The {name} image {id} is ready in {}.", cache.display());
+        }
         Ok(())
     }
 }

@@ -1,21 +1,24 @@
 //! The templates that every gateway has. Each is built the first time it is needed.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
-use postern_sandboxes::{BootFiles, Context, Defaults, PolicyChoice, Result, blocking};
+use postern_sandboxes::{BootFiles, Context, Defaults, Error, PolicyChoice, Result, blocking};
 use postern_store::hex;
 use ring::digest::{SHA256, digest};
 use tokio::sync::OnceCell;
 
 use crate::catalog::{DEFAULT_DISK_MIB, DEFAULT_MACHINE, Definition, Template};
+use crate::image::InterpreterImage;
 use crate::{BaseImage, Templates};
 
 pub const BASE: &str = "base";
+pub const CODE_INTERPRETER: &str = "code-interpreter";
 
 /// What this process has prepared of them.
 pub(crate) struct Builtins {
-    cache: PathBuf,
+    pub cache: PathBuf,
     base: OnceCell<Base>,
+    interpreter: OnceCell<()>,
 }
 
 /// The kernel and agent that every template boots, and the disk of `base`.
@@ -27,24 +30,56 @@ pub(crate) struct Base {
 
 /// The built-in template that `name` means, if any.
 pub(crate) fn named(name: &str) -> Option<&'static str> {
-    (name == BASE).then_some(BASE)
+    match name {
+        BASE => Some(BASE),
+        // The E2B SDKs ask for the second.
+        CODE_INTERPRETER | "code-interpreter-v1" => Some(CODE_INTERPRETER),
+        _ => None,
+    }
 }
 
 pub(crate) fn definitions() -> Vec<(&'static str, Definition)> {
-    vec![(BASE, Definition::of_base())]
+    vec![
+        (BASE, Definition::of_base()),
+        (CODE_INTERPRETER, Definition::of_interpreter()),
+    ]
+}
+
+/// Builds the image of a built-in template, unless `cache` has it, and returns the image's id.
+/// It blocks for minutes, and needs root and Debian's archive but no gateway.
+pub fn prepare_image(name: &str, cache: &Path, progress: &(dyn Fn(&str) + Sync)) -> Result<String> {
+    let name = named(name).ok_or_else(|| {
+        Error::Invalid(format!(
+            "{name:?} is not a built-in template; those are {BASE} and {CODE_INTERPRETER}"
+        ))
+    })?;
+    let base = BaseImage::ensure(cache, progress).context("cannot build the base image")?;
+    if name == BASE {
+        return Ok(base.id);
+    }
+    let image = InterpreterImage::ensure(cache, &base, progress);
+    Ok(image.context("cannot build the code-interpreter image")?.id)
 }
 
 impl Builtins {
     pub fn new(cache: PathBuf) -> Builtins {
-        let base = OnceCell::new();
-        Builtins { cache, base }
+        Builtins {
+            cache,
+            base: OnceCell::new(),
+            interpreter: OnceCell::new(),
+        }
     }
 }
 
 impl Templates {
     /// Stores the built-in template under `name`, which is as [`named`] spells it.
-    pub(crate) async fn ensure_builtin(&self, _name: &str) -> Result<()> {
-        self.base().await.map(drop)
+    pub(crate) async fn ensure_builtin(&self, name: &str) -> Result<()> {
+        let base = self.base().await?;
+        if name == CODE_INTERPRETER {
+            let import = || self.progress.during(self.import_interpreter(base));
+            self.builtins.interpreter.get_or_try_init(import).await?;
+        }
+        Ok(())
     }
 
     pub(crate) async fn base(&self) -> Result<&Base> {
@@ -103,7 +138,7 @@ impl Base {
 }
 
 impl Definition {
-    fn of_base() -> Definition {
+    pub(crate) fn of_base() -> Definition {
         Definition {
             source: "built in".into(),
             machine: DEFAULT_MACHINE,

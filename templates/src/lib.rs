@@ -7,12 +7,13 @@ mod catalog;
 mod dockerfile;
 mod hashing;
 mod image;
+mod interpreter;
 mod launching;
 mod log;
 mod oci;
 
 pub use build::{Login, Recipe, Source};
-pub use builtin::BASE;
+pub use builtin::{BASE, CODE_INTERPRETER, prepare_image};
 pub use catalog::{Listing, Shape, Templates};
 pub use image::{BaseImage, ImageError};
 pub use log::Log;

@@ -13,7 +13,7 @@ use super::{BOOT_MODULES, DISK, ImageError, MODULES, RECIPE, VMLINUX, VMLINUZ, c
 
 const SUITE: &str = "trixie";
 const KEYRING: &str = "/usr/share/keyrings/debian-archive-keyring.gpg";
-const DISK_BYTES: u64 = (crate::catalog::DEFAULT_DISK_MIB as u64) << 20;
+pub(super) const DISK_BYTES: u64 = (crate::catalog::DEFAULT_DISK_MIB as u64) << 20;
 const SCRIPT: &str = include_str!("recipe.sh");
 
 /// Programs that the build runs on the host, each with its package.
@@ -31,7 +31,7 @@ path-include=/usr/share/doc/*/copyright
 path-exclude=/usr/share/locale/*/LC_MESSAGES/*.mo
 ";
 
-const DOWNLOAD_REMEDY: &str = "\nCheck the free disk space, and that this machine reaches Debian's \
+pub(super) const DOWNLOAD_REMEDY: &str = "\nCheck the free disk space, and that this machine reaches Debian's \
     archive (http_proxy is honoured).";
 const BOOTSTRAP_REMEDY: &str = "\nCheck that this machine reaches Debian's archive (http_proxy is \
     honoured). If a key or the release is unknown, install newer debian-archive-keyring and \
@@ -82,19 +82,11 @@ pub(super) fn build(
 
     let seconds = started.elapsed().as_secs();
     progress(&format!("Built the base image in {seconds} s"));
-    identify(&into.join(DISK))
+    identify(&into.join(DISK), RECIPE)
 }
 
 fn bootstrap(root: &Path) -> Result<(), ImageError> {
-    let settings = root.join("etc/dpkg/dpkg.cfg.d");
-    fs::create_dir_all(&settings).map_err(cannot("create", &settings))?;
-    for folder in settings.ancestors().take_while(|f| f.starts_with(root)) {
-        // Whatever the caller's umask: these folders are part of the image.
-        let mode = fs::Permissions::from_mode(0o755);
-        fs::set_permissions(folder, mode).map_err(cannot("set the mode of", folder))?;
-    }
-    fs::write(settings.join("postern-build"), DPKG_SETTINGS)
-        .map_err(cannot("write to", &settings))?;
+    configure_dpkg(root)?;
     // Without a named keyring, debootstrap goes on unverified when it finds none.
     Tool::new("debootstrap")
         .args(["--variant=minbase", "--arch=amd64", "--keyring", KEYRING])
@@ -102,7 +94,19 @@ fn bootstrap(root: &Path) -> Result<(), ImageError> {
         .run("debootstrap", BOOTSTRAP_REMEDY)
 }
 
-fn recipe(root: &Path, step: &str) -> Tool {
+/// For the length of the build.
+pub(super) fn configure_dpkg(root: &Path) -> Result<(), ImageError> {
+    let settings = root.join("etc/dpkg/dpkg.cfg.d");
+    fs::create_dir_all(&settings).map_err(cannot("create", &settings))?;
+    for folder in settings.ancestors().take_while(|f| f.starts_with(root)) {
+        // Whatever the caller's umask: these folders are part of the image.
+        let mode = fs::Permissions::from_mode(0o755);
+        fs::set_permissions(folder, mode).map_err(cannot("set the mode of", folder))?;
+    }
+    fs::write(settings.join("postern-build"), DPKG_SETTINGS).map_err(cannot("write to", &settings))
+}
+
+pub(super) fn recipe(root: &Path, step: &str) -> Tool {
     // The mount ends with the tool's namespace.
     let script = format!("SUITE={SUITE}\nmount -t proc proc /proc || exit\n{SCRIPT}");
     Tool::new("chroot")
@@ -134,12 +138,12 @@ pub(crate) fn write_disk(root: &Path, disk: &Path, size: u64) -> Result<(), Imag
 }
 
 /// The first block holds the filesystem's random UUID, which stands in for 10 GiB of content.
-fn identify(disk: &Path) -> Result<String, ImageError> {
+pub(super) fn identify(disk: &Path, recipe: u32) -> Result<String, ImageError> {
     let mut first_block = [0; 4096];
     File::open(disk)
         .and_then(|mut file| file.read_exact(&mut first_block))
         .map_err(cannot("read", disk))?;
     let hash = digest::digest(&digest::SHA256, &first_block);
     let hex = hash.as_ref()[..8].iter().map(|byte| format!("{byte:02x}"));
-    Ok(format!("{RECIPE}-{}", hex.collect::<String>()))
+    Ok(format!("{recipe}-{}", hex.collect::<String>()))
 }

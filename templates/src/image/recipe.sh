@@ -1,8 +1,9 @@
-# Turns a minimal Debian into the base image. Runs inside it, as root, one step a call.
-# When a change here alters the image, raise RECIPE in mod.rs.
+# Turns a minimal Debian into the built-in images. Runs inside it, as root, one step a call.
+# When a change here alters an image, raise its RECIPE, in mod.rs or interpreter.rs.
 set -eu
 umask 022
 export DEBIAN_FRONTEND=noninteractive
+apt="apt-get --yes --quiet --no-install-recommends -o Acquire::Retries=3 -o Dpkg::Use-Pty=0"
 
 packages() {
     # shellcheck disable=SC2016  # apt expands it
@@ -15,7 +16,6 @@ deb $mirror $SUITE-updates main
 deb $mirror-security $SUITE-security main
 END
     echo 'Acquire::Languages "none";' >/etc/apt/apt.conf.d/no-translations
-    apt="apt-get --yes --quiet --no-install-recommends -o Acquire::Retries=3 -o Dpkg::Use-Pty=0"
     $apt update --error-on=any
     $apt upgrade
     $apt install ca-certificates curl git iproute2 kmod netbase nftables nodejs npm \
@@ -56,8 +56,26 @@ settings() {
     chmod 440 /etc/sudoers.d/user
     # A sandbox is its own virtual environment.
     printf '[global]\nbreak-system-packages = true\n' >/etc/pip.conf
+    tidy
+}
 
-    # Whatever describes the build host or the build. The agent writes the network files at boot.
+# Starts from the finished base image, whose copy has no device files.
+interpreter() {
+    mount -t tmpfs -o mode=755 tmpfs /dev
+    mknod -m 666 /dev/null c 1 3
+    mknod -m 666 /dev/urandom c 1 9
+    ln -s /proc/self/fd /dev/fd
+    $apt update --error-on=any
+    $apt install libopenblas0-pthread python3-ipython python3-matplotlib python3-numpy \
+        python3-pandas
+    # Fills the font cache, which would take an emulated CPU a long time.
+    HOME=/home/user setpriv --reuid user --regid user --clear-groups \
+        python3 -c 'import matplotlib.font_manager'
+    tidy
+}
+
+# Whatever describes the build host or the build. The agent writes the network files at boot.
+tidy() {
     rm -f /etc/resolv.conf /etc/hostname /etc/hosts /etc/machine-id /var/lib/dbus/machine-id \
         /etc/apt/apt.conf /etc/apt/apt.conf.d/*proxy* /etc/dpkg/dpkg.cfg.d/postern-build
     apt-get clean

@@ -5,6 +5,9 @@ use std::thread;
 use super::tool::Tool;
 use super::*;
 
+const LINK: &str = "base";
+const LOCK: &str = "base.lock";
+
 fn prepared() -> BaseImage {
     let cache = std::env::var_os("POSTERN_CACHE").unwrap_or_else(|| "/var/cache/postern".into());
     BaseImage::cached(cache.as_ref()).expect("no base image; run `sudo postern prepare`")
@@ -41,10 +44,10 @@ fn a_second_builder_waits_and_takes_the_first_ones_image() {
     let (says, said) = mpsc::channel();
     thread::scope(|scope| {
         let mut second = None;
-        let first = BaseImage::fill(cache, &|_| {}, |_, into| {
+        let first = SHELF.fill(cache, &|_| {}, |_, into| {
             second = Some(scope.spawn(move || {
                 let progress = |line: &str| says.send(line.to_owned()).unwrap();
-                BaseImage::fill(cache, &progress, |_, into| empty_files(into, "second"))
+                SHELF.fill(cache, &progress, |_, into| empty_files(into, "second"))
             }));
             assert!(said.recv().unwrap().starts_with("Waiting"));
             let id = empty_files(into, "first");
@@ -58,8 +61,8 @@ fn a_second_builder_waits_and_takes_the_first_ones_image() {
 #[test]
 fn a_failed_build_leaves_nothing_and_clears_up_after_a_killed_one() {
     let cache = tempfile::tempdir().unwrap();
-    fs::create_dir_all(cache.path().join(STAGING).join("image/left-over")).unwrap();
-    let failed = BaseImage::fill(cache.path(), &|_| {}, |_, into| {
+    fs::create_dir_all(cache.path().join("base.partial").join("image/left-over")).unwrap();
+    let failed = SHELF.fill(cache.path(), &|_| {}, |_, into| {
         assert!(names_in(into).is_empty());
         empty_files(into, "half")?;
         Err(ImageError::NotRoot)
@@ -72,16 +75,82 @@ fn a_failed_build_leaves_nothing_and_clears_up_after_a_killed_one() {
 fn an_outdated_or_incomplete_image_is_replaced() {
     let cache = tempfile::tempdir().unwrap();
     let cache = cache.path();
-    let fill = |id| BaseImage::fill(cache, &|_| {}, |_, into| empty_files(into, id)).unwrap();
+    let fill = |id| {
+        SHELF
+            .fill(cache, &|_| {}, |_, into| empty_files(into, id))
+            .unwrap()
+    };
     fill("a");
     assert_eq!(fill("b").id, "a");
     let outdated = r#"{"version": 0, "id": "a"}"#;
-    fs::write(cache.join(LINK).join(MANIFEST), outdated).unwrap();
+    fs::write(cache.join(LINK).join("image.json"), outdated).unwrap();
     let image = fill("c");
     assert_eq!(image.id, "c");
-    fs::remove_file(image.disk).unwrap();
-    assert_eq!(Some(fill("d")), BaseImage::cached(cache));
+    fs::remove_file(image.folder.join(DISK)).unwrap();
+    assert_eq!(Some(fill("d")), SHELF.look(cache));
     assert_eq!(names_in(cache), [LINK, "base-d", LOCK]);
+}
+
+#[test]
+fn an_image_is_replaced_with_the_one_that_it_was_made_from() {
+    let cache = tempfile::tempdir().unwrap();
+    let cache = cache.path();
+    let fill = |base, id| {
+        let shelf = Shelf {
+            name: "derived",
+            made_from: Some(base),
+            ..SHELF
+        };
+        shelf
+            .fill(cache, &|_| {}, |_, into| empty_files(into, id))
+            .unwrap()
+            .id
+    };
+    SHELF
+        .fill(cache, &|_| {}, |_, into| empty_files(into, "old"))
+        .unwrap();
+    assert_eq!(
+        [fill("old", "a"), fill("old", "b"), fill("new", "c")],
+        ["a", "a", "c"]
+    );
+    assert_eq!(
+        names_in(cache),
+        [
+            LINK,
+            "base-old",
+            LOCK,
+            "derived",
+            "derived-c",
+            "derived.lock"
+        ]
+    );
+}
+
+#[test]
+fn a_disk_is_extracted_with_its_modes_owners_links_and_times() {
+    let folder = tempfile::tempdir().unwrap();
+    let [tree, disk, copy] = ["tree", "disk", "a copy"].map(|name| folder.path().join(name));
+    let shell = |folder: &Path, script| {
+        fs::create_dir_all(folder).unwrap();
+        let ran = Command::new("sh")
+            .args(["-ec", script])
+            .current_dir(folder)
+            .output()
+            .unwrap();
+        assert!(ran.status.success(), "{ran:?}");
+        String::from_utf8(ran.stdout).unwrap()
+    };
+    shell(
+        &tree,
+        "mkdir -m 1777 tmp; mkdir -p 'a b/c'; echo x >'a b/c/su'; chown 7:8 'a b/c/su'
+        chmod 4750 'a b/c/su'; ln 'a b/c/su' tmp/again; touch -d @86400 tmp/again; ln -s /etc link",
+    );
+    write_disk(&tree, &disk, 16 << 20).unwrap();
+    extract::extract(&disk, &copy).unwrap();
+    let list =
+        r"find . -mindepth 1 -printf '%p %M %U:%G %l\n' -type f -printf '%p %n %s %Ts\n' | sort";
+    assert_eq!(shell(&copy, list), shell(&tree, list));
+    assert!(extract::extract(&tree.join("tmp/again"), &folder.path().join("none")).is_err());
 }
 
 #[test]

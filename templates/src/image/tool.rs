@@ -43,6 +43,23 @@ impl Tool {
         self
     }
 
+    /// What it writes to stdout.
+    pub(super) fn output(mut self, step: &'static str) -> Result<Vec<u8>, ImageError> {
+        let ran = self
+            .0
+            .output()
+            .map_err(cannot("run", Path::new("unshare")))?;
+        if ran.status.success() {
+            return Ok(ran.stdout);
+        }
+        Err(ImageError::Tool {
+            step,
+            status: ran.status,
+            output: last_lines(ran.stderr.as_slice()),
+            remedy: "",
+        })
+    }
+
     pub(super) fn run(self, step: &'static str, remedy: &'static str) -> Result<(), ImageError> {
         let (status, output) = self.finish().map_err(cannot("run", Path::new("unshare")))?;
         if status.success() {
@@ -62,15 +79,20 @@ impl Tool {
         let mut child = self.0.stdout(writer.try_clone()?).stderr(writer).spawn()?;
         // The command holds the pipe's writing end open.
         drop(self);
-        let mut last = VecDeque::new();
-        for line in BufReader::new(reader).split(b'\n').map_while(Result::ok) {
-            let line = String::from_utf8_lossy(&line).replace(char::is_control, " ");
-            tracing::debug!("{line}");
-            if last.len() == QUOTED_LINES {
-                last.pop_front();
-            }
-            last.push_back(format!("    {line}"));
-        }
-        Ok((child.wait()?, Vec::from(last).join("\n")))
+        let output = last_lines(BufReader::new(reader));
+        Ok((child.wait()?, output))
     }
+}
+
+fn last_lines(output: impl BufRead) -> String {
+    let mut last = VecDeque::new();
+    for line in output.split(b'\n').map_while(Result::ok) {
+        let line = String::from_utf8_lossy(&line).replace(char::is_control, " ");
+        tracing::debug!("{line}");
+        if last.len() == QUOTED_LINES {
+            last.pop_front();
+        }
+        last.push_back(format!("    {line}"));
+    }
+    Vec::from(last).join("\n")
 }
