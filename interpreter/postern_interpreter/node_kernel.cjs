@@ -109,6 +109,7 @@ function valueOf({ objectId, value, unserializableValue }) {
 function evaluate({ cell, code }) {
   return new Promise((resolve, reject) => {
     const expression = `${withoutImports(code)}\n//# sourceURL=cell-${cell}`;
+    /** @type {inspector.Runtime.EvaluateParameterType & { replMode: boolean }} */
     const request = { expression, replMode: true, awaitPromise: true, objectGroup: "cell" };
     abandon = () => reject(new Error("the cell was interrupted"));
     bridge.__run = () => {
