@@ -1,10 +1,13 @@
 //! Who may reach which port. Decided from memory, before any wake.
 
-use http::HeaderMap;
+use http::{HeaderMap, StatusCode};
 use pingora_http::RequestHeader;
 
+use crate::browser::{self, Pass, Site, isolation};
+use crate::link::OPEN_PATH;
 use crate::refusal::Refusal;
-use crate::route::{AGENT_PORT, INTERPRETER_PORT, Target};
+use crate::reply::Reply;
+use crate::route::{AGENT_PORT, INTERPRETER_PORT};
 use crate::signed_files::SignedFile;
 use crate::{Access, Sandboxes, Token};
 
@@ -16,52 +19,88 @@ const AGENT_PAGES: [&str; 3] = ["/files", "/envs", "/metrics"];
 
 pub(crate) enum Admission {
     Forward(Permit),
-    /// The agent's health check, which must not wake the sandbox or keep it awake.
-    Healthy,
+    /// The gateway answers by itself, and the sandbox neither wakes nor stays awake.
+    Answer(Reply),
 }
 
 /// Proof of admission, which only this module can make.
-pub(crate) struct Permit(Access);
+pub(crate) struct Permit {
+    access: Access,
+    proof: Proof,
+}
+
+pub(crate) enum Proof {
+    /// Or none, at a public port.
+    Token,
+    Signature,
+    Cookie(Pass),
+}
 
 impl Permit {
+    pub fn access(&self) -> &Access {
+        &self.access
+    }
+
+    pub fn proof(&self) -> &Proof {
+        &self.proof
+    }
+
     pub fn is_token(&self, value: &[u8]) -> bool {
-        self.0.traffic_token.matches(value) || self.0.access_token.matches(value)
+        self.access.traffic_token.matches(value) || self.access.access_token.matches(value)
     }
 }
 
 pub(crate) fn admit(
     sandboxes: &dyn Sandboxes,
-    target: &Target,
+    site: Site<'_>,
     request: &RequestHeader,
 ) -> Result<Admission, Refusal> {
-    let (path, headers) = (request.uri.path(), &request.headers);
+    let (target, path, headers) = (site.target, request.uri.path(), &request.headers);
     let access = sandboxes.access(&target.id).ok_or(Refusal::NotFound)?;
     if target.port == AGENT_PORT && path == "/health" {
-        let is_reachable = sandboxes.is_reachable(&target.id);
-        return is_reachable
-            .then_some(Admission::Healthy)
-            .ok_or(Refusal::NotFound);
+        return match sandboxes.is_reachable(&target.id) {
+            true => Ok(Admission::Answer(Reply::new(StatusCode::NO_CONTENT))),
+            false => Err(Refusal::Paused),
+        };
+    }
+    let is_for_browsers = !target.is_agent() && !target.on_api_host;
+    if is_for_browsers && path == OPEN_PATH {
+        return browser::entry::open(site, request, &access).map(Admission::Answer);
     }
 
     // The SDKs send no access token with their calls on interpreter contexts.
     let is_context_call = target.port == INTERPRETER_PORT && is_contexts(path);
-    if target.is_agent() && !is_context_call {
-        if !offers(headers, &[ACCESS_TOKEN], &access.access_token) {
-            let signed = SignedFile::of(request)?.filter(|_| target.port == AGENT_PORT);
-            let signed = signed.ok_or(Refusal::AccessToken)?;
-            if !signed.is_signed_with(&access.access_token) {
-                return Err(Refusal::Signature);
-            }
-        }
-    } else if !access.public && !offers(headers, &TRAFFIC_TOKEN, &access.traffic_token) {
+    let proof = if target.is_agent() && !is_context_call {
+        prove_for_agent(request, target.port, &access.access_token)?
+    } else if access.public || offers(headers, &TRAFFIC_TOKEN, &access.traffic_token) {
+        Proof::Token
+    } else if !is_for_browsers {
         return Err(Refusal::TrafficToken);
-    }
+    } else if let Some(origin) = isolation::preflight_origin(request) {
+        site.port_at(origin).ok_or(Refusal::OtherSite)?;
+        return Ok(Admission::Answer(isolation::grant_preflight(
+            request, origin,
+        )));
+    } else {
+        Proof::Cookie(browser::admit(site, request, &access.traffic_token)?)
+    };
 
     // A list of what may pass, so that no spelling of the gateway's own /init does.
     if target.port == AGENT_PORT && !AGENT_PAGES.contains(&path) && !is_agent_call(path) {
         return Err(Refusal::UnknownAgentPath);
     }
-    Ok(Admission::Forward(Permit(access)))
+    Ok(Admission::Forward(Permit { access, proof }))
+}
+
+fn prove_for_agent(request: &RequestHeader, port: u16, token: &Token) -> Result<Proof, Refusal> {
+    if offers(&request.headers, &[ACCESS_TOKEN], token) {
+        return Ok(Proof::Token);
+    }
+    match SignedFile::of(request)?.filter(|_| port == AGENT_PORT) {
+        Some(signed) if signed.is_signed_with(token) => Ok(Proof::Signature),
+        Some(_) => Err(Refusal::Signature),
+        None => Err(Refusal::AccessToken),
+    }
 }
 
 /// Whether `path` is a method of one of the agent's Connect services.

@@ -1,13 +1,12 @@
-//! One client's connection: hands each request to pingora and cuts it short when it must.
+//! One TCP connection: finds out what it speaks, and serves it if that is HTTP/1.
 
-use std::io;
-use std::net::{IpAddr, Shutdown, SocketAddr};
+use std::net::{IpAddr, SocketAddr};
 use std::pin::Pin;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex};
 use std::task::{Context, Poll, ready};
 use std::time::Duration;
+use std::{fmt, io};
 
-use pingora_core::apps::HttpServerApp;
 use pingora_core::protocols::http::ServerSession;
 use pingora_core::protocols::l4::stream::Stream;
 use pingora_core::protocols::l4::virt::{VirtualSockOpt, VirtualSocket, VirtualSocketStream};
@@ -16,141 +15,143 @@ use pingora_proxy::HttpProxy;
 use socket2::{SockRef, TcpKeepalive};
 use tokio::io::{AsyncRead, AsyncWrite, AsyncWriteExt, ReadBuf};
 use tokio::net::TcpStream;
-use tokio::sync::{Notify, watch};
 use tokio::time::{sleep, timeout};
-use tokio_util::sync::CancellationToken;
+use tokio_rustls::TlsAcceptor;
 
-use crate::Timeouts;
-use crate::duplex::Backlog;
+use crate::client::Client;
+use crate::duplex::Socket;
 use crate::hooks::Hooks;
+use crate::{Settings, Timeouts, http2, lock, tls};
 
 /// A client that vanished without a word must not keep a sandbox awake.
 const KEEPALIVE: TcpKeepalive = TcpKeepalive::new()
     .with_time(Duration::from_secs(60))
     .with_interval(Duration::from_secs(10));
-/// Time to tell the client that the run has ended, if it is reading.
-const FAREWELL: Duration = Duration::from_secs(1);
 /// Closing with unread input resets the connection, which can destroy the last response.
-const LINGER: Duration = Duration::from_secs(2);
+pub(crate) const LINGER: Duration = Duration::from_secs(2);
+const TLS_HANDSHAKE: u8 = 0x16;
+/// Enough of HTTP/2's preface to tell it from any HTTP/1 request.
+const HTTP2_START: &[u8] = b"PRI ";
+const BETWEEN_PEEKS: Duration = Duration::from_millis(50);
 
-/// What pingora's hooks know of a client, and tell its connection.
-#[derive(Debug)]
-pub(crate) struct Client {
+/// What all connections of a listener share.
+pub(crate) struct Shared {
+    pub proxy: Arc<HttpProxy<Hooks>>,
+    pub tls: Option<TlsAcceptor>,
+    pub timeouts: Timeouts,
+    pub settings: Arc<Settings>,
+    pub closing: ShutdownWatch,
+}
+
+/// The other end of a TCP connection.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Peer {
     pub address: IpAddr,
-    pub backlog: Arc<Backlog>,
-    socket: Mutex<TcpStream>,
-    spoke: Notify,
-    stage: watch::Sender<Stage>,
+    pub is_local: bool,
+    pub is_trusted_proxy: bool,
+    pub uses_tls: bool,
 }
 
-#[derive(Clone, Debug)]
-enum Stage {
-    AwaitingHead,
-    Handling,
-    /// The request is with a guest. `socket` duplicates the connection to it.
-    Relaying {
-        socket: Arc<std::net::TcpStream>,
-        ended: CancellationToken,
-    },
+impl Peer {
+    pub fn is_insider(&self) -> bool {
+        self.is_local || self.is_trusted_proxy
+    }
 }
 
-pub(crate) async fn serve(
-    proxy: Arc<HttpProxy<Hooks>>,
-    socket: TcpStream,
-    peer: SocketAddr,
-    timeouts: Timeouts,
-    closing: ShutdownWatch,
-) {
+impl Shared {
+    pub fn identify(&self, socket: &TcpStream, address: SocketAddr) -> Peer {
+        let is_own = socket
+            .local_addr()
+            .is_ok_and(|own| own.ip() == address.ip());
+        let address = address.ip().to_canonical();
+        Peer {
+            address,
+            is_local: is_own || address.is_loopback(),
+            is_trusted_proxy: self.settings.trusts(address),
+            uses_tls: false,
+        }
+    }
+
+    pub async fn closes(&self) {
+        let _ = self.closing.clone().wait_for(|closing| *closing).await;
+    }
+}
+
+pub(crate) async fn serve(shared: Arc<Shared>, socket: TcpStream, mut peer: Peer) {
     // These fail only for a client that has left, which the first read will show.
     let _ = socket.set_nodelay(true);
     let _ = SockRef::from(&socket).set_tcp_keepalive(&KEEPALIVE);
-    let client = Arc::new(Client {
-        address: peer.ip(),
-        backlog: Arc::default(),
-        socket: Mutex::new(socket),
-        spoke: Notify::new(),
-        stage: watch::Sender::new(Stage::AwaitingHead),
-    });
+    let greeted = tokio::select! {
+        biased;
+        greeted = greet(&shared, socket, &mut peer) => greeted,
+        () = shared.closes() => return,
+    };
+    let Ok((socket, is_http2)) = greeted else {
+        return;
+    };
+    let mut socket = ClientSocket {
+        socket: Arc::new(Mutex::new(socket)),
+        client: Client::new(peer),
+    };
+    let stream = VirtualSocketStream::new(Box::new(socket.clone()));
+    let stream = Box::new(Stream::from(stream));
+    match is_http2 {
+        true => http2::serve(&shared, stream, peer).await,
+        false => serve_http1(&shared, stream, &socket.client).await,
+    }
+    let part = async {
+        if socket.shutdown().await.is_ok() && !*shared.closing.borrow() {
+            let _ = tokio::io::copy(&mut socket, &mut tokio::io::sink()).await;
+        }
+    };
+    let _ = timeout(LINGER, part).await;
+}
 
-    let stream = VirtualSocketStream::new(Box::new(ClientSocket(client.clone())));
-    let mut session = ServerSession::new_http1(Box::new(Stream::from(stream)));
+/// Returns the socket that carries HTTP, and whether that is HTTP/2.
+async fn greet(
+    shared: &Shared,
+    socket: TcpStream,
+    peer: &mut Peer,
+) -> io::Result<(Box<dyn Socket>, bool)> {
+    let mut start = [0; HTTP2_START.len()];
+    let mut length = timeout(shared.timeouts.idle, socket.peek(&mut start)).await??;
+    if let (Some(acceptor), TLS_HANDSHAKE) = (&shared.tls, start[0]) {
+        let socket = timeout(shared.timeouts.head, acceptor.accept(socket)).await??;
+        let is_http2 = socket.get_ref().1.alpn_protocol() == Some(tls::HTTP2);
+        peer.uses_tls = true;
+        return Ok((Box::new(socket), is_http2));
+    }
+    let decide = async {
+        while (1..start.len()).contains(&length) && HTTP2_START.starts_with(&start[..length]) {
+            sleep(BETWEEN_PEEKS).await;
+            length = socket.peek(&mut start).await?;
+        }
+        io::Result::Ok(start == HTTP2_START)
+    };
+    let is_http2 = timeout(shared.timeouts.head, decide).await??;
+    Ok((Box::new(socket), is_http2))
+}
+
+async fn serve_http1(shared: &Shared, stream: Box<Stream>, client: &Arc<Client>) {
+    let mut session = ServerSession::new_http1(stream);
     // Zero turns pingora's own limit off. It counts per read, so a trickle never meets it.
     session.set_keepalive(Some(0));
     session.set_pipelining_enabled(true);
-    loop {
-        session.set_connection_user_context(Some(Box::new(client.clone())));
-        let reusable = tokio::select! {
-            // The watchdog must be listening before the first byte is read.
-            biased;
-            () = client.must_be_cut(timeouts) => None,
-            reusable = proxy.process_new_http(session, &closing) => reusable,
-        };
-        client.stage.send_replace(Stage::AwaitingHead);
-        let Some((stream, settings)) = reusable.map(|reusable| reusable.consume()) else {
-            break;
-        };
+    while let Some(reusable) = client.serve(shared, session).await {
+        let (stream, settings) = reusable.consume();
         session = ServerSession::new_http1(stream);
         if let Some(settings) = settings {
             settings.apply_to_session(&mut session);
         }
     }
-
-    let mut socket = ClientSocket(client);
-    if socket.shutdown().await.is_ok() && !*closing.borrow() {
-        let mut nowhere = tokio::io::sink();
-        let _ = timeout(LINGER, tokio::io::copy(&mut socket, &mut nowhere)).await;
-    }
 }
 
-impl Client {
-    /// The request's head has arrived, and no guest has the request.
-    pub fn mark_handling(&self) {
-        self.stage.send_replace(Stage::Handling);
-    }
-
-    /// The request is about to go out on `socket`, which is shut down once the run has `ended`.
-    pub fn mark_relaying(&self, socket: std::net::TcpStream, ended: CancellationToken) {
-        let socket = Arc::new(socket);
-        self.stage.send_replace(Stage::Relaying { socket, ended });
-    }
-
-    async fn must_be_cut(&self, timeouts: Timeouts) {
-        let mut stages = self.stage.subscribe();
-        loop {
-            let stage = stages.borrow_and_update().clone();
-            tokio::select! {
-                biased;
-                _ = stages.changed() => {}
-                () = self.outstays(stage, timeouts) => return,
-            }
-        }
-    }
-
-    async fn outstays(&self, stage: Stage, timeouts: Timeouts) {
-        match stage {
-            Stage::AwaitingHead => {
-                if timeout(timeouts.idle, self.spoke.notified()).await.is_ok() {
-                    sleep(timeouts.head).await;
-                }
-            }
-            Stage::Handling => std::future::pending().await,
-            Stage::Relaying { socket, ended } => {
-                // A frozen guest closes nothing, so make pingora see the end of the stream.
-                ended.cancelled().await;
-                let _ = socket.shutdown(Shutdown::Both);
-                sleep(FAREWELL).await;
-            }
-        }
-    }
-
-    fn socket(&self) -> MutexGuard<'_, TcpStream> {
-        self.socket.lock().unwrap_or_else(PoisonError::into_inner)
-    }
+/// The client's socket as pingora sees it. With HTTP/1 it is not read while the guest lags behind.
+#[derive(Clone)]
+struct ClientSocket {
+    socket: Arc<Mutex<Box<dyn Socket>>>,
+    client: Arc<Client>,
 }
-
-/// The client's socket as pingora sees it. It is not read while the guest lags behind.
-#[derive(Debug)]
-struct ClientSocket(Arc<Client>);
 
 impl AsyncRead for ClientSocket {
     fn poll_read(
@@ -158,9 +159,9 @@ impl AsyncRead for ClientSocket {
         context: &mut Context<'_>,
         buffer: &mut ReadBuf<'_>,
     ) -> Poll<io::Result<()>> {
-        ready!(self.0.backlog.poll_room(context));
-        ready!(Pin::new(&mut *self.0.socket()).poll_read(context, buffer))?;
-        self.0.spoke.notify_waiters();
+        ready!(self.client.backlog.poll_room(context));
+        ready!(Pin::new(&mut *lock(&self.socket)).poll_read(context, buffer))?;
+        self.client.spoke.notify_waiters();
         Poll::Ready(Ok(()))
     }
 }
@@ -171,20 +172,26 @@ impl AsyncWrite for ClientSocket {
         context: &mut Context<'_>,
         data: &[u8],
     ) -> Poll<io::Result<usize>> {
-        Pin::new(&mut *self.0.socket()).poll_write(context, data)
+        Pin::new(&mut *lock(&self.socket)).poll_write(context, data)
     }
 
-    fn poll_flush(self: Pin<&mut Self>, _: &mut Context<'_>) -> Poll<io::Result<()>> {
-        Poll::Ready(Ok(()))
+    fn poll_flush(self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<io::Result<()>> {
+        Pin::new(&mut *lock(&self.socket)).poll_flush(context)
     }
 
     fn poll_shutdown(self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<io::Result<()>> {
-        Pin::new(&mut *self.0.socket()).poll_shutdown(context)
+        Pin::new(&mut *lock(&self.socket)).poll_shutdown(context)
     }
 }
 
 impl VirtualSocket for ClientSocket {
     fn set_socket_option(&self, _: VirtualSockOpt) -> io::Result<()> {
         Ok(())
+    }
+}
+
+impl fmt::Debug for ClientSocket {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.client.peer.fmt(formatter)
     }
 }

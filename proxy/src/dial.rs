@@ -4,7 +4,7 @@ use std::collections::HashMap;
 use std::io::ErrorKind;
 use std::net::Ipv4Addr;
 use std::os::fd::AsFd;
-use std::sync::{Arc, Mutex, PoisonError, Weak};
+use std::sync::{Arc, Mutex, Weak};
 use std::time::Duration;
 use std::{fmt, io};
 
@@ -17,9 +17,9 @@ use pingora_core::{ErrorType, OrErr, Result};
 use tokio::net::{TcpStream, UnixStream};
 use tokio::time::timeout;
 
-use crate::Lease;
-use crate::connection::Client;
-use crate::duplex::Duplex;
+use crate::client::Client;
+use crate::duplex::{Duplex, Socket};
+use crate::{Lease, lock, tls};
 
 /// Shorter than servers' keep-alive times, so none closes a connection just as it is reused.
 /// It also bounds how long a pooled socket keeps a frozen sandbox's namespace alive.
@@ -49,7 +49,7 @@ pub(crate) struct Turns(Mutex<HashMap<(u64, u16), Weak<Turn>>>);
 
 impl Turns {
     fn at(&self, run: u64, port: u16) -> Arc<Turn> {
-        let mut turns = self.0.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut turns = lock(&self.0);
         if let Some(turn) = turns.get(&(run, port)).and_then(Weak::upgrade) {
             return turn;
         }
@@ -60,38 +60,67 @@ impl Turns {
     }
 }
 
+#[derive(Clone)]
 pub(crate) struct GuestDialer {
     pub lease: Arc<dyn Lease>,
     pub port: u16,
     pub transport: Transport,
+    pub speaks_tls: bool,
+    pub speaks_http2: bool,
+    pub hides_loopback: bool,
     pub client: Arc<Client>,
     pub turns: Arc<Turns>,
 }
 
 impl GuestDialer {
     pub fn into_peer(self) -> HttpPeer {
-        if self.transport != Transport::Pooled {
-            return unpooled_peer(self);
-        }
+        let version = if self.speaks_http2 { 2 } else { 1 };
+        let mut peer = match self.transport {
+            Transport::Pooled => self.into_pooled_peer(),
+            _ => unpooled_peer(self),
+        };
+        peer.options.set_http_version(version, version);
+        peer
+    }
+
+    fn into_pooled_peer(self) -> HttpPeer {
         let mut peer = HttpPeer::new(self.lease.address(self.port), false, String::new());
         // All guests have the same address. Only this key keeps their connections apart.
-        peer.group_key = self.lease.run();
+        peer.group_key = self.lease.run() << 1 | u64::from(self.hides_loopback);
         peer.options.idle_timeout = Some(POOLED_FOR);
         peer.options.custom_l4 = Some(Arc::new(self));
         peer
     }
 
+    /// A connection for the gateway's own use, apart from the request's.
+    pub async fn open_aside(&self) -> io::Result<Box<dyn Socket>> {
+        self.secure(self.handshake().await?).await
+    }
+
+    async fn secure(&self, socket: TcpStream) -> io::Result<Box<dyn Socket>> {
+        Ok(match self.speaks_tls {
+            true => Box::new(tls::connect_to_guest(socket, self.speaks_http2).await?),
+            false => Box::new(socket),
+        })
+    }
+
     async fn open(&self) -> io::Result<Stream> {
         let ended = self.lease.ended();
-        let socket = ended.run_until_cancelled(timeout(CONNECT_DEADLINE, self.handshake()));
-        let socket = socket.await.ok_or(ErrorKind::ConnectionAborted)???;
+        let stream = ended.run_until_cancelled(timeout(CONNECT_DEADLINE, self.open_in_time()));
+        stream.await.ok_or(ErrorKind::ConnectionAborted)??
+    }
+
+    async fn open_in_time(&self) -> io::Result<Stream> {
+        let socket = self.handshake().await?;
         socket.set_nodelay(true)?;
         if self.transport == Transport::Pooled {
             return Ok(socket.into());
         }
         // Pingora cannot name the descriptor under a `Duplex`, so report it from here.
         let duplicate = socket.as_fd().try_clone_to_owned()?;
-        self.client.mark_relaying(duplicate.into(), ended.clone());
+        let (socket, ended) = (self.secure(socket).await?, self.lease.ended());
+        self.client
+            .mark_relaying(Some(duplicate.into()), ended.clone());
         let duplex = Duplex::new(socket, self.client.backlog.clone(), ended);
         Ok(match self.transport {
             Transport::WebSocket => duplex.for_websocket().into(),
@@ -105,10 +134,15 @@ impl GuestDialer {
         let _ours = turn.lock().await;
         let mut patience = FIRST_PATIENCE;
         loop {
-            if let Ok(outcome) = timeout(patience, self.lease.connect(self.port)).await {
-                return outcome;
+            match timeout(patience, self.lease.connect_from_outside(self.port)).await {
+                Ok(Err(error))
+                    if error.kind() == ErrorKind::ConnectionRefused && !self.hides_loopback =>
+                {
+                    return self.lease.connect_from_inside(self.port).await;
+                }
+                Ok(outcome) => return outcome,
+                Err(_) => patience = LONGEST_PATIENCE.min(patience * 2),
             }
-            patience = LONGEST_PATIENCE.min(patience * 2);
         }
     }
 }

@@ -7,23 +7,25 @@
 //! Pingora also closes a WebSocket if it reads the 101 before it has ended the request's empty
 //! body. Here nothing can be read until it has.
 
+use std::fmt::Debug;
+use std::future::poll_fn;
 use std::io;
 use std::pin::Pin;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
-use std::task::{Context, Poll};
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::SeqCst};
+use std::task::{Context, Poll, ready};
 use std::time::Duration;
 
 use futures_util::task::AtomicWaker;
 use pingora_core::protocols::l4::stream::Stream;
 use pingora_core::protocols::l4::virt::{VirtualSockOpt, VirtualSocket, VirtualSocketStream};
-use tokio::io::{AsyncRead, AsyncWrite, AsyncWriteExt, ReadBuf};
-use tokio::net::TcpStream;
-use tokio::net::tcp::{OwnedReadHalf, OwnedWriteHalf};
+use tokio::io::{AsyncRead, AsyncWrite, AsyncWriteExt, ReadBuf, ReadHalf, WriteHalf};
 use tokio::sync::mpsc;
 use tokio_util::sync::{CancellationToken, DropGuard};
 
 const LARGEST_BACKLOG: usize = 256 * 1024;
+/// How far an HTTP/2 stream may go beyond that while its guest's output waits.
+const LARGEST_OVERDRAFT: usize = 4 << 20;
 /// Counted for each queued write, so that tiny ones cannot take much more memory than large ones.
 const CHUNK_OVERHEAD: usize = 64;
 /// How long the guest may take over what is still queued when the exchange is over.
@@ -31,21 +33,50 @@ const LAST_WRITES: Duration = Duration::from_secs(10);
 /// Pingora flushes once after a request's head and once after its body.
 const FLUSHES_PER_HANDSHAKE: u8 = 2;
 
+/// A TCP connection, with or without TLS.
+pub(crate) trait Socket: AsyncRead + AsyncWrite + Debug + Unpin + Send + Sync {}
+
+impl<T: AsyncRead + AsyncWrite + Debug + Unpin + Send + Sync> Socket for T {}
+
 /// How much one client has sent that its guest has not taken yet.
 #[derive(Debug, Default)]
 pub(crate) struct Backlog {
     bytes: AtomicUsize,
+    /// The guest has written something that pingora may not have passed on.
+    has_output: AtomicBool,
     reader: AtomicWaker,
 }
 
 impl Backlog {
     pub fn poll_room(&self, context: &mut Context<'_>) -> Poll<()> {
         self.reader.register(context.waker());
-        if self.bytes.load(SeqCst) < LARGEST_BACKLOG {
+        if self.has_room() {
             Poll::Ready(())
         } else {
             Poll::Pending
         }
+    }
+
+    pub fn has_room(&self) -> bool {
+        self.bytes.load(SeqCst) < LARGEST_BACKLOG
+    }
+
+    /// Pauses one HTTP/2 stream, whose connection must go on being read for the others.
+    ///
+    /// Pingora passes on no output during this wait, so output ends it.
+    pub async fn room_or_output(&self) {
+        poll_fn(|context| {
+            let room = self.poll_room(context);
+            match self.has_output.load(SeqCst) && self.bytes.load(SeqCst) < LARGEST_OVERDRAFT {
+                true => Poll::Ready(()),
+                false => room,
+            }
+        })
+        .await;
+    }
+
+    pub fn mark_output_passed(&self) {
+        self.has_output.store(false, SeqCst);
     }
 }
 
@@ -74,7 +105,7 @@ impl Drop for Chunk {
 
 #[derive(Debug)]
 pub(crate) struct Duplex {
-    reader: OwnedReadHalf,
+    reader: ReadHalf<Box<dyn Socket>>,
     queue: Option<mpsc::UnboundedSender<Chunk>>,
     backlog: Arc<Backlog>,
     flushes_before_reading: u8,
@@ -83,8 +114,8 @@ pub(crate) struct Duplex {
 }
 
 impl Duplex {
-    pub fn new(socket: TcpStream, backlog: Arc<Backlog>, ended: CancellationToken) -> Self {
-        let (reader, writer) = socket.into_split();
+    pub fn new(socket: Box<dyn Socket>, backlog: Arc<Backlog>, ended: CancellationToken) -> Self {
+        let (reader, writer) = tokio::io::split(socket);
         let (queue, chunks) = mpsc::unbounded_channel();
         let dropped = CancellationToken::new();
         let in_use = dropped.clone().drop_guard();
@@ -115,12 +146,16 @@ impl Duplex {
     }
 }
 
-async fn write_chunks(mut chunks: mpsc::UnboundedReceiver<Chunk>, mut writer: OwnedWriteHalf) {
+async fn write_chunks(
+    mut chunks: mpsc::UnboundedReceiver<Chunk>,
+    mut writer: WriteHalf<Box<dyn Socket>>,
+) {
     while let Some(chunk) = chunks.recv().await {
-        if writer.write_all(&chunk.data).await.is_err() {
+        if writer.write_all(&chunk.data).await.is_err() || writer.flush().await.is_err() {
             return;
         }
     }
+    let _ = writer.shutdown().await;
 }
 
 impl From<Duplex> for Stream {
@@ -139,7 +174,16 @@ impl AsyncRead for Duplex {
             self.held_reader.register(context.waker());
             return Poll::Pending;
         }
-        Pin::new(&mut self.reader).poll_read(context, buffer)
+        let outcome = ready!(Pin::new(&mut self.reader).poll_read(context, buffer));
+        self.backlog.has_output.store(true, SeqCst);
+        if !self.backlog.has_room() {
+            self.backlog.reader.wake();
+        }
+        Poll::Ready(match outcome {
+            // Many servers end TLS without a goodbye; HTTP's own framing tells what is complete.
+            Err(error) if error.kind() == io::ErrorKind::UnexpectedEof => Ok(()),
+            outcome => outcome,
+        })
     }
 }
 

@@ -1,6 +1,8 @@
 //! Requests that are refused for their form, beyond what pingora refuses itself.
 
-use http::header::{CONNECTION, TRANSFER_ENCODING};
+use http::Version;
+use http::header::{CONNECTION, CONTENT_TYPE, HOST, TRANSFER_ENCODING};
+use pingora_http::RequestHeader;
 use pingora_proxy::Session;
 
 use crate::headers::is_forwarding;
@@ -10,6 +12,9 @@ use crate::refusal::Refusal;
 pub(crate) const LARGEST_HEAD: usize = 64 * 1024;
 
 pub(crate) fn check(session: &mut Session) -> Result<(), Refusal> {
+    if session.is_http2() {
+        return check_http2(session);
+    }
     let head = session.to_h1_raw();
     if head.len() > LARGEST_HEAD {
         return Err(Refusal::HeadTooLarge);
@@ -18,11 +23,7 @@ pub(crate) fn check(session: &mut Session) -> Result<(), Refusal> {
         return Err(Refusal::Malformed("a WebSocket request cannot have a body"));
     }
     let request = session.req_header();
-    if !request.raw_path().starts_with(b"/") {
-        return Err(Refusal::Malformed(
-            "the request target must start with /; the gateway is not a forward proxy",
-        ));
-    }
+    check_target(request)?;
 
     let codings: Vec<_> = request.headers.get_all(TRANSFER_ENCODING).iter().collect();
     match codings[..] {
@@ -44,6 +45,33 @@ pub(crate) fn check(session: &mut Session) -> Result<(), Refusal> {
         ));
     }
     Ok(())
+}
+
+/// Pingora has bounded the head and compared `:authority` with any `Host`. What follows reads
+/// only `Host`.
+fn check_http2(session: &mut Session) -> Result<(), Refusal> {
+    let request = session.req_header_mut();
+    if let Some(authority) = request.uri.authority().map(ToString::to_string) {
+        let inserted = request.insert_header(HOST, authority);
+        inserted.map_err(|_| Refusal::Malformed("the authority is not a host name"))?;
+    }
+    check_target(request)
+}
+
+fn check_target(request: &RequestHeader) -> Result<(), Refusal> {
+    match request.raw_path().starts_with(b"/") {
+        true => Ok(()),
+        false => Err(Refusal::Malformed(
+            "the request target must start with /; the gateway is not a forward proxy",
+        )),
+    }
+}
+
+/// gRPC proper, which needs HTTP/2 all the way. gRPC-Web does not.
+pub(crate) fn is_grpc(request: &RequestHeader) -> bool {
+    let kind = request.headers.get(CONTENT_TYPE);
+    let rest = kind.and_then(|kind| kind.as_bytes().strip_prefix(b"application/grpc"));
+    request.version == Version::HTTP_2 && matches!(rest, Some([] | [b'+' | b';', ..]))
 }
 
 /// The only upgrade that pingora passes on.

@@ -1,16 +1,16 @@
 //! Which headers cross the front door, in each direction.
 
-use std::net::IpAddr;
-
 use http::header::{
-    CACHE_CONTROL, CONTENT_SECURITY_POLICY, COOKIE, HOST, TRANSFER_ENCODING, X_CONTENT_TYPE_OPTIONS,
+    AsHeaderName, CACHE_CONTROL, CONTENT_SECURITY_POLICY, COOKIE, HOST, PROXY_AUTHORIZATION,
+    TRANSFER_ENCODING, X_CONTENT_TYPE_OPTIONS,
 };
-use http::{HeaderName, HeaderValue, Version};
+use http::{HeaderMap, HeaderName, HeaderValue, Version};
 use pingora_core::Result;
 use pingora_http::{RequestHeader, ResponseHeader};
 
 use crate::admission::{ACCESS_TOKEN, Permit, TRAFFIC_TOKEN};
 use crate::route::{SANDBOX_ID, SANDBOX_PORT, Target};
+use crate::visitor::Visitor;
 
 const API_KEY_PREFIX: &[u8] = b"e2b_";
 
@@ -29,19 +29,25 @@ const ORIGIN_STATE: [&str; 8] = [
 /// Whether a lower-case header name makes a claim about the client.
 pub(crate) fn is_forwarding(name: &str) -> bool {
     // CGI and WSGI servers read an underscore as a hyphen.
-    let name = name.replace('_', "-");
+    if name.contains('_') {
+        return is_forwarding(&name.replace('_', "-"));
+    }
     name.starts_with("x-forwarded-") || name == "forwarded" || name == "x-real-ip"
 }
 
-/// Replaces what the client claimed about itself with what the gateway saw.
-pub(crate) fn describe_client(request: &mut RequestHeader, client: IpAddr) -> Result<()> {
+/// Replaces what the client claimed about itself with what the gateway saw, or a trusted proxy.
+pub(crate) fn describe_client(request: &mut RequestHeader, visitor: &Visitor) -> Result<()> {
     remove_where(request, |name, _| is_forwarding(name.as_str()));
-    request.insert_header("X-Forwarded-For", client.to_canonical().to_string())?;
-    request.insert_header("X-Forwarded-Proto", "http")?;
-    match request.headers.get(HOST).cloned() {
-        Some(host) => request.insert_header("X-Forwarded-Host", host),
+    request.insert_header("X-Forwarded-For", visitor.forwarded_for())?;
+    request.insert_header("X-Forwarded-Proto", visitor.scheme())?;
+    let host = request.headers.get(HOST).cloned();
+    if host.is_none() {
         // An HTTP/1.0 client may omit Host, but the next hop is HTTP/1.1.
-        None => request.insert_header(HOST, "localhost"),
+        request.insert_header(HOST, "localhost")?;
+    }
+    match visitor.forwarded_host.clone().or(host) {
+        Some(host) => request.insert_header("X-Forwarded-Host", host),
+        None => Ok(()),
     }
 }
 
@@ -52,6 +58,7 @@ pub(crate) fn hide_from_guest(request: &mut RequestHeader, target: &Target, perm
         let credential = value.strip_prefix(b"Bearer ").unwrap_or(value);
         let is_for_api = name == COOKIE || credential.starts_with(API_KEY_PREFIX);
         TRAFFIC_TOKEN.contains(&name.as_str())
+            || name == PROXY_AUTHORIZATION
             || name == SANDBOX_ID
             || name == SANDBOX_PORT
             || (name == ACCESS_TOKEN && target.is_agent())
@@ -77,6 +84,11 @@ pub(crate) fn adapt_to_client(response: &mut ResponseHeader, client: Version) {
     if client == Version::HTTP_10 {
         response.remove_header(&TRANSFER_ENCODING);
     }
+}
+
+/// The header's value, if it is text.
+pub(crate) fn text(headers: &HeaderMap, name: impl AsHeaderName) -> Option<&str> {
+    headers.get(name)?.to_str().ok()
 }
 
 fn remove_where(request: &mut RequestHeader, unwanted: impl Fn(&HeaderName, &HeaderValue) -> bool) {

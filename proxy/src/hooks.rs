@@ -1,133 +1,90 @@
 //! Pingora's phases of a request, in the order in which it calls them.
 
-use std::any::Any;
 use std::os::fd::{BorrowedFd, RawFd};
 use std::sync::Arc;
 use std::time::Duration;
 
 use async_trait::async_trait;
 use bytes::Bytes;
-use http::StatusCode;
-use http::header::{CACHE_CONTROL, CONTENT_LENGTH};
+use http::header::{ACCESS_CONTROL_ALLOW_ORIGIN, HOST};
 use pingora_core::protocols::Digest;
 use pingora_core::upstreams::peer::HttpPeer;
 use pingora_core::{Error, ErrorSource, ErrorType, OkOrErr, OrErr, Result, RetryType};
 use pingora_http::{RequestHeader, ResponseHeader};
 use pingora_proxy::{FailToProxy, ProxyHttp, Session};
 
-use crate::admission::{Admission, Permit, admit};
-use crate::connection::Client;
-use crate::dial::{ApiDialer, GuestDialer, Transport, Turns};
+use crate::admission::{Admission, Proof};
+use crate::browser::{cookies, isolation};
+use crate::client::Client;
+use crate::dial::{ApiDialer, Transport, Turns};
+use crate::exchange::Exchange;
+use crate::host_check::{self, HostChecks};
 use crate::metrics::Metrics;
 use crate::refusal::Refusal;
-use crate::route::{AGENT_PORT, Router, Target};
-use crate::signed_files::{Search, SignedFile};
-use crate::{FrontDoorConfig, Lease, Sandboxes, framing, headers};
+use crate::route::AGENT_PORT;
+use crate::screen::Screen;
+use crate::waking::Waker;
+use crate::{FrontDoorConfig, Sandboxes, Settings, framing, headers};
 
-/// A body up to this size fits in socket buffers, so writing it cannot hold up the response.
-const LARGEST_POOLED_BODY: u64 = 32 * 1024;
 const RUN_ENDED: ErrorType = ErrorType::Custom("the run ended");
 const NOT_SENT: ErrorType = ErrorType::Custom("the run ended before the request was sent");
+const WRONG_HOST: ErrorType = ErrorType::Custom("the server answers only to localhost");
 
 pub(crate) struct Hooks {
-    router: Router,
+    screen: Screen,
     api: ApiDialer,
     sandboxes: Arc<dyn Sandboxes>,
-    search: Search,
+    waker: Waker,
     turns: Arc<Turns>,
+    host_checks: HostChecks,
+    stall: Duration,
     metrics: Metrics,
 }
 
-/// One request and its response, or one WebSocket. Dropping it releases the lease.
-#[derive(Default)]
-pub(crate) struct Exchange {
-    client: Option<Arc<Client>>,
-    /// `None` for the API.
-    target: Option<Target>,
-    permit: Option<Permit>,
-    lease: Option<Arc<dyn Lease>>,
-    wake_refusal: Option<Refusal>,
-    avoids_pool: bool,
-    /// The response has no length, so a guest that stops looks like one that has finished.
-    ends_at_close: bool,
-}
-
-impl Exchange {
-    fn client(&self) -> Result<&Arc<Client>> {
-        let client = self.client.as_ref();
-        client.or_err(ErrorType::InternalError, "request without a connection")
-    }
-
-    fn run_has_ended(&self) -> bool {
-        let lease = self.lease.as_ref();
-        lease.is_some_and(|lease| lease.ended().is_cancelled())
-    }
-
-    fn transport(&self, session: &mut Session) -> Transport {
-        let length = session.get_header(CONTENT_LENGTH);
-        let length = length.and_then(|length| length.to_str().ok()?.parse::<u64>().ok());
-        let is_short = length.is_some_and(|length| length <= LARGEST_POOLED_BODY);
-        if framing::is_websocket(session) {
-            Transport::WebSocket
-        } else if !self.avoids_pool && (is_short || session.is_body_empty()) {
-            Transport::Pooled
-        } else {
-            Transport::Dedicated
-        }
-    }
-}
-
 impl Hooks {
-    pub fn new(config: FrontDoorConfig, sandboxes: Arc<dyn Sandboxes>, metrics: Metrics) -> Self {
+    pub fn new(
+        config: FrontDoorConfig,
+        settings: Arc<Settings>,
+        sandboxes: Arc<dyn Sandboxes>,
+        metrics: Metrics,
+    ) -> Self {
         Self {
-            router: Router::new(&config.domain),
             api: ApiDialer(config.api),
-            sandboxes,
-            search: Search::default(),
+            waker: Waker::new(sandboxes.clone(), settings.waking.clone()),
             turns: Arc::default(),
+            host_checks: HostChecks::default(),
+            stall: settings.limits.stall,
+            screen: Screen::new(&config.domain, settings, sandboxes.clone()),
+            sandboxes,
             metrics,
         }
     }
 
-    /// `None` for the API, which checks its own keys.
-    fn screen(
-        &self,
-        session: &mut Session,
-        exchange: &mut Exchange,
-    ) -> Result<Option<Admission>, Refusal> {
-        framing::check(session)?;
-        let request = session.req_header();
-        exchange.target = self.router.target(&request.headers)?;
-        if exchange.target.is_none()
-            && let Some(client) = &exchange.client
-            && let Some(signed) = SignedFile::of(request)?
-        {
-            let found = self.search.find(&*self.sandboxes, &signed, client.address);
-            exchange.target = Some(found?);
-        }
-        let Some(target) = &exchange.target else {
-            return Ok(None);
-        };
-        admit(&*self.sandboxes, target, request).map(Some)
-    }
-
     async fn refuse(&self, session: &mut Session, exchange: &Exchange, why: Refusal) -> Result<()> {
         let target = exchange.target.as_ref();
-        if let (Refusal::WakeFailed(cause), Some(target)) = (&why, target) {
-            tracing::warn!(sandbox = target.id, "cannot wake for a request: {cause}");
+        match (&why, target) {
+            (Refusal::WakeFailed(cause), Some(target)) => {
+                tracing::warn!(sandbox = target.id, "cannot wake for a request: {cause}");
+            }
+            (Refusal::Malformed(_) | Refusal::HeadTooLarge, _) => session.set_keepalive(None),
+            _ => {}
         }
         self.metrics.count_refusal(target, &why);
-        why.send(session, target).await
+        let reply = why.reply(session.req_header(), self.screen.site(exchange));
+        reply.send(session).await
     }
 
     /// What to tell the client of a failure, if it is still there.
-    fn explain(&self, error: &Error, exchange: &mut Exchange) -> Option<Refusal> {
-        if let Some(refusal) = exchange.wake_refusal.take() {
+    async fn explain(&self, error: &Error, exchange: &mut Exchange) -> Option<Refusal> {
+        if let Some(refusal) = exchange.refusal.take() {
             return Some(refusal);
         }
         if error.esource == ErrorSource::Downstream {
-            use ErrorType::{ConnectionClosed, ReadError, WriteError};
-            let has_left = matches!(error.etype, ConnectionClosed | ReadError | WriteError);
+            use ErrorType::{ConnectionClosed, H2Error, ReadError, WriteError, WriteTimedout};
+            let has_left = matches!(
+                error.etype,
+                ConnectionClosed | H2Error | ReadError | WriteError | WriteTimedout
+            );
             let malformed = Refusal::Malformed("the headers or the body are not valid HTTP");
             return (!has_left).then_some(malformed);
         }
@@ -137,10 +94,31 @@ impl Hooks {
         Some(match error.etype {
             _ if self.sandboxes.access(&target.id).is_none() => Refusal::NotFound,
             _ if exchange.run_has_ended() => Refusal::Interrupted,
-            ErrorType::ConnectRefused => Refusal::PortClosed(target.port),
+            ErrorType::ConnectRefused => {
+                Refusal::PortClosed(target.port, exchange.open_ports().await)
+            }
             ErrorType::ConnectNoRoute => Refusal::Unreachable(target.port),
             _ => Refusal::BadAnswer,
         })
+    }
+
+    /// Returns the `Host` that an application gets in place of the client's, if any.
+    fn readdress(
+        &self,
+        request: &mut RequestHeader,
+        exchange: &Exchange,
+    ) -> Result<Option<String>> {
+        let (Some(site), Some(ingress)) = (self.screen.site(exchange), exchange.ingress()) else {
+            return Ok(None);
+        };
+        if let Some(mask) = &ingress.mask_host {
+            request.insert_header(HOST, mask.replace("${PORT}", &site.target.port.to_string()))?;
+        } else if self.host_checks.wants_localhost(site.target) {
+            host_check::address_to_localhost(request, site)?;
+        } else {
+            return Ok(None);
+        }
+        Ok(headers::text(&request.headers, HOST).map(str::to_owned))
     }
 }
 
@@ -149,39 +127,25 @@ impl ProxyHttp for Hooks {
     type CTX = Exchange;
 
     fn new_ctx(&self) -> Exchange {
-        Exchange::default()
-    }
-
-    /// Runs for first requests too: `connection` gives every session its client this way.
-    fn on_connection_reuse(
-        &self,
-        _: &mut Session,
-        exchange: &mut Exchange,
-        client: Box<dyn Any + Send + Sync>,
-    ) {
-        exchange.client = client.downcast().ok().map(|client| *client);
+        Exchange::new(Client::current())
     }
 
     async fn request_filter(&self, session: &mut Session, exchange: &mut Exchange) -> Result<bool> {
-        exchange.client()?.mark_handling();
-        match self.screen(session, exchange) {
-            Ok(None) => return Ok(false),
-            Ok(Some(Admission::Forward(permit))) => {
-                exchange.permit = Some(permit);
-                // A WebSocket or a stream of input may be silent for as long as it likes.
-                session.set_read_timeout(None);
-                return Ok(false);
+        exchange.client.mark_handling();
+        session.set_write_timeout(Some(self.stall));
+        session.set_total_drain_timeout(Some(self.stall));
+        match self.screen.screen(session, exchange) {
+            Ok(None) => {}
+            Ok(Some(Admission::Forward(permit))) => exchange.permit = Some(permit),
+            Ok(Some(Admission::Answer(reply))) => {
+                self.metrics
+                    .count_response(exchange.target.as_ref(), reply.status);
+                return reply.send(session).await.map(|()| true);
             }
-            Ok(Some(Admission::Healthy)) => {
-                let mut head = ResponseHeader::build(StatusCode::NO_CONTENT, None)?;
-                head.insert_header(CACHE_CONTROL, "no-store")?;
-                let target = exchange.target.as_ref();
-                self.metrics.count_response(target, head.status);
-                session.write_response_header(Box::new(head), true).await?;
-            }
-            Err(refusal) => self.refuse(session, exchange, refusal).await?,
+            Err(refusal) => return self.refuse(session, exchange, refusal).await.map(|()| true),
         }
-        Ok(true)
+        exchange.set_terms(session, &self.sandboxes);
+        Ok(false)
     }
 
     /// Runs again for each retry.
@@ -193,25 +157,18 @@ impl ProxyHttp for Hooks {
         let (Some(target), Some(_)) = (&exchange.target, &exchange.permit) else {
             return Ok(Box::new(self.api.peer()));
         };
-        let client = exchange.client()?.clone();
-        client.mark_handling();
+        exchange.client.mark_handling();
         // A freeze may be waiting for the old lease, and the new one for the freeze.
-        exchange.lease = None;
-        let lease: Arc<dyn Lease> = match self.sandboxes.lease(&target.id).await {
+        exchange.dialer = None;
+        let lease = match self.waker.lease(target, session.req_header()).await {
             Ok(lease) => lease.into(),
-            Err(error) => {
-                exchange.wake_refusal = Some(error.into());
+            Err(refusal) => {
+                exchange.refusal = Some(refusal);
                 return Error::e_explain(ErrorType::ConnectError, "no lease");
             }
         };
-        exchange.lease = Some(lease.clone());
-        let dialer = GuestDialer {
-            lease,
-            port: target.port,
-            transport: exchange.transport(session),
-            client,
-            turns: self.turns.clone(),
-        };
+        let dialer = exchange.dialer(session, lease, target.port, self.turns.clone());
+        exchange.dialer = Some(dialer.clone());
         Ok(Box::new(dialer.into_peer()))
     }
 
@@ -229,25 +186,29 @@ impl ProxyHttp for Hooks {
     /// The last moment at which the request is certain not to have been sent.
     async fn connected_to_upstream(
         &self,
-        session: &mut Session,
+        _: &mut Session,
         _reused: bool,
         _: &HttpPeer,
         descriptor: RawFd,
         _: Option<&Digest>,
         exchange: &mut Exchange,
     ) -> Result<()> {
-        let Some(lease) = &exchange.lease else {
+        let Some(dialer) = &exchange.dialer else {
             return Ok(());
         };
         if exchange.run_has_ended() {
             return Err(Error::new_up(NOT_SENT));
         }
-        if exchange.transport(session) == Transport::Pooled {
+        if dialer.speaks_http2 {
+            // Another task owns the socket, and may have closed it.
+            exchange.client.mark_relaying(None, dialer.lease.ended());
+        } else if dialer.transport == Transport::Pooled {
             // SAFETY: a pooled connection is a real socket, and pingora holds it over this call.
             let socket = unsafe { BorrowedFd::borrow_raw(descriptor) }.try_clone_to_owned();
             let socket = socket.or_err(ErrorType::SocketError, "watching the guest's socket")?;
-            let client = exchange.client()?;
-            client.mark_relaying(socket.into(), lease.ended());
+            exchange
+                .client
+                .mark_relaying(Some(socket.into()), dialer.lease.ended());
         }
         Ok(())
     }
@@ -260,8 +221,27 @@ impl ProxyHttp for Hooks {
     ) -> Result<()> {
         if let (Some(target), Some(permit)) = (&exchange.target, &exchange.permit) {
             headers::hide_from_guest(request, target, permit);
+            cookies::hide_from_guest(request)?;
         }
-        headers::describe_client(request, exchange.client()?.address)
+        let visitor = exchange.visitor.as_ref();
+        let visitor = visitor.or_err(ErrorType::InternalError, "a request was not screened")?;
+        headers::describe_client(request, visitor)?;
+        exchange.given_host = self.readdress(request, exchange)?;
+        Ok(())
+    }
+
+    async fn request_body_filter(
+        &self,
+        session: &mut Session,
+        _: &mut Option<Bytes>,
+        is_last: bool,
+        exchange: &mut Exchange,
+    ) -> Result<()> {
+        if session.is_http2() {
+            exchange.client.backlog.room_or_output().await;
+        }
+        exchange.client.mark_body_sent(is_last);
+        Ok(())
     }
 
     async fn upstream_response_filter(
@@ -272,6 +252,23 @@ impl ProxyHttp for Hooks {
     ) -> Result<()> {
         if response.status == 101 && !framing::is_websocket(session) {
             return Err(Error::new_up(ErrorType::InvalidHTTPHeader));
+        }
+        if host_check::may_be_about_host(response.status)
+            && exchange.ingress().is_some()
+            && exchange.given_host.is_none()
+            && let Some(site) = self
+                .screen
+                .site(exchange)
+                .filter(|site| !site.target.on_api_host)
+            && let Some(dialer) = exchange
+                .dialer
+                .as_ref()
+                .filter(|dialer| !dialer.speaks_http2)
+            && self.host_checks.examine(dialer, site).await
+            && session.req_header().method.is_safe()
+            && session.is_body_empty()
+        {
+            return Err(Error::new_up(WRONG_HOST));
         }
         let has = |name| response.headers.contains_key(name);
         exchange.ends_at_close = !has("content-length") && !has("transfer-encoding");
@@ -284,15 +281,27 @@ impl ProxyHttp for Hooks {
         response: &mut ResponseHeader,
         exchange: &mut Exchange,
     ) -> Result<()> {
-        let target = exchange.target.as_ref();
+        exchange.client.backlog.mark_output_passed();
         if !response.status.is_informational() || response.status == 101 {
-            self.metrics.count_response(target, response.status);
+            self.metrics
+                .count_response(exchange.target.as_ref(), response.status);
         }
         headers::adapt_to_client(response, session.req_header().version);
-        if target.is_some_and(|target| target.on_api_host || target.port == AGENT_PORT) {
+        let (Some(site), Some(permit)) = (self.screen.site(exchange), &exchange.permit) else {
+            return Ok(());
+        };
+        if site.target.on_api_host || site.target.port == AGENT_PORT {
             headers::confine(response)?;
         }
-        Ok(())
+        cookies::keep_on_host(response)?;
+        if let Some(host) = &exchange.given_host {
+            host_check::restore_location(response, host, site)?;
+        }
+        match permit.proof() {
+            Proof::Token => Ok(()),
+            Proof::Signature => response.insert_header(ACCESS_CONTROL_ALLOW_ORIGIN, "*"),
+            Proof::Cookie(pass) => isolation::protect(response, site, pass),
+        }
     }
 
     fn response_body_filter(
@@ -302,6 +311,7 @@ impl ProxyHttp for Hooks {
         is_last: bool,
         exchange: &mut Exchange,
     ) -> Result<Option<Duration>> {
+        exchange.client.backlog.mark_output_passed();
         if is_last && exchange.ends_at_close && exchange.run_has_ended() {
             return Err(Error::new_up(RUN_ENDED));
         }
@@ -316,6 +326,10 @@ impl ProxyHttp for Hooks {
         exchange: &mut Exchange,
         reused: bool,
     ) -> Box<Error> {
+        if error.etype == WRONG_HOST {
+            error.set_retry(true);
+            return error;
+        }
         let is_untouched = session.body_bytes_read() == 0 && session.response_written().is_none();
         let was_stale = reused && is_untouched && error.esource == ErrorSource::Upstream;
         let never_left =
@@ -340,7 +354,10 @@ impl ProxyHttp for Hooks {
         // Once a response has begun, only a broken connection tells the client that it is cut.
         let written = session.response_written().map(|head| head.status);
         let has_begun = written.is_some_and(|status| !status.is_informational() || status == 101);
-        let refusal = self.explain(error, exchange).filter(|_| !has_begun);
+        let refusal = match has_begun {
+            true => None,
+            false => self.explain(error, exchange).await,
+        };
         let error_code = refusal.as_ref().map_or(0, |why| why.status().as_u16());
         if let Some(refusal) = refusal {
             session.set_keepalive(None);

@@ -5,31 +5,56 @@
 //!
 //! | Module | Job |
 //! |---|---|
-//! | `server`, `connection` | Accept clients, bound their time, shut down |
+//! | `server`, `capacity`, `connection`, `tls`, `http2` | Accept clients, shut down |
+//! | `client` | Cut a request short when it must end |
+//! | `screen` | Lead a request through the next three rows |
 //! | `framing` | Refuse requests that two parsers could read differently |
-//! | `route` | Find the sandbox and port, or else the API |
-//! | `admission` | Check tokens |
-//! | `hooks` | Drive pingora: take a lease, pick a connection, decide on retries |
+//! | `visitor`, `route` | Find who asks, and the sandbox and port or else the API |
+//! | `admission`, `signed_files`, `browser` | Check tokens, signatures, links and cookies |
+//! | `hooks`, `exchange` | Drive pingora: pick a connection, decide on retries |
+//! | `waking` | Take a lease |
 //! | `dial`, `duplex` | Connect to the guest |
-//! | `headers` | Decide what crosses in each direction |
+//! | `headers`, `host_check` | Decide what crosses in each direction |
+//! | `refusal`, `reply`, `page` | Answer in the guest's place |
 
 mod admission;
+mod browser;
+mod capacity;
+mod client;
 mod connection;
 mod dial;
 mod duplex;
+mod exchange;
 mod framing;
 mod headers;
 mod hooks;
+mod host_check;
+mod http2;
 mod link;
 mod metrics;
+mod page;
 mod rate;
 mod refusal;
+mod reply;
 mod route;
 mod sandboxes;
+mod screen;
 mod server;
+mod settings;
 mod signed_files;
+mod tls;
+mod visitor;
+mod waking;
+
+use std::sync::{Mutex, MutexGuard, PoisonError};
 
 pub use link::{Link, LinkError};
 pub use route::{AGENT_PORT, INTERPRETER_PORT, port_host};
-pub use sandboxes::{Access, Ingress, Lease, Sandboxes, Token, WakeError};
+pub use sandboxes::{Access, Ingress, Lease, Listener, Sandboxes, Token, WakeError};
 pub use server::{FrontDoor, FrontDoorConfig, Timeouts};
+pub use settings::{FrameAncestor, Limits, PublicUrl, Settings, WakeRules};
+
+/// A panic in one request must not fail the others.
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}

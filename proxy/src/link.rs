@@ -2,11 +2,12 @@
 //!
 //! Nothing is stored: the traffic token is the key, so rotating it revokes every link.
 
-use std::time::{SystemTime, UNIX_EPOCH};
+use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 use base64::Engine;
 use base64::engine::general_purpose::URL_SAFE_NO_PAD;
 use ring::hmac;
+use subtle::ConstantTimeEq;
 
 use crate::Token;
 use crate::route::{AGENT_PORT, INTERPRETER_PORT};
@@ -65,6 +66,24 @@ impl Link {
         let signature = signature(traffic_token, "link", sandbox_id, &claims);
         Ok(format!("{OPEN_PATH}?link={claims}.{signature}"))
     }
+
+    /// Reads the `link` parameter of a URL from [`sign`](Self::sign), expired or not.
+    pub(crate) fn verify(text: &str, sandbox_id: &str, traffic_token: &Token) -> Option<Link> {
+        let (claims, offered) = text.rsplit_once('.')?;
+        if !is_signature(offered, traffic_token, "link", sandbox_id, claims) {
+            return None;
+        }
+        let (ports, rest) = claims.split_once('.')?;
+        let (expires, path) = rest.split_once('.')?;
+        let mut ports = ports.split('-').map(|port| port.parse().ok());
+        let path = String::from_utf8(URL_SAFE_NO_PAD.decode(path).ok()?).ok()?;
+        Some(Link {
+            port: ports.next()??,
+            also: ports.collect::<Option<_>>()?,
+            path: local_path(&path).ok()?,
+            expires: UNIX_EPOCH.checked_add(Duration::from_secs(expires.parse().ok()?))?,
+        })
+    }
 }
 
 /// Escapes `path` for a `Location` header, in which no browser can take it for another host.
@@ -95,6 +114,17 @@ pub(crate) fn signature(token: &Token, purpose: &str, sandbox_id: &str, claims: 
     let half = tag.as_ref().iter().take(16);
     let half = half.fold(0, |bits, &byte| bits << 8 | u128::from(byte));
     format!("{half:032x}")
+}
+
+pub(crate) fn is_signature(
+    offered: &str,
+    token: &Token,
+    purpose: &str,
+    sandbox_id: &str,
+    claims: &str,
+) -> bool {
+    let expected = signature(token, purpose, sandbox_id, claims);
+    !token.expose().is_empty() && bool::from(expected.as_bytes().ct_eq(offered.as_bytes()))
 }
 
 pub(crate) fn unix_seconds(time: SystemTime) -> u64 {

@@ -12,6 +12,7 @@ pub(crate) struct Metrics {
     responses: IntCounterVec,
     refusals: IntCounterVec,
     pub accept_errors: IntCounter,
+    pub turned_away: IntCounter,
     pub connections: IntGauge,
 }
 
@@ -21,6 +22,10 @@ impl Metrics {
         let responses = opts("responses_total", "Responses, by route and status class");
         let refusals = opts("refusals_total", "Errors from the front door itself");
         let accept_errors = opts("accept_errors_total", "Failures to accept a client");
+        let turned_away = opts(
+            "turned_away_total",
+            "Connections closed for being over a limit",
+        );
         let connections = opts("connections", "Open client connections");
         Self {
             responses: register(
@@ -29,6 +34,7 @@ impl Metrics {
             ),
             refusals: register(registry, IntCounterVec::new(refusals, &["reason"])),
             accept_errors: register(registry, IntCounter::with_opts(accept_errors)),
+            turned_away: register(registry, IntCounter::with_opts(turned_away)),
             connections: register(registry, IntGauge::with_opts(connections)),
         }
     }

@@ -1,18 +1,18 @@
 //! The answers that the front door gives in place of a guest.
 
 use http::StatusCode;
-use http::header::{
-    CACHE_CONTROL, CONTENT_LENGTH, CONTENT_TYPE, RETRY_AFTER, X_CONTENT_TYPE_OPTIONS,
-};
-use pingora_core::Result;
-use pingora_http::ResponseHeader;
-use pingora_proxy::Session;
+use http::header::{CONTENT_TYPE, HeaderName, RETRY_AFTER};
+use pingora_http::RequestHeader;
 use serde_json::{Value, json};
 
-use crate::WakeError;
 use crate::admission::is_agent_call;
-use crate::framing::LARGEST_HEAD;
+use crate::browser::{self, Site};
+use crate::framing::{LARGEST_HEAD, is_grpc};
+use crate::reply::Reply;
 use crate::route::{AGENT_PORT, Target};
+use crate::{Listener, WakeError, page};
+
+const SHOULD_RETRY: HeaderName = HeaderName::from_static("should-retry");
 
 /// The E2B SDKs look for `was not found` and `port is not open` in these messages.
 #[derive(Clone, Debug, PartialEq, thiserror::Error)]
@@ -21,8 +21,24 @@ pub(crate) enum Refusal {
     Malformed(&'static str),
     #[error("The request line and headers exceed {LARGEST_HEAD} bytes")]
     HeadTooLarge,
-    #[error("The sandbox is private; send its traffic token in the Postern-Traffic-Token header")]
+    #[error(
+        "The sandbox is private; send its traffic token in the Postern-Traffic-Token header, or open a link from `postern url`"
+    )]
     TrafficToken,
+    #[error("The link is not valid for this port; it may have been cut short or revoked")]
+    BadLink,
+    #[error("The link has expired; ask for a new one")]
+    LinkExpired,
+    #[error("The request came from a page that may not use this address")]
+    OtherSite,
+    #[error("This gateway speaks HTTPS; use https:// in its URL")]
+    NeedsTls,
+    #[error("The sandbox is asleep, and requests like this one do not wake it")]
+    Asleep,
+    #[error("The sandbox is waking up")]
+    StillWaking,
+    #[error("The sandbox has been woken too often; try again in {0} s")]
+    WokenTooOften(u64),
     #[error("The access token is missing or wrong; send it in the X-Access-Token header")]
     AccessToken,
     #[error("The URL's signature is wrong; ask for a new URL")]
@@ -37,17 +53,21 @@ pub(crate) enum Refusal {
     UnknownAgentPath,
     #[error("The sandbox was not found")]
     NotFound,
+    #[error(
+        "The sandbox was not found among those that wake for traffic; resume it with `postern wake`"
+    )]
+    Paused,
     #[error("The sandbox cannot take more requests now; try again shortly")]
     Busy,
     #[error("The sandbox could not be woken; the gateway's log has the cause")]
     WakeFailed(String),
     #[error("The sandbox is running but the port is not open; start a server on port {0}")]
-    PortClosed(u16),
+    PortClosed(u16, Option<Vec<Listener>>),
     #[error("The sandbox did not accept a connection on port {0}")]
     Unreachable(u16),
     #[error("The sandbox was frozen or stopped before it answered")]
     Interrupted,
-    #[error("The server closed the connection, or did not answer in HTTP/1")]
+    #[error("The server closed the connection, or did not answer in HTTP")]
     BadAnswer,
 }
 
@@ -65,20 +85,23 @@ impl From<WakeError> for Refusal {
 impl Refusal {
     pub fn status(&self) -> StatusCode {
         match self {
-            Self::Malformed(_) => StatusCode::BAD_REQUEST,
+            Self::Malformed(_) | Self::NeedsTls => StatusCode::BAD_REQUEST,
             Self::HeadTooLarge => StatusCode::REQUEST_HEADER_FIELDS_TOO_LARGE,
-            Self::TrafficToken => StatusCode::FORBIDDEN,
+            Self::TrafficToken | Self::BadLink | Self::LinkExpired | Self::OtherSite => {
+                StatusCode::FORBIDDEN
+            }
             Self::AccessToken | Self::Signature | Self::SignatureExpired => {
                 StatusCode::UNAUTHORIZED
             }
-            Self::TooManyGuesses => StatusCode::TOO_MANY_REQUESTS,
+            Self::TooManyGuesses | Self::WokenTooOften(_) => StatusCode::TOO_MANY_REQUESTS,
             Self::OverLimit(_) => StatusCode::PAYMENT_REQUIRED,
             Self::UnknownAgentPath => StatusCode::NOT_FOUND,
-            Self::Busy => StatusCode::SERVICE_UNAVAILABLE,
+            Self::Busy | Self::Asleep | Self::StillWaking => StatusCode::SERVICE_UNAVAILABLE,
             // Not 404 for a missing sandbox, which the SDKs would take for a missing file.
             Self::NotFound
+            | Self::Paused
             | Self::WakeFailed(_)
-            | Self::PortClosed(_)
+            | Self::PortClosed(..)
             | Self::Unreachable(_)
             | Self::Interrupted
             | Self::BadAnswer => StatusCode::BAD_GATEWAY,
@@ -89,36 +112,57 @@ impl Refusal {
         match self {
             Self::Malformed(_) | Self::HeadTooLarge => "malformed",
             Self::TrafficToken => "traffic_token",
+            Self::BadLink | Self::LinkExpired => "link",
+            Self::OtherSite => "other_site",
+            Self::NeedsTls => "needs_tls",
+            Self::Asleep => "asleep",
+            Self::StillWaking => "still_waking",
+            Self::WokenTooOften(_) => "wake_rate",
             Self::AccessToken => "access_token",
             Self::Signature | Self::SignatureExpired | Self::TooManyGuesses => "signature",
             Self::OverLimit(_) => "over_limit",
             Self::UnknownAgentPath => "agent_path",
-            Self::NotFound => "not_found",
+            Self::NotFound | Self::Paused => "not_found",
             Self::Busy => "busy",
             Self::WakeFailed(_) => "wake_failed",
-            Self::PortClosed(_) => "port_closed",
+            Self::PortClosed(..) => "port_closed",
             Self::Unreachable(_) => "unreachable",
             Self::Interrupted => "interrupted",
             Self::BadAnswer => "bad_answer",
         }
     }
 
-    pub async fn send(&self, session: &mut Session, target: Option<&Target>) -> Result<()> {
-        let body = self.body(target, session.req_header().uri.path());
-        let body = format!("{body}\n");
-        let mut head = ResponseHeader::build(self.status(), None)?;
-        head.insert_header(CONTENT_TYPE, "application/json")?;
-        head.insert_header(CONTENT_LENGTH, body.len())?;
-        head.insert_header(CACHE_CONTROL, "no-store")?;
-        head.insert_header(X_CONTENT_TYPE_OPTIONS, "nosniff")?;
+    /// A page for a person, a status for gRPC, and JSON for any other program.
+    pub fn reply(&self, request: &RequestHeader, site: Option<Site<'_>>) -> Reply {
+        let reply = if is_grpc(request) {
+            self.grpc_status()
+        } else if browser::accepts_html(&request.headers) || *self == Self::StillWaking {
+            page::refusal(self, request, site)
+        } else {
+            let body = self.body(site.map(|site| site.target), request.uri.path());
+            Reply::new(self.status()).with_body("application/json", format!("{body}\n"))
+        };
         match self {
-            Self::Busy | Self::TooManyGuesses => head.insert_header(RETRY_AFTER, "1")?,
-            Self::OverLimit(_) => head.insert_header("Should-Retry", "false")?,
-            Self::Malformed(_) | Self::HeadTooLarge => session.set_keepalive(None),
-            _ => {}
+            Self::Busy | Self::TooManyGuesses | Self::StillWaking => reply.with(RETRY_AFTER, "1"),
+            Self::WokenTooOften(seconds) => reply.with(RETRY_AFTER, seconds.to_string()),
+            Self::OverLimit(_) => reply.with(SHOULD_RETRY, "false"),
+            _ => reply,
         }
-        session.write_response_header(Box::new(head), false).await?;
-        session.write_response_body(Some(body.into()), true).await
+    }
+
+    fn grpc_status(&self) -> Reply {
+        let code = match self.status().as_u16() {
+            400 | 431 => "3",
+            401 => "16",
+            402 | 429 => "8",
+            403 => "7",
+            404 => "12",
+            _ => "14",
+        };
+        Reply::new(StatusCode::OK)
+            .with(CONTENT_TYPE, "application/grpc")
+            .with(HeaderName::from_static("grpc-status"), code)
+            .with(HeaderName::from_static("grpc-message"), self.to_string())
     }
 
     fn body(&self, target: Option<&Target>, path: &str) -> Value {
@@ -127,7 +171,19 @@ impl Refusal {
         body["sandboxId"] = json!(target.id);
         let is_for_agent = target.port == AGENT_PORT;
         match self {
-            Self::PortClosed(port) | Self::Unreachable(port) => body["port"] = json!(port),
+            Self::PortClosed(port, Some(listeners)) => {
+                let describe = |listener: &Listener| {
+                    let Listener {
+                        port,
+                        address,
+                        process,
+                    } = listener;
+                    json!({"port": port, "address": address, "process": process})
+                };
+                body["port"] = json!(port);
+                body["listening"] = listeners.iter().map(describe).collect();
+            }
+            Self::PortClosed(port, None) | Self::Unreachable(port) => body["port"] = json!(port),
             Self::OverLimit(code) => body["error_code"] = json!(code),
             // Connect clients expect a named code.
             Self::AccessToken if is_for_agent && is_agent_call(path) => {

@@ -21,7 +21,7 @@ pub fn port_host(port: u16, id: &str, domain: &str) -> String {
     format!("{port}-{id}.{domain}")
 }
 
-#[derive(Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq)]
 pub(crate) struct Target {
     pub id: String,
     pub port: u16,
@@ -59,6 +59,18 @@ impl Router {
                 "send both E2b-Sandbox-Id and E2b-Sandbox-Port, or neither",
             )),
         }
+    }
+
+    /// With its leading dot.
+    pub fn suffix(&self) -> &str {
+        &self.suffix
+    }
+
+    /// The port and sandbox that an origin belongs to, whatever its scheme and TCP port.
+    pub fn owner_of(&self, origin: &str) -> Option<(u16, String)> {
+        let host = bare_name(origin.split_once("://")?.1);
+        let (port, id) = self.port_and_id(&host)?;
+        Some((port.parse().ok()?, id.to_owned()))
     }
 
     fn port_and_id<'host>(&self, host: &'host str) -> Option<(&'host str, &'host str)> {

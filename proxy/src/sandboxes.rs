@@ -1,15 +1,13 @@
 //! What the front door needs from whoever runs the sandboxes.
 
 use std::io;
-use std::net::{Ipv4Addr, SocketAddr};
+use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 use std::sync::Arc;
 
 use async_trait::async_trait;
 use subtle::ConstantTimeEq;
 use tokio::net::TcpStream;
 use tokio_util::sync::CancellationToken;
-
-const GUEST_ADDRESS: Ipv4Addr = Ipv4Addr::new(192, 0, 0, 2);
 
 #[async_trait]
 pub trait Sandboxes: Send + Sync + 'static {
@@ -33,6 +31,14 @@ pub trait Sandboxes: Send + Sync + 'static {
 
     /// Wakes the sandbox if needed. Must be cancel-safe: other requests may share the wake.
     async fn lease(&self, id: &str) -> Result<Box<dyn Lease>, WakeError>;
+
+    /// A lease that wakes nothing, and whose end does not restart the idle time.
+    async fn lease_if_running(&self, id: &str) -> Option<Box<dyn Lease>> {
+        match self.is_running(id) {
+            true => self.lease(id).await.ok(),
+            false => None,
+        }
+    }
 }
 
 /// The use of a running sandbox. Holds off the idle freeze until dropped.
@@ -41,16 +47,39 @@ pub trait Lease: Send + Sync {
     /// Names this stretch of running. Never reused, by this sandbox or another.
     fn run(&self) -> u64;
 
-    /// Connects to a port of the guest. Must be cancel-safe.
+    /// Connects to a port of the guest, wherever its server is bound. Must be cancel-safe.
     async fn connect(&self, port: u16) -> io::Result<TcpStream>;
 
-    /// The peer address of what `connect` returns. Connections are reused only if they have it.
+    /// The first half of `connect`: a plain handshake with the guest's own address.
+    async fn connect_from_outside(&self, port: u16) -> io::Result<TcpStream> {
+        self.connect(port).await
+    }
+
+    /// The second half, for a server that is bound only to loopback or to IPv6.
+    async fn connect_from_inside(&self, _port: u16) -> io::Result<TcpStream> {
+        Err(io::ErrorKind::ConnectionRefused.into())
+    }
+
+    /// Connections are reused only if their peer has this address. The default matches any.
     fn address(&self, port: u16) -> SocketAddr {
-        (GUEST_ADDRESS, port).into()
+        (Ipv4Addr::UNSPECIFIED, port).into()
+    }
+
+    /// Where the guest says that it listens, if it says.
+    async fn listeners(&self) -> Option<Vec<Listener>> {
+        None
     }
 
     /// Cancelled at a kill or crash, and at a freeze before the guest stops.
     fn ended(&self) -> CancellationToken;
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Listener {
+    pub port: u16,
+    pub address: IpAddr,
+    /// Chosen by the guest.
+    pub process: Option<String>,
 }
 
 #[derive(Clone)]

@@ -6,16 +6,18 @@ use std::time::Duration;
 
 use pingora_core::apps::HttpServerApp;
 use pingora_core::server::configuration::ServerConf;
-use pingora_proxy::{HttpProxy, http_proxy};
+use pingora_proxy::http_proxy;
 use prometheus::Registry;
 use tokio::net::{TcpListener, UnixStream};
 use tokio::sync::watch;
 use tokio::task::JoinSet;
 use tokio_util::sync::CancellationToken;
 
+use crate::capacity::Capacity;
+use crate::connection::Shared;
 use crate::hooks::Hooks;
 use crate::metrics::Metrics;
-use crate::{Sandboxes, connection};
+use crate::{Sandboxes, Settings, connection, tls};
 
 /// Running out of descriptors fails every accept at once, until some client leaves.
 const PAUSE_AFTER_ACCEPT_ERROR: Duration = Duration::from_millis(200);
@@ -52,9 +54,11 @@ impl Default for Timeouts {
 }
 
 pub struct FrontDoor {
-    proxy: Arc<HttpProxy<Hooks>>,
+    config: FrontDoorConfig,
+    sandboxes: Arc<dyn Sandboxes>,
     metrics: Metrics,
     timeouts: Timeouts,
+    settings: Settings,
 }
 
 impl FrontDoor {
@@ -63,19 +67,12 @@ impl FrontDoor {
         sandboxes: Arc<dyn Sandboxes>,
         registry: &Registry,
     ) -> Self {
-        let metrics = Metrics::new(registry);
-        let settings = Arc::new(ServerConf {
-            max_retries: MOST_ATTEMPTS,
-            upstream_keepalive_pool_size: MOST_POOLED_CONNECTIONS,
-            // No peer speaks TLS, so spare the time to load the system's roots.
-            ca_file: Some("/dev/null".into()),
-            ..ServerConf::default()
-        });
-        let hooks = Hooks::new(config, sandboxes, metrics.clone());
         Self {
-            proxy: Arc::new(http_proxy(&settings, hooks)),
-            metrics,
+            config,
+            sandboxes,
+            metrics: Metrics::new(registry),
             timeouts: Timeouts::default(),
+            settings: Settings::default(),
         }
     }
 
@@ -83,9 +80,35 @@ impl FrontDoor {
         Self { timeouts, ..self }
     }
 
+    pub fn with_settings(self, settings: Settings) -> Self {
+        Self { settings, ..self }
+    }
+
     /// Serves until `shutdown`. On return the listener is closed and no lease is held.
     pub async fn serve(self, listener: TcpListener, shutdown: CancellationToken) {
+        let pingora = Arc::new(ServerConf {
+            max_retries: MOST_ATTEMPTS,
+            upstream_keepalive_pool_size: MOST_POOLED_CONNECTIONS,
+            // Pingora speaks TLS to no peer, so spare the time to load the system's roots.
+            ca_file: Some("/dev/null".into()),
+            ..ServerConf::default()
+        });
+        let settings = Arc::new(self.settings);
+        let hooks = Hooks::new(
+            self.config,
+            settings.clone(),
+            self.sandboxes,
+            self.metrics.clone(),
+        );
         let (announce_closing, closing) = watch::channel(false);
+        let capacity = Capacity::new(settings.limits);
+        let shared = Arc::new(Shared {
+            proxy: Arc::new(http_proxy(&pingora, hooks)),
+            tls: settings.certificates.clone().map(tls::acceptor),
+            timeouts: self.timeouts,
+            settings,
+            closing,
+        });
         let mut connections = JoinSet::new();
         loop {
             self.metrics.connections.set(connections.len() as i64);
@@ -95,10 +118,17 @@ impl FrontDoor {
                 accepted = listener.accept() => accepted,
             };
             match accepted {
-                Ok((socket, peer)) => {
-                    let (proxy, closing) = (self.proxy.clone(), closing.clone());
-                    let serving = connection::serve(proxy, socket, peer, self.timeouts, closing);
-                    connections.spawn(serving);
+                Ok((socket, address)) => {
+                    let peer = shared.identify(&socket, address);
+                    let Some(place) = capacity.admit(&peer) else {
+                        self.metrics.turned_away.inc();
+                        continue;
+                    };
+                    let shared = shared.clone();
+                    connections.spawn(async move {
+                        connection::serve(shared, socket, peer).await;
+                        drop(place);
+                    });
                 }
                 Err(error) if error.kind() == ErrorKind::ConnectionAborted => {}
                 Err(error) => {
@@ -111,7 +141,7 @@ impl FrontDoor {
 
         drop(listener);
         announce_closing.send_replace(true);
-        self.proxy.http_cleanup().await;
+        shared.proxy.http_cleanup().await;
         let finished = async { while connections.join_next().await.is_some() {} };
         let _ = tokio::time::timeout(self.timeouts.shutdown, finished).await;
         connections.shutdown().await;

@@ -2,7 +2,7 @@
 
 use std::cell::Cell;
 use std::net::IpAddr;
-use std::sync::{Mutex, PoisonError};
+use std::sync::Mutex;
 use std::time::{Duration, Instant, SystemTime};
 
 use base64::Engine;
@@ -16,7 +16,7 @@ use crate::link::unix_seconds;
 use crate::rate::{Buckets, client_key};
 use crate::refusal::Refusal;
 use crate::route::{AGENT_PORT, Target};
-use crate::{Sandboxes, Token};
+use crate::{Sandboxes, Token, lock};
 
 const FIELDS: [&str; 4] = ["path", "username", "signature", "signature_expiration"];
 /// Failed searches may try 20,000 tokens a second for one client, and 200,000 for all.
@@ -110,7 +110,7 @@ impl Search {
         signed: &SignedFile,
         client: IpAddr,
     ) -> Result<Target, Refusal> {
-        let failures = || self.failures.lock().unwrap_or_else(PoisonError::into_inner);
+        let failures = || lock(&self.failures);
         let (client, now) = (Some(client_key(client)), Instant::now());
         let is_spent = |key| failures().wait(&key, Duration::ZERO, now).is_some();
         if is_spent(client) || is_spent(None) {

@@ -1,125 +1,28 @@
 //! The settings of `postern up`. A flag beats a variable, which beats the config file.
 
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
-use clap::builder::BoolishValueParser;
 use http::Uri;
 use postern_broker::UpstreamProxy;
 use postern_netpolicy::Hostname;
 use postern_sandboxes::{Reserves, Retention};
 use postern_vmm_worker::WorkerKind;
-use serde::{Deserialize, Deserializer};
 
+use super::door::Door;
+pub use super::options::Options;
 use crate::cli::units;
 
 const DEFAULT_LISTEN: &str = "127.0.0.1:7070";
-
-#[derive(clap::Args, Default, Deserialize)]
-#[serde(default, deny_unknown_fields, rename_all = "kebab-case")]
-pub struct Options {
-    /// The address for the API and all port URLs [default: 127.0.0.1:7070]
-    #[arg(long, env = "POSTERN_LISTEN", value_name = "IP:PORT")]
-    listen: Option<String>,
-    /// Port URLs are PORT-ID.DOMAIN [default: localhost]
-    #[arg(long, env = "POSTERN_DOMAIN")]
-    domain: Option<String>,
-    /// What runs the VMs [default: auto]
-    #[arg(long, env = "POSTERN_WORKER", value_name = "auto|kvm|emulated")]
-    worker: Option<String>,
-    /// How users reach port URLs behind a load balancer, such as https://sandboxes.example.com
-    #[arg(long, env = "POSTERN_PUBLIC_URL", value_name = "URL")]
-    #[serde(alias = "public_url")]
-    public_url: Option<String>,
-    /// How users reach the API [default: the public URL]
-    #[arg(long, env = "POSTERN_API_URL", value_name = "URL")]
-    #[serde(alias = "api_url")]
-    api_url: Option<String>,
-    /// Make every sandbox's port URLs need a token
-    #[arg(long, env = "POSTERN_REQUIRE_PRIVATE", value_name = "BOOL", num_args = 0..=1,
-          require_equals = true, default_missing_value = "true",
-          value_parser = BoolishValueParser::new(), hide_possible_values = true)]
-    #[serde(alias = "require_private")]
-    require_private: Option<bool>,
-    /// An upstream DNS server; repeatable [default: the host's]
-    #[arg(
-        long,
-        env = "POSTERN_RESOLVER",
-        value_name = "IP[:PORT]",
-        value_delimiter = ','
-    )]
-    #[serde(deserialize_with = "one_or_many")]
-    resolver: Vec<String>,
-    /// A PEM file of roots to trust beside the public ones; repeatable
-    #[arg(long, env = "POSTERN_UPSTREAM_CA", value_name = "FILE")]
-    #[serde(alias = "upstream_ca", deserialize_with = "one_or_many")]
-    upstream_ca: Vec<String>,
-    /// An HTTP proxy that outbound TCP goes through
-    #[arg(
-        long,
-        env = "POSTERN_UPSTREAM_PROXY",
-        value_name = "URL",
-        hide_env_values = true
-    )]
-    #[serde(alias = "upstream_proxy")]
-    upstream_proxy: Option<String>,
-    /// The policy of sandboxes made without one [default: open]
-    #[arg(long, env = "POSTERN_DEFAULT_POLICY", value_name = "POLICY")]
-    #[serde(alias = "default_policy")]
-    default_policy: Option<String>,
-    /// A policy that must also allow everything that any sandbox does
-    #[arg(long, env = "POSTERN_CEILING", value_name = "POLICY")]
-    ceiling: Option<String>,
-    /// Also append every decision to this JSON Lines file, for a SIEM
-    #[arg(long, env = "POSTERN_LOG_FILE", value_name = "FILE")]
-    #[serde(alias = "log_file")]
-    log_file: Option<String>,
-    /// [default: SQLite in POSTERN_HOME]
-    #[arg(
-        long,
-        env = "POSTERN_DATABASE",
-        value_name = "URL",
-        hide_env_values = true
-    )]
-    database: Option<String>,
-    /// Where backups go: s3://BUCKET[/PREFIX], with the usual AWS_* variables, or file:///FOLDER
-    #[arg(long, env = "POSTERN_BACKUP_STORE", value_name = "URL")]
-    #[serde(alias = "backup_store")]
-    backup_store: Option<String>,
-    /// How many automatic versions each sandbox keeps [default: 10]
-    #[arg(long, env = "POSTERN_KEEP_VERSIONS", value_name = "N")]
-    #[serde(alias = "keep_versions")]
-    keep_versions: Option<usize>,
-    /// How long versions are kept, snapshots too [default: 30d]
-    #[arg(long, env = "POSTERN_KEEP_FOR", value_name = "DUR|never")]
-    #[serde(alias = "keep_for")]
-    keep_for: Option<String>,
-    /// A sandbox that has been frozen this long keeps only its disk [default: 14d]
-    #[arg(long, env = "POSTERN_MEMORY_EXPIRY", value_name = "DUR|never")]
-    #[serde(alias = "memory_expiry")]
-    memory_expiry: Option<String>,
-    /// Start no VM that would leave the host less memory than this [default: 512M]
-    #[arg(long, env = "POSTERN_RESERVE_MEMORY", value_name = "SIZE")]
-    #[serde(alias = "reserve_memory")]
-    reserve_memory: Option<String>,
-    /// Start no VM, snapshot, build or restore with less disk free than this [default: 1G]
-    #[arg(long, env = "POSTERN_RESERVE_DISK", value_name = "SIZE")]
-    #[serde(alias = "reserve_disk")]
-    reserve_disk: Option<String>,
-    /// A TOML file whose keys are these flags
-    #[arg(long, env = "POSTERN_CONFIG", value_name = "FILE")]
-    #[serde(skip)]
-    config: Option<PathBuf>,
-}
 
 pub struct Config {
     pub listen: SocketAddr,
     pub domain: String,
     pub worker: Option<WorkerKind>,
-    public_url: Option<Uri>,
-    api_url: Option<Uri>,
+    pub(super) public_url: Option<Uri>,
+    pub(super) api_url: Option<Uri>,
     pub require_private: bool,
     pub resolvers: Vec<SocketAddr>,
     pub upstream_ca: Vec<PathBuf>,
@@ -131,6 +34,7 @@ pub struct Config {
     pub backup_store: Option<String>,
     pub retention: Retention,
     pub reserves: Reserves,
+    pub door: Door,
 }
 
 /// How the gateway is reached, once its port is known.
@@ -148,6 +52,7 @@ impl Options {
             Some(path) => Options::read(path)?,
             None => Options::default(),
         };
+        let door = Door::resolve(&self, &file)?;
         let either = |flags: Vec<String>, file| if flags.is_empty() { file } else { flags };
         let listen = self.listen.or(file.listen);
         let listen = listen.as_deref().unwrap_or(DEFAULT_LISTEN);
@@ -165,6 +70,7 @@ impl Options {
         let upstream_ca = either(self.upstream_ca, file.upstream_ca);
         let upstream_proxy = self.upstream_proxy.or(file.upstream_proxy);
         Ok(Config {
+            door,
             listen: (listen.parse()).map_err(|_| {
                 anyhow!(
                     "--listen takes an IP address and port, like {DEFAULT_LISTEN}, not {listen:?}"
@@ -219,40 +125,6 @@ impl Options {
             },
         })
     }
-
-    /// Paths in the file are relative to it, since a service's working folder is arbitrary.
-    fn read(path: &Path) -> Result<Options> {
-        let step = || format!("cannot use the config file {}", path.display());
-        let bytes = std::fs::read(path).with_context(step)?;
-        let text = String::from_utf8(bytes)
-            .ok()
-            .filter(|text| !text.contains('\0'));
-        let text = text
-            .context("it is not UTF-8; save it as that")
-            .with_context(step)?;
-        let text = text.trim_start_matches('\u{feff}');
-        // The parser's own message quotes the line, which may hold a password.
-        let explain = |error: toml::de::Error| {
-            let before = error.span().and_then(|span| text.get(..span.start));
-            let line = before.unwrap_or_default().matches('\n').count() + 1;
-            anyhow!(
-                "line {line}: {} (the format is TOML: key = \"value\")",
-                error.message()
-            )
-        };
-        let mut options: Options = toml::from_str(text).map_err(explain).with_context(step)?;
-        let folder = path.parent().unwrap_or(Path::new(""));
-        let policies = [&mut options.default_policy, &mut options.ceiling];
-        let policies = policies.into_iter().flatten();
-        let policy_files = policies.filter(|policy| crate::cli::names_a_file(policy, folder));
-        for file in policy_files
-            .chain(&mut options.upstream_ca)
-            .chain(&mut options.log_file)
-        {
-            *file = folder.join(&*file).to_string_lossy().into_owned();
-        }
-        Ok(options)
-    }
 }
 
 impl Config {
@@ -266,18 +138,25 @@ impl Config {
         let local_url = format!("http://{local}");
         let (scheme, port) = match &self.public_url {
             Some(url) => (url.scheme_str().unwrap_or("http"), url.port_u16()),
+            None if self.door.has_tls() => {
+                ("https", Some(bound.port()).filter(|port| *port != 443))
+            }
             None => ("http", Some(bound.port()).filter(|port| *port != 80)),
         };
         let api_url = self.api_url.as_ref().or(self.public_url.as_ref());
         let api_url = api_url.map(|url| url.to_string().trim_end_matches('/').to_owned());
+        let domain = match port {
+            Some(port) => format!("{}:{port}", self.domain),
+            None => self.domain.clone(),
+        };
         Addresses {
-            api_url: api_url.unwrap_or_else(|| local_url.clone()),
+            api_url: api_url.unwrap_or_else(|| match self.door.has_tls() {
+                true => format!("https://{domain}"),
+                false => local_url.clone(),
+            }),
             local_url,
             scheme: scheme.to_owned(),
-            domain: match port {
-                Some(port) => format!("{}:{port}", self.domain),
-                None => self.domain.clone(),
-            },
+            domain,
         }
     }
 }
@@ -295,7 +174,7 @@ pub fn origin(text: &str) -> Result<Uri> {
     Ok(url)
 }
 
-fn period(flag: &str, given: Option<String>, default: &str) -> Result<Option<Duration>> {
+pub(super) fn period(flag: &str, given: Option<String>, default: &str) -> Result<Option<Duration>> {
     let limit = units::limit(given.as_deref().unwrap_or(default));
     Ok(limit
         .map_err(|problem| anyhow!("{flag}: {problem}"))?
@@ -322,19 +201,6 @@ fn resolver(text: &str) -> Result<SocketAddr> {
     let on_dns_port = |ip| SocketAddr::new(ip, 53);
     (text.parse().or_else(|_| text.parse().map(on_dns_port)))
         .map_err(|_| anyhow!("--resolver takes IP or IP:PORT, not {text:?}"))
-}
-
-fn one_or_many<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Vec<String>, D::Error> {
-    #[derive(Deserialize)]
-    #[serde(untagged, expecting = "expected a string or a list of strings")]
-    enum Given {
-        One(String),
-        Many(Vec<String>),
-    }
-    Ok(match Given::deserialize(deserializer)? {
-        Given::One(one) => vec![one],
-        Given::Many(many) => many,
-    })
 }
 
 #[cfg(test)]
@@ -390,5 +256,38 @@ mod tests {
         assert_eq!(addresses.domain, "boxes.example.test");
         assert_eq!(addresses.api_url, "https://boxes.example.test");
         assert_eq!(addresses.local_url, "http://127.0.0.1:7070");
+    }
+
+    #[test]
+    fn with_tls_everyone_but_the_local_cli_gets_https() {
+        let text = "domain = 'boxes.example.test'\ntls-cert = 'chain.pem'\ntls-key = 'key.pem'";
+        let config = with_file(text, Options::default()).unwrap();
+        let addresses = config.addresses("0.0.0.0:443".parse().unwrap());
+        assert_eq!(addresses.scheme, "https");
+        assert_eq!(addresses.domain, "boxes.example.test");
+        assert_eq!(addresses.api_url, "https://boxes.example.test");
+        assert_eq!(addresses.local_url, "http://127.0.0.1:443");
+    }
+
+    #[test]
+    fn front_door_settings_that_cannot_work_name_their_flag() {
+        for (text, expected) in [
+            ("tls-cert = 'chain.pem'", "--tls-key"),
+            (
+                "tls-cert = 'a'\ntls-key = 'b'\nacme-directory = 'https://ca.test'",
+                "not both",
+            ),
+            ("acme-directory = 'https://ca.test'", "--acme-hook"),
+            ("acme-email = 'ops@example.test'", "--acme-directory"),
+            ("trusted-proxy = 'balancer'", "--trusted-proxy"),
+            ("frame-ancestor = ['*']", "--frame-ancestor"),
+            ("no-wake-path = 'robots.txt'", "--no-wake-path"),
+            ("no-wake-agent = ' '", "--no-wake-agent"),
+            ("wake-page-after = 'soon'", "--wake-page-after"),
+            ("wake-queue = 0", "nonzero"),
+        ] {
+            let error = format!("{:#}", with_file(text, Options::default()).err().unwrap());
+            assert!(error.contains(expected), "{text}: {error}");
+        }
     }
 }

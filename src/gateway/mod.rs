@@ -1,6 +1,8 @@
 //! `postern up`: joins the parts into a gateway, and takes them apart in the right order.
 
 pub mod config;
+mod door;
+mod options;
 mod policy_files;
 
 use std::io::IsTerminal;
@@ -57,6 +59,7 @@ pub async fn run(options: Options) -> Result<()> {
         ceiling: config.ceiling.clone(),
     };
     let stamps = sources.stamps();
+    let certificates = door::certificates(&config, &home).await?;
     let api = assemble(&config, &home, bound, &sources).await?;
     let guards = home.with_guard_socket(|path| {
         let _ = std::fs::remove_file(path);
@@ -69,7 +72,11 @@ pub async fn run(options: Options) -> Result<()> {
         domain: config.domain.clone(),
         api: api.connection_handler(),
     };
-    let door = FrontDoor::new(door_config, api.sandboxes.clone(), &api.metrics);
+    if let Some(certificates) = &certificates {
+        certificates.register_metrics(&api.metrics)?;
+    }
+    let door = FrontDoor::new(door_config, api.sandboxes.clone(), &api.metrics)
+        .with_settings(door::settings(&config, certificates));
     let door = tokio::spawn(door.serve(listener, api.closing.clone()));
     tokio::spawn(postern_api::guard::serve(api.clone(), guards));
     tokio::spawn(sources.follow(stamps, hangups, api.sandboxes.clone()));
@@ -225,7 +232,7 @@ fn print_banner(info: &wire::Gateway, config: &Config, home: &Home) {
         eprintln!("             An emulated VM is slow, and it is not a hardened boundary.");
     }
     if !config.listen.ip().is_loopback() && info.scheme == "http" {
-        eprintln!("  Warning    Keys and tokens cross the network unencrypted; put TLS in front.");
+        eprintln!("  Warning    Keys and tokens cross the network unencrypted; see --tls-cert.");
     }
     if std::io::stderr().is_terminal() {
         eprintln!("In another terminal: eval \"$(sudo postern env)\" && postern create");

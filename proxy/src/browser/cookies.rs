@@ -1,0 +1,155 @@
+//! The gateway's cookies, which no guest sees or sets, and guests' own, which stay on their host.
+
+use std::time::{Duration, SystemTime, UNIX_EPOCH};
+
+use http::header::{COOKIE, SET_COOKIE};
+use http::{HeaderMap, HeaderValue};
+use pingora_core::Result;
+use pingora_http::{RequestHeader, ResponseHeader};
+
+use super::Site;
+use crate::Token;
+use crate::link::{is_signature, signature, unix_seconds};
+use crate::route::Target;
+
+/// Followed by the link's port, so that links for several ports do not replace each other.
+const NAME: &str = "postern-link-";
+/// Browsers let no other host set a cookie whose name starts so.
+const HOST_PREFIX: &str = "__Host-";
+const CLEAR_SITE_DATA: &str = "clear-site-data";
+/// Other sandboxes can add cookies of our name, but no browser keeps this many.
+const MOST_CANDIDATES: usize = 256;
+
+/// What one cookie allows: the use of one port, also by the pages of `caller`.
+#[derive(Clone)]
+pub(crate) struct Grant {
+    pub caller: u16,
+    pub expires: SystemTime,
+}
+
+impl Grant {
+    fn claims(&self, target: &Target) -> String {
+        format!(
+            "{}.{}.{}",
+            target.port,
+            self.caller,
+            unix_seconds(self.expires)
+        )
+    }
+
+    /// Values for `Set-Cookie`.
+    pub(super) fn cookies(&self, site: Site<'_>, key: &Token) -> Vec<String> {
+        let (target, expires) = (site.target, unix_seconds(self.expires));
+        let signature = signature(key, "cookie", &target.id, &self.claims(target));
+        let age = expires.saturating_sub(unix_seconds(SystemTime::now()));
+        let caller = self.caller;
+        let cookie =
+            format!("{NAME}{caller}={expires}.{signature}; Path=/; Max-Age={age}; HttpOnly");
+        let mut cookies = Vec::new();
+        // Safari and most programs take no `Secure` cookie from http://….localhost.
+        if !site.visitor.is_https {
+            cookies.push(format!("{cookie}; SameSite=Lax"));
+        }
+        if site.is_secure() {
+            cookies.push(format!(
+                "{HOST_PREFIX}{cookie}; Secure; SameSite=None; Partitioned"
+            ));
+        }
+        cookies
+    }
+}
+
+/// Every well-signed cookie, expired or not. Stale ones and forgeries beside them do no harm.
+pub(super) fn grants(headers: &HeaderMap, target: &Target, key: &Token) -> Vec<Grant> {
+    let read = |ours: &[u8]| {
+        let (caller, value) = str::from_utf8(ours).ok()?.split_once('=')?;
+        let (expires, offered) = value.split_once('.')?;
+        let grant = Grant {
+            caller: caller.parse().ok()?,
+            expires: UNIX_EPOCH.checked_add(Duration::from_secs(expires.parse().ok()?))?,
+        };
+        is_signature(offered, key, "cookie", &target.id, &grant.claims(target)).then_some(grant)
+    };
+    let candidates = pairs(headers).filter_map(after_our_name);
+    candidates.take(MOST_CANDIDATES).filter_map(read).collect()
+}
+
+/// Leaves the application's cookies in one header, which HTTP/1 needs and HTTP/2 does not give.
+pub(crate) fn hide_from_guest(request: &mut RequestHeader) -> Result<()> {
+    let headers = &request.headers;
+    let is_split = headers.get_all(COOKIE).iter().nth(1).is_some();
+    if !is_split && !pairs(headers).any(|pair| after_our_name(pair).is_some()) {
+        return Ok(());
+    }
+    let theirs: Vec<_> = pairs(headers)
+        .filter(|pair| after_our_name(pair).is_none())
+        .collect();
+    let joined = theirs.join(&b"; "[..]);
+    request.remove_header(&COOKIE);
+    match HeaderValue::from_bytes(&joined) {
+        Ok(value) if !value.is_empty() => request.insert_header(COOKIE, value),
+        _ => Ok(()),
+    }
+}
+
+/// Keeps a guest from setting or clearing the cookies of any host but its own, or ours there.
+pub(crate) fn keep_on_host(response: &mut ResponseHeader) -> Result<()> {
+    rewrite(response, SET_COOKIE.as_str(), |line| {
+        let mut parts = line.split(|&byte| byte == b';');
+        let pair = parts.next()?;
+        // A browser sends a cookie without a name as its bare value.
+        let named = pair.trim_ascii().strip_prefix(b"=").unwrap_or(pair);
+        if after_our_name(named.trim_ascii()).is_some() {
+            return None;
+        }
+        let is_domain = |part: &[u8]| {
+            let name = part.split(|&byte| byte == b'=').next().unwrap_or_default();
+            name.trim_ascii().eq_ignore_ascii_case(b"domain")
+        };
+        let kept = [pair]
+            .into_iter()
+            .chain(parts.filter(|part| !is_domain(part)));
+        Some(kept.collect::<Vec<_>>().join(&b';'))
+    })?;
+    // Its "cookies" and "*" reach every host of the site.
+    rewrite(response, CLEAR_SITE_DATA, |line| {
+        let kinds = line.split(|&byte| byte == b',').map(<[u8]>::trim_ascii);
+        let kept = kinds.filter_map(|kind| match kind {
+            b"\"*\"" => Some(&b"\"cache\", \"storage\""[..]),
+            b"\"cache\"" | b"\"storage\"" | b"\"executionContexts\"" => Some(kind),
+            _ => None,
+        });
+        Some(kept.collect::<Vec<_>>().join(&b", "[..])).filter(|line| !line.is_empty())
+    })
+}
+
+fn rewrite(
+    response: &mut ResponseHeader,
+    name: &'static str,
+    change: impl Fn(&[u8]) -> Option<Vec<u8>>,
+) -> Result<()> {
+    if !response.headers.contains_key(name) {
+        return Ok(());
+    }
+    let lines = response.headers.get_all(name).iter();
+    let lines = lines.filter_map(|line| HeaderValue::from_bytes(&change(line.as_bytes())?).ok());
+    let lines: Vec<_> = lines.collect();
+    response.remove_header(name);
+    for line in lines {
+        response.append_header(name, line)?;
+    }
+    Ok(())
+}
+
+fn pairs(headers: &HeaderMap) -> impl Iterator<Item = &[u8]> {
+    let lines = headers.get_all(COOKIE).into_iter();
+    let pairs = lines.flat_map(|line| line.as_bytes().split(|&byte| byte == b';'));
+    pairs
+        .map(<[u8]>::trim_ascii)
+        .filter(|pair| !pair.is_empty())
+}
+
+fn after_our_name(pair: &[u8]) -> Option<&[u8]> {
+    let pair = pair.strip_prefix(HOST_PREFIX.as_bytes()).unwrap_or(pair);
+    pair.strip_prefix(NAME.as_bytes())
+}

@@ -1,0 +1,94 @@
+//! Opening a link: a cookie on each of its ports, and then the clean URL.
+//!
+//! A cookie can be set only by its own host, so a link with further ports visits each in turn
+//! and comes back to the first.
+
+use std::time::SystemTime;
+
+use http::StatusCode;
+use http::header::{LOCATION, SET_COOKIE};
+use pingora_http::RequestHeader;
+
+use super::cookies::Grant;
+use super::initiator::{Initiator, may_frame, referrer};
+use super::{Site, is_framed, is_navigation};
+use crate::link::OPEN_PATH;
+use crate::refusal::Refusal;
+use crate::reply::Reply;
+use crate::{Access, Link, page};
+
+/// The `step` of a link that has been to all its ports.
+const LAST: &str = "last";
+/// The `step` that sets a cookie and goes nowhere.
+const COOKIE_ONLY: &str = "cookie";
+
+pub(crate) fn open(
+    site: Site<'_>,
+    request: &RequestHeader,
+    access: &Access,
+) -> Result<Reply, Refusal> {
+    let (target, key) = (site.target, &access.traffic_token);
+    let parameter = |wanted| {
+        let mut pairs = form_urlencoded::parse(request.uri.query()?.as_bytes());
+        pairs
+            .find(|(name, _)| name == wanted)
+            .map(|(_, value)| value)
+    };
+    let text = parameter("link").unwrap_or_default();
+    let link = Link::verify(&text, &target.id, key);
+    let link = link.filter(|link| link.port == target.port || link.also.contains(&target.port));
+    if access.public {
+        let path = link.as_ref().map_or("/", |link| &link.path);
+        return Ok(redirect(site.origin(target.port) + path));
+    }
+    let link = link.ok_or(Refusal::BadLink)?;
+    if link.expires <= SystemTime::now() {
+        return Err(Refusal::LinkExpired);
+    }
+    let is_stranger = |origin| site.port_at(origin).is_none() && !may_frame(origin, site);
+    if is_framed(&request.headers) && referrer(&request.headers).is_some_and(is_stranger) {
+        return Err(Refusal::OtherSite);
+    }
+
+    let hop = |port, step| format!("{}{OPEN_PATH}?link={text}{step}", site.origin(port));
+    let visited = link.also.iter().position(|port| *port == target.port);
+    let next = link.also.get(visited.map_or(0, |index| index + 1));
+    let mut reply = match (parameter("step").as_deref(), next, visited) {
+        (Some(COOKIE_ONLY), ..) => Reply::new(StatusCode::NO_CONTENT),
+        (Some(LAST), _, None) | (_, None, None) => {
+            let cookie_only = |&port| hop(port, format!("&step={COOKIE_ONLY}"));
+            let images: Vec<_> = link.also.iter().map(cookie_only).collect();
+            arrive(site, request, &link, &images)
+        }
+        (_, Some(&port), _) => redirect(hop(port, String::new())),
+        (_, None, Some(_)) => redirect(hop(link.port, format!("&step={LAST}"))),
+    };
+    let grant = Grant {
+        caller: link.port,
+        expires: link.expires,
+    };
+    for cookie in grant.cookies(site, key) {
+        reply = reply.with(SET_COOKIE, cookie);
+    }
+    Ok(reply)
+}
+
+/// A page takes the redirect's place in two cases. Where each port is a site of its own, as under
+/// `localhost`, only `images` put the other ports' cookies in this page's partition. And a
+/// redirect would keep an initiator that the cookie does not admit.
+fn arrive(site: Site<'_>, request: &RequestHeader, link: &Link, images: &[String]) -> Reply {
+    let url = site.origin(link.port) + &link.path;
+    let is_browser = request.headers.contains_key("sec-fetch-site")
+        || request
+            .headers
+            .contains_key(http::header::UPGRADE_INSECURE_REQUESTS);
+    let is_enough = images.is_empty() && Initiator::of(request, site) == Initiator::Welcome;
+    match is_browser && is_navigation(&request.headers) && !is_enough {
+        true => page::arrival(&url, images),
+        false => redirect(url),
+    }
+}
+
+fn redirect(url: String) -> Reply {
+    Reply::new(StatusCode::FOUND).with(LOCATION, url)
+}

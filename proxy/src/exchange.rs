@@ -1,0 +1,151 @@
+//! One request and its response, or one WebSocket.
+
+use std::sync::Arc;
+use std::time::{Duration, SystemTime};
+
+use http::header::CONTENT_LENGTH;
+use pingora_proxy::Session;
+use tokio::time::timeout;
+
+use crate::admission::{Permit, Proof};
+use crate::client::{Check, Client};
+use crate::dial::{GuestDialer, Transport, Turns};
+use crate::headers::text;
+use crate::refusal::Refusal;
+use crate::route::{AGENT_PORT, INTERPRETER_PORT, Target};
+use crate::visitor::Visitor;
+use crate::{Ingress, Lease, Listener, Sandboxes, framing};
+
+/// A body up to this size fits in socket buffers, so writing it cannot hold up the response.
+const LARGEST_POOLED_BODY: u64 = 32 * 1024;
+const LISTING_PATIENCE: Duration = Duration::from_secs(3);
+const MOST_LISTED: usize = 50;
+
+/// Dropping it releases the lease.
+pub(crate) struct Exchange {
+    pub client: Arc<Client>,
+    pub visitor: Option<Visitor>,
+    /// `None` for the API.
+    pub target: Option<Target>,
+    pub permit: Option<Permit>,
+    /// Holds the lease.
+    pub dialer: Option<GuestDialer>,
+    /// Why the request failed, where pingora's error cannot say.
+    pub refusal: Option<Refusal>,
+    /// The `Host` that the guest got, if not the client's.
+    pub given_host: Option<String>,
+    pub avoids_pool: bool,
+    /// The response has no length, so a guest that stops looks like one that has finished.
+    pub ends_at_close: bool,
+}
+
+impl Exchange {
+    pub fn new(client: Arc<Client>) -> Self {
+        Self {
+            client,
+            visitor: None,
+            target: None,
+            permit: None,
+            dialer: None,
+            refusal: None,
+            given_host: None,
+            avoids_pool: false,
+            ends_at_close: false,
+        }
+    }
+
+    pub fn run_has_ended(&self) -> bool {
+        let dialer = self.dialer.as_ref();
+        dialer.is_some_and(|dialer| dialer.lease.ended().is_cancelled())
+    }
+
+    /// `None` unless the request is for an application's port.
+    pub fn ingress(&self) -> Option<&Ingress> {
+        let permit = self.permit.as_ref()?;
+        (!self.target.as_ref()?.is_agent()).then(|| &*permit.access().ingress)
+    }
+
+    /// Limits the time of an admitted request. Streams may be silent for as long as they like.
+    pub fn set_terms(&self, session: &mut Session, sandboxes: &Arc<dyn Sandboxes>) {
+        let is_stream = self.ingress().is_none()
+            || framing::is_websocket(session)
+            || framing::is_grpc(session.req_header());
+        if is_stream {
+            session.set_write_timeout(None);
+        }
+        if self.permit.is_some() {
+            session.set_read_timeout(None);
+        }
+        let owes_body = !is_stream && body_length(session).is_some_and(|length| length > 0);
+        self.client
+            .set_terms(owes_body, self.cookie_check(sandboxes));
+    }
+
+    /// A stream ends with the link that opened it.
+    fn cookie_check(&self, sandboxes: &Arc<dyn Sandboxes>) -> Option<Check> {
+        let permit = self.permit.as_ref()?;
+        let Proof::Cookie(pass) = permit.proof() else {
+            return None;
+        };
+        let (expires, key) = (pass.grant.expires, permit.access().traffic_token.clone());
+        let (sandboxes, id) = (sandboxes.clone(), self.target.as_ref()?.id.clone());
+        Some(Arc::new(move || {
+            let current = sandboxes.access(&id).map(|access| access.traffic_token);
+            SystemTime::now() < expires
+                && current.is_none_or(|current| current.matches(key.expose().as_bytes()))
+        }))
+    }
+
+    pub fn dialer(
+        &self,
+        session: &mut Session,
+        lease: Arc<dyn Lease>,
+        port: u16,
+        turns: Arc<Turns>,
+    ) -> GuestDialer {
+        let ingress = self.ingress();
+        let speaks_tls = ingress.is_some_and(|ingress| ingress.https_ports.contains(&port));
+        let speaks_http2 = ingress.is_some() && framing::is_grpc(session.req_header());
+        let is_short = body_length(session).is_some_and(|length| length <= LARGEST_POOLED_BODY);
+        let can_share = speaks_http2 || is_short || session.is_body_empty();
+        let transport = if framing::is_websocket(session) {
+            Transport::WebSocket
+        } else if can_share && !self.avoids_pool && !speaks_tls {
+            Transport::Pooled
+        } else {
+            Transport::Dedicated
+        };
+        GuestDialer {
+            lease,
+            port,
+            transport,
+            speaks_tls,
+            speaks_http2,
+            hides_loopback: ingress.is_some_and(|ingress| ingress.hides_loopback),
+            client: self.client.clone(),
+            turns,
+        }
+    }
+
+    /// The application's ports that a visitor could try instead.
+    pub async fn open_ports(&self) -> Option<Vec<Listener>> {
+        let (ingress, dialer) = (self.ingress()?, self.dialer.as_ref()?);
+        let mut listeners = timeout(LISTING_PATIENCE, dialer.lease.listeners())
+            .await
+            .ok()??;
+        listeners.retain(|listener| {
+            let is_hidden = ingress.hides_loopback && listener.address.to_canonical().is_loopback();
+            !is_hidden && !matches!(listener.port, AGENT_PORT | INTERPRETER_PORT)
+        });
+        listeners.sort_by_key(|listener| (listener.port, listener.address));
+        listeners.dedup_by_key(|listener| listener.port);
+        listeners.truncate(MOST_LISTED);
+        Some(listeners)
+    }
+}
+
+fn body_length(session: &Session) -> Option<u64> {
+    text(&session.req_header().headers, CONTENT_LENGTH)?
+        .parse()
+        .ok()
+}

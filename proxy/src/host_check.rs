@@ -1,0 +1,125 @@
+//! Development servers that answer only to `localhost`.
+//!
+//! Most applications are best served by the true `Host`, from which they build URLs. So it is
+//! replaced only for a server that is found to refuse it.
+
+use std::collections::HashMap;
+use std::sync::Mutex;
+use std::time::{Duration, Instant};
+
+use http::StatusCode;
+use http::header::{HOST, LOCATION, ORIGIN};
+use pingora_core::Result;
+use pingora_http::{RequestHeader, ResponseHeader};
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use tokio::time::timeout;
+
+use crate::browser::Site;
+use crate::dial::GuestDialer;
+use crate::headers::text;
+use crate::lock;
+use crate::route::Target;
+
+const MOST_REMEMBERED: usize = 16_384;
+/// Another server may have taken the port by then.
+const ASK_AGAIN_AFTER: Duration = Duration::from_secs(30);
+const PROBE_PATIENCE: Duration = Duration::from_secs(10);
+
+#[derive(Default)]
+pub(crate) struct HostChecks(Mutex<HashMap<(String, u16), Finding>>);
+
+#[derive(Clone, Copy)]
+enum Finding {
+    WantsLocalhost,
+    TakesItsName(Instant),
+}
+
+/// How Vite, webpack, Django, Jupyter and their like turn down a host name.
+pub(crate) fn may_be_about_host(status: StatusCode) -> bool {
+    matches!(status.as_u16(), 400 | 403 | 421)
+}
+
+impl HostChecks {
+    pub fn wants_localhost(&self, target: &Target) -> bool {
+        matches!(self.finding(target), Some(Finding::WantsLocalhost))
+    }
+
+    /// Asks for the server's front page under both names. A refusal of some other path is the
+    /// application's own business, and must not be got around.
+    pub async fn examine(&self, dialer: &GuestDialer, site: Site<'_>) -> bool {
+        let target = site.target;
+        match self.finding(target) {
+            Some(Finding::WantsLocalhost) => return true,
+            Some(Finding::TakesItsName(when)) if when.elapsed() < ASK_AGAIN_AFTER => return false,
+            _ => {}
+        }
+        let name = site.host(target.port);
+        let probes = async {
+            Some(
+                is_refused(dialer, &name, &name).await?
+                    && !is_refused(dialer, &localhost(target.port), &name).await?,
+            )
+        };
+        let wants_localhost = timeout(PROBE_PATIENCE, probes).await == Ok(Some(true));
+        let finding = match wants_localhost {
+            true => Finding::WantsLocalhost,
+            false => Finding::TakesItsName(Instant::now()),
+        };
+        let mut findings = lock(&self.0);
+        if findings.len() >= MOST_REMEMBERED {
+            findings.clear();
+        }
+        findings.insert((target.id.clone(), target.port), finding);
+        wants_localhost
+    }
+
+    fn finding(&self, target: &Target) -> Option<Finding> {
+        let key = (target.id.clone(), target.port);
+        lock(&self.0).get(&key).copied()
+    }
+}
+
+async fn is_refused(dialer: &GuestDialer, host: &str, public_host: &str) -> Option<bool> {
+    let mut socket = dialer.open_aside().await.ok()?;
+    let request = format!(
+        "HEAD / HTTP/1.1\r\nHost: {host}\r\nX-Forwarded-Host: {public_host}\r\n\
+         User-Agent: postern-host-check\r\nConnection: close\r\n\r\n"
+    );
+    socket.write_all(request.as_bytes()).await.ok()?;
+    socket.flush().await.ok()?;
+    let mut start = *b"HTTP/1.1 200";
+    socket.read_exact(&mut start).await.ok()?;
+    let status = StatusCode::from_bytes(start.last_chunk::<3>()?).ok()?;
+    Some(may_be_about_host(status))
+}
+
+fn localhost(port: u16) -> String {
+    format!("localhost:{port}")
+}
+
+/// Makes a request look as it would on a laptop. A stranger's `Origin` stays, to be refused.
+pub(crate) fn address_to_localhost(request: &mut RequestHeader, site: Site<'_>) -> Result<()> {
+    if let Some(port) = text(&request.headers, ORIGIN).and_then(|origin| site.port_at(origin)) {
+        request.insert_header(ORIGIN, format!("http://{}", localhost(port)))?;
+    }
+    request.insert_header(HOST, localhost(site.target.port))
+}
+
+/// Points a redirect to `given_host` back at the port URL.
+pub(crate) fn restore_location(
+    response: &mut ResponseHeader,
+    given_host: &str,
+    site: Site<'_>,
+) -> Result<()> {
+    let path = text(&response.headers, LOCATION).and_then(|location| {
+        let rest = location.strip_prefix("http://");
+        let path = rest
+            .or(location.strip_prefix("https://"))?
+            .strip_prefix(given_host)?;
+        (path.is_empty() || path.starts_with(['/', '?', '#'])).then_some(path)
+    });
+    match path.map(|path| site.origin(site.target.port) + path) {
+        Some(location) => response.insert_header(LOCATION, location),
+        None => Ok(()),
+    }
+}

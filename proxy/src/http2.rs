@@ -1,0 +1,71 @@
+//! One HTTP/2 connection, each of whose streams is a client of its own.
+
+use std::sync::Arc;
+
+use pingora_core::protocols::http::ServerSession;
+use pingora_core::protocols::http::v2::server::{
+    H2Accept, HttpSession, default_h2_options, handshake,
+};
+use pingora_core::protocols::{Digest, Stream};
+use tokio::task::JoinSet;
+use tokio::time::{Instant, sleep_until, timeout};
+
+use crate::client::Client;
+use crate::connection::{LINGER, Peer, Shared};
+
+const MOST_STREAMS: u32 = 256;
+/// A stream that its client has reset may still wait for a wake, and no longer counts above.
+const MOST_TASKS: usize = 2 * MOST_STREAMS as usize;
+const MOST_MALFORMED_STREAMS: usize = 32;
+const STREAM_WINDOW: u32 = 512 << 10;
+/// Larger, so that a few guests that do not read leave room for the other streams.
+const CONNECTION_WINDOW: u32 = 8 << 20;
+
+pub(crate) async fn serve(shared: &Arc<Shared>, stream: Stream, peer: Peer) {
+    // Pingora's defaults bound the header list, which those of the h2 crate do not.
+    let mut options = default_h2_options();
+    options
+        .max_concurrent_streams(MOST_STREAMS)
+        .initial_window_size(STREAM_WINDOW)
+        .initial_connection_window_size(CONNECTION_WINDOW);
+    let greeted = timeout(shared.timeouts.head, handshake(stream, Some(options))).await;
+    let Ok(Ok(mut connection)) = greeted else {
+        return;
+    };
+    let (digest, mut streams) = (Arc::new(Digest::default()), JoinSet::new());
+    let (mut malformed, mut is_leaving, mut last_use) = (0, false, Instant::now());
+    while malformed < MOST_MALFORMED_STREAMS {
+        let patience = if is_leaving {
+            LINGER
+        } else {
+            shared.timeouts.idle
+        };
+        tokio::select! {
+            accepted = HttpSession::from_h2_conn(&mut connection, digest.clone()) => {
+                match accepted {
+                    Ok(Some(H2Accept::Session(session))) if streams.len() < MOST_TASKS => {
+                        streams.spawn(serve_stream(shared.clone(), session, peer));
+                    }
+                    Ok(Some(_)) => malformed += 1,
+                    Ok(None) | Err(_) => return,
+                }
+                continue;
+            }
+            Some(_) = streams.join_next() => {
+                last_use = Instant::now();
+                continue;
+            }
+            () = sleep_until(last_use + patience), if streams.is_empty() => if is_leaving {
+                return;
+            },
+            () = shared.closes(), if !is_leaving => {}
+        }
+        connection.graceful_shutdown();
+        (is_leaving, last_use) = (true, Instant::now());
+    }
+}
+
+async fn serve_stream(shared: Arc<Shared>, session: HttpSession, peer: Peer) {
+    let session = ServerSession::new_http2(session);
+    Client::new(peer).serve(&shared, session).await;
+}

@@ -1,0 +1,203 @@
+//! The pages that a person sees in place of an application. They run no script.
+
+use std::fmt::{self, Display, Write};
+
+use http::header::{CONTENT_SECURITY_POLICY, REFERRER_POLICY};
+use http::{Method, StatusCode};
+use pingora_http::RequestHeader;
+
+use crate::Listener;
+use crate::browser::{Site, is_framed};
+use crate::refusal::Refusal;
+use crate::reply::Reply;
+
+const STYLE: &str = include_str!("page.css");
+const POLICY: &str = "default-src 'none'; style-src 'unsafe-inline'; base-uri 'none'";
+
+#[derive(Default)]
+struct Page {
+    title: String,
+    /// HTML.
+    content: String,
+    footer: String,
+    /// The value of a `refresh` directive.
+    refresh: Option<String>,
+    /// Further directives for its content security policy.
+    policy: &'static str,
+}
+
+/// Text that stays text in an element or a quoted attribute.
+struct Text<'text>(&'text str);
+
+impl Display for Text<'_> {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.0.chars().try_for_each(|character| match character {
+            '&' | '<' | '>' | '"' | '\'' => write!(formatter, "&#{};", u32::from(character)),
+            _ if character.is_control() => formatter.write_char(char::REPLACEMENT_CHARACTER),
+            _ => formatter.write_char(character),
+        })
+    }
+}
+
+impl Page {
+    fn new(title: impl Into<String>, content: impl Into<String>) -> Self {
+        Self {
+            title: title.into(),
+            content: content.into(),
+            ..Self::default()
+        }
+    }
+
+    fn into_reply(self, status: StatusCode) -> Reply {
+        let (title, content, footer) = (Text(&self.title), self.content, Text(&self.footer));
+        let refresh = self.refresh.map_or_else(String::new, |refresh| {
+            format!(
+                "<meta http-equiv=\"refresh\" content=\"{}\">",
+                Text(&refresh)
+            )
+        });
+        let html = format!(
+            "<!doctype html>\n<html lang=\"en\"><meta charset=\"utf-8\">\
+             <meta name=\"viewport\" content=\"width=device-width\">{refresh}\
+             <title>{title}</title><style>\n{STYLE}</style>\n\
+             <main><h1>{title}</h1>{content}<footer>Postern{footer}</footer></main></html>\n"
+        );
+        Reply::new(status)
+            .with(CONTENT_SECURITY_POLICY, format!("{POLICY}{}", self.policy))
+            // The page's own URL may hold a link.
+            .with(REFERRER_POLICY, "strict-origin")
+            .with_body("text/html; charset=utf-8", html)
+    }
+}
+
+/// Loads `images`, and only then goes on to `url`.
+pub(crate) fn arrival(url: &str, images: &[String]) -> Reply {
+    let mut content = format!("<p><a href=\"{}\">Continue</a></p>", Text(url));
+    for image in images {
+        let _ = write!(content, "<img hidden alt=\"\" src=\"{}\">", Text(image));
+    }
+    let page = Page {
+        refresh: Some(format!("0;url={url}")),
+        policy: "; img-src *",
+        ..Page::new("Opening the preview", content)
+    };
+    page.into_reply(StatusCode::OK)
+}
+
+pub(crate) fn refusal(why: &Refusal, request: &RequestHeader, site: Option<Site<'_>>) -> Reply {
+    let status = why.status();
+    let mut page = site
+        .and_then(|site| explain(why, request, site))
+        .unwrap_or_else(|| {
+            let title = status.canonical_reason().unwrap_or_default();
+            Page::new(title, format!("<p>{}.</p>", Text(&why.to_string())))
+        });
+    if let Some(target) = site.map(|site| site.target) {
+        page.footer = format!(" · sandbox {} · port {}", target.id, target.port);
+    }
+    let _ = write!(page.footer, " · {}", status.as_u16());
+    page.into_reply(status)
+}
+
+fn explain(why: &Refusal, request: &RequestHeader, site: Site<'_>) -> Option<Page> {
+    let (id, port) = (Text(&site.target.id), site.target.port);
+    let new_link =
+        format!("<p>Its owner can make a link with:</p><pre>postern url {id} {port}</pre>");
+    let is_framed = is_framed(&request.headers);
+    Some(match why {
+        Refusal::TrafficToken if is_framed => Page::new(
+            "This preview is private",
+            "<p>The frame has no cookie from a current link. If it has just opened one, your \
+             browser blocks cookies in frames: allow them for this site, or open the link in a \
+             tab of its own.</p>",
+        ),
+        Refusal::TrafficToken => Page::new(
+            "This preview is private",
+            format!(
+                "<p>You need a link to open it. If you had one, it has expired or been revoked, \
+                 or your browser blocks this site's cookies.</p>{new_link}"
+            ),
+        ),
+        Refusal::LinkExpired => Page::new(
+            "This link has expired",
+            format!("<p>Links last for a limited time. The sandbox is still there.</p>{new_link}"),
+        ),
+        Refusal::BadLink => Page::new(
+            "This link does not work",
+            format!("<p>It was cut short, is for another port, or has been revoked.</p>{new_link}"),
+        ),
+        Refusal::OtherSite if is_framed => Page::new(
+            "This preview cannot be shown here",
+            "<p>A private preview appears only in sites that the gateway names with \
+             <code>--frame-ancestor</code>, and the frame must start from a link.</p>",
+        ),
+        Refusal::OtherSite if request.method == Method::GET && !site.target.on_api_host => {
+            let path = request
+                .uri
+                .path_and_query()
+                .map_or("/", |path| path.as_str());
+            let url = site.origin(port) + path;
+            let content = format!(
+                "<p>Another page sent you to this private preview. Go on only if you meant to \
+                 open:</p><pre>{}</pre><p><a class=\"button\" href=\"{}\">Open it</a></p>",
+                Text(path),
+                Text(&url),
+            );
+            Page {
+                policy: "; frame-ancestors 'none'",
+                ..Page::new("Open this preview?", content)
+            }
+        }
+        Refusal::NotFound => Page::new(
+            "There is no such sandbox",
+            "<p>The sandbox was not found. It has been deleted, or the address is mistyped.</p>",
+        ),
+        Refusal::Paused => Page::new(
+            "This sandbox is paused",
+            format!(
+                "<p>Visits do not wake it. Its owner can, with:</p><pre>postern wake {id}</pre>"
+            ),
+        ),
+        Refusal::StillWaking => Page {
+            refresh: Some("1".into()),
+            ..Page::new(
+                "Waking the sandbox",
+                "<p>This page goes on by itself as soon as the sandbox is up.</p>\
+                 <progress aria-label=\"Waking\"></progress>",
+            )
+        },
+        Refusal::PortClosed(_, listeners) => Page::new(
+            format!("Nothing is listening on port {port}"),
+            "<p>The sandbox is running but the port is not open. Start a server on it and \
+             reload.</p>"
+                .to_owned()
+                + &listeners
+                    .as_deref()
+                    .map_or_else(String::new, |all| list(all, site)),
+        ),
+        _ => return None,
+    })
+}
+
+fn list(listeners: &[Listener], site: Site<'_>) -> String {
+    if listeners.is_empty() {
+        return "<p>No other port is open either.</p>".into();
+    }
+    let mut html = "<p>These ports are open:</p>\
+                    <table><tr><th>Port</th><th>Address</th><th>Program</th></tr>"
+        .to_owned();
+    for Listener {
+        port,
+        address,
+        process,
+    } in listeners
+    {
+        let _ = write!(
+            html,
+            "<tr><td><a href=\"{}/\">{port}</a></td><td>{address}</td><td><bdi>{}</bdi></td></tr>",
+            Text(&site.origin(*port)),
+            Text(process.as_deref().unwrap_or_default()),
+        );
+    }
+    html + "</table>"
+}

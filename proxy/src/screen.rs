@@ -1,0 +1,100 @@
+//! Takes a request from its head to a verdict, with no waiting.
+
+use std::sync::Arc;
+
+use http::header::{HOST, LOCATION, ORIGIN};
+use http::uri::Authority;
+use http::{Method, StatusCode};
+use pingora_http::RequestHeader;
+use pingora_proxy::Session;
+
+use crate::admission::{Admission, admit};
+use crate::browser::{self, Site, isolation};
+use crate::exchange::Exchange;
+use crate::headers::text;
+use crate::refusal::Refusal;
+use crate::reply::Reply;
+use crate::route::{AGENT_PORT, Router};
+use crate::signed_files::{Search, SignedFile};
+use crate::visitor::Visitor;
+use crate::{Sandboxes, Settings, framing};
+
+pub(crate) struct Screen {
+    router: Router,
+    settings: Arc<Settings>,
+    sandboxes: Arc<dyn Sandboxes>,
+    search: Search,
+}
+
+impl Screen {
+    pub fn new(domain: &str, settings: Arc<Settings>, sandboxes: Arc<dyn Sandboxes>) -> Self {
+        Self {
+            router: Router::new(domain),
+            settings,
+            sandboxes,
+            search: Search::default(),
+        }
+    }
+
+    /// `None` for the API, which checks its own keys.
+    pub fn screen(
+        &self,
+        session: &mut Session,
+        exchange: &mut Exchange,
+    ) -> Result<Option<Admission>, Refusal> {
+        framing::check(session)?;
+        let (request, peer) = (session.req_header(), exchange.client.peer);
+        if self.settings.certificates.is_some() && !peer.uses_tls && !peer.is_insider() {
+            let redirect = redirect_to_https(request).ok_or(Refusal::NeedsTls)?;
+            return Ok(Some(Admission::Answer(redirect)));
+        }
+        let visitor = Visitor::of(peer, &request.headers, &self.settings);
+        let address = exchange.visitor.insert(visitor).address;
+        exchange.target = self.router.target(&request.headers)?;
+
+        let target = exchange.target.as_ref();
+        // A signed URL is its own credential, so any page that holds one may use it.
+        if target.is_none_or(|target| target.port == AGENT_PORT)
+            && request.uri.path() == "/files"
+            && isolation::preflight_origin(request).is_some()
+        {
+            let grant = isolation::grant_preflight(request, "*");
+            return Ok(Some(Admission::Answer(grant)));
+        }
+        if target.is_none()
+            && let Some(signed) = SignedFile::of(request)?
+        {
+            exchange.target = Some(self.search.find(&*self.sandboxes, &signed, address)?);
+        } else if target.is_none_or(|target| target.on_api_host) && self.is_from_preview(request) {
+            return Err(Refusal::OtherSite);
+        }
+        let site = self.site(exchange);
+        site.map(|site| admit(&*self.sandboxes, site, request))
+            .transpose()
+    }
+
+    /// `None` for the API.
+    pub fn site<'request>(&'request self, exchange: &'request Exchange) -> Option<Site<'request>> {
+        Some(Site {
+            router: &self.router,
+            frame_ancestors: &self.settings.frame_ancestors,
+            visitor: exchange.visitor.as_ref()?,
+            target: exchange.target.as_ref()?,
+        })
+    }
+
+    fn is_from_preview(&self, request: &RequestHeader) -> bool {
+        let origin = text(&request.headers, ORIGIN);
+        origin.is_some_and(|origin| self.router.owner_of(origin).is_some())
+    }
+}
+
+/// Only for people. A program that followed it would go on sending its key in the clear.
+fn redirect_to_https(request: &RequestHeader) -> Option<Reply> {
+    if request.method != Method::GET || !browser::is_navigation(&request.headers) {
+        return None;
+    }
+    let host: Authority = text(&request.headers, HOST)?.parse().ok()?;
+    let url = format!("https://{host}{}", request.uri.path_and_query()?);
+    Some(Reply::new(StatusCode::TEMPORARY_REDIRECT).with(LOCATION, url))
+}
