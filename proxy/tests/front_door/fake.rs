@@ -7,7 +7,7 @@ use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
 use std::sync::{Arc, Mutex, MutexGuard};
 
 use async_trait::async_trait;
-use postern_proxy::{Access, Lease, Sandboxes, Token, WakeError};
+use postern_proxy::{Access, Ingress, Lease, Listener, Sandboxes, Token, WakeError};
 use tokio::net::TcpStream;
 use tokio::sync::RwLock;
 use tokio_util::sync::CancellationToken;
@@ -30,6 +30,11 @@ pub struct Sandbox {
 pub struct State {
     pub public: bool,
     pub ports: HashMap<u16, SocketAddr>,
+    /// Ports of servers that are bound to the guest's loopback.
+    pub inner_ports: HashMap<u16, SocketAddr>,
+    pub listeners: Option<Vec<Listener>>,
+    pub ingress: Ingress,
+    pub rotations: usize,
     pub refusal: Option<WakeError>,
     pub wakes: usize,
     pub leases_asked: usize,
@@ -74,7 +79,7 @@ impl Sandbox {
     }
 
     pub fn traffic_token(&self) -> String {
-        format!("traffic-secret-{}", self.id)
+        format!("traffic-secret-{}-{}", self.id, self.state().rotations)
     }
 
     pub fn access_token(&self) -> String {
@@ -98,17 +103,32 @@ impl Sandbox {
 impl Sandboxes for Fleet {
     fn access(&self, id: &str) -> Option<Access> {
         let sandbox = self.get(id)?;
+        let public = sandbox.state().public;
+        let ingress = Arc::new(sandbox.state().ingress.clone());
         Some(Access {
-            public: sandbox.state().public,
+            public,
             traffic_token: Token::new(sandbox.traffic_token()),
             access_token: Token::new(sandbox.access_token()),
-            ingress: Arc::default(),
+            ingress,
         })
     }
 
     fn is_reachable(&self, id: &str) -> bool {
         let sandbox = self.get(id);
         sandbox.is_some_and(|sandbox| sandbox.state().refusal != Some(WakeError::NotFound))
+    }
+
+    fn is_running(&self, id: &str) -> bool {
+        self.get(id)
+            .is_some_and(|sandbox| sandbox.state().run.is_some())
+    }
+
+    fn find_by_access_token(&self, test: &dyn Fn(&Token) -> bool) -> Option<String> {
+        let sandboxes = self.0.lock().unwrap();
+        let found = sandboxes
+            .values()
+            .find(|sandbox| test(&Token::new(sandbox.access_token())));
+        found.map(|sandbox| sandbox.id.clone())
     }
 
     async fn lease(&self, id: &str) -> Result<Box<dyn Lease>, WakeError> {
@@ -159,9 +179,13 @@ impl Lease for FakeLease {
         Ok(stream)
     }
 
-    fn address(&self, port: u16) -> SocketAddr {
-        let address = self.sandbox.state().ports.get(&port).copied();
-        address.unwrap_or(([127, 0, 0, 1], 0).into())
+    async fn connect_from_inside(&self, port: u16) -> io::Result<TcpStream> {
+        let address = self.sandbox.state().inner_ports.get(&port).copied();
+        TcpStream::connect(address.ok_or(io::ErrorKind::ConnectionRefused)?).await
+    }
+
+    async fn listeners(&self) -> Option<Vec<Listener>> {
+        self.sandbox.state().listeners.clone()
     }
 
     fn ended(&self) -> CancellationToken {

@@ -11,10 +11,10 @@ use http::{Request, Response};
 use http_body_util::BodyExt;
 use hyper::body::Incoming;
 use hyper::service::service_fn;
-use hyper_util::rt::TokioIo;
+use hyper_util::rt::{TokioExecutor, TokioIo};
 use postern_harness::body::{self, Body};
 use postern_harness::within_deadline;
-use postern_proxy::{FrontDoor, FrontDoorConfig, Timeouts, port_host};
+use postern_proxy::{FrontDoor, FrontDoorConfig, Settings, Timeouts, port_host};
 use prometheus::{Registry, TextEncoder};
 use serde_json::Value;
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
@@ -45,6 +45,14 @@ impl Door {
     }
 
     pub async fn with_timeouts(timeouts: Timeouts) -> Result<Self> {
+        Self::with(timeouts, Settings::default()).await
+    }
+
+    pub async fn with_settings(settings: Settings) -> Result<Self> {
+        Self::with(Timeouts::default(), settings).await
+    }
+
+    pub async fn with(timeouts: Timeouts, settings: Settings) -> Result<Self> {
         let (fleet, api) = (Arc::<Fleet>::default(), Arc::<Seen>::default());
         let seen = api.clone();
         let config = FrontDoorConfig {
@@ -52,7 +60,9 @@ impl Door {
             api: Arc::new(move |stream| drop(tokio::spawn(converse(stream, seen.clone(), echo)))),
         };
         let (registry, shutdown) = (Registry::new(), CancellationToken::new());
-        let door = FrontDoor::new(config, fleet.clone(), &registry).with_timeouts(timeouts);
+        let door = FrontDoor::new(config, fleet.clone(), &registry)
+            .with_timeouts(timeouts)
+            .with_settings(settings);
         let listener = TcpListener::bind("127.0.0.1:0").await?;
         Ok(Self {
             address: listener.local_addr()?,
@@ -98,11 +108,7 @@ impl Door {
     }
 
     pub async fn submit(&self, request: Builder, content: &str) -> Result<Response<String>> {
-        let response = self.open(request, body::full(content.to_owned())).await?;
-        let (head, content) = response.into_parts();
-        let content = within_deadline("the body", content.collect()).await??;
-        let text = String::from_utf8(content.to_bytes().into())?;
-        Ok(Response::from_parts(head, text))
+        read(self.open(request, body::full(content.to_owned())).await?).await
     }
 
     /// Sends a request on a new connection, and returns with the response's head.
@@ -186,8 +192,8 @@ impl Sandbox {
     }
 }
 
-async fn converse(
-    stream: impl AsyncRead + AsyncWrite + Unpin,
+pub async fn converse(
+    stream: impl AsyncRead + AsyncWrite + Unpin + Send + 'static,
     seen: Arc<Seen>,
     handler: impl Fn(Incoming) -> Response<Body>,
 ) -> Result<()> {
@@ -197,15 +203,37 @@ async fn converse(
         seen.requests.lock().unwrap().push(head);
         std::future::ready(Ok::<_, Infallible>(handler(content)))
     });
-    let server = hyper::server::conn::http1::Builder::new();
+    let server = hyper_util::server::conn::auto::Builder::new(TokioExecutor::new());
     let outcome = server.serve_connection(TokioIo::new(stream), service).await;
     seen.closed.fetch_add(1, SeqCst);
-    Ok(outcome?)
+    outcome.map_err(|error| anyhow::anyhow!(error))
 }
 
 /// Streams the request's body back as it arrives.
 pub fn echo(content: Incoming) -> Response<Body> {
     Response::new(content.map_err(std::io::Error::other).boxed())
+}
+
+pub async fn read(response: Response<Incoming>) -> Result<Response<String>> {
+    let (head, content) = response.into_parts();
+    let content = within_deadline("the body", content.collect()).await??;
+    let text = String::from_utf8(content.to_bytes().into())?;
+    Ok(Response::from_parts(head, text))
+}
+
+/// Adds headers written as `name: value | name: value`.
+pub fn with(request: Builder, headers: &str) -> Builder {
+    let pairs = headers
+        .split(" | ")
+        .filter_map(|pair| pair.split_once(": "));
+    pairs.fold(request, |request, (name, value)| {
+        request.header(name, value)
+    })
+}
+
+pub fn all<'response>(response: &'response Response<String>, name: &str) -> Vec<&'response str> {
+    let values = response.headers().get_all(name).iter();
+    values.map(|value| value.to_str().unwrap()).collect()
 }
 
 pub fn json(response: &Response<String>) -> Result<Value> {

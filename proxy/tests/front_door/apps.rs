@@ -1,0 +1,148 @@
+//! Servers that expect to be on a laptop, and what they are told about their clients.
+
+use std::sync::{Arc, Mutex};
+
+use anyhow::Result;
+use postern_harness::TestCa;
+use postern_proxy::Settings;
+use tokio::io::AsyncWriteExt;
+use tokio_rustls::TlsAcceptor;
+
+use crate::links::OWN;
+use crate::support::{Door, PORT, Seen, all, converse, echo, read_head, with};
+
+/// Answers 403 where `refuses` the lower-case head, and otherwise redirects to its own name.
+async fn picky_server(door: &Door, refuses: fn(&str) -> bool) -> Result<Arc<Mutex<Vec<String>>>> {
+    let heads = Arc::<Mutex<Vec<String>>>::default();
+    let seen = heads.clone();
+    let answer = move |mut stream| {
+        let seen = seen.clone();
+        async move {
+            let head = read_head(&mut stream).await?;
+            let status = if refuses(&head) { 403 } else { 302 };
+            seen.lock().unwrap().push(head);
+            let rest =
+                "Location: http://localhost:3000/next\r\nContent-Length: 0\r\nConnection: close";
+            let answer = format!("HTTP/1.1 {status} \r\n{rest}\r\n\r\n");
+            Ok(stream.write_all(answer.as_bytes()).await?)
+        }
+    };
+    door.sandbox.serve_tcp(PORT, answer).await?;
+    Ok(heads)
+}
+
+#[tokio::test]
+async fn a_server_that_answers_only_to_localhost_is_addressed_so() -> Result<()> {
+    let door = Door::start().await?;
+    let heads = picky_server(&door, |head| !head.contains("\nhost: localhost:3000\r")).await?;
+    let first = door.fetch(door.request("/")).await?;
+    assert_eq!(first.status(), 302);
+    assert_eq!(all(&first, "location"), [format!("{OWN}/next")]);
+
+    door.sandbox.freeze();
+    for (origin, seen) in [
+        (OWN, "http://localhost:3000"),
+        ("http://other.test", "http://other.test"),
+    ] {
+        heads.lock().unwrap().clear();
+        door.fetch(door.request("/").method("POST").header("origin", origin))
+            .await?;
+        let [head] = &heads.lock().unwrap().clone()[..] else {
+            panic!("not exactly one request");
+        };
+        assert!(head.contains(&format!("origin: {seen}\r")), "{head}");
+        assert!(
+            head.contains("x-forwarded-host: 3000-first.sandboxes.test\r"),
+            "{head}"
+        );
+    }
+    Ok(())
+}
+
+#[tokio::test]
+async fn a_path_that_is_only_for_localhost_stays_closed() -> Result<()> {
+    let door = Door::start().await?;
+    let guards_admin = |head: &str| head.contains(" /admin") && !head.contains("\nhost: localhost");
+    let heads = picky_server(&door, guards_admin).await?;
+    for _ in 0..3 {
+        assert_eq!(door.fetch(door.request("/admin")).await?.status(), 403);
+    }
+    assert_eq!(heads.lock().unwrap().len(), 4, "one probe is enough");
+    Ok(())
+}
+
+#[tokio::test]
+async fn loopback_servers_are_pooled_unless_they_are_hidden() -> Result<()> {
+    let door = Door::start().await?;
+    let app = door.sandbox.serve_http(PORT, echo).await?;
+    let ports = std::mem::take(&mut door.sandbox.state().ports);
+    door.sandbox.state().inner_ports = ports;
+    for _ in 0..20 {
+        assert_eq!(door.fetch(door.request("/")).await?.status(), 200);
+    }
+    assert!(app.connections() < 20, "no connection was reused");
+    door.sandbox.state().ingress.hides_loopback = true;
+    assert!(
+        door.fetch(door.request("/"))
+            .await?
+            .body()
+            .contains("port is not open")
+    );
+    Ok(())
+}
+
+#[tokio::test]
+async fn a_port_may_speak_tls_and_have_its_host_masked() -> Result<()> {
+    let door = Door::start().await?;
+    door.sandbox.state().ingress.https_ports = vec![PORT];
+    door.sandbox.state().ingress.mask_host = Some("app.internal:${PORT}".into());
+    let acceptor = TlsAcceptor::from(Arc::new(
+        TestCa::new()?.leaf(&["any.test"])?.server_config()?,
+    ));
+    let app = Arc::<Seen>::default();
+    let seen = app.clone();
+    let serve = move |stream| {
+        let (handshake, seen) = (acceptor.accept(stream), seen.clone());
+        async move { converse(handshake.await?, seen, echo).await }
+    };
+    door.sandbox.serve_tcp(PORT, serve).await?;
+    for content in ["short".into(), "a".repeat(1 << 20)] {
+        let request = with(
+            door.request("/").method("POST"),
+            "authorization: Bearer own",
+        );
+        assert!(door.submit(request, &content).await?.body() == &content);
+    }
+    let headers = &app.requests()[0].headers;
+    assert_eq!(headers["host"], "app.internal:3000");
+    assert_eq!(headers["x-forwarded-host"], &OWN[7..]);
+    assert_eq!(headers["authorization"], "Bearer own");
+    Ok(())
+}
+
+#[tokio::test]
+async fn forwarding_headers_are_believed_only_from_trusted_proxies() -> Result<()> {
+    let claims = "x-forwarded-for: 192.0.2.66, 192.0.2.7 | x-forwarded-for: 198.51.100.9:4000 | \
+                  x-forwarded-proto: https | x-forwarded-host: public.test | x-real-ip: 192.0.2.66";
+    for (own, expected) in [
+        (
+            "127.0.0.1/32",
+            ["192.0.2.7, 198.51.100.9, 127.0.0.1", "https", "public.test"],
+        ),
+        ("127.0.0.2/32", ["127.0.0.1", "http", &OWN[7..]]),
+    ] {
+        let trusted_proxies = vec![own.parse()?, "198.51.100.0/24".parse()?];
+        let door = Door::with_settings(Settings {
+            trusted_proxies,
+            ..Settings::default()
+        })
+        .await?;
+        let app = door.sandbox.serve_http(PORT, echo).await?;
+        door.fetch(with(door.request("/"), claims)).await?;
+        let headers = &app.requests()[0].headers;
+        let seen = ["for", "proto", "host"].map(|name| &headers[format!("x-forwarded-{name}")]);
+        assert_eq!(seen, expected);
+        assert!(!headers.contains_key("x-real-ip"));
+    }
+    Ok(())
+}
