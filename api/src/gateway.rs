@@ -5,20 +5,54 @@ use axum::http::header;
 use axum::response::IntoResponse;
 use prometheus::TextEncoder;
 
-use crate::{ApiError, Reply, Shared, wire};
+use crate::{ApiError, Caller, Reply, Route, Scope, Shared, all_routes, openapi, wire};
 
-pub(crate) async fn health() -> Json<serde_json::Value> {
+pub(crate) fn routes() -> Vec<Route> {
+    let document = async || Json(openapi::document(&all_routes()));
+    let volumes =
+        async || ApiError::unsupported("a volume", "keep files in a sandbox or a snapshot");
+    const VOLUMES: &str = "Refused: there are no volumes";
+    vec![
+        Route::open("/health", "Check that the gateway answers", health)
+            .reply::<serde_json::Value>(200),
+        Route::open("/openapi.json", "This document", document).reply::<serde_json::Value>(200),
+        Route::get(
+            "/gateway",
+            Scope::Read,
+            "Show the gateway's version, worker and addresses",
+            info,
+        )
+        .for_any_key()
+        .reply::<wire::Gateway>(200),
+        Route::get(
+            "/metrics",
+            Scope::Read,
+            "Prometheus metrics of the whole gateway",
+            metrics,
+        )
+        .reply_as(200, "text/plain"),
+        Route::get("/volumes", Scope::Read, VOLUMES, volumes).reply::<wire::Failure>(400),
+        Route::post("/volumes", Scope::Create, VOLUMES, volumes).reply::<wire::Failure>(400),
+        Route::get("/volumes/{id}", Scope::Read, VOLUMES, volumes).reply::<wire::Failure>(400),
+        Route::delete("/volumes/{id}", Scope::Create, VOLUMES, volumes).reply::<wire::Failure>(400),
+    ]
+}
+
+async fn health() -> Json<serde_json::Value> {
     Json(serde_json::json!({"status": "ok"}))
 }
 
-pub(crate) async fn info(api: Shared) -> Json<wire::Gateway> {
+async fn info(api: Shared) -> Json<wire::Gateway> {
     Json(wire::Gateway {
         building: api.templates.progress(),
         ..api.info.clone()
     })
 }
 
-pub(crate) async fn metrics(api: Shared) -> Reply<impl IntoResponse> {
+async fn metrics(api: Shared, caller: Caller) -> Reply<impl IntoResponse> {
+    if caller.owner != postern_sandboxes::DEFAULT_OWNER {
+        caller.require(Scope::Admin, "reading the metrics of all owners")?;
+    }
     let text = TextEncoder::new().encode_to_string(&api.metrics.gather());
     let text = text.map_err(|error| ApiError::internal(error.to_string()))?;
     Ok(([(header::CONTENT_TYPE, prometheus::TEXT_FORMAT)], text))

@@ -19,7 +19,7 @@ use tokio::net::{UnixListener, UnixStream};
 
 use crate::error::parse_body;
 use crate::wire::CreateSandbox;
-use crate::{Api, ApiError, LARGEST_BODY, Reply};
+use crate::{Api, ApiError, Caller, LARGEST_BODY, Reply};
 
 pub type Answer = Result<Grant, String>;
 
@@ -71,7 +71,9 @@ async fn admit(api: &Api, stream: &mut UnixStream) -> Reply<Guarded> {
         return Err(ApiError::invalid("the request is cut short or too large"));
     }
     let request: CreateSandbox = parse_body(&line)?;
-    let new = api.new_sandbox(&request, api.plain_settings()).await?;
+    let new = api
+        .new_sandbox(&Caller::admin(), &request, api.plain_settings())
+        .await?;
     Ok(api.sandboxes.guard(new).await?)
 }
 

@@ -1,26 +1,41 @@
-//! REST routes and API keys, and the local socket behind `postern guard`.
+//! REST routes, API keys and their scopes, the console, and the local socket behind `postern guard`.
 //!
 //! Shapes follow E2B's wire protocol; what E2B lacks is added as further fields and routes.
 
+mod accounts;
+mod audit;
+mod backups;
+mod builds;
+mod caller;
+mod console;
+mod creating;
 mod error;
 mod gateway;
 pub mod guard;
 mod keys;
+mod lifecycle;
 mod log;
+mod network;
+mod openapi;
+mod paging;
 mod policies;
+mod ports;
+mod routes;
 mod sandboxes;
 mod secrets;
+mod snapshots;
+mod tags;
 mod templates;
+pub mod tunnel;
+mod uploads;
 mod versions;
 pub mod wire;
 
-use std::sync::Arc;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
-use axum::extract::{DefaultBodyLimit, Request};
-use axum::middleware::{self, Next};
-use axum::response::{IntoResponse, Response};
-use axum::routing::{delete, get, post, put};
-use axum::{Router, http::StatusCode};
+use axum::extract::DefaultBodyLimit;
+use axum::http::StatusCode;
+use axum::{Router, middleware};
 use hyper_util::rt::TokioIo;
 use hyper_util::service::TowerToHyperService;
 use postern_netpolicy::{DecisionLog, Policy};
@@ -29,7 +44,10 @@ use postern_templates::Templates;
 use tokio::net::UnixStream;
 use tokio_util::sync::CancellationToken;
 
+use caller::Caller;
 use error::ApiError;
+use routes::Route;
+use wire::Scope;
 
 /// Room for the largest policy.
 const LARGEST_BODY: usize = Policy::MAX_BYTES + 1024 * 1024;
@@ -49,10 +67,42 @@ pub struct Api {
 
 /// What the API remembers between requests, until the gateway stops.
 #[derive(Default)]
-pub struct Transient {}
+pub struct Transient {
+    builds: builds::Builds,
+    uploads: uploads::Uploads,
+    creations: creating::Creations,
+}
 
 type Shared = axum::extract::State<Arc<Api>>;
 type Reply<T> = Result<T, ApiError>;
+type Created<T> = Reply<(StatusCode, axum::Json<T>)>;
+
+fn all_routes() -> Vec<Route> {
+    let modules = [
+        creating::routes(),
+        sandboxes::routes(),
+        lifecycle::routes(),
+        ports::routes(),
+        tunnel::routes(),
+        network::routes(),
+        policies::routes(),
+        versions::routes(),
+        snapshots::routes(),
+        backups::routes(),
+        templates::routes(),
+        builds::routes(),
+        uploads::routes(),
+        tags::routes(),
+        secrets::routes(),
+        log::routes(),
+        keys::routes(),
+        accounts::routes(),
+        audit::routes(),
+        gateway::routes(),
+        console::routes(),
+    ];
+    modules.into_iter().flatten().collect()
+}
 
 impl Api {
     /// A function that serves the API on each connection that the front door hands over.
@@ -60,65 +110,15 @@ impl Api {
         let service = TowerToHyperService::new(self.router());
         Arc::new(move |stream| {
             let http = hyper::server::conn::http1::Builder::new();
-            tokio::spawn(http.serve_connection(TokioIo::new(stream), service.clone()));
+            let serving = http.serve_connection(TokioIo::new(stream), service.clone());
+            tokio::spawn(serving.with_upgrades());
         })
     }
 
     fn router(self: &Arc<Api>) -> Router {
-        let collection = || post(sandboxes::create).get(sandboxes::list);
-        Router::new()
-            .route("/sandboxes", collection())
-            .route("/v2/sandboxes", collection())
-            .route(
-                "/sandboxes/{id}",
-                get(sandboxes::show).delete(sandboxes::kill),
-            )
-            .route("/sandboxes/{id}/freeze", post(sandboxes::freeze))
-            .route("/sandboxes/{id}/wake", post(sandboxes::wake))
-            .route("/sandboxes/{id}/token", post(sandboxes::rotate_token))
-            .route(
-                "/sandboxes/{id}/policy",
-                get(policies::of_sandbox).put(policies::apply),
-            )
-            .route(
-                "/sandboxes/{id}/versions",
-                get(versions::list).post(versions::snapshot),
-            )
-            .route(
-                "/sandboxes/{id}/versions/{version}",
-                delete(versions::forget),
-            )
-            .route(
-                "/sandboxes/{id}/versions/{version}/rollback",
-                post(versions::roll_back),
-            )
-            .route("/sandboxes/{id}/reset", post(versions::reset))
-            .route("/sandboxes/{id}/forks", post(versions::fork))
-            .route("/sandboxes/{id}/backups", post(versions::back_up))
-            .route("/backups", get(versions::list_backups))
-            .route("/backups/{id}/restore", post(versions::restore))
-            .route("/build-cache", delete(templates::clear_cache))
-            .route("/templates", get(templates::list))
-            .route("/templates/{name}", delete(templates::remove))
-            .route("/templates/{name}/builds", post(templates::build))
-            .route("/policies", get(policies::list))
-            .route(
-                "/policies/{name}",
-                get(policies::show)
-                    .put(policies::set)
-                    .delete(policies::remove),
-            )
-            .route("/secrets", get(secrets::list))
-            .route("/secrets/{name}", put(secrets::set).delete(secrets::remove))
-            .route("/log", get(log::read))
-            .route("/gateway", get(gateway::info))
-            .route("/metrics", get(gateway::metrics))
-            .layer(middleware::from_fn(finish_regardless))
-            .layer(middleware::from_fn_with_state(
-                self.clone(),
-                keys::require_key,
-            ))
-            .route("/health", get(gateway::health))
+        let routes = all_routes().into_iter();
+        routes
+            .fold(Router::new(), |router, route| route.add_to(router, self))
             .fallback(async || ApiError::new(StatusCode::NOT_FOUND, "there is no such route"))
             .layer(middleware::map_response(error::as_json))
             .layer(DefaultBodyLimit::max(LARGEST_BODY))
@@ -126,9 +126,7 @@ impl Api {
     }
 }
 
-/// A caller that hangs up must not leave a change half made, so handlers run as tasks.
-async fn finish_regardless(request: Request, next: Next) -> Response {
-    tokio::spawn(next.run(request)).await.unwrap_or_else(|_| {
-        ApiError::internal("the request failed; the gateway's log says why").into_response()
-    })
+/// Locks a mutex whose data stays valid even if a holder panicked.
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }

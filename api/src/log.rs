@@ -14,14 +14,15 @@ use postern_netpolicy::{LogQuery, Record, Verdict};
 use serde::Deserialize;
 use tokio::sync::broadcast::{Receiver, error::RecvError};
 
-use crate::{Api, ApiError, Reply, Shared};
+use crate::caller::Owners;
+use crate::{Api, ApiError, Caller, Reply, Route, Scope, Shared};
 
 /// An empty line this often keeps proxies from closing a quiet stream.
 const KEEPALIVE: Duration = Duration::from_secs(20);
 
-#[derive(Default, Deserialize)]
+#[derive(Default, Deserialize, schemars::JsonSchema)]
 #[serde(default, deny_unknown_fields, rename_all = "camelCase")]
-pub(crate) struct Parameters {
+struct Parameters {
     sandbox: Option<String>,
     denied: bool,
     since: Option<DateTime<Utc>>,
@@ -31,14 +32,32 @@ pub(crate) struct Parameters {
     follow: bool,
 }
 
-pub(crate) async fn read(api: Shared, Query(asked): Query<Parameters>) -> Reply<impl IntoResponse> {
+pub(crate) fn routes() -> Vec<Route> {
+    vec![
+        Route::get(
+            "/log",
+            Scope::Read,
+            "Read or follow the decisions on the sandboxes that the key sees",
+            read,
+        )
+        .for_grants()
+        .query::<Parameters>()
+        .reply_as(200, "application/x-ndjson"),
+    ]
+}
+
+async fn read(
+    api: Shared,
+    caller: Caller,
+    Query(asked): Query<Parameters>,
+) -> Reply<impl IntoResponse> {
     let within = |ms| Utc::now().checked_sub_signed(TimeDelta::try_milliseconds(ms)?);
     let recently = asked
         .within_ms
         .and_then(|ms| within(i64::try_from(ms).ok()?));
     let query = LogQuery {
         sandbox: match &asked.sandbox {
-            Some(reference) => Some(sandbox_id(&api, reference).await?),
+            Some(reference) => Some(sandbox_id(&api, &caller, reference).await?),
             None => None,
         },
         denied: asked.denied,
@@ -47,20 +66,61 @@ pub(crate) async fn read(api: Shared, Query(asked): Query<Parameters>) -> Reply<
     };
     // Subscribed first, so that nothing falls between the past and the stream.
     let live = asked.follow.then(|| api.log.subscribe());
-    let past = api.log.query(&query).await;
-    let past = past.map_err(|error| ApiError::internal(format!("cannot read the log: {error}")))?;
-    let live = live.map(|live| follow(live, query, &past));
+    let past = visible_past(&api, &caller, &query).await?;
+    let (watcher, watching) = (api.0.clone(), caller.clone());
+    let is_visible =
+        move |id: &str| watching.has(Scope::Admin) || watcher.sandbox(&watching, id).is_ok();
+    let live = live.map(|live| follow(live, query, is_visible, &past));
     let lines = stream::iter(past).map(|record| line(&record));
     let lines = lines.chain(stream::iter(live).flatten());
-    let lines = lines.take_until(api.closing.clone().cancelled_owned());
+    let lines = lines
+        .take_until(async move { api.closing.run_until_cancelled(api.revoked(&caller)).await });
     let body = Body::from_stream(lines.map(Ok::<_, Infallible>));
     Ok(([(header::CONTENT_TYPE, "application/x-ndjson")], body))
 }
 
-/// Records outlive their sandbox, and even the gateway's memory of its name.
-async fn sandbox_id(api: &Api, reference: &str) -> Reply<String> {
-    let unknown = match api.sandboxes.recall(reference).await {
-        Ok((id, _)) => return Ok(id),
+async fn visible_past(api: &Api, caller: &Caller, query: &LogQuery) -> Reply<Vec<Record>> {
+    let read = async |query: &LogQuery| {
+        let records = api.log.query(query).await;
+        records.map_err(|error| ApiError::internal(format!("cannot read the log: {error}")))
+    };
+    if query.sandbox.is_some() || caller.has(Scope::Admin) {
+        return read(query).await;
+    }
+    let mut ids = Vec::from_iter(
+        api.sandboxes_of(caller, &Owners::All)
+            .iter()
+            .map(|sandbox| sandbox.id.clone()),
+    );
+    if caller.sees_all_of(&caller.owner) {
+        ids.extend(api.sandboxes.host.store.former_ids(&caller.owner).await?);
+    }
+    let (mut records, limit) = (
+        Vec::new(),
+        query.limit.unwrap_or(usize::MAX).min(LogQuery::MAX_RECORDS),
+    );
+    for id in ids {
+        records.extend(
+            read(&LogQuery {
+                sandbox: Some(id),
+                ..query.clone()
+            })
+            .await?,
+        );
+        records.sort_by_key(|record| record.time);
+        records.drain(..records.len().saturating_sub(limit));
+    }
+    Ok(records)
+}
+
+/// Records outlive their sandbox, and even the gateway's memory of its name and owner.
+async fn sandbox_id(api: &Api, caller: &Caller, reference: &str) -> Reply<String> {
+    if let Ok(sandbox) = api.sandbox(caller, reference) {
+        return Ok(sandbox.id.clone());
+    }
+    let unknown = match api.former(caller, reference).await {
+        Ok((id, ..)) => return Ok(id),
+        Err(unknown) if !caller.has(Scope::Admin) => return Err(unknown),
         Err(unknown) => unknown,
     };
     let any_record = LogQuery {
@@ -70,15 +130,16 @@ async fn sandbox_id(api: &Api, reference: &str) -> Reply<String> {
     };
     match api.log.query(&any_record).await {
         Ok(records) if !records.is_empty() => Ok(reference.to_owned()),
-        _ => Err(unknown.into()),
+        _ => Err(unknown),
     }
 }
 
-fn follow(
+fn follow<V: Fn(&str) -> bool>(
     live: Receiver<Arc<Record>>,
     query: LogQuery,
+    is_visible: V,
     past: &[Record],
-) -> impl Stream<Item = Bytes> + use<> {
+) -> impl Stream<Item = Bytes> + use<V> {
     // What arrived while the past was read may be in both.
     let mut overlap: Vec<_> = past.iter().rev().take(live.len()).map(line).collect();
     let events = stream::unfold(live, async |mut live| {
@@ -89,7 +150,10 @@ fn follow(
     });
     events.filter_map(move |event| {
         std::future::ready(match event {
-            Ok(Ok(record)) if wanted(&query, &record) => {
+            Ok(Ok(record))
+                if wanted(&query, &record)
+                    && (query.sandbox.is_some() || is_visible(&record.sandbox)) =>
+            {
                 let line = line(&record);
                 let repeated = overlap.iter().position(|sent| *sent == line);
                 repeated

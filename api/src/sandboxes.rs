@@ -1,191 +1,255 @@
-//! Routes for a sandbox's life.
+//! Routes that show sandboxes. None of them wakes one.
 
 use axum::Json;
-use axum::body::Bytes;
-use axum::extract::Path;
-use axum::http::StatusCode;
-use chrono::Utc;
-use postern_sandboxes::{Deadline, NewSandbox, OnTimeout, PolicyChoice, Sandbox, Settings, State};
-use postern_templates::{BASE, Shape};
+use axum::extract::{Path, Query};
+use axum::response::Response;
+use chrono::{DateTime, Utc};
+use percent_encoding::percent_decode_str;
+use postern_sandboxes::{OnTimeout, Sample, Sandbox, State, owner_and_name};
+use postern_templates::{DEFAULT_TAG, split_tag};
+use schemars::JsonSchema;
+use serde::Deserialize;
 
-use crate::error::parse_body;
-use crate::wire::{self, Limit};
-use crate::{Api, ApiError, Reply, Shared, policies, versions};
+use crate::paging::{Order, Page, USUAL_LIMIT, dated};
+use crate::{Api, ApiError, Caller, Reply, Route, Scope, Shared, wire};
 
-const DEFAULT_IDLE: Limit = Limit::Seconds(600);
-/// E2B's default. The CLI asks for `"never"`.
-const DEFAULT_TIMEOUT: Limit = Limit::Seconds(300);
-/// For clients that can set metadata but no field of ours.
-const POLICY_LABEL: &str = "postern.policy";
+/// The SDKs use every feature of the agent from this version on.
+pub(crate) const ENVD_VERSION: &str = "0.6.4";
+/// 9999-01-01, for E2B's `endAt`, which cannot be null.
+const NO_END: i64 = 253_370_764_800;
 
-pub(crate) async fn create(api: Shared, body: Bytes) -> Reply<(StatusCode, Json<wire::Sandbox>)> {
-    let request: wire::CreateSandbox = parse_body(&body)?;
-    let usual = Settings {
-        idle: DEFAULT_IDLE.duration(),
-        ..api.plain_settings()
+#[derive(Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields, rename_all = "camelCase")]
+struct Filter {
+    /// Form-encoded labels, all of which must match.
+    metadata: Option<String>,
+    /// `running`, `paused`, or both with a comma.
+    state: Option<String>,
+    template: Option<String>,
+    started_after: Option<DateTime<Utc>>,
+    /// For an admin: another owner, or `*`.
+    owner: Option<String>,
+    #[serde(default)]
+    order: Order,
+    limit: Option<usize>,
+    next_token: Option<String>,
+}
+
+/// In Unix seconds.
+#[derive(Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+struct Period {
+    start: Option<i64>,
+    end: Option<i64>,
+}
+
+pub(crate) fn routes() -> Vec<Route> {
+    let paged = async |api, caller, Query(filter): Query<Filter>| {
+        list(
+            api,
+            caller,
+            Query(Filter {
+                limit: filter.limit.or(Some(USUAL_LIMIT)),
+                ..filter
+            }),
+        )
+        .await
     };
-    let mut new = api.new_sandbox(&request, usual).await?;
-    let shape = Shape {
-        cpus: request.cpu_count,
-        memory_mib: request.memory_mib,
-        disk_mib: request.disk_mib,
+    vec![
+        Route::get("/sandboxes", Scope::Read, "List sandboxes", list)
+            .for_grants()
+            .query::<Filter>()
+            .reply::<Vec<wire::Sandbox>>(200),
+        Route::get(
+            "/v2/sandboxes",
+            Scope::Read,
+            "List sandboxes, 100 to a page",
+            paged,
+        )
+        .for_grants()
+        .query::<Filter>()
+        .reply::<Vec<wire::Sandbox>>(200),
+        Route::get(
+            "/sandboxes/{id}",
+            Scope::Read,
+            "Show a sandbox; with the scope exec, its tokens too",
+            show,
+        )
+        .reply::<wire::Sandbox>(200),
+        Route::get(
+            "/sandboxes/{id}/metrics",
+            Scope::Read,
+            "CPU, memory and disk, every 5 seconds of its last running hour",
+            metrics,
+        )
+        .query::<Period>()
+        .reply::<Vec<wire::Metric>>(200),
+    ]
+}
+
+async fn list(api: Shared, caller: Caller, Query(filter): Query<Filter>) -> Reply<Response> {
+    let states = filter
+        .state
+        .as_deref()
+        .map(|states| Vec::from_iter(states.split(',')));
+    if states
+        .iter()
+        .flatten()
+        .any(|state| !matches!(*state, "running" | "paused"))
+    {
+        return Err(ApiError::invalid(
+            "state takes running, paused, or both with a comma",
+        ));
+    }
+    // The SDKs encode each key and value, then the pairs, then the whole.
+    let decode = |text: &str| percent_decode_str(text).decode_utf8_lossy().into_owned();
+    let pairs = form_urlencoded::parse(filter.metadata.as_deref().unwrap_or_default().as_bytes());
+    let labels = Vec::from_iter(pairs.map(|(key, value)| (decode(&key), decode(&value))));
+    let mut found = api.sandboxes_of(&caller, &caller.owners(filter.owner.as_deref())?);
+    found.retain(|sandbox| {
+        let has_template = |wanted: &String| {
+            sandbox
+                .settings()
+                .vm
+                .is_some_and(|vm| is_template(&vm.template, wanted))
+        };
+        states
+            .as_ref()
+            .is_none_or(|states| states.contains(&e2b_state(sandbox.state())))
+            && filter
+                .started_after
+                .is_none_or(|after| sandbox.created_at >= after)
+            && labels
+                .iter()
+                .all(|(key, value)| sandbox.settings().labels.get(key) == Some(value))
+            && filter.template.as_ref().is_none_or(has_template)
+    });
+    let page = Page {
+        limit: filter.limit,
+        next_token: filter.next_token,
     };
-    let (version, vm) = api
-        .templates
-        .prepare(request.template.as_deref().unwrap_or(BASE), shape)
-        .await?;
-    new.settings.vm = Some(vm);
-    // Counted from here, since building the template may have taken minutes.
-    set_deadline(
-        &mut new.settings,
-        request.timeout.or(Some(DEFAULT_TIMEOUT)),
-        request.auto_pause,
-    );
-    let sandbox = api.sandboxes.create(new, version).await?;
-    Ok((StatusCode::CREATED, Json(api.with_tokens(&sandbox))))
+    page.of(
+        found,
+        filter.order,
+        |sandbox| dated(sandbox.created_at, &sandbox.id),
+        |sandbox| api.describe(&caller, &sandbox),
+    )
 }
 
-/// What is not given stays as it is.
-pub(crate) fn set_deadline(settings: &mut Settings, timeout: Option<Limit>, freezes: Option<bool>) {
-    let at = match timeout {
-        Some(limit) => limit.duration().map(|timeout| Utc::now() + timeout),
-        None => settings.deadline.map(|deadline| deadline.at),
+/// A name without a tag means all of its tags.
+pub(crate) fn is_template(stored: &str, wanted: &str) -> bool {
+    let (name, tag) = split_tag(owner_and_name(stored).1);
+    let wanted = owner_and_name(wanted).1;
+    wanted == name
+        || wanted == format!("{name}:{tag}")
+        || (tag == DEFAULT_TAG && postern_templates::builtin_named(wanted) == Some(name))
+}
+
+async fn show(api: Shared, caller: Caller, id: Path<String>) -> Reply<Json<wire::Sandbox>> {
+    Ok(Json(api.detail(&caller, &*api.sandbox(&caller, &id)?)))
+}
+
+async fn metrics(
+    api: Shared,
+    caller: Caller,
+    id: Path<String>,
+    Query(period): Query<Period>,
+) -> Reply<Json<Vec<wire::Metric>>> {
+    let sandbox = api.sandbox(&caller, &id)?;
+    let cpu_count = sandbox.settings().vm.map_or(0, |vm| vm.machine.cpus);
+    let period = period.start.unwrap_or(i64::MIN)..=period.end.unwrap_or(i64::MAX);
+    let describe = |sample: Sample| wire::Metric {
+        timestamp: sample.time,
+        timestamp_unix: sample.time.timestamp(),
+        cpu_count,
+        cpu_used_pct: sample.cpu_used_pct,
+        mem_used: sample.mem_used,
+        mem_total: sample.mem_total,
+        mem_cache: sample.mem_cache,
+        disk_used: sample.disk_used,
+        disk_total: sample.disk_total,
     };
-    let action = match freezes {
-        Some(true) => OnTimeout::Freeze,
-        Some(false) => OnTimeout::Kill,
-        None => settings
-            .deadline
-            .map_or(OnTimeout::Kill, |deadline| deadline.action),
-    };
-    settings.deadline = at.map(|at| Deadline { at, action });
+    let samples = sandbox
+        .samples()
+        .into_iter()
+        .filter(|sample| period.contains(&sample.time.timestamp()));
+    Ok(Json(samples.map(describe).collect()))
 }
 
-pub(crate) async fn list(api: Shared) -> Json<Vec<wire::Sandbox>> {
-    let all = api.sandboxes.list();
-    Json(all.iter().map(|sandbox| api.describe(sandbox)).collect())
-}
-
-pub(crate) async fn show(api: Shared, id: Path<String>) -> Reply<Json<wire::Sandbox>> {
-    Ok(Json(api.with_tokens(&*api.sandboxes.find(&id)?)))
-}
-
-pub(crate) async fn kill(api: Shared, id: Path<String>) -> Reply<StatusCode> {
-    api.sandboxes.find(&id)?.kill().await?;
-    Ok(StatusCode::NO_CONTENT)
-}
-
-pub(crate) async fn freeze(api: Shared, id: Path<String>, body: Bytes) -> Reply<StatusCode> {
-    let wire::Freeze { disk_only } = parse_body(&body)?;
-    api.sandboxes
-        .find(&id)?
-        .freeze(versions::keep(disk_only))
-        .await?;
-    Ok(StatusCode::NO_CONTENT)
-}
-
-pub(crate) async fn wake(api: Shared, id: Path<String>) -> Reply<StatusCode> {
-    api.sandboxes.find(&id)?.wake().await?;
-    Ok(StatusCode::NO_CONTENT)
-}
-
-pub(crate) async fn rotate_token(api: Shared, id: Path<String>) -> Reply<Json<wire::Sandbox>> {
-    let sandbox = api.sandboxes.find(&id)?;
-    sandbox.rotate_token().await?;
-    Ok(Json(api.with_tokens(&sandbox)))
+fn e2b_state(state: State) -> &'static str {
+    if state == State::Running {
+        "running"
+    } else {
+        "paused"
+    }
 }
 
 impl Api {
-    pub(crate) fn plain_settings(&self) -> Settings {
-        Settings {
-            public: !self.require_private,
-            ..Settings::default()
-        }
-    }
-
-    /// `settings` with the changes that the request asks for, but for its machine and deadline.
-    pub(crate) async fn new_sandbox(
-        &self,
-        request: &wire::CreateSandbox,
-        mut settings: Settings,
-    ) -> Reply<NewSandbox> {
-        let public = request
-            .network
-            .as_ref()
-            .and_then(|n| n.allow_public_traffic);
-        if self.require_private && public == Some(true) {
-            return Err(ApiError::invalid(
-                "this gateway runs with --require-private, so no sandbox can be public",
-            ));
-        }
-        let labels = request.metadata.clone().unwrap_or_default();
-        let policy = match (&request.policy, labels.get(POLICY_LABEL)) {
-            (None, None) => None,
-            (Some(raw), None) => Some(policies::choice_from(raw.get().to_owned().into()).await?),
-            (None, Some(name)) => Some(PolicyChoice::Named(name.clone())),
-            (Some(_), Some(_)) => {
-                return Err(ApiError::invalid(format!(
-                    "give either a policy or the label {POLICY_LABEL}, not both"
-                )));
-            }
-        };
-        settings.public = public.unwrap_or(settings.public);
-        settings.idle = request.idle_timeout.map_or(settings.idle, Limit::duration);
-        settings.snapshot_every = request
-            .snapshot_every
-            .map_or(settings.snapshot_every, Limit::duration);
-        settings.labels.extend(labels);
-        settings
-            .env
-            .extend(request.env_vars.clone().unwrap_or_default());
-        let new = NewSandbox {
-            name: request.name.clone(),
-            policy,
-            settings,
-        };
-        self.sandboxes.check(&new)?;
-        Ok(new)
-    }
-
-    fn describe(&self, sandbox: &Sandbox) -> wire::Sandbox {
+    fn describe(&self, caller: &Caller, sandbox: &Sandbox) -> wire::Sandbox {
         let (settings, state) = (sandbox.settings(), sandbox.state());
-        let machine = settings.vm.as_ref().map(|vm| vm.machine);
+        let (machine, lifecycle) = (
+            settings.vm.as_ref().map(|vm| vm.machine),
+            &settings.lifecycle,
+        );
+        let template = settings.vm.as_ref().map(|vm| caller.shown(&vm.template));
+        let on_timeout = settings.deadline.map(|deadline| deadline.action);
+        let deadline = settings.deadline.map(|deadline| deadline.at);
+        let pauses = lifecycle.auto_pause.is_some() || on_timeout == Some(OnTimeout::Freeze);
         wire::Sandbox {
             id: sandbox.id.clone(),
             name: sandbox.name.clone(),
+            owner: sandbox.owner.clone(),
+            client_id: "postern".into(),
+            envd_version: ENVD_VERSION.into(),
             disk_mib: settings.vm.as_ref().map(|vm| vm.disk_mib),
-            template: settings.vm.map(|vm| vm.template),
-            state: if state == State::Running {
-                "running"
-            } else {
-                "paused"
-            }
-            .into(),
+            alias: template.clone(),
+            template,
+            state: e2b_state(state).into(),
             phase: state.as_str().into(),
             worker: sandbox.worker().map_or("none".into(), |w| w.to_string()),
             cpu_count: machine.map(|machine| machine.cpus),
             memory_mib: machine.map(|machine| machine.memory_mib),
             saved_bytes: sandbox.saved_bytes(&self.sandboxes.host),
-            policy: sandbox.policy().name().map(str::to_owned),
-            public: sandbox.access().public,
+            policy: sandbox.policy().name().map(|name| caller.shown(name)),
+            public: settings.public,
             started_at: sandbox.created_at,
-            end_at: settings.deadline.map(|deadline| deadline.at),
-            on_timeout: settings.deadline.map(|deadline| deadline.action),
+            end_at: lifecycle
+                .paused_at
+                .or(deadline)
+                .or(DateTime::from_timestamp_secs(NO_END))
+                .unwrap_or_default(),
+            deadline: deadline.filter(|_| lifecycle.paused_at.is_none()),
+            on_timeout,
+            paused_at: lifecycle.paused_at,
+            lifecycle: wire::Lifecycle {
+                on_timeout: if pauses { "pause" } else { "kill" }.into(),
+                auto_resume: lifecycle.auto_resume,
+            },
+            paused_retention_seconds: lifecycle.retention.map(|retention| retention.as_secs()),
+            expires_at: lifecycle.expiry(),
             idle_timeout: settings.idle.map(|idle| idle.as_secs()),
+            allow_internet_access: settings.narrowing.allow_internet,
             metadata: settings.labels,
             scheme: self.info.scheme.clone(),
             domain: self.info.domain.clone(),
+            network: None,
             envd_access_token: None,
             traffic_access_token: None,
         }
     }
 
-    pub(crate) fn with_tokens(&self, sandbox: &Sandbox) -> wire::Sandbox {
-        let access = sandbox.access();
+    /// With the tokens, if the caller may run commands: they let it.
+    pub(crate) fn detail(&self, caller: &Caller, sandbox: &Sandbox) -> wire::Sandbox {
+        let access = Some(sandbox.access()).filter(|_| caller.has(Scope::Exec));
         wire::Sandbox {
-            envd_access_token: Some(access.access_token.expose().to_owned()),
-            traffic_access_token: Some(access.traffic_token.expose().to_owned()),
-            ..self.describe(sandbox)
+            network: Some(self.describe_network(caller, &sandbox.settings())),
+            envd_access_token: access
+                .as_ref()
+                .map(|access| access.access_token.expose().to_owned()),
+            traffic_access_token: access
+                .as_ref()
+                .map(|access| access.traffic_token.expose().to_owned()),
+            ..self.describe(caller, sandbox)
         }
     }
 }

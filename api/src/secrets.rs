@@ -1,49 +1,239 @@
 //! Routes for secrets. No reply holds a value, not even an error about one.
 
-use axum::Json;
+use std::collections::BTreeMap;
+
 use axum::body::Bytes;
-use axum::extract::Path;
+use axum::extract::{Path, Query};
 use axum::http::StatusCode;
+use axum::response::{IntoResponse, Response};
+use axum::{Extension, Json};
+use postern_sandboxes::{SecretChange, SecretListing, owner_and_name};
+use schemars::JsonSchema;
 use serde::Deserialize;
-use zeroize::Zeroizing;
+use serde_json::json;
 
-use crate::{ApiError, Reply, Shared, wire};
+use crate::audit::Detail;
+use crate::error::parse_secret_body;
+use crate::paging::{Order, Page};
+use crate::{Caller, Reply, Route, Scope, Shared, wire};
 
-#[derive(Deserialize)]
+#[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
-struct NewSecret {
+struct SetSecret {
     #[serde(default)]
     value: String,
     hosts: Vec<String>,
     #[serde(default)]
+    #[schemars(with = "BTreeMap<String, serde_json::Value>")]
     source: wire::SecretSource,
 }
 
-pub(crate) async fn list(api: Shared) -> Json<Vec<wire::SecretListing>> {
-    let listings = api.sandboxes.host.secrets.list().into_iter();
-    let listings = listings.map(|listing| wire::SecretListing {
-        name: listing.name,
-        hosts: listing.hosts,
-        source: listing.source,
-        updated_at: listing.updated_at,
-    });
-    Json(listings.collect())
+#[derive(Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields, rename_all = "camelCase")]
+struct NewSecret {
+    name: String,
+    value: String,
+    metadata: Option<BTreeMap<String, String>>,
+    randomized_placeholder: Option<bool>,
 }
 
-pub(crate) async fn set(api: Shared, name: Path<String>, body: Bytes) -> Reply<StatusCode> {
-    // The parser's own message could quote the value.
-    let NewSecret { value, hosts, source } = serde_json::from_slice(&body).map_err(|_| {
-        ApiError::invalid(r#"the body must be {"value": "…", "hosts": ["api.example.com"]}, with an optional `source`"#)
-    })?;
-    let value = Zeroizing::new(value.into_bytes());
-    api.sandboxes
+#[derive(Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+struct NewValue {
+    value: String,
+    metadata: Option<BTreeMap<String, String>>,
+}
+
+#[derive(Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields, rename_all = "camelCase")]
+struct Filter {
+    /// For an admin: another owner, or `*`.
+    owner: Option<String>,
+    limit: Option<usize>,
+    next_token: Option<String>,
+}
+
+#[derive(Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields, rename_all = "camelCase")]
+struct Showing {
+    include_placeholder: Option<bool>,
+}
+
+pub(crate) fn routes() -> Vec<Route> {
+    vec![
+        Route::get("/secrets", Scope::Secrets, "List secrets", list)
+            .query::<Filter>()
+            .reply::<Vec<wire::SecretListing>>(200),
+        Route::post(
+            "/secrets",
+            Scope::Secrets,
+            "Make a secret without hosts, for network.rules",
+            create,
+        )
+        .body::<NewSecret>()
+        .reply::<wire::SecretListing>(201),
+        Route::get(
+            "/secrets/{name}",
+            Scope::Secrets,
+            "Show a secret, by name or id, without its value",
+            show,
+        )
+        .query::<Showing>()
+        .reply::<wire::SecretListing>(200),
+        Route::put(
+            "/secrets/{name}",
+            Scope::Secrets,
+            "Make or replace a secret for these hosts",
+            set,
+        )
+        .body::<SetSecret>(),
+        Route::post(
+            "/secrets/{name}",
+            Scope::Secrets,
+            "Give a secret another value",
+            update,
+        )
+        .body::<NewValue>()
+        .reply::<wire::SecretListing>(200),
+        Route::delete("/secrets/{name}", Scope::Secrets, "Delete a secret", remove),
+    ]
+}
+
+async fn list(api: Shared, caller: Caller, Query(asked): Query<Filter>) -> Reply<Response> {
+    let owners = caller.owners(asked.owner.as_deref())?;
+    let listings = api
+        .sandboxes
         .host
-        .set_secret(&name, &hosts, source, value)
+        .secrets
+        .list(|owner| owners.include(owner));
+    let page = Page {
+        limit: asked.limit,
+        next_token: asked.next_token,
+    };
+    page.of(
+        listings,
+        Order::Asc,
+        |listing| listing.name.clone(),
+        |listing| describe(&caller, listing),
+    )
+}
+
+async fn create(api: Shared, caller: Caller, body: Bytes) -> Reply<impl IntoResponse> {
+    let asked: NewSecret = parse_secret_body(&body, r#"{"name": "…", "value": "…"}"#)?;
+    let change = SecretChange::Create {
+        metadata: asked.metadata.unwrap_or_default(),
+        randomized: asked.randomized_placeholder.unwrap_or(false),
+    };
+    let name = caller.qualified(&asked.name.to_ascii_lowercase())?;
+    let made = api
+        .sandboxes
+        .host
+        .change_secret(&name, change, asked.value.into_bytes().into())
+        .await?;
+    Ok((
+        StatusCode::CREATED,
+        Extension(Detail(json!({"name": name}))),
+        Json(describe(&caller, made)),
+    ))
+}
+
+async fn show(
+    api: Shared,
+    caller: Caller,
+    name: Path<String>,
+    Query(asked): Query<Showing>,
+) -> Reply<Json<wire::SecretListing>> {
+    let mut shown = describe(
+        &caller,
+        api.sandboxes.host.secrets.find(&caller.qualified(&name)?)?,
+    );
+    shown
+        .placeholder
+        .take_if(|_| asked.include_placeholder == Some(false));
+    Ok(Json(shown))
+}
+
+async fn set(
+    api: Shared,
+    caller: Caller,
+    name: Path<String>,
+    body: Bytes,
+) -> Reply<impl IntoResponse> {
+    let name = caller.qualified(&name)?;
+    let SetSecret {
+        value,
+        hosts,
+        source,
+    } = parse_secret_body(
+        &body,
+        r#"{"value": "…", "hosts": ["api.example.com"]}, with an optional `source`"#,
+    )?;
+    if source != wire::SecretSource::Store {
+        caller.require(
+            Scope::Admin,
+            "a secret that is read from a file or from Vault",
+        )?;
+    }
+    let made = api
+        .sandboxes
+        .host
+        .change_secret(
+            &name,
+            SecretChange::Set { hosts, source },
+            value.into_bytes().into(),
+        )
+        .await?;
+    Ok((
+        StatusCode::NO_CONTENT,
+        Extension(Detail(json!({"hosts": made.hosts, "source": made.source}))),
+    ))
+}
+
+async fn update(
+    api: Shared,
+    caller: Caller,
+    name: Path<String>,
+    body: Bytes,
+) -> Reply<Json<wire::SecretListing>> {
+    let host = &api.sandboxes.host;
+    let found = host.secrets.find(&caller.qualified(&name)?)?;
+    let NewValue { value, metadata } = parse_secret_body(&body, r#"{"value": "…"}"#)?;
+    let updated = host
+        .change_secret(
+            &found.name,
+            SecretChange::Update { metadata },
+            value.into_bytes().into(),
+        )
+        .await?;
+    Ok(Json(wire::SecretListing {
+        placeholder: None,
+        ..describe(&caller, updated)
+    }))
+}
+
+async fn remove(api: Shared, caller: Caller, name: Path<String>) -> Reply<StatusCode> {
+    let secrets = &api.sandboxes.host.secrets;
+    secrets
+        .remove(&secrets.find(&caller.qualified(&name)?)?.name)
         .await?;
     Ok(StatusCode::NO_CONTENT)
 }
 
-pub(crate) async fn remove(api: Shared, name: Path<String>) -> Reply<StatusCode> {
-    api.sandboxes.host.secrets.remove(&name).await?;
-    Ok(StatusCode::NO_CONTENT)
+fn describe(caller: &Caller, listing: SecretListing) -> wire::SecretListing {
+    let known_as = listing
+        .randomized
+        .as_deref()
+        .unwrap_or(owner_and_name(&listing.name).1);
+    wire::SecretListing {
+        placeholder: Some(format!("${{e2b.secrets.{known_as}}}")),
+        randomized_placeholder: listing.randomized.is_some(),
+        id: listing.id,
+        name: caller.shown(&listing.name),
+        hosts: listing.hosts,
+        source: listing.source,
+        current_version: listing.version,
+        metadata: listing.metadata,
+        created_at: listing.created_at,
+        updated_at: listing.updated_at,
+    }
 }

@@ -1,72 +1,110 @@
 //! Routes for templates.
 
 use std::convert::Infallible;
-use std::fs::File;
-use std::io::{BufRead, BufReader, Read, Seek, SeekFrom, Write};
+use std::io::{BufRead, BufReader, Read, Seek, SeekFrom};
 use std::time::Duration;
 
 use axum::Json;
 use axum::body::Body;
-use axum::extract::Path;
+use axum::extract::{Path, Query};
 use axum::http::{StatusCode, header};
 use axum::response::IntoResponse;
 use futures_util::{StreamExt, stream};
-use postern_sandboxes::{Context, check_name};
+use postern_sandboxes::{Context, PolicyChoice, new_id, owner_and_name};
 use postern_templates::{Log, Login, Recipe, Shape, Source};
 
 use crate::error::parse_body;
 use crate::wire::{self, BuildEvent};
-use crate::{Api, ApiError, Reply, Shared, policies};
+use crate::{Api, ApiError, Caller, Reply, Route, Scope, Shared, policies};
 
-const LARGEST_UPLOAD: u64 = 16 << 30;
-/// How much may be written before the room on the disk is checked again.
-const BETWEEN_CHECKS: u64 = 64 << 20;
 const KEEPALIVE: Duration = Duration::from_secs(20);
-const STEP: &str = "cannot store the upload";
 
-pub(crate) async fn list(api: Shared) -> Reply<Json<Vec<wire::Template>>> {
+pub(crate) fn routes() -> Vec<Route> {
+    vec![
+        Route::get(
+            "/templates",
+            Scope::Read,
+            "List templates, each tag by itself",
+            list,
+        )
+        .query::<wire::OfOwner>()
+        .reply::<Vec<wire::Template>>(200),
+        Route::delete(
+            "/templates/{name}",
+            Scope::Create,
+            "Delete a template or snapshot; with `:TAG`, only that tag",
+            remove,
+        )
+        .audited(),
+        Route::post(
+            "/templates/{name}/builds",
+            Scope::Create,
+            "Build a template from one line of JSON and a tar file",
+            build,
+        )
+        .also_needs(Scope::Exec)
+        .audited()
+        .body_as("application/octet-stream")
+        .reply_as(200, "application/x-ndjson"),
+        Route::delete(
+            "/build-cache",
+            Scope::Admin,
+            "Delete the cached steps of earlier builds",
+            clear_cache,
+        ),
+    ]
+}
+
+async fn list(
+    api: Shared,
+    caller: Caller,
+    Query(asked): Query<wire::OfOwner>,
+) -> Reply<Json<Vec<wire::Template>>> {
+    let (owners, mut listings) = (
+        caller.owners(asked.owner.as_deref())?,
+        api.templates.list().await?,
+    );
+    listings
+        .retain(|listing| listing.is_builtin || owners.include(owner_and_name(&listing.name).0));
     let describe = |listing: postern_templates::Listing| wire::Template {
-        name: listing.name,
+        name: caller.shown(&listing.name),
         source: listing.source,
         cpu_count: listing.machine.cpus,
         memory_mib: listing.machine.memory_mib,
         disk_mib: listing.disk_mib,
         created_at: listing.created_at,
     };
-    Ok(Json(
-        api.templates
-            .list()
-            .await?
-            .into_iter()
-            .map(describe)
-            .collect(),
-    ))
+    Ok(Json(listings.into_iter().map(describe).collect()))
 }
 
-pub(crate) async fn remove(api: Shared, name: Path<String>) -> Reply<StatusCode> {
+async fn remove(api: Shared, caller: Caller, name: Path<String>) -> Reply<StatusCode> {
+    let name = caller.qualified(&name)?;
     api.templates.remove(&name).await?;
+    api.transient.builds.forget(&name);
     Ok(StatusCode::NO_CONTENT)
 }
 
-pub(crate) async fn clear_cache(api: Shared) -> Reply<StatusCode> {
+async fn clear_cache(api: Shared) -> Reply<StatusCode> {
     api.templates.clear_cache().await?;
     Ok(StatusCode::NO_CONTENT)
 }
 
 /// The body is one line of JSON and then a tar file. The reply is a line for each event.
-pub(crate) async fn build(
+async fn build(
     api: Shared,
+    caller: Caller,
     Path(name): Path<String>,
     body: Body,
 ) -> Reply<impl IntoResponse> {
-    let mut upload = spool(&api, body).await?;
-    check_name("template", &name)?;
+    let mut upload = api.spool(body).await?.1;
+    let name = caller.qualified(&name)?;
+    api.templates.admit(&name).await?;
     let mut line = Vec::new();
     let read =
         BufReader::new((&upload).take(crate::LARGEST_BODY as u64)).read_until(b'\n', &mut line);
     read.and_then(|length| upload.seek(SeekFrom::Start(length as u64)))
-        .context(STEP)?;
-    let recipe = recipe(name, parse_body(&line)?).await?;
+        .context("cannot read the upload")?;
+    let recipe = recipe(&api, &caller, name, parse_body(&line)?).await?;
 
     let (log, mut texts) = Log::channel();
     let api = api.0;
@@ -88,28 +126,32 @@ pub(crate) async fn build(
     Ok(([(header::CONTENT_TYPE, "application/x-ndjson")], body))
 }
 
-async fn spool(api: &Api, body: Body) -> Reply<File> {
-    let host = &api.sandboxes.host;
-    let mut file = tempfile::tempfile_in(host.scratch(BETWEEN_CHECKS)?).context(STEP)?;
-    let (mut pieces, mut size) = (body.into_data_stream(), 0);
-    while let Some(piece) = pieces.next().await {
-        let piece = piece.context("the upload was cut off")?;
-        let before = size;
-        size += piece.len() as u64;
-        if size > LARGEST_UPLOAD {
-            return Err(ApiError::invalid(
-                "a build's upload takes at most 16 GiB; see .dockerignore",
-            ));
+impl Api {
+    /// What a build's steps run under. `None` is the gateway's default.
+    pub(crate) async fn build_policy(
+        &self,
+        caller: &Caller,
+        asked: Option<PolicyChoice>,
+    ) -> Reply<Option<PolicyChoice>> {
+        let Some(asked) = asked else {
+            return Ok(caller.policy.clone().map(PolicyChoice::Named));
+        };
+        let chosen = self.choose_policy(caller, asked).await?;
+        match chosen.narrowing {
+            None => Ok(Some(chosen.policy)),
+            Some(_) => Err(ApiError::forbidden(
+                "this key is bound to a policy, which its builds run under; leave out --policy",
+            )),
         }
-        if size / BETWEEN_CHECKS != before / BETWEEN_CHECKS {
-            host.scratch(BETWEEN_CHECKS)?;
-        }
-        file.write_all(&piece).context(STEP)?;
     }
-    Ok(file.rewind().map(|()| file).context(STEP)?)
 }
 
-async fn recipe(name: String, asked: wire::BuildTemplate) -> Reply<Recipe> {
+async fn recipe(
+    api: &Api,
+    caller: &Caller,
+    name: String,
+    asked: wire::BuildTemplate,
+) -> Reply<Recipe> {
     let source = match (asked.image, asked.dockerfile, asked.target) {
         (Some(image), None, None) => Source::Image(image),
         (None, None, None) => Source::Archive,
@@ -135,13 +177,14 @@ async fn recipe(name: String, asked: wire::BuildTemplate) -> Reply<Recipe> {
     };
     Ok(Recipe {
         name,
+        fingerprint: new_id(),
         source,
         shape: Shape {
             cpus: asked.cpu_count,
             memory_mib: asked.memory_mib,
             disk_mib: asked.disk_mib,
         },
-        policy,
+        policy: api.build_policy(caller, policy).await?,
         start: asked.start,
         ready: asked.ready,
         arguments: asked.build_args,

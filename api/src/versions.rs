@@ -1,16 +1,74 @@
-//! Routes for a sandbox's versions, its forks and its backups.
+//! Routes for a sandbox's versions and its forks.
+
+use std::sync::Arc;
 
 use axum::Json;
 use axum::body::Bytes;
 use axum::extract::Path;
 use axum::http::StatusCode;
-use postern_backup::{Backups, Listing};
-use postern_sandboxes::{Keep, MOST_FORKS, NewSandbox, Sandbox};
+use postern_sandboxes::{Keep, MOST_FORKS, NewSandbox, Sandbox, qualify};
 
 use crate::error::parse_body;
-use crate::{Api, ApiError, Reply, Shared, sandboxes, wire};
+use crate::{Api, ApiError, Caller, Created, Reply, Route, Scope, Shared, creating, wire};
 
-type Created<T> = Reply<(StatusCode, Json<T>)>;
+/// E2B's, for its own route.
+const USUAL_FORK_TIMEOUT: wire::Limit = wire::Limit::Seconds(15);
+
+pub(crate) fn routes() -> Vec<Route> {
+    vec![
+        Route::get(
+            "/sandboxes/{id}/versions",
+            Scope::Read,
+            "List a sandbox's versions, newest first",
+            list,
+        )
+        .reply::<Vec<wire::Version>>(200),
+        Route::post(
+            "/sandboxes/{id}/versions",
+            Scope::Create,
+            "Save a version; a name makes it a template too",
+            snapshot,
+        )
+        .body::<wire::NewVersion>()
+        .reply::<wire::Version>(201),
+        Route::delete(
+            "/sandboxes/{id}/versions/{version}",
+            Scope::Create,
+            "Delete a version",
+            forget,
+        ),
+        Route::post(
+            "/sandboxes/{id}/versions/{version}/rollback",
+            Scope::Create,
+            "Go back to a version",
+            roll_back,
+        ),
+        Route::post(
+            "/sandboxes/{id}/reset",
+            Scope::Create,
+            "Keep the disk and boot afresh",
+            reset,
+        ),
+        Route::post(
+            "/sandboxes/{id}/forks",
+            Scope::Create,
+            "Start copies of a sandbox; all start or none does",
+            fork,
+        )
+        .not_for_grants()
+        .body::<wire::Fork>()
+        .reply::<Vec<wire::Sandbox>>(201),
+        Route::post(
+            "/sandboxes/{id}/fork",
+            Scope::Create,
+            "Start copies of a sandbox, in E2B's shape",
+            fork_for_sdk,
+        )
+        .not_for_grants()
+        .body::<wire::SdkFork>()
+        .reply::<Vec<wire::Forked>>(201),
+    ]
+}
 
 pub(crate) fn keep(disk_only: bool) -> Keep {
     if disk_only {
@@ -20,21 +78,24 @@ pub(crate) fn keep(disk_only: bool) -> Keep {
     }
 }
 
-pub(crate) async fn list(api: Shared, id: Path<String>) -> Reply<Json<Vec<wire::Version>>> {
-    Ok(Json(api.versions_of(&*api.sandboxes.find(&id)?)))
+async fn list(api: Shared, caller: Caller, id: Path<String>) -> Reply<Json<Vec<wire::Version>>> {
+    Ok(Json(api.versions_of(&*api.sandbox(&caller, &id)?)))
 }
 
-pub(crate) async fn snapshot(
+async fn snapshot(
     api: Shared,
+    caller: Caller,
     id: Path<String>,
     body: Bytes,
 ) -> Created<Option<wire::Version>> {
+    let sandbox = api.sandbox(&caller, &id)?;
     let wire::NewVersion { disk_only, name } = parse_body(&body)?;
-    let sandbox = api.sandboxes.find(&id)?;
+    api.sandboxes.host.accounts.admit_storage(&sandbox.owner)?;
     let id = match name {
         Some(name) => {
+            caller.require_no_grant()?;
             api.templates
-                .name_snapshot(&name, &sandbox, keep(disk_only))
+                .name_snapshot(&template_name(&sandbox, &name)?, &sandbox, keep(disk_only))
                 .await?
         }
         None => sandbox.snapshot(keep(disk_only)).await?,
@@ -46,116 +107,128 @@ pub(crate) async fn snapshot(
     Ok((StatusCode::CREATED, Json(made)))
 }
 
-pub(crate) async fn forget(
+/// A snapshot belongs to its sandbox's owner, whoever takes it.
+pub(crate) fn template_name(sandbox: &Sandbox, name: &str) -> Reply<String> {
+    let (plain, tag) = postern_templates::split_tag(name);
+    postern_sandboxes::check_name("template", plain)?;
+    postern_sandboxes::check_name("tag", tag)?;
+    Ok(qualify(
+        &sandbox.owner,
+        &postern_templates::with_tag(plain, tag),
+    ))
+}
+
+async fn forget(
     api: Shared,
+    caller: Caller,
     Path((id, version)): Path<(String, String)>,
 ) -> Reply<StatusCode> {
-    api.sandboxes.find(&id)?.forget(version).await?;
+    api.sandbox(&caller, &id)?.forget(version).await?;
     Ok(StatusCode::NO_CONTENT)
 }
 
-pub(crate) async fn roll_back(
+async fn roll_back(
     api: Shared,
+    caller: Caller,
     Path((id, version)): Path<(String, String)>,
 ) -> Reply<StatusCode> {
-    api.sandboxes.find(&id)?.roll_back(version).await?;
+    api.sandbox(&caller, &id)?.roll_back(version).await?;
     Ok(StatusCode::NO_CONTENT)
 }
 
-pub(crate) async fn reset(api: Shared, id: Path<String>) -> Reply<StatusCode> {
-    api.sandboxes.find(&id)?.reset().await?;
+async fn reset(api: Shared, caller: Caller, id: Path<String>) -> Reply<StatusCode> {
+    api.sandbox(&caller, &id)?.reset().await?;
     Ok(StatusCode::NO_CONTENT)
 }
 
-pub(crate) async fn fork(
+async fn fork(
     api: Shared,
+    caller: Caller,
     id: Path<String>,
     body: Bytes,
 ) -> Created<Vec<wire::Sandbox>> {
-    let wire::Fork {
-        count,
-        version,
-        sandbox: asked,
-    } = parse_body(&body)?;
-    let (source, count) = (api.sandboxes.find(&id)?, count.unwrap_or(1));
-    if asked.template.is_some() || [asked.cpu_count, asked.memory_mib, asked.disk_mib] != [None; 3]
-    {
-        return Err(ApiError::invalid(
-            "a fork has its source's machine; for another size, name a snapshot and create from that",
-        ));
-    }
-    if asked.name.is_some() && count > 1 {
-        return Err(ApiError::invalid(
-            "one name cannot serve several forks; use a label",
-        ));
-    }
-    let mut settings = source.settings();
-    settings.public &= !api.require_private;
-    let mut child = api.new_sandbox(&asked, settings).await?;
-    child.policy = child.policy.or(Some(source.policy()));
-    sandboxes::set_deadline(&mut child.settings, asked.timeout, asked.auto_pause);
-    // One more than the most is enough for the refusal.
-    let children: Vec<NewSandbox> = vec![child; count.min(MOST_FORKS + 1)];
-    let children = api.sandboxes.fork(&source, version, children).await?;
+    let children = api
+        .fork(&caller, &*api.sandbox(&caller, &id)?, parse_body(&body)?)
+        .await?;
     Ok((
         StatusCode::CREATED,
         Json(
             children
                 .iter()
-                .map(|child| api.with_tokens(child))
+                .map(|child| api.detail(&caller, child))
                 .collect(),
         ),
     ))
 }
 
-pub(crate) async fn back_up(api: Shared, id: Path<String>) -> Created<wire::Backup> {
-    let sandbox = api.sandboxes.find(&id)?;
-    let made = api.backups()?.back_up(&api.sandboxes, &sandbox).await?;
-    Ok((StatusCode::CREATED, Json(describe_backup(made))))
-}
-
-pub(crate) async fn list_backups(api: Shared) -> Reply<Json<Vec<wire::Backup>>> {
-    Ok(Json(
-        api.backups()?
-            .list()
-            .await?
-            .into_iter()
-            .map(describe_backup)
-            .collect(),
-    ))
-}
-
-pub(crate) async fn restore(api: Shared, id: Path<String>, body: Bytes) -> Created<wire::Sandbox> {
-    let wire::NewVersion { disk_only, name } = parse_body(&body)?;
-    let restoring = api.backups()?.restore(
-        &api.sandboxes,
-        &id,
-        name,
-        keep(disk_only),
-        api.require_private,
-    );
-    Ok((
-        StatusCode::CREATED,
-        Json(api.with_tokens(&*restoring.await?)),
-    ))
-}
-
-fn describe_backup(listing: Listing) -> wire::Backup {
-    wire::Backup {
-        id: listing.id,
-        sandbox: listing.sandbox,
-        name: listing.name,
-        created_at: listing.created_at,
-        uploaded_bytes: listing.uploaded_bytes,
-    }
+async fn fork_for_sdk(
+    api: Shared,
+    caller: Caller,
+    id: Path<String>,
+    body: Bytes,
+) -> Created<Vec<wire::Forked>> {
+    let source = api.sandbox(&caller, &id)?;
+    let wire::SdkFork { count, timeout } = parse_body(&body)?;
+    let sandbox = wire::CreateSandbox {
+        timeout: timeout.or(Some(USUAL_FORK_TIMEOUT)),
+        ..wire::CreateSandbox::default()
+    };
+    let children = api
+        .fork(
+            &caller,
+            &source,
+            wire::Fork {
+                count,
+                version: None,
+                sandbox,
+            },
+        )
+        .await?;
+    let forked = children.iter().map(|child| wire::Forked {
+        sandbox: api.detail(&caller, child),
+    });
+    Ok((StatusCode::CREATED, Json(forked.collect())))
 }
 
 impl Api {
-    fn backups(&self) -> Reply<&Backups> {
-        let missing = "this gateway has no backup store; start it with --backup-store s3://BUCKET or file:///FOLDER";
-        self.backups
-            .as_ref()
-            .ok_or_else(|| ApiError::new(StatusCode::CONFLICT, missing))
+    async fn fork(
+        &self,
+        caller: &Caller,
+        source: &Sandbox,
+        request: wire::Fork,
+    ) -> Reply<Vec<Arc<Sandbox>>> {
+        let (asked, count) = (request.sandbox, request.count.unwrap_or(1));
+        if asked.template.is_some()
+            || [asked.cpu_count, asked.memory_mib, asked.disk_mib] != [None; 3]
+        {
+            return Err(ApiError::invalid(
+                "a fork has its source's machine; for another size, name a snapshot and create from that",
+            ));
+        }
+        if asked.name.is_some() && count > 1 {
+            return Err(ApiError::invalid(
+                "one name cannot serve several forks; use a label",
+            ));
+        }
+        if asked.if_missing {
+            return Err(ApiError::invalid("ifMissing is for create, not for a fork"));
+        }
+        let mut settings = source.settings();
+        let narrowing = settings.narrowing.policy.clone();
+        settings.public &= !self.require_private;
+        settings.resume();
+        let mut child = self.new_sandbox(caller, &asked, settings).await?;
+        if narrowing.is_some() && narrowing != child.settings.narrowing.policy {
+            caller.require(Scope::Policy, "replacing the source's policy")?;
+        }
+        child.policy = child.policy.or(Some(source.policy()));
+        creating::set_deadline(&mut child.settings, asked.timeout, &asked);
+        // One more than the most is enough for the refusal.
+        let children: Vec<NewSandbox> = vec![child; count.min(MOST_FORKS + 1)];
+        Ok(self
+            .sandboxes
+            .fork(source, request.version, children)
+            .await?)
     }
 
     fn versions_of(&self, sandbox: &Sandbox) -> Vec<wire::Version> {

@@ -95,8 +95,14 @@ impl Backups {
             chunks,
             ..
         } = self.manifest(id).await?;
-        sandbox.name = name.or(sandbox.name.filter(|own| sandboxes.find(own).is_err()));
+        let is_free = |own: &String| {
+            sandboxes
+                .find(&postern_sandboxes::qualify(&sandbox.settings.owner, own))
+                .is_err()
+        };
+        sandbox.name = name.or(sandbox.name.filter(is_free));
         sandbox.settings.public &= !must_be_private;
+        sandbox.settings.resume();
         // It would otherwise be killed as it arrives.
         sandbox
             .settings

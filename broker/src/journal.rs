@@ -81,7 +81,8 @@ impl Entry {
 
     pub fn injected(&self, permit: &Permit) {
         let name = permit.credential().map(|credential| &credential.name);
-        self.draft.lock().record.credential = name.cloned();
+        let rule = || permit.headers().map(|_| "header rule".to_owned());
+        self.draft.lock().record.credential = name.cloned().or_else(rule);
     }
 
     pub fn answered(&self, status: StatusCode) {

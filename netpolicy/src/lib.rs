@@ -18,7 +18,10 @@ mod text;
 mod tools;
 
 pub use address::is_internal;
-pub use decision::{Denial, KernelPlan, Limits, Permit, Rules, UploadLimit};
+pub use decision::{
+    Denial, HeaderRule, HeaderRules, HeaderTemplate, KernelPlan, Limits, Permit, Piece, Rules,
+    UploadLimit,
+};
 pub use dns::{ResolveError, Resolver};
 pub use git::{InvalidRef, RECEIVE_PACK, RefUpdate};
 pub use host::{Host, HostError, Hostname};

@@ -49,6 +49,7 @@ impl Sandboxes {
             )));
         }
         children.iter().try_for_each(|child| self.check(child))?;
+        self.host.accounts.admit_storage(&source.owner)?;
         let (version, egress) = match version {
             Some(version) => {
                 source.check_version(&self.host, &version)?;
@@ -96,10 +97,16 @@ impl Sandboxes {
         let snapshot = sandbox.take(VersionKind::Backup, Keep::Everything).await?;
         let chain = self.host.versions.chain(&snapshot.version).await?;
         let policy = self.host.policies.resolve(&sandbox.policy()).await?;
+        let mut settings = sandbox.settings();
+        settings.narrowing.headers = None;
+        let text = policy.document().to_string().into();
         let portable = Portable {
             name: sandbox.name.clone(),
-            settings: sandbox.settings(),
-            policy: PolicyChoice::document(&policy),
+            settings,
+            policy: match sandbox.policy().author(&sandbox.owner) == sandbox.owner {
+                true => PolicyChoice::Document(text),
+                false => PolicyChoice::Provided(text),
+            },
             egress: snapshot.egress,
             layers: chain.layers().map(|(layer, _)| layer.clone()).collect(),
         };

@@ -1,8 +1,8 @@
 //! Sandboxes as the front door sees them.
 
-use postern_proxy::{Access, Lease, WakeError};
+use postern_proxy::{Access, Lease, Token, WakeError};
 
-use crate::{Error, Sandboxes};
+use crate::{Error, Sandboxes, lock};
 
 #[async_trait::async_trait]
 impl postern_proxy::Sandboxes for Sandboxes {
@@ -10,16 +10,32 @@ impl postern_proxy::Sandboxes for Sandboxes {
         Some(self.by_id(id)?.access())
     }
 
+    fn is_reachable(&self, id: &str) -> bool {
+        self.by_id(id)
+            .is_some_and(|sandbox| !lock(&sandbox.status).settings.lifecycle.refuses_traffic())
+    }
+
+    fn is_running(&self, id: &str) -> bool {
+        self.by_id(id)
+            .is_some_and(|sandbox| lock(&sandbox.status).open_run.is_some())
+    }
+
+    fn find_by_access_token(&self, test: &dyn Fn(&Token) -> bool) -> Option<String> {
+        let found = self
+            .unsorted()
+            .into_iter()
+            .find(|sandbox| test(&sandbox.access().access_token));
+        found.map(|sandbox| sandbox.id.clone())
+    }
+
     async fn lease(&self, id: &str) -> Result<Box<dyn Lease>, WakeError> {
         let sandbox = self.by_id(id).ok_or(WakeError::NotFound)?;
-        match sandbox.lease().await {
-            Ok(lease) => Ok(Box::new(lease)),
-            Err(Error::NotFound(_)) => Err(WakeError::NotFound),
-            Err(Error::Unavailable(_)) => Err(WakeError::Busy),
+        sandbox.lease().await.map_err(|error| match error {
+            Error::NotFound(_) => WakeError::NotFound,
+            Error::Unavailable(_) => WakeError::Busy,
+            Error::OverLimit { code, .. } => WakeError::OverLimit { code },
             // The cause may quote paths and the console, which a visitor should not see.
-            Err(_) => Err(WakeError::Failed(format!(
-                "`postern wake {id}` shows the reason"
-            ))),
-        }
+            _ => WakeError::Failed(format!("`postern wake {id}` shows the reason")),
+        })
     }
 }

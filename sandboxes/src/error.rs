@@ -16,6 +16,9 @@ pub enum Error {
     /// Worth trying again shortly.
     #[error("{0}")]
     Unavailable(String),
+    /// The owner's budget or a cap is in the way. `code` is for programs.
+    #[error("{message}")]
+    OverLimit { code: &'static str, message: String },
     #[error("{0}")]
     Failed(String),
 }
@@ -23,7 +26,7 @@ pub enum Error {
 pub type Result<T> = std::result::Result<T, Error>;
 
 impl Error {
-    pub(crate) fn no_sandbox(reference: &str) -> Error {
+    pub fn no_sandbox(reference: &str) -> Error {
         Error::NotFound(format!(
             "sandbox {reference:?} was not found; `postern ls` lists the ones that exist"
         ))

@@ -14,7 +14,9 @@ use tokio_util::sync::CancellationToken;
 use crate::admission::Admission;
 use crate::metrics::Metrics;
 use crate::versions::{Versions, remove_folder};
-use crate::{Context, Error, GatewayPolicy, Policies, Reserves, Result, Retention, Secrets};
+use crate::{
+    Accounts, Context, Error, GatewayPolicy, Policies, Reserves, Result, Retention, Secrets,
+};
 
 pub struct HostConfig {
     pub home: PathBuf,
@@ -35,6 +37,7 @@ pub struct Host {
     pub store: Arc<Store>,
     pub policies: Policies,
     pub secrets: Arc<Secrets>,
+    pub accounts: Accounts,
     pub(crate) broker: Arc<Broker>,
     pub(crate) versions: Versions,
     pub(crate) metrics: Metrics,
@@ -67,6 +70,7 @@ impl Host {
         std::fs::create_dir_all(&scratch).context("cannot make the folder for builds")?;
         Ok(Arc::new(Host {
             policies: Policies::load(store.clone(), config.default_policy, config.ceiling).await?,
+            accounts: Accounts::load(store.clone()).await?,
             secrets,
             broker: broker.context("cannot start the broker")?,
             versions: Versions::open(home.join("versions"), store.clone()).await?,

@@ -3,13 +3,12 @@
 use std::fs;
 use std::io;
 use std::path::PathBuf;
-use std::sync::Arc;
 
 use chrono::{DateTime, Utc};
 use http::{Response, request};
 use hyper::body::Incoming;
 use postern_broker::Secret;
-use postern_netpolicy::Policy;
+use postern_netpolicy::Rules;
 use postern_store::{Holder, TemplateRow};
 use postern_vmm_worker::{Saved, Start, WorkerKind, import_disk};
 use tempfile::TempDir;
@@ -87,6 +86,11 @@ impl Host {
         self.versions.memory_worker(version)
     }
 
+    /// The sandbox that this version is a snapshot of, if any.
+    pub fn maker(&self, version: &str) -> Option<String> {
+        self.versions.get(version)?.sandbox
+    }
+
     /// A folder on the home's volume, if there is room for `bytes` in it. A restart clears it too.
     pub fn scratch(&self, bytes: u64) -> Result<TempDir> {
         self.admission.admit_bytes(bytes)?;
@@ -98,11 +102,11 @@ impl Host {
         self.admission.room()
     }
 
-    /// A request to an image registry. Internal addresses are closed unless `policy` opens them.
+    /// A request to an image registry. Internal addresses are closed unless `rules` open them.
     pub async fn ask_registry(
         &self,
         request: request::Builder,
-        policy: Arc<Policy>,
+        rules: Rules,
     ) -> Result<Response<Incoming>> {
         let url = request.uri_ref().cloned().unwrap_or_default();
         let name = url.host().unwrap_or_default();
@@ -115,7 +119,7 @@ impl Host {
             } else {
                 443
             });
-        let rules = self.policies.rules(policy)?;
+        let rules = self.policies.under_ceiling(rules)?;
         let may_dial = |address| rules.opens_registry(host.clone(), port, address, Utc::now());
         let fetched = self
             .broker

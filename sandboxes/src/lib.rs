@@ -3,6 +3,7 @@
 //! [`Sandboxes`] is the registry. Each [`Sandbox`] has one owner task that performs all of its
 //! transitions in turn; everything else asks that task, or takes a lease on the current run.
 
+mod accounts;
 mod admission;
 mod agent;
 mod copies;
@@ -12,6 +13,7 @@ mod host;
 mod imaging;
 mod metrics;
 mod names;
+mod network;
 mod owner;
 mod policies;
 mod reach;
@@ -22,26 +24,30 @@ mod saving;
 mod secrets;
 mod settings;
 mod versions;
+mod watching;
 mod workbench;
 
+pub use accounts::{Accounts, Amounts, Caps, Limits, Prices, Statement, Usage};
 pub use admission::Reserves;
 pub use agent::{Command, Event, Events, Failure, Upload, envelope, upload_bytes, upload_file};
 pub use copies::{MOST_FORKS, Portable};
 pub use error::{Context, Error, Result};
 pub use host::{Host, HostConfig};
 pub use imaging::BootFiles;
-pub use names::{check_name, new_id};
+pub use names::{DEFAULT_OWNER, check_name, new_id, owner_and_name, qualify};
+pub use network::{HeaderSettings, Narrowing};
 pub use owner::Retention;
-pub use policies::{GatewayPolicy, Policies, PolicyChoice, PolicyListing};
+pub use policies::{GatewayPolicy, Policies, PolicyChoice, PolicyListing, no_policy};
 pub use postern_broker::{SecretSource, VaultSource};
 pub use postern_vmm_worker::{Keep, Machine, WorkerKind};
 pub use registry::{Guarded, NewSandbox, Sandboxes};
-pub use sandbox::{Sandbox, State};
-pub use secrets::{SecretListing, Secrets};
-pub use settings::{Deadline, Defaults, OnTimeout, Settings, VmSettings};
+pub use sandbox::{Change, Sandbox, State};
+pub use secrets::{SecretChange, SecretListing, Secrets};
+pub use settings::{Deadline, Defaults, Lifecycle, OnTimeout, Pausing, Settings, VmSettings};
 pub use versions::{
     Chain, Checksum, Checksums, Details, Layer, Version, VersionKind, for_each_block,
 };
+pub use watching::{Listener, Sample};
 pub use workbench::Workbench;
 
 /// Locks a mutex whose data stays valid even if a holder panicked.

@@ -7,6 +7,23 @@ use crate::{Error, Result};
 const ID_LENGTH: usize = 20;
 const LONGEST_NAME: usize = 63;
 
+/// Owns what the gateway's own admin key makes.
+pub const DEFAULT_OWNER: &str = "default";
+
+/// The name under which an owner's sandbox, template, policy or secret is stored.
+pub fn qualify(owner: &str, name: &str) -> String {
+    match owner {
+        DEFAULT_OWNER => name.to_owned(),
+        _ => format!("{owner}/{name}"),
+    }
+}
+
+pub fn owner_and_name(qualified: &str) -> (&str, &str) {
+    qualified
+        .split_once('/')
+        .unwrap_or((DEFAULT_OWNER, qualified))
+}
+
 /// 100 random bits that fit a DNS label beside a port.
 pub fn new_id() -> String {
     const ALPHABET: &[u8; 32] = b"abcdefghijkmnpqrstuvwxyz23456789";

@@ -9,7 +9,7 @@ use postern_netpolicy::{Policy, Rules};
 use postern_store::{PolicyRow, Store};
 use serde::{Deserialize, Serialize};
 
-use crate::names::check_name;
+use crate::names::{DEFAULT_OWNER, check_name, owner_and_name, qualify};
 use crate::{Context, Error, Result, blocking, lock};
 
 /// A sandbox's policy as it is stored.
@@ -18,8 +18,11 @@ use crate::{Context, Error, Result, blocking, lock};
 pub enum PolicyChoice {
     /// A stored policy or a preset. The sandbox follows later changes to it.
     Named(String),
-    /// The text of a self-contained policy, parsed only while the sandbox runs.
+    /// The text of a self-contained policy, parsed only while the sandbox runs. Its secrets are
+    /// those of the sandbox's owner.
     Document(Arc<str>),
+    /// Likewise, but the gateway's operator wrote it, and its secrets are the default owner's.
+    Provided(Arc<str>),
 }
 
 /// The default policy or the ceiling.
@@ -60,7 +63,16 @@ impl PolicyChoice {
     pub fn name(&self) -> Option<&str> {
         match self {
             PolicyChoice::Named(name) => Some(name),
-            PolicyChoice::Document(_) => None,
+            PolicyChoice::Document(_) | PolicyChoice::Provided(_) => None,
+        }
+    }
+
+    /// Whose secrets it names, in a sandbox of `owner`.
+    pub fn author<'a>(&'a self, owner: &'a str) -> &'a str {
+        match self {
+            PolicyChoice::Named(name) => owner_and_name(name).0,
+            PolicyChoice::Document(_) => owner,
+            PolicyChoice::Provided(_) => DEFAULT_OWNER,
         }
     }
 }
@@ -110,7 +122,7 @@ impl Policies {
     pub async fn resolve(&self, choice: &PolicyChoice) -> Result<Arc<Policy>> {
         match choice.clone() {
             PolicyChoice::Named(name) => self.named(&name),
-            PolicyChoice::Document(text) => {
+            PolicyChoice::Document(text) | PolicyChoice::Provided(text) => {
                 let parsed = blocking(move || Policy::parse("policy", text.as_bytes())).await?;
                 Ok(Arc::new(parsed?))
             }
@@ -123,18 +135,26 @@ impl Policies {
         ceiling.map(|ceiling| current.resolve(ceiling)).transpose()
     }
 
-    pub(crate) fn rules(&self, policy: Arc<Policy>) -> Result<Arc<Rules>> {
-        Ok(Arc::new(Rules::new(policy, self.ceiling()?)))
+    /// The policy with its author's secrets, for something of `owner`. The ceiling is not in it.
+    pub async fn rules(&self, choice: &PolicyChoice, owner: &str) -> Result<Rules> {
+        let rules = Rules::new(self.resolve(choice).await?, None);
+        Ok(rules.with_secrets(|secret| qualify(choice.author(owner), secret)))
+    }
+
+    pub(crate) fn under_ceiling(&self, rules: Rules) -> Result<Arc<Rules>> {
+        Ok(Arc::new(rules.under(self.ceiling()?)))
     }
 
     pub fn default_choice(&self) -> PolicyChoice {
         match lock(&self.current).default.clone() {
             GatewayPolicy::Named(name) => PolicyChoice::Named(name),
-            GatewayPolicy::Loaded(policy) => PolicyChoice::document(&policy),
+            GatewayPolicy::Loaded(policy) => {
+                PolicyChoice::Provided(policy.document().to_string().into())
+            }
         }
     }
 
-    pub(crate) fn is_ceiling(&self, name: &str) -> bool {
+    pub fn is_ceiling(&self, name: &str) -> bool {
         let current = lock(&self.current);
         current.ceiling.as_ref().is_some_and(|c| c.is_named(name))
     }
@@ -152,8 +172,9 @@ impl Policies {
     }
 
     pub(crate) async fn set(&self, name: &str, policy: Policy) -> Result<()> {
-        check_name("policy", name)?;
-        check_not_preset(name)?;
+        let (_, bare) = owner_and_name(name);
+        check_name("policy", bare)?;
+        check_not_preset(bare)?;
         if self.is_ceiling(name) {
             policy.check_as_ceiling()?;
         }
@@ -189,13 +210,7 @@ impl Current {
     fn named(&self, name: &str) -> Result<Arc<Policy>> {
         let stored = self.stored.get(name).map(|(policy, _)| policy.clone());
         let found = stored.or_else(|| Policy::preset(name).map(Arc::new));
-        found.ok_or_else(|| {
-            Error::NotFound(format!(
-                "{name:?} is not a file, a stored policy or a preset ({}); `postern policy set` \
-                 stores one",
-                Policy::preset_names().join(", ")
-            ))
-        })
+        found.ok_or_else(|| no_policy(name))
     }
 
     fn resolve(&self, policy: &GatewayPolicy) -> Result<Arc<Policy>> {
@@ -218,6 +233,13 @@ impl GatewayPolicy {
     fn is_named(&self, wanted: &str) -> bool {
         matches!(self, GatewayPolicy::Named(name) if name == wanted)
     }
+}
+
+pub fn no_policy(name: &str) -> Error {
+    Error::NotFound(format!(
+        "{name:?} is not a file, a stored policy or a preset ({}); `postern policy set` stores one",
+        Policy::preset_names().join(", ")
+    ))
 }
 
 fn check_not_preset(name: &str) -> Result<()> {

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, HashMap, HashSet};
 use std::os::fd::{AsFd, OwnedFd};
 use std::sync::{Arc, Mutex};
 
-use chrono::{DateTime, Utc};
+use chrono::{DateTime, SubsecRound, Utc};
 use futures_util::{StreamExt, stream};
 use postern_broker::EgressState;
 use postern_netpolicy::Policy;
@@ -12,7 +12,7 @@ use postern_proxy::{Access, Token};
 use postern_store::{SandboxRow, StoreError, Tokens};
 use tokio::sync::mpsc;
 
-use crate::names::{check_name, new_id, new_token};
+use crate::names::{check_name, new_id, new_token, owner_and_name, qualify};
 use crate::owner::{Origin, Owner};
 use crate::run::{Plan, Run, discard};
 use crate::sandbox::{QUEUE_LENGTH, Request, Status};
@@ -82,11 +82,12 @@ impl Sandboxes {
         for row in rows {
             let damaged = format!("the stored sandbox {} is damaged", row.id);
             let new = NewSandbox {
-                name: row.name,
+                name: row.name.map(|name| owner_and_name(&name).1.to_owned()),
                 policy: Some(serde_json::from_str(&row.policy).context(&damaged)?),
                 settings: serde_json::from_str(&row.settings).context(&damaged)?,
             };
             let origin = Origin::Stored {
+                holding: sandboxes.host.accounts.of(&new.settings.owner).hold(),
                 version: row.version,
                 running: row.running,
                 egress: serde_json::from_str(&row.egress).context(&damaged)?,
@@ -94,6 +95,12 @@ impl Sandboxes {
             let listed = sandboxes.list_as(row.id, row.created_at, &row.tokens, new)?;
             sandboxes.hand_over(listed, origin);
         }
+        let host = sandboxes.host.clone();
+        tokio::spawn(async move {
+            host.closing
+                .run_until_cancelled(host.accounts.keep_storing_usage())
+                .await
+        });
         Ok(Arc::new(sandboxes))
     }
 
@@ -104,7 +111,7 @@ impl Sandboxes {
         }
         if let Some(name) = &new.name {
             check_name("sandbox", name)?;
-            if self.find(name).is_ok() {
+            if self.find(&qualify(&new.settings.owner, name)).is_ok() {
                 return Err(name_taken(name));
             }
         }
@@ -126,6 +133,8 @@ impl Sandboxes {
 
     pub(crate) async fn start(&self, new: NewSandbox, seed: Seed) -> Result<Arc<Sandbox>> {
         self.check(&new)?;
+        self.host.accounts.admit_storage(&new.settings.owner)?;
+        let holding = self.host.accounts.of(&new.settings.owner).hold_new()?;
         let tokens = new_tokens();
         let listed = self.list_as(seed.id.clone(), Utc::now(), &tokens, new)?;
         let sandbox = listed.0.clone();
@@ -133,7 +142,7 @@ impl Sandboxes {
             self.directory.remove(&sandbox);
             return Err(error);
         }
-        self.hand_over(listed, Origin::New(seed));
+        self.hand_over(listed, Origin::New(seed, holding));
         if let Err(error) = sandbox.wake().await {
             let _ = sandbox.kill().await;
             return Err(error);
@@ -144,15 +153,16 @@ impl Sandboxes {
     /// Makes a sandbox that is only a network. It lasts until killed, and is never stored.
     pub async fn guard(&self, new: NewSandbox) -> Result<Guarded> {
         self.check(&new)?;
-        let env = new.settings.env.clone();
+        let settings = new.settings.clone();
         let listed = self.list_as(new_id(), Utc::now(), &new_tokens(), new)?;
         let sandbox = listed.0.clone();
         let start = async {
             let plan = Plan {
                 id: &sandbox.id,
-                policy: self.host.policies.resolve(&sandbox.policy()).await?,
+                owner: &sandbox.owner,
+                rules: self.host.rules_of(&sandbox.policy(), &settings).await?,
                 egress: EgressState::default(),
-                env: &env,
+                env: &settings.env,
                 defaults: &Defaults::default(),
             };
             let run = Run::guarded(&self.host, &plan).await?;
@@ -173,21 +183,18 @@ impl Sandboxes {
         Ok(guarded)
     }
 
-    /// By id or name.
+    /// By id or [qualified](qualify) name.
     pub fn find(&self, reference: &str) -> Result<Arc<Sandbox>> {
         let found = lock(&self.directory.0).get(reference).cloned();
         found.ok_or_else(|| Error::no_sandbox(reference))
     }
 
-    /// The id and policy of a sandbox that exists or lately did.
-    pub async fn recall(&self, reference: &str) -> Result<(String, PolicyChoice)> {
-        if let Ok(sandbox) = self.find(reference) {
-            return Ok((sandbox.id.clone(), sandbox.policy()));
-        }
+    /// The id, owner and policy of a sandbox that lately ended.
+    pub async fn recall(&self, reference: &str) -> Result<(String, String, PolicyChoice)> {
         let former = self.host.store.former_sandbox(reference).await?;
         let former = former.ok_or_else(|| Error::no_sandbox(reference))?;
         let policy = serde_json::from_str(&former.policy).context("a stored policy is damaged")?;
-        Ok((former.id, policy))
+        Ok((former.id, former.owner, policy))
     }
 
     /// Names are guessable, so port URLs never take them.
@@ -198,12 +205,16 @@ impl Sandboxes {
 
     /// Newest first.
     pub fn list(&self) -> Vec<Arc<Sandbox>> {
-        let mut all: Vec<_> = (lock(&self.directory.0).iter())
-            .filter(|(key, sandbox)| **key == sandbox.id)
-            .map(|(_, sandbox)| sandbox.clone())
-            .collect();
+        let mut all = self.unsorted();
         all.sort_by(|a, b| (b.created_at, &b.id).cmp(&(a.created_at, &a.id)));
         all
+    }
+
+    pub(crate) fn unsorted(&self) -> Vec<Arc<Sandbox>> {
+        (lock(&self.directory.0).iter())
+            .filter(|(key, sandbox)| **key == sandbox.id)
+            .map(|(_, sandbox)| sandbox.clone())
+            .collect()
     }
 
     /// Stores a policy, and returns once every sandbox under it enforces the new text.
@@ -245,7 +256,8 @@ impl Sandboxes {
             Some(_) => sandbox.freeze(Keep::Everything).await,
             None => sandbox.kill().await,
         };
-        for_each(self.list(), put_away).await
+        let frozen = for_each(self.list(), put_away).await;
+        frozen.and(self.host.accounts.store_usage().await)
     }
 
     fn following(&self, policy: &str) -> Vec<Arc<Sandbox>> {
@@ -262,7 +274,8 @@ impl Sandboxes {
         tokens: &Tokens,
         new: NewSandbox,
     ) -> Result<Unowned> {
-        let (owner, requests) = mpsc::channel(QUEUE_LENGTH);
+        let (sender, requests) = mpsc::channel(QUEUE_LENGTH);
+        let owner = new.settings.owner.clone();
         let status = Status {
             state: State::Frozen,
             worker: None,
@@ -276,13 +289,16 @@ impl Sandboxes {
             policy: (new.policy).unwrap_or_else(|| self.host.policies.default_choice()),
             open_run: None,
             version: None,
+            samples: Default::default(),
         };
         let sandbox = Arc::new(Sandbox {
             id,
             name: new.name,
-            created_at,
-            status: Mutex::new(status),
             owner,
+            // As the database has it, so that pages of a list hold across a restart.
+            created_at: created_at.trunc_subsecs(3),
+            status: Mutex::new(status),
+            requests: sender,
         });
         self.directory.insert(&sandbox)?;
         Ok((sandbox, requests))
@@ -297,7 +313,7 @@ impl Sandboxes {
         const STEP: &str = "cannot encode the sandbox";
         let row = SandboxRow {
             id: sandbox.id.clone(),
-            name: sandbox.name.clone(),
+            name: sandbox.qualified_name(),
             version: seed.version.clone(),
             running: false,
             settings: serde_json::to_string(&sandbox.settings()).context(STEP)?,
@@ -318,7 +334,8 @@ impl Sandboxes {
 impl Directory {
     fn insert(&self, sandbox: &Arc<Sandbox>) -> Result<()> {
         let mut entries = lock(&self.0);
-        let keys = std::iter::once(&sandbox.id).chain(&sandbox.name);
+        let name = sandbox.qualified_name();
+        let keys = std::iter::once(&sandbox.id).chain(&name);
         if let Some(taken) = keys.clone().find(|key| entries.contains_key(*key)) {
             return Err(name_taken(taken));
         }
@@ -328,7 +345,7 @@ impl Directory {
 
     pub fn remove(&self, sandbox: &Sandbox) {
         let mut entries = lock(&self.0);
-        for key in std::iter::once(&sandbox.id).chain(&sandbox.name) {
+        for key in std::iter::once(&sandbox.id).chain(&sandbox.qualified_name()) {
             entries.remove(key);
         }
     }

@@ -8,12 +8,15 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
+use nix::time::ClockId;
+use nix::unistd::Pid;
 use postern_broker::{Egress, EgressState};
-use postern_netpolicy::{Credential, GUEST_MAC, Link, Namespace, Policy};
+use postern_netpolicy::{Credential, GUEST_MAC, Link, Namespace, Rules};
 use postern_vmm_worker::{Launch, Machine, Start, Vm};
 use tokio::sync::Notify;
 use tokio_util::sync::CancellationToken;
 
+use crate::accounts::Seat;
 use crate::agent::{self, Command, Greeting};
 use crate::imaging::boot_from;
 use crate::versions::remove_folder;
@@ -28,7 +31,9 @@ const VM_ENDED: &str = "the VM ended";
 /// What a run starts from.
 pub(crate) struct Plan<'a> {
     pub id: &'a str,
-    pub policy: Arc<Policy>,
+    /// Whose account it runs on.
+    pub owner: &'a str,
+    pub rules: Rules,
     pub egress: EgressState,
     pub env: &'a BTreeMap<String, String>,
     pub defaults: &'a Defaults,
@@ -38,6 +43,7 @@ pub(crate) struct Run {
     pub egress: Egress,
     pub vm: Option<Vm>,
     pub number: u64,
+    seat: Mutex<Option<Seat>>,
     usage: Mutex<Usage>,
     released: Notify,
 }
@@ -53,11 +59,13 @@ struct Usage {
 pub(crate) struct Lease {
     pub run: Arc<Run>,
     pub ended: CancellationToken,
+    /// Whether its end leaves the idle time as it was.
+    pub is_quiet: bool,
 }
 
 impl Run {
     pub async fn guarded(host: &Host, plan: &Plan<'_>) -> Result<Run> {
-        Ok(Run::new(plan.attach(host, Link::Veth).await?, None))
+        Ok(Run::new(plan.attach(host, Link::Veth).await?, None, None))
     }
 
     /// Resumes `version`, or boots it if it has only a disk. The policy is in force before the
@@ -86,6 +94,7 @@ impl Run {
         machine: Machine,
     ) -> Result<Run> {
         let kind = host.worker()?;
+        let seat = host.accounts.of(plan.owner).seat_new(machine)?;
         let _room = host.admission.admit_vm(machine)?;
         let pinned = host.versions.chain(version).await?;
         let chain = pinned.folders();
@@ -123,11 +132,11 @@ impl Run {
         };
         let (run, outcome) = match launched.await {
             Ok(vm) => {
-                let run = Run::new(egress, Some(vm));
+                let run = Run::new(egress, Some(vm), Some(seat));
                 let greeted = run.greet(host, plan, true, patience).await;
                 (run, greeted)
             }
-            Err(error) => (Run::new(egress, None), Err(error)),
+            Err(error) => (Run::new(egress, None, None), Err(error)),
         };
         if let Err(error) = outcome {
             run.end().await;
@@ -162,7 +171,7 @@ impl Run {
 
     /// Takes over a worker that outlived the last gateway. If that fails the worker is killed,
     /// since nobody could reach it.
-    pub async fn adopt(host: &Host, plan: &Plan<'_>, vm: Vm) -> Result<Run> {
+    pub async fn adopt(host: &Host, plan: &Plan<'_>, vm: Vm, machine: Machine) -> Result<Run> {
         let attached = match Namespace::of_process(vm.pid()).context("cannot find its network") {
             Ok(namespace) => plan.attach(host, Link::Adopt(namespace)).await,
             Err(error) => Err(error),
@@ -174,7 +183,8 @@ impl Run {
                 return Err(error);
             }
         };
-        let run = Run::new(egress, Some(vm));
+        let seat = host.accounts.of(plan.owner).seat(machine, cpu_time(&vm));
+        let run = Run::new(egress, Some(vm), Some(seat));
         // A guest too busy to answer keeps its memory; it was greeted when it woke.
         if let Err(error) = run.greet(host, plan, true, WAKE_PATIENCE).await {
             tracing::warn!("sandbox {}: {error}", plan.id);
@@ -182,12 +192,13 @@ impl Run {
         Ok(run)
     }
 
-    fn new(egress: Egress, vm: Option<Vm>) -> Run {
+    fn new(egress: Egress, vm: Option<Vm>, seat: Option<Seat>) -> Run {
         static NEXT_NUMBER: AtomicU64 = AtomicU64::new(1);
         Run {
             egress,
             vm,
             number: NEXT_NUMBER.fetch_add(1, Ordering::Relaxed),
+            seat: Mutex::new(seat),
             usage: Mutex::new(Usage {
                 leases: 0,
                 last: Instant::now(),
@@ -248,6 +259,7 @@ impl Run {
         Lease {
             run: self.clone(),
             ended: usage.ended.clone(),
+            is_quiet: false,
         }
     }
 
@@ -273,19 +285,29 @@ impl Run {
         }
     }
 
+    /// Charges the worker's CPU time. Fails once its owner's budget is used up.
+    pub fn meter(&self) -> Result<()> {
+        match (&self.vm, &mut *lock(&self.seat)) {
+            (Some(vm), Some(seat)) => seat.meter(cpu_time(vm)),
+            _ => Ok(()),
+        }
+    }
+
     /// Closes streams, then the worker, then the network. The run's folder stays.
     pub async fn end(&self) {
         self.end_leases();
+        let _ = self.meter();
         if let Some(vm) = &self.vm {
             vm.kill().await;
         }
+        lock(&self.seat).take();
         self.egress.close().await;
     }
 }
 
 impl Plan<'_> {
     async fn attach(&self, host: &Host, link: Link) -> Result<Egress> {
-        let rules = host.policies.rules(self.policy.clone())?;
+        let rules = host.policies.under_ceiling(self.rules.clone())?;
         let egress = host
             .broker
             .attach(self.id, link, rules, self.egress.clone());
@@ -298,7 +320,8 @@ impl Plan<'_> {
         env.extend(self.env.clone());
         env.insert("POSTERN_SANDBOX".into(), self.id.into());
         let placeholders = self
-            .policy
+            .rules
+            .policy()
             .credentials()
             .flat_map(Credential::guest_variables);
         env.extend(placeholders.map(|(name, value)| (name.into(), value.into())));
@@ -310,11 +333,22 @@ impl Drop for Lease {
     fn drop(&mut self) {
         let mut usage = lock(&self.run.usage);
         usage.leases -= 1;
-        usage.last = Instant::now();
+        if !self.is_quiet {
+            usage.last = Instant::now();
+        }
         if usage.leases == 0 {
             self.run.released.notify_waiters();
         }
     }
+}
+
+/// As the host counts it, so that a guest cannot understate it. Zero once the worker is gone.
+fn cpu_time(vm: &Vm) -> Duration {
+    let clock = ClockId::pid_cpu_clock_id(Pid::from_raw(vm.pid().cast_signed()));
+    clock
+        .and_then(ClockId::now)
+        .map(Duration::from)
+        .unwrap_or_default()
 }
 
 /// Deletes a run's folder, after killing its worker if one is still there.

@@ -10,7 +10,10 @@ use postern_vmm_worker::{Keep, WorkerKind};
 use tokio::sync::{mpsc, oneshot};
 
 use crate::run::{Lease, Run};
-use crate::{Error, Host, PolicyChoice, Result, Settings, Version, VersionKind, lock};
+use crate::watching::Samples;
+use crate::{
+    Error, Host, Pausing, PolicyChoice, Result, Settings, Version, VersionKind, lock, qualify,
+};
 
 /// How many requests may wait for one transition.
 pub(crate) const QUEUE_LENGTH: usize = 1024;
@@ -27,12 +30,13 @@ pub enum State {
 pub struct Sandbox {
     pub id: String,
     pub name: Option<String>,
+    pub owner: String,
     pub created_at: DateTime<Utc>,
     pub(crate) status: Mutex<Status>,
-    pub(crate) owner: mpsc::Sender<Request>,
+    pub(crate) requests: mpsc::Sender<Request>,
 }
 
-/// Written only by the owner.
+/// Written only by the owner, but for the samples.
 pub(crate) struct Status {
     pub state: State,
     pub worker: Option<WorkerKind>,
@@ -43,7 +47,11 @@ pub(crate) struct Status {
     pub open_run: Option<Arc<Run>>,
     /// The version that it rests at, or that its run builds on.
     pub version: Option<String>,
+    pub samples: Samples,
 }
+
+/// An edit of a sandbox's settings, made in turn with its transitions.
+pub type Change = Box<dyn FnOnce(&mut Settings) -> Result<()> + Send>;
 
 pub(crate) struct Snapshot {
     pub version: String,
@@ -55,6 +63,7 @@ pub(crate) type Reply<T> = oneshot::Sender<Result<T>>;
 pub(crate) enum Request {
     Lease {
         asked: Instant,
+        is_traffic: bool,
         reply: Reply<Lease>,
     },
     Freeze(Keep, Reply<()>),
@@ -66,7 +75,12 @@ pub(crate) enum Request {
     Kill(Reply<()>),
     /// Enforces a new policy or, given none, the latest text of the present one.
     Enforce(Option<PolicyChoice>, Reply<()>),
-    RotateToken(Reply<()>),
+    /// With whether the access token is replaced too.
+    RotateToken(bool, Reply<()>),
+    Pause(Pausing, Reply<bool>),
+    Change(Change, Reply<()>),
+    /// Changes the settings and enforces them.
+    Narrow(Change, Reply<()>),
 }
 
 impl Sandbox {
@@ -121,8 +135,41 @@ impl Sandbox {
         }
     }
 
+    /// Ends a pause too.
     pub async fn wake(&self) -> Result<()> {
-        self.lease().await.map(drop)
+        self.take_lease(false).await.map(drop)
+    }
+
+    /// Wakes it as traffic does, and holds off the idle freeze until dropped.
+    pub async fn lease(&self) -> Result<Box<dyn postern_proxy::Lease>> {
+        Ok(Box::new(self.take_lease(true).await?))
+    }
+
+    /// Neither wakes it nor restarts its idle time.
+    pub fn lease_if_running(&self) -> Option<Box<dyn postern_proxy::Lease>> {
+        let mut lease = lock(&self.status).open_run.as_ref()?.lease();
+        lease.is_quiet = true;
+        Some(Box::new(lease))
+    }
+
+    /// False if it was paused already.
+    pub async fn pause(&self, pausing: Pausing) -> Result<bool> {
+        self.ask(|reply| Request::Pause(pausing, reply)).await
+    }
+
+    /// For its deadline and lifecycle.
+    pub async fn change(&self, change: Change) -> Result<()> {
+        self.ask(|reply| Request::Change(change, reply)).await
+    }
+
+    /// For its [`Narrowing`](crate::Narrowing). Returns once that is enforced.
+    pub async fn narrow(&self, change: Change) -> Result<()> {
+        self.ask(|reply| Request::Narrow(change, reply)).await
+    }
+
+    /// Its name as it is stored, which no other owner's can equal.
+    pub(crate) fn qualified_name(&self) -> Option<String> {
+        self.name.as_ref().map(|name| qualify(&self.owner, name))
     }
 
     /// Returns once the version is on disk and the worker is gone.
@@ -168,27 +215,33 @@ impl Sandbox {
     }
 
     pub async fn rotate_token(&self) -> Result<()> {
-        self.ask(Request::RotateToken).await
+        self.ask(|reply| Request::RotateToken(false, reply)).await
+    }
+
+    pub async fn rotate_both_tokens(&self) -> Result<()> {
+        self.ask(|reply| Request::RotateToken(true, reply)).await
     }
 
     /// Returns once the sandbox has been killed.
     pub async fn gone(&self) {
-        self.owner.closed().await;
+        self.requests.closed().await;
     }
 
     pub(crate) async fn refresh_policy(&self) -> Result<()> {
         self.ask(|reply| Request::Enforce(None, reply)).await
     }
 
-    pub(crate) async fn lease(&self) -> Result<Lease> {
+    async fn take_lease(&self, is_traffic: bool) -> Result<Lease> {
         if let Some(run) = &lock(&self.status).open_run {
             return Ok(run.lease());
         }
         let (reply, answer) = oneshot::channel();
         let asked = Instant::now();
-        if let Err(mpsc::error::TrySendError::Full(_)) =
-            self.owner.try_send(Request::Lease { asked, reply })
-        {
+        if let Err(mpsc::error::TrySendError::Full(_)) = self.requests.try_send(Request::Lease {
+            asked,
+            is_traffic,
+            reply,
+        }) {
             return Err(Error::Unavailable(
                 "too many requests are waiting for this sandbox; try again shortly".into(),
             ));
@@ -199,7 +252,7 @@ impl Sandbox {
     async fn ask<T>(&self, request: impl FnOnce(Reply<T>) -> Request) -> Result<T> {
         let (reply, answer) = oneshot::channel();
         // An owner that has ended drops the request, and with it the reply.
-        let _ = self.owner.send(request(reply)).await;
+        let _ = self.requests.send(request(reply)).await;
         answer.await.map_err(|_| Error::no_sandbox(&self.id))?
     }
 }

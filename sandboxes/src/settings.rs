@@ -8,18 +8,23 @@ use postern_proxy::Ingress;
 use postern_vmm_worker::Machine;
 use serde::{Deserialize, Serialize};
 
-use crate::{Error, Result};
+use crate::{DEFAULT_OWNER, Error, Narrowing, Result, check_name};
 
 const MOST_ENTRIES: usize = 256;
 const MOST_BYTES: usize = 64 * 1024;
+/// So that the request which resumes a sandbox is not cut off by the next pause.
+const SHORTEST_RESUME: Duration = Duration::from_secs(300);
 
-#[derive(Clone, Default, Serialize, Deserialize)]
+#[derive(Clone, Serialize, Deserialize)]
+#[serde(default)]
 pub struct Settings {
+    pub owner: String,
     /// `None` for a guarded host command, which has no VM.
     pub vm: Option<VmSettings>,
     pub public: bool,
-    #[serde(default)]
     pub ingress: Ingress,
+    pub narrowing: Narrowing,
+    pub lifecycle: Lifecycle,
     pub idle: Option<Duration>,
     pub deadline: Option<Deadline>,
     /// While it runs.
@@ -52,15 +57,101 @@ pub struct Deadline {
     pub action: OnTimeout,
 }
 
-#[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
+/// E2B's pause: a freeze that stops the deadline, and that traffic does not end unless asked to.
+#[derive(Clone, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Lifecycle {
+    /// Makes a pause of the freeze at the deadline.
+    pub auto_pause: Option<Pausing>,
+    pub auto_resume: bool,
+    /// How far off the deadline is after a pause, unless whoever resumes says.
+    pub timeout: Duration,
+    /// It is killed once it has been paused for this long.
+    pub retention: Option<Duration>,
+    pub paused_at: Option<DateTime<Utc>>,
+}
+
+#[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Pausing {
+    Full,
+    Filesystem,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize, schemars::JsonSchema)]
 #[serde(rename_all = "lowercase")]
 pub enum OnTimeout {
     Freeze,
     Kill,
 }
 
+impl Default for Settings {
+    fn default() -> Settings {
+        Settings {
+            owner: DEFAULT_OWNER.into(),
+            vm: None,
+            public: false,
+            ingress: Ingress::default(),
+            narrowing: Narrowing::default(),
+            lifecycle: Lifecycle::default(),
+            idle: None,
+            deadline: None,
+            snapshot_every: None,
+            labels: BTreeMap::new(),
+            env: BTreeMap::new(),
+        }
+    }
+}
+
+impl Lifecycle {
+    /// When a paused sandbox is deleted.
+    pub fn expiry(&self) -> Option<DateTime<Utc>> {
+        Some(self.paused_at? + self.retention?)
+    }
+
+    pub(crate) fn refuses_traffic(&self) -> bool {
+        self.paused_at.is_some() && !self.auto_resume
+    }
+}
+
 impl Settings {
+    /// Sets the deadline this far off, keeping its action. `None` lifts it.
+    pub fn set_timeout(&mut self, timeout: Option<Duration>) {
+        let usual = self
+            .lifecycle
+            .auto_pause
+            .map_or(OnTimeout::Kill, |_| OnTimeout::Freeze);
+        let action = self.deadline.map_or(usual, |deadline| deadline.action);
+        self.deadline = timeout.map(|timeout| Deadline {
+            at: Utc::now() + timeout,
+            action,
+        });
+        self.lifecycle.timeout = timeout.unwrap_or_default();
+    }
+
+    /// Ends a pause, and starts the deadline anew if there is one.
+    pub fn resume(&mut self) {
+        if self.lifecycle.paused_at.take().is_some()
+            && let Some(deadline) = &mut self.deadline
+        {
+            deadline.at = Utc::now() + self.lifecycle.timeout.max(SHORTEST_RESUME);
+        }
+    }
+
+    /// The deadline or, while it is paused, the end of its retention.
+    pub(crate) fn due(&self) -> Option<Deadline> {
+        match self.lifecycle.paused_at {
+            Some(_) => self.lifecycle.expiry().map(|at| Deadline {
+                at,
+                action: OnTimeout::Kill,
+            }),
+            None => self.deadline,
+        }
+    }
+
     pub(crate) fn validate(&self) -> Result<()> {
+        check_name("owner", &self.owner)?;
+        self.narrowing.lists_as_policy()?;
         if let Some(vm) = &self.vm {
             let checked = vm.machine.validate();
             checked.map_err(|error| Error::Invalid(error.to_string()))?;
@@ -83,7 +174,7 @@ impl Settings {
     }
 }
 
-fn check_entries(kind: &str, entries: &BTreeMap<String, String>) -> Result<()> {
+pub(crate) fn check_entries(kind: &str, entries: &BTreeMap<String, String>) -> Result<()> {
     let bytes: usize = entries.iter().map(|(k, v)| k.len() + v.len()).sum();
     if entries.len() > MOST_ENTRIES || bytes > MOST_BYTES {
         return Err(Error::Invalid(format!(

@@ -9,8 +9,8 @@ use std::time::Duration;
 use http_body_util::BodyExt;
 use postern_archive::Placement;
 use postern_broker::EgressState;
-use postern_netpolicy::Policy;
-use postern_store::{Holder, TemplateRow};
+use postern_netpolicy::Rules;
+use postern_store::{FormerSandbox, Holder, TemplateRow};
 use postern_vmm_worker::{Keep, Machine};
 use serde_json::json;
 
@@ -19,10 +19,11 @@ use crate::imaging::of_template;
 use crate::names::new_id;
 use crate::run::{Plan, Run, discard};
 use crate::saving::Afterwards;
-use crate::{Context, Defaults, Error, Host, Result};
+use crate::{Context, Defaults, Error, Host, PolicyChoice, Result};
 
 /// For a copy or a flush, which a guest could otherwise hold up for ever.
 const PATIENCE: Duration = Duration::from_secs(3600);
+const METER_EVERY: Duration = Duration::from_secs(5);
 
 /// Call [`Workbench::close`] when done. A restart clears one that was left open.
 pub struct Workbench {
@@ -40,7 +41,8 @@ impl Workbench {
         host: &Arc<Host>,
         version: &str,
         machine: Machine,
-        policy: Arc<Policy>,
+        owner: &str,
+        rules: Rules,
         defaults: &Defaults,
     ) -> Result<Workbench> {
         let id = format!("build-{}", new_id());
@@ -48,9 +50,18 @@ impl Workbench {
             start: None,
             ..defaults.clone()
         };
+        // So that its owner can read what it was denied.
+        let former = FormerSandbox {
+            id: id.clone(),
+            name: None,
+            policy: PolicyChoice::document(rules.policy()).encode(),
+            owner: owner.into(),
+        };
+        host.store.delete_sandbox(&former).await?;
         let plan = Plan {
             id: &id,
-            policy,
+            owner,
+            rules,
             egress: EgressState::default(),
             env: &BTreeMap::new(),
             defaults: &defaults,
@@ -73,9 +84,17 @@ impl Workbench {
             .await
     }
 
-    /// The next event of a command, unless the VM or the gateway ends first.
+    /// The next event of a command, unless the VM, the gateway or the budget ends first.
     pub async fn follow(&self, events: &mut Events) -> Result<crate::Event> {
-        self.run.ask(&self.host, Duration::MAX, events.next()).await
+        let next = async {
+            loop {
+                self.run.meter()?;
+                if let Ok(event) = tokio::time::timeout(METER_EVERY, events.next()).await {
+                    return event;
+                }
+            }
+        };
+        self.run.ask(&self.host, Duration::MAX, next).await
     }
 
     pub async fn is_listening(&self, port: u16) -> bool {

@@ -1,10 +1,367 @@
 //! `postern key`, `limit`, `usage` and `audit`.
 
+use std::process::ExitCode;
+
+use anyhow::Result;
+use http::Method;
+use postern_api::wire::{self, Scope, Statement};
+use serde_json::{Value, json};
+
+use super::client::{self, Client, encode};
+use super::output::{self, Format};
+use super::units;
+
 #[derive(clap::Subcommand)]
-pub enum Command {}
+pub enum Command {
+    /// Make, list and delete API keys
+    #[command(subcommand)]
+    Key(KeyCommand),
+    /// Show caps, use and budget
+    Usage {
+        #[command(flatten)]
+        owners: Owners,
+        #[command(flatten)]
+        format: Format,
+    },
+    /// Change an owner's caps, budget or prices; `none` lifts a limit
+    Limit(Box<Limit>),
+    /// Show administrative actions, oldest first
+    Audit {
+        /// Only what this owner's keys did
+        #[arg(long)]
+        owner: Option<String>,
+        /// Only the last N
+        #[arg(short = 'n', long, value_name = "N", default_value_t = 1000)]
+        limit: u32,
+        #[command(flatten)]
+        format: Format,
+    },
+}
+
+#[derive(clap::Subcommand)]
+pub enum KeyCommand {
+    /// Make a key and print it; it is never shown again
+    Create {
+        /// read, create, exec, policy, secrets or admin; repeatable
+        #[arg(long, required = true, num_args = 1.., value_delimiter = ',', value_parser = scope)]
+        scope: Vec<Scope>,
+        /// Whose sandboxes, templates and secrets it sees [default: yours]
+        #[arg(long)]
+        owner: Option<String>,
+        /// Bind it to this stored policy or preset, which it can only narrow
+        #[arg(long, value_name = "NAME")]
+        policy: Option<String>,
+        /// Limit it to this sandbox, whoever owns that; repeatable
+        #[arg(long, value_name = "SB")]
+        sandbox: Vec<String>,
+        /// It expires after this long
+        #[arg(long, value_name = "DUR", value_parser = units::seconds)]
+        ttl: Option<u32>,
+        /// A label for `key ls`
+        #[arg(long)]
+        name: Option<String>,
+    },
+    /// List keys
+    Ls(Format),
+    /// Delete a key by its id; it stops working at once
+    Rm { id: String },
+}
+
+/// The flags with which an admin lists what others own.
+#[derive(clap::Args, Default)]
+pub struct Owners {
+    /// Another owner's; needs an admin key
+    #[arg(long)]
+    owner: Option<String>,
+    /// Every owner's; needs an admin key
+    #[arg(long, conflicts_with = "owner")]
+    all: bool,
+}
+
+#[derive(clap::Args)]
+pub struct Limit {
+    owner: String,
+    /// Sandboxes in any state
+    #[arg(long, value_name = "N", value_parser = count)]
+    sandboxes: Option<Value>,
+    /// Running VMs
+    #[arg(long, value_name = "N", value_parser = count)]
+    running: Option<Value>,
+    /// CPUs of the running VMs together
+    #[arg(long, value_name = "N", value_parser = count)]
+    cpus: Option<Value>,
+    /// Memory of the running VMs together
+    #[arg(long, value_name = "SIZE", value_parser = |text: &str| size(text, 0))]
+    memory: Option<Value>,
+    /// The sandboxes' versions together
+    #[arg(long, value_name = "SIZE", value_parser = |text: &str| size(text, 20))]
+    stored: Option<Value>,
+    #[arg(long, value_name = "N", value_parser = count)]
+    templates: Option<Value>,
+    /// The credits that are left; at zero, sandboxes freeze
+    #[arg(long, value_name = "CREDITS", value_parser = credits)]
+    budget: Option<Value>,
+    /// For a CPU second [default: 1]
+    #[arg(long, value_name = "CREDITS", value_parser = credits)]
+    cpu_price: Option<Value>,
+    /// For a GiB of running memory for a second [default: 0.25]
+    #[arg(long, value_name = "CREDITS", value_parser = credits)]
+    memory_price: Option<Value>,
+    /// For a frozen GiB for an hour [default: 1]
+    #[arg(long, value_name = "CREDITS", value_parser = credits)]
+    stored_price: Option<Value>,
+}
 
 impl Command {
-    pub async fn run(self) -> anyhow::Result<std::process::ExitCode> {
-        match self {}
+    pub async fn run(self) -> Result<ExitCode> {
+        let client = Client::from_environment()?;
+        match self {
+            Command::Key(command) => command.run(&client).await?,
+            Command::Usage { owners, format } => usage(&client, owners, format).await?,
+            Command::Limit(limit) => limit.run(&client).await?,
+            Command::Audit {
+                owner,
+                limit,
+                format,
+            } => {
+                let path = format!(
+                    "/audit?limit={limit}&owner={}",
+                    encode(&owner.unwrap_or_default())
+                );
+                list_actions(client.get(&path).await?, format)?;
+            }
+        }
+        Ok(ExitCode::SUCCESS)
     }
+}
+
+impl KeyCommand {
+    async fn run(self, client: &Client) -> Result<()> {
+        match self {
+            KeyCommand::Create {
+                scope,
+                owner,
+                policy,
+                sandbox,
+                ttl,
+                name,
+            } => {
+                let sandboxes = Some(sandbox).filter(|granted| !granted.is_empty());
+                let asked = wire::NewKey {
+                    scopes: scope,
+                    owner,
+                    name,
+                    ttl,
+                    sandboxes,
+                    policy,
+                };
+                let made: wire::MadeKey =
+                    client::json(client.submit(Method::POST, "/keys", &asked).await?).await?;
+                eprintln!(
+                    "Made {} for {}. It is shown only now.",
+                    made.details.id, made.details.owner
+                );
+                output::print(made.key)
+            }
+            KeyCommand::Ls(format) => list_keys(client.get("/keys").await?, format),
+            KeyCommand::Rm { id } => client
+                .act(Method::DELETE, &format!("/keys/{}", encode(&id)))
+                .await
+                .map(drop),
+        }
+    }
+}
+
+impl Owners {
+    pub fn added_to(&self, path: &str) -> String {
+        match self.owner.as_deref().or(self.all.then_some("*")) {
+            Some(owner) => format!("{path}?owner={}", encode(owner)),
+            None => path.into(),
+        }
+    }
+}
+
+impl Limit {
+    async fn run(self, client: &Client) -> Result<()> {
+        let mut changes = json!({"caps": {}, "prices": {}});
+        for (group, field, value) in [
+            ("caps", "sandboxes", self.sandboxes),
+            ("caps", "running", self.running),
+            ("caps", "cpuCount", self.cpus),
+            ("caps", "memoryMB", self.memory),
+            ("caps", "storedBytes", self.stored),
+            ("caps", "templates", self.templates),
+            ("prices", "cpuSecond", self.cpu_price),
+            ("prices", "memoryGibSecond", self.memory_price),
+            ("prices", "storedGibHour", self.stored_price),
+        ] {
+            if let Some(value) = value {
+                changes[group][field] = value;
+            }
+        }
+        if let Some(budget) = self.budget {
+            changes["budget"] = budget;
+        }
+        let path = format!("/owners/{}/limits", encode(&self.owner));
+        let changed = client.submit(Method::PATCH, &path, &changes).await?;
+        print_usage(vec![client::json(changed).await?])
+    }
+}
+
+async fn usage(client: &Client, owners: Owners, format: Format) -> Result<()> {
+    let mut statements: Vec<Statement> = match owners.all || owners.owner.is_some() {
+        true => client.get("/owners").await?,
+        false => vec![client.get("/limits").await?],
+    };
+    if let Some(owner) = &owners.owner {
+        statements.retain(|statement| statement.owner == *owner);
+        anyhow::ensure!(
+            !statements.is_empty(),
+            "{owner:?} has no key, limit or sandbox; `postern usage --all` lists the owners"
+        );
+    }
+    match format.json {
+        true if owners.all => output::print_json(&statements),
+        true => output::print_json(&statements[0]),
+        false => print_usage(statements),
+    }
+}
+
+fn print_usage(statements: Vec<Statement>) -> Result<()> {
+    let of = |used: u64, cap: Option<u64>, show: fn(u64) -> String| {
+        cap.map_or(show(used), |cap| format!("{}/{}", show(used), show(cap)))
+    };
+    let number = |count: u64| count.to_string();
+    let row = |Statement {
+                   owner,
+                   caps,
+                   current,
+                   usage,
+                   budget,
+                   ..
+               }| {
+        [
+            owner,
+            of(current.sandboxes, caps.sandboxes, number),
+            of(current.running, caps.running, number),
+            of(current.cpu_count, caps.cpu_count, number),
+            of(current.memory_mib, caps.memory_mib, |mib| {
+                units::show_bytes(mib.saturating_mul(1 << 20))
+            }),
+            of(current.stored_bytes, caps.stored_bytes, units::show_bytes),
+            of(current.templates, caps.templates, number),
+            format!("{:.1}", usage.cpu_seconds),
+            format!("{:.1}", usage.memory_gib_seconds),
+            format!("{:.3}", usage.stored_gib_hours),
+            budget.map_or("-".into(), |left: f64| format!("{left:.1}")),
+        ]
+    };
+    let header = [
+        "OWNER",
+        "SANDBOXES",
+        "RUNNING",
+        "CPUS",
+        "MEMORY",
+        "STORED",
+        "TEMPLATES",
+        "CPU-S",
+        "MEMORY-GIB-S",
+        "STORED-GIB-H",
+        "BUDGET",
+    ];
+    output::print_table(header, statements.into_iter().map(row).collect())
+}
+
+fn list_keys(keys: Vec<wire::Key>, format: Format) -> Result<()> {
+    if format.json {
+        return output::print_listing(&keys);
+    }
+    let row = |key: wire::Key| {
+        [
+            key.id,
+            key.name.unwrap_or("-".into()),
+            key.owner,
+            Vec::from_iter(key.scopes.iter().map(Scope::to_string)).join(","),
+            key.policy.unwrap_or("-".into()),
+            key.sandboxes
+                .map_or("-".into(), |granted| granted.join(",")),
+            key.expires_at.map_or("never".into(), output::time),
+        ]
+    };
+    output::print_table(
+        [
+            "ID",
+            "NAME",
+            "OWNER",
+            "SCOPES",
+            "POLICY",
+            "SANDBOXES",
+            "EXPIRES",
+        ],
+        keys.into_iter().map(row).collect(),
+    )
+}
+
+fn list_actions(actions: Vec<wire::Action>, format: Format) -> Result<()> {
+    if format.json {
+        return output::print_json(&actions);
+    }
+    let row = |action: wire::Action| {
+        let detail = action
+            .detail
+            .map(|detail| detail.to_string())
+            .unwrap_or_default();
+        [
+            output::time(action.time),
+            action.key,
+            action.owner,
+            action.status.to_string(),
+            action.action,
+            detail,
+        ]
+    };
+    output::print_table(
+        ["TIME", "KEY", "OWNER", "STATUS", "ACTION", "DETAIL"],
+        actions.into_iter().map(row).collect(),
+    )
+}
+
+fn scope(text: &str) -> Result<Scope, String> {
+    serde_json::from_value(json!(text))
+        .map_err(|_| "choose from read, create, exec, policy, secrets and admin".into())
+}
+
+fn or_none(text: &str, parse: impl Fn(&str) -> Result<Value, String>) -> Result<Value, String> {
+    if text == "none" {
+        Ok(Value::Null)
+    } else {
+        parse(text)
+    }
+}
+
+fn count(text: &str) -> Result<Value, String> {
+    or_none(text, |text| {
+        text.parse::<u64>()
+            .map(Value::from)
+            .map_err(|_| "give a whole number, or none".into())
+    })
+}
+
+fn size(text: &str, shift: u32) -> Result<Value, String> {
+    or_none(text, |text| {
+        Ok(json!(u64::from(units::mebibytes(text)?) << shift))
+    })
+}
+
+fn credits(text: &str) -> Result<Value, String> {
+    let number = |text: &str| {
+        text.parse::<f64>()
+            .ok()
+            .filter(|amount| amount.is_finite() && *amount >= 0.0)
+    };
+    or_none(text, |text| {
+        number(text)
+            .map(Value::from)
+            .ok_or("give a number of zero or more, or none".into())
+    })
 }

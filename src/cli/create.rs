@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use anyhow::Result;
 use http::Method;
-use postern_api::wire::{self, Limit};
+use postern_api::wire::{self, Limit, OnTimeout};
 
 use super::client::{self, Client};
 use super::{output, policy_source, units};
@@ -15,6 +15,9 @@ const POLL_PROGRESS: Duration = Duration::from_millis(500);
 pub struct Create {
     #[command(flatten)]
     common: Common,
+    /// If a sandbox has that name, print its id and leave it as it is
+    #[arg(long, requires = "name")]
+    if_missing: bool,
     /// [default: base]
     #[arg(long)]
     template: Option<String>,
@@ -80,6 +83,7 @@ impl Create {
         let asked = self.lifecycle.added_to(self.common.request()?);
         let request = wire::CreateSandbox {
             template: self.template,
+            if_missing: self.if_missing,
             cpu_count: self.size.cpus,
             memory_mib: self.size.memory,
             disk_mib: self.size.disk,
@@ -100,7 +104,13 @@ impl Lifecycle {
         wire::CreateSandbox {
             idle_timeout: self.idle,
             timeout: self.timeout,
-            auto_pause: self.on_timeout.map(|action| action == "freeze"),
+            on_timeout: self.on_timeout.map(|action| {
+                if action == "freeze" {
+                    OnTimeout::Freeze
+                } else {
+                    OnTimeout::Kill
+                }
+            }),
             snapshot_every: self.snapshot_every,
             env_vars: Some(self.env.into_iter().collect()),
             ..request
@@ -120,6 +130,7 @@ impl Common {
             metadata: Some(self.label.into_iter().collect()),
             network: Some(wire::Network {
                 allow_public_traffic: Some(self.public),
+                ..wire::Network::default()
             }),
             ..wire::CreateSandbox::default()
         })

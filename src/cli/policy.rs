@@ -7,6 +7,7 @@ use http::Method;
 use postern_api::wire;
 use postern_netpolicy::{Policy, Rules, learn_from};
 
+use super::accounts::Owners;
 use super::client::{Client, encode, sandbox_path};
 use super::output::{self, Format};
 use super::{log, policy_files, policy_source};
@@ -35,7 +36,12 @@ pub enum Online {
     /// Store a policy under a name; returns once the sandboxes under that name enforce it
     Set { name: String, file: String },
     /// List stored policies and presets
-    Ls(Format),
+    Ls {
+        #[command(flatten)]
+        owners: Owners,
+        #[command(flatten)]
+        format: Format,
+    },
     /// Print a stored policy or a preset, with its includes inlined
     Show {
         #[arg(required_unless_present = "sandbox")]
@@ -83,7 +89,9 @@ impl Online {
                     .await
                     .map(drop)
             }
-            Online::Ls(format) => list(client()?.get("/policies").await?, format),
+            Online::Ls { owners, format } => {
+                list(client()?.get(&owners.added_to("/policies")).await?, format)
+            }
             Online::Show {
                 sandbox: Some(sandbox),
                 ..

@@ -3,13 +3,14 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 use chrono::{DateTime, Utc};
 use http::Method;
 use postern_api::wire::{self, OnTimeout};
 use postern_proxy::port_host;
 use serde::Serialize;
 
+use super::accounts::Owners;
 use super::client::{self, Client, sandbox_path};
 use super::output::{self, Format};
 use super::units;
@@ -22,6 +23,8 @@ pub enum Command {
         #[arg(long, value_name = "K=V", value_parser = units::pair)]
         label: Vec<(String, String)>,
         #[command(flatten)]
+        owners: Owners,
+        #[command(flatten)]
         format: Format,
     },
     /// Show a sandbox, without waking it
@@ -31,23 +34,35 @@ pub enum Command {
         #[command(flatten)]
         format: Format,
     },
-    /// Print the URL of a sandbox's port
+    /// Print a link that opens a sandbox's port in a browser
     Url {
         #[arg(value_name = "SB")]
         sandbox: String,
         #[arg(value_parser = clap::value_parser!(u16).range(1..))]
         port: u16,
-        /// The bare URL; a private sandbox's needs the header Postern-Traffic-Token
+        /// Another port that its pages may call; repeatable
+        #[arg(long, value_name = "PORT", value_parser = clap::value_parser!(u16).range(1..))]
+        also: Vec<u16>,
+        /// How long the link and its cookie last [default: 1h]
+        #[arg(long, value_name = "DUR", value_parser = units::seconds)]
+        ttl: Option<u32>,
+        /// The page to open [default: /]
         #[arg(long)]
+        path: Option<String>,
+        /// The bare URL; a private sandbox's needs the header Postern-Traffic-Token
+        #[arg(long, conflicts_with_all = ["also", "ttl", "path"])]
         plain: bool,
     },
     /// Print the token that a private sandbox's port URLs need
     Token {
         #[arg(value_name = "SB")]
         sandbox: String,
-        /// Replace it first; the old one stops working at once
+        /// Replace it first; the old one and its links stop working at once
         #[arg(long)]
         rotate: bool,
+        /// Replace the token that opens the agent too, which SDKs and keys with `exec` were given
+        #[arg(long, requires = "rotate")]
+        access: bool,
     },
     /// Save a sandbox and end its process; any use wakes it
     Freeze {
@@ -81,7 +96,10 @@ pub enum Command {
 struct Shown {
     id: String,
     name: Option<String>,
+    owner: String,
     state: String,
+    /// When an SDK or its deadline paused it.
+    paused: Option<DateTime<Utc>>,
     worker: String,
     template: Option<String>,
     cpus: Option<u32>,
@@ -106,31 +124,66 @@ impl Command {
                 .await
         };
         match self {
-            Command::Ls { label, format } => list(labelled(&client, &label).await?, format),
+            Command::Ls {
+                label,
+                owners,
+                format,
+            } => list(labelled(&client, &label, &owners).await?, format),
             Command::Inspect { sandbox, format } => {
                 inspect(client.sandbox(&sandbox).await?.into(), format)
             }
             Command::Url {
                 sandbox,
                 port,
+                also,
+                ttl,
+                path,
                 plain,
             } => {
                 let found = client.sandbox(&sandbox).await?;
-                let host = port_host(port, &found.id, &found.domain);
-                if !plain && !found.public {
-                    eprintln!(
-                        "This sandbox is private: send `Postern-Traffic-Token: $(postern token {})`.",
-                        found.id
-                    );
+                let asked = wire::NewLink {
+                    port,
+                    also,
+                    ttl,
+                    path,
+                };
+                if plain || (found.public && asked.path.is_none()) {
+                    return output::print(format!(
+                        "{}://{}",
+                        found.scheme,
+                        port_host(port, &found.id, &found.domain)
+                    ));
                 }
-                output::print(format!("{}://{host}", found.scheme))
+                let made = client
+                    .submit(Method::POST, &sandbox_path(&found.id, "/links"), &asked)
+                    .await?;
+                output::print(client::json::<wire::Link>(made).await?.url)
             }
-            Command::Token { sandbox, rotate } => {
+            Command::Token {
+                sandbox,
+                rotate,
+                access,
+            } => {
                 let found: wire::Sandbox = match rotate {
-                    true => client::json(post(&sandbox, "/token").await?).await?,
+                    true => {
+                        client::json(
+                            client
+                                .submit(
+                                    Method::POST,
+                                    &sandbox_path(&sandbox, "/token"),
+                                    &wire::Rotate { access },
+                                )
+                                .await?,
+                        )
+                        .await?
+                    }
                     false => client.sandbox(&sandbox).await?,
                 };
-                output::print(found.traffic_access_token.unwrap_or_default())
+                output::print(
+                    found
+                        .traffic_access_token
+                        .context("the token needs a key with the scope exec")?,
+                )
             }
             Command::Freeze { sandbox, disk_only } => {
                 let path = sandbox_path(&sandbox, "/freeze");
@@ -144,15 +197,19 @@ impl Command {
                 kill(&client, sandboxes).await
             }
             Command::Kill { label, .. } => {
-                let found = labelled(&client, &label).await?;
+                let found = labelled(&client, &label, &Owners::default()).await?;
                 kill(&client, found.into_iter().map(|s| s.id).collect()).await
             }
         }
     }
 }
 
-async fn labelled(client: &Client, labels: &[(String, String)]) -> Result<Vec<Shown>> {
-    let mut all: Vec<wire::Sandbox> = client.get("/sandboxes").await?;
+async fn labelled(
+    client: &Client,
+    labels: &[(String, String)],
+    owners: &Owners,
+) -> Result<Vec<Shown>> {
+    let mut all: Vec<wire::Sandbox> = client.get(&owners.added_to("/sandboxes")).await?;
     all.retain(|found| {
         labels
             .iter()
@@ -181,18 +238,21 @@ fn list(sandboxes: Vec<Shown>, format: Format) -> Result<()> {
         return output::print_json(&sandboxes);
     }
     let row = |sandbox: Shown| {
-        let policy = sandbox.policy_text();
+        let (policy, state) = (sandbox.policy_text(), sandbox.state_text());
         let created = output::time(sandbox.created);
         [
             sandbox.id,
             or_dash(sandbox.name),
-            sandbox.state,
+            sandbox.owner,
+            state,
             sandbox.worker,
             policy,
             created,
         ]
     };
-    let header = ["ID", "NAME", "STATE", "WORKER", "POLICY", "CREATED"];
+    let header = [
+        "ID", "NAME", "OWNER", "STATE", "WORKER", "POLICY", "CREATED",
+    ];
     output::print_table(header, sandboxes.into_iter().map(row).collect())
 }
 
@@ -200,7 +260,7 @@ fn inspect(sandbox: Shown, format: Format) -> Result<()> {
     if format.json {
         return output::print_json(&sandbox);
     }
-    let policy = sandbox.policy_text();
+    let (policy, state) = (sandbox.policy_text(), sandbox.state_text());
     let size = |mib: Option<u32>| or_dash(mib.map(|mib| units::show_bytes(u64::from(mib) << 20)));
     let idle = sandbox.idle_seconds.map(Duration::from_secs);
     let idle = idle.map_or("never".into(), |idle| {
@@ -213,7 +273,8 @@ fn inspect(sandbox: Shown, format: Format) -> Result<()> {
     let fields = [
         ("id", sandbox.id),
         ("name", or_dash(sandbox.name)),
-        ("state", sandbox.state),
+        ("owner", sandbox.owner),
+        ("state", state),
         ("worker", sandbox.worker),
         ("template", or_dash(sandbox.template)),
         ("cpus", or_dash(sandbox.cpus.map(|cpus| cpus.to_string()))),
@@ -244,6 +305,18 @@ fn or_dash(text: Option<String>) -> String {
 }
 
 impl Shown {
+    fn state_text(&self) -> String {
+        format!(
+            "{}{}",
+            self.state,
+            if self.paused.is_some() {
+                " (paused)"
+            } else {
+                ""
+            }
+        )
+    }
+
     fn policy_text(&self) -> String {
         self.policy.clone().unwrap_or_else(|| "(its own)".into())
     }
@@ -254,7 +327,9 @@ impl From<wire::Sandbox> for Shown {
         Shown {
             id: sandbox.id,
             name: sandbox.name,
+            owner: sandbox.owner,
             state: sandbox.phase,
+            paused: sandbox.paused_at,
             worker: sandbox.worker,
             template: sandbox.template,
             cpus: sandbox.cpu_count,
@@ -264,7 +339,7 @@ impl From<wire::Sandbox> for Shown {
             policy: sandbox.policy,
             public: sandbox.public,
             idle_seconds: sandbox.idle_timeout,
-            deadline: sandbox.end_at,
+            deadline: sandbox.deadline,
             on_timeout: sandbox.on_timeout,
             labels: sandbox.metadata,
             created: sandbox.started_at,

@@ -11,6 +11,7 @@ use postern_api::wire::{self, SecretSource, VaultSource};
 use serde::Serialize;
 use zeroize::Zeroizing;
 
+use super::accounts::Owners;
 use super::client::{Client, encode};
 use super::output::{self, Format};
 
@@ -22,7 +23,12 @@ pub enum Command {
     /// Store a secret, read from stdin; it is never shown again
     Set(Box<Set>),
     /// List secrets and their hosts
-    Ls(Format),
+    Ls {
+        #[command(flatten)]
+        owners: Owners,
+        #[command(flatten)]
+        format: Format,
+    },
     /// Delete a secret; requests that need it then fail
     Rm { name: String },
 }
@@ -124,10 +130,12 @@ impl Command {
         let client = Client::from_environment()?;
         match self {
             Command::Set(set) => set.run(&client).await,
-            Command::Ls(format) => {
-                let secrets: Vec<wire::SecretListing> = client.get("/secrets").await?;
+            Command::Ls { owners, format } => {
+                let secrets: Vec<wire::SecretListing> =
+                    client.get(&owners.added_to("/secrets")).await?;
                 if format.json {
-                    return output::print_listing(&secrets);
+                    let row = |s: &wire::SecretListing| serde_json::json!({"name": s.name, "hosts": s.hosts, "source": s.source, "updated": s.updated_at});
+                    return output::print_json(&Vec::from_iter(secrets.iter().map(row)));
                 }
                 let row = |s: wire::SecretListing| {
                     let source = match s.source {
@@ -137,7 +145,11 @@ impl Command {
                     };
                     [
                         s.name,
-                        s.hosts.join(","),
+                        if s.hosts.is_empty() {
+                            "(header rules)".into()
+                        } else {
+                            s.hosts.join(",")
+                        },
                         source,
                         output::time(s.updated_at),
                     ]

@@ -22,6 +22,10 @@ pub fn limit(text: &str) -> Result<Limit, String> {
     Ok(Limit::Seconds(seconds))
 }
 
+pub fn seconds(text: &str) -> Result<u32, String> {
+    u32::try_from(duration(text)?.as_millis().div_ceil(1000)).map_err(|_| "that is too long".into())
+}
+
 pub fn mebibytes(text: &str) -> Result<u32, String> {
     let lower = text.to_ascii_lowercase();
     let bare = lower

@@ -6,16 +6,23 @@ use zeroize::Zeroizing;
 
 use crate::{Result, Store, hex, random_bytes};
 
+pub enum KeyHolder {
+    /// It has the gateway's own key.
+    Admin,
+    /// It has a key that was made with these details, which belong to the `api` crate.
+    Scoped(String),
+}
+
 impl Store {
     /// A new key, in the shape that older E2B SDKs insist on. It works once added.
     pub fn generate_api_key() -> Zeroizing<String> {
         Zeroizing::new(format!("e2b_{}", hex(&random_bytes::<20>())))
     }
 
-    /// Makes `key` the only valid key.
+    /// Makes `key` the gateway's own, in place of any earlier one.
     pub async fn set_admin_key(&self, key: &str) -> Result<()> {
         let mut transaction = self.pool.begin().await?;
-        sqlx::query("DELETE FROM api_keys WHERE hash <> $1")
+        sqlx::query("DELETE FROM api_keys WHERE id IS NULL AND hash <> $1")
             .bind(hash(key.as_bytes()))
             .execute(&mut *transaction)
             .await?;
@@ -30,11 +37,46 @@ impl Store {
     }
 
     pub async fn is_api_key(&self, presented: &[u8]) -> Result<bool> {
-        let row = sqlx::query("SELECT 1 FROM api_keys WHERE hash = $1")
-            .bind(hash(presented))
-            .fetch_optional(&self.pool)
+        Ok(self.key_holder(presented).await?.is_some())
+    }
+
+    pub async fn key_holder(&self, presented: &[u8]) -> Result<Option<KeyHolder>> {
+        let details: Option<Option<String>> =
+            sqlx::query_scalar("SELECT details FROM api_keys WHERE hash = $1")
+                .bind(hash(presented))
+                .fetch_optional(&self.pool)
+                .await?;
+        Ok(details.map(|details| details.map_or(KeyHolder::Admin, KeyHolder::Scoped)))
+    }
+
+    pub async fn add_key(&self, key: &str, id: &str, details: &str) -> Result<()> {
+        sqlx::query("INSERT INTO api_keys (hash, created_at, id, details) VALUES ($1, $2, $3, $4)")
+            .bind(hash(key.as_bytes()))
+            .bind(Utc::now().timestamp_millis())
+            .bind(id)
+            .bind(details)
+            .execute(&self.pool)
             .await?;
-        Ok(row.is_some())
+        Ok(())
+    }
+
+    /// The details of the scoped keys, oldest first.
+    pub async fn keys(&self) -> Result<Vec<String>> {
+        let query = sqlx::query_scalar(
+            "SELECT details FROM api_keys WHERE id IS NOT NULL ORDER BY created_at",
+        );
+        Ok(query.fetch_all(&self.pool).await?)
+    }
+
+    pub async fn has_key(&self, id: &str) -> Result<bool> {
+        let query = sqlx::query("SELECT 1 FROM api_keys WHERE id = $1").bind(id);
+        Ok(query.fetch_optional(&self.pool).await?.is_some())
+    }
+
+    /// Whether there was one.
+    pub async fn delete_key(&self, id: &str) -> Result<bool> {
+        let query = sqlx::query("DELETE FROM api_keys WHERE id = $1").bind(id);
+        Ok(query.execute(&self.pool).await?.rows_affected() > 0)
     }
 }
 

@@ -3,7 +3,9 @@
 //! All SQL here runs unchanged on SQLite and PostgreSQL: text and 64-bit integer columns only,
 //! with `$n` parameters.
 
+mod accounts;
 mod api_keys;
+mod audit;
 mod former;
 mod master_key;
 mod migrations;
@@ -21,6 +23,7 @@ use ring::rand::{SecureRandom, SystemRandom};
 use sqlx::any::AnyPoolOptions;
 use sqlx::{AnyPool, Executor};
 
+pub use api_keys::KeyHolder;
 pub use former::FormerSandbox;
 pub use master_key::MasterKey;
 pub use policies::PolicyRow;
@@ -99,6 +102,15 @@ impl Store {
             }
         }
         url
+    }
+
+    /// For a secret that is kept inside another crate's document.
+    pub fn seal(&self, purpose: &str, plain: &[u8]) -> String {
+        self.master_key.seal(purpose, plain)
+    }
+
+    pub fn unseal(&self, purpose: &str, sealed: &str) -> Result<zeroize::Zeroizing<Vec<u8>>> {
+        self.master_key.open(purpose, sealed)
     }
 
     pub async fn close(&self) {

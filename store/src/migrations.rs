@@ -4,7 +4,10 @@ use sqlx::AnyPool;
 
 use crate::{Result, StoreError};
 
-const MIGRATIONS: &[&str] = &[include_str!("../migrations/0001_first.sql")];
+const MIGRATIONS: &[&str] = &[
+    include_str!("../migrations/0001_first.sql"),
+    include_str!("../migrations/0002_owners.sql"),
+];
 
 pub(crate) async fn apply(pool: &AnyPool) -> Result<()> {
     let mut transaction = pool.begin().await?;

@@ -91,6 +91,12 @@ impl Store {
         self.update(statement, id, &sealed).await
     }
 
+    pub async fn set_access_token(&self, id: &str, token: &str) -> Result<()> {
+        let sealed = self.seal_token("access_token", id, token);
+        let statement = "UPDATE sandboxes SET access_token = $2 WHERE id = $1";
+        self.update(statement, id, &sealed).await
+    }
+
     /// Deletes the sandbox's row, if it has one, and its list of versions, and remembers it for a while.
     /// Returns the versions that are no longer needed.
     pub async fn delete_sandbox(&self, sandbox: &FormerSandbox) -> Result<Vec<String>> {

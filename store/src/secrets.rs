@@ -14,6 +14,8 @@ pub struct SecretRow {
     pub source: String,
     pub value: Zeroizing<Vec<u8>>,
     pub updated_at: DateTime<Utc>,
+    /// Belongs to the `sandboxes` crate.
+    pub details: String,
 }
 
 impl Store {
@@ -24,28 +26,29 @@ impl Store {
             &secret.value,
         );
         sqlx::query(
-            "INSERT INTO secrets (name, hosts, source, sealed, updated_at)
-             VALUES ($1, $2, $3, $4, $5) ON CONFLICT (name)
-             DO UPDATE SET hosts = $2, source = $3, sealed = $4, updated_at = $5",
+            "INSERT INTO secrets (name, hosts, source, sealed, updated_at, details)
+             VALUES ($1, $2, $3, $4, $5, $6) ON CONFLICT (name)
+             DO UPDATE SET hosts = $2, source = $3, sealed = $4, updated_at = $5, details = $6",
         )
         .bind(&secret.name)
         .bind(hosts)
         .bind(&secret.source)
         .bind(sealed)
         .bind(secret.updated_at.timestamp_millis())
+        .bind(&secret.details)
         .execute(&self.pool)
         .await?;
         Ok(())
     }
 
     pub async fn secrets(&self) -> Result<Vec<SecretRow>> {
-        let rows: Vec<(String, String, String, String, i64)> = sqlx::query_as(
-            "SELECT name, hosts, source, sealed, updated_at FROM secrets ORDER BY name",
+        let rows: Vec<(String, String, String, String, i64, String)> = sqlx::query_as(
+            "SELECT name, hosts, source, sealed, updated_at, details FROM secrets ORDER BY name",
         )
         .fetch_all(&self.pool)
         .await?;
         rows.into_iter()
-            .map(|(name, hosts, source, sealed, updated_at)| {
+            .map(|(name, hosts, source, sealed, updated_at, details)| {
                 Ok(SecretRow {
                     value: self
                         .master_key
@@ -54,6 +57,7 @@ impl Store {
                     updated_at: time_from(updated_at),
                     name,
                     source,
+                    details,
                 })
             })
             .collect()

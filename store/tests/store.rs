@@ -62,6 +62,7 @@ fn sandbox(id: &str, name: Option<&str>) -> SandboxRow {
 fn secret() -> SecretRow {
     SecretRow {
         source: "store".into(),
+        details: "{}".into(),
         name: "api".into(),
         hosts: vec!["api.example.test".into(), "*.example.test".into()],
         value: b"plain-secret-value".to_vec().into(),
@@ -183,6 +184,7 @@ async fn a_version_lives_exactly_as_long_as_something_needs_it() {
         id: "a".into(),
         name: Some("web".into()),
         policy: "{}".into(),
+        owner: "default".into(),
     };
     let released = store.delete_sandbox(&former).await.unwrap();
     assert_eq!(released, ["3", "1", "root"]);

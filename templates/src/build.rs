@@ -2,22 +2,25 @@
 
 use std::collections::BTreeMap;
 use std::fs::File;
-use std::io::BufReader;
+use std::io::Read;
 use std::path::{Path, PathBuf};
-use std::sync::Arc;
 
 use postern_archive::{Placement, confined, unpack};
-use postern_netpolicy::Policy;
-use postern_sandboxes::{Context, Defaults, Machine, PolicyChoice, Result, blocking, new_id};
+use postern_netpolicy::Rules;
+use postern_sandboxes::{Defaults, Error, Machine, PolicyChoice, Result, blocking, owner_and_name};
 use serde::{Deserialize, Serialize};
 use zeroize::Zeroizing;
 
-use crate::catalog::{DEFAULT_DISK_MIB, DEFAULT_MACHINE, Definition, Template, check_own_name};
+use crate::catalog::{DEFAULT_DISK_MIB, DEFAULT_MACHINE, Definition, Template};
 use crate::launching::Readiness;
-use crate::{Log, Shape, Templates};
+use crate::oci::decompressed;
+use crate::{Log, Shape, StepList, Templates, split_tag, with_tag};
 
 pub struct Recipe {
+    /// Qualified, perhaps with a tag.
     pub name: String,
+    /// Unique to this build.
+    pub fingerprint: String,
     pub source: Source,
     pub shape: Shape,
     /// `None` takes the gateway's default.
@@ -40,6 +43,8 @@ pub enum Source {
         text: String,
         target: Option<String>,
     },
+    /// They bring their own uploads.
+    Steps(StepList),
 }
 
 /// Deliberately lacks `Debug`.
@@ -84,7 +89,8 @@ pub(crate) struct Config {
 pub(crate) struct Build<'a> {
     pub templates: &'a Templates,
     pub recipe: &'a Recipe,
-    pub policy: Arc<Policy>,
+    pub owner: &'a str,
+    pub rules: Rules,
     pub machine: Machine,
     pub disk_mib: u32,
     pub log: &'a Log,
@@ -102,7 +108,8 @@ impl Templates {
     }
 
     async fn make(&self, recipe: &Recipe, upload: File, log: &Log) -> Result<()> {
-        check_own_name(&recipe.name)?;
+        self.admit(&recipe.name).await?;
+        let (owner, _) = owner_and_name(&recipe.name);
         self.host.worker()?;
         let choice = recipe
             .policy
@@ -111,27 +118,24 @@ impl Templates {
         let scratch = self
             .host
             .scratch(upload.metadata().map_or(0, |file| file.len()))?;
+        let least_disk = match &recipe.source {
+            Source::Steps(StepList {
+                template: Some(name),
+                ..
+            }) => self.find(name).await?.definition.disk_mib,
+            _ => DEFAULT_DISK_MIB,
+        };
         let build = Build {
             templates: self,
             recipe,
-            policy: self.host.policies.resolve(&choice).await?,
+            owner,
+            rules: self.host.policies.rules(&choice, owner).await?,
             machine: recipe.shape.machine(DEFAULT_MACHINE)?,
-            disk_mib: recipe.shape.disk_mib(DEFAULT_DISK_MIB)?,
+            disk_mib: recipe.shape.disk_mib(least_disk)?,
             log,
             scratch: scratch.path(),
         };
-        let folder = build.upload();
-        let placement = Placement {
-            destination: "/".into(),
-            ..Placement::default()
-        };
-        let unpacking = move || {
-            std::fs::create_dir(&folder)
-                .and_then(|()| confined(&folder, || unpack(BufReader::new(upload), &placement)))
-        };
-        blocking(unpacking)
-            .await?
-            .context("cannot read the upload")?;
+        build.unpack_upload(upload).await?;
 
         let (stage, source) = match &recipe.source {
             Source::Image(reference) => (build.pull(reference).await?, reference.clone()),
@@ -140,16 +144,22 @@ impl Templates {
                 build.run_dockerfile(text, target.as_deref()).await?,
                 "a Dockerfile".into(),
             ),
+            Source::Steps(list) => (build.run_steps(list).await?, "an SDK's steps".into()),
         };
         self.host.flatten(&stage.version).await?;
         let template = Template {
-            name: recipe.name.clone(),
-            fingerprint: new_id(),
+            name: with_tag(&recipe.name, split_tag(&recipe.name).1),
+            fingerprint: recipe.fingerprint.clone(),
             version: stage.version,
             definition: build.define(source, stage.config, choice),
         };
-        self.variant(&template, &Shape::default().settings(&template)?, log)
-            .await?;
+        self.variant(
+            owner,
+            &template,
+            &Shape::default().settings(&template)?,
+            log,
+        )
+        .await?;
         self.host
             .name_version(&template.row("")?, &template.version)
             .await?;
@@ -160,6 +170,26 @@ impl Templates {
 impl Build<'_> {
     pub fn upload(&self) -> PathBuf {
         self.scratch.join("upload")
+    }
+
+    /// Makes this tar file, which may be compressed, the content of [`Build::upload`].
+    pub async fn unpack_upload(&self, upload: File) -> Result<()> {
+        let (folder, room) = (self.upload(), self.templates.host.room()?);
+        let placement = Placement {
+            destination: "/".into(),
+            ..Placement::default()
+        };
+        let unpacking = move || {
+            if folder.exists() {
+                std::fs::remove_dir_all(&folder)?;
+            }
+            std::fs::create_dir(&folder)?;
+            confined(&folder, || {
+                unpack(decompressed(upload)?.take(room), &placement)
+            })
+        };
+        let unpacked = blocking(unpacking).await?;
+        unpacked.map_err(|error| Error::Invalid(format!("cannot read the upload: {error}")))
     }
 
     pub fn disk_bytes(&self) -> u64 {

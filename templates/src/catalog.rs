@@ -6,7 +6,7 @@ use std::sync::{Arc, Mutex, PoisonError};
 use chrono::{DateTime, Utc};
 use postern_sandboxes::{
     Context, Defaults, Error, Host, Keep, Machine, PolicyChoice, Result, Sandbox, VmSettings,
-    check_name,
+    check_name, owner_and_name,
 };
 use postern_store::{StoredTemplate, TemplateRow};
 use serde::{Deserialize, Serialize};
@@ -14,6 +14,7 @@ use serde::{Deserialize, Serialize};
 use crate::Log;
 use crate::builtin::{self, Builtins};
 use crate::launching::Readiness;
+use crate::tags::{DEFAULT_TAG, build_id, count_builds, split_tag, with_tag};
 
 pub(crate) const DEFAULT_MACHINE: Machine = Machine {
     cpus: 2,
@@ -61,7 +62,12 @@ pub struct Shape {
 }
 
 pub struct Listing {
+    /// Qualified, and with its tag unless that is the default.
     pub name: String,
+    pub build_id: String,
+    pub is_builtin: bool,
+    /// The sandbox that it is a snapshot of.
+    pub snapshot_of: Option<String>,
     pub source: String,
     pub machine: Machine,
     pub disk_mib: u32,
@@ -85,12 +91,18 @@ impl Templates {
     }
 
     /// The version that a sandbox of this template and shape starts from, and its settings.
-    pub async fn prepare(&self, name: &str, shape: Shape) -> Result<(String, VmSettings)> {
+    /// `owner` pays for the boot, if it needs one.
+    pub async fn prepare(
+        &self,
+        owner: &str,
+        name: &str,
+        shape: Shape,
+    ) -> Result<(String, VmSettings)> {
         self.host.worker()?;
         shape.machine(DEFAULT_MACHINE)?;
         let template = self.find(name).await?;
         let vm = shape.settings(&template)?;
-        let version = self.variant(&template, &vm, &Log::default()).await?;
+        let version = self.variant(owner, &template, &vm, &Log::default()).await?;
         Ok((version, vm))
     }
 
@@ -100,44 +112,71 @@ impl Templates {
     }
 
     pub async fn list(&self) -> Result<Vec<Listing>> {
-        let listing = |name: String, definition: Definition, created_at| Listing {
-            name,
-            source: definition.source,
-            machine: definition.machine,
-            disk_mib: definition.disk_mib,
-            created_at,
-        };
+        let listing =
+            |name: String, fingerprint: &str, version: &str, definition: Definition, created_at| {
+                Listing {
+                    build_id: build_id(fingerprint),
+                    is_builtin: builtin::named(&name).is_some(),
+                    snapshot_of: self.host.maker(version),
+                    name,
+                    source: definition.source,
+                    machine: definition.machine,
+                    disk_mib: definition.disk_mib,
+                    created_at,
+                }
+            };
         let mut listings = Vec::new();
         for stored in self.host.store.templates(None).await? {
             let created_at = Some(stored.created_at);
-            let template = Template::from_stored(stored)?;
-            listings.push(listing(template.name, template.definition, created_at));
+            let it = Template::from_stored(stored)?;
+            listings.push(listing(
+                it.name,
+                &it.fingerprint,
+                &it.version,
+                it.definition,
+                created_at,
+            ));
         }
         for (name, definition) in builtin::definitions().into_iter().rev() {
             if listings.iter().all(|listing| listing.name != name) {
-                listings.insert(0, listing(name.into(), definition, None));
+                listings.insert(0, listing(name.into(), name, "", definition, None));
             }
         }
         Ok(listings)
     }
 
-    /// Its sandboxes keep the layers that they need.
+    /// With every tag, unless the name gives one. Its sandboxes keep the layers that they need.
     pub async fn remove(&self, name: &str) -> Result<()> {
         check_own_name(name)?;
-        self.find(name).await?;
-        self.host
-            .delete_templates(name, DateTime::<Utc>::MAX_UTC)
-            .await
+        let mut doomed = self.tags(name).await?;
+        if name.contains(':') {
+            doomed.retain(|listing| listing.name == with_tag(name, split_tag(name).1));
+        }
+        if doomed.is_empty() {
+            return Err(no_template(name));
+        }
+        for listing in doomed {
+            self.host
+                .delete_templates(&listing.name, DateTime::<Utc>::MAX_UTC)
+                .await?;
+        }
+        Ok(())
     }
 
     /// Takes a snapshot that is a template too, and so outlives its sandbox. Returns the version.
     pub async fn name_snapshot(&self, name: &str, sandbox: &Sandbox, keep: Keep) -> Result<String> {
-        check_own_name(name)?;
         if self.stored(name).await?.is_some() {
             return Err(Error::Conflict(format!(
                 "a template named {name:?} already exists; choose another name, or `postern template rm {name}`"
             )));
         }
+        self.put_snapshot(name, sandbox, keep).await
+    }
+
+    /// As [`Templates::name_snapshot`], in place of any template of that name.
+    pub async fn put_snapshot(&self, name: &str, sandbox: &Sandbox, keep: Keep) -> Result<String> {
+        let name = &with_tag(name, split_tag(name).1);
+        self.admit(name).await?;
         let version = sandbox.snapshot(keep).await?;
         let vm = sandbox
             .settings()
@@ -159,7 +198,11 @@ impl Templates {
                     .stored(&vm.template)
                     .await?
                     .and_then(|its| its.definition.ready),
-                policy: sandbox.policy(),
+                // Its disk must never boot under wider rules than it ran under.
+                policy: match sandbox.settings().narrowing.is_empty() {
+                    true => sandbox.policy(),
+                    false => PolicyChoice::Named("none".into()),
+                },
             },
         };
         self.host.name_version(&template.row("")?, &version).await?;
@@ -167,16 +210,34 @@ impl Templates {
     }
 
     pub(crate) async fn find(&self, name: &str) -> Result<Template> {
-        let builtin = builtin::named(name);
-        if let Some(name) = builtin {
+        let (plain, tag) = split_tag(name);
+        if let Some(name) = builtin::named(owner_and_name(plain).1).filter(|_| tag == DEFAULT_TAG) {
             self.ensure_builtin(name).await?;
+            return self.stored(name).await?.ok_or_else(|| no_template(name));
         }
-        let name = builtin.unwrap_or(name);
-        self.stored(name).await?.ok_or_else(|| {
-            Error::NotFound(format!(
-                "template {name:?} was not found; `postern template ls` lists the ones that exist"
-            ))
-        })
+        let mut found = self.stored(&with_tag(name, tag)).await?;
+        if found.is_none()
+            && let Some(build) = self
+                .tags(name)
+                .await?
+                .iter()
+                .find(|listing| listing.build_id == tag)
+        {
+            found = self.stored(&build.name).await?;
+        }
+        found.ok_or_else(|| no_template(name))
+    }
+
+    /// Whether its owner may store a template under this name.
+    pub async fn admit(&self, name: &str) -> Result<()> {
+        check_own_name(name)?;
+        let (owner, _) = owner_and_name(name);
+        self.host.accounts.admit_storage(owner)?;
+        let mut others = self.list().await?;
+        others.retain(|listing| listing.name != with_tag(name, split_tag(name).1));
+        self.host
+            .accounts
+            .admit_template(owner, count_builds(&others, owner))
     }
 
     async fn stored(&self, name: &str) -> Result<Option<Template>> {
@@ -202,12 +263,23 @@ impl Templates {
 
 /// For the templates that users make and remove.
 pub(crate) fn check_own_name(name: &str) -> Result<()> {
-    match builtin::named(name) {
-        Some(_) => Err(Error::Invalid(format!(
-            "the template {name:?} is built in; choose another name"
+    let (plain, tag) = split_tag(owner_and_name(name).1);
+    check_name("template", plain)?;
+    check_name("tag", tag)?;
+    // The last two are routes of the API.
+    match builtin::named(plain).is_some() || matches!(plain, "aliases" | "tags") {
+        true => Err(Error::Invalid(format!(
+            "the template {plain:?} is built in or reserved; choose another name"
         ))),
-        None => check_name("template", name),
+        false => Ok(()),
     }
+}
+
+pub fn no_template(name: &str) -> Error {
+    let name = owner_and_name(name).1;
+    Error::NotFound(format!(
+        "template {name:?} was not found; `postern template ls` lists the ones that exist"
+    ))
 }
 
 impl Template {
@@ -233,6 +305,17 @@ impl Template {
 }
 
 impl Shape {
+    /// Whether a new template can have it.
+    pub fn check(self) -> Result<()> {
+        self.machine(DEFAULT_MACHINE)?;
+        self.disk_mib(DEFAULT_DISK_MIB).map(drop)
+    }
+
+    /// That of a new template.
+    pub fn or_usual(self) -> Machine {
+        self.machine(DEFAULT_MACHINE).unwrap_or(DEFAULT_MACHINE)
+    }
+
     pub(crate) fn machine(self, own: Machine) -> Result<Machine> {
         let machine = Machine {
             cpus: self.cpus.unwrap_or(own.cpus),

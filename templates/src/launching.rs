@@ -2,11 +2,12 @@
 
 use std::time::Duration;
 
-use postern_sandboxes::{Command, Error, Machine, Result, VmSettings, Workbench};
+use postern_netpolicy::Rules;
+use postern_sandboxes::{Command, Error, Machine, Result, VmSettings, Workbench, owner_and_name};
 use serde::{Deserialize, Serialize};
 
 use crate::catalog::{Definition, Template};
-use crate::{Log, Templates};
+use crate::{Log, Templates, builtin};
 
 const READY_WITHIN: Duration = Duration::from_secs(600);
 const BETWEEN_CHECKS: Duration = Duration::from_millis(500);
@@ -24,6 +25,7 @@ impl Templates {
     /// The running version of the template in this shape.
     pub(crate) async fn variant(
         &self,
+        owner: &str,
         template: &Template,
         vm: &VmSettings,
         log: &Log,
@@ -42,12 +44,17 @@ impl Templates {
         if let Some(version) = self.version_of(&row).await? {
             return Ok(version);
         }
-        let step = format!(
-            "Booting {} once, with {} on the {worker} worker",
-            template.name, vm.machine
-        );
-        log.line(&step).await?;
-        self.progress.report(&step);
+        let step = |name| {
+            format!(
+                "Booting {name} once, with {} on the {worker} worker",
+                vm.machine
+            )
+        };
+        log.line(step(template.name.as_str())).await?;
+        // Every key can read the progress, whoever owns the template.
+        self.progress.report(&step(
+            builtin::named(&template.name).unwrap_or("a template"),
+        ));
         let boot = async {
             let mut disk = template.version.clone();
             if saver.is_some() || vm.disk_mib != own.disk_mib {
@@ -58,10 +65,16 @@ impl Templates {
                     .await?;
             }
             // It may name a stored policy that has been removed since.
-            let policy = self.host.policies.resolve(&own.policy).await;
-            let policy = policy.or_else(|_| self.host.policies.named("none"))?;
+            let policies = &self.host.policies;
+            let rules = match policies
+                .rules(&own.policy, owner_and_name(&template.name).0)
+                .await
+            {
+                Ok(rules) => rules,
+                Err(_) => Rules::new(policies.named("none")?, None),
+            };
             let mut bench =
-                Workbench::open(&self.host, &disk, vm.machine, policy, &own.defaults).await?;
+                Workbench::open(&self.host, &disk, vm.machine, owner, rules, &own.defaults).await?;
             let saved = match start_app(&bench, own, log).await {
                 Ok(()) => bench.save_running(&row).await,
                 Err(error) => Err(error),

@@ -1,6 +1,7 @@
 //! Puts a credential on a request, in place of whatever the guest sent there.
 
 mod aws;
+mod headers;
 mod oauth;
 mod query;
 
@@ -11,7 +12,9 @@ use base64::engine::general_purpose::STANDARD;
 use bytes::Bytes;
 use http::header::{AUTHORIZATION, HeaderName, HeaderValue};
 use http::{HeaderMap, StatusCode, request};
-use postern_netpolicy::{Credential, CredentialKind, Host, Hostname, Permit, SECRET_SLOT};
+use postern_netpolicy::{
+    Credential, CredentialKind, HeaderRule, Host, Hostname, Permit, SECRET_SLOT,
+};
 use zeroize::Zeroizing;
 
 use crate::gate::{Reason, Refusal};
@@ -21,12 +24,13 @@ use crate::sandbox::Sandbox;
 use crate::{Broker, Secret, SecretError};
 pub(crate) use oauth::Tokens;
 
-/// A credential with its secret, ready for one request.
+/// A credential and the headers of a rule, with their secrets, ready for one request.
+#[derive(Default)]
 pub(crate) struct Injection {
-    pub credential: Credential,
-    place: Place,
+    credential: Option<(Credential, Place)>,
+    rule: Option<(Arc<HeaderRule>, headers::Filled)>,
     /// Every form in which the origin learns something that the guest must not.
-    pub needles: Arc<Needles>,
+    pub needles: Option<Arc<Needles>>,
     token: Option<Arc<oauth::Token>>,
 }
 
@@ -44,25 +48,61 @@ impl Injection {
         host: &Host,
         head: &request::Parts,
     ) -> Result<Option<Injection>, Refusal> {
-        let (Some(credential), Host::Name(host)) = (permit.credential(), host) else {
+        let grants = permit.credential().is_some() || permit.headers().is_some();
+        let (true, Host::Name(host)) = (grants, host) else {
             return Ok(None);
         };
-        let echoes = |method: &&str| may_act_as(head, method);
-        let prepared = match ["TRACE", "TRACK"].iter().any(echoes) {
-            true => Err(Reason::Trace),
-            false => Injection::of(sandbox, credential, host, head).await,
+        let preparing = async {
+            if ["TRACE", "TRACK"]
+                .iter()
+                .any(|method| may_act_as(head, method))
+            {
+                return Err(Reason::Trace);
+            }
+            let (mut injection, mut needles) = (Injection::default(), Needles::default());
+            if let Some(credential) = permit.credential() {
+                injection
+                    .add(sandbox, credential, host, head, &mut needles)
+                    .await?;
+            }
+            if let Some(rule) = permit.headers() {
+                let filled =
+                    headers::fill(&sandbox.broker, rule, host, &head.headers, &mut needles).await?;
+                if permit.restricts_requests() && filled.overrides_request() {
+                    return Err(Reason::Malformed(
+                        "a header rule cannot override the method or path on this host",
+                    ));
+                }
+                injection.rule = Some((rule.clone(), filled));
+            }
+            let is_secret = permit.credential().is_some()
+                || permit
+                    .headers()
+                    .is_some_and(|rule| rule.secrets().next().is_some());
+            injection.needles = is_secret.then(|| Arc::new(needles));
+            Ok(Some(injection))
         };
-        prepared
-            .map(Some)
+        preparing
+            .await
             .map_err(|reason| Refusal::under(permit, reason))
     }
 
-    async fn of(
+    /// Whether `ready` is just what `permit` grants.
+    pub fn serves(ready: Option<&Injection>, permit: &Permit) -> bool {
+        let credential = ready.and_then(|ready| ready.credential.as_ref());
+        let rule = ready.and_then(|ready| ready.rule.as_ref());
+        permit.credential() == credential.map(|(credential, _)| credential)
+            && permit.headers() == rule.map(|(rule, _)| rule)
+    }
+
+    async fn add(
+        &mut self,
         sandbox: &Sandbox,
         credential: &Credential,
         host: &Hostname,
         head: &request::Parts,
-    ) -> Result<Injection, Reason> {
+        needles: &mut Needles,
+    ) -> Result<(), Reason> {
         let broker = &*sandbox.broker;
         let token = match &credential.kind {
             CredentialKind::OAuth2(oauth) => {
@@ -74,7 +114,6 @@ impl Injection {
             Some(token) => Secret::of(token.value.expose()),
             None => secret_for(broker, &credential.secret, host).await?,
         };
-        let mut needles = Needles::default();
         // A signing key is not sent, so it cannot come back.
         if !matches!(credential.kind, CredentialKind::Aws(_)) {
             needles.add(secret.expose());
@@ -116,36 +155,39 @@ impl Injection {
                 Place::Signature(aws::Signer::new(aws, secret, session_token, head)?)
             }
         };
-        Ok(Injection {
-            credential: credential.clone(),
-            place,
-            needles: Arc::new(needles),
-            token,
-        })
+        (self.credential, self.token) = (Some((credential.clone(), place)), token);
+        Ok(())
     }
 
     /// Whether the whole body must be given to [`Injection::cover`] first.
     pub fn needs_body(&self) -> bool {
-        matches!(&self.place, Place::Signature(signer) if signer.needs_body())
+        matches!(&self.credential, Some((_, Place::Signature(signer))) if signer.needs_body())
     }
 
     pub fn cover(&mut self, body: &[u8]) {
-        if let Place::Signature(signer) = &mut self.place {
+        if let Some((_, Place::Signature(signer))) = &mut self.credential {
             signer.cover(body);
         }
     }
 
-    /// The header that it travels in, which the guest may not send as a trailer either.
-    pub fn header(&self) -> Option<HeaderName> {
-        match &self.place {
-            Place::Header(name, _) => Some(name.clone()),
-            _ => None,
+    /// The headers that it sets, which the guest may not send as trailers either.
+    pub fn headers(&self) -> Vec<HeaderName> {
+        let mut names = Vec::from_iter(self.rule.iter().flat_map(|(_, filled)| filled.names()));
+        if let Some((_, Place::Header(name, _))) = &self.credential {
+            names.push(name.clone());
         }
+        names
     }
 
-    /// `head` is in its final form, for `authority`.
+    /// `head` is in its final form, for `authority`. The policy's credential has the last word.
     pub fn apply(&self, head: &mut request::Parts, authority: &str) -> Result<(), Reason> {
-        match &self.place {
+        if let Some((_, filled)) = &self.rule {
+            filled.apply(&mut head.headers);
+        }
+        let Some((_, place)) = &self.credential else {
+            return Ok(());
+        };
+        match place {
             Place::Header(name, value) => {
                 remove_lookalikes(&mut head.headers, name.as_str());
                 head.headers.insert(name, value.clone());

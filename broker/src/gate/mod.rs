@@ -15,7 +15,7 @@ use std::sync::{Arc, OnceLock};
 
 use chrono::{DateTime, Utc};
 use parking_lot::Mutex;
-use postern_netpolicy::{Permit, Rules};
+use postern_netpolicy::{HeaderRule, Permit, Rules};
 use tokio_util::sync::CancellationToken;
 
 use bandwidth::Bandwidth;
@@ -46,6 +46,8 @@ struct Registration {
     permit: Mutex<Permit>,
     /// The secret that went out with the request, if any.
     secret: Option<String>,
+    /// Likewise.
+    headers: Option<Arc<HeaderRule>>,
     refusal: OnceLock<Refusal>,
     revoked: CancellationToken,
     released: CancellationToken,
@@ -113,6 +115,7 @@ impl Gate {
         let admission = claim.judge(&state.rules, &self.own_listeners, Utc::now())?;
         let registration = Arc::new(Registration {
             secret: claim.secret_under(&admission.permit).map(str::to_owned),
+            headers: admission.permit.headers().cloned(),
             claim,
             permit: Mutex::new(admission.permit.clone()),
             refusal: OnceLock::new(),
@@ -171,7 +174,9 @@ impl Registration {
         now: DateTime<Utc>,
     ) -> Result<(), Refusal> {
         let permit = self.claim.judge(rules, own_listeners, now)?.permit;
-        if self.secret.is_some() && self.secret.as_deref() != self.claim.secret_under(&permit) {
+        let lost_secret =
+            self.secret.is_some() && self.secret.as_deref() != self.claim.secret_under(&permit);
+        if lost_secret || (self.headers.is_some() && self.headers.as_ref() != permit.headers()) {
             return Err(Refusal::under(&permit, Reason::CredentialWithdrawn));
         }
         *self.permit.lock() = permit;

@@ -111,7 +111,9 @@ impl Refusal {
     /// The denial behind this refusal, whether it is the policy's or the ceiling's.
     pub(super) fn denial(&self) -> Option<&Denial> {
         match self.reason() {
-            Reason::Policy(Denial::Ceiling { reason, .. }) => Some(reason),
+            Reason::Policy(Denial::Ceiling { reason, .. } | Denial::Narrowing { reason, .. }) => {
+                Some(reason)
+            }
             Reason::Policy(denial) => Some(denial),
             _ => None,
         }

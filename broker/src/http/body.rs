@@ -41,8 +41,8 @@ pub(super) struct Pump {
 }
 
 pub(super) enum Side {
-    /// With the header that carries the credential, if one does.
-    Request(Option<HeaderName>),
+    /// With the headers that the gateway sets.
+    Request(Vec<HeaderName>),
     Response(Option<Box<Mask>>),
 }
 
@@ -173,9 +173,9 @@ impl Side {
 
     fn clean(&self, trailers: &mut HeaderMap) {
         match self {
-            Side::Request(credential) => {
+            Side::Request(ours) => {
                 head::strip_request_trailers(trailers);
-                if let Some(name) = credential {
+                for name in ours {
                     remove_lookalikes(trailers, name.as_str());
                 }
             }

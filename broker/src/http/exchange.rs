@@ -225,7 +225,12 @@ impl Exchange<'_> {
 
         self.log_other_refs();
 
-        let side = Side::Request(self.injection.as_ref().and_then(Injection::header));
+        let side = Side::Request(
+            self.injection
+                .as_ref()
+                .map(Injection::headers)
+                .unwrap_or_default(),
+        );
         let (outgoing, mut pump) = match self.body.take().map(|body| body::pipe(body, side)) {
             Some((outgoing, pump)) => (outgoing, Some(pump)),
             None => (Outgoing::empty(), None),
@@ -283,12 +288,18 @@ impl Exchange<'_> {
         }
         // Last, so that no Connection header of the guest's can have it removed.
         if let Some(injection) = &self.injection {
-            mask::narrow_request(&mut head.headers);
+            if injection.needles.is_some() {
+                mask::narrow_request(&mut head.headers);
+            }
             let applied = injection.apply(&mut head, self.authority.as_str());
             applied.map_err(|reason| Refusal::under(permit, reason))?;
             self.entry.injected(permit);
         }
         Ok(head)
+    }
+
+    fn needles(&self) -> Option<Arc<mask::Needles>> {
+        self.injection.as_ref()?.needles.clone()
     }
 
     async fn respond(
@@ -300,10 +311,10 @@ impl Exchange<'_> {
         let (mut body, mut mask) = (Source::new(body), None);
         if let Some(injection) = &self.injection {
             injection.answered(head.status);
+        }
+        if let Some(needles) = self.needles() {
             let room = &self.session.sandbox.room;
-            let planning = async {
-                Ok(Mask::new(injection.needles.clone(), &mut head, &mut body, room).await?)
-            };
+            let planning = async { Ok(Mask::new(needles, &mut head, &mut body, room).await?) };
             mask = Some(Box::new(unless_abandoned(&mut self.reply, planning).await?));
         }
         head::strip_hop_by_hop(&mut head.headers);
@@ -333,8 +344,8 @@ impl Exchange<'_> {
         };
         let origin = hyper::upgrade::on(&mut response).await?;
         let (mut head, _) = response.into_parts();
-        if let Some(injection) = &self.injection {
-            mask::blank_head(&injection.needles, &mut head);
+        if let Some(needles) = self.needles() {
+            mask::blank_head(&needles, &mut head);
         }
         self.answer(Response::from_parts(head, Outgoing::empty()));
         let (mut guest, mut origin) = (TokioIo::new(guest.await?), TokioIo::new(origin));

@@ -68,7 +68,7 @@ impl Exchange<'_> {
         let sandbox = &self.session.sandbox;
         let size = (head::size(&self.head) as u64).saturating_add(self.length().unwrap_or(0));
         sandbox.gate.uploads.check(permit, size)?;
-        if permit.credential() == self.injection.as_ref().map(|ready| &ready.credential) {
+        if Injection::serves(self.injection.as_ref(), permit) {
             return Ok(());
         }
         self.injection = Injection::prepare(sandbox, permit, &self.host, &self.head).await?;

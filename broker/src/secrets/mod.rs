@@ -54,6 +54,11 @@ pub trait Secrets: Send + Sync {
     /// Asked on every request, so it must answer from memory.
     fn get(&self, name: &str, host: &Hostname) -> Result<StoredSecret, SecretError>;
 
+    /// As `get`, for a header rule, which may also use a secret that was set for no host.
+    fn get_for_header(&self, name: &str, host: &Hostname) -> Result<StoredSecret, SecretError> {
+        self.get(name, host)
+    }
+
     /// Stores the refresh token that replaces `old`. False if the store does not hold `old`.
     fn renew<'a>(&'a self, name: &'a str, old: &'a Secret, new: &'a Secret) -> BoxFuture<'a, bool>;
 }

@@ -23,8 +23,18 @@ enum Sight<'a> {
     },
 }
 
+/// Whether a policy has a say on internal addresses.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Role {
+    /// They are closed unless it opens them.
+    Guarding,
+    /// It takes them for any others, and leaves them to the policy that it narrows.
+    Narrowing,
+}
+
 pub(super) fn judge(
     policy: &Policy,
+    role: Role,
     target: &Target,
     now: DateTime<Utc>,
 ) -> Result<Permit, Denial> {
@@ -45,7 +55,7 @@ pub(super) fn judge(
                 Sight::Connection
             };
             let rules = rules_for(policy, target, *port, &[]);
-            judge_traffic(policy, target, &rules, *protocol, &sight, now)
+            judge_traffic(policy, role, target, &rules, *protocol, &sight, now)
         }
         Target::Request {
             port, method, path, ..
@@ -61,7 +71,7 @@ pub(super) fn judge(
                 Ok(path) => Sight::Request { method, path },
                 Err(_) => Sight::Connection,
             };
-            let permit = judge_traffic(policy, target, &rules, Protocol::Tcp, &sight, now)?;
+            let permit = judge_traffic(policy, role, target, &rules, Protocol::Tcp, &sight, now)?;
             match path {
                 Err(reason) if permit.http_rules => Err(Denial::Malformed { reason }),
                 _ => Ok(permit),
@@ -130,6 +140,7 @@ fn rules_for<'a>(policy: &'a Policy, target: &Target, port: u16, stem: &[String]
 
 fn judge_traffic(
     policy: &Policy,
+    role: Role,
     target: &Target,
     rules: &[&Rule],
     protocol: Protocol,
@@ -174,6 +185,7 @@ fn judge_traffic(
 
     if let Some(destination) = target.destination()
         && destination.is_internal()
+        && role == Role::Guarding
         && best(rules, |rule| grants(rule) && opens(rule, destination)).is_none()
     {
         let opened_for_other_requests =
@@ -274,6 +286,7 @@ fn permit(policy: &Policy, rule: Option<&Rule>) -> Option<Permit> {
         http_rules: false,
         host_has_credential: false,
         credential: None,
+        headers: None,
         upload_limits: Vec::new(),
     })
 }

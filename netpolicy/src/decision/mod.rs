@@ -1,26 +1,28 @@
 //! The pure decision that DNS, the relay, the broker and `policy explain` share.
 
+mod headers;
 mod index;
 mod judge;
 mod kernel;
 mod outcome;
 mod summary;
 
-use std::collections::HashSet;
+use std::collections::{BTreeMap, HashSet};
 use std::ops::Bound;
 use std::sync::Arc;
 
 use chrono::{DateTime, Utc};
 use serde::Serialize;
 
+pub use headers::{HeaderRule, HeaderRules, HeaderTemplate, Piece};
 pub(crate) use index::Index;
-use judge::judge;
+use judge::{Role, judge};
 pub use kernel::KernelPlan;
 pub use outcome::{Denial, Permit, UploadLimit};
 
 use crate::address::is_link_local;
 use crate::host::{Host, Hostname};
-use crate::language::{OAuth2, Policy};
+use crate::language::{Credential, OAuth2, Policy};
 use crate::target::{Destination, Protocol, Target};
 
 const DEFAULT_CONNECTIONS: u32 = 1024;
@@ -30,6 +32,11 @@ const DEFAULT_CONNECTIONS: u32 = 1024;
 pub struct Rules {
     policy: Arc<Policy>,
     ceiling: Option<Arc<Policy>>,
+    /// Each must also allow the traffic, and grants nothing.
+    narrowings: Vec<Arc<Policy>>,
+    headers: Arc<HeaderRules>,
+    /// In place of the policy's own of the same name.
+    credentials: BTreeMap<String, Arc<Credential>>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
@@ -42,7 +49,44 @@ pub struct Limits {
 
 impl Rules {
     pub fn new(policy: Arc<Policy>, ceiling: Option<Arc<Policy>>) -> Rules {
-        Rules { policy, ceiling }
+        Rules {
+            policy,
+            ceiling,
+            narrowings: Vec::new(),
+            headers: Arc::default(),
+            credentials: BTreeMap::new(),
+        }
+    }
+
+    pub fn under(self, ceiling: Option<Arc<Policy>>) -> Rules {
+        Rules { ceiling, ..self }
+    }
+
+    pub fn narrowed_by(mut self, narrowing: Arc<Policy>) -> Rules {
+        self.narrowings.push(narrowing);
+        self
+    }
+
+    pub fn setting(self, headers: HeaderRules) -> Rules {
+        let headers = Arc::new(headers);
+        Rules { headers, ..self }
+    }
+
+    /// Has the policy's credentials name their secrets as the store does.
+    pub fn with_secrets(mut self, stored_as: impl Fn(&str) -> String) -> Rules {
+        for credential in self.policy.credentials() {
+            let mut renamed = credential.clone();
+            for name in renamed.secrets_mut() {
+                *name = stored_as(name);
+            }
+            self.credentials
+                .insert(renamed.name.clone(), Arc::new(renamed));
+        }
+        self
+    }
+
+    pub fn narrowings(&self) -> &[Arc<Policy>] {
+        &self.narrowings
     }
 
     pub fn policy(&self) -> &Arc<Policy> {
@@ -54,27 +98,47 @@ impl Rules {
     }
 
     pub fn decide(&self, target: &Target, now: DateTime<Utc>) -> Result<Permit, Denial> {
-        let own = judge(&self.policy, target, now);
-        let Some(ceiling) = &self.ceiling else {
-            return own;
-        };
+        let own = judge(&self.policy, Role::Guarding, target, now);
         if let Err(Denial::Rule { .. } | Denial::Internal { .. }) = own {
             return own;
         }
-        // The ceiling's denial comes first, since no change to the policy would lift it.
-        let cap = match judge(ceiling, target, now) {
+        // These denials come first, since no change to the policy would lift them.
+        let enforced = |policy, role| match judge(policy, role, target, now) {
             Ok(cap) if cap.observed => Err(Denial::Default),
             other => other,
         };
-        let cap = cap.map_err(Denial::by_ceiling)?;
+        let mut caps = Vec::new();
+        if let Some(ceiling) = &self.ceiling {
+            caps.push((
+                "ceiling",
+                enforced(ceiling, Role::Guarding).map_err(Denial::by_ceiling)?,
+            ));
+        }
+        for narrowing in &self.narrowings {
+            caps.push((
+                "narrowing",
+                enforced(narrowing, Role::Narrowing).map_err(Denial::by_narrowing)?,
+            ));
+        }
         let mut permit = own?;
-        permit.http_rules |= cap.http_rules;
-        permit
-            .upload_limits
-            .extend(cap.upload_limits.into_iter().map(|limit| UploadLimit {
-                key: format!("ceiling: {}", limit.key),
+        for (source, cap) in caps {
+            permit.http_rules |= cap.http_rules;
+            let limits = cap.upload_limits.into_iter().map(|limit| UploadLimit {
+                key: format!("{source}: {}", limit.key),
                 ..limit
-            }));
+            });
+            permit.upload_limits.extend(limits);
+        }
+        if let Some(renamed) = permit
+            .credential()
+            .and_then(|own| self.credentials.get(&own.name))
+        {
+            permit.credential = Some(renamed.clone());
+        }
+        if let Some(rule) = self.headers.for_target(target) {
+            permit.host_has_credential = true;
+            permit.headers = matches!(target, Target::Request { .. }).then(|| rule.clone());
+        }
         Ok(permit)
     }
 
@@ -149,7 +213,7 @@ impl Rules {
         now: DateTime<Utc>,
     ) -> bool {
         let target = Target::connection(Protocol::Tcp, host, port).at(address);
-        let opens = |policy: &Policy| judge(policy, &target, now).is_ok();
+        let opens = |policy: &Policy| judge(policy, Role::Guarding, &target, now).is_ok();
         let is_opened = (is_marked_internal && !is_link_local(address.ip)) || opens(&self.policy);
         !address.is_internal() || (is_opened && self.ceiling.as_deref().is_none_or(opens))
     }
@@ -163,12 +227,12 @@ impl Rules {
             .copied()
     }
 
-    /// The tighter of the policy's and the ceiling's.
+    /// The tightest that any of the policies states.
     pub fn limits(&self) -> Limits {
         let mut limits = self.policy.limits;
         limits.connections.get_or_insert(DEFAULT_CONNECTIONS);
-        if let Some(ceiling) = &self.ceiling {
-            limits = limits.tighter(ceiling.limits);
+        for cap in self.policies().skip(1) {
+            limits = limits.tighter(cap.limits);
         }
         Limits {
             bandwidth: limits.bandwidth,
@@ -176,9 +240,13 @@ impl Rules {
         }
     }
 
-    /// The policy, then the ceiling.
+    /// The policy, then all that must agree with it.
     pub(crate) fn policies(&self) -> impl Iterator<Item = &Policy> {
-        [&*self.policy].into_iter().chain(self.ceiling.as_deref())
+        let caps = self.ceiling.iter().chain(&self.narrowings);
+        [&self.policy]
+            .into_iter()
+            .chain(caps)
+            .map(|policy| &**policy)
     }
 }
 

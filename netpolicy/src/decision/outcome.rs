@@ -3,6 +3,7 @@
 use std::net::IpAddr;
 use std::sync::Arc;
 
+use super::HeaderRule;
 use crate::address::is_link_local;
 use crate::language::Credential;
 use crate::target::Target;
@@ -18,6 +19,7 @@ pub struct Permit {
     pub(super) http_rules: bool,
     pub(super) host_has_credential: bool,
     pub(super) credential: Option<Arc<Credential>>,
+    pub(super) headers: Option<Arc<HeaderRule>>,
     pub(super) upload_limits: Vec<UploadLimit>,
 }
 
@@ -55,6 +57,8 @@ pub enum Denial {
     Malformed { reason: &'static str },
     #[error("the gateway's ceiling forbids it: {reason}")]
     Ceiling { rule: Arc<str>, reason: Box<Denial> },
+    #[error("the sandbox's own network settings forbid it: {reason}")]
+    Narrowing { rule: Arc<str>, reason: Box<Denial> },
 }
 
 impl Permit {
@@ -81,6 +85,11 @@ impl Permit {
     /// Only ever set for a request over TLS.
     pub fn credential(&self) -> Option<&Credential> {
         self.credential.as_deref()
+    }
+
+    /// Only ever set for a request over TLS.
+    pub fn headers(&self) -> Option<&Arc<HeaderRule>> {
+        self.headers.as_ref()
     }
 
     /// For a request, those of every matching rule. For a connection, those of the rules that
@@ -116,7 +125,8 @@ impl Denial {
             | Denial::Narrowed { rule }
             | Denial::Push { rule, .. }
             | Denial::NotHttp { rule }
-            | Denial::Ceiling { rule, .. } => rule,
+            | Denial::Ceiling { rule, .. }
+            | Denial::Narrowing { rule, .. } => rule,
         }
     }
 
@@ -139,7 +149,18 @@ impl Denial {
             Denial::Rule { .. }
             | Denial::NotHttp { .. }
             | Denial::Malformed { .. }
-            | Denial::Ceiling { .. } => None,
+            | Denial::Ceiling { .. }
+            | Denial::Narrowing { .. } => None,
+        }
+    }
+
+    pub(super) fn by_narrowing(self) -> Denial {
+        if self.is_malformed() {
+            return self;
+        }
+        Denial::Narrowing {
+            rule: format!("narrowing: {}", self.rule()).into(),
+            reason: Box::new(self),
         }
     }
 

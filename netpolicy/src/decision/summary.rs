@@ -19,6 +19,10 @@ impl Rules {
         if let Some(ceiling) = &self.ceiling {
             summary["ceiling"] = summarise(ceiling, now);
         }
+        if !self.narrowings.is_empty() {
+            let narrowings = self.narrowings.iter();
+            summary["narrowings"] = narrowings.map(|policy| summarise(policy, now)).collect();
+        }
         summary
     }
 }

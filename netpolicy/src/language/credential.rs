@@ -91,6 +91,18 @@ impl Credential {
         variables
     }
 
+    pub(crate) fn secrets_mut(&mut self) -> impl Iterator<Item = &mut String> {
+        let second = match &mut self.kind {
+            CredentialKind::OAuth2(OAuth2 {
+                grant: Grant::RefreshToken { client_secret },
+                ..
+            }) => client_secret.as_mut(),
+            CredentialKind::Aws(aws) => aws.session_token.as_mut(),
+            _ => None,
+        };
+        [&mut self.secret].into_iter().chain(second)
+    }
+
     pub(super) fn is_internal(&self) -> bool {
         matches!(&self.kind, CredentialKind::OAuth2(oauth) if oauth.internal)
     }

@@ -38,6 +38,7 @@ use loader::Source;
 pub(crate) use path::{PathPattern, Readings};
 pub(crate) use ports::Ports;
 pub(crate) use quantity::{format_instant, format_size};
+pub(crate) use read_credential::RESERVED_HEADERS;
 pub(crate) use rule::{Action, Rule, Terms};
 
 use crate::decision::Index;

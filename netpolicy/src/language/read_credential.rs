@@ -37,7 +37,7 @@ const OAUTH2_KEYS: [&str; 8] = [
 const AWS_KEYS: [&str; 4] = ["access_key_id", "region", "service", "session_token"];
 
 /// A secret in one of these would change where a request goes, or how a message is read.
-const RESERVED_HEADERS: [&str; 14] = [
+pub(crate) const RESERVED_HEADERS: [&str; 14] = [
     "accept-encoding",
     "connection",
     "content-encoding",

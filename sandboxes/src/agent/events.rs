@@ -23,6 +23,7 @@ pub enum Event {
         pid: u32,
     },
     Data {
+        #[serde(alias = "pty")]
         stdout: Option<String>,
         stderr: Option<String>,
     },

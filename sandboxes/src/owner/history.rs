@@ -127,13 +127,16 @@ impl Owner {
                 "that is the version which the sandbox is at; roll back or freeze first".into(),
             ));
         }
-        self.host.versions.unlist(&[version]).await
+        self.host.versions.unlist(&[version]).await?;
+        self.count_storage();
+        Ok(())
     }
 
     /// Applies the retention, sparing `spared`, and starts a merge if one is due.
     pub(super) async fn tend(&mut self, spared: Option<&str>) {
         let pruned = self.prune(spared).await;
         self.warn("cannot delete old versions", pruned);
+        self.count_storage();
         if let Some(head) = self.version.clone() {
             self.start_merge(head).await;
         }

@@ -2,6 +2,7 @@
 //! if whoever asked has hung up.
 
 mod history;
+mod pausing;
 mod policy;
 mod transitions;
 
@@ -15,15 +16,18 @@ use tokio::sync::mpsc;
 use tokio::task::JoinHandle;
 use tokio::time::sleep;
 
+use crate::accounts::Holding;
 use crate::metrics::Transition;
 use crate::names::new_token;
 use crate::registry::{Directory, Seed};
 use crate::run::{Lease, Run};
 use crate::sandbox::Request;
+use crate::watching::keep_sampling;
 use crate::{Context, Error, Host, Keep, OnTimeout, Result, Sandbox, State, VersionKind, lock};
 pub use history::Retention;
 
-/// How stale the stored DNS names and upload counters can be after a crash.
+/// How stale the stored DNS names and upload counters can be after a crash, and how long a VM
+/// can outrun its budget.
 const CHECKPOINT_EVERY: Duration = Duration::from_secs(5);
 const RETRY_AFTER: Duration = Duration::from_secs(60);
 
@@ -45,13 +49,17 @@ pub(crate) struct Owner {
     merge: Option<JoinHandle<()>>,
     /// When the run began, or last had a periodic snapshot.
     period_began: Instant,
+    checkpointed: Instant,
+    /// `None` for a guarded command.
+    holding: Option<Holding>,
     killed: bool,
 }
 
 /// How a sandbox comes to its owner.
 pub(crate) enum Origin {
-    New(Seed),
+    New(Seed, Holding),
     Stored {
+        holding: Holding,
         version: String,
         running: bool,
         egress: EgressState,
@@ -81,19 +89,24 @@ impl Owner {
             timers_resume: None,
             merge: None,
             period_began: Instant::now(),
+            checkpointed: Instant::now(),
+            holding: None,
             killed: false,
         };
         match origin {
-            Origin::New(seed) => {
+            Origin::New(seed, holding) => {
+                owner.holding = Some(holding);
                 owner.egress = seed.egress;
                 owner.first_start = Transition::Create;
                 owner.rest_at(seed.version);
             }
             Origin::Stored {
+                holding,
                 version,
                 running,
                 egress,
             } => {
+                owner.holding = Some(holding);
                 owner.egress = egress;
                 owner.unsettled = running;
                 owner.rest_at(version);
@@ -123,7 +136,11 @@ impl Owner {
 
     async fn handle(&mut self, request: Request) {
         match request {
-            Request::Lease { asked, reply } => drop(reply.send(self.lease(asked).await)),
+            Request::Lease {
+                asked,
+                is_traffic,
+                reply,
+            } => drop(reply.send(self.lease(asked, is_traffic).await)),
             Request::Freeze(keep, reply) => drop(reply.send(self.freeze(keep).await)),
             Request::Snapshot(kind, keep, reply) => {
                 drop(reply.send(self.snapshot(kind, keep).await))
@@ -134,11 +151,25 @@ impl Owner {
             Request::EgressState(reply) => drop(reply.send(Ok(self.egress_state()))),
             Request::Kill(reply) => drop(reply.send(self.kill().await)),
             Request::Enforce(choice, reply) => drop(reply.send(self.enforce(choice).await)),
-            Request::RotateToken(reply) => drop(reply.send(self.rotate_token().await)),
+            Request::RotateToken(both, reply) => drop(reply.send(self.rotate_token(both).await)),
+            Request::Pause(pausing, reply) => drop(reply.send(self.pause(pausing).await)),
+            Request::Change(change, reply) => drop(reply.send(self.change(change).await)),
+            Request::Narrow(change, reply) => drop(reply.send(self.narrow(change).await)),
         }
     }
 
-    async fn lease(&mut self, asked: Instant) -> Result<Lease> {
+    async fn lease(&mut self, asked: Instant, is_traffic: bool) -> Result<Lease> {
+        if is_traffic
+            && lock(&self.sandbox.status)
+                .settings
+                .lifecycle
+                .refuses_traffic()
+        {
+            let id = &self.sandbox.id;
+            return Err(Error::NotFound(format!(
+                "sandbox {id} is paused, and does not wake for traffic; `postern wake {id}` resumes it"
+            )));
+        }
         // Requests that queued behind a failed wake share its failure, as they would its success.
         if let Some((failed, error)) = &self.failed_wake
             && asked < *failed
@@ -146,18 +177,26 @@ impl Owner {
             return Err(error.clone());
         }
         let woken = self.wake().await;
-        if let Err(error) = &woken {
+        if let Err(error) = &woken
+            && !matches!(error, Error::OverLimit { .. })
+        {
             tracing::warn!("sandbox {}: cannot wake: {error}", self.sandbox.id);
         }
         self.failed_wake = woken.as_ref().err().map(|e| (Instant::now(), e.clone()));
         Ok(woken?.lease())
     }
 
-    async fn rotate_token(&mut self) -> Result<()> {
+    async fn rotate_token(&mut self, both: bool) -> Result<()> {
         let token = new_token();
         let store = &self.host.store;
         store.set_traffic_token(&self.sandbox.id, &token).await?;
         lock(&self.sandbox.status).access.traffic_token = Token::new(token);
+        if both {
+            let token = new_token();
+            store.set_access_token(&self.sandbox.id, &token).await?;
+            lock(&self.sandbox.status).access.access_token = Token::new(token);
+            self.run.iter().for_each(|run| run.end_leases());
+        }
         Ok(())
     }
 
@@ -165,7 +204,7 @@ impl Owner {
         let (expiry, periodic) = (self.next_expiry(), self.until_periodic_snapshot());
         let status = lock(&self.sandbox.status);
         let until = |at: chrono::DateTime<Utc>| (at - Utc::now()).to_std().unwrap_or_default();
-        let deadline = status.settings.deadline.map(|deadline| until(deadline.at));
+        let deadline = status.settings.due().map(|deadline| until(deadline.at));
         let idle = self
             .run
             .as_ref()
@@ -182,22 +221,28 @@ impl Owner {
             .flatten()
             .min();
         let action = action.map(|due| due.max(held.unwrap_or_default()));
-        let checkpoint = self.run.as_ref().map(|_| CHECKPOINT_EVERY);
+        let checkpoint = self
+            .run
+            .as_ref()
+            .map(|_| CHECKPOINT_EVERY.saturating_sub(self.checkpointed.elapsed()));
         action.into_iter().chain(checkpoint).min()
     }
 
     async fn on_timer(&mut self) {
+        self.checkpointed = Instant::now();
+        self.count_storage();
         let stored = self.store_egress_state().await;
         self.warn("cannot store its network state", stored);
+        let is_spent = self.run.as_ref().is_some_and(|run| run.meter().is_err());
         if self.timers_resume.is_some_and(|at| Instant::now() < at) {
             return;
         }
-        let deadline = lock(&self.sandbox.status).settings.deadline;
+        let deadline = lock(&self.sandbox.status).settings.due();
         let passed = deadline.filter(|deadline| deadline.at <= Utc::now());
         let result = match passed.map(|deadline| deadline.action) {
             Some(OnTimeout::Kill) => self.kill().await,
             Some(OnTimeout::Freeze) => self.freeze_at_deadline().await,
-            None if self.close_if_idle() => self.freeze(Keep::Everything).await,
+            None if is_spent || self.close_if_idle() => self.freeze(Keep::Everything).await,
             None if self.until_periodic_snapshot() == Some(Duration::ZERO) => {
                 let taken = self.snapshot(VersionKind::Periodic, Keep::Everything).await;
                 self.period_began = Instant::now();
@@ -236,17 +281,6 @@ impl Owner {
         idle
     }
 
-    async fn freeze_at_deadline(&mut self) -> Result<()> {
-        self.freeze(Keep::Everything).await?;
-        let mut settings = self.sandbox.settings();
-        settings.deadline = None;
-        let text = serde_json::to_string(&settings).context("cannot encode the settings")?;
-        let store = &self.host.store;
-        store.set_sandbox_settings(&self.sandbox.id, &text).await?;
-        lock(&self.sandbox.status).settings = settings;
-        Ok(())
-    }
-
     async fn store_egress_state(&mut self) -> Result<()> {
         let Some(run) = self.run.as_ref().filter(|_| self.version.is_some()) else {
             return Ok(());
@@ -264,6 +298,9 @@ impl Owner {
     /// Starts handing out leases on `run`.
     fn open(&mut self, run: Arc<Run>) {
         self.show(State::Running);
+        if run.vm.is_some() && self.run.is_none() {
+            tokio::spawn(keep_sampling(self.sandbox.clone(), Arc::downgrade(&run)));
+        }
         self.period_began = Instant::now();
         let mut status = lock(&self.sandbox.status);
         status.worker = run.vm.as_ref().map(|vm| vm.kind());
@@ -284,10 +321,20 @@ impl Owner {
         lock(&self.sandbox.status).version = self.version.clone();
     }
 
-    fn show(&self, state: State) {
+    fn show(&mut self, state: State) {
         let before = std::mem::replace(&mut lock(&self.sandbox.status).state, state);
         self.host.metrics.in_state(before).dec();
         self.host.metrics.in_state(state).inc();
+        self.count_storage();
+    }
+
+    fn count_storage(&mut self) {
+        if let Some(holding) = &mut self.holding {
+            holding.stores(
+                self.sandbox.saved_bytes(&self.host),
+                self.sandbox.state() == State::Running,
+            );
+        }
     }
 
     fn warn(&self, what: &str, result: Result<()>) {

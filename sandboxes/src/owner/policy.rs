@@ -3,11 +3,16 @@
 use std::time::Duration;
 
 use super::Owner;
-use crate::{Context, Error, Keep, PolicyChoice, Result, lock};
+use crate::{Change, Context, Error, Keep, PolicyChoice, Result, lock};
 
 const GREETING_PATIENCE: Duration = Duration::from_secs(5);
 
 impl Owner {
+    pub(super) async fn narrow(&mut self, change: Change) -> Result<()> {
+        self.change(change).await?;
+        self.enforce(None).await
+    }
+
     pub(super) async fn enforce(&mut self, choice: Option<PolicyChoice>) -> Result<()> {
         if let Some(choice) = choice {
             self.host.policies.resolve(&choice).await?;
@@ -41,7 +46,7 @@ impl Owner {
         };
         let settings = self.sandbox.settings();
         let plan = self.plan(&settings).await?;
-        let rules = self.host.policies.rules(plan.policy.clone())?;
+        let rules = self.host.policies.under_ceiling(plan.rules.clone())?;
         let applied = run.egress.apply(rules).await;
         applied.context("cannot change the sandbox's network")?;
         if run.vm.is_some() {

@@ -41,9 +41,12 @@ impl Owner {
         let started = Instant::now();
         let launched = self.launch().await;
         let transition = std::mem::replace(&mut self.first_start, Transition::Wake);
-        self.host.metrics.observe(transition, started, &launched);
+        if !matches!(launched, Err(Error::OverLimit { .. })) {
+            self.host.metrics.observe(transition, started, &launched);
+        }
         let run = Arc::new(launched?);
         self.open(run.clone());
+        self.end_pause().await;
         Ok(run)
     }
 
@@ -113,7 +116,8 @@ impl Owner {
     pub(super) async fn kill(&mut self) -> Result<()> {
         let former = FormerSandbox {
             id: self.sandbox.id.clone(),
-            name: self.sandbox.name.clone(),
+            name: self.sandbox.qualified_name(),
+            owner: self.sandbox.owner.clone(),
             policy: self.sandbox.policy().encode(),
         };
         let deleting = self.host.store.delete_sandbox(&former);
@@ -122,7 +126,7 @@ impl Owner {
             Err(_) if self.version.is_none() => {}
             deleted => deleted?,
         }
-        self.version = None;
+        (self.version, self.holding) = (None, None);
         // First, so that a client whose stream breaks already finds the sandbox gone.
         self.directory.remove(&self.sandbox);
         self.killed = true;
@@ -156,8 +160,14 @@ impl Owner {
             let found = Vm::adopt(&self.run_dir()).await;
             if let Some(vm) = found.context("cannot adopt the VM")? {
                 let settings = self.sandbox.settings();
-                let run = Run::adopt(&self.host, &self.plan(&settings).await?, vm).await?;
+                let machine = settings
+                    .vm
+                    .as_ref()
+                    .ok_or_else(Error::guarded_cannot_freeze)?
+                    .machine;
+                let run = Run::adopt(&self.host, &self.plan(&settings).await?, vm, machine).await?;
                 self.open(Arc::new(run));
+                self.end_pause().await;
             } else {
                 self.show(State::Stopped);
                 let started = Instant::now();
@@ -219,10 +229,11 @@ impl Owner {
     }
 
     pub(super) async fn plan<'a>(&'a self, settings: &'a Settings) -> Result<Plan<'a>> {
-        let policy = self.host.policies.resolve(&self.sandbox.policy()).await;
+        let rules = self.host.rules_of(&self.sandbox.policy(), settings).await;
         Ok(Plan {
             id: &self.sandbox.id,
-            policy: policy.context("cannot load the sandbox's policy")?,
+            owner: &settings.owner,
+            rules: rules.context("cannot load the sandbox's policy")?,
             egress: self.egress.clone(),
             env: &settings.env,
             defaults: settings.vm.as_ref().map_or(&NO_DEFAULTS, |vm| &vm.defaults),

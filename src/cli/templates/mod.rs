@@ -13,6 +13,7 @@ use base64::engine::general_purpose::STANDARD;
 use http::Method;
 use postern_api::wire::{self, BuildEvent, Login};
 
+use super::accounts::Owners;
 use super::client::{Client, encode, next_chunk};
 use super::create::Size;
 use super::output::{self, Format};
@@ -24,7 +25,12 @@ pub enum Command {
     /// Build a template from an image or a Dockerfile; no Docker is needed
     Build(Box<Build>),
     /// List templates
-    Ls(Format),
+    Ls {
+        #[command(flatten)]
+        owners: Owners,
+        #[command(flatten)]
+        format: Format,
+    },
     /// Delete a template; its sandboxes are unharmed
     Rm { name: String },
     /// Delete the cached steps of earlier builds
@@ -83,10 +89,12 @@ impl Command {
                 .await
                 .map(drop),
             Command::Prune => client.act(Method::DELETE, "/build-cache").await.map(drop),
-            Command::Ls(format) if format.json => {
-                output::print_listing(&client.get::<Vec<wire::Template>>("/templates").await?)
-            }
-            Command::Ls(_) => {
+            Command::Ls { owners, format } => {
+                let templates: Vec<wire::Template> =
+                    client.get(&owners.added_to("/templates")).await?;
+                if format.json {
+                    return output::print_listing(&templates);
+                }
                 let size = |mib: u32| units::show_bytes(u64::from(mib) << 20);
                 let row = |it: wire::Template| {
                     let built = it.created_at.map_or("on first use".into(), output::time);
@@ -99,11 +107,7 @@ impl Command {
                         built,
                     ]
                 };
-                let rows = client
-                    .get::<Vec<wire::Template>>("/templates")
-                    .await?
-                    .into_iter()
-                    .map(row);
+                let rows = templates.into_iter().map(row);
                 output::print_table(
                     ["NAME", "SOURCE", "CPUS", "MEMORY", "DISK", "BUILT"],
                     rows.collect(),

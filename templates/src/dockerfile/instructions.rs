@@ -14,8 +14,8 @@ use super::words::{Variables, expand, split};
 use crate::build::Config;
 use crate::launching::Readiness;
 
-const MOST_VARIABLE_BYTES: usize = 1 << 20;
-const USUAL_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
+pub(super) const MOST_VARIABLE_BYTES: usize = 1 << 20;
+pub(super) const USUAL_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
 
 /// Refuses what would otherwise be left out without a word.
 pub(super) fn check(instruction: &Instruction<'_>) -> std::result::Result<(), String> {
@@ -260,30 +260,37 @@ fn copy_of(
         Source::Path(path) => Some(word(&path.value)),
         _ => None,
     });
-    let octal = |text: String| {
-        let mode = u32::from_str_radix(&text, 8)
+    let destination = word(destination)?;
+    let mode = flag(flags, "chmod").map(&word).transpose()?;
+    Ok(Copy {
+        sources: paths.collect::<Result<_>>()?,
+        chown: flag(flags, "chown").map(&word).transpose()?,
+        placement: placement(config, &destination, mode.as_deref())?,
+    })
+}
+
+pub(super) fn placement(
+    config: &Config,
+    destination: &str,
+    mode: Option<&str>,
+) -> Result<Placement> {
+    let octal = |text| {
+        let mode = u32::from_str_radix(text, 8)
             .ok()
             .filter(|mode| *mode <= 0o7777);
         mode.ok_or_else(|| Error::Invalid("--chmod takes an octal mode, such as 755".into()))
     };
-    let destination = word(destination)?;
-    Ok(Copy {
-        sources: paths.collect::<Result<_>>()?,
-        chown: flag(flags, "chown").map(&word).transpose()?,
-        placement: Placement {
-            may_rename: !(destination.ends_with('/')
-                || destination.ends_with("/.")
-                || destination == "."),
-            destination: within(config, &destination),
-            owner: None,
-            mode: flag(flags, "chmod")
-                .map(|text| octal(word(text)?))
-                .transpose()?,
-        },
+    Ok(Placement {
+        may_rename: !(destination.ends_with('/')
+            || destination.ends_with("/.")
+            || destination == "."),
+        destination: within(config, destination),
+        owner: None,
+        mode: mode.map(octal).transpose()?,
     })
 }
 
-fn within(config: &Config, path: &str) -> PathBuf {
+pub(super) fn within(config: &Config, path: &str) -> PathBuf {
     let mut resolved = PathBuf::from("/");
     for part in Path::new(config.working_dir.as_deref().unwrap_or("/"))
         .join(path)

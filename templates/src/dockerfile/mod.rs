@@ -1,6 +1,7 @@
 //! Runs a Dockerfile: the stages that its target needs, each instruction in turn.
 
 mod instructions;
+mod listed;
 mod steps;
 mod words;
 
@@ -10,11 +11,11 @@ use parse_dockerfile::{Dockerfile, Instruction};
 use postern_sandboxes::{Error, Result};
 use serde_json::json;
 
-use crate::BASE;
 use crate::build::{Build, Config, Stage};
+use crate::builtin;
 use crate::cache::{cache_row, key_of};
-use crate::catalog::DEFAULT_DISK_MIB;
 use instructions::flag;
+pub use listed::{Step, StepList};
 use steps::Steps;
 use words::{Variables, expand};
 
@@ -79,24 +80,42 @@ impl Build<'_> {
         Ok(run.built[&last].clone())
     }
 
-    async fn base_stage(&self) -> Result<Stage> {
-        let base = self.templates.find(BASE).await?;
-        let key = key_of(json!([base.fingerprint, self.disk_mib]));
+    /// A template's disk, with its variables, user, folder and start command.
+    async fn template_stage(&self, name: &str) -> Result<Stage> {
+        let template = self.templates.find(name).await?;
+        let (host, own) = (&self.templates.host, template.definition);
+        let key = key_of(json!([template.fingerprint, self.disk_mib]));
         let version = match self.cached(&key).await? {
-            _ if self.disk_mib == DEFAULT_DISK_MIB => base.version,
+            _ if self.disk_mib == own.disk_mib
+                && host.memory_worker(&template.version).is_none() =>
+            {
+                template.version
+            }
             Some(version) => version,
             None => {
-                self.templates
-                    .host
-                    .derive_disk(&cache_row(&key), &base.version, self.disk_bytes())
+                host.derive_disk(&cache_row(&key), &template.version, self.disk_bytes())
                     .await?
             }
         };
         self.hold(&version).await?;
+        let variables = own
+            .defaults
+            .env
+            .iter()
+            .map(|(name, value)| format!("{name}={value}"));
+        let config = Config {
+            env: Some(variables.collect()),
+            user: own.defaults.user,
+            working_dir: own.defaults.workdir,
+            states_command: own.defaults.start.is_some(),
+            cmd: own.defaults.start,
+            ready: own.ready,
+            ..Config::default()
+        };
         Ok(Stage {
             version,
             key,
-            config: Config::default(),
+            config,
         })
     }
 }
@@ -134,7 +153,7 @@ impl Run<'_, '_> {
         match (self.stage_named(name, index), name) {
             (Some(earlier), _) => Ok(self.built[&earlier].clone()),
             (None, "scratch") => self.build.empty_image().await,
-            (None, BASE) => self.build.base_stage().await,
+            (None, name) if builtin::named(name).is_some() => self.build.template_stage(name).await,
             (None, image) => self.build.pull(image).await,
         }
     }

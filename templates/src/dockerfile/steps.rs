@@ -27,6 +27,8 @@ pub(super) struct Steps<'a> {
     /// Running from the first step that the cache lacks.
     bench: Option<Workbench>,
     taken: usize,
+    /// Whether the steps from here on run even if the cache has them.
+    pub is_forced: bool,
 }
 
 #[derive(Clone)]
@@ -43,6 +45,7 @@ impl<'a> Steps<'a> {
             stage,
             bench: None,
             taken: 0,
+            is_forced: false,
         }
     }
 
@@ -61,7 +64,11 @@ impl<'a> Steps<'a> {
             user: config.user.clone().or(Some("root".into())),
             workdir: config.working_dir.clone().or(Some("/".into())),
         };
-        let policy = self.build.policy.document();
+        self.run_command(command).await
+    }
+
+    pub async fn run_command(&mut self, command: Command) -> Result<()> {
+        let policy = self.build.rules.policy().document();
         let log = self.build.log;
         let what = json!([
             "run",
@@ -172,9 +179,16 @@ impl<'a> Steps<'a> {
     async fn pack_context(&self, copy: &mut Copy) -> Result<(File, String)> {
         let (context, sources, stream) =
             (self.build.upload(), copy.sources.clone(), self.temporary()?);
+        let left = self
+            .build
+            .disk_bytes()
+            .min(self.build.templates.host.room()?);
         let packing = move || {
             confined(&context, || {
-                let mut writer = BufWriter::new(&stream);
+                let mut writer = BufWriter::new(Bounded {
+                    file: &stream,
+                    left,
+                });
                 pack(&sources, &mut writer).and_then(|()| writer.flush())
             })?;
             digest(stream)
@@ -201,10 +215,13 @@ impl<'a> Steps<'a> {
 
     /// Moves the stage's key on by `what`. `None` if the cache has the result.
     async fn begin(&mut self, what: Value) -> Result<Option<&Workbench>> {
-        self.stage.key = key_of(json!([self.stage.key, what]));
+        // With the owner, whose secrets a step may have used.
+        self.stage.key = key_of(json!([self.stage.key, self.build.owner, what]));
         self.taken += 1;
         if self.bench.is_none() {
-            if let Some(version) = self.build.cached(&self.stage.key).await? {
+            if !self.is_forced
+                && let Some(version) = self.build.cached(&self.stage.key).await?
+            {
                 self.stage.version = version;
                 return self.build.log.line("  cached").await.map(|()| None);
             }
@@ -233,9 +250,38 @@ impl<'a> Steps<'a> {
     }
 }
 
+/// A sparse file in an upload takes its whole size once it is packed.
+struct Bounded<'a> {
+    file: &'a File,
+    left: u64,
+}
+
+impl Write for Bounded<'_> {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        let too_large = || io::Error::other("the files are larger than the disk");
+        self.left = self
+            .left
+            .checked_sub(bytes.len() as u64)
+            .ok_or_else(too_large)?;
+        self.file.write_all(bytes).map(|()| bytes.len())
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
+    }
+}
+
 async fn open(build: &Build<'_>, version: &str) -> Result<Workbench> {
-    let (host, policy) = (&build.templates.host, build.policy.clone());
-    Workbench::open(host, version, build.machine, policy, &Defaults::default()).await
+    let (host, rules) = (&build.templates.host, build.rules.clone());
+    Workbench::open(
+        host,
+        version,
+        build.machine,
+        build.owner,
+        rules,
+        &Defaults::default(),
+    )
+    .await
 }
 
 /// The stream from its start, its hash, and whether it is one file.

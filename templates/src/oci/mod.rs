@@ -3,6 +3,8 @@
 mod layout;
 mod registry;
 
+pub use registry::registry_of;
+
 use std::fs::{self, File};
 use std::io::{self, BufRead, BufReader, Read, Seek};
 use std::path::Path;

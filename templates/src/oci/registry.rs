@@ -38,12 +38,7 @@ struct Registry<'a> {
 
 impl Build<'_> {
     pub async fn pull(&self, name: &str) -> Result<Stage> {
-        let invalid = |error| {
-            Error::Invalid(format!(
-                "{name:?} is not an image's name ({error}); a file starts with ./"
-            ))
-        };
-        let reference: Reference = name.parse().map_err(invalid)?;
+        let reference = parse(name)?;
         self.log.line(format!("Pulling {name}")).await?;
         let host = reference.resolve_registry();
         let is_local = matches!(host.split(':').next(), Some("localhost" | "127.0.0.1"));
@@ -221,7 +216,7 @@ impl Registry<'_> {
                 .build
                 .templates
                 .host
-                .ask_registry(request, self.build.policy.clone())
+                .ask_registry(request, self.build.rules.clone())
                 .await?;
             // Answering a stranger's challenge would hand it the login.
             if response.status() == StatusCode::UNAUTHORIZED && url.authority() != first.authority()
@@ -269,4 +264,17 @@ fn mismatch(digest: &str) -> Error {
     Error::Failed(format!(
         "{STEP}: what the registry sent does not match {digest:?}"
     ))
+}
+
+/// The host whose login an image needs.
+pub fn registry_of(image: &str) -> Result<String> {
+    Ok(parse(image)?.registry().to_owned())
+}
+
+fn parse(name: &str) -> Result<Reference> {
+    name.parse().map_err(|error| {
+        Error::Invalid(format!(
+            "{name:?} is not an image's name ({error}); a file starts with ./"
+        ))
+    })
 }

@@ -1,0 +1,276 @@
+//! From a request to a new sandbox.
+
+use std::collections::HashMap;
+use std::sync::{Arc, Mutex};
+use std::time::{Duration, Instant};
+
+use axum::Json;
+use axum::body::Bytes;
+use axum::http::{HeaderMap, StatusCode};
+use postern_sandboxes::{Error, NewSandbox, Pausing, PolicyChoice, Sandbox, Settings};
+use postern_templates::{BASE, Shape};
+use serde_json::Value;
+
+use crate::error::parse_body;
+use crate::lifecycle::retention;
+use crate::wire::{self, Limit};
+use crate::{Api, ApiError, Caller, Created, Reply, Route, Scope, Shared, lock, policies};
+
+const DEFAULT_IDLE: Limit = Limit::Seconds(600);
+/// E2B's default. The CLI asks for `"never"`.
+const DEFAULT_TIMEOUT: Limit = Limit::Seconds(300);
+/// For clients that can set metadata but no field of ours.
+const POLICY_LABEL: &str = "postern.policy";
+const REPEATS_WITHIN: Duration = Duration::from_secs(3600);
+const LONGEST_IDEMPOTENCY_KEY: usize = 255;
+
+/// The sandbox that each `Idempotency-Key` of each API key made.
+#[derive(Default)]
+pub(crate) struct Creations(Mutex<HashMap<(String, Vec<u8>), (Instant, Arc<Creation>)>>);
+
+/// The sandbox's id, and a hash of the request.
+type Creation = tokio::sync::Mutex<Option<(String, String)>>;
+
+pub(crate) fn routes() -> Vec<Route> {
+    let route = |path| {
+        Route::post(path, Scope::Create, "Start a sandbox", create)
+            .body::<wire::CreateSandbox>()
+            .reply::<wire::Sandbox>(201)
+            .reply::<wire::Sandbox>(200)
+    };
+    vec![route("/sandboxes"), route("/v2/sandboxes")]
+}
+
+async fn create(
+    api: Shared,
+    caller: Caller,
+    headers: HeaderMap,
+    body: Bytes,
+) -> Created<wire::Sandbox> {
+    let request: wire::CreateSandbox = parse_body(&body)?;
+    let creation = match headers.get("idempotency-key") {
+        Some(key) => api.transient.creations.under(&caller, key.as_bytes())?,
+        None => Arc::default(),
+    };
+    let (mut earlier, hash) = (
+        creation.lock().await,
+        postern_templates::build_id(&String::from_utf8_lossy(&body)),
+    );
+    let (status, sandbox) = match &*earlier {
+        Some((id, same)) if *same == hash => (StatusCode::CREATED, api.sandbox(&caller, id)?),
+        Some(_) => {
+            return Err(Error::Conflict(
+                "this Idempotency-Key was used for another request; send a new one".into(),
+            )
+            .into());
+        }
+        None => api.create_if_missing(&caller, &request).await?,
+    };
+    *earlier = Some((sandbox.id.clone(), hash));
+    Ok((status, Json(api.detail(&caller, &sandbox))))
+}
+
+impl Creations {
+    fn under(&self, caller: &Caller, key: &[u8]) -> Reply<Arc<Creation>> {
+        if key.len() > LONGEST_IDEMPOTENCY_KEY {
+            return Err(ApiError::invalid(
+                "an Idempotency-Key has at most 255 characters",
+            ));
+        }
+        let mut all = lock(&self.0);
+        let is_of_use = |creation: &Arc<Creation>| {
+            Arc::strong_count(creation) > 1 || creation.try_lock().is_ok_and(|made| made.is_some())
+        };
+        all.retain(|_, (since, creation)| since.elapsed() < REPEATS_WITHIN && is_of_use(creation));
+        let entry = all.entry((caller.id.clone(), key.to_vec()));
+        Ok(entry
+            .or_insert_with(|| (Instant::now(), Arc::default()))
+            .1
+            .clone())
+    }
+}
+
+/// What is not given stays as it is.
+pub(crate) fn set_deadline(
+    settings: &mut Settings,
+    timeout: Option<Limit>,
+    request: &wire::CreateSandbox,
+) {
+    if let Some(limit) = timeout {
+        settings.set_timeout(limit.duration());
+    }
+    let paused = request.auto_pause.map(|pauses| {
+        if pauses {
+            wire::OnTimeout::Freeze
+        } else {
+            wire::OnTimeout::Kill
+        }
+    });
+    if let (Some(deadline), Some(action)) = (&mut settings.deadline, request.on_timeout.or(paused))
+    {
+        deadline.action = action;
+    }
+}
+
+impl Api {
+    async fn create_if_missing(
+        &self,
+        caller: &Caller,
+        request: &wire::CreateSandbox,
+    ) -> Reply<(StatusCode, Arc<Sandbox>)> {
+        if request.if_missing && request.name.is_none() {
+            return Err(ApiError::invalid("ifMissing needs a name to look for"));
+        }
+        let existing = || {
+            let name = request.name.as_ref().filter(|_| request.if_missing)?;
+            let found = self
+                .sandbox(caller, name)
+                .ok()
+                .filter(|found| found.name.as_ref() == Some(name))?;
+            Some((StatusCode::OK, found))
+        };
+        if let Some(found) = existing() {
+            return Ok(found);
+        }
+        match self.create(caller, request).await {
+            Ok(sandbox) => Ok((StatusCode::CREATED, sandbox)),
+            // Another request may have got there first.
+            Err(error) => existing().ok_or(error),
+        }
+    }
+
+    async fn create(&self, caller: &Caller, request: &wire::CreateSandbox) -> Reply<Arc<Sandbox>> {
+        let usual = Settings {
+            owner: caller.owner.clone(),
+            idle: DEFAULT_IDLE.duration(),
+            ..self.plain_settings()
+        };
+        let mut new = self.new_sandbox(caller, request, usual).await?;
+        self.sandboxes.host.accounts.admit_storage(&caller.owner)?;
+        let shape = Shape {
+            cpus: request.cpu_count,
+            memory_mib: request.memory_mib,
+            disk_mib: request.disk_mib,
+        };
+        let template = caller.qualified(request.template.as_deref().unwrap_or(BASE))?;
+        let (version, vm) = self
+            .templates
+            .prepare(&caller.owner, &template, shape)
+            .await?;
+        new.settings.vm = Some(vm);
+        // Counted from here, since building the template may have taken minutes.
+        set_deadline(
+            &mut new.settings,
+            request.timeout.or(Some(DEFAULT_TIMEOUT)),
+            request,
+        );
+        Ok(self.sandboxes.create(new, version).await?)
+    }
+
+    pub(crate) fn plain_settings(&self) -> Settings {
+        Settings {
+            public: !self.require_private,
+            ..Settings::default()
+        }
+    }
+
+    /// `settings` with the changes that the request asks for, but for its machine and deadline.
+    pub(crate) async fn new_sandbox(
+        &self,
+        caller: &Caller,
+        request: &wire::CreateSandbox,
+        mut settings: Settings,
+    ) -> Reply<NewSandbox> {
+        refuse_unsupported(request)?;
+        let labels = request.metadata.clone().unwrap_or_default();
+        let asked = match (&request.policy, labels.get(POLICY_LABEL)) {
+            (None, None) => None,
+            (Some(raw), None) => Some(policies::choice_from(raw.get().to_owned().into()).await?),
+            (None, Some(name)) => Some(PolicyChoice::Named(name.clone())),
+            (Some(_), Some(_)) => {
+                return Err(ApiError::invalid(format!(
+                    "give either a policy or the label {POLICY_LABEL}, not both"
+                )));
+            }
+        };
+        let mut policy = caller.policy.clone().map(PolicyChoice::Named);
+        if let Some(asked) = asked {
+            let chosen = self.choose_policy(caller, asked).await?;
+            (policy, settings.narrowing.policy) = (Some(chosen.policy), chosen.narrowing);
+        }
+        self.set_network(caller, request, &mut settings)?;
+        set_lifecycle(request, &mut settings)?;
+        settings.idle = request.idle_timeout.map_or(settings.idle, Limit::duration);
+        settings.snapshot_every = request
+            .snapshot_every
+            .map_or(settings.snapshot_every, Limit::duration);
+        settings.labels.extend(labels);
+        settings
+            .env
+            .extend(request.env_vars.clone().unwrap_or_default());
+        let new = NewSandbox {
+            name: request.name.clone(),
+            policy,
+            settings,
+        };
+        self.sandboxes.check(&new)?;
+        Ok(new)
+    }
+}
+
+fn refuse_unsupported(request: &wire::CreateSandbox) -> Reply<()> {
+    let asks = |field: &Option<Value>| {
+        field
+            .as_ref()
+            .is_some_and(|value| *value != serde_json::json!([]))
+    };
+    let (field, remedy) = match () {
+        () if asks(&request.mcp) => (
+            "mcp",
+            "install the MCP servers in a template, and start them there",
+        ),
+        () if asks(&request.iam) => (
+            "iam",
+            "give the sandbox a secret through network.rules or a policy",
+        ),
+        () if asks(&request.volume_mounts) => {
+            ("volumeMounts", "keep files in a sandbox or a snapshot")
+        }
+        () if request.secure == Some(false) => {
+            ("secure: false", "the agent always needs its access token")
+        }
+        () => return Ok(()),
+    };
+    Err(ApiError::unsupported(field, remedy))
+}
+
+fn set_lifecycle(request: &wire::CreateSandbox, settings: &mut Settings) -> Reply<()> {
+    let lifecycle = &mut settings.lifecycle;
+    lifecycle.auto_pause = match (
+        request.on_timeout,
+        request.auto_pause,
+        request.auto_pause_memory,
+    ) {
+        (Some(_), Some(_), _) => {
+            return Err(ApiError::invalid(
+                "give either onTimeout or autoPause, not both",
+            ));
+        }
+        (_, Some(true), Some(false)) => Some(Pausing::Filesystem),
+        (_, Some(true), _) => Some(Pausing::Full),
+        (_, _, Some(false)) => return Err(ApiError::invalid("autoPauseMemory needs autoPause")),
+        (None, None, _) => lifecycle.auto_pause,
+        _ => None,
+    };
+    lifecycle.auto_resume = request
+        .auto_resume
+        .as_ref()
+        .map_or(lifecycle.auto_resume, |asked| asked.enabled);
+    if lifecycle.auto_resume && lifecycle.auto_pause == Some(Pausing::Filesystem) {
+        return Err(ApiError::invalid(
+            "autoResume needs the memory that autoPauseMemory: false leaves out",
+        ));
+    }
+    lifecycle.retention = retention(request.paused_retention_seconds)?.or(lifecycle.retention);
+    Ok(())
+}

@@ -1,0 +1,88 @@
+//! Routes for a sandbox's ports, and the tokens and links that open them.
+
+use std::time::Duration;
+
+use axum::Json;
+use axum::body::Bytes;
+use axum::extract::Path;
+use axum::http::StatusCode;
+use chrono::{SubsecRound, Utc};
+use postern_proxy::{Link, port_host};
+use postern_sandboxes::Listener;
+
+use crate::error::parse_body;
+use crate::{ApiError, Caller, Created, Reply, Route, Scope, Shared, wire};
+
+const USUAL_TTL: u32 = 3600;
+
+pub(crate) fn routes() -> Vec<Route> {
+    vec![
+        Route::get(
+            "/sandboxes/{id}/ports",
+            Scope::Read,
+            "List the ports that a running VM listens on",
+            list,
+        )
+        .reply::<Vec<Listener>>(200),
+        Route::post(
+            "/sandboxes/{id}/links",
+            Scope::Exec,
+            "Make a link that opens a port in a browser",
+            link,
+        )
+        .body::<wire::NewLink>()
+        .reply::<wire::Link>(201),
+        Route::post(
+            "/sandboxes/{id}/token",
+            Scope::Exec,
+            "Replace the traffic token, which ends every link",
+            rotate,
+        )
+        .audited()
+        .body::<wire::Rotate>()
+        .reply::<wire::Sandbox>(200),
+    ]
+}
+
+async fn list(api: Shared, caller: Caller, id: Path<String>) -> Reply<Json<Vec<Listener>>> {
+    Ok(Json(api.sandbox(&caller, &id)?.ports().await?))
+}
+
+async fn link(api: Shared, caller: Caller, id: Path<String>, body: Bytes) -> Created<wire::Link> {
+    let sandbox = api.sandbox(&caller, &id)?;
+    let asked: wire::NewLink = parse_body(&body)?;
+    if asked.ttl == Some(0) {
+        return Err(ApiError::invalid("a link's ttl must be at least 1 second"));
+    }
+    let end = Utc::now() + Duration::from_secs(asked.ttl.unwrap_or(USUAL_TTL).into());
+    // No link outlasts the key that made it.
+    let expires_at = caller
+        .expires_at
+        .map_or(end, |key_ends| key_ends.min(end))
+        .round_subsecs(0);
+    let link = Link {
+        port: asked.port,
+        also: asked.also,
+        path: asked.path.unwrap_or("/".into()),
+        expires: expires_at.into(),
+    };
+    let signed = link.sign(&sandbox.id, &sandbox.access().traffic_token);
+    let signed = signed.map_err(|problem| ApiError::invalid(problem.to_string()))?;
+    let host = port_host(asked.port, &sandbox.id, &api.info.domain);
+    let url = format!("{}://{host}{signed}", api.info.scheme);
+    Ok((StatusCode::CREATED, Json(wire::Link { url, expires_at })))
+}
+
+async fn rotate(
+    api: Shared,
+    caller: Caller,
+    id: Path<String>,
+    body: Bytes,
+) -> Reply<Json<wire::Sandbox>> {
+    let sandbox = api.sandbox(&caller, &id)?;
+    match parse_body::<wire::Rotate>(&body)?.access {
+        true => sandbox.rotate_both_tokens().await?,
+        false => sandbox.rotate_token().await?,
+    }
+    Ok(Json(api.detail(&caller, &sandbox)))
+}

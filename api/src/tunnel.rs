@@ -1,0 +1,5 @@
+//! Raw TCP to a port.
+
+pub(crate) fn routes() -> Vec<crate::Route> {
+    Vec::new()
+}

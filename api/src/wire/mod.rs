@@ -1,0 +1,181 @@
+//! The JSON of requests and replies, shared with the CLI.
+
+mod keys;
+mod sandboxes;
+
+use std::collections::BTreeMap;
+
+use chrono::{DateTime, Utc};
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+use serde_json::value::RawValue;
+
+pub use keys::{Action, Key, MadeKey, NewKey, Scope};
+pub use postern_sandboxes::{
+    Amounts, OnTimeout, SecretSource, Statement, VaultSource, VersionKind,
+};
+pub use sandboxes::*;
+
+#[derive(Clone, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct Gateway {
+    pub version: String,
+    /// Null if no VM can run on this host.
+    pub worker: Option<String>,
+    pub worker_reason: String,
+    pub api_url: String,
+    pub scheme: String,
+    pub domain: String,
+    /// The step that a template build has reached, while one runs.
+    pub building: Option<String>,
+}
+
+#[derive(Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct PolicyListing {
+    pub name: String,
+    pub preset: bool,
+    pub updated_at: Option<DateTime<Utc>>,
+}
+
+/// The policy of one sandbox, and the ceiling above it.
+#[derive(Serialize, Deserialize, JsonSchema)]
+pub struct PolicyInForce {
+    pub name: Option<String>,
+    pub policy: serde_json::Value,
+    /// From E2B's network fields, or from a key that is bound to the policy.
+    pub narrowings: Vec<serde_json::Value>,
+    pub ceiling: Option<serde_json::Value>,
+}
+
+#[derive(Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct SecretListing {
+    #[serde(rename = "secretID")]
+    pub id: String,
+    pub name: String,
+    /// With none, only `network.rules` can use it.
+    pub hosts: Vec<String>,
+    #[schemars(with = "serde_json::Value")]
+    pub source: SecretSource,
+    pub current_version: u32,
+    pub metadata: BTreeMap<String, String>,
+    pub randomized_placeholder: bool,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub placeholder: Option<String>,
+    pub created_at: DateTime<Utc>,
+    pub updated_at: DateTime<Utc>,
+}
+
+#[derive(Default, Serialize, Deserialize, JsonSchema)]
+#[serde(default, deny_unknown_fields, rename_all = "camelCase")]
+pub struct Freeze {
+    pub disk_only: bool,
+}
+
+/// A snapshot, whose name makes it a template; or a restore, which names its sandbox.
+#[derive(Default, Serialize, Deserialize, JsonSchema)]
+#[serde(default, deny_unknown_fields, rename_all = "camelCase")]
+pub struct NewVersion {
+    pub disk_only: bool,
+    pub name: Option<String>,
+}
+
+#[derive(Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct Version {
+    pub id: String,
+    pub kind: VersionKind,
+    pub created_at: DateTime<Utc>,
+    /// The version that the sandbox was at before, which may be gone.
+    pub previous: Option<String>,
+    /// Whether the sandbox rests at it, or has run on from it.
+    pub current: bool,
+    pub memory: bool,
+    pub changed_bytes: u64,
+    /// More than `changedBytes` once older layers are merged into it.
+    pub stored_bytes: u64,
+}
+
+#[derive(Default, Serialize, Deserialize, JsonSchema)]
+#[serde(default, deny_unknown_fields)]
+pub struct Fork {
+    pub count: Option<usize>,
+    pub version: Option<String>,
+    /// What is to differ from the source.
+    pub sandbox: CreateSandbox,
+}
+
+#[derive(Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct Backup {
+    pub id: String,
+    pub sandbox: String,
+    pub name: Option<String>,
+    pub created_at: DateTime<Utc>,
+    pub uploaded_bytes: u64,
+}
+
+#[derive(Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct Template {
+    pub name: String,
+    pub source: String,
+    pub cpu_count: u32,
+    #[serde(rename = "memoryMB")]
+    pub memory_mib: u32,
+    #[serde(rename = "diskSizeMB")]
+    pub disk_mib: u32,
+    pub created_at: Option<DateTime<Utc>>,
+}
+
+/// With neither `image` nor `dockerfile`, the upload is the image.
+#[derive(Default, Serialize, Deserialize, JsonSchema)]
+#[serde(default, deny_unknown_fields, rename_all = "camelCase")]
+pub struct BuildTemplate {
+    pub image: Option<String>,
+    pub dockerfile: Option<String>,
+    pub target: Option<String>,
+    pub build_args: BTreeMap<String, String>,
+    pub policy: Option<Box<RawValue>>,
+    pub start: Option<String>,
+    pub ready: Option<String>,
+    /// By the registry's host.
+    pub logins: BTreeMap<String, Login>,
+    pub no_cache: bool,
+    pub cpu_count: Option<u32>,
+    #[serde(rename = "memoryMB")]
+    pub memory_mib: Option<u32>,
+    #[serde(rename = "diskSizeMB")]
+    pub disk_mib: Option<u32>,
+}
+
+#[derive(Serialize, Deserialize, JsonSchema)]
+pub struct Login {
+    pub user: String,
+    pub password: String,
+}
+
+#[derive(Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "lowercase")]
+pub enum BuildEvent {
+    Log(String),
+    Error(String),
+    Done {},
+}
+
+#[derive(Serialize, Deserialize, JsonSchema)]
+pub struct Failure {
+    pub code: u16,
+    pub message: String,
+    /// `budget_exhausted`, `cap_reached` or `unsupported`.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub error_code: Option<String>,
+}
+
+#[derive(Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub struct OfOwner {
+    /// For an admin: another owner, or `*`.
+    pub owner: Option<String>,
+}

@@ -1,0 +1,171 @@
+//! Headers that are set on HTTPS requests to a host. Unlike a credential's rule, they admit nothing.
+
+use std::collections::HashMap;
+use std::fmt;
+use std::sync::Arc;
+
+use crate::host::Hostname;
+use crate::language::RESERVED_HEADERS;
+use crate::target::{NameSource, Protocol, Target};
+
+const HTTPS: u16 = 443;
+const MOST_HOSTS: usize = 100;
+const MOST_HEADERS: usize = 32;
+const LONGEST_VALUE: usize = 8192;
+const PLACEHOLDER: &str = "${e2b.";
+const SECRET: &str = "secrets.";
+/// Leads the name of a secret that is known only by a random placeholder.
+const RANDOMIZED: &str = "v2.";
+
+/// By a name, or by `.` and a suffix.
+#[derive(Debug, Default)]
+pub struct HeaderRules(HashMap<String, Arc<HeaderRule>>);
+
+#[derive(Debug, Default, PartialEq, Eq)]
+pub struct HeaderRule(pub Vec<HeaderTemplate>);
+
+#[derive(PartialEq, Eq)]
+pub struct HeaderTemplate {
+    /// In lower case.
+    pub name: String,
+    pub pieces: Vec<Piece>,
+    /// It is set only if the guest sent exactly this, and removed otherwise.
+    pub only_replacing: Option<String>,
+}
+
+#[derive(PartialEq, Eq)]
+pub enum Piece {
+    Text(String),
+    /// By its name in the store.
+    Secret(String),
+}
+
+impl HeaderRules {
+    /// Sets `name` for `host`, which may start with `*.`. No error quotes `value`.
+    pub fn add(
+        &mut self,
+        host: &str,
+        name: &str,
+        value: &str,
+        stored_as: impl Fn(&str) -> String,
+    ) -> Result<(), String> {
+        let (dot, bare) = host
+            .strip_prefix("*.")
+            .map_or(("", host), |suffix| (".", suffix));
+        let Ok(bare) = bare.parse::<Hostname>() else {
+            return Err(format!(
+                "{host:?} is not a host name; write it like api.example.com or *.example.com"
+            ));
+        };
+        let template = HeaderTemplate::parse(name, value, stored_as)?;
+        let rule = self.0.entry(format!("{dot}{bare}")).or_default();
+        let Some(HeaderRule(headers)) = Arc::get_mut(rule) else {
+            return Err("the rules are already in use".into());
+        };
+        headers.retain(|earlier| earlier.name != template.name);
+        headers.push(template);
+        if headers.len() > MOST_HEADERS || self.0.len() > MOST_HOSTS {
+            return Err(format!(
+                "there can be at most {MOST_HOSTS} hosts with {MOST_HEADERS} headers each"
+            ));
+        }
+        Ok(())
+    }
+
+    pub fn name_secrets(&self) -> bool {
+        self.0.values().any(|rule| rule.secrets().next().is_some())
+    }
+
+    /// The rule for the exact name, else for its longest suffix.
+    pub(super) fn for_target(&self, target: &Target) -> Option<&Arc<HeaderRule>> {
+        let is_https = matches!(
+            target,
+            Target::Request {
+                tls: true,
+                port: HTTPS,
+                ..
+            } | Target::Connection {
+                protocol: Protocol::Tcp,
+                name: Some((_, NameSource::Sni)),
+                port: HTTPS,
+                opaque: false,
+                ..
+            }
+        );
+        let name = target
+            .name()
+            .filter(|_| is_https && !self.0.is_empty())?
+            .as_str();
+        let suffixes = name.match_indices('.').map(|(at, _)| &name[at..]);
+        [name]
+            .into_iter()
+            .chain(suffixes)
+            .find_map(|key| self.0.get(key))
+    }
+}
+
+impl HeaderRule {
+    pub fn secrets(&self) -> impl Iterator<Item = &str> {
+        let pieces = self.0.iter().flat_map(|header| &header.pieces);
+        pieces.filter_map(|piece| match piece {
+            Piece::Secret(name) => Some(name.as_str()),
+            Piece::Text(_) => None,
+        })
+    }
+}
+
+impl HeaderTemplate {
+    fn parse(
+        name: &str,
+        value: &str,
+        stored_as: impl Fn(&str) -> String,
+    ) -> Result<HeaderTemplate, String> {
+        let is_plain = |text: &str| {
+            let is_allowed = |byte: u8| byte.is_ascii_alphanumeric() || b"-_.".contains(&byte);
+            (1..=128).contains(&text.len()) && text.bytes().all(is_allowed)
+        };
+        let name = name.to_ascii_lowercase();
+        if !is_plain(&name) || RESERVED_HEADERS.contains(&name.replace(['_', '.'], "-").as_str()) {
+            return Err(format!("the header {name:?} cannot be set"));
+        }
+        if value.len() > LONGEST_VALUE || value.contains(|c: char| c.is_control() && c != '\t') {
+            return Err(format!(
+                "the value of {name} must be one line of up to {LONGEST_VALUE} bytes"
+            ));
+        }
+        let (mut pieces, mut rest, mut only_replacing) = (Vec::new(), value, None);
+        while let Some((text, placeholder)) = rest.split_once(PLACEHOLDER) {
+            if placeholder.starts_with("identity.") {
+                return Err(format!(
+                    "{name} asks for ${{e2b.identity…}}, but this gateway issues no identity tokens; use a secret"
+                ));
+            }
+            let secret = placeholder
+                .strip_prefix(SECRET)
+                .and_then(|secret| secret.split_once('}'));
+            let Some((secret, after)) = secret.filter(|(secret, _)| is_plain(secret)) else {
+                return Err(format!(
+                    "the placeholder in {name} must read ${{e2b.secrets.NAME}}"
+                ));
+            };
+            if secret.starts_with(RANDOMIZED) {
+                only_replacing = Some(value.to_owned());
+            }
+            pieces.extend([Piece::Text(text.into()), Piece::Secret(stored_as(secret))]);
+            rest = after;
+        }
+        pieces.push(Piece::Text(rest.into()));
+        Ok(HeaderTemplate {
+            name,
+            pieces,
+            only_replacing,
+        })
+    }
+}
+
+/// Its text may be a key.
+impl fmt::Debug for HeaderTemplate {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        formatter.write_str(&self.name)
+    }
+}

@@ -1,0 +1,111 @@
+//! What an owner may use, and what has been used. Stored as JSON under the database's schema version.
+
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+use crate::{Error, Result};
+
+const LARGEST_AMOUNT: f64 = 1e15;
+
+#[derive(Clone, Default, Serialize, Deserialize, JsonSchema)]
+#[serde(default, deny_unknown_fields)]
+pub struct Limits {
+    pub caps: Caps,
+    /// Credits left. At zero, sandboxes are frozen and stay so. Null is no budget.
+    pub budget: Option<f64>,
+    pub prices: Prices,
+}
+
+/// Null is no cap.
+pub type Caps = Amounts<Option<u64>>;
+
+#[derive(Clone, Copy, Default, Serialize, Deserialize, JsonSchema)]
+#[serde(default, deny_unknown_fields, rename_all = "camelCase")]
+#[schemars(inline)]
+pub struct Amounts<T: Default> {
+    /// In any state.
+    pub sandboxes: T,
+    /// VMs, those of builds too.
+    pub running: T,
+    /// Of the running VMs together.
+    pub cpu_count: T,
+    /// Of the running VMs together.
+    #[serde(rename = "memoryMB")]
+    pub memory_mib: T,
+    /// Of the sandboxes' versions.
+    pub stored_bytes: T,
+    pub templates: T,
+}
+
+/// In credits.
+#[derive(Clone, Copy, Serialize, Deserialize, JsonSchema)]
+#[serde(default, deny_unknown_fields, rename_all = "camelCase")]
+pub struct Prices {
+    pub cpu_second: f64,
+    pub memory_gib_second: f64,
+    pub stored_gib_hour: f64,
+}
+
+#[derive(Clone, Copy, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct Usage {
+    /// What the workers took of the host's CPUs.
+    pub cpu_seconds: f64,
+    /// The size of the VMs, while they ran.
+    pub memory_gib_seconds: f64,
+    /// The size of the sandboxes' versions, while those did not run.
+    pub stored_gib_hours: f64,
+}
+
+#[derive(Serialize, Deserialize, JsonSchema)]
+pub struct Statement {
+    pub owner: String,
+    pub caps: Caps,
+    pub current: Amounts<u64>,
+    pub usage: Usage,
+    pub budget: Option<f64>,
+    pub prices: Prices,
+}
+
+impl Default for Prices {
+    fn default() -> Prices {
+        Prices {
+            cpu_second: 1.0,
+            memory_gib_second: 0.25,
+            stored_gib_hour: 1.0,
+        }
+    }
+}
+
+impl Limits {
+    pub(super) fn validate(&self) -> Result<()> {
+        let Prices {
+            cpu_second,
+            memory_gib_second,
+            stored_gib_hour,
+        } = self.prices;
+        let mut amounts = [cpu_second, memory_gib_second, stored_gib_hour]
+            .into_iter()
+            .chain(self.budget);
+        match amounts.all(|amount| (0.0..=LARGEST_AMOUNT).contains(&amount)) {
+            true => Ok(()),
+            false => Err(Error::Invalid(
+                "a budget or price is a number from 0 to 10^15".into(),
+            )),
+        }
+    }
+}
+
+impl Usage {
+    pub(super) fn add(&mut self, more: Usage) {
+        self.cpu_seconds += more.cpu_seconds;
+        self.memory_gib_seconds += more.memory_gib_seconds;
+        self.stored_gib_hours += more.stored_gib_hours;
+    }
+
+    pub(super) fn cost(self, prices: Prices) -> f64 {
+        self.cpu_seconds * prices.cpu_second
+            + self.memory_gib_seconds * prices.memory_gib_second
+            + self.stored_gib_hours * prices.stored_gib_hour
+    }
+}

@@ -1,0 +1,276 @@
+//! A sandbox's own network settings. They narrow its policy and set headers; they never admit.
+
+use std::collections::BTreeMap;
+use std::net::IpAddr;
+use std::sync::Arc;
+
+use ipnet::IpNet;
+use postern_netpolicy::{HeaderRules, Policy, Rules};
+use serde::{Deserialize, Serialize};
+use serde_json::{Value, json};
+use zeroize::Zeroizing;
+
+use crate::{Context, Error, Host, PolicyChoice, Result, Settings, qualify};
+
+const MOST_ENTRIES: usize = 1000;
+
+#[derive(Clone, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Narrowing {
+    /// From a key that is bound to the sandbox's policy.
+    pub policy: Option<PolicyChoice>,
+    /// These three are E2B's fields.
+    pub allow_out: Vec<String>,
+    pub deny_out: Vec<String>,
+    pub allow_internet: Option<bool>,
+    /// [`HeaderSettings`], sealed because a value may be a key.
+    pub headers: Option<String>,
+}
+
+/// Values by header by host.
+pub type HeaderSettings = BTreeMap<String, BTreeMap<String, String>>;
+
+impl Host {
+    /// All that a sandbox is under, but for the ceiling.
+    pub async fn rules_of(&self, choice: &PolicyChoice, settings: &Settings) -> Result<Rules> {
+        let (narrowing, owner) = (&settings.narrowing, &settings.owner);
+        let mut rules = self.policies.rules(choice, owner).await?;
+        if let Some(choice) = &narrowing.policy {
+            rules = rules.narrowed_by(self.policies.resolve(choice).await?);
+        }
+        if let Some(policy) = narrowing.lists_as_policy()? {
+            rules = rules.narrowed_by(Arc::new(policy));
+        }
+        Ok(rules.setting(header_rules(owner, &self.open_headers(settings)?)?))
+    }
+
+    /// Also says whether they name a secret.
+    pub fn seal_headers(
+        &self,
+        owner: &str,
+        headers: &HeaderSettings,
+    ) -> Result<(Option<String>, bool)> {
+        let name_secrets = header_rules(owner, headers)?.name_secrets();
+        let plain =
+            Zeroizing::new(serde_json::to_vec(headers).context("cannot encode the header rules")?);
+        Ok((
+            (!headers.is_empty()).then(|| self.store.seal(&purpose(owner), &plain)),
+            name_secrets,
+        ))
+    }
+
+    pub fn open_headers(&self, settings: &Settings) -> Result<HeaderSettings> {
+        let Some(sealed) = &settings.narrowing.headers else {
+            return Ok(HeaderSettings::new());
+        };
+        let plain = self.store.unseal(&purpose(&settings.owner), sealed)?;
+        serde_json::from_slice(&plain)
+            .map_err(|_| Error::Failed("the header rules are damaged".into()))
+    }
+}
+
+fn purpose(owner: &str) -> String {
+    format!("header rules of {owner}")
+}
+
+fn header_rules(owner: &str, settings: &HeaderSettings) -> Result<HeaderRules> {
+    let mut rules = HeaderRules::default();
+    for (host, headers) in settings {
+        for (name, value) in headers {
+            let added = rules.add(host, name, value, |secret| qualify(owner, secret));
+            added.map_err(|problem| Error::Invalid(format!("network.rules: {problem}")))?;
+        }
+    }
+    Ok(rules)
+}
+
+impl Narrowing {
+    pub fn is_empty(&self) -> bool {
+        self.policy.is_none()
+            && self.allow_out.is_empty()
+            && self.deny_out.is_empty()
+            && self.allow_internet != Some(false)
+    }
+
+    /// `None` if the lists forbid nothing.
+    pub fn lists_as_policy(&self) -> Result<Option<Policy>> {
+        let (allowed, denied) = (
+            Entries::of("allowOut", &self.allow_out)?,
+            Entries::of("denyOut", &self.deny_out)?,
+        );
+        let is_allow_list = denied.has_everything()
+            || self.allow_internet == Some(false)
+            || (self.deny_out.is_empty() && !self.allow_out.is_empty());
+        let document = match is_allow_list {
+            // In E2B's order, a broad allow beats a narrow deny.
+            _ if allowed.has_everything() => return Ok(None),
+            true => json!({"default": "deny", "allow": allowed.as_allow_rules()}),
+            false if self.deny_out.is_empty() => return Ok(None),
+            false => json!({"default": "allow", "deny": denied.without(&allowed)?}),
+        };
+        Ok(Some(Policy::parse(
+            "allowOut and denyOut",
+            document.to_string().as_bytes(),
+        )?))
+    }
+}
+
+struct Entries {
+    ranges: Vec<IpNet>,
+    names: Vec<String>,
+}
+
+impl Entries {
+    fn of(field: &str, entries: &[String]) -> Result<Entries> {
+        if entries.len() > MOST_ENTRIES {
+            return Err(Error::Invalid(format!(
+                "{field} takes at most {MOST_ENTRIES} entries; use a policy for more"
+            )));
+        }
+        let (mut ranges, mut names) = (Vec::new(), Vec::new());
+        for entry in entries {
+            let name = entry.trim_end_matches('.').to_ascii_lowercase();
+            match entry
+                .parse::<IpNet>()
+                .or_else(|_| entry.parse::<IpAddr>().map(IpNet::from))
+            {
+                Ok(range) => ranges.push(range.trunc()),
+                Err(_)
+                    if name
+                        .strip_prefix("*.")
+                        .unwrap_or(&name)
+                        .parse::<postern_netpolicy::Hostname>()
+                        .is_ok() =>
+                {
+                    names.push(name)
+                }
+                Err(_) => {
+                    return Err(Error::Invalid(format!(
+                        "{field} cannot have {entry:?}; give an address, a range such as 0.0.0.0/0, a name, or *. and a name"
+                    )));
+                }
+            }
+        }
+        Ok(Entries { ranges, names })
+    }
+
+    fn has_everything(&self) -> bool {
+        self.ranges
+            .iter()
+            .any(|range| range.addr().is_ipv4() && range.prefix_len() == 0)
+    }
+
+    fn as_allow_rules(&self) -> Vec<Value> {
+        let ranges = self
+            .ranges
+            .iter()
+            .flat_map(|range| [json!(range), json!(format!("udp://{range}"))]);
+        ranges
+            .chain(self.names.iter().map(|name| json!(name)))
+            .collect()
+    }
+
+    fn without(self, allowed: &Entries) -> Result<Vec<String>> {
+        let covers = |pattern: &str, name: &str| {
+            pattern == name
+                || pattern
+                    .strip_prefix('*')
+                    .is_some_and(|suffix| name.ends_with(suffix))
+        };
+        let mut left = self.names;
+        left.retain(|name| !allowed.names.iter().any(|pattern| covers(pattern, name)));
+        for denied in &left {
+            if let Some(name) = allowed.names.iter().find(|name| covers(denied, name)) {
+                return Err(Error::Invalid(format!(
+                    "allowOut cannot except {name} from {denied} in denyOut; deny the other names one by one, or deny 0.0.0.0/0"
+                )));
+            }
+        }
+        let mut ranges = self.ranges;
+        while let Some(range) = ranges.pop() {
+            if allowed.ranges.iter().any(|hole| hole.contains(&range)) {
+                continue;
+            }
+            match allowed.ranges.iter().any(|hole| range.contains(hole)) {
+                true => ranges.extend(range.subnets(range.prefix_len() + 1).into_iter().flatten()),
+                false => left.push(range.to_string()),
+            }
+            if left.len() > 16 * MOST_ENTRIES {
+                return Err(Error::Invalid(
+                    "allowOut cuts denyOut into too many ranges; use a policy".into(),
+                ));
+            }
+        }
+        Ok(left)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn allows(allow_out: &str, deny_out: &str, target: &str) -> bool {
+        let list = |text: &str| text.split_whitespace().map(str::to_owned).collect();
+        let narrowing = Narrowing {
+            allow_out: list(allow_out),
+            deny_out: list(deny_out),
+            ..Narrowing::default()
+        };
+        let open = Rules::from(Policy::preset("open").unwrap());
+        let rules = narrowing
+            .lists_as_policy()
+            .unwrap()
+            .into_iter()
+            .map(Arc::new)
+            .fold(open, Rules::narrowed_by);
+        rules
+            .decide(&target.parse().unwrap(), chrono::Utc::now())
+            .is_ok()
+    }
+
+    #[test]
+    fn the_lists_mean_what_the_manual_says() {
+        for (allow_out, deny_out, passes, fails) in [
+            (
+                "a.example.test",
+                "",
+                "a.example.test:443",
+                "b.example.test:443",
+            ),
+            (
+                "*.example.test",
+                "0.0.0.0/0",
+                "a.b.example.test:80",
+                "example.test:443",
+            ),
+            (
+                "192.0.2.7/24",
+                "0.0.0.0/0",
+                "udp://192.0.2.9:123",
+                "[2001:db8::1]:443",
+            ),
+            (
+                "2001:db8::/32",
+                "",
+                "udp://[2001:db8::1]:123",
+                "192.0.2.1:443",
+            ),
+            ("192.0.2.7", "192.0.2.0/24", "192.0.2.7:22", "192.0.2.6:22"),
+            (
+                "192.0.2.0/24",
+                "192.0.2.7 b.example.test",
+                "192.0.2.7:22",
+                "b.example.test:443",
+            ),
+            ("", "*.example.test", "203.0.113.1:22", "a.example.test:22"),
+        ] {
+            assert!(allows(allow_out, deny_out, passes), "{passes}");
+            assert!(!allows(allow_out, deny_out, fails), "{fails}");
+        }
+    }
+
+    #[test]
+    fn an_allowed_range_never_opens_what_the_policy_closes() {
+        assert!(!allows("10.0.0.0/8", "", "10.1.2.3:443"));
+    }
+}

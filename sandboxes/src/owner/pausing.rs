@@ -1,0 +1,70 @@
+//! Deadlines, E2B's pause, and other changes to a sandbox's settings.
+
+use chrono::Utc;
+
+use super::Owner;
+use crate::{Change, Context, Keep, Pausing, Result, Settings, lock};
+
+impl Owner {
+    /// False if it was paused already.
+    pub(super) async fn pause(&mut self, pausing: Pausing) -> Result<bool> {
+        self.head()?;
+        let before = self.sandbox.settings();
+        if before.lifecycle.paused_at.is_some() {
+            return Ok(false);
+        }
+        // First, so that a client whose stream breaks already finds the sandbox paused.
+        let mut paused = before.clone();
+        paused.lifecycle.paused_at = Some(Utc::now());
+        self.settle().await?;
+        self.store_settings(paused).await?;
+        let keep = match pausing {
+            Pausing::Full => Keep::Everything,
+            Pausing::Filesystem => Keep::DiskOnly,
+        };
+        let frozen = self.freeze(keep).await;
+        if frozen.is_err() {
+            self.store_settings(before).await?;
+        }
+        frozen.map(|()| true)
+    }
+
+    /// Call once it runs again.
+    pub(super) async fn end_pause(&mut self) {
+        let mut settings = self.sandbox.settings();
+        if settings.lifecycle.paused_at.is_some() {
+            settings.resume();
+            // Whatever the database says, its retention must not end a sandbox that runs.
+            lock(&self.sandbox.status).settings = settings.clone();
+            let stored = self.store_settings(settings).await;
+            self.warn("cannot store the end of its pause", stored);
+        }
+    }
+
+    pub(super) async fn freeze_at_deadline(&mut self) -> Result<()> {
+        let mut settings = self.sandbox.settings();
+        if let Some(pausing) = settings.lifecycle.auto_pause {
+            return self.pause(pausing).await.map(drop);
+        }
+        self.freeze(Keep::Everything).await?;
+        settings.deadline = None;
+        self.store_settings(settings).await
+    }
+
+    pub(super) async fn change(&mut self, change: Change) -> Result<()> {
+        let mut settings = self.sandbox.settings();
+        change(&mut settings)?;
+        settings.validate()?;
+        self.store_settings(settings).await
+    }
+
+    async fn store_settings(&mut self, settings: Settings) -> Result<()> {
+        let text = serde_json::to_string(&settings).context("cannot encode the settings")?;
+        self.host
+            .store
+            .set_sandbox_settings(&self.sandbox.id, &text)
+            .await?;
+        lock(&self.sandbox.status).settings = settings;
+        Ok(())
+    }
+}

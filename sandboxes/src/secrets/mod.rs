@@ -1,0 +1,383 @@
+//! Secrets as the broker needs them: in memory, each bound to its hosts.
+
+mod reach;
+
+use std::collections::BTreeMap;
+use std::sync::{Arc, Mutex};
+
+use chrono::{DateTime, Utc};
+use futures_util::future::BoxFuture;
+use postern_broker::{Secret, SecretError, SecretSource, StoredSecret};
+use postern_netpolicy::Hostname;
+use postern_store::{SecretRow, Store, hex};
+use ring::digest::{SHA256, digest};
+use serde::{Deserialize, Serialize};
+use zeroize::Zeroizing;
+
+use crate::names::{check_name, new_id, owner_and_name, qualify};
+use crate::{Context, Error, Host, Result, lock};
+use reach::{canonical, check_source, covers};
+
+const MOST_HOSTS: usize = 100;
+const MOST_PER_OWNER: usize = 10_000;
+const ID_PREFIX: &str = "sec_";
+/// Leads the placeholder of a secret that header rules cannot use by its name.
+const RANDOMIZED: &str = "v2.";
+
+pub struct Secrets {
+    store: Arc<Store>,
+    /// By qualified name.
+    entries: Mutex<BTreeMap<String, Entry>>,
+    /// Keeps the database and `entries` in the same order of changes.
+    writing: tokio::sync::Mutex<()>,
+}
+
+struct Entry {
+    row: SecretRow,
+    source: Arc<SecretSource>,
+    details: Details,
+}
+
+/// Stored as JSON under the database's schema version.
+#[derive(Clone, Default, Serialize, Deserialize)]
+#[serde(default)]
+struct Details {
+    updates: u32,
+    metadata: BTreeMap<String, String>,
+    created_at: Option<DateTime<Utc>>,
+    randomized: Option<String>,
+}
+
+/// Everything about a secret but its value.
+pub struct SecretListing {
+    pub id: String,
+    /// Qualified.
+    pub name: String,
+    pub hosts: Vec<String>,
+    pub source: SecretSource,
+    pub version: u32,
+    pub metadata: BTreeMap<String, String>,
+    /// What a header rule calls it in place of its name, if it was made so.
+    pub randomized: Option<String>,
+    pub created_at: DateTime<Utc>,
+    pub updated_at: DateTime<Utc>,
+}
+
+pub enum SecretChange {
+    /// Makes or replaces a secret that is bound to these hosts.
+    Set {
+        hosts: Vec<String>,
+        source: SecretSource,
+    },
+    /// Makes a secret without hosts, which only header rules can use.
+    Create {
+        metadata: BTreeMap<String, String>,
+        randomized: bool,
+    },
+    /// Gives a stored secret another value.
+    Update {
+        metadata: Option<BTreeMap<String, String>>,
+    },
+}
+
+impl Host {
+    /// Stores a secret under its qualified name, if it can be read. The next request of every
+    /// sandbox uses it. `sealed` is the value, or Vault's token, or empty.
+    pub async fn change_secret(
+        &self,
+        name: &str,
+        change: SecretChange,
+        sealed: Zeroizing<Vec<u8>>,
+    ) -> Result<SecretListing> {
+        let (owner, bare) = owner_and_name(name);
+        check_name("secret", bare)?;
+        let source = Arc::new(match &change {
+            SecretChange::Set { source, .. } => source.clone(),
+            _ => SecretSource::Store,
+        });
+        check_source(&source, !sealed.is_empty()).map_err(|fault| Error::Invalid(fault.into()))?;
+        let trial = StoredSecret {
+            source: source.clone(),
+            sealed: Secret::new(sealed.clone()),
+        };
+        let trial = self.broker.read_secret(trial).await;
+        trial.map_err(|fault| Error::Invalid(format!("the secret's value {fault}")))?;
+
+        let _writing = self.secrets.writing.lock().await;
+        let before = lock(&self.secrets.entries).get(name).map(Entry::listing);
+        if before.is_none() && (bare.starts_with(ID_PREFIX) || bare.starts_with(RANDOMIZED)) {
+            return Err(Error::Invalid(format!(
+                "a secret's name cannot start with {ID_PREFIX} or {RANDOMIZED}"
+            )));
+        }
+        if before.is_none()
+            && lock(&self.secrets.entries)
+                .keys()
+                .filter(|other| owner_and_name(other).0 == owner)
+                .count()
+                >= MOST_PER_OWNER
+        {
+            return Err(Error::Invalid(format!(
+                "an owner has at most {MOST_PER_OWNER} secrets; delete some"
+            )));
+        }
+        let (hosts, details) = change.applied_to(bare, before)?;
+        crate::settings::check_entries("metadata field", &details.metadata)?;
+        let row = SecretRow {
+            name: name.to_owned(),
+            hosts,
+            source: serde_json::to_string(&source).context("cannot describe the source")?,
+            value: sealed,
+            updated_at: Utc::now(),
+            details: serde_json::to_string(&details).context("cannot describe the secret")?,
+        };
+        self.secrets
+            .put(Entry {
+                row,
+                source,
+                details,
+            })
+            .await
+    }
+}
+
+impl SecretChange {
+    fn applied_to(
+        self,
+        name: &str,
+        before: Option<SecretListing>,
+    ) -> Result<(Vec<String>, Details)> {
+        let fresh = Details {
+            created_at: Some(Utc::now()),
+            ..Details::default()
+        };
+        let next = |before: &SecretListing| Details {
+            updates: before.version,
+            metadata: before.metadata.clone(),
+            created_at: Some(before.created_at),
+            randomized: before.randomized.clone(),
+        };
+        match (self, before) {
+            (SecretChange::Set { hosts, .. }, _) if !(1..=MOST_HOSTS).contains(&hosts.len()) => {
+                Err(Error::Invalid(format!(
+                    "a secret needs 1 to {MOST_HOSTS} hosts that it may be sent to, such as api.example.com"
+                )))
+            }
+            (SecretChange::Set { hosts, .. }, before) => {
+                let hosts = hosts.iter().map(|host| canonical(host));
+                Ok((
+                    hosts.collect::<Result<_>>()?,
+                    before.as_ref().map_or(fresh, next),
+                ))
+            }
+            (SecretChange::Create { .. }, Some(_)) => Err(Error::Conflict(format!(
+                "a secret named {name:?} already exists; update or delete it"
+            ))),
+            (
+                SecretChange::Create {
+                    metadata,
+                    randomized,
+                },
+                None,
+            ) => {
+                let randomized =
+                    randomized.then(|| format!("{RANDOMIZED}{}{}", new_id(), new_id()));
+                Ok((
+                    Vec::new(),
+                    Details {
+                        metadata,
+                        randomized,
+                        ..fresh
+                    },
+                ))
+            }
+            (SecretChange::Update { .. }, None) => Err(no_secret(name)),
+            (SecretChange::Update { .. }, Some(before)) if before.source != SecretSource::Store => {
+                Err(Error::Conflict(format!(
+                    "secret {name:?} is read from a file or from Vault; change it there"
+                )))
+            }
+            (SecretChange::Update { metadata }, Some(before)) => {
+                let details = Details {
+                    metadata: metadata.unwrap_or_else(|| before.metadata.clone()),
+                    ..next(&before)
+                };
+                Ok((before.hosts, details))
+            }
+        }
+    }
+}
+
+impl Entry {
+    fn listing(&self) -> SecretListing {
+        SecretListing {
+            id: format!(
+                "{ID_PREFIX}{}",
+                hex(&digest(&SHA256, self.row.name.as_bytes()).as_ref()[..10])
+            ),
+            name: self.row.name.clone(),
+            hosts: self.row.hosts.clone(),
+            source: (*self.source).clone(),
+            version: self.details.updates.saturating_add(1),
+            metadata: self.details.metadata.clone(),
+            randomized: self.details.randomized.clone(),
+            created_at: self.details.created_at.unwrap_or(self.row.updated_at),
+            updated_at: self.row.updated_at,
+        }
+    }
+
+    fn for_host(&self, host: &Hostname) -> std::result::Result<StoredSecret, SecretError> {
+        match self.row.hosts.iter().any(|pattern| covers(pattern, host)) {
+            true => Ok(self.stored()),
+            false => Err(SecretError::NotForHost),
+        }
+    }
+
+    fn stored(&self) -> StoredSecret {
+        StoredSecret {
+            source: self.source.clone(),
+            sealed: Secret::new(self.row.value.clone()),
+        }
+    }
+}
+
+impl Secrets {
+    pub(crate) async fn load(store: Arc<Store>) -> Result<Secrets> {
+        const STEP: &str = "a secret needs a newer Postern";
+        let mut entries = BTreeMap::new();
+        for row in store.secrets().await? {
+            let source = serde_json::from_str(&row.source).context(STEP)?;
+            let details = serde_json::from_str(&row.details).context(STEP)?;
+            entries.insert(
+                row.name.clone(),
+                Entry {
+                    row,
+                    source,
+                    details,
+                },
+            );
+        }
+        Ok(Secrets {
+            store,
+            entries: Mutex::new(entries),
+            writing: tokio::sync::Mutex::new(()),
+        })
+    }
+
+    async fn put(&self, entry: Entry) -> Result<SecretListing> {
+        self.store.put_secret(&entry.row).await?;
+        let listing = entry.listing();
+        lock(&self.entries).insert(listing.name.clone(), entry);
+        Ok(listing)
+    }
+
+    pub async fn remove(&self, name: &str) -> Result<()> {
+        let _writing = self.writing.lock().await;
+        self.store.delete_secret(name).await?;
+        lock(&self.entries)
+            .remove(name)
+            .map(drop)
+            .ok_or_else(|| no_secret(name))
+    }
+
+    /// In the order of their names.
+    pub fn list(&self, of_owner: impl Fn(&str) -> bool) -> Vec<SecretListing> {
+        let entries = lock(&self.entries);
+        let wanted = entries
+            .values()
+            .filter(|entry| of_owner(owner_and_name(&entry.row.name).0));
+        wanted.map(Entry::listing).collect()
+    }
+
+    /// By its id, its name, or that name in lower case as E2B's route stores it.
+    pub fn find(&self, qualified: &str) -> Result<SecretListing> {
+        let (owner, reference) = owner_and_name(qualified);
+        let named = by_name(&lock(&self.entries), qualified).map(Entry::listing);
+        let by_id = || {
+            self.list(|other| other == owner)
+                .into_iter()
+                .find(|listing| listing.id == reference)
+        };
+        named.or_else(by_id).ok_or_else(|| no_secret(reference))
+    }
+
+    pub fn contains(&self, name: &str) -> bool {
+        lock(&self.entries).contains_key(name)
+    }
+
+    fn successor(&self, name: &str, old: &Secret, new: &Secret) -> Option<Entry> {
+        let entries = lock(&self.entries);
+        let Entry {
+            row,
+            source,
+            details,
+        } = entries.get(name)?;
+        (**source == SecretSource::Store && *row.value == old.expose()).then(|| Entry {
+            row: SecretRow {
+                name: row.name.clone(),
+                hosts: row.hosts.clone(),
+                source: row.source.clone(),
+                value: new.expose().to_vec().into(),
+                updated_at: Utc::now(),
+                details: row.details.clone(),
+            },
+            source: source.clone(),
+            details: details.clone(),
+        })
+    }
+}
+
+impl postern_broker::Secrets for Secrets {
+    fn get(&self, name: &str, host: &Hostname) -> std::result::Result<StoredSecret, SecretError> {
+        lock(&self.entries)
+            .get(name)
+            .ok_or(SecretError::Missing)?
+            .for_host(host)
+    }
+
+    fn get_for_header(
+        &self,
+        name: &str,
+        host: &Hostname,
+    ) -> std::result::Result<StoredSecret, SecretError> {
+        let (entries, (owner, bare)) = (lock(&self.entries), owner_and_name(name));
+        let is_meant = |entry: &&Entry| {
+            entry.details.randomized.as_deref() == Some(bare)
+                && owner_and_name(&entry.row.name).0 == owner
+        };
+        let entry = match bare.starts_with(RANDOMIZED) {
+            true => entries.values().find(is_meant),
+            false => by_name(&entries, name).filter(|entry| entry.details.randomized.is_none()),
+        };
+        match entry.ok_or(SecretError::Missing)? {
+            entry if entry.row.hosts.is_empty() => Ok(entry.stored()),
+            entry => entry.for_host(host),
+        }
+    }
+
+    fn renew<'a>(&'a self, name: &'a str, old: &'a Secret, new: &'a Secret) -> BoxFuture<'a, bool> {
+        Box::pin(async move {
+            let _writing = self.writing.lock().await;
+            let Some(entry) = self.successor(name, old, new) else {
+                tracing::warn!("secret {name} has a new refresh token, which only memory holds");
+                return false;
+            };
+            let kept = self.put(entry).await;
+            kept.inspect_err(|error| tracing::error!("cannot store secret {name} anew: {error}"))
+                .is_ok()
+        })
+    }
+}
+
+fn by_name<'a>(entries: &'a BTreeMap<String, Entry>, qualified: &str) -> Option<&'a Entry> {
+    let (owner, name) = owner_and_name(qualified);
+    entries
+        .get(qualified)
+        .or_else(|| entries.get(&qualify(owner, &name.to_ascii_lowercase())))
+}
+
+fn no_secret(name: &str) -> Error {
+    Error::NotFound(format!(
+        "secret {name:?} was not found; `postern secret ls` lists the ones that exist"
+    ))
+}

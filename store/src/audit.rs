@@ -1,0 +1,39 @@
+//! The record of administrative actions. The entries belong to the `api` crate.
+
+use crate::{Result, Store};
+
+/// For each owner, so that none can push out another's.
+const KEPT: i64 = 20_000;
+
+impl Store {
+    pub async fn record_action(&self, owner: &str, entry: &str) -> Result<()> {
+        let mut transaction = self.pool.begin().await?;
+        sqlx::query("INSERT INTO audit (number, owner, entry) SELECT COALESCE(MAX(number), 0) + 1, $1, $2 FROM audit")
+            .bind(owner)
+            .bind(entry)
+            .execute(&mut *transaction)
+            .await?;
+        sqlx::query(
+            "DELETE FROM audit WHERE owner = $1 AND number <=
+               (SELECT number FROM audit WHERE owner = $1 ORDER BY number DESC LIMIT 1 OFFSET $2)",
+        )
+        .bind(owner)
+        .bind(KEPT)
+        .execute(&mut *transaction)
+        .await?;
+        Ok(transaction.commit().await?)
+    }
+
+    /// The latest entries, oldest first.
+    pub async fn actions(&self, owner: Option<&str>, limit: u32) -> Result<Vec<String>> {
+        let mut entries: Vec<String> = sqlx::query_scalar(
+            "SELECT entry FROM audit WHERE owner = $1 OR $1 = '' ORDER BY number DESC LIMIT $2",
+        )
+        .bind(owner.unwrap_or_default())
+        .bind(i64::from(limit))
+        .fetch_all(&self.pool)
+        .await?;
+        entries.reverse();
+        Ok(entries)
+    }
+}

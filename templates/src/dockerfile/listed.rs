@@ -1,0 +1,237 @@
+//! Builds that E2B's SDKs describe: a list of steps, each `COPY` with an upload of its own.
+//!
+//! Unlike a Dockerfile's, they run as `user` in that user's home unless they say otherwise.
+
+use std::path::PathBuf;
+
+use postern_sandboxes::{Command, Context, Error, Result};
+
+use super::MAX_INSTRUCTIONS;
+use super::instructions::{MOST_VARIABLE_BYTES, USUAL_PATH, placement, within};
+use super::steps::{Copy, Steps};
+use super::words::Variables;
+use crate::build::{Build, Config, Stage};
+
+const USER: &str = "user";
+/// Runs the script that follows it with bash, or with sh in an image that lacks bash.
+const SHELL: [&str; 3] = [
+    "/bin/sh",
+    "-c",
+    r#"exec "$(command -v bash || echo sh)" -c "$0""#,
+];
+/// With no tool that a small image might lack.
+const ADD_USER: &str = r#"grep -qs '^user:' /etc/passwd && exit
+id=1000
+while grep -qs ":$id:" /etc/passwd /etc/group; do id=$((id + 1)); done
+mkdir -p /etc /home/user && chown "$id:$id" /home/user &&
+echo "user:x:$id:$id::/home/user:$(command -v bash || echo /bin/sh)" >>/etc/passwd &&
+echo "user:x:$id:" >>/etc/group"#;
+
+/// It starts from one of `template` and `image`.
+pub struct StepList {
+    /// Qualified.
+    pub template: Option<String>,
+    pub image: Option<String>,
+    pub steps: Vec<Step>,
+}
+
+pub struct Step {
+    pub kind: String,
+    pub arguments: Vec<String>,
+    /// The tar file of a `COPY`.
+    pub upload: Option<PathBuf>,
+    /// It and the later ones run even if the cache has them.
+    pub is_forced: bool,
+}
+
+impl StepList {
+    /// Finds what is wrong before anything is pulled or run.
+    pub fn check(&self) -> Result<()> {
+        if self.template.is_some() == self.image.is_some() {
+            return Err(Error::Invalid(
+                "give one of fromTemplate and fromImage".into(),
+            ));
+        }
+        if self.steps.len() > MAX_INSTRUCTIONS {
+            return Err(Error::Invalid(format!(
+                "a build has at most {MAX_INSTRUCTIONS} steps"
+            )));
+        }
+        for (number, step) in (1..).zip(&self.steps) {
+            let count = step.arguments.len();
+            let problem = match step.kind.as_str() {
+                "RUN" if !(1..=2).contains(&count) => "takes a command and perhaps a user",
+                "COPY" if !(2..=4).contains(&count) => {
+                    "takes a source, a destination, and perhaps a user and a mode"
+                }
+                "COPY" if step.upload.is_none() => "has no upload; send its files first",
+                "ENV" if !count.is_multiple_of(2) => "takes names and values in turn",
+                "USER" | "WORKDIR" if count != 1 => "takes one argument",
+                "RUN" | "COPY" | "ENV" | "USER" | "WORKDIR" => continue,
+                _ => "is not supported; use RUN, COPY, ENV, USER or WORKDIR",
+            };
+            return Err(Error::Invalid(format!(
+                "step {number}: {:?} {problem}",
+                step.kind
+            )));
+        }
+        Ok(())
+    }
+}
+
+impl Build<'_> {
+    /// The error of a step starts with `step N: `.
+    pub async fn run_steps(&self, list: &StepList) -> Result<Stage> {
+        list.check()?;
+        let stage = match (&list.template, &list.image) {
+            (Some(template), _) => self.template_stage(template).await?,
+            (None, image) => self.pull(image.as_deref().unwrap_or_default()).await?,
+        };
+        let mut steps = Steps::new(self, stage);
+        let running = async {
+            if list.image.is_some() {
+                steps.stage.config.user = None;
+                steps
+                    .run(Config::default().in_shell(ADD_USER), Variables::new())
+                    .await?;
+            }
+            steps.stage.config.shell = Some(SHELL.map(String::from).into());
+            for (number, step) in (1..).zip(&list.steps) {
+                let shown = if step.kind == "ENV" {
+                    step.arguments.iter().step_by(2).cloned().collect()
+                } else {
+                    step.arguments.clone()
+                };
+                self.log
+                    .line(format!(
+                        "[{number}/{}] {} {}",
+                        list.steps.len(),
+                        step.kind,
+                        shown.join(" ").trim_end()
+                    ))
+                    .await?;
+                steps.is_forced |= step.is_forced;
+                let applied = self.apply_step(step, &mut steps).await;
+                applied.map_err(|error| Error::Invalid(format!("step {number}: {error}")))?;
+            }
+            Ok(())
+        };
+        let outcome = running.await;
+        let built = steps.finish().await;
+        outcome.map(|()| built)
+    }
+
+    async fn apply_step(&self, step: &Step, steps: &mut Steps<'_>) -> Result<()> {
+        let config = &mut steps.stage.config;
+        let argument = |index: usize| {
+            step.arguments
+                .get(index)
+                .filter(|text| !text.is_empty())
+                .cloned()
+        };
+        let first = argument(0).unwrap_or_default();
+        let mut known = Variables::from([("PATH".into(), USUAL_PATH.into())]);
+        known.extend(config.variables());
+        let user = config.user.clone().unwrap_or_else(|| USER.into());
+        let home = if user == "root" {
+            "/root".into()
+        } else {
+            format!("/home/{user}")
+        };
+        let here = Config {
+            working_dir: config.working_dir.clone().or(Some(home)),
+            ..Config::default()
+        };
+        match step.kind.as_str() {
+            "RUN" => {
+                let command = Command {
+                    words: config.in_shell(&first),
+                    env: known,
+                    user: argument(1).or(Some(user)),
+                    workdir: config.working_dir.clone(),
+                };
+                steps.run_command(command).await
+            }
+            "COPY" => {
+                let upload = std::fs::File::open(step.upload.clone().unwrap_or_default());
+                self.unpack_upload(upload.context("its upload has expired")?)
+                    .await?;
+                let copy = Copy {
+                    sources: vec![first],
+                    placement: placement(
+                        &here,
+                        &argument(1).unwrap_or(".".into()),
+                        argument(3).as_deref(),
+                    )?,
+                    chown: argument(2).or(Some(user)),
+                };
+                steps.copy(copy, None).await
+            }
+            "ENV" => {
+                for [name, value] in step.arguments.as_chunks().0 {
+                    let value = substitute(value, &known);
+                    config
+                        .env
+                        .get_or_insert_default()
+                        .push(format!("{name}={value}"));
+                    if config.env.iter().flatten().map(String::len).sum::<usize>()
+                        > MOST_VARIABLE_BYTES
+                    {
+                        return Err(Error::Invalid(
+                            "its variables come to more than 1 MiB".into(),
+                        ));
+                    }
+                }
+                Ok(())
+            }
+            "USER" => {
+                config.user = Some(first);
+                Ok(())
+            }
+            _ => {
+                let folder = within(&here, &first);
+                (config.working_dir, config.user) =
+                    (Some(folder.display().to_string()), Some(user));
+                steps.make_folder(folder).await
+            }
+        }
+    }
+}
+
+/// Replaces `$NAME` and `${NAME}` of known variables. Everything else stays as it is.
+fn substitute(text: &str, known: &Variables) -> String {
+    let mut parts = text.split('$');
+    let mut result = parts.next().unwrap_or_default().to_owned();
+    for part in parts {
+        let bare = part.split_at(
+            part.find(|c: char| !c.is_ascii_alphanumeric() && c != '_')
+                .unwrap_or(part.len()),
+        );
+        let (name, rest) = part
+            .strip_prefix('{')
+            .and_then(|braced| braced.split_once('}'))
+            .unwrap_or(bare);
+        match known
+            .get(name)
+            .filter(|_| result.len() <= MOST_VARIABLE_BYTES)
+        {
+            Some(value) => result.extend([value, rest]),
+            None => result.extend(["$", part]),
+        }
+    }
+    result
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_known_variables_are_replaced() {
+        let known = Variables::from([("PATH".into(), "/bin".into())]);
+        assert_eq!(
+            substitute("/a:$PATH:${PATH}x 'pa$$word' $", &known),
+            "/a:/bin:/binx 'pa$$word' $"
+        );
+    }
+}
