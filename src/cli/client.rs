@@ -3,13 +3,14 @@
 use std::fmt::Write as _;
 use std::io::ErrorKind;
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, anyhow, bail};
 use bytes::Bytes;
 use http::{Method, Request, Response, StatusCode, Uri, header, request};
 use http_body_util::{BodyExt, Limited};
 use hyper::body::Incoming;
+use hyper::client::conn::http1::SendRequest;
 use hyper::upgrade::Upgraded;
 use hyper_util::rt::TokioIo;
 use postern_api::wire;
@@ -28,6 +29,8 @@ use crate::gateway::config::origin;
 use crate::home::{self, Home};
 
 const CONNECT_PATIENCE: Duration = Duration::from_secs(10);
+/// Less than servers wait before they close a connection, so that no call meets that closing.
+const LONGEST_IDLE: Duration = Duration::from_secs(4);
 const LONGEST_FAILURE: usize = 64 * 1024;
 
 #[derive(Debug, thiserror::Error)]
@@ -145,17 +148,30 @@ impl Client {
         request: request::Builder,
         body: Upload,
     ) -> Result<Response<Incoming>> {
+        self.send_over(&mut self.connect().await?, request, body)
+            .await
+    }
+
+    pub fn line(&self) -> Line<'_> {
+        Line {
+            client: self,
+            idle: None,
+        }
+    }
+
+    async fn send_over(
+        &self,
+        connection: &mut SendRequest<Upload>,
+        request: request::Builder,
+        body: Upload,
+    ) -> Result<Response<Incoming>> {
         let authority = self
             .url
             .authority()
             .map_or("", |authority| authority.as_str());
         let request = request.header(header::HOST, authority).body(body)?;
-        let response = self.exchange(request).await.with_context(|| {
-            format!(
-                "cannot reach the gateway at {}; is `postern up` running?",
-                self.url
-            )
-        })?;
+        let response = connection.send_request(request).await;
+        let response = response.with_context(|| self.unreachable())?;
         let status = response.status();
         if status.is_success() || status == StatusCode::SWITCHING_PROTOCOLS {
             return Ok(response);
@@ -172,7 +188,18 @@ impl Client {
         Err(Refused { status, message }.into())
     }
 
-    async fn exchange(&self, request: Request<Upload>) -> Result<Response<Incoming>> {
+    fn unreachable(&self) -> String {
+        format!(
+            "cannot reach the gateway at {}; is `postern up` running?",
+            self.url
+        )
+    }
+
+    async fn connect(&self) -> Result<SendRequest<Upload>> {
+        self.dial().await.with_context(|| self.unreachable())
+    }
+
+    async fn dial(&self) -> Result<SendRequest<Upload>> {
         let host = self.url.host().unwrap_or_default().trim_matches(['[', ']']);
         let secure = self.url.scheme_str() == Some("https");
         let port = self.url.port_u16().unwrap_or(if secure { 443 } else { 80 });
@@ -180,10 +207,35 @@ impl Client {
             tokio::time::timeout(CONNECT_PATIENCE, TcpStream::connect((host, port))).await??;
         stream.set_nodelay(true)?;
         if !secure {
-            return exchange_over(stream, request).await;
+            return speak_http(stream).await;
         }
         let name = ServerName::try_from(host.to_owned())?;
-        exchange_over(tls_connector()?.connect(name, stream).await?, request).await
+        speak_http(tls_connector()?.connect(name, stream).await?).await
+    }
+}
+
+/// Many small calls in turn, without a new connection for each.
+pub struct Line<'a> {
+    client: &'a Client,
+    idle: Option<(SendRequest<Upload>, Instant)>,
+}
+
+impl Line<'_> {
+    /// As [`Client::send`], where only success matters.
+    pub async fn call(&mut self, request: request::Builder, body: Upload) -> Result<()> {
+        let mut connection = match self.idle.take() {
+            Some((idle, since)) if since.elapsed() < LONGEST_IDLE && !idle.is_closed() => idle,
+            _ => self.client.connect().await?,
+        };
+        let response = self
+            .client
+            .send_over(&mut connection, request, body)
+            .await?;
+        let answer = Limited::new(response.into_body(), LONGEST_FAILURE).collect();
+        if answer.await.is_ok() && connection.ready().await.is_ok() {
+            self.idle = Some((connection, Instant::now()));
+        }
+        Ok(())
     }
 }
 
@@ -202,14 +254,12 @@ fn tls_connector() -> Result<tokio_rustls::TlsConnector> {
     Ok(Arc::new(config).into())
 }
 
-async fn exchange_over(
+async fn speak_http(
     stream: impl AsyncRead + AsyncWrite + Unpin + Send + 'static,
-    request: Request<Upload>,
-) -> Result<Response<Incoming>> {
-    let (mut sender, connection) =
-        hyper::client::conn::http1::handshake(TokioIo::new(stream)).await?;
+) -> Result<SendRequest<Upload>> {
+    let (sender, connection) = hyper::client::conn::http1::handshake(TokioIo::new(stream)).await?;
     tokio::spawn(connection.with_upgrades());
-    Ok(sender.send_request(request).await?)
+    Ok(sender)
 }
 
 pub async fn json<T: DeserializeOwned>(response: Response<Incoming>) -> Result<T> {

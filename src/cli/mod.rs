@@ -1,9 +1,11 @@
 //! The command line. Results go to stdout; progress, hints and errors go to stderr.
 
 mod accounts;
+mod agent;
 mod blocked;
 mod client;
 mod confine;
+mod cp;
 mod create;
 mod doctor;
 mod exec;
@@ -18,6 +20,8 @@ mod run_code;
 mod sandboxes;
 mod secrets;
 mod setup;
+mod signals;
+mod skill;
 mod templates;
 pub mod units;
 mod versions;
@@ -25,13 +29,13 @@ mod versions;
 use std::process::ExitCode;
 
 use anyhow::Result;
-use clap::{Parser, Subcommand};
+use clap::{CommandFactory, Parser, Subcommand};
 use postern_netpolicy::{PolicyError, TargetError};
 
 pub use policy_source::names_a_file;
 
 const INVALID_INPUT: u8 = 2;
-/// `exec` and `guard` pass on their command's code, so their own failure needs a rare one.
+/// `exec`, `shell` and `guard` pass on their command's code, so their own failure needs a rare one.
 const OWN_FAILURE: u8 = 125;
 
 /// A self-hosted gateway for AI-agent sandboxes
@@ -55,6 +59,10 @@ enum Command {
     Create(create::Create),
     /// Run a command in a sandbox
     Exec(exec::Exec),
+    /// Open a terminal in a sandbox
+    Shell(exec::Shell),
+    /// Copy a file or a folder to or from a sandbox
+    Cp(cp::Cp),
     #[command(flatten)]
     RunCode(run_code::Command),
     #[command(flatten)]
@@ -82,12 +90,16 @@ enum Command {
     Prepare(setup::Prepare),
     /// Check that this host can run sandboxes
     Doctor(output::Format),
+    /// Write a SKILL.md that teaches a coding agent to use sandboxes
+    Skill(skill::Skill),
+    /// Print a shell's completion script
+    Completions { shell: clap_complete::Shell },
 }
 
 pub fn main() -> ExitCode {
     let runs_a_command = std::env::args_os()
         .nth(1)
-        .is_some_and(|a| a == "exec" || a == "guard");
+        .is_some_and(|a| a == "exec" || a == "shell" || a == "guard");
     let cli = match Cli::try_parse() {
         Ok(cli) => cli,
         Err(usage) if usage.use_stderr() && runs_a_command => {
@@ -105,6 +117,7 @@ pub fn main() -> ExitCode {
     }
     eprintln!("postern: {}", output::harmless(&format!("{error:#}")));
     match () {
+        () if let Some(exec::Stopped { code, .. }) = error.downcast_ref() => (*code).into(),
         () if runs_a_command => OWN_FAILURE.into(),
         () if error.is::<PolicyError>() || error.is::<TargetError>() => INVALID_INPUT.into(),
         () => ExitCode::FAILURE,
@@ -129,6 +142,8 @@ async fn run(command: Command) -> Result<ExitCode> {
         Command::Env => setup::print_environment().await?,
         Command::Create(create) => create.run().await?,
         Command::Exec(exec) => return exec.run().await,
+        Command::Shell(shell) => return shell.run().await,
+        Command::Cp(cp) => return cp.run().await,
         Command::RunCode(command) => return command.run().await,
         Command::Forward(command) => return command.run().await,
         Command::Account(command) => return command.run().await,
@@ -141,6 +156,15 @@ async fn run(command: Command) -> Result<ExitCode> {
         Command::Log(log) => log.run().await?,
         Command::Prepare(prepare) => prepare.run()?,
         Command::Doctor(format) => return doctor::run(format).await,
+        Command::Skill(skill) => skill.run()?,
+        Command::Completions { shell } => print_completions(shell)?,
     }
     Ok(ExitCode::SUCCESS)
+}
+
+/// Through a buffer, since the generator panics if its reader has gone.
+fn print_completions(shell: clap_complete::Shell) -> Result<()> {
+    let mut script = Vec::new();
+    clap_complete::generate(shell, &mut Cli::command(), "postern", &mut script);
+    output::write_all(std::io::stdout().lock(), &script)
 }

@@ -1,6 +1,7 @@
 //! Printing results. Text that came from a guest or another user stays text.
 
 use std::io::{ErrorKind, Write};
+use std::os::fd::AsRawFd;
 
 use anyhow::Result;
 use chrono::{DateTime, SecondsFormat, Utc};
@@ -86,6 +87,22 @@ pub fn harmless(text: &str) -> String {
 
 pub fn one_line(text: &str) -> String {
     harmless(text).replace('\n', "\\n").replace('\t', "\\t")
+}
+
+/// Columns and rows.
+pub fn terminal_size(terminal: impl AsRawFd) -> (u16, u16) {
+    let mut size = libc::winsize {
+        ws_row: 0,
+        ws_col: 0,
+        ws_xpixel: 0,
+        ws_ypixel: 0,
+    };
+    // SAFETY: the request writes one winsize, which outlives the call.
+    unsafe { libc::ioctl(terminal.as_raw_fd(), libc::TIOCGWINSZ, &mut size) };
+    match (size.ws_col, size.ws_row) {
+        (0, _) | (_, 0) => (80, 24),
+        known => known,
+    }
 }
 
 pub fn time(time: DateTime<Utc>) -> String {

@@ -1,0 +1,139 @@
+//! `postern shell`.
+
+use std::io::{IsTerminal, stdin};
+use std::process::ExitCode;
+use std::time::Instant;
+
+use anyhow::{Context, Result, bail};
+use serde_json::{Value, json};
+use tokio::io::AsyncReadExt;
+use tokio::signal::unix::{Signal, SignalKind, signal};
+use tokio::sync::mpsc;
+
+use super::Exec;
+use super::process::{Process, Surroundings, copy_output};
+use super::terminal::{Escape, RawMode};
+use crate::cli::agent::Agent;
+use crate::cli::client::Client;
+use crate::cli::signals::Endings;
+use crate::cli::{blocked, output};
+
+/// The user's own shell, if the image has it and it lets anyone in.
+const LOGIN: &str = r#"case $SHELL in */nologin | */false) SHELL= ;; esac
+[ -x "$SHELL" ] || SHELL=/bin/sh
+exec "$SHELL" -l"#;
+
+/// Those that even a small image knows. For any other, the guest's default comes closer.
+const COMMON_TERMINALS: [&str; 10] = [
+    "dumb",
+    "linux",
+    "screen",
+    "screen-256color",
+    "tmux",
+    "tmux-256color",
+    "vt100",
+    "vt220",
+    "xterm",
+    "xterm-256color",
+];
+const KEYS_BYTES: usize = 4096;
+const WAITING_READS: usize = 1024;
+
+#[derive(clap::Args)]
+#[command(after_help = "To leave a sandbox that no longer answers, type Enter, `~` and `.`.")]
+pub struct Shell {
+    #[arg(value_name = "SB")]
+    sandbox: String,
+    #[command(flatten)]
+    surroundings: Surroundings,
+    /// A program to run on the terminal [default: the user's login shell]
+    #[arg(value_name = "CMD", trailing_var_arg = true)]
+    command: Vec<String>,
+}
+
+impl Shell {
+    pub async fn run(mut self) -> Result<ExitCode> {
+        if self.command.is_empty() {
+            self.command = ["/bin/sh", "-c", LOGIN].map(String::from).into();
+        }
+        if !stdin().is_terminal() {
+            return self.without_terminal().run().await;
+        }
+        self.surroundings.env.splice(..0, terminal_variables());
+        let client = &Client::from_environment()?;
+        let started = Instant::now();
+        let agent = Agent::of(client, &self.sandbox, self.surroundings.user.as_deref()).await?;
+        let resizes = signal(SignalKind::window_change())?;
+        let mut message = self.surroundings.describe(&self.command);
+        (message["pty"], message["hangUp"]) = (terminal_size(), true.into());
+        let (process, mut events) = Process::start(&agent, &message, None).await?;
+
+        let mut endings = Endings::catch()?;
+        let raw_mode = RawMode::enter().context("cannot take over the terminal")?;
+        let (typed, keys) = mpsc::channel(WAITING_READS);
+        let code = tokio::select! {
+            code = copy_output(&mut events) => code,
+            code = endings.next() => return Ok(code),
+            Err(error) = read_keys(typed) => Err(error),
+            Err(error) = send_keys(process, keys) => Err(error),
+            Err(error) = send_sizes(process, resizes) => Err(error),
+        };
+        drop((raw_mode, events));
+        if code.is_err() {
+            eprintln!();
+        }
+        blocked::report(client, &agent.sandbox.id, started).await;
+        code
+    }
+
+    /// As in `postern shell SB < script`.
+    fn without_terminal(self) -> Exec {
+        Exec {
+            sandbox: self.sandbox,
+            detach: false,
+            surroundings: self.surroundings,
+            timeout: None,
+            command: self.command,
+        }
+    }
+}
+
+fn terminal_variables() -> impl Iterator<Item = (String, String)> {
+    let inherit = |name: &str| Some((name.to_owned(), std::env::var(name).ok()?));
+    let kind = inherit("TERM").filter(|(_, kind)| COMMON_TERMINALS.contains(&kind.as_str()));
+    kind.into_iter().chain(inherit("COLORTERM"))
+}
+
+fn terminal_size() -> Value {
+    let (columns, rows) = output::terminal_size(stdin());
+    json!({"size": {"cols": columns, "rows": rows}})
+}
+
+/// Apart from the sending, so that the escape is seen while the guest takes nothing.
+async fn read_keys(typed: mpsc::Sender<Vec<u8>>) -> Result<()> {
+    let (mut input, mut escape) = (tokio::io::stdin(), Escape::default());
+    let mut keys = [0; KEYS_BYTES];
+    while let Ok(length @ 1..) = input.read(&mut keys).await {
+        let passed = escape.filter(&keys[..length]).context("disconnected")?;
+        let _ = typed.send(passed).await;
+    }
+    bail!("the terminal was closed")
+}
+
+async fn send_keys(process: Process<'_>, mut typed: mpsc::Receiver<Vec<u8>>) -> Result<()> {
+    let (mut control, mut reads) = (process.control(), Vec::new());
+    while typed.recv_many(&mut reads, WAITING_READS).await > 0 {
+        control.write("pty", &reads.concat()).await?;
+        reads.clear();
+    }
+    Ok(())
+}
+
+async fn send_sizes(process: Process<'_>, mut resizes: Signal) -> Result<()> {
+    let mut control = process.control();
+    while resizes.recv().await.is_some() {
+        let size = json!({"pty": terminal_size()});
+        control.call("Update", size).await?;
+    }
+    Ok(())
+}

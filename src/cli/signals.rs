@@ -1,0 +1,32 @@
+//! The signals that ask a command to end, for those that have something to undo first.
+
+use std::future::poll_fn;
+use std::io;
+use std::process::ExitCode;
+use std::task::Poll;
+
+use tokio::signal::unix::{Signal, signal};
+
+/// From its making on, these signals no longer end the process.
+pub struct Endings(Vec<(i32, Signal)>);
+
+impl Endings {
+    pub fn catch() -> io::Result<Endings> {
+        let numbers = [libc::SIGHUP, libc::SIGINT, libc::SIGQUIT, libc::SIGTERM];
+        let caught = numbers.map(|number| Ok((number, signal(number.into())?)));
+        caught.into_iter().collect::<Result<_, _>>().map(Endings)
+    }
+
+    /// The code with which a shell reports the first to arrive.
+    pub async fn next(&mut self) -> ExitCode {
+        poll_fn(|context| {
+            for (number, signal) in &mut self.0 {
+                if signal.poll_recv(context).is_ready() {
+                    return Poll::Ready((128 + *number as u8).into());
+                }
+            }
+            Poll::Pending
+        })
+        .await
+    }
+}
