@@ -3,7 +3,8 @@
 use std::io::{self, Seek, Write};
 
 use postern_archive::Placement;
-use postern_sandboxes::{Context, Defaults, Result, Workbench, blocking};
+use postern_netpolicy::Rules;
+use postern_sandboxes::{Context, DEFAULT_OWNER, Defaults, Result, Workbench, blocking};
 use postern_store::hex;
 use ring::digest::{SHA256, digest};
 
@@ -72,10 +73,17 @@ impl Templates {
             .host
             .import_root(&bare_row, base.boot_files(image.disk))
             .await?;
-        let policy = self.host.policies.named("none")?;
+        let rules = Rules::new(self.host.policies.named("none")?, None);
         let machine = template.definition.machine;
-        let mut bench =
-            Workbench::open(&self.host, &bare, machine, policy, &Defaults::default()).await?;
+        let mut bench = Workbench::open(
+            &self.host,
+            &bare,
+            machine,
+            DEFAULT_OWNER,
+            rules,
+            &Defaults::default(),
+        )
+        .await?;
         let installed = async {
             let stream = in_file(&server).context("cannot write a temporary file")?;
             let placement = Placement {
