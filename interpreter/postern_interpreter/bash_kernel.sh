@@ -47,6 +47,11 @@ __postern_end() {
 # `declare` is global.
 __postern_status=0
 # shellcheck disable=SC2016  # expanded at each prompt
-PROMPT_COMMAND='{ __postern_status=$?; eval "$__postern_restore"; __postern_restore=; __postern_end; } 2>/dev/null'
+PROMPT_COMMAND='{
+    __postern_status=$?
+    eval "$__postern_restore"
+    __postern_restore=
+    __postern_end
+} 2>/dev/null'
 readonly PROMPT_COMMAND
 __postern_send ready

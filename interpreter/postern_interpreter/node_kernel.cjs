@@ -23,7 +23,7 @@ const LONGEST_RESULT = 4 << 20;
 const [commands, events] = process.argv.splice(2).map(Number);
 const origin = path.join(process.cwd(), "cell.js");
 const session = new inspector.Session();
-/** The global names that this file needs. */
+/** The global object, through which this file and the cells hand each other values. */
 const bridge = /** @type {Record<string, unknown>} */ (/** @type {unknown} */ (globalThis));
 
 /** Ends the wait for the current cell. */
@@ -81,7 +81,8 @@ function asDeclarations(node, code) {
   const module = `(await __import(${node.source.raw}, { with: ${attributes} }))`;
   const declare = (/** @type {any} */ { type, local, imported }) => {
     const name = JSON.stringify(imported?.name ?? imported?.value ?? "default");
-    return `const ${local.name} = ${module}${type === "ImportNamespaceSpecifier" ? "" : `[${name}]`};`;
+    const part = type === "ImportNamespaceSpecifier" ? "" : `[${name}]`;
+    return `const ${local.name} = ${module}${part};`;
   };
   const lines = code.slice(node.start, node.end).replace(/[^\n]/g, "");
   return (node.specifiers.map(declare).join(" ") || `void ${module};`) + lines;
@@ -96,7 +97,8 @@ function valueOf({ objectId, value, unserializableValue }) {
   if (unserializableValue) return vm.runInThisContext(unserializableValue);
   if (!objectId) return value;
   const functionDeclaration = "function (value) { globalThis.__value = value; }";
-  session.post("Runtime.callFunctionOn", { objectId, functionDeclaration, arguments: [{ objectId }] });
+  const call = { objectId, functionDeclaration, arguments: [{ objectId }] };
+  session.post("Runtime.callFunctionOn", call);
   const found = bridge.__value;
   delete bridge.__value;
   return found;
@@ -141,11 +143,13 @@ function sendResult(value) {
 
 /** @param {unknown} error */
 function sendError(error) {
-  const thrown = error instanceof Error ? error : { name: "Error", message: util.format(error), stack: "" };
+  const thrown =
+    error instanceof Error ? error : { name: "Error", message: util.format(error), stack: "" };
   const [name, value] = [String(thrown.name), String(thrown.message)];
   const lines = String(thrown.stack || `${name}: ${value}`).split("\n");
   const ours = lines.findIndex((line) => /^\s+at .*(node:inspector|node_kernel\.cjs)/.test(line));
-  send({ type: "error", name, value, traceback: lines.slice(0, ours < 0 ? undefined : ours).join("\n") });
+  const traceback = lines.slice(0, ours < 0 ? undefined : ours).join("\n");
+  send({ type: "error", name, value, traceback });
 }
 
 /** @param {Command} command */

@@ -101,7 +101,7 @@ impl Templates {
 
 impl Definition {
     pub(crate) fn of_interpreter() -> Definition {
-        let wait = format!("until [ -e {READY_FILE} ]; do sleep 0.5; done");
+        let wait = format!("until [ -e {READY_FILE} ]; do sleep 1; done");
         Definition {
             defaults: Defaults {
                 start: Some(vec![format!("{FOLDER}/start")]),
