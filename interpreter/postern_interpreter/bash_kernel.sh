@@ -5,8 +5,9 @@ unset HISTFILE MAILCHECK
 PS1='' PS2=''
 
 # Moved out of the way of the descriptors that scripts and bash itself use.
-exec 253>&"$POSTERN_EVENTS" {POSTERN_EVENTS}>&-
-unset POSTERN_EVENTS
+read -r events lifeline <<<"$POSTERN_PIPES"
+exec 253>&"$events" {events}>&- 252<&"$lifeline" {lifeline}<&-
+unset POSTERN_PIPES events lifeline
 
 __postern_cell='' __postern_restore='' __postern_prelude=''
 

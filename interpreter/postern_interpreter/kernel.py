@@ -1,11 +1,12 @@
 """The server's side of a kernel.
 
-A kernel has four pipes: commands in; stdout, stderr and events out. It announces itself with the
+A kernel takes commands, and gives stdout, stderr and events. It announces itself with the
 event `ready`, and brackets each cell with `started` and `done`, which carry the cell's number.
 """
 
 import codecs
 import contextlib
+import fcntl
 import json
 import os
 import select
@@ -57,7 +58,9 @@ class Kernel:
 
             (commands, ours), (self._events, events) = pipe(1), pipe(0)
             (our_stdout, stdout), (our_stderr, stderr) = pipe(0), pipe(0)
-            self._process = language.start(Pipes(commands, stdout, stderr, events), cwd)
+            lifeline, self._lifeline = pipe(1)
+            self._process = language.start(Pipes(commands, stdout, stderr, events, lifeline), cwd)
+            _kill_when_closed(lifeline, self._process.pid)
             on_failure.pop_all()
         self._commands = open(ours, "wb")
         decoder = codecs.getincrementaldecoder("utf-8")
@@ -117,7 +120,7 @@ class Kernel:
         readable = [self._events, *self._outputs]
         with contextlib.ExitStack() as tidying:
             tidying.callback(self._bury)
-            for descriptor in readable:
+            for descriptor in (*readable, self._lifeline):
                 tidying.callback(os.close, descriptor)
             exited = os.pidfd_open(self._process.pid)
             tidying.callback(os.close, exited)
@@ -179,6 +182,13 @@ class Kernel:
         self._ready.set()
         if cell:
             cell.ended.set()
+
+
+def _kill_when_closed(reading_end: int, pid: int) -> None:
+    """Has Linux kill even a busy kernel if the server dies, and so closes the other end."""
+    fcntl.fcntl(reading_end, fcntl.F_SETOWN, pid)
+    fcntl.fcntl(reading_end, fcntl.F_SETSIG, signal.SIGKILL)
+    fcntl.fcntl(reading_end, fcntl.F_SETFL, os.O_ASYNC)
 
 
 def _read(descriptor: int) -> bytes:

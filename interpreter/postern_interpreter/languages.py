@@ -25,6 +25,8 @@ class Pipes(NamedTuple):
     stdout: int
     stderr: int
     events: int
+    # The kernel only holds it open.
+    lifeline: int
 
 
 class Command(NamedTuple):
@@ -130,7 +132,7 @@ class JavaScript(Language):
             stdin=subprocess.DEVNULL,
             stdout=pipes.stdout,
             stderr=pipes.stderr,
-            pass_fds=(pipes.commands, pipes.events),
+            pass_fds=(pipes.commands, pipes.events, pipes.lifeline),
             env=os.environ | {"PWD": cwd},
             cwd=cwd,
             start_new_session=True,
@@ -149,8 +151,8 @@ class Bash(Language):
             stdin=pipes.commands,
             stdout=pipes.stdout,
             stderr=pipes.stderr,
-            pass_fds=(pipes.events,),
-            env=os.environ | {"POSTERN_EVENTS": str(pipes.events)},
+            pass_fds=(pipes.events, pipes.lifeline),
+            env=os.environ | {"POSTERN_PIPES": f"{pipes.events} {pipes.lifeline}"},
             cwd=cwd,
             start_new_session=True,
         )

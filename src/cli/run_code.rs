@@ -113,8 +113,8 @@ impl RunCode {
             "env_vars": BTreeMap::from_iter(self.env),
             "restart": self.restart,
         });
-        let mut events = Events::new(interpreter.post("/execute", &request).await?.into_body());
         let following = async {
+            let mut events = Events::new(interpreter.post("/execute", &request).await?.into_body());
             while let Some(event) = events.next().await? {
                 report.add(event)?;
             }

@@ -62,6 +62,11 @@ class Shell(InteractiveShell):  # type: ignore[misc]
         self.display_formatter = Formatter(parent=self)
         self.configurables.append(self.display_formatter)
 
+    def init_user_ns(self) -> None:
+        super().init_user_ns()
+        # Scripts end with `exit(1)`; that should cost the context nothing.
+        self.push({"exit": sys.exit, "quit": sys.exit}, interactive=False)
+
     def init_virtualenv(self) -> None:
         pass
 
@@ -117,8 +122,6 @@ def prepare() -> Shell:
     )
     shell.loop_runner = _run_to_end
     shell.enable_matplotlib("inline")
-    # Scripts end with `exit(1)`; that should cost the context nothing.
-    shell.push({"exit": sys.exit, "quit": sys.exit}, interactive=False)
     warnings.filterwarnings("ignore", "To exit: use")
     # Nobody can answer a pager.
     os.environ.update(PAGER="cat", GIT_PAGER="cat")

@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from .shell import Shell
 
 LONGEST_REQUEST = 1 << 16
-PIPES = 4
+PIPES = 5
 
 
 def main() -> None:
@@ -68,7 +68,7 @@ def _installed() -> list[int | None]:
 
 
 def _become_kernel(
-    shell: "Shell", cwd: str, commands: int, stdout: int, stderr: int, events: int
+    shell: "Shell", cwd: str, commands: int, stdout: int, stderr: int, events: int, lifeline: int
 ) -> NoReturn:
     from .cells import serve
 
@@ -77,7 +77,7 @@ def _become_kernel(
         for pipe, standard in ((stdout, 1), (stderr, 2)):
             os.dup2(pipe, standard)
             os.close(pipe)
-        for pipe in (commands, events):
+        for pipe in (commands, events, lifeline):
             os.set_inheritable(pipe, False)
         os.chdir(cwd)
         serve(shell, commands, events)

@@ -81,7 +81,7 @@ impl Report {
 
     pub fn finish(self) -> Result<ExitCode> {
         if self.json {
-            output::print_json(&self.execution)?;
+            output::print(escaped(&serde_json::to_string_pretty(&self.execution)?))?;
         }
         Ok(u8::from(self.execution.error.is_some()).into())
     }
@@ -136,6 +136,20 @@ fn as_text(result: &Map<String, Value>) -> String {
         .unwrap_or_default()
 }
 
+/// JSON escapes only some of the characters that steer a terminal; this escapes the rest.
+fn escaped(json: &str) -> String {
+    let mut text = String::with_capacity(json.len());
+    for c in json.chars() {
+        let mut buffer = [0; 4];
+        let one = c.encode_utf8(&mut buffer);
+        match c < '\x7f' || output::harmless(one) == *one {
+            true => text.push(c),
+            false => text += &format!("\\u{:04x}", u32::from(c)),
+        }
+    }
+    text
+}
+
 /// A pipe or file gets the text as it is.
 fn show(stream: impl Write + IsTerminal, text: &str) -> Result<()> {
     match stream.is_terminal() {
@@ -147,4 +161,17 @@ fn show(stream: impl Write + IsTerminal, text: &str) -> Result<()> {
 /// Carriage returns stay, for progress bars; they reach no line but their own.
 fn for_terminal(text: &str) -> String {
     Vec::from_iter(text.split('\r').map(output::harmless)).join("\r")
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn json_steers_no_terminal_and_reads_back_the_same() {
+        let text = "é\x1b\x7f\u{9b}\u{202e}";
+        let json = escaped(&serde_json::to_string(text).unwrap());
+        assert_eq!(json, r#""é\u001b\u007f\u009b\u202e""#);
+        assert_eq!(serde_json::from_str::<String>(&json).unwrap(), text);
+    }
 }
