@@ -38,4 +38,8 @@ impl postern_proxy::Sandboxes for Sandboxes {
             _ => WakeError::Failed(format!("`postern wake {id}` shows the reason")),
         })
     }
+
+    async fn lease_if_running(&self, id: &str) -> Option<Box<dyn Lease>> {
+        self.by_id(id)?.lease_if_running()
+    }
 }

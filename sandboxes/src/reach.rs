@@ -1,17 +1,20 @@
 //! How a lease reaches the ports of its guest.
 
+mod listening;
+
 use std::io::{self, ErrorKind};
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 use std::time::Duration;
 
 use postern_netpolicy::{GUEST_V6, Namespace, Network};
-use postern_proxy::AGENT_PORT;
+use postern_proxy::{AGENT_PORT, Listener};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::{TcpSocket, TcpStream};
 use tokio::time::timeout;
 use tokio_util::sync::CancellationToken;
 
 use crate::run::Lease;
+pub(crate) use listening::listeners_within;
 
 const INNER_ADDRESSES: [IpAddr; 3] = [
     IpAddr::V4(Ipv4Addr::LOCALHOST),
@@ -46,6 +49,19 @@ impl postern_proxy::Lease for Lease {
             Some(namespace) => connect_within(namespace, port).await,
             None => timeout(TUNNEL_PATIENCE, tunnel(network, port)).await?,
         }
+    }
+
+    async fn listeners(&self) -> Option<Vec<Listener>> {
+        if let Some(namespace) = self.run.egress.network().guest_namespace() {
+            return listeners_within(namespace).await.ok();
+        }
+        let listeners = self.run.ports().await.ok()?.into_iter();
+        let listeners = listeners.map(|listener| Listener {
+            port: listener.port,
+            address: listener.address,
+            process: listener.process,
+        });
+        Some(listeners.collect())
     }
 
     fn ended(&self) -> CancellationToken {
