@@ -1,5 +1,124 @@
-//! Raw TCP to a port.
+//! Raw TCP to a sandbox's port, as a WebSocket so that it passes load balancers and TLS.
 
-pub(crate) fn routes() -> Vec<crate::Route> {
-    Vec::new()
+pub mod relay;
+
+use std::future::ready;
+use std::io::ErrorKind;
+use std::time::Duration;
+
+use axum::extract::ws::{CloseFrame, Message, WebSocket, WebSocketUpgrade};
+use axum::extract::{Path, State};
+use axum::http::StatusCode;
+use axum::response::Response;
+use futures_util::{SinkExt, StreamExt};
+use postern_proxy::{AGENT_PORT, Lease};
+use tokio::net::TcpStream;
+
+use crate::error::ApiError;
+use crate::{Caller, Reply, Route, Scope, Shared};
+use relay::{Cut, Frame, Socket};
+
+const CONNECT_PATIENCE: Duration = Duration::from_secs(30);
+const LARGEST_MESSAGE: usize = 1024 * 1024;
+
+pub(crate) fn routes() -> Vec<Route> {
+    vec![
+        Route::get(
+            "/sandboxes/{id}/ports/{port}/tunnel",
+            Scope::Exec,
+            "Open a WebSocket that carries one TCP connection to a port",
+            open,
+        )
+        .reply::<()>(101)
+        .audited(),
+    ]
+}
+
+/// A port that a tunnel may lead to.
+pub fn parse_port(text: &str) -> Result<u16, String> {
+    match text.parse() {
+        // The agent trusts whoever reaches it, and has routes that are for the gateway alone.
+        Ok(AGENT_PORT) => Err(format!(
+            "port {AGENT_PORT} belongs to the sandbox's agent and cannot be forwarded"
+        )),
+        Ok(port @ 1..) => Ok(port),
+        _ => Err(format!("a port is a number from 1 to 65535, not {text:?}")),
+    }
+}
+
+async fn open(
+    State(api): Shared,
+    caller: Caller,
+    Path((id, port)): Path<(String, String)>,
+    upgrade: WebSocketUpgrade,
+) -> Reply<Response> {
+    let sandbox = api.sandbox(&caller, &id)?;
+    let port = parse_port(&port).map_err(ApiError::invalid)?;
+    let lease = sandbox.lease().await?;
+    // Before the upgrade, so that a failure is an ordinary error reply.
+    let mut guest = connect(&*lease, port).await?;
+    let upgrade = upgrade
+        .protocols(["postern"])
+        .max_message_size(LARGEST_MESSAGE)
+        .max_frame_size(LARGEST_MESSAGE);
+    Ok(upgrade.on_upgrade(move |socket| async move {
+        let mut socket = framed(socket);
+        let ended = lease.ended();
+        let cut = |reason: &str| Err(Cut::Here(reason.into()));
+        let (reader, writer) = guest.split();
+        let outcome = tokio::select! {
+            biased;
+            () = ended.cancelled() => cut("the sandbox was frozen or killed"),
+            () = api.closing.cancelled() => cut("the gateway is stopping"),
+            () = api.revoked(&caller) => cut("the API key is no longer valid"),
+            outcome = relay::relay(&mut socket, reader, writer) => outcome,
+        };
+        if outcome.is_err() {
+            // A reset, so that the server does not take half an upload for the whole.
+            let _ = guest.set_zero_linger();
+        }
+        drop((guest, lease));
+        relay::close(socket, &outcome).await;
+    }))
+}
+
+async fn connect(lease: &dyn Lease, port: u16) -> Reply<TcpStream> {
+    let ended = lease.ended();
+    let connecting = tokio::time::timeout(CONNECT_PATIENCE, lease.connect(port));
+    let failure = match ended.run_until_cancelled(connecting).await {
+        Some(Ok(Ok(stream))) => {
+            let _ = stream.set_nodelay(true);
+            return Ok(stream);
+        }
+        Some(Ok(Err(error))) if error.kind() == ErrorKind::ConnectionRefused => {
+            format!("nothing listens on port {port} in the sandbox")
+        }
+        Some(Ok(Err(error))) => format!("cannot connect to port {port} in the sandbox: {error}"),
+        Some(Err(_)) => format!("port {port} in the sandbox does not answer"),
+        None => "the sandbox was frozen or killed".into(),
+    };
+    Err(ApiError::new(StatusCode::BAD_GATEWAY, failure))
+}
+
+fn framed(socket: WebSocket) -> impl Socket {
+    let socket = socket.map(|message| match message {
+        Ok(Message::Binary(bytes)) => Frame::Binary(bytes),
+        Ok(Message::Text(text)) => Frame::Text(text.to_string()),
+        Ok(Message::Ping(_) | Message::Pong(_)) => Frame::Ping,
+        Ok(Message::Close(Some(close))) => Frame::Close(close.code, close.reason.to_string()),
+        Ok(Message::Close(None)) => Frame::plain_close(),
+        Err(error) => Frame::Failure(error.to_string()),
+    });
+    socket.with(|frame| {
+        ready(Ok::<_, axum::Error>(match frame {
+            Frame::Binary(bytes) => Message::Binary(bytes),
+            Frame::Text(text) => Message::text(text),
+            Frame::Ping => Message::Ping(Default::default()),
+            Frame::Close(code, reason) => Message::Close(Some(CloseFrame {
+                code,
+                reason: reason.into(),
+            })),
+            Frame::Failure(_) => Message::Close(None),
+        }))
+    })
 }

@@ -1,10 +1,231 @@
-//! `postern forward`.
+//! `postern forward`: a local port, or stdin and stdout, joined to a sandbox's port.
+
+use std::fs::File;
+use std::future::{pending, ready};
+use std::io::{self, ErrorKind};
+use std::net::{Ipv4Addr, Ipv6Addr};
+use std::os::fd::AsFd;
+use std::process::ExitCode;
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{Context, Result, anyhow, bail, ensure};
+use futures_util::{SinkExt, StreamExt};
+use http::StatusCode;
+use postern_api::tunnel::parse_port;
+use postern_api::tunnel::relay::{self, Cut, Frame, Socket};
+use tokio::net::{TcpListener, TcpStream};
+use tokio::task::JoinSet;
+use tokio_tungstenite::tungstenite::protocol::CloseFrame;
+use tokio_tungstenite::tungstenite::{self, Message};
+
+use super::client::{Client, Refused, sandbox_path};
+use super::output;
+
+/// After a failed accept, which mostly means that descriptors have run out.
+const ACCEPT_PAUSE: Duration = Duration::from_millis(500);
 
 #[derive(clap::Subcommand)]
-pub enum Command {}
+pub enum Command {
+    /// Forward a local TCP port to a sandbox's port
+    Forward {
+        #[arg(value_name = "SB")]
+        sandbox: String,
+        /// LOCAL is a port on loopback: by default the same as PORT; 0 picks a free one
+        #[arg(value_name = "[LOCAL:]PORT", value_parser = parse_ports)]
+        ports: Ports,
+        /// Carry one connection on stdin and stdout, as ssh's ProxyCommand
+        #[arg(long)]
+        stdio: bool,
+    },
+}
+
+#[derive(Clone, Copy)]
+pub struct Ports {
+    local: Option<u16>,
+    remote: u16,
+}
+
+struct Target {
+    client: Client,
+    sandbox: String,
+    port: u16,
+}
 
 impl Command {
-    pub async fn run(self) -> anyhow::Result<std::process::ExitCode> {
-        match self {}
+    pub async fn run(self) -> Result<ExitCode> {
+        let Command::Forward {
+            sandbox,
+            ports,
+            stdio,
+        } = self;
+        ensure!(
+            !stdio || ports.local.is_none(),
+            "--stdio opens no local port; give only the sandbox's"
+        );
+        let (client, port) = (Client::from_environment()?, ports.remote);
+        let mut target = Target {
+            client,
+            sandbox,
+            port,
+        };
+        if stdio {
+            target.carry_stdio().await?;
+        } else {
+            // Its name could pass to another sandbox while we listen.
+            target.sandbox = target.client.sandbox(&target.sandbox).await?.id;
+            Arc::new(target).listen(ports.local.unwrap_or(port)).await?;
+        }
+        Ok(ExitCode::SUCCESS)
     }
+}
+
+impl Target {
+    async fn listen(self: Arc<Self>, local: u16) -> Result<()> {
+        let v4 = TcpListener::bind((Ipv4Addr::LOCALHOST, local)).await;
+        let v4 = v4.with_context(|| taken(local, self.port))?;
+        let address = v4.local_addr()?;
+        let v6 = match TcpListener::bind((Ipv6Addr::LOCALHOST, address.port())).await {
+            // Clients of `localhost` would reach the other program.
+            Err(error) if error.kind() == ErrorKind::AddrInUse => {
+                return Err(error).context(taken(address.port(), self.port));
+            }
+            v6 => v6.ok(),
+        };
+        output::print(address)?;
+        eprintln!(
+            "Forwarding to port {} of {}; Ctrl-C ends it.",
+            self.port, self.sandbox
+        );
+
+        let mut connections = JoinSet::new();
+        loop {
+            let accepted = tokio::select! {
+                accepted = accept(Some(&v4)) => accepted,
+                accepted = accept(v6.as_ref()) => accepted,
+                Some(ended) = connections.join_next() => {
+                    ended??;
+                    continue;
+                }
+            };
+            match accepted {
+                Ok(local) => drop(connections.spawn(self.clone().serve(local))),
+                Err(error) => {
+                    eprintln!("postern: cannot accept a connection: {error}");
+                    tokio::time::sleep(ACCEPT_PAUSE).await;
+                }
+            }
+        }
+    }
+
+    /// Fails only if no later connection could succeed.
+    async fn serve(self: Arc<Self>, local: TcpStream) -> Result<()> {
+        let Err(error) = self.carry(local).await else {
+            return Ok(());
+        };
+        if is_final(&error) {
+            return Err(error);
+        }
+        eprintln!("postern: {}", output::harmless(&format!("{error:#}")));
+        match self.client.sandbox(&self.sandbox).await {
+            Err(error) if is_final(&error) => Err(error),
+            _ => Ok(()),
+        }
+    }
+
+    async fn carry(&self, mut local: TcpStream) -> Result<()> {
+        local.set_nodelay(true)?;
+        // A failure resets the connection: a cut stream must not look complete.
+        let reset = |local: &TcpStream| drop(local.set_zero_linger());
+        let mut socket = self.open().await.inspect_err(|_| reset(&local))?;
+        let (reader, writer) = local.split();
+        let outcome = relay::relay(&mut socket, reader, writer).await;
+        if outcome.is_err() {
+            reset(&local);
+        }
+        drop(local);
+        relay::close(socket, &outcome).await;
+        match outcome {
+            Err(Cut::There(reason)) => bail!("{reason}"),
+            // The local program knows that it hung up.
+            Ok(()) | Err(Cut::Here(_)) => Ok(()),
+        }
+    }
+
+    async fn carry_stdio(&self) -> Result<()> {
+        let mut socket = self.open().await?;
+        let outcome = relay::relay(&mut socket, tokio::io::stdin(), take_stdout()?).await;
+        relay::close(socket, &outcome).await;
+        outcome.map_err(|(Cut::Here(reason) | Cut::There(reason))| anyhow!(reason))
+    }
+
+    async fn open(&self) -> Result<impl Socket + use<>> {
+        let path = sandbox_path(&self.sandbox, &format!("/ports/{}/tunnel", self.port));
+        let socket = self.client.websocket(&path).await?;
+        let socket = socket.map(|message| match message {
+            Ok(Message::Binary(bytes)) => Frame::Binary(bytes),
+            Ok(Message::Text(text)) => Frame::Text(text.to_string()),
+            Ok(Message::Ping(_) | Message::Pong(_) | Message::Frame(_)) => Frame::Ping,
+            Ok(Message::Close(Some(close))) => {
+                Frame::Close(close.code.into(), close.reason.to_string())
+            }
+            Ok(Message::Close(None)) => Frame::plain_close(),
+            Err(error) => Frame::Failure(error.to_string()),
+        });
+        Ok(socket.with(|frame| {
+            ready(Ok::<_, tungstenite::Error>(match frame {
+                Frame::Binary(bytes) => Message::Binary(bytes),
+                Frame::Text(text) => Message::text(text),
+                Frame::Ping => Message::Ping(Default::default()),
+                Frame::Close(code, reason) => Message::Close(Some(CloseFrame {
+                    code: code.into(),
+                    reason: reason.into(),
+                })),
+                Frame::Failure(_) => Message::Close(None),
+            }))
+        }))
+    }
+}
+
+fn parse_ports(text: &str) -> Result<Ports, String> {
+    let (local, remote) = match text.split_once(':') {
+        Some((local, remote)) => {
+            let wrong = |_| format!("LOCAL is a port on loopback, from 0 to 65535, not {local:?}");
+            (Some(local.parse().map_err(wrong)?), remote)
+        }
+        None => (None, text),
+    };
+    let remote = parse_port(remote)?;
+    Ok(Ports { local, remote })
+}
+
+fn taken(local: u16, remote: u16) -> String {
+    format!(
+        "cannot listen on local port {local}; choose another, or give 0:{remote} for a free one"
+    )
+}
+
+async fn accept(listener: Option<&TcpListener>) -> io::Result<TcpStream> {
+    match listener {
+        Some(listener) => Ok(listener.accept().await?.0),
+        None => pending().await,
+    }
+}
+
+/// The sandbox is gone, or the key does not open it.
+fn is_final(error: &anyhow::Error) -> bool {
+    let lasting = [
+        StatusCode::NOT_FOUND,
+        StatusCode::UNAUTHORIZED,
+        StatusCode::FORBIDDEN,
+    ];
+    let refusal = error.downcast_ref::<Refused>();
+    refusal.is_some_and(|refusal| lasting.contains(&refusal.status))
+}
+
+/// The only handle on stdout, so that dropping it gives the reader its end of file.
+fn take_stdout() -> Result<tokio::fs::File> {
+    let stdout = File::from(io::stdout().as_fd().try_clone_to_owned()?);
+    nix::unistd::dup2_stdout(File::options().write(true).open("/dev/null")?)?;
+    Ok(stdout.into())
 }
