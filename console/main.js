@@ -3,7 +3,7 @@
 import { ApiError, gateway, get, storedKey, storeKey } from "./lib/api.js";
 import { fill, h } from "./lib/dom.js";
 import { reasonOf } from "./lib/format.js";
-import { lacks, setKey } from "./lib/key.js";
+import { lacks, limitedToGrant, setKey } from "./lib/key.js";
 import { within } from "./lib/live.js";
 import { frame, restoreTheme } from "./pages/frame.js";
 import { networkPage } from "./pages/network.js";
@@ -80,6 +80,8 @@ function pageFor(section, item, signal) {
   const reason = lacks("read");
   if (reason) return { element: empty("lock", "This key cannot see anything here", h("p", {}, reason)) };
   if (section === "sandboxes") return item ? sandboxPage(item, signal) : { element: sandboxesPage(signal) };
+  const grant = limitedToGrant();
+  if (grant && ["policies", "usage"].includes(section)) return { element: empty("lock", "Not available to this key", h("p", {}, grant)) };
   if (section === "policies") return { element: item ? policyPage(item, signal) : policiesPage(signal) };
   if (section === "network") return { element: networkPage(signal) };
   if (section === "usage") return { element: usagePage(signal) };

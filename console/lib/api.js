@@ -1,6 +1,7 @@
 // Requests to the gateway. The key lives in this tab's sessionStorage and travels in a header.
 
 import { noteGatewayTime } from "./format.js";
+import { isAdmin } from "./key.js";
 
 /** Relative, so that the gateway may sit under a path of a load balancer. */
 const ROOT = new URL("../../", import.meta.url);
@@ -73,7 +74,7 @@ export async function post(route, json = {}, signal) {
 }
 
 /**
- * The sandboxes that the key can see, newest first.
+ * The sandboxes that the key can see, which for an admin are every owner's, newest first.
  * @param {AbortSignal} [signal]
  */
 export async function listSandboxes(signal) {
@@ -82,8 +83,9 @@ export async function listSandboxes(signal) {
   /** @type {string | null} */
   let next = null;
   for (let page = 0; page < MOST_PAGES; page++) {
-    const query = next === null ? "" : path`?nextToken=${next}`;
-    const response = await request("GET", `v2/sandboxes${query}`, { signal });
+    const query = new URLSearchParams(isAdmin() ? { owner: "*" } : {});
+    if (next !== null) query.set("nextToken", next);
+    const response = await request("GET", `v2/sandboxes?${query}`, { signal });
     sandboxes.push(...(await response.json()));
     next = response.headers.get("X-Next-Token");
     if (next === null) break;

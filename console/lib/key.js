@@ -20,6 +20,15 @@ export function setKey(signedIn) {
   key = signedIn;
 }
 
+export function isAdmin() {
+  return key.scopes.includes("admin");
+}
+
+/** Why the key cannot reach beyond a few sandboxes, or null. */
+export function limitedToGrant() {
+  return key.sandboxes ? "Your key is limited to the sandboxes that it was granted." : null;
+}
+
 /** Why the key cannot do what needs this scope, or null if it can. @param {Scope} scope */
 export function lacks(scope) {
   return key.scopes.includes(scope) ? null : `Your key lacks the ${scope} scope.`;
@@ -27,15 +36,15 @@ export function lacks(scope) {
 
 /** Why the key cannot make sandboxes, or null. */
 export function cannotCreate() {
-  return lacks("create") ?? (key.sandboxes ? "Your key is limited to the sandboxes that it was granted." : null);
+  return lacks("create") ?? limitedToGrant();
 }
 
 /** Why the key cannot open more than a policy allows now, or null. */
 export function cannotWiden() {
-  return lacks("policy") ?? (key.policy ? `Your key is bound to the policy ${key.policy}, and can only narrow it.` : null);
+  return lacks("policy") ?? (key.policy ? `Your key is bound to the policy ${key.policy}, and can only narrow it, with postern policy apply.` : null);
 }
 
 /** Why the key cannot change stored policies, or null. */
 export function cannotStore() {
-  return cannotWiden() ?? (key.sandboxes ? "Your key is limited to the sandboxes that it was granted." : null);
+  return cannotWiden() ?? limitedToGrant();
 }

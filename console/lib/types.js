@@ -3,6 +3,7 @@
 /**
  * @typedef {object} Sandbox
  * @property {string} sandboxID
+ * @property {string} owner
  * @property {string | null} name
  * @property {string | null} templateID
  * @property {"running" | "frozen" | "stopped"} phase
@@ -59,7 +60,7 @@
  * @property {number} [status]
  */
 
-/** @typedef {{name: string, preset: boolean, updatedAt: string | null}} PolicyListing */
+/** @typedef {{name: string, preset: boolean, owner?: string | null, updatedAt: string | null}} PolicyListing */
 /** @typedef {Record<string, unknown>} PolicyDocument */
 /** @typedef {{line: number | null, column: number | null, message: string, help: string | null}} Problem */
 /** @typedef {{line: number | null, target: string, expected: Verdict, failure: string | null}} TestResult */
@@ -75,6 +76,7 @@
  * @property {TestResult[]} tests
  * @property {Diff | null} diff
  * @property {Trial | null} trial
+ * @property {boolean} liftsNarrowing
  */
 
 /** The name that people know a sandbox by. @param {Sandbox} sandbox */

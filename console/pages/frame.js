@@ -2,7 +2,7 @@
 
 import { gateway } from "../lib/api.js";
 import { assign, fill, h, update } from "../lib/dom.js";
-import { key } from "../lib/key.js";
+import { isAdmin, key } from "../lib/key.js";
 import { icon } from "../ui/icons.js";
 import { button, notice } from "../ui/widgets.js";
 
@@ -47,7 +47,7 @@ export function frame(signal, signOut) {
   const account = h(
     "div",
     { class: "account" },
-    h("p", { class: "roomy" }, h("strong", {}, key.owner), h("span", { class: "hint" }, key.scopes.includes("admin") ? "Admin key" : `Scopes: ${key.scopes.join(", ")}`)),
+    h("p", { class: "roomy" }, h("strong", {}, key.owner), h("span", { class: "hint" }, isAdmin() ? "Admin key" : `Scopes: ${key.scopes.join(", ")}`)),
     themeButton(),
     h("button", { class: "button quiet", onclick: signOut }, icon("leave"), h("span", { class: "roomy" }, "Sign out")),
   );

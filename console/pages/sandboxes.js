@@ -3,7 +3,7 @@
 import { listSandboxes, path } from "../lib/api.js";
 import { assign, fill, h, reconcile, update } from "../lib/dom.js";
 import { counted, relative } from "../lib/format.js";
-import { cannotCreate } from "../lib/key.js";
+import { cannotCreate, key } from "../lib/key.js";
 import { poll } from "../lib/live.js";
 import { isGuard, nameOf } from "../lib/types.js";
 import { createSandbox, freezeOrWake } from "../sandbox/actions.js";
@@ -65,7 +65,7 @@ export function sandboxesPage(signal) {
         "td",
         {},
         h("a", { class: "name", href: path`#/sandboxes/${sandbox.sandboxID}` }, nameOf(sandbox)),
-        h("div", { class: "under" }, sandbox.name !== null && code(sandbox.sandboxID), labels(sandbox, MOST_LABELS)),
+        h("div", { class: "under" }, sandbox.name !== null && code(sandbox.sandboxID), ownerOf(sandbox), labels(sandbox, MOST_LABELS)),
       ),
       h("td", {}, badge(sandbox.phase)),
       h("td", { class: "optional" }, machineOf(sandbox), h("div", { class: "under" }, !isGuard(sandbox) && sandbox.templateID)),
@@ -91,13 +91,18 @@ export function sandboxesPage(signal) {
   );
 }
 
+/** @param {Sandbox} sandbox */
+function ownerOf({ owner }) {
+  return owner !== key.owner && h("span", {}, `owned by ${owner}`);
+}
+
 /** @param {string} state @returns {[string, string]} */
 function option(state) {
   return [state, state[0].toUpperCase() + state.slice(1)];
 }
 
 /** @param {Sandbox} sandbox */
-function searchable({ name, sandboxID, templateID, policy, metadata = {} }) {
+function searchable({ name, sandboxID, owner, templateID, policy, metadata = {} }) {
   const pairs = Object.entries(metadata).map((pair) => pair.join("="));
-  return [name, sandboxID, templateID, policy, ...pairs].join(" ").toLowerCase();
+  return [name, sandboxID, owner, templateID, policy, ...pairs].join(" ").toLowerCase();
 }

@@ -2,10 +2,10 @@
 
 import { get } from "../lib/api.js";
 import { h, update } from "../lib/dom.js";
-import { bytes, MIB, reasonOf } from "../lib/format.js";
+import { bytes, MIB } from "../lib/format.js";
 import { key } from "../lib/key.js";
 import { poll } from "../lib/live.js";
-import { card, empty, errorSlot, facts, loading, notice, pageHead, table } from "../ui/widgets.js";
+import { card, errorSlot, facts, loading, notice, pageHead, table } from "../ui/widgets.js";
 
 /**
  * @typedef {object} Limits
@@ -53,13 +53,7 @@ export function usagePage(signal) {
     ]);
   }
 
-  /** @param {unknown} error */
-  function onError(error) {
-    if (/** @type {{status?: number} | null} */ (error)?.status !== 403) return errors.show(error);
-    update(body, "refused", () => h("div", { class: "card" }, empty("lock", "Not available to this key", h("p", {}, reasonOf(error)))));
-  }
-
-  poll(signal, REFRESH_MS, load, onError);
+  poll(signal, REFRESH_MS, load, errors.show);
   return h("div", { class: "stack" }, pageHead("Usage", `What the owner “${key.owner}” may use, and has used.`), errors.element, body, keyCard());
 }
 
@@ -83,12 +77,11 @@ function metered({ usage, prices, budget }) {
 }
 
 function keyCard() {
-  const { name, scopes, expiresAt, sandboxes, policy } = key;
+  const { name, scopes, expiresAt, policy } = key;
   const stated = facts([
     ["Name", name || null],
     ["Scopes", scopes.join(", ")],
     ["Expires", expiresAt ? new Date(expiresAt).toLocaleString() : "Never"],
-    ["Limited to", sandboxes?.join(", ") ?? null],
     ["Bound to the policy", policy ?? null],
   ]);
   return card("Your key", null, h("div", { class: "padded" }, stated));

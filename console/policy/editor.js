@@ -3,7 +3,7 @@
 import { path } from "../lib/api.js";
 import { assign, fill, h, newId, update } from "../lib/dom.js";
 import { reasonOf } from "../lib/format.js";
-import { lacks } from "../lib/key.js";
+import { cannotWiden } from "../lib/key.js";
 import { pause, within } from "../lib/live.js";
 import { ask } from "../ui/dialog.js";
 import { toast } from "../ui/toast.js";
@@ -44,7 +44,8 @@ function editor(subject, signal) {
   const { address } = subject;
   const draftKey = address.sandbox ? `sandbox ${address.sandbox.sandboxID}` : `stored ${address.name}`;
   const saved = () => (subject.document ? toYaml(subject.document) : STARTER);
-  const locked = subject.isPreset && !address.sandbox ? "A preset cannot be changed." : lacks("policy");
+  const isFixed = !address.sandbox && !subject.isOwn;
+  const locked = isFixed ? `${subject.isPreset ? "A preset" : "Another owner's policy"} cannot be changed.` : cannotWiden();
   const area = codeArea("Policy as YAML", edited);
   const [origin, state, problemList, testList, score, trial] = [h("div"), h("span"), h("div"), h("div"), h("span"), h("div", { class: "slot" })];
   const target = h("input", { class: "mono", "aria-label": "Target to try", placeholder: "GET https://example.com/path", spellcheck: "false", oninput: check });
@@ -126,7 +127,7 @@ function editor(subject, signal) {
     });
   }
 
-  area.input.readOnly = subject.isPreset && !address.sandbox;
+  area.input.readOnly = isFixed;
   assign(problemList, { id: newId(), "aria-live": "polite" });
   assign(area.input, { "aria-describedby": problemList.id });
   area.setText(drafts.get(draftKey) ?? saved());
@@ -134,7 +135,7 @@ function editor(subject, signal) {
 
   const tools = [
     state,
-    !area.input.readOnly && button("Discard edits", reset, { kind: "small quiet" }),
+    !isFixed && button("Discard edits", reset, { kind: "small quiet" }),
     button("Review changes…", confirm, { kind: "small primary", unavailable: locked }),
   ];
   const keeps = h("p", { class: "footnote" }, "The gateway keeps rules, not text: applying drops comments and inlines presets.");
@@ -145,17 +146,19 @@ function editor(subject, signal) {
     card("Tests", score, testList),
     card("Try a target", null, h("div", { class: "padded stack" }, target, trial)),
   );
-  return [origin, errors.element, h("div", { class: "columns" }, card("Rules", tools, area.element, keeps), side)];
+  const reason = !isFixed && locked && notice("locked", `You can try edits here, but not apply them. ${locked}`);
+  return [origin, reason, errors.element, h("div", { class: "columns" }, card("Rules", tools, area.element, keeps), side)];
 }
 
 /** @param {Subject} subject */
-function describe({ address, name, isPreset, document }) {
+function describe({ address, name, isPreset, isOwn, document }) {
   if (name === null) return notice("note", "This sandbox has a policy of its own. A change reaches no other.");
   if (address.sandbox) {
     const link = h("a", { href: path`#/policies/${name}` }, name);
-    const effect = isPreset ? "A change gives it a policy of its own." : "When you apply a change, you choose between this sandbox and all that follow it.";
-    return notice("note", `This sandbox follows the ${isPreset ? "preset" : "stored policy"} `, link, `. ${effect}`);
+    const effect = !isOwn ? "A change gives it a policy of its own." : "When you apply a change, you choose between this sandbox and all that follow it.";
+    return notice("note", `This sandbox follows the ${isPreset ? "preset" : "policy"} `, link, `. ${effect}`);
   }
   if (isPreset) return notice("locked", "A preset cannot be changed. To build on it, write ", code(`include: [${name}]`), " in a policy of yours.");
+  if (!isOwn) return notice("locked", "This policy belongs to another owner.");
   return notice("note", document ? "A change reaches every sandbox that follows this policy." : "No policy has this name yet. Applying stores it.");
 }

@@ -71,7 +71,7 @@ export function verdict({ allowed, reasons, suggestion }) {
 }
 
 /** What someone should know before applying a policy. @param {Review} review */
-export function consequences({ diff, tests: results }) {
+export function consequences({ diff, tests: results, liftsNarrowing }) {
   if (!diff) return [];
   const failed = results.filter((test) => test.failure);
   const edits = [...diff.removed.map((text) => ["removed", `- ${text}`]), ...diff.added.map((text) => ["added", `+ ${text}`])];
@@ -80,6 +80,7 @@ export function consequences({ diff, tests: results }) {
   /** @param {string} text */
   const none = (text) => h("p", { class: "muted" }, text);
   return [
+    liftsNarrowing && notice("warn", "A bound key has narrowed this sandbox. Giving it a policy of its own lifts that too, which may open more than is listed here."),
     part("Edits", edits.length > 0 ? list("Edits", edits, ([kind, text]) => h("li", { class: kind }, text), "edits") : none("No rule or setting changes.")),
     part(
       "Effect on traffic",

@@ -3,7 +3,7 @@
 import { ApiError, get, listSandboxes, path, post, request } from "../lib/api.js";
 import { h, newId } from "../lib/dom.js";
 import { counted } from "../lib/format.js";
-import { key } from "../lib/key.js";
+import { isAdmin, key } from "../lib/key.js";
 import { nameOf } from "../lib/types.js";
 import { choice, notice } from "../ui/widgets.js";
 
@@ -15,6 +15,7 @@ import { choice, notice } from "../ui/widgets.js";
  * @property {Address} address
  * @property {string | null} name Of the stored policy or preset; null for a sandbox's own.
  * @property {boolean} isPreset
+ * @property {boolean} isOwn Whether it is a stored policy that this key's owner may replace.
  * @property {import("../lib/types.js").PolicyDocument | null} document Null if it is yet to be stored.
  */
 
@@ -28,8 +29,11 @@ export async function loadSubject(address, signal) {
     ? get(path`sandboxes/${address.sandbox.sandboxID}/policy`, signal)
     : get(path`policies/${address.name}`, signal).catch(absent).then((policy) => ({ name: address.name, policy }));
   /** @type {[{name: string | null, policy: Subject["document"]}, import("../lib/types.js").PolicyListing[]]} */
-  const [{ name, policy }, listed] = await Promise.all([inForce, get("policies", signal)]);
-  return { address, name, document: policy, isPreset: listed.some((each) => each.name === name && each.preset) };
+  const [{ name, policy }, listed] = await Promise.all([inForce, key.sandboxes ? [] : get("policies", signal)]);
+  const namesakes = listed.filter((each) => each.name === name);
+  const isPreset = namesakes.some((each) => each.preset);
+  const isOwners = !key.sandboxes && namesakes.every((each) => (each.owner ?? key.owner) === key.owner);
+  return { address, name, document: policy, isPreset, isOwn: name !== null && !isPreset && (isOwners || isAdmin()) };
 }
 
 /**
@@ -49,16 +53,16 @@ export function review({ address, document }, policy, { compare, target, signal 
  * @param {Subject} subject
  */
 export async function reachOf(subject) {
-  const { address, name, isPreset } = subject;
+  const { address, name, isPreset, isOwn } = subject;
   const { sandbox } = address;
-  const followers = name === null || isPreset ? null : await followersOf(name);
+  const followers = name !== null && isOwn ? await followersOf(name) : null;
   if (!sandbox) {
     const element = notice("note", "This changes the stored policy ", h("strong", {}, name), `. ${followers}`);
     return { element, apply: (/** @type {string} */ text) => save(subject, text, true) };
   }
   const only = `Only ${nameOf(sandbox)}`;
   if (followers === null) {
-    const how = name === null ? "It has a policy of its own." : `It gets a policy of its own in place of the preset ${name}.`;
+    const how = name === null ? "It has a policy of its own." : `It gets a policy of its own in place of the ${isPreset ? "preset" : "policy"} ${name}.`;
     const element = notice("note", h("strong", {}, `${only} changes.`), ` ${how}`);
     return { element, apply: (/** @type {string} */ text) => save(subject, text, false) };
   }
@@ -77,7 +81,7 @@ export async function reachOf(subject) {
 /** @param {string} name */
 async function followersOf(name) {
   const followers = (await listSandboxes()).sandboxes.filter((sandbox) => sandbox.policy === name);
-  const unseen = key.scopes.includes("admin") ? "" : " Sandboxes that your key cannot see may follow it too.";
+  const unseen = isAdmin() ? "" : " Sandboxes that your key cannot see may follow it too.";
   if (followers.length === 0) return `No sandbox follows it yet.${unseen}`;
   const names = followers.slice(0, MOST_NAMED).map(nameOf).join(", ") + (followers.length > MOST_NAMED ? " and more" : "");
   return `That reaches ${counted(followers.length, "sandbox", "sandboxes")} at once: ${names}.${unseen}`;

@@ -3,7 +3,7 @@
 import { get, path, post, request } from "../lib/api.js";
 import { h } from "../lib/dom.js";
 import { counted } from "../lib/format.js";
-import { key, lacks } from "../lib/key.js";
+import { cannotWiden, key, lacks, limitedToGrant } from "../lib/key.js";
 import { isGuard, nameOf } from "../lib/types.js";
 import { ask } from "../ui/dialog.js";
 import { toast } from "../ui/toast.js";
@@ -78,7 +78,7 @@ export function forkButton(sandbox, version) {
     });
   };
   const ofVersion = version ? { kind: "small", label: `Fork from ${version}` } : {};
-  return button("Fork", open, { icon: "fork", unavailable: cannotSave(sandbox), ...ofVersion });
+  return button("Fork", open, { icon: "fork", unavailable: cannotSave(sandbox) ?? limitedToGrant(), ...ofVersion });
 }
 
 /** @param {Sandbox} sandbox */
@@ -110,13 +110,13 @@ export async function createSandbox() {
   const name = h("input", { spellcheck: "false" });
   const template = select([...new Set(["base", ...templates.map((each) => each.name)])].map(option));
   const usual = key.policy ? `${key.policy} (your key is bound to it)` : "The gateway's default";
-  const policy = select([["", usual], ...(key.policy ? [] : policies).map((each) => option(each.name))]);
+  const policy = select([["", usual], ...(cannotWiden() ? [] : policies).map((each) => option(each.name))]);
   ask({
     title: "New sandbox",
     content: [
       field("Name", name, "Optional."),
       field("Template", template, "A built-in template takes a few minutes to build the first time."),
-      field("Policy", policy),
+      field("Policy", policy, key.policy ? undefined : (lacks("policy") ?? undefined)),
       h("p", { class: "hint" }, "Its ports are private. It freezes when idle, and has no deadline."),
     ],
     verb: "Create",

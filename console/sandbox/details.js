@@ -3,6 +3,7 @@
 import { path } from "../lib/api.js";
 import { h, update } from "../lib/dom.js";
 import { bytes, duration, MIB, relative } from "../lib/format.js";
+import { key } from "../lib/key.js";
 import { poll } from "../lib/live.js";
 import { isGuard } from "../lib/types.js";
 import { card, facts } from "../ui/widgets.js";
@@ -40,6 +41,7 @@ export function detailsCard(watched, signal) {
     update(body, [sandbox, created, deadline], () =>
       facts([
         ["Policy", policyLink(sandbox)],
+        ["Owner", sandbox.owner !== key.owner && sandbox.owner],
         ["Created", created],
         ["Idle freeze", isVm && (idleTimeout === null ? "Never" : `After ${duration(idleTimeout)}`)],
         ["Deadline", deadline],

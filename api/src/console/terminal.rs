@@ -1,0 +1,249 @@
+//! A shell over a WebSocket. Binary messages are the terminal's bytes, both ways; text messages
+//! are JSON, a [`Control`] from the client and [`News`] from the gateway.
+
+use std::convert::Infallible;
+use std::num::{NonZeroU16, NonZeroU32};
+use std::time::Duration;
+
+use axum::body::Bytes;
+use axum::extract::ws::rejection::WebSocketUpgradeRejection;
+use axum::extract::ws::{Message, WebSocket, WebSocketUpgrade};
+use axum::extract::{Path, Query};
+use axum::http::StatusCode;
+use axum::response::Response;
+use futures_util::stream::{SplitSink, SplitStream};
+use futures_util::{SinkExt, StreamExt};
+use postern_proxy::Lease;
+use postern_sandboxes::{Error, Result, Sandbox};
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+use tokio::sync::{mpsc, watch};
+use tokio::time::{MissedTickBehavior, interval, sleep, timeout};
+
+use super::shell::{self, Output, Remote, Screen, Size};
+use crate::{ApiError, Caller, Reply, Shared};
+
+const USUAL_SIZE: Size = Size { cols: 80, rows: 24 };
+const LARGEST_MESSAGE: usize = 64 << 10;
+/// Messages that wait for the shell to read them.
+const WAITING_INPUT: usize = 256;
+const PING_EVERY: Duration = Duration::from_secs(20);
+/// A client that has vanished must not keep the sandbox awake.
+const LONGEST_SILENCE: Duration = Duration::from_secs(90);
+const START_PATIENCE: Duration = Duration::from_secs(60);
+const FAREWELL_PATIENCE: Duration = Duration::from_secs(5);
+
+#[derive(Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub(super) struct TerminalOptions {
+    cols: Option<NonZeroU16>,
+    rows: Option<NonZeroU16>,
+    /// Holds output back while this many bytes are not yet reported as `shown`.
+    window: Option<NonZeroU32>,
+}
+
+#[derive(Deserialize)]
+#[serde(rename_all = "lowercase")]
+enum Control {
+    Resize(Size),
+    /// This many more bytes have reached the screen.
+    Shown(u32),
+}
+
+#[derive(Serialize)]
+#[serde(rename_all = "lowercase")]
+enum News {
+    Started { pid: u32 },
+    Exit(i32),
+    Error(String),
+}
+
+enum Input {
+    Keys(Bytes),
+    Resize(Size),
+}
+
+type Sink = SplitSink<WebSocket, Message>;
+
+pub(super) async fn open(
+    api: Shared,
+    caller: Caller,
+    Path(id): Path<String>,
+    Query(options): Query<TerminalOptions>,
+    upgrade: std::result::Result<WebSocketUpgrade, WebSocketUpgradeRejection>,
+) -> Reply<Response> {
+    let sandbox = api.sandbox(&caller, &id)?;
+    if sandbox.worker().is_none() {
+        let message = "a guarded command has no VM to open a shell in";
+        return Err(ApiError::new(StatusCode::CONFLICT, message));
+    }
+    let upgrade =
+        upgrade.map_err(|why| ApiError::invalid(format!("this route is a WebSocket: {why}")))?;
+    let upgrade = upgrade
+        .protocols(["postern"])
+        .max_message_size(LARGEST_MESSAGE)
+        .max_frame_size(LARGEST_MESSAGE);
+    // The wake comes after the upgrade, because a browser cannot read a refused one.
+    Ok(upgrade.on_upgrade(async move |socket| {
+        let dismissed = async {
+            tokio::select! {
+                () = api.revoked(&caller) => "the key has expired or was revoked",
+                () = api.closing.cancelled() => "the gateway is stopping",
+            }
+        };
+        attend(socket, &sandbox, options, dismissed).await;
+    }))
+}
+
+async fn attend(
+    socket: WebSocket,
+    sandbox: &Sandbox,
+    options: TerminalOptions,
+    dismissed: impl Future<Output = &'static str>,
+) {
+    let (mut sink, mut stream) = socket.split();
+    let size = Size {
+        cols: options.cols.map_or(USUAL_SIZE.cols, u16::from),
+        rows: options.rows.map_or(USUAL_SIZE.rows, u16::from),
+    };
+    let (lease, pid, mut screen) = match start(sandbox, size).await {
+        Ok(started) => started,
+        Err(error) => return part(sink, stream, Err(error)).await,
+    };
+    let (input, waiting) = mpsc::channel(WAITING_INPUT);
+    let (shown, progress) = watch::channel(0);
+    let passing = async {
+        let passed = pass_on(&*lease, pid, waiting).await;
+        // Input also fails once the shell has exited, and then its exit code is the better news.
+        sleep(FAREWELL_PATIENCE).await;
+        passed
+    };
+    let halted = lease.ended();
+    let outcome = tokio::select! {
+        biased;
+        () = halted.cancelled() => Err(Error::Conflict("the sandbox was frozen, rolled back or killed".into())),
+        reason = dismissed => Err(Error::Unavailable(reason.into())),
+        Err(error) = listen(&mut stream, input, shown) => Err(error),
+        Err(error) = passing => Err(error),
+        exit = show(&mut sink, pid, &mut screen, options.window, progress) => exit,
+    };
+    let lingers = outcome.is_err();
+    let ending = async move {
+        if lingers {
+            halted
+                .run_until_cancelled(shell::end(&*lease, pid, screen))
+                .await;
+        }
+    };
+    tokio::join!(ending, part(sink, stream, outcome));
+}
+
+async fn start(sandbox: &Sandbox, size: Size) -> Result<(Box<dyn Lease>, u32, Screen)> {
+    let lease = sandbox.lease().await?;
+    let started = timeout(START_PATIENCE, shell::start(&*lease, size)).await;
+    let (pid, screen) =
+        started.map_err(|_| Error::Unavailable("the guest's agent does not answer".into()))??;
+    Ok((lease, pid, screen))
+}
+
+/// Never waits for the shell, so that it always notices when the client leaves.
+async fn listen(
+    stream: &mut SplitStream<WebSocket>,
+    input: mpsc::Sender<Input>,
+    shown: watch::Sender<u64>,
+) -> Result<Infallible> {
+    loop {
+        let next = match timeout(LONGEST_SILENCE, stream.next()).await {
+            Ok(Some(Ok(Message::Binary(keys)))) => Input::Keys(keys),
+            Ok(Some(Ok(Message::Text(text)))) => match serde_json::from_str(&text) {
+                Ok(Control::Resize(size)) => Input::Resize(size),
+                Ok(Control::Shown(bytes)) => {
+                    shown.send_modify(|total| *total = total.saturating_add(bytes.into()));
+                    continue;
+                }
+                Err(error) => {
+                    return Err(Error::Invalid(format!(
+                        "a text message must be `resize` or `shown`, and keys go in binary ones: {error}"
+                    )));
+                }
+            },
+            Ok(Some(Ok(Message::Ping(_) | Message::Pong(_)))) => continue,
+            Ok(Some(Err(error))) => return Err(Error::Invalid(error.to_string())),
+            Ok(Some(Ok(Message::Close(_))) | None) | Err(_) => return Err(client_left()),
+        };
+        if input.try_send(next).is_err() {
+            return Err(Error::Invalid("too much input is waiting for the shell to read it; send large files with `postern cp`".into()));
+        }
+    }
+}
+
+async fn pass_on(lease: &dyn Lease, pid: u32, mut waiting: mpsc::Receiver<Input>) -> Result<()> {
+    let mut remote = Remote::connect(lease, pid).await?;
+    let mut batch = Vec::new();
+    while waiting.recv_many(&mut batch, WAITING_INPUT).await > 0 {
+        let mut keys = Vec::new();
+        for input in batch.drain(..) {
+            match input {
+                Input::Keys(more) => keys.extend_from_slice(&more),
+                Input::Resize(size) => remote.resize(size).await?,
+            }
+        }
+        for piece in keys.chunks(LARGEST_MESSAGE) {
+            remote.type_in(piece).await?;
+        }
+    }
+    Ok(())
+}
+
+/// Returns the shell's exit code.
+async fn show(
+    sink: &mut Sink,
+    pid: u32,
+    screen: &mut Screen,
+    window: Option<NonZeroU32>,
+    mut shown: watch::Receiver<u64>,
+) -> Result<i32> {
+    let window = window.map_or(u64::MAX, |bytes| bytes.get().into());
+    let mut pings = interval(PING_EVERY);
+    pings.set_missed_tick_behavior(MissedTickBehavior::Delay);
+    let (mut message, mut sent) = (News::Started { pid }.into(), 0_u64);
+    loop {
+        sink.send(message).await.map_err(|_| client_left())?;
+        let output = async {
+            let has_room = shown.wait_for(|shown| sent.saturating_sub(*shown) < window);
+            has_room.await.map(drop).map_err(|_| client_left())?;
+            screen.next().await
+        };
+        message = tokio::select! {
+            _ = pings.tick() => Message::Ping(Bytes::new()),
+            output = output => match output? {
+                Output::Bytes(bytes) => Message::Binary(bytes),
+                Output::Exit(code) => return Ok(code),
+            },
+        };
+        if let Message::Binary(bytes) = &message {
+            sent += bytes.len() as u64;
+        }
+    }
+}
+
+/// Reads to the client's own close, since unread input would reset the connection under the news.
+async fn part(mut sink: Sink, mut stream: SplitStream<WebSocket>, outcome: Result<i32>) {
+    let news = outcome.map_or_else(|error| News::Error(error.to_string()), News::Exit);
+    let parting = async {
+        let _ = sink.send(news.into()).await;
+        let _ = sink.close().await;
+        while let Some(Ok(_)) = stream.next().await {}
+    };
+    let _ = timeout(FAREWELL_PATIENCE, parting).await;
+}
+
+fn client_left() -> Error {
+    Error::Unavailable("the client has left or fallen silent".into())
+}
+
+impl From<News> for Message {
+    fn from(news: News) -> Message {
+        Message::text(serde_json::to_string(&news).unwrap_or_default())
+    }
+}
