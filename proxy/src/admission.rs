@@ -30,9 +30,9 @@ pub(crate) struct Permit {
 }
 
 pub(crate) enum Proof {
-    /// Or none, at a public port.
-    Token,
-    Signature,
+    PublicPort,
+    Token(Token),
+    Signature(Token),
     Cookie(Pass),
 }
 
@@ -72,8 +72,10 @@ pub(crate) fn admit(
     let is_context_call = target.port == INTERPRETER_PORT && is_contexts(path);
     let proof = if target.is_agent() && !is_context_call {
         prove_for_agent(request, target.port, &access.access_token)?
-    } else if access.public || offers(headers, &TRAFFIC_TOKEN, &access.traffic_token) {
-        Proof::Token
+    } else if access.public {
+        Proof::PublicPort
+    } else if let Some(token) = offered(headers, &TRAFFIC_TOKEN, &access.traffic_token) {
+        Proof::Token(token)
     } else if !is_for_browsers {
         return Err(Refusal::TrafficToken);
     } else if let Some(origin) = isolation::preflight_origin(request) {
@@ -93,14 +95,12 @@ pub(crate) fn admit(
 }
 
 fn prove_for_agent(request: &RequestHeader, port: u16, token: &Token) -> Result<Proof, Refusal> {
-    if offers(&request.headers, &[ACCESS_TOKEN], token) {
-        return Ok(Proof::Token);
+    if let Some(token) = offered(&request.headers, &[ACCESS_TOKEN], token) {
+        return Ok(Proof::Token(token));
     }
-    match SignedFile::of(request)?.filter(|_| port == AGENT_PORT) {
-        Some(signed) if signed.is_signed_with(token) => Ok(Proof::Signature),
-        Some(_) => Err(Refusal::Signature),
-        None => Err(Refusal::AccessToken),
-    }
+    let signed = SignedFile::of(request)?.filter(|_| port == AGENT_PORT);
+    let signer = signed.ok_or(Refusal::AccessToken)?.signer(token);
+    Ok(Proof::Signature(signer.ok_or(Refusal::Signature)?.clone()))
 }
 
 /// Whether `path` is a method of one of the agent's Connect services.
@@ -122,7 +122,9 @@ fn is_plain_segment(segment: &str) -> bool {
     !segment.is_empty() && segment.bytes().all(is_plain)
 }
 
-fn offers(headers: &HeaderMap, names: &[&str], token: &Token) -> bool {
-    let mut offered = names.iter().filter_map(|name| headers.get(*name));
-    offered.any(|value| token.matches(value.as_bytes()))
+fn offered(headers: &HeaderMap, names: &[&str], token: &Token) -> Option<Token> {
+    let mut values = names.iter().filter_map(|name| headers.get(*name));
+    values
+        .find_map(|value| token.matching(value.as_bytes()))
+        .cloned()
 }

@@ -78,21 +78,24 @@ impl Exchange {
         }
         let owes_body = !is_stream && body_length(session).is_some_and(|length| length > 0);
         self.client
-            .set_terms(owes_body, self.cookie_check(sandboxes));
+            .set_terms(owes_body, self.proof_check(sandboxes));
     }
 
-    /// A stream ends with the link that opened it.
-    fn cookie_check(&self, sandboxes: &Arc<dyn Sandboxes>) -> Option<Check> {
-        let permit = self.permit.as_ref()?;
-        let Proof::Cookie(pass) = permit.proof() else {
-            return None;
+    /// A stream ends with the link or the lent token that opened it.
+    fn proof_check(&self, sandboxes: &Arc<dyn Sandboxes>) -> Option<Check> {
+        let (key, expires) = match self.permit.as_ref()?.proof() {
+            Proof::Cookie(pass) => (pass.grant.key.clone(), Some(pass.grant.expires)),
+            Proof::Token(key) | Proof::Signature(key) if key.is_lent() => (key.clone(), None),
+            _ => return None,
         };
-        let (expires, key) = (pass.grant.expires, permit.access().traffic_token.clone());
         let (sandboxes, id) = (sandboxes.clone(), self.target.as_ref()?.id.clone());
         Some(Arc::new(move || {
-            let current = sandboxes.access(&id).map(|access| access.traffic_token);
-            SystemTime::now() < expires
-                && current.is_none_or(|current| current.matches(key.expose().as_bytes()))
+            let key = key.expose().as_bytes();
+            // The end of a sandbox has its own way of closing streams.
+            let is_accepted = sandboxes.access(&id).is_none_or(|access| {
+                access.traffic_token.matches(key) || access.access_token.matches(key)
+            });
+            is_accepted && expires.is_none_or(|expires| SystemTime::now() < expires)
         }))
     }
 

@@ -298,8 +298,8 @@ impl ProxyHttp for Hooks {
             host_check::restore_location(response, host, site)?;
         }
         match permit.proof() {
-            Proof::Token => Ok(()),
-            Proof::Signature => response.insert_header(ACCESS_CONTROL_ALLOW_ORIGIN, "*"),
+            Proof::PublicPort | Proof::Token(_) => Ok(()),
+            Proof::Signature(_) => response.insert_header(ACCESS_CONTROL_ALLOW_ORIGIN, "*"),
             Proof::Cookie(pass) => isolation::protect(response, site, pass),
         }
     }

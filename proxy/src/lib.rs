@@ -43,6 +43,7 @@ mod server;
 mod settings;
 mod signed_files;
 mod tls;
+mod token;
 mod visitor;
 mod waking;
 
@@ -50,9 +51,10 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 
 pub use link::{Link, LinkError};
 pub use route::{AGENT_PORT, INTERPRETER_PORT, port_host};
-pub use sandboxes::{Access, Ingress, Lease, Listener, Sandboxes, Token, WakeError};
+pub use sandboxes::{Access, Ingress, Lease, Listener, Sandboxes, WakeError};
 pub use server::{FrontDoor, FrontDoorConfig, Timeouts};
 pub use settings::{FrameAncestor, Limits, PublicUrl, Settings, WakeRules};
+pub use token::Token;
 
 /// A panic in one request must not fail the others.
 fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {

@@ -124,7 +124,7 @@ pub(crate) fn is_signature(
     claims: &str,
 ) -> bool {
     let expected = signature(token, purpose, sandbox_id, claims);
-    !token.expose().is_empty() && bool::from(expected.as_bytes().ct_eq(offered.as_bytes()))
+    expected.as_bytes().ct_eq(offered.as_bytes()).into()
 }
 
 pub(crate) fn unix_seconds(time: SystemTime) -> u64 {

@@ -183,9 +183,12 @@ fn list(listeners: &[Listener], site: Site<'_>) -> String {
     if listeners.is_empty() {
         return "<p>No other port is open either.</p>".into();
     }
-    let mut html = "<p>These ports are open:</p>\
-                    <table><tr><th>Port</th><th>Address</th><th>Program</th></tr>"
-        .to_owned();
+    let has_names = listeners.iter().any(|listener| listener.process.is_some());
+    let program = if has_names { "Program" } else { "" };
+    let mut html = format!(
+        "<p>These ports are open:</p>\
+         <table><tr><th>Port</th><th>Address</th><th>{program}</th></tr>"
+    );
     for Listener {
         port,
         address,

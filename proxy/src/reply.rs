@@ -5,6 +5,7 @@ use http::header::{
 };
 use http::{Method, StatusCode};
 use pingora_core::Result;
+use pingora_core::protocols::http::HttpTask;
 use pingora_http::ResponseHeader;
 use pingora_proxy::Session;
 
@@ -43,16 +44,11 @@ impl Reply {
         head.insert_header(CACHE_CONTROL, "no-store")?;
         head.insert_header(X_CONTENT_TYPE_OPTIONS, "nosniff")?;
         let is_all = self.body.is_empty() || session.req_header().method == Method::HEAD;
-        session
-            .write_response_header(Box::new(head), is_all)
-            .await?;
-        match is_all {
-            true => Ok(()),
-            false => {
-                session
-                    .write_response_body(Some(self.body.into()), true)
-                    .await
-            }
+        // Only as a task does a head end an HTTP/2 stream, as gRPC needs of a bare status.
+        let mut tasks = vec![HttpTask::Header(Box::new(head), is_all)];
+        if !is_all {
+            tasks.push(HttpTask::Body(Some(self.body.into()), true));
         }
+        session.write_response_tasks(tasks).await.map(drop)
     }
 }

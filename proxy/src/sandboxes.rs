@@ -5,9 +5,10 @@ use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 use std::sync::Arc;
 
 use async_trait::async_trait;
-use subtle::ConstantTimeEq;
 use tokio::net::TcpStream;
 use tokio_util::sync::CancellationToken;
+
+use crate::Token;
 
 #[async_trait]
 pub trait Sandboxes: Send + Sync + 'static {
@@ -104,25 +105,6 @@ pub struct Ingress {
     pub hides_loopback: bool,
 }
 
-/// A bearer secret. Deliberately lacks `Debug`, `Display` and `PartialEq`.
-#[derive(Clone)]
-pub struct Token(Arc<str>);
-
-impl Token {
-    pub fn new(value: String) -> Self {
-        Self(value.into())
-    }
-
-    /// Compares in constant time. An empty token matches nothing.
-    pub fn matches(&self, offered: &[u8]) -> bool {
-        !self.0.is_empty() && bool::from(self.0.as_bytes().ct_eq(offered))
-    }
-
-    pub fn expose(&self) -> &str {
-        &self.0
-    }
-}
-
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 pub enum WakeError {
     /// The sandbox is gone, or is paused and does not wake for traffic.
@@ -136,19 +118,4 @@ pub enum WakeError {
     OverLimit { code: &'static str },
     #[error("the sandbox could not be woken: {0}")]
     Failed(String),
-}
-
-#[cfg(test)]
-mod tests {
-    use super::Token;
-
-    #[test]
-    fn a_token_matches_only_itself() {
-        let token = Token::new("secret".into());
-        assert!(token.matches(b"secret"));
-        for other in ["", "secre", "secrets", "Secret"] {
-            assert!(!token.matches(other.as_bytes()), "{other}");
-        }
-        assert!(!Token::new(String::new()).matches(b""));
-    }
 }

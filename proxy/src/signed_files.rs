@@ -76,11 +76,16 @@ impl SignedFile {
         }))
     }
 
-    pub fn is_signed_with(&self, token: &Token) -> bool {
+    /// Which of `token` and those that it has lent signed the URL.
+    pub fn signer<'token>(&self, token: &'token Token) -> Option<&'token Token> {
+        token.accepted().find(|token| self.is_signed_with(token))
+    }
+
+    fn is_signed_with(&self, token: &Token) -> bool {
         let mut hash = self.before_token.clone();
         hash.update(token.expose().as_bytes());
         hash.update(self.expiration.as_deref().unwrap_or_default().as_bytes());
-        !token.expose().is_empty() && bool::from(hash.finish().as_ref().ct_eq(&self.signature))
+        hash.finish().as_ref().ct_eq(&self.signature).into()
     }
 }
 
@@ -118,8 +123,10 @@ impl Search {
         }
         let tried = Cell::new(SEARCH_OVERHEAD);
         let found = sandboxes.find_by_access_token(&|token| {
-            tried.set(tried.get().saturating_add(1));
-            signed.is_signed_with(token)
+            token.accepted().any(|token| {
+                tried.set(tried.get().saturating_add(1));
+                signed.is_signed_with(token)
+            })
         });
         let Some(id) = found else {
             failures().spend(client, COST_TO_CLIENT * tried.get(), now);

@@ -19,6 +19,15 @@ const PROJECT: &str = r#"
           const show = (text) => { document.querySelector("h1").textContent = text }
           show(first)
           import.meta.hot.accept("./title.js", (title) => show(title.default))' > main.js"#;
+const SLOW_SERVER: &str = "
+import http.server, time
+class Handler(http.server.BaseHTTPRequestHandler):
+    def do_GET(self):
+        self.send_response(200)
+        self.end_headers()
+        time.sleep(6 if self.path == '/slow' else 0)
+        self.wfile.write(b'finished')
+http.server.HTTPServer(('', 8000), Handler).serve_forever()";
 
 struct Scene {
     world: World,
@@ -115,7 +124,7 @@ fn errors_are_pages_that_say_what_to_do() {
 #[test]
 fn stock_vite_reloads_hot_and_comes_back_from_a_freeze() {
     let scene = Scene::new();
-    let mut gateway = Gateway::start_with(&scene.world, &["--no-wake-agent", "uptime"]);
+    let mut gateway = Gateway::start(&scene.world);
     gateway.run("create --name dev");
     let archive = gateway.path("vite.tar");
     let mut pack = Command::new("sh");
@@ -138,27 +147,24 @@ fn stock_vite_reloads_hot_and_comes_back_from_a_freeze() {
         ],
     );
 
+    let hostile = "ln -s \"$(command -v python3)\" '<img src=x>' && exec './<img src=x>' -m http.server -b ::1";
+    gateway.detach("dev", &["sh", "-c", hostile]);
+
     // Vite binds to loopback alone.
     let (closed, token) = (gateway.port_host("dev", 4000), gateway.run("token dev"));
     let token = ("postern-traffic-token", token.as_str());
-    wait_until("Vite is listed", || {
+    wait_until("both are listed", || {
         std::thread::sleep(std::time::Duration::from_millis(500));
-        gateway
-            .get(&closed, "/", &[token])
-            .body
-            .contains(r#""port":5173"#)
+        let listing = gateway.get(&closed, "/", &[token]).body;
+        listing.contains(r#""port":5173"#) && listing.contains(r#""port":8000"#)
     });
-    scene.play(&gateway, "vite.js", &[]);
-
-    gateway.run("freeze dev");
-    let host = gateway.port_host("dev", 5173);
     assert_eq!(
         gateway
-            .get(&host, "/", &[token, ("user-agent", "Uptime")])
+            .get(&gateway.port_host("dev", 8000), "/", &[token])
             .status,
-        503
+        200
     );
-    assert_eq!(gateway.state("dev"), "frozen");
+    scene.play(&gateway, "vite.js", &[]);
 
     // Under any other domain it also refuses the host name.
     gateway.stop();
@@ -217,4 +223,31 @@ fn other_hosts_must_use_tls_and_keep_to_their_share_of_connections() {
     });
     assert_eq!(curl("https", "*/*"), "");
     assert_eq!(gateway.metric("postern_proxy_turned_away_total"), 1.0);
+}
+
+#[test]
+fn a_stream_holds_off_the_idle_freeze_but_checkers_and_strangers_do_not() {
+    let world = World::start().unwrap();
+    let gateway = Gateway::start_with(&world, &["--no-wake-agent", "uptime"]);
+    gateway.run("create --name napper --idle 2s");
+    gateway.detach("napper", &["python3", "-c", SLOW_SERVER]);
+    let (host, token) = (
+        gateway.port_host("napper", 8000),
+        gateway.run("token napper"),
+    );
+    let token = ("postern-traffic-token", token.as_str());
+    wait_until("it listens", || {
+        gateway.get(&host, "/", &[token]).status == 200
+    });
+    assert_eq!(gateway.get(&host, "/slow", &[token]).body, "finished");
+    wait_until("it freezes", || {
+        assert_eq!(gateway.get(&host, "/robots.txt", &[]).status, 403);
+        gateway.get(&host, "/", &[token, ("user-agent", "Uptime")]);
+        gateway.state("napper") == "frozen"
+    });
+    let checked = gateway.get(&host, "/", &[token, ("user-agent", "Uptime")]);
+    assert_eq!(
+        (checked.status, gateway.state("napper")),
+        (503, "frozen".into())
+    );
 }

@@ -25,6 +25,8 @@ const MOST_CANDIDATES: usize = 256;
 pub(crate) struct Grant {
     pub caller: u16,
     pub expires: SystemTime,
+    /// The token that signed its link, with which it ends.
+    pub key: Token,
 }
 
 impl Grant {
@@ -38,13 +40,14 @@ impl Grant {
     }
 
     /// Values for `Set-Cookie`.
-    pub(super) fn cookies(&self, site: Site<'_>, key: &Token) -> Vec<String> {
-        let (target, expires) = (site.target, unix_seconds(self.expires));
+    pub(super) fn cookies(&self, site: Site<'_>) -> Vec<String> {
+        let (target, key, expires) = (site.target, &self.key, unix_seconds(self.expires));
         let signature = signature(key, "cookie", &target.id, &self.claims(target));
         let age = expires.saturating_sub(unix_seconds(SystemTime::now()));
-        let caller = self.caller;
-        let cookie =
-            format!("{NAME}{caller}={expires}.{signature}; Path=/; Max-Age={age}; HttpOnly");
+        let (caller, label) = (self.caller, key.label());
+        let cookie = format!(
+            "{NAME}{caller}={expires}.{label}.{signature}; Path=/; Max-Age={age}; HttpOnly"
+        );
         let mut cookies = Vec::new();
         // Safari and most programs take no `Secure` cookie from http://….localhost.
         if !site.visitor.is_https {
@@ -60,11 +63,17 @@ impl Grant {
 }
 
 /// Every well-signed cookie, expired or not. Stale ones and forgeries beside them do no harm.
-pub(super) fn grants(headers: &HeaderMap, target: &Target, key: &Token) -> Vec<Grant> {
+pub(super) fn grants(headers: &HeaderMap, target: &Target, token: &Token) -> Vec<Grant> {
+    let keys: Vec<_> = token.accepted().collect();
     let read = |ours: &[u8]| {
         let (caller, value) = str::from_utf8(ours).ok()?.split_once('=')?;
-        let (expires, offered) = value.split_once('.')?;
+        let (expires, rest) = value.split_once('.')?;
+        let (label, offered) = rest.split_once('.')?;
+        // The label spares a signature for every lent token.
+        let label: u32 = label.parse().ok()?;
+        let key = keys.iter().copied().find(|key| key.label() == label)?;
         let grant = Grant {
+            key: key.clone(),
             caller: caller.parse().ok()?,
             expires: UNIX_EPOCH.checked_add(Duration::from_secs(expires.parse().ok()?))?,
         };

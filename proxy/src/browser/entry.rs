@@ -27,7 +27,7 @@ pub(crate) fn open(
     request: &RequestHeader,
     access: &Access,
 ) -> Result<Reply, Refusal> {
-    let (target, key) = (site.target, &access.traffic_token);
+    let target = site.target;
     let parameter = |wanted| {
         let mut pairs = form_urlencoded::parse(request.uri.query()?.as_bytes());
         pairs
@@ -35,13 +35,15 @@ pub(crate) fn open(
             .map(|(_, value)| value)
     };
     let text = parameter("link").unwrap_or_default();
-    let link = Link::verify(&text, &target.id, key);
-    let link = link.filter(|link| link.port == target.port || link.also.contains(&target.port));
+    let mut keys = access.traffic_token.accepted();
+    let link = keys.find_map(|key| Some((Link::verify(&text, &target.id, key)?, key)));
+    let link =
+        link.filter(|(link, _)| link.port == target.port || link.also.contains(&target.port));
     if access.public {
-        let path = link.as_ref().map_or("/", |link| &link.path);
+        let path = link.as_ref().map_or("/", |(link, _)| &link.path);
         return Ok(redirect(site.origin(target.port) + path));
     }
-    let link = link.ok_or(Refusal::BadLink)?;
+    let (link, key) = link.ok_or(Refusal::BadLink)?;
     if link.expires <= SystemTime::now() {
         return Err(Refusal::LinkExpired);
     }
@@ -66,8 +68,9 @@ pub(crate) fn open(
     let grant = Grant {
         caller: link.port,
         expires: link.expires,
+        key: key.clone(),
     };
-    for cookie in grant.cookies(site, key) {
+    for cookie in grant.cookies(site) {
         reply = reply.with(SET_COOKIE, cookie);
     }
     Ok(reply)

@@ -35,6 +35,7 @@ pub struct State {
     pub listeners: Option<Vec<Listener>>,
     pub ingress: Ingress,
     pub rotations: usize,
+    pub borrowers: Vec<&'static str>,
     pub refusal: Option<WakeError>,
     pub wakes: usize,
     pub leases_asked: usize,
@@ -105,10 +106,12 @@ impl Sandboxes for Fleet {
         let sandbox = self.get(id)?;
         let public = sandbox.state().public;
         let ingress = Arc::new(sandbox.state().ingress.clone());
+        let borrowers = sandbox.state().borrowers.clone();
+        let lent = |token| Token::new(token).lent_to(borrowers.iter().map(|name| (*name, None)));
         Some(Access {
             public,
-            traffic_token: Token::new(sandbox.traffic_token()),
-            access_token: Token::new(sandbox.access_token()),
+            traffic_token: lent(sandbox.traffic_token()),
+            access_token: lent(sandbox.access_token()),
             ingress,
         })
     }
@@ -124,11 +127,11 @@ impl Sandboxes for Fleet {
     }
 
     fn find_by_access_token(&self, test: &dyn Fn(&Token) -> bool) -> Option<String> {
-        let sandboxes = self.0.lock().unwrap();
-        let found = sandboxes
-            .values()
-            .find(|sandbox| test(&Token::new(sandbox.access_token())));
-        found.map(|sandbox| sandbox.id.clone())
+        let ids: Vec<_> = self.0.lock().unwrap().keys().cloned().collect();
+        ids.into_iter().find(|id| {
+            self.access(id)
+                .is_some_and(|access| test(&access.access_token))
+        })
     }
 
     async fn lease(&self, id: &str) -> Result<Box<dyn Lease>, WakeError> {

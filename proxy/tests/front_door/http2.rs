@@ -159,7 +159,11 @@ async fn grpc_streams_both_ways_with_its_trailers() -> Result<()> {
     );
     assert!(!format!("{seen:?}").contains("secret"));
 
-    let refused = client.submit(with(Request::post(OWN), GRPC), "").await?;
+    let refused = client
+        .open(with(Request::post(OWN), GRPC), body::full(""))
+        .await?;
+    assert!(hyper::body::Body::is_end_stream(refused.body()));
+    let refused = read(refused).await?;
     assert_eq!(all(&refused, "grpc-status"), ["7"]);
     assert!(all(&refused, "grpc-message")[0].contains("private"));
     Ok(())

@@ -8,6 +8,7 @@ mod http2;
 mod isolation;
 mod limits;
 mod links;
+mod loans;
 mod pages;
 mod routing;
 mod serving;

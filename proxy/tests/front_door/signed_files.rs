@@ -9,7 +9,7 @@ use ring::digest::{SHA256, digest};
 
 use crate::support::{DOMAIN, Door, all, echo, json};
 
-fn url(query: &str, signed: &str) -> String {
+pub fn url(query: &str, signed: &str) -> String {
     let signature = STANDARD_NO_PAD.encode(digest(&SHA256, signed.as_bytes()));
     let signature: String = form_urlencoded::byte_serialize(signature.as_bytes()).collect();
     format!("/files?{query}&signature=v1_{signature}")

@@ -32,4 +32,9 @@ await browse(async (page) => {
   await page.evaluate(() => location.reload()).catch(() => {});
   await page.waitForFunction((expected) => !window.isSamePage && document.body?.innerText === expected, text);
   assert.equal(await state(), "running");
+
+  await page.goto(await postern("url", "dev", "4000"));
+  await page.getByRole("cell", { name: "<img src=x>" }).waitFor();
+  assert.equal(await page.locator("img").count(), 0);
+  await screenshot(page, "programs");
 });
