@@ -191,3 +191,54 @@ async fn a_version_lives_exactly_as_long_as_something_needs_it() {
     assert_eq!(store.former_sandbox("web").await.unwrap(), Some(former));
     assert_eq!(store.versions().await.unwrap(), [rebuilt]);
 }
+
+#[tokio::test]
+async fn a_database_of_the_first_schema_opens_whole() {
+    let dir = TempDir::new().unwrap();
+    let store = open(&dir).await;
+    store.set_admin_key("old-admin").await.unwrap();
+    store.put_secret(&secret()).await.unwrap();
+    store.close().await;
+    // The same rows, in a file that only the first migration has shaped.
+    let current = dir.path().join("current.db");
+    std::fs::rename(dir.path().join("odd name?#%é.db"), &current).unwrap();
+    let pool = sqlx::AnyPool::connect(&format!("{}?mode=rwc", url(&dir)))
+        .await
+        .unwrap();
+    let mut connection = pool.acquire().await.unwrap();
+    sqlx::raw_sql(include_str!("../migrations/0001_first.sql"))
+        .execute(&mut *connection)
+        .await
+        .unwrap();
+    sqlx::query("ATTACH $1 AS current")
+        .bind(current.to_str().unwrap())
+        .execute(&mut *connection)
+        .await
+        .unwrap();
+    let copy =
+        "CREATE TABLE migrations (version BIGINT PRIMARY KEY); INSERT INTO migrations VALUES (1);
+        INSERT INTO settings SELECT * FROM current.settings;
+        INSERT INTO api_keys SELECT hash, created_at FROM current.api_keys;
+        INSERT INTO secrets SELECT name, hosts, source, sealed, updated_at FROM current.secrets;
+        INSERT INTO former_sandboxes VALUES ('a', 'web', '{}', 1)";
+    sqlx::raw_sql(copy).execute(&mut *connection).await.unwrap();
+    drop(connection);
+    pool.close().await;
+
+    let store = open(&dir).await;
+    assert!(matches!(
+        store.key_holder(b"old-admin").await.unwrap(),
+        Some(postern_store::KeyHolder::Admin)
+    ));
+    assert_eq!(store.secrets().await.unwrap()[0].value, secret().value);
+    assert_eq!(
+        store.former_sandbox("web").await.unwrap().unwrap().owner,
+        "default"
+    );
+    store.add_key("scoped", "key-1", "{}").await.unwrap();
+    store.set_admin_key("new-admin").await.unwrap();
+    assert!(
+        store.is_api_key(b"scoped").await.unwrap()
+            && !store.is_api_key(b"old-admin").await.unwrap()
+    );
+}

@@ -46,8 +46,18 @@ fn bad_requests_are_refused_as_json_that_names_the_cause() {
     let world = World::start().unwrap();
     let gateway = Gateway::start_with(&world, &["--require-private"]);
     let creates = [
-        (r#"{"volumeMounts": []}"#, 400, "volumeMounts"),
-        (r#"{"network": {"denyOut": []}}"#, 400, "denyOut"),
+        (r#"{"volumeMounts": [{"name": "a"}]}"#, 400, "volumeMounts"),
+        (r#"{"network": {"deny_otu": []}}"#, 400, "deny_otu"),
+        (
+            r#"{"network": {"allowOut": ["https://a.test"]}}"#,
+            400,
+            "allowOut",
+        ),
+        (
+            r#"{"network": {"rules": {"a.test": [{"transform": {"headers": {"Host": "b"}}}]}}}"#,
+            400,
+            "host",
+        ),
         (
             r#"{"network": {"allowPublicTraffic": true}}"#,
             400,

@@ -24,6 +24,7 @@ mod limits;
 mod oauth;
 mod policy_changes;
 mod policy_commands;
+mod scopes;
 mod sdks;
 mod secrets;
 mod story;

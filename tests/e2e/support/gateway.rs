@@ -227,10 +227,49 @@ impl<'world> Gateway<'world> {
 
     /// A REST call with the admin key.
     pub fn api(&self, method: &str, path: &str, body: &str) -> Answer {
-        let request = ::http::Request::builder().method(method).uri(path);
-        let request = request
-            .header("host", ADDRESS)
-            .header("x-api-key", self.key());
+        self.api_with(&[("x-api-key", &self.key())], method, path, body)
+    }
+
+    pub fn api_as(&self, key: &str, method: &str, path: &str, body: &str) -> Answer {
+        self.api_with(&[("x-api-key", key)], method, path, body)
+    }
+
+    /// Runs `postern` as the holder of this key, with these space-separated arguments.
+    pub fn attempt_as(&self, key: &str, line: &str) -> Finished {
+        let mut command = self.command(&line.split(' ').collect::<Vec<_>>());
+        command.env("POSTERN_API_KEY", key).finish()
+    }
+
+    #[track_caller]
+    pub fn run_as(&self, key: &str, line: &str) -> String {
+        self.attempt_as(key, line)
+            .expect_code(0)
+            .stdout
+            .trim()
+            .to_owned()
+    }
+
+    #[track_caller]
+    pub fn refuses_as(&self, key: &str, line: &str, reason: &str) {
+        let refused = self.attempt_as(key, line);
+        assert_ne!(refused.code, Some(0), "{line}");
+        super::assert_contains(&refused.stderr, reason);
+    }
+
+    pub fn api_with(
+        &self,
+        headers: &[(&str, &str)],
+        method: &str,
+        path: &str,
+        body: &str,
+    ) -> Answer {
+        let request = ::http::Request::builder()
+            .method(method)
+            .uri(path)
+            .header("host", ADDRESS);
+        let request = headers
+            .iter()
+            .fold(request, |r, (name, value)| r.header(*name, *value));
         self.send(vec![request.body(body.to_owned().into()).unwrap()])
             .remove(0)
     }
