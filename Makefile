@@ -36,7 +36,7 @@ test-setup:
 	scripts/packages build run test
 	scripts/test-clients
 	$(CARGO_TEST) --no-run
-	$(AS_ROOT) target/debug/postern prepare
+	$(AS_ROOT) target/debug/postern prepare base code-interpreter
 
 lint:
 	scripts/packages build test

@@ -66,7 +66,7 @@ async fn restore(
     );
     Ok((
         StatusCode::CREATED,
-        Json(api.detail(&caller, &*restoring.await?)),
+        Json(api.detail(&caller, &*restoring.await?).await?),
     ))
 }
 

@@ -4,17 +4,18 @@ use std::collections::HashMap;
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
-use axum::Json;
 use axum::body::Bytes;
 use axum::http::{HeaderMap, StatusCode};
+use axum::{Extension, Json};
 use postern_sandboxes::{Error, NewSandbox, Pausing, PolicyChoice, Sandbox, Settings};
 use postern_templates::{BASE, Shape};
 use serde_json::Value;
 
 use crate::error::parse_body;
 use crate::lifecycle::retention;
+use crate::routes::HungUp;
 use crate::wire::{self, Limit};
-use crate::{Api, ApiError, Caller, Created, Reply, Route, Scope, Shared, lock, policies};
+use crate::{Api, ApiError, Caller, Created, Reply, Route, Scope, Shared, lock, policies, tokens};
 
 const DEFAULT_IDLE: Limit = Limit::Seconds(600);
 /// E2B's default. The CLI asks for `"never"`.
@@ -44,6 +45,7 @@ pub(crate) fn routes() -> Vec<Route> {
 async fn create(
     api: Shared,
     caller: Caller,
+    Extension(hung_up): Extension<HungUp>,
     headers: HeaderMap,
     body: Bytes,
 ) -> Created<wire::Sandbox> {
@@ -64,10 +66,10 @@ async fn create(
             )
             .into());
         }
-        None => api.create_if_missing(&caller, &request).await?,
+        None => api.create_if_missing(&caller, &request, &hung_up).await?,
     };
     *earlier = Some((sandbox.id.clone(), hash));
-    Ok((status, Json(api.detail(&caller, &sandbox))))
+    Ok((status, Json(api.detail(&caller, &sandbox).await?)))
 }
 
 impl Creations {
@@ -117,6 +119,7 @@ impl Api {
         &self,
         caller: &Caller,
         request: &wire::CreateSandbox,
+        hung_up: &HungUp,
     ) -> Reply<(StatusCode, Arc<Sandbox>)> {
         if request.if_missing && request.name.is_none() {
             return Err(ApiError::invalid("ifMissing needs a name to look for"));
@@ -132,14 +135,19 @@ impl Api {
         if let Some(found) = existing() {
             return Ok(found);
         }
-        match self.create(caller, request).await {
+        match self.create(caller, request, hung_up).await {
             Ok(sandbox) => Ok((StatusCode::CREATED, sandbox)),
             // Another request may have got there first.
             Err(error) => existing().ok_or(error),
         }
     }
 
-    async fn create(&self, caller: &Caller, request: &wire::CreateSandbox) -> Reply<Arc<Sandbox>> {
+    async fn create(
+        &self,
+        caller: &Caller,
+        request: &wire::CreateSandbox,
+        hung_up: &HungUp,
+    ) -> Reply<Arc<Sandbox>> {
         let usual = Settings {
             owner: caller.owner.clone(),
             idle: DEFAULT_IDLE.duration(),
@@ -157,6 +165,12 @@ impl Api {
             .templates
             .prepare(&caller.owner, &template, shape)
             .await?;
+        // Nobody would learn its id. The template is kept for the next try.
+        if hung_up.0.is_cancelled() {
+            return Err(ApiError::invalid(
+                "the caller left while the template was being prepared",
+            ));
+        }
         new.settings.vm = Some(vm);
         // Counted from here, since building the template may have taken minutes.
         set_deadline(
@@ -204,6 +218,8 @@ impl Api {
         settings.snapshot_every = request
             .snapshot_every
             .map_or(settings.snapshot_every, Limit::duration);
+        settings.borrowers.clear();
+        tokens::add_borrower(&mut settings, caller);
         settings.labels.extend(labels);
         settings
             .env

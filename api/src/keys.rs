@@ -112,7 +112,11 @@ async fn remove(api: Shared, Path(id): Path<String>) -> Reply<StatusCode> {
             "that is the gateway's own key; to replace it, delete admin.key in its home and restart it",
         ));
     }
-    match api.sandboxes.host.store.delete_key(&id).await? {
+    // Before, in case of a crash; and after, in case it borrowed more meanwhile.
+    api.recall_tokens(&id).await?;
+    let existed = api.sandboxes.host.store.delete_key(&id).await?;
+    api.recall_tokens(&id).await?;
+    match existed {
         true => Ok(StatusCode::NO_CONTENT),
         false => Err(Error::NotFound(
             "no key has that id; `postern key ls` lists the ones that exist".into(),

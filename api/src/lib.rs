@@ -26,6 +26,7 @@ mod secrets;
 mod snapshots;
 mod tags;
 mod templates;
+mod tokens;
 pub mod tunnel;
 mod uploads;
 mod versions;

@@ -148,7 +148,7 @@ async fn connect(
     } else {
         StatusCode::CREATED
     };
-    Ok((status, Json(api.detail(&caller, &sandbox))))
+    Ok((status, Json(api.detail(&caller, &sandbox).await?)))
 }
 
 /// A sandbox without a deadline gets none.

@@ -79,6 +79,9 @@ async fn list(
             || api.is_shared_with(&caller, &listing.name)
     });
     let listings = listings.into_iter().map(|listing| wire::PolicyListing {
+        owner: listing
+            .updated_at
+            .map(|_| owner_and_name(&listing.name).0.into()),
         name: caller.shown(&listing.name),
         preset: listing.updated_at.is_none(),
         updated_at: listing.updated_at,
@@ -153,6 +156,7 @@ async fn apply(
     detail.0["name"] = json!(applied.name());
     if caller.policy.is_none() {
         sandbox.apply(policy).await?;
+        api.recall_tokens_of_unbound(&sandbox).await?;
     }
     // Afterwards, so that the old policy is never in force without its narrowing.
     if narrowing != sandbox.settings().narrowing.policy {

@@ -66,7 +66,9 @@ async fn link(api: Shared, caller: Caller, id: Path<String>, body: Bytes) -> Cre
         path: asked.path.unwrap_or("/".into()),
         expires: expires_at.into(),
     };
-    let signed = link.sign(&sandbox.id, &sandbox.access().traffic_token);
+    let tokens = api.tokens(&caller, &sandbox).await?;
+    let tokens = tokens.ok_or_else(|| ApiError::forbidden("the key has just been deleted"))?;
+    let signed = link.sign(&sandbox.id, &tokens.traffic);
     let signed = signed.map_err(|problem| ApiError::invalid(problem.to_string()))?;
     let host = port_host(asked.port, &sandbox.id, &api.info.domain);
     let url = format!("{}://{host}{signed}", api.info.scheme);
@@ -84,5 +86,5 @@ async fn rotate(
         true => sandbox.rotate_both_tokens().await?,
         false => sandbox.rotate_token().await?,
     }
-    Ok(Json(api.detail(&caller, &sandbox)))
+    Ok(Json(api.detail(&caller, &sandbox).await?))
 }

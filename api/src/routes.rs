@@ -11,6 +11,7 @@ use axum::middleware::{self, Next};
 use axum::response::{IntoResponse, Response};
 use axum::routing::{self, MethodRouter};
 use schemars::{JsonSchema, Schema, SchemaGenerator};
+use tokio_util::sync::CancellationToken;
 
 use crate::{Api, ApiError, Reply, Scope};
 
@@ -39,6 +40,10 @@ pub(crate) struct Gate {
     pub admits_grants: bool,
     is_audited: bool,
 }
+
+/// An extension of each request, cancelled if its caller stops waiting for the reply.
+#[derive(Clone)]
+pub(crate) struct HungUp(pub CancellationToken);
 
 pub(crate) struct Content {
     pub media_type: &'static str,
@@ -228,10 +233,15 @@ impl Route {
         };
         let api = api.clone();
         // A caller that hangs up must not leave a change half made, so handlers run as tasks.
-        let guarded = move |request, next| {
+        let guarded = move |mut request: Request, next| {
+            let hung_up = CancellationToken::new();
+            request.extensions_mut().insert(HungUp(hung_up.clone()));
+            let waiting = hung_up.drop_guard();
             let passing = tokio::spawn(gate.clone().pass(api.clone(), request, next));
             async {
-                passing.await.unwrap_or_else(|_| {
+                let outcome = passing.await;
+                waiting.disarm();
+                outcome.unwrap_or_else(|_| {
                     Err(ApiError::internal(
                         "the request failed; the gateway's log says why",
                     ))

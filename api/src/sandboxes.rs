@@ -146,7 +146,9 @@ pub(crate) fn is_template(stored: &str, wanted: &str) -> bool {
 }
 
 async fn show(api: Shared, caller: Caller, id: Path<String>) -> Reply<Json<wire::Sandbox>> {
-    Ok(Json(api.detail(&caller, &*api.sandbox(&caller, &id)?)))
+    Ok(Json(
+        api.detail(&caller, &*api.sandbox(&caller, &id)?).await?,
+    ))
 }
 
 async fn metrics(
@@ -238,18 +240,17 @@ impl Api {
         }
     }
 
-    /// With the tokens, if the caller may run commands: they let it.
-    pub(crate) fn detail(&self, caller: &Caller, sandbox: &Sandbox) -> wire::Sandbox {
-        let access = Some(sandbox.access()).filter(|_| caller.has(Scope::Exec));
-        wire::Sandbox {
+    pub(crate) async fn detail(&self, caller: &Caller, sandbox: &Sandbox) -> Reply<wire::Sandbox> {
+        let tokens = self.tokens(caller, sandbox).await?;
+        Ok(wire::Sandbox {
             network: Some(self.describe_network(caller, &sandbox.settings())),
-            envd_access_token: access
+            envd_access_token: tokens
                 .as_ref()
-                .map(|access| access.access_token.expose().to_owned()),
-            traffic_access_token: access
+                .map(|tokens| tokens.access.expose().to_owned()),
+            traffic_access_token: tokens
                 .as_ref()
-                .map(|access| access.traffic_token.expose().to_owned()),
+                .map(|tokens| tokens.traffic.expose().to_owned()),
             ..self.describe(caller, sandbox)
-        }
+        })
     }
 }

@@ -1,7 +1,5 @@
 //! Routes for a sandbox's versions and its forks.
 
-use std::sync::Arc;
-
 use axum::Json;
 use axum::body::Bytes;
 use axum::extract::Path;
@@ -150,15 +148,7 @@ async fn fork(
     let children = api
         .fork(&caller, &*api.sandbox(&caller, &id)?, parse_body(&body)?)
         .await?;
-    Ok((
-        StatusCode::CREATED,
-        Json(
-            children
-                .iter()
-                .map(|child| api.detail(&caller, child))
-                .collect(),
-        ),
-    ))
+    Ok((StatusCode::CREATED, Json(children)))
 }
 
 async fn fork_for_sdk(
@@ -184,9 +174,7 @@ async fn fork_for_sdk(
             },
         )
         .await?;
-    let forked = children.iter().map(|child| wire::Forked {
-        sandbox: api.detail(&caller, child),
-    });
+    let forked = children.into_iter().map(|sandbox| wire::Forked { sandbox });
     Ok((StatusCode::CREATED, Json(forked.collect())))
 }
 
@@ -196,7 +184,7 @@ impl Api {
         caller: &Caller,
         source: &Sandbox,
         request: wire::Fork,
-    ) -> Reply<Vec<Arc<Sandbox>>> {
+    ) -> Reply<Vec<wire::Sandbox>> {
         let (asked, count) = (request.sandbox, request.count.unwrap_or(1));
         if asked.template.is_some()
             || [asked.cpu_count, asked.memory_mib, asked.disk_mib] != [None; 3]
@@ -225,10 +213,15 @@ impl Api {
         creating::set_deadline(&mut child.settings, asked.timeout, &asked);
         // One more than the most is enough for the refusal.
         let children: Vec<NewSandbox> = vec![child; count.min(MOST_FORKS + 1)];
-        Ok(self
+        let mut described = Vec::new();
+        for child in self
             .sandboxes
             .fork(source, request.version, children)
-            .await?)
+            .await?
+        {
+            described.push(self.detail(caller, &child).await?);
+        }
+        Ok(described)
     }
 
     fn versions_of(&self, sandbox: &Sandbox) -> Vec<wire::Version> {

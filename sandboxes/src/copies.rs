@@ -99,6 +99,7 @@ impl Sandboxes {
         let policy = self.host.policies.resolve(&sandbox.policy()).await?;
         let mut settings = sandbox.settings();
         settings.narrowing.headers = None;
+        settings.borrowers.clear();
         let text = policy.document().to_string().into();
         let portable = Portable {
             name: sandbox.name.clone(),

@@ -281,8 +281,8 @@ impl Sandboxes {
             worker: None,
             access: Access {
                 public: new.settings.public,
-                traffic_token: Token::new(tokens.traffic.to_string()),
-                access_token: Token::new(tokens.access.to_string()),
+                traffic_token: new.settings.lend(&Token::new(tokens.traffic.to_string())),
+                access_token: new.settings.lend(&Token::new(tokens.access.to_string())),
                 ingress: Arc::new(new.settings.ingress.clone()),
             },
             settings: new.settings,

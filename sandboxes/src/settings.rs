@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use chrono::{DateTime, Utc};
-use postern_proxy::Ingress;
+use postern_proxy::{Ingress, Token};
 use postern_vmm_worker::Machine;
 use serde::{Deserialize, Serialize};
 
@@ -25,6 +25,8 @@ pub struct Settings {
     pub ingress: Ingress,
     pub narrowing: Narrowing,
     pub lifecycle: Lifecycle,
+    /// The API keys that were lent tokens of their own, by id, with when each expires.
+    pub borrowers: BTreeMap<String, Option<DateTime<Utc>>>,
     pub idle: Option<Duration>,
     pub deadline: Option<Deadline>,
     /// While it runs.
@@ -94,6 +96,7 @@ impl Default for Settings {
             ingress: Ingress::default(),
             narrowing: Narrowing::default(),
             lifecycle: Lifecycle::default(),
+            borrowers: BTreeMap::new(),
             idle: None,
             deadline: None,
             snapshot_every: None,
@@ -138,6 +141,12 @@ impl Settings {
         }
     }
 
+    /// `token`, which now also stands for those that were lent of it.
+    pub(crate) fn lend(&self, token: &Token) -> Token {
+        let borrowers = self.borrowers.iter();
+        token.lent_to(borrowers.map(|(key, end)| (key.as_str(), end.map(Into::into))))
+    }
+
     /// The deadline or, while it is paused, the end of its retention.
     pub(crate) fn due(&self) -> Option<Deadline> {
         match self.lifecycle.paused_at {
@@ -152,6 +161,11 @@ impl Settings {
     pub(crate) fn validate(&self) -> Result<()> {
         check_name("owner", &self.owner)?;
         self.narrowing.lists_as_policy()?;
+        if self.borrowers.len() > MOST_ENTRIES {
+            return Err(Error::Conflict(format!(
+                "{MOST_ENTRIES} keys hold tokens of this sandbox already; delete some of them"
+            )));
+        }
         if let Some(vm) = &self.vm {
             let checked = vm.machine.validate();
             checked.map_err(|error| Error::Invalid(error.to_string()))?;

@@ -142,6 +142,8 @@ fn a_bound_key_gets_the_teams_credential_and_can_only_narrow() {
     let operator = gateway.run("key create --scope policy");
     gateway.refuses_as(&operator, "policy set team mine.yaml", "scope admin");
 
+    let bound_keys = gateway.api_as(&bound, "GET", "/sandboxes/task", "").json();
+
     // The same owner's unbound key has no claim on the team's policy or secret.
     let free = gateway.run("key create --owner dev --scope read,create,exec,policy,secrets");
     gateway.refuses_as(
@@ -185,18 +187,61 @@ fn a_bound_key_gets_the_teams_credential_and_can_only_narrow() {
         serde_json::from_value(link["expiresAt"].clone()).unwrap();
     assert!(ends < chrono::Utc::now() + chrono::TimeDelta::minutes(11));
 
-    let seen = gateway.api_as(&grant, "GET", "/sandboxes/task", "").json();
-    let with_old_token = || {
-        let host = format!("49983-{}.localhost", seen["sandboxID"].as_str().unwrap());
+    let id = gateway.inspect("dev/task")["id"]
+        .as_str()
+        .unwrap()
+        .to_owned();
+    let tokens_of = |key: &str| {
+        gateway
+            .api_as(key, "GET", &format!("/sandboxes/{id}"), "")
+            .json()
+    };
+    let opens = |seen: &Value| {
+        let status = |port, header, field: &str| {
+            gateway
+                .get(
+                    &format!("{port}-{id}.localhost"),
+                    "/envs",
+                    &[(header, seen[field].as_str().unwrap())],
+                )
+                .status
+        };
+        // Nothing listens on port 80, which only a request with the token learns.
+        match (
+            status(49983, "x-access-token", "envdAccessToken"),
+            status(80, "postern-traffic-token", "trafficAccessToken"),
+        ) {
+            (200, 502) => true,
+            (401, 403) => false,
+            mixed => panic!("{mixed:?}"),
+        }
+    };
+    let link_status = || {
+        let (host, path) = link["url"].as_str().unwrap()["http://".len()..]
+            .split_once('/')
+            .unwrap();
+        gateway.get(host, &format!("/{path}"), &[]).status
+    };
+    let (granted, owners) = (tokens_of(&grant), tokens_of(&free));
+    assert!(opens(&granted) && opens(&owners) && link_status() < 400);
+    gateway.run(&format!("key rm {}", key_id(&gateway, &grant)));
+    assert!(!opens(&granted) && opens(&owners) && link_status() == 403);
+
+    let brief = tokens_of(&gateway.run("key create --scope read,exec --sandbox dev/task --ttl 5s"));
+    wait_until("its tokens expire with it", || {
         gateway
             .get(
-                &host,
-                "/envs",
-                &[("x-access-token", seen["envdAccessToken"].as_str().unwrap())],
+                &format!("80-{id}.localhost"),
+                "/",
+                &[(
+                    "postern-traffic-token",
+                    brief["trafficAccessToken"].as_str().unwrap(),
+                )],
             )
             .status
-    };
-    assert_eq!(with_old_token(), 200);
+            == 403
+    });
+    assert!(!opens(&brief) && !opens(&bound_keys));
     gateway.run("token dev/task --rotate --access");
-    assert_eq!(with_old_token(), 401);
+    assert!(!opens(&owners) && opens(&tokens_of(&free)));
 }

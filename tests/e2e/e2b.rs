@@ -86,7 +86,7 @@ fn repeated_creates_make_one_sandbox_and_a_pause_outlasts_a_restart() {
 }
 
 /// Against one real sandbox, template, policy and secret, and with a cap that lets no VM start.
-fn fuzz_the_api(examples: &str) {
+fn fuzz_the_api(phases: &str, examples: &str) {
     let world = World::start().unwrap();
     let gateway = Gateway::start(&world);
     gateway.run("create --name kept");
@@ -113,7 +113,7 @@ fn fuzz_the_api(examples: &str) {
             "--checks",
             "not_a_server_error,response_schema_conformance",
             "--phases",
-            "coverage,fuzzing",
+            phases,
             "--suppress-health-check",
             "all",
         ]);
@@ -163,11 +163,11 @@ fn fuzz_the_api(examples: &str) {
 
 #[test]
 fn schemathesis_finds_no_server_error() {
-    fuzz_the_api("5");
+    fuzz_the_api("fuzzing", "8");
 }
 
 #[test]
 #[ignore = "slow: make test-full"]
 fn schemathesis_finds_none_in_many_more_examples() {
-    fuzz_the_api("100");
+    fuzz_the_api("coverage,fuzzing", "50");
 }

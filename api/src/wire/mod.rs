@@ -35,6 +35,8 @@ pub struct Gateway {
 pub struct PolicyListing {
     pub name: String,
     pub preset: bool,
+    /// Null for a preset.
+    pub owner: Option<String>,
     pub updated_at: Option<DateTime<Utc>>,
 }
 

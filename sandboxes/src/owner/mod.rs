@@ -187,14 +187,14 @@ impl Owner {
     }
 
     async fn rotate_token(&mut self, both: bool) -> Result<()> {
-        let token = new_token();
+        let (token, settings) = (new_token(), self.sandbox.settings());
         let store = &self.host.store;
         store.set_traffic_token(&self.sandbox.id, &token).await?;
-        lock(&self.sandbox.status).access.traffic_token = Token::new(token);
+        lock(&self.sandbox.status).access.traffic_token = settings.lend(&Token::new(token));
         if both {
             let token = new_token();
             store.set_access_token(&self.sandbox.id, &token).await?;
-            lock(&self.sandbox.status).access.access_token = Token::new(token);
+            lock(&self.sandbox.status).access.access_token = settings.lend(&Token::new(token));
             self.run.iter().for_each(|run| run.end_leases());
         }
         Ok(())

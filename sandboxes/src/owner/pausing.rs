@@ -64,7 +64,10 @@ impl Owner {
             .store
             .set_sandbox_settings(&self.sandbox.id, &text)
             .await?;
-        lock(&self.sandbox.status).settings = settings;
+        let mut status = lock(&self.sandbox.status);
+        status.access.traffic_token = settings.lend(&status.access.traffic_token);
+        status.access.access_token = settings.lend(&status.access.access_token);
+        status.settings = settings;
         Ok(())
     }
 }

@@ -1,0 +1,97 @@
+//! A sandbox's tokens, as each key is given them.
+//!
+//! Only the gateway's own key gets the real ones. Another is lent tokens that derive from those,
+//! and that the front door accepts only for as long as the key lasts.
+
+use chrono::Utc;
+use postern_proxy::Token;
+use postern_sandboxes::{Error, Sandbox, Settings};
+
+use crate::caller::ADMIN_KEY;
+use crate::{Api, Caller, Reply, Scope};
+
+pub(crate) struct Tokens {
+    pub traffic: Token,
+    pub access: Token,
+}
+
+/// Notes the caller, if it is one that borrows, and forgets the keys that have expired.
+pub(crate) fn add_borrower(settings: &mut Settings, caller: &Caller) {
+    settings
+        .borrowers
+        .retain(|_, end| end.is_none_or(|end| Utc::now() < end));
+    if caller.id != ADMIN_KEY && caller.has(Scope::Exec) {
+        settings
+            .borrowers
+            .insert(caller.id.clone(), caller.expires_at);
+    }
+}
+
+impl Api {
+    /// `None` for a caller that may not run commands, since they would let it.
+    pub(crate) async fn tokens(&self, caller: &Caller, sandbox: &Sandbox) -> Reply<Option<Tokens>> {
+        if !caller.has(Scope::Exec) {
+            return Ok(None);
+        }
+        let access = sandbox.access();
+        if caller.id == ADMIN_KEY {
+            return Ok(Some(Tokens {
+                traffic: access.traffic_token,
+                access: access.access_token,
+            }));
+        }
+        if !sandbox.settings().borrowers.contains_key(&caller.id) {
+            let borrower = caller.clone();
+            let note = move |settings: &mut Settings| {
+                add_borrower(settings, &borrower);
+                Ok(())
+            };
+            sandbox.change(Box::new(note)).await?;
+        }
+        // It may have been deleted while this request was under way.
+        if !self.sandboxes.host.store.has_key(&caller.id).await? {
+            self.recall_tokens(&caller.id).await?;
+            return Ok(None);
+        }
+        Ok(Some(Tokens {
+            traffic: access.traffic_token.lend(&caller.id),
+            access: access.access_token.lend(&caller.id),
+        }))
+    }
+
+    /// Ends the tokens that this key was lent.
+    pub(crate) async fn recall_tokens(&self, key: &str) -> Reply<()> {
+        for sandbox in self.sandboxes.list() {
+            if sandbox.settings().borrowers.contains_key(key) {
+                forget_borrowers(&sandbox, vec![key.to_owned()]).await?;
+            }
+        }
+        Ok(())
+    }
+
+    /// Ends those of bound keys that no longer see the sandbox, since its policy has changed.
+    pub(crate) async fn recall_tokens_of_unbound(&self, sandbox: &Sandbox) -> Reply<()> {
+        let (borrowers, policy) = (sandbox.settings().borrowers, sandbox.policy());
+        let mut keys = self.keys().await?;
+        keys.retain(|key| {
+            borrowers.contains_key(&key.id)
+                && key.policy.is_some()
+                && key.policy.as_deref() != policy.name()
+        });
+        match keys.is_empty() {
+            true => Ok(()),
+            false => forget_borrowers(sandbox, keys.into_iter().map(|key| key.id).collect()).await,
+        }
+    }
+}
+
+async fn forget_borrowers(sandbox: &Sandbox, keys: Vec<String>) -> Reply<()> {
+    let forget = move |settings: &mut Settings| {
+        settings.borrowers.retain(|key, _| !keys.contains(key));
+        Ok(())
+    };
+    match sandbox.change(Box::new(forget)).await {
+        Err(Error::NotFound(_)) => Ok(()),
+        changed => Ok(changed?),
+    }
+}
