@@ -70,7 +70,7 @@ impl Api {
             .sandboxes
             .host
             .store
-            .record_action(&caller.owner, &entry)
+            .record_action(&caller.id, &caller.owner, &entry)
             .await
         {
             tracing::error!("cannot record {entry}: {error}");

@@ -172,20 +172,18 @@ impl Api {
         }
     }
 
+    /// Whether the caller's key still works.
+    pub(crate) async fn is_live(&self, caller: &Caller) -> bool {
+        let store = &self.sandboxes.host.store;
+        caller.expires_at.is_none_or(|end| Utc::now() < end) && (caller.id == ADMIN_KEY || store.has_key(&caller.id).await.unwrap_or(false))
+    }
+
     /// Returns once the caller's key has been deleted or has expired.
     pub(crate) async fn revoked(&self, caller: &Caller) {
         if caller.id == ADMIN_KEY {
             return std::future::pending().await;
         }
-        while caller.expires_at.is_none_or(|end| Utc::now() < end)
-            && self
-                .sandboxes
-                .host
-                .store
-                .has_key(&caller.id)
-                .await
-                .unwrap_or(false)
-        {
+        while self.is_live(caller).await {
             tokio::time::sleep(RECHECK_EVERY).await;
         }
     }

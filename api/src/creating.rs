@@ -108,9 +108,9 @@ pub(crate) fn set_deadline(
             wire::OnTimeout::Kill
         }
     });
-    if let (Some(deadline), Some(action)) = (&mut settings.deadline, request.on_timeout.or(paused))
-    {
-        deadline.action = action;
+    if let Some(action) = request.on_timeout.or(paused) {
+        settings.lifecycle.freezes = action == wire::OnTimeout::Freeze;
+        settings.deadline.iter_mut().for_each(|deadline| deadline.action = action);
     }
 }
 
@@ -160,7 +160,7 @@ impl Api {
             memory_mib: request.memory_mib,
             disk_mib: request.disk_mib,
         };
-        let template = caller.qualified(request.template.as_deref().unwrap_or(BASE))?;
+        let template = self.usable_template(caller, request.template.as_deref().unwrap_or(BASE)).await?;
         let (version, vm) = self
             .templates
             .prepare(&caller.owner, &template, shape)

@@ -132,6 +132,7 @@ async fn connect(
     );
     if asked.memory == Some(false) && !was_running {
         caller.require(Scope::Create, "discarding its memory")?;
+        api.sandboxes.host.accounts.admit_vm(&sandbox.owner, machine)?;
         sandbox.freeze(Keep::DiskOnly).await?;
     }
     let timeout = seconds(asked.timeout.unwrap_or(USUAL_TIMEOUT));
@@ -141,7 +142,7 @@ async fn connect(
     }
     sandbox.wake().await?;
     if was_paused {
-        extend(&sandbox, timeout, true).await?;
+        extend(&sandbox, timeout, caller.has(Scope::Create)).await?;
     }
     let status = if was_running {
         StatusCode::OK

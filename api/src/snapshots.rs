@@ -53,7 +53,7 @@ pub(crate) fn routes() -> Vec<Route> {
             "Save a sandbox as a template",
             create,
         )
-        .not_for_grants()
+        .not_for_grants().audited()
         .body::<NewSnapshot>()
         .reply::<Snapshot>(201),
         Route::get(
@@ -76,6 +76,7 @@ async fn create(api: Shared, caller: Caller, id: Path<String>, body: Bytes) -> C
             .name
             .unwrap_or_else(|| format!("{UNNAMED}{}", new_id())),
     )?;
+    api.changeable_template(&caller, &name).await?;
     api.templates
         .put_snapshot(&name, &sandbox, keep(asked.memory == Some(false)))
         .await?;
@@ -86,7 +87,7 @@ async fn list(api: Shared, caller: Caller, Query(asked): Query<Filter>) -> Reply
     let mut found = api.templates.list().await?;
     found.retain(|listing| {
         owner_and_name(&listing.name).0 == caller.owner
-            && listing.snapshot_of.is_some()
+            && listing.snapshot_of.is_some() && crate::templates::may_use(&caller, listing)
             && (asked.sandbox.is_none() || asked.sandbox == listing.snapshot_of)
             && asked
                 .name

@@ -260,14 +260,14 @@ async fn assign(api: Shared, caller: Caller, body: Bytes) -> Created<Tagged> {
     let Tagging { target, tags } = parse_body(&body)?;
     let build_id = api
         .templates
-        .assign_tags(&caller.qualified(&target)?, &tags)
+        .assign_tags(&api.changeable_template(&caller, &target).await?, &tags)
         .await?;
     Ok((StatusCode::CREATED, Json(Tagged { build_id, tags })))
 }
 
 async fn unassign(api: Shared, caller: Caller, body: Bytes) -> Reply<StatusCode> {
     let Tagging { target, tags } = parse_body(&body)?;
-    let name = caller.qualified(split_tag(&target).0)?;
+    let name = api.changeable_template(&caller, split_tag(&target).0).await?;
     check_tags(&name, &tags)?;
     let existing = api.templates.tags(&name).await?;
     if existing.is_empty() {

@@ -11,7 +11,7 @@ use axum::http::{StatusCode, header};
 use axum::response::IntoResponse;
 use futures_util::{StreamExt, stream};
 use postern_sandboxes::{Context, PolicyChoice, new_id, owner_and_name};
-use postern_templates::{Log, Login, Recipe, Shape, Source};
+use postern_templates::{Listing, Log, Login, Recipe, Shape, Source, no_template};
 
 use crate::error::parse_body;
 use crate::wire::{self, BuildEvent};
@@ -66,7 +66,8 @@ async fn list(
     );
     listings
         .retain(|listing| listing.is_builtin || owners.include(owner_and_name(&listing.name).0));
-    let describe = |listing: postern_templates::Listing| wire::Template {
+    listings.retain(|listing| may_use(&caller, listing));
+    let describe = |listing: Listing| wire::Template {
         name: caller.shown(&listing.name),
         source: listing.source,
         cpu_count: listing.machine.cpus,
@@ -78,7 +79,7 @@ async fn list(
 }
 
 async fn remove(api: Shared, caller: Caller, name: Path<String>) -> Reply<StatusCode> {
-    let name = caller.qualified(&name)?;
+    let name = api.changeable_template(&caller, &name).await?;
     api.templates.remove(&name).await?;
     api.transient.builds.forget(&name);
     Ok(StatusCode::NO_CONTENT)
@@ -96,8 +97,9 @@ async fn build(
     Path(name): Path<String>,
     body: Body,
 ) -> Reply<impl IntoResponse> {
-    let mut upload = api.spool(body).await?.1;
-    let name = caller.qualified(&name)?;
+    // Read first, so that the client is listening when a refusal comes.
+    let mut upload = api.spool(body, |bytes| bytes).await?.1;
+    let name = api.changeable_template(&caller, &name).await?;
     api.templates.admit(&name).await?;
     let mut line = Vec::new();
     let read =
@@ -126,7 +128,35 @@ async fn build(
     Ok(([(header::CONTENT_TYPE, "application/x-ndjson")], body))
 }
 
+/// A bound key sees no snapshot of a sandbox that it could not see.
+pub(crate) fn may_use(caller: &Caller, listing: &Listing) -> bool {
+    listing.snapshot_of.is_none() || may_change(caller, listing)
+}
+
+/// A bound key could otherwise plant its processes in what others start under a wider policy.
+fn may_change(caller: &Caller, listing: &Listing) -> bool {
+    caller.policy.is_none() || caller.policy == listing.made_under || listing.is_builtin
+}
+
 impl Api {
+    /// The stored name of a template that the caller may start from.
+    pub(crate) async fn usable_template(&self, caller: &Caller, name: &str) -> Reply<String> {
+        let name = caller.qualified(name)?;
+        match caller.policy.is_none() || self.templates.tags(&name).await?.iter().all(|listing| may_use(caller, listing)) {
+            true => Ok(name),
+            false => Err(no_template(&name).into()),
+        }
+    }
+
+    /// The stored name of a template that the caller may make, replace, tag or delete.
+    pub(crate) async fn changeable_template(&self, caller: &Caller, name: &str) -> Reply<String> {
+        let name = caller.qualified(name)?;
+        match self.templates.tags(&name).await?.iter().all(|listing| may_change(caller, listing)) {
+            true => Ok(name),
+            false => Err(ApiError::forbidden("this key is bound to a policy, and that template was made under another; choose another name")),
+        }
+    }
+
     /// What a build's steps run under. `None` is the gateway's default.
     pub(crate) async fn build_policy(
         &self,

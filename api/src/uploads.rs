@@ -34,6 +34,9 @@ pub(crate) struct Uploads(Mutex<HashMap<String, Slot>>);
 struct Slot {
     owner: String,
     hash: String,
+    /// The key that asked for it, until its one upload begins.
+    offered_to: Option<Caller>,
+    bytes: u64,
     /// A build that uses it keeps it.
     folder: Option<Arc<TempDir>>,
 }
@@ -75,6 +78,7 @@ async fn offer(
     if hash.len() > 128 {
         return Err(ApiError::invalid("a hash has at most 128 characters"));
     }
+    api.sandboxes.host.accounts.admit_storage(&caller.owner)?;
     let token = new_id() + &new_id();
     let mut slots = lock(&api.transient.uploads.0);
     // A new slot, so that the files last another hour.
@@ -83,7 +87,7 @@ async fn offer(
             slot.owner == caller.owner && slot.hash == hash && slot.folder.is_some()
         })
         .last();
-    let folder = earlier.and_then(|(_, slot)| slot.folder);
+    let (folder, bytes) = earlier.map_or((None, 0), |(_, slot)| (slot.folder, slot.bytes));
     if slots
         .values()
         .filter(|slot| slot.owner == caller.owner)
@@ -104,6 +108,8 @@ async fn offer(
         Slot {
             owner: caller.owner.clone(),
             hash,
+            offered_to: Some(caller.clone()),
+            bytes,
             folder,
         },
     );
@@ -117,10 +123,12 @@ async fn offer(
 
 async fn receive(api: Shared, Path(token): Path<String>, body: Body) -> Reply<StatusCode> {
     let unknown = || Error::NotFound("this upload URL has expired; start the build again".into());
-    lock(&api.transient.uploads.0)
-        .get(&token)
-        .ok_or_else(unknown)?;
-    let (folder, _) = api.spool(body).await?;
+    let uploads = &api.transient.uploads;
+    let caller = lock(&uploads.0).get_mut(&token).and_then(|slot| slot.offered_to.take());
+    if !api.is_live(&caller.ok_or_else(unknown)?).await {
+        return Err(unknown().into());
+    }
+    let (folder, _) = api.spool(body, |bytes| uploads.grow(&token, bytes)).await?;
     lock(&api.transient.uploads.0)
         .get_mut(&token)
         .ok_or_else(unknown)?
@@ -129,6 +137,17 @@ async fn receive(api: Shared, Path(token): Path<String>, body: Body) -> Reply<St
 }
 
 impl Uploads {
+    /// Notes the size of a slot, and returns that of all of its owner's.
+    fn grow(&self, token: &str, bytes: u64) -> u64 {
+        let mut slots = lock(&self.0);
+        let Some(slot) = slots.get_mut(token) else {
+            return bytes;
+        };
+        slot.bytes = bytes;
+        let owner = slot.owner.clone();
+        slots.values().filter(|slot| slot.owner == owner).map(|slot| slot.bytes).sum()
+    }
+
     /// The file lasts as long as the folder is held.
     pub fn find(&self, owner: &str, hash: &str) -> Option<(Arc<TempDir>, PathBuf)> {
         let slots = lock(&self.0);
@@ -143,7 +162,8 @@ impl Uploads {
 
 impl Api {
     /// Writes a body to a file in a new folder. The file stays readable once the folder is dropped.
-    pub(crate) async fn spool(&self, body: Body) -> Reply<(TempDir, File)> {
+    /// `total` turns the size so far into what counts against the limit.
+    pub(crate) async fn spool(&self, body: Body, total: impl Fn(u64) -> u64) -> Reply<(TempDir, File)> {
         let host = &self.sandboxes.host;
         let folder = host.scratch(BETWEEN_CHECKS)?;
         let mut file = File::create_new(folder.path().join(FILE)).context(STEP)?;
@@ -152,9 +172,9 @@ impl Api {
             let piece = piece.map_err(|_| ApiError::invalid("the upload was cut off"))?;
             let before = size;
             size += piece.len() as u64;
-            if size > LARGEST_UPLOAD {
+            if total(size) > LARGEST_UPLOAD {
                 return Err(ApiError::invalid(
-                    "a build's upload takes at most 16 GiB; see .dockerignore",
+                    "a build's upload, or an owner's COPY uploads of the last hour, take at most 16 GiB; see .dockerignore",
                 ));
             }
             if size / BETWEEN_CHECKS != before / BETWEEN_CHECKS {

@@ -27,7 +27,7 @@ pub(crate) fn routes() -> Vec<Route> {
             "Save a version; a name makes it a template too",
             snapshot,
         )
-        .body::<wire::NewVersion>()
+        .audited().body::<wire::NewVersion>()
         .reply::<wire::Version>(201),
         Route::delete(
             "/sandboxes/{id}/versions/{version}",
@@ -92,6 +92,7 @@ async fn snapshot(
     let id = match name {
         Some(name) => {
             caller.require_no_grant()?;
+            api.changeable_template(&caller, &name).await?;
             api.templates
                 .name_snapshot(&template_name(&sandbox, &name)?, &sandbox, keep(disk_only))
                 .await?

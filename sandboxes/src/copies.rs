@@ -30,6 +30,9 @@ pub struct Portable {
     pub settings: Settings,
     /// As a document, since the other gateway may lack a stored policy.
     pub policy: PolicyChoice,
+    /// It follows a policy of this name again, if that still reads the same.
+    #[serde(default)]
+    policy_name: Option<String>,
     egress: EgressState,
     /// Root first.
     pub layers: Vec<Layer>,
@@ -96,7 +99,8 @@ impl Sandboxes {
     pub async fn export(&self, sandbox: &Sandbox) -> Result<(Portable, Chain)> {
         let snapshot = sandbox.take(VersionKind::Backup, Keep::Everything).await?;
         let chain = self.host.versions.chain(&snapshot.version).await?;
-        let policy = self.host.policies.resolve(&sandbox.policy()).await?;
+        let choice = sandbox.policy();
+        let policy = self.host.policies.resolve(&choice).await?;
         let mut settings = sandbox.settings();
         settings.narrowing.headers = None;
         settings.borrowers.clear();
@@ -104,10 +108,11 @@ impl Sandboxes {
         let portable = Portable {
             name: sandbox.name.clone(),
             settings,
-            policy: match sandbox.policy().author(&sandbox.owner) == sandbox.owner {
-                true => PolicyChoice::Document(text),
-                false => PolicyChoice::Provided(text),
+            policy: match choice.author(&sandbox.owner) {
+                author if author == sandbox.owner => PolicyChoice::Document(text),
+                author => PolicyChoice::Authored(author.into(), text),
             },
+            policy_name: choice.name().map(str::to_owned),
             egress: snapshot.egress,
             layers: chain.layers().map(|(layer, _)| layer.clone()).collect(),
         };
@@ -126,9 +131,13 @@ impl Sandboxes {
         F: Future<Output = Result<()>>,
     {
         const OFFER: &str = "`postern restore --disk-only` boots its disk afresh";
+        let policies = &self.host.policies;
+        let document = policies.resolve(&portable.policy).await?.document();
+        let is_unchanged = |name: &String| policies.named(name).is_ok_and(|stored| stored.document() == document);
+        let named = portable.policy_name.filter(is_unchanged).map(PolicyChoice::Named);
         let new = NewSandbox {
             name: portable.name,
-            policy: Some(portable.policy),
+            policy: named.or(Some(portable.policy)),
             settings: portable.settings,
         };
         self.check(&new)?;

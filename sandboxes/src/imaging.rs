@@ -81,6 +81,11 @@ impl Host {
             .await
     }
 
+    /// Deletes the variants that one build stored under a name.
+    pub async fn delete_build(&self, name: &str, fingerprint: &str) -> Result<()> {
+        self.versions.release(self.store.delete_build(name, fingerprint)).await
+    }
+
     /// The worker that can resume this version's memory; `None` if it has only a disk.
     pub fn memory_worker(&self, version: &str) -> Option<WorkerKind> {
         self.versions.memory_worker(version)

@@ -101,12 +101,12 @@ impl Narrowing {
         let is_allow_list = denied.has_everything()
             || self.allow_internet == Some(false)
             || (self.deny_out.is_empty() && !self.allow_out.is_empty());
-        let document = match is_allow_list {
-            // In E2B's order, a broad allow beats a narrow deny.
-            _ if allowed.has_everything() => return Ok(None),
+        let document = match is_allow_list && !allowed.has_everything() {
             true => json!({"default": "deny", "allow": allowed.as_allow_rules()}),
-            false if self.deny_out.is_empty() => return Ok(None),
-            false => json!({"default": "allow", "deny": denied.without(&allowed)?}),
+            false => match denied.without(&allowed)? {
+                nothing if nothing.is_empty() => return Ok(None),
+                left => json!({"default": "allow", "deny": left}),
+            },
         };
         Ok(Some(Policy::parse(
             "allowOut and denyOut",
@@ -263,6 +263,7 @@ mod tests {
                 "b.example.test:443",
             ),
             ("", "*.example.test", "203.0.113.1:22", "a.example.test:22"),
+            ("0.0.0.0/0", "0.0.0.0/0 b.example.test", "a.example.test:443", "b.example.test:443"),
         ] {
             assert!(allows(allow_out, deny_out, passes), "{passes}");
             assert!(!allows(allow_out, deny_out, fails), "{fails}");

@@ -21,8 +21,8 @@ pub enum PolicyChoice {
     /// The text of a self-contained policy, parsed only while the sandbox runs. Its secrets are
     /// those of the sandbox's owner.
     Document(Arc<str>),
-    /// Likewise, but the gateway's operator wrote it, and its secrets are the default owner's.
-    Provided(Arc<str>),
+    /// Likewise, but with the secrets of this other owner, who wrote it.
+    Authored(String, Arc<str>),
 }
 
 /// The default policy or the ceiling.
@@ -63,7 +63,7 @@ impl PolicyChoice {
     pub fn name(&self) -> Option<&str> {
         match self {
             PolicyChoice::Named(name) => Some(name),
-            PolicyChoice::Document(_) | PolicyChoice::Provided(_) => None,
+            PolicyChoice::Document(_) | PolicyChoice::Authored(..) => None,
         }
     }
 
@@ -72,7 +72,7 @@ impl PolicyChoice {
         match self {
             PolicyChoice::Named(name) => owner_and_name(name).0,
             PolicyChoice::Document(_) => owner,
-            PolicyChoice::Provided(_) => DEFAULT_OWNER,
+            PolicyChoice::Authored(author, _) => author,
         }
     }
 }
@@ -122,7 +122,7 @@ impl Policies {
     pub async fn resolve(&self, choice: &PolicyChoice) -> Result<Arc<Policy>> {
         match choice.clone() {
             PolicyChoice::Named(name) => self.named(&name),
-            PolicyChoice::Document(text) | PolicyChoice::Provided(text) => {
+            PolicyChoice::Document(text) | PolicyChoice::Authored(_, text) => {
                 let parsed = blocking(move || Policy::parse("policy", text.as_bytes())).await?;
                 Ok(Arc::new(parsed?))
             }
@@ -149,7 +149,7 @@ impl Policies {
         match lock(&self.current).default.clone() {
             GatewayPolicy::Named(name) => PolicyChoice::Named(name),
             GatewayPolicy::Loaded(policy) => {
-                PolicyChoice::Provided(policy.document().to_string().into())
+                PolicyChoice::Authored(DEFAULT_OWNER.into(), policy.document().to_string().into())
             }
         }
     }

@@ -66,6 +66,8 @@ pub struct Lifecycle {
     /// Makes a pause of the freeze at the deadline.
     pub auto_pause: Option<Pausing>,
     pub auto_resume: bool,
+    /// Whether a later deadline freezes too, as the last one did or would have.
+    pub freezes: bool,
     /// How far off the deadline is after a pause, unless whoever resumes says.
     pub timeout: Duration,
     /// It is killed once it has been paused for this long.
@@ -120,11 +122,9 @@ impl Lifecycle {
 impl Settings {
     /// Sets the deadline this far off, keeping its action. `None` lifts it.
     pub fn set_timeout(&mut self, timeout: Option<Duration>) {
-        let usual = self
-            .lifecycle
-            .auto_pause
-            .map_or(OnTimeout::Kill, |_| OnTimeout::Freeze);
-        let action = self.deadline.map_or(usual, |deadline| deadline.action);
+        let is_freeze = |deadline: Deadline| deadline.action == OnTimeout::Freeze;
+        self.lifecycle.freezes = self.deadline.map_or(self.lifecycle.freezes || self.lifecycle.auto_pause.is_some(), is_freeze);
+        let action = if self.lifecycle.freezes { OnTimeout::Freeze } else { OnTimeout::Kill };
         self.deadline = timeout.map(|timeout| Deadline {
             at: Utc::now() + timeout,
             action,

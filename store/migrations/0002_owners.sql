@@ -15,7 +15,8 @@ CREATE TABLE accounts (
 
 CREATE TABLE audit (
     number BIGINT PRIMARY KEY,
+    key_id TEXT NOT NULL,
     owner  TEXT NOT NULL,
     entry  TEXT NOT NULL
 );
-CREATE INDEX audit_by_owner ON audit (owner, number);
+CREATE INDEX audit_by_key ON audit (key_id, number);

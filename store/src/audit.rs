@@ -2,22 +2,23 @@
 
 use crate::{Result, Store};
 
-/// For each owner, so that none can push out another's.
-const KEPT: i64 = 20_000;
+/// For each key, so that none can push out another's.
+const KEPT: i64 = 10_000;
 
 impl Store {
-    pub async fn record_action(&self, owner: &str, entry: &str) -> Result<()> {
+    pub async fn record_action(&self, key: &str, owner: &str, entry: &str) -> Result<()> {
         let mut transaction = self.pool.begin().await?;
-        sqlx::query("INSERT INTO audit (number, owner, entry) SELECT COALESCE(MAX(number), 0) + 1, $1, $2 FROM audit")
+        sqlx::query("INSERT INTO audit (number, key_id, owner, entry)
+             SELECT COALESCE(MAX(number), 0) + 1, $1, $2, $3 FROM audit").bind(key)
             .bind(owner)
             .bind(entry)
             .execute(&mut *transaction)
             .await?;
         sqlx::query(
-            "DELETE FROM audit WHERE owner = $1 AND number <=
-               (SELECT number FROM audit WHERE owner = $1 ORDER BY number DESC LIMIT 1 OFFSET $2)",
+            "DELETE FROM audit WHERE key_id = $1 AND number <=
+               (SELECT number FROM audit WHERE key_id = $1 ORDER BY number DESC LIMIT 1 OFFSET $2)",
         )
-        .bind(owner)
+        .bind(key)
         .bind(KEPT)
         .execute(&mut *transaction)
         .await?;

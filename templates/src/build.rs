@@ -160,9 +160,10 @@ impl Templates {
             log,
         )
         .await?;
-        self.host
-            .name_version(&template.row("")?, &template.version)
-            .await?;
+        if let Err(refusal) = self.publish(&template).await {
+            self.host.delete_build(&template.name, &template.fingerprint).await?;
+            return Err(refusal);
+        }
         blocking(move || drop(scratch)).await
     }
 }
@@ -224,6 +225,7 @@ impl Build<'_> {
                 workdir: config.working_dir,
                 start,
             },
+            made_under: policy.name().map(str::to_owned),
             policy,
         }
     }

@@ -146,6 +146,7 @@ impl Definition {
             defaults: Defaults::default(),
             ready: None,
             policy: PolicyChoice::Named("none".into()),
+            made_under: None,
         }
     }
 }

@@ -1,7 +1,8 @@
 //! Template names into versions.
 
+use std::collections::HashMap;
 use std::path::PathBuf;
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Arc, Mutex, PoisonError, Weak};
 
 use chrono::{DateTime, Utc};
 use postern_sandboxes::{
@@ -25,7 +26,10 @@ pub(crate) const DEFAULT_DISK_MIB: u32 = 10 << 10;
 pub struct Templates {
     pub(crate) host: Arc<Host>,
     pub(crate) builtins: Builtins,
-    pub(crate) booting: tokio::sync::Mutex<()>,
+    /// One turn for each variant that is being booted.
+    pub(crate) booting: Mutex<HashMap<String, Weak<tokio::sync::Mutex<()>>>>,
+    /// Held from the count of an owner's templates until the next one is stored.
+    naming: tokio::sync::Mutex<()>,
     /// Shared by the builds that are running.
     pub(crate) building: tokio::sync::RwLock<()>,
     pub(crate) progress: Progress,
@@ -51,6 +55,9 @@ pub(crate) struct Definition {
     pub ready: Option<Readiness>,
     /// What its start command runs under, whenever it is booted for another size.
     pub policy: PolicyChoice,
+    /// The stored policy or preset that its content came about under.
+    #[serde(default)]
+    pub made_under: Option<String>,
 }
 
 /// What is left out is the template's own.
@@ -68,6 +75,7 @@ pub struct Listing {
     pub is_builtin: bool,
     /// The sandbox that it is a snapshot of.
     pub snapshot_of: Option<String>,
+    pub made_under: Option<String>,
     pub source: String,
     pub machine: Machine,
     pub disk_mib: u32,
@@ -84,7 +92,8 @@ impl Templates {
         Templates {
             host,
             builtins: Builtins::new(cache),
-            booting: tokio::sync::Mutex::new(()),
+            booting: Mutex::default(),
+            naming: tokio::sync::Mutex::new(()),
             building: tokio::sync::RwLock::new(()),
             progress: Progress::default(),
         }
@@ -119,7 +128,8 @@ impl Templates {
                     is_builtin: builtin::named(&name).is_some(),
                     snapshot_of: self.host.maker(version),
                     name,
-                    source: definition.source,
+                    made_under: definition.made_under,
+source: definition.source,
                     machine: definition.machine,
                     disk_mib: definition.disk_mib,
                     created_at,
@@ -198,6 +208,7 @@ impl Templates {
                     .stored(&vm.template)
                     .await?
                     .and_then(|its| its.definition.ready),
+                made_under: sandbox.policy().name().map(str::to_owned),
                 // Its disk must never boot under wider rules than it ran under.
                 policy: match sandbox.settings().narrowing.is_empty() {
                     true => sandbox.policy(),
@@ -205,7 +216,7 @@ impl Templates {
                 },
             },
         };
-        self.host.name_version(&template.row("")?, &version).await?;
+        self.publish(&template).await?;
         Ok(version)
     }
 
@@ -231,8 +242,19 @@ impl Templates {
     /// Whether its owner may store a template under this name.
     pub async fn admit(&self, name: &str) -> Result<()> {
         check_own_name(name)?;
+        self.host.accounts.admit_storage(owner_and_name(name).0)?;
+        self.check_cap(name).await
+    }
+
+    /// Makes it what its name means.
+    pub(crate) async fn publish(&self, template: &Template) -> Result<()> {
+        let _naming = self.naming.lock().await;
+        self.check_cap(&template.name).await?;
+        self.host.name_version(&template.row("")?, &template.version).await
+    }
+
+    async fn check_cap(&self, name: &str) -> Result<()> {
         let (owner, _) = owner_and_name(name);
-        self.host.accounts.admit_storage(owner)?;
         let mut others = self.list().await?;
         others.retain(|listing| listing.name != with_tag(name, split_tag(name).1));
         self.host

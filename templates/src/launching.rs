@@ -1,5 +1,6 @@
 //! Boots a template once for each worker and size, and saves it when its app is ready.
 
+use std::sync::{Arc, PoisonError, Weak};
 use std::time::Duration;
 
 use postern_netpolicy::Rules;
@@ -40,7 +41,8 @@ impl Templates {
         if let Some(version) = self.version_of(&row).await? {
             return Ok(version);
         }
-        let _booting = self.booting.lock().await;
+        let turn = self.turn(format!("{} {} {}", row.name, row.fingerprint, row.variant));
+        let _booting = turn.lock().await;
         if let Some(version) = self.version_of(&row).await? {
             return Ok(version);
         }
@@ -83,6 +85,14 @@ impl Templates {
             saved
         };
         self.progress.during(boot).await
+    }
+
+    fn turn(&self, variant: String) -> Arc<tokio::sync::Mutex<()>> {
+        let mut turns = self.booting.lock().unwrap_or_else(PoisonError::into_inner);
+        turns.retain(|_, turn| turn.strong_count() > 0);
+        let turn = turns.get(&variant).and_then(Weak::upgrade).unwrap_or_default();
+        turns.insert(variant, Arc::downgrade(&turn));
+        turn
     }
 }
 

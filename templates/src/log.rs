@@ -5,7 +5,10 @@ use base64::engine::general_purpose::STANDARD;
 use postern_sandboxes::{Error, Event, Events, Result, Workbench};
 use tokio::sync::mpsc;
 
-/// A build stops once its reader has gone. The default has no reader, and never stops one.
+/// A build's VM runs, unmetered, while this waits.
+const READER_PATIENCE: std::time::Duration = std::time::Duration::from_secs(60);
+
+/// A build stops once its reader has gone or stalls. The default has no reader, and never stops one.
 #[derive(Clone, Default)]
 pub struct Log(Option<mpsc::Sender<String>>);
 
@@ -59,7 +62,7 @@ impl Log {
 
     async fn write(&self, text: String) -> Result<()> {
         match &self.0 {
-            Some(sender) => sender.send(text).await.map_err(|_| cancelled()),
+            Some(sender) => sender.send_timeout(text, READER_PATIENCE).await.map_err(|_| cancelled()),
             None => Ok(()),
         }
     }

@@ -162,6 +162,10 @@ fn a_bound_key_gets_the_teams_credential_and_can_only_narrow() {
     assert!(reaches(&gateway, &free, "task", "api"));
     assert_eq!(sent(), "Bearer the-devs");
 
+    gateway.run_as(&free, "snapshot task --name prod");
+    gateway.refuses_as(&bound, "create --template prod", "not found");
+    gateway.refuses_as(&bound, "template rm prod", "bound");
+
     let plain = gateway.run("key create --owner dev --scope read,create");
     gateway.refuses_as(&plain, "create --policy open", "scope policy");
     gateway.refuses_as(&plain, "exec task -- true", "exec");

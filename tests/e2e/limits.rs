@@ -99,4 +99,10 @@ fn caps_refuse_more_and_an_empty_budget_freezes_but_loses_nothing() {
         gateway.run_as(&key, "exec first -- cat /dev/shm/mark"),
         mark
     );
+
+    // A fork goes on paying for what it needs of a source that is gone.
+    let saved = gateway.inspect(&id)["saved_bytes"].as_u64().unwrap();
+    gateway.run_as(&key, "fork first");
+    gateway.run_as(&key, "kill first");
+    assert!(limits(&gateway)["current"]["storedBytes"].as_u64().unwrap() > saved / 2);
 }

@@ -89,6 +89,7 @@ async fn announce(api: Shared, caller: Caller, body: Bytes) -> Created<Announced
             .or(asked.alias)
             .ok_or_else(|| ApiError::invalid("a template needs a name"))?,
     )?;
+    api.changeable_template(&caller, &name).await?;
     let mut tags = Vec::from_iter(name.split_once(':').map(|(_, tag)| tag.to_owned()));
     tags.extend(asked.tags.into_iter().flatten());
     tags.dedup();
@@ -138,6 +139,7 @@ async fn start(
     body: Bytes,
 ) -> Reply<StatusCode> {
     let build = api.build(&caller, &name, &id)?;
+    api.changeable_template(&caller, &name).await?;
     let mut asked: Start = parse_secret_body(&body, "a fromImage or fromTemplate, with steps")?;
     let builtin = asked.from_image.as_deref().and_then(|image| {
         if image == SDK_BASE_IMAGE {
@@ -149,6 +151,10 @@ async fn start(
     if let Some(builtin) = builtin {
         (asked.from_image, asked.from_template) = (None, Some(builtin.into()));
     }
+    let template = match &asked.from_template {
+        Some(name) => Some(api.usable_template(&caller, name).await?),
+        None => None,
+    };
     let mut uploads = Vec::new();
     let steps = asked.steps.into_iter().map(|step| {
         let upload = step
@@ -164,10 +170,7 @@ async fn start(
         }
     });
     let list = StepList {
-        template: asked
-            .from_template
-            .map(|name| caller.qualified(&name))
-            .transpose()?,
+        template,
         image: asked.from_image,
         steps: steps.collect(),
     };

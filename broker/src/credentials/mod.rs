@@ -60,6 +60,10 @@ impl Injection {
                 return Err(Reason::Trace);
             }
             let (mut injection, mut needles) = (Injection::default(), Needles::default());
+            let is_secret = permit.credential().is_some()
+                || permit
+                    .headers()
+                    .is_some_and(|rule| rule.secrets().next().is_some());
             if let Some(credential) = permit.credential() {
                 injection
                     .add(sandbox, credential, host, head, &mut needles)
@@ -68,17 +72,13 @@ impl Injection {
             if let Some(rule) = permit.headers() {
                 let filled =
                     headers::fill(&sandbox.broker, rule, host, &head.headers, &mut needles).await?;
-                if permit.restricts_requests() && filled.overrides_request() {
+                if (is_secret || permit.restricts_requests()) && filled.overrides_request() {
                     return Err(Reason::Malformed(
                         "a header rule cannot override the method or path on this host",
                     ));
                 }
                 injection.rule = Some((rule.clone(), filled));
             }
-            let is_secret = permit.credential().is_some()
-                || permit
-                    .headers()
-                    .is_some_and(|rule| rule.secrets().next().is_some());
             injection.needles = is_secret.then(|| Arc::new(needles));
             Ok(Some(injection))
         };

@@ -1,18 +1,27 @@
 //! What counts against an account for as long as it is held.
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
 use postern_vmm_worker::Machine;
 
-use super::{Account, Usage};
+use super::{Account, Books, Usage};
 use crate::Result;
 
 /// One sandbox and its versions.
 pub(crate) struct Holding {
     account: Arc<Account>,
-    stored_bytes: u64,
-    resting_bytes: u64,
+    versions: Vec<String>,
+    is_running: bool,
+}
+
+/// A version that some of an owner's sandboxes have, or build on.
+#[derive(Default)]
+pub(super) struct Stored {
+    bytes: u64,
+    holders: usize,
+    running_holders: usize,
 }
 
 /// One running VM.
@@ -29,8 +38,7 @@ impl Account {
         self.books().current.sandboxes += 1;
         Holding {
             account: self.clone(),
-            stored_bytes: 0,
-            resting_bytes: 0,
+            versions: Vec::new(), is_running: false,
         }
     }
 
@@ -45,8 +53,7 @@ impl Account {
         books.current.sandboxes += 1;
         Ok(Holding {
             account: self.clone(),
-            stored_bytes: 0,
-            resting_bytes: 0,
+            versions: Vec::new(), is_running: false,
         })
     }
 
@@ -77,7 +84,7 @@ impl Account {
 
     fn seat_in(
         self: &Arc<Account>,
-        books: &mut super::Books,
+        books: &mut Books,
         machine: Machine,
         charged: Duration,
     ) -> Seat {
@@ -93,18 +100,45 @@ impl Account {
 }
 
 impl Holding {
-    pub fn stores(&mut self, bytes: u64, is_running: bool) {
-        let resting = if is_running { 0 } else { bytes };
+    /// Its versions from now on, with their sizes.
+    pub fn stores(&mut self, versions: BTreeMap<String, u64>, is_running: bool) {
         let mut books = self.account.books();
-        books.current.stored_bytes = books.current.stored_bytes - self.stored_bytes + bytes;
-        books.resting_bytes = books.resting_bytes - self.resting_bytes + resting;
-        (self.stored_bytes, self.resting_bytes) = (bytes, resting);
+        for id in std::mem::take(&mut self.versions) {
+            books.edit_stored(id, |stored| {
+                stored.holders -= 1;
+                stored.running_holders -= usize::from(self.is_running);
+            });
+        }
+        for (id, bytes) in versions {
+            self.versions.push(id.clone());
+            books.edit_stored(id, |stored| {
+                stored.bytes = bytes;
+                stored.holders += 1;
+                stored.running_holders += usize::from(is_running);
+            });
+        }
+        self.is_running = is_running;
+    }
+}
+
+impl Books {
+    fn edit_stored(&mut self, id: String, edit: impl FnOnce(&mut Stored)) {
+        let resting = |stored: &Stored| if stored.running_holders == 0 { stored.bytes } else { 0 };
+        let mut stored = self.versions.remove(&id).unwrap_or_default();
+        self.current.stored_bytes -= stored.bytes;
+        self.resting_bytes -= resting(&stored);
+        edit(&mut stored);
+        if stored.holders > 0 {
+            self.current.stored_bytes += stored.bytes;
+            self.resting_bytes += resting(&stored);
+            self.versions.insert(id, stored);
+        }
     }
 }
 
 impl Drop for Holding {
     fn drop(&mut self) {
-        self.stores(0, false);
+        self.stores(BTreeMap::new(), false);
         self.account.books().current.sandboxes -= 1;
     }
 }

@@ -13,7 +13,7 @@ use std::time::{Duration, Instant};
 use postern_store::Store;
 use serde::{Deserialize, Serialize};
 
-use crate::{Context, Error, Result, check_name, lock};
+use crate::{Context, Error, Machine, Result, check_name, lock};
 pub(crate) use holdings::{Holding, Seat};
 pub use terms::{Amounts, Caps, Limits, Prices, Statement, Usage};
 
@@ -36,7 +36,8 @@ pub(crate) struct Account {
 struct Books {
     lasting: Lasting,
     current: Amounts<u64>,
-    /// The part of the stored bytes whose sandboxes do not run.
+    versions: BTreeMap<String, holdings::Stored>,
+    /// The part of the stored bytes that no sandbox runs on.
     resting_bytes: u64,
     settled: Instant,
 }
@@ -128,6 +129,11 @@ impl Accounts {
         )
     }
 
+    /// Whether the owner could start this now.
+    pub fn admit_vm(&self, owner: &str, machine: Option<Machine>) -> Result<()> {
+        machine.map_or(Ok(()), |machine| self.of(owner).seat_new(machine).map(drop))
+    }
+
     /// For one more than the `existing`.
     pub fn admit_template(&self, owner: &str, existing: usize) -> Result<()> {
         let account = self.of(owner);
@@ -177,7 +183,8 @@ impl Account {
         let books = Books {
             lasting,
             current: Amounts::default(),
-            resting_bytes: 0,
+            versions: BTreeMap::new(),
+resting_bytes: 0,
             settled: Instant::now(),
         };
         Arc::new(Account {

@@ -47,7 +47,7 @@ impl Owner {
             return self.pause(pausing).await.map(drop);
         }
         self.freeze(Keep::Everything).await?;
-        settings.deadline = None;
+        settings.set_timeout(None);
         self.store_settings(settings).await
     }
 

@@ -5,7 +5,7 @@ mod compact;
 mod folder;
 mod version;
 
-use std::collections::{HashMap, HashSet};
+use std::collections::{BTreeMap, HashMap, HashSet};
 use std::fs;
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex};
@@ -272,6 +272,14 @@ impl Versions {
         let mut own: Vec<_> = ids.map(|id| tree.by_id[id].0.clone()).collect();
         own.sort_by_key(|version| std::cmp::Reverse(version.details.created_at));
         own
+    }
+
+    /// The sizes of a sandbox's own versions, and of other sandboxes' that lie beneath `head`.
+    pub fn charged_to(&self, sandbox: &str, head: Option<&str>) -> BTreeMap<String, u64> {
+        let beneath = head.and_then(|head| self.unchecked_chain(head).ok()).into_iter();
+        let beneath = beneath.flat_map(|chain| chain.0).map(|(version, _)| version);
+        let all = self.made_by(sandbox).into_iter().chain(beneath.filter(|version| version.sandbox.is_some()));
+        all.map(|version| (version.id, version.details.layer.bytes())).collect()
     }
 
     pub async fn chain(&self, tip: &str) -> Result<Chain> {

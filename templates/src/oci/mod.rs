@@ -125,7 +125,8 @@ impl Build<'_> {
             .filter(|folder| !folder.is_empty())
             .or(Some("/".into()));
         let base = self.templates.base().await?;
-        let key = key_of(json!([base.fingerprint, self.disk_mib, hashes]));
+        // With the owner, since naming a private image's layers does not show that one may read them.
+        let key = key_of(json!([base.fingerprint, self.owner, self.disk_mib, hashes]));
         if let Some(version) = self.cached(&key).await? {
             self.log.line("  cached").await?;
             return Ok(Stage {
