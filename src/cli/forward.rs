@@ -73,7 +73,9 @@ impl Command {
             target.carry_stdio().await?;
         } else {
             // Its name could pass to another sandbox while we listen.
-            target.sandbox = target.client.sandbox(&target.sandbox).await?.id;
+            if let Some(id) = target.look_up().await? {
+                target.sandbox = id;
+            }
             Arc::new(target).listen(ports.local.unwrap_or(port)).await?;
         }
         Ok(ExitCode::SUCCESS)
@@ -127,9 +129,17 @@ impl Target {
             return Err(error);
         }
         eprintln!("postern: {}", output::harmless(&format!("{error:#}")));
-        match self.client.sandbox(&self.sandbox).await {
+        match self.look_up().await {
             Err(error) if is_final(&error) => Err(error),
             _ => Ok(()),
+        }
+    }
+
+    /// The sandbox's id; `None` for a key without the scope `read`, which tunnels do not need.
+    async fn look_up(&self) -> Result<Option<String>> {
+        match self.client.sandbox(&self.sandbox).await {
+            Err(error) if status_of(&error) == Some(StatusCode::FORBIDDEN) => Ok(None),
+            found => Ok(Some(found?.id)),
         }
     }
 
@@ -214,13 +224,14 @@ async fn accept(listener: Option<&TcpListener>) -> io::Result<TcpStream> {
 
 /// The sandbox is gone, or the key does not open it.
 fn is_final(error: &anyhow::Error) -> bool {
-    let lasting = [
-        StatusCode::NOT_FOUND,
-        StatusCode::UNAUTHORIZED,
-        StatusCode::FORBIDDEN,
-    ];
-    let refusal = error.downcast_ref::<Refused>();
-    refusal.is_some_and(|refusal| lasting.contains(&refusal.status))
+    matches!(
+        status_of(error),
+        Some(StatusCode::NOT_FOUND | StatusCode::UNAUTHORIZED | StatusCode::FORBIDDEN)
+    )
+}
+
+fn status_of(error: &anyhow::Error) -> Option<StatusCode> {
+    Some(error.downcast_ref::<Refused>()?.status)
 }
 
 /// The only handle on stdout, so that dropping it gives the reader its end of file.

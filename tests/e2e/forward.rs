@@ -2,19 +2,17 @@
 
 pub mod forwarder;
 pub mod guarded;
+mod route;
+mod ssh;
 
 use std::io::{ErrorKind, Read, Write};
 use std::net::{Ipv6Addr, Shutdown, TcpStream};
 use std::process::Stdio;
 use std::time::Duration;
 
-use futures_util::{SinkExt, StreamExt};
-use postern_harness::{Process, World, within_deadline};
-use tokio_tungstenite::tungstenite::client::IntoClientRequest;
-use tokio_tungstenite::tungstenite::{Error, Message};
-use tokio_tungstenite::{WebSocketStream, client_async};
+use postern_harness::{Process, World};
 
-use crate::support::{Gateway, Run, assert_contains, binary, wait_until};
+use crate::support::{Gateway, assert_contains, wait_until};
 use forwarder::{Forwarder, accept};
 use guarded::Guarded;
 
@@ -43,6 +41,24 @@ fn pass(bytes: &[u8], mut from: &TcpStream, to: &TcpStream) {
         });
         assert!(rest_of(to) == bytes, "the bytes differ");
     });
+}
+
+/// Writes until the connection takes no more, then half-closes it. Returns what it took.
+fn fill(mut writer: &TcpStream) -> Vec<u8> {
+    const FAR_BEYOND_BUFFERS: usize = 256 << 20;
+    writer
+        .set_write_timeout(Some(Duration::from_secs(1)))
+        .unwrap();
+    let (block, mut sent) = (noise(1 << 16), Vec::new());
+    while let Ok(length) = writer.write(&block) {
+        sent.extend_from_slice(&block[..length]);
+        assert!(
+            sent.len() < FAR_BEYOND_BUFFERS,
+            "nothing holds the writer up"
+        );
+    }
+    writer.shutdown(Shutdown::Write).unwrap();
+    sent
 }
 
 #[track_caller]
@@ -90,7 +106,6 @@ fn connections_keep_their_bytes_half_closes_and_resets() {
 
 #[test]
 fn a_reader_that_stalls_holds_up_its_writer_and_nobody_else() {
-    const FAR_BEYOND_BUFFERS: usize = 256 << 20;
     let world = World::start().unwrap();
     let gateway = Gateway::start(&world);
     let sandbox = Guarded::start(&gateway, "--name box");
@@ -98,29 +113,11 @@ fn a_reader_that_stalls_holds_up_its_writer_and_nobody_else() {
     let forwarder = forward(&world, &gateway, "0:9000");
 
     let (client, guest) = forwarder.join(&server);
-    let block = noise(1 << 16);
-    let sent = [&client, &guest].map(|mut writer| {
-        writer
-            .set_write_timeout(Some(Duration::from_secs(1)))
-            .unwrap();
-        let mut sent = 0;
-        while let Ok(length) = writer.write(&block[sent % block.len()..]) {
-            sent += length;
-            assert!(sent < FAR_BEYOND_BUFFERS, "nothing holds the writer up");
-        }
-        writer.shutdown(Shutdown::Write).unwrap();
-        sent
-    });
+    let sent = [&client, &guest].map(fill);
     let (other_client, other_guest) = forwarder.join(&server);
     pass(b"meanwhile", &other_client, &other_guest);
     for (reader, sent) in [&guest, &client].into_iter().zip(sent) {
-        let received = rest_of(reader);
-        assert_eq!(received.len(), sent);
-        assert!(
-            received
-                .chunks(block.len())
-                .all(|part| block.starts_with(part))
-        );
+        assert!(rest_of(reader) == sent, "the bytes differ");
     }
 }
 
@@ -175,64 +172,12 @@ fn failures_are_explained_and_a_kill_ends_it() {
     client.read_exact(&mut [0]).unwrap();
     gateway.run("kill box");
     assert_reset(&client);
+    // It may have looked while the kill was under way; if so, the next connection tells it.
+    let _next = world.host().enter(|| TcpStream::connect(forwarder.address));
     assert_contains(
         &forwarder.command.finish().expect_code(1).stderr,
         "frozen or killed",
     );
-}
-
-async fn open(port: u16, key: &str) -> Result<WebSocketStream<tokio::net::TcpStream>, u16> {
-    let url = format!("ws://127.0.0.1:7070/sandboxes/box/ports/{port}/tunnel");
-    let mut request = url.into_client_request().unwrap();
-    let protocols = format!("postern, key.{key}").parse().unwrap();
-    request
-        .headers_mut()
-        .insert("sec-websocket-protocol", protocols);
-    let stream = tokio::net::TcpStream::connect("127.0.0.1:7070")
-        .await
-        .unwrap();
-    match client_async(request, stream).await {
-        Ok((socket, _)) => Ok(socket),
-        Err(Error::Http(response)) => Err(response.status().as_u16()),
-        Err(error) => panic!("{error}"),
-    }
-}
-
-#[test]
-fn the_route_speaks_its_documented_protocol_to_any_client() {
-    let world = World::start().unwrap();
-    let gateway = Gateway::start(&world);
-    let sandbox = Guarded::start(&gateway, "--name box");
-    let _servers = [49983, 9001].map(|port| sandbox.listen(&format!("0.0.0.0:{port}")));
-    let server = sandbox.listen("0.0.0.0:9000");
-    let key = gateway.key();
-    let conversation = async {
-        assert_eq!(open(9000, "wrong").await.err(), Some(401));
-        assert_eq!(open(49983, &key).await.err(), Some(400));
-        assert_eq!(open(9002, &key).await.err(), Some(502));
-
-        let mut socket = open(9000, &key).await.unwrap();
-        socket.send(Message::binary("question")).await.unwrap();
-        socket.send(Message::text("eof")).await.unwrap();
-        let mut guest = accept(&server);
-        assert_eq!(rest_of(&guest), b"question");
-        guest.write_all(b"answer").unwrap();
-        drop(guest);
-        for expected in [Message::binary("answer"), Message::text("eof")] {
-            assert_eq!(socket.next().await.unwrap().unwrap(), expected);
-        }
-        let mut confused = open(9001, &key).await.unwrap();
-        confused.send(Message::text("hello")).await.unwrap();
-        for (mut socket, code) in [(socket, 1000), (confused, 1011)] {
-            match socket.next().await.unwrap().unwrap() {
-                Message::Close(Some(close)) => assert_eq!(u16::from(close.code), code),
-                other => panic!("{other:?}"),
-            }
-        }
-    };
-    world
-        .run(within_deadline("the conversation", conversation))
-        .unwrap();
 }
 
 #[test]
@@ -272,42 +217,21 @@ while True:
 
 #[test]
 #[ignore = "slow: make test-full"]
-fn ssh_works_through_a_local_port_and_as_a_proxy_command() {
+fn quiet_and_stalled_connections_outlast_the_front_door_s_timeouts() {
+    const BEYOND_THE_IDLE_TIMEOUT: Duration = Duration::from_secs(80);
     let world = World::start().unwrap();
     let gateway = Gateway::start(&world);
     let sandbox = Guarded::start(&gateway, "--name box");
-    let shell = |script: &str| {
-        let mut shell = world.host().command("sh");
-        shell
-            .env("POSTERN_HOME", gateway.home())
-            .current_dir(world.dir());
-        shell.args(["-c", script]).finish()
-    };
-    shell("for key in host user; do ssh-keygen -q -t ed25519 -N '' -f $key; done").expect_code(0);
-    // sshd insists on /run/sshd, which it gets in a mount namespace of its own.
-    let script = "mount -t tmpfs none /run && mkdir /run/sshd && exec /usr/sbin/sshd -De \
-                  -f /dev/null -h $PWD/host -o ListenAddress=127.0.0.1 -o PidFile=none \
-                  -o AuthorizedKeysFile=$PWD/user.pub -o StrictModes=no -o UsePAM=yes";
-    let mut sshd = sandbox.network.command("unshare");
-    let sshd = sshd
-        .args(["-m", "sh", "-c", script])
-        .current_dir(world.dir())
-        .start();
-    wait_until("sshd listens", || {
-        sshd.stderr_so_far().contains("Server listening")
-    });
+    let server = sandbox.listen("0.0.0.0:9000");
+    let forwarder = forward(&world, &gateway, "0:9000");
+    let [quiet, upload, download] = [(); 3].map(|()| forwarder.join(&server));
+    let stalled = [(&upload.0, &upload.1), (&download.1, &download.0)]
+        .map(|(writer, reader)| (fill(writer), reader));
 
-    let _forwarder = forward(&world, &gateway, "2222:22");
-    let ssh = "ssh -F /dev/null -i user -o BatchMode=yes -o LogLevel=ERROR \
-               -o StrictHostKeyChecking=no -o UserKnownHostsFile=/dev/null";
-    let proxy = format!(
-        "-o 'ProxyCommand={} forward %h %p --stdio' box",
-        binary().display()
-    );
-    for way in ["-p 2222 127.0.0.1", &proxy] {
-        let script = format!("head -c 3000000 /dev/zero | {ssh} {way} 'wc -c; exit 7'");
-        let finished = shell(&script).expect_code(7);
-        assert_eq!(finished.stdout.lines().last(), Some("3000000"));
-        assert!(!finished.stderr.contains("postern"), "{}", finished.stderr);
+    std::thread::sleep(BEYOND_THE_IDLE_TIMEOUT);
+    pass(b"still here", &quiet.0, &quiet.1);
+    pass(b"so am I", &quiet.1, &quiet.0);
+    for (sent, reader) in stalled {
+        assert!(rest_of(reader) == sent, "the bytes differ");
     }
 }
