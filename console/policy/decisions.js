@@ -16,6 +16,7 @@ import { follow } from "./feed.js";
 
 const REDRAW_MS = 200;
 const NAMES_MS = 3000;
+const ROUTINE = /^(completed|closed|\w+: (answered|no records))$/;
 const VERDICTS = { allow: "allowed", deny: "denied", observe: "observed" };
 
 /** For each rule that was added from here, the time of the last denial that it answers. @type {Map<string, string>} */
@@ -130,7 +131,7 @@ function ruleKey({ sandbox, suggestion }) {
 
 /** @param {Decision} decision @param {number} count */
 function describe({ target, layer, rule, credential, status, outcome, verdict }, count) {
-  const isRoutine = outcome === "completed" || outcome === "closed" || (verdict === "deny" && rule === "default");
+  const isRoutine = ROUTINE.test(outcome ?? "") || (verdict === "deny" && rule === "default");
   const parts = [
     rule === "default" ? (verdict === "allow" ? "by default" : "no rule allows it") : `rule: ${rule}`,
     credential && `credential: ${credential}`,

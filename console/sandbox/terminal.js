@@ -118,7 +118,7 @@ function connect(terminal, id, on) {
 
   terminal.onData((text) => type(new TextEncoder().encode(text)));
   terminal.onBinary((text) => type(Uint8Array.from(text, (byte) => byte.charCodeAt(0))));
-  terminal.onResize((resize) => send(JSON.stringify({ resize })));
+  terminal.onResize(({ cols, rows }) => send(JSON.stringify({ resize: { cols, rows } })));
   socket.addEventListener("open", () => early.splice(0).forEach(send));
   socket.addEventListener("close", () => end("The connection to the gateway was lost."));
   socket.addEventListener("message", ({ data }) => {

@@ -1,1 +1,85 @@
-//! The console in a real browser.
+//! The console in a real browser. The steps are in `tests/browser/console`.
+
+use std::path::Path;
+
+use postern_harness::World;
+use serde_json::{Value, json};
+
+use crate::support::{Gateway, Run, assert_contains, binary, tool};
+
+fn browse(world: &World, gateway: &Gateway, script: &str) {
+    let scripts = Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/browser/console");
+    let mut node = world.host().command(tool("node/bin/node"));
+    node.arg(scripts.join(script)).current_dir(world.dir());
+    node.env("POSTERN_TEST_BINARY", binary());
+    node.env("POSTERN_HOME", gateway.home());
+    node.env("TMPDIR", world.dir());
+    node.env_remove("POSTERN_URL").env_remove("POSTERN_API_KEY");
+    println!("{}", node.succeed());
+}
+
+#[test]
+fn a_denial_is_allowed_and_a_policy_is_edited_in_the_browser() {
+    let world = World::start().unwrap();
+    let names = ["api", "docs", "files", "shared"];
+    let _origins = names.map(|name| {
+        world
+            .https(&format!("{name}.example.test"))
+            .start()
+            .unwrap()
+    });
+    browse(&world, &Gateway::start(&world), "policies.js");
+}
+
+#[test]
+fn a_vm_is_watched_used_forked_and_rolled_back_in_the_browser() {
+    let world = World::start().unwrap();
+    browse(&world, &Gateway::start(&world), "machines.js");
+}
+
+#[test]
+fn a_review_judges_under_the_ceiling_reads_no_file_and_changes_nothing() {
+    let world = World::start().unwrap();
+    let mut gateway = Gateway::stopped(&world, &["--ceiling", "ceiling.yaml"]);
+    gateway.write("ceiling.yaml", "default: allow\ndeny: [b.example.test]");
+    gateway.write("other.yaml", "allow: [private.example.test]");
+    gateway.up();
+    let policies = gateway.run("policy ls --json");
+    let ask = |draft: Value| gateway.api("POST", "/policy-reviews", &draft.to_string());
+
+    let review = ask(json!({
+        "policy": "allow: [a.example.test, b.example.test]\ntests:\n- allow: b.example.test:443",
+        "base": "allow: [c.example.test]",
+        "target": "b.example.test:443",
+    }))
+    .json();
+    assert_eq!(review["trial"]["allowed"], false);
+    assert_eq!(review["tests"][0]["line"], 3);
+    assert_contains(review["tests"][0]["failure"].as_str().unwrap(), "ceiling");
+    let traffic = review["diff"]["traffic"].to_string();
+    assert_contains(&traffic, "a.example.test");
+    assert_contains(&traffic, "c.example.test");
+    assert!(!traffic.contains("b.example.test"), "{traffic}");
+
+    for path in ["./other.yaml".into(), gateway.path("other.yaml")] {
+        let include = json!({"include": [path]}).to_string();
+        let review = ask(json!({"policy": include, "base": "default: deny"}));
+        assert_eq!(review.json()["error"]["line"], 1, "{review:?}");
+        assert!(!review.body.contains("private.example.test"), "{review:?}");
+        let as_base = ask(json!({"policy": "default: deny", "base": include}));
+        assert_eq!(as_base.status, 400, "{as_base:?}");
+    }
+    let odd = ask(json!({"policy": "default: deny", "target": "not a target at all"}));
+    assert_eq!(odd.json()["trial"]["allowed"], Value::Null);
+    assert_eq!(ask(json!({"policy": "", "sandbox": "absent"})).status, 404);
+    assert_eq!(gateway.run("policy ls --json"), policies);
+}
+
+#[test]
+#[ignore = "scratch"]
+fn scratch_shots() {
+    let world = World::start().unwrap();
+    let names = ["api", "git", "packages", "telemetry", "files"];
+    let _origins = names.map(|name| world.https(&format!("{name}.example.test")).start().unwrap());
+    browse(&world, &Gateway::start(&world), "/tmp/console-scratch/shots.mjs");
+}
