@@ -3,6 +3,7 @@
 mod copies;
 mod pty;
 mod shells;
+mod skill;
 
 use std::fs::{self, File};
 use std::process::Command;
@@ -16,6 +17,7 @@ fn a_person_works_in_a_sandbox() {
     let world = World::start().unwrap();
     let gateway = Gateway::start(&world);
     gateway.run("create --name box");
+    gateway.run("exec box --user root -- rm /usr/bin/tar /usr/bin/cp");
 
     input_passes_through_exec(&world, &gateway);
     copies::a_folder_goes_there_and_back(&gateway);
@@ -65,31 +67,6 @@ fn completions_are_printed_for_each_shell() {
     let session = format!("{}\n{ask}; echo \"${{COMPREPLY[@]}}\"", script("bash"));
     let finished = Command::new("bash").start_with(session.as_bytes()).finish();
     assert_eq!(finished.expect_code(0).stdout, "--user\n");
-}
-
-#[test]
-fn the_skill_is_written_but_never_over_another() {
-    let folder = tempfile::tempdir().unwrap();
-    let skill = |arguments: &[&str]| {
-        let mut command = Command::new(binary());
-        command
-            .arg("skill")
-            .args(arguments)
-            .current_dir(&folder)
-            .finish()
-    };
-    let read = |path| fs::read_to_string(folder.path().join(path)).unwrap();
-    let text = skill(&["-"]).expect_code(0).stdout;
-    assert!(text.starts_with("---\nname: postern\n"));
-    for _ in 0..2 {
-        skill(&["skills/postern"]).expect_code(0);
-        assert_eq!(read("skills/postern/SKILL.md"), text);
-    }
-    fs::write(folder.path().join("SKILL.md"), "mine").unwrap();
-    assert_contains(&skill(&[]).expect_code(1).stderr, "--force");
-    assert_eq!(read("SKILL.md"), "mine");
-    skill(&["--force"]).expect_code(0);
-    assert_eq!(read("SKILL.md"), text);
 }
 
 fn random_bytes(length: usize) -> Vec<u8> {
