@@ -1,0 +1,11 @@
+// One process for all, since they share sandboxes and the last counts what the others called.
+import './commands.js'
+import './files.js'
+import './git.js'
+import './lifecycle.js'
+import './snapshots.js'
+import './network.js'
+import './secrets.js'
+import './refusals.js'
+import './templates.js'
+import './surface.js'
