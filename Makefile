@@ -4,8 +4,6 @@ export PATH := $(HOME)/.cargo/bin:$(PATH):/usr/sbin:/sbin
 AS_ROOT := $(if $(filter 0,$(shell id -u)),env,sudo -E env) PATH=$(PATH)
 RUNNER := CARGO_TARGET_X86_64_UNKNOWN_LINUX_GNU_RUNNER='$(AS_ROOT)'
 CARGO_TEST := $(RUNNER) cargo test --locked --workspace
-LINTERS := target/linters
-SHELL_SCRIPTS := .ci/run scripts/*
 
 .PHONY: bench build install demo lint test test-full test-setup
 
@@ -40,11 +38,7 @@ test-setup:
 
 lint:
 	scripts/packages build test
+	scripts/test-clients
 	cargo fmt --all --check
 	cargo clippy --locked --workspace --all-targets --all-features -- -D warnings
-	test -x $(LINTERS)/bin/mypy || { python3 -m venv $(LINTERS) && $(LINTERS)/bin/pip install -q ruff==0.17.8 mypy==2.5.0; }
-	$(LINTERS)/bin/ruff check --no-cache .
-	$(LINTERS)/bin/ruff format --no-cache --check .
-	$(LINTERS)/bin/mypy --strict --cache-dir target/mypy demo
-	shellcheck $(SHELL_SCRIPTS)
-	shellcheck --shell=bash templates/src/image/recipe.sh tests/harness/src/lab/init.sh
+	scripts/lint-scripts

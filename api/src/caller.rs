@@ -175,7 +175,8 @@ impl Api {
     /// Whether the caller's key still works.
     pub(crate) async fn is_live(&self, caller: &Caller) -> bool {
         let store = &self.sandboxes.host.store;
-        caller.expires_at.is_none_or(|end| Utc::now() < end) && (caller.id == ADMIN_KEY || store.has_key(&caller.id).await.unwrap_or(false))
+        caller.expires_at.is_none_or(|end| Utc::now() < end)
+            && (caller.id == ADMIN_KEY || store.has_key(&caller.id).await.unwrap_or(false))
     }
 
     /// Returns once the caller's key has been deleted or has expired.

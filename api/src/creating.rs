@@ -110,7 +110,10 @@ pub(crate) fn set_deadline(
     });
     if let Some(action) = request.on_timeout.or(paused) {
         settings.lifecycle.freezes = action == wire::OnTimeout::Freeze;
-        settings.deadline.iter_mut().for_each(|deadline| deadline.action = action);
+        settings
+            .deadline
+            .iter_mut()
+            .for_each(|deadline| deadline.action = action);
     }
 }
 
@@ -160,7 +163,9 @@ impl Api {
             memory_mib: request.memory_mib,
             disk_mib: request.disk_mib,
         };
-        let template = self.usable_template(caller, request.template.as_deref().unwrap_or(BASE)).await?;
+        let template = self
+            .usable_template(caller, request.template.as_deref().unwrap_or(BASE))
+            .await?;
         let (version, vm) = self
             .templates
             .prepare(&caller.owner, &template, shape)

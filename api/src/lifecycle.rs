@@ -132,7 +132,10 @@ async fn connect(
     );
     if asked.memory == Some(false) && !was_running {
         caller.require(Scope::Create, "discarding its memory")?;
-        api.sandboxes.host.accounts.admit_vm(&sandbox.owner, machine)?;
+        api.sandboxes
+            .host
+            .accounts
+            .admit_vm(&sandbox.owner, machine)?;
         sandbox.freeze(Keep::DiskOnly).await?;
     }
     let timeout = seconds(asked.timeout.unwrap_or(USUAL_TIMEOUT));

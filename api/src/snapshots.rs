@@ -53,7 +53,8 @@ pub(crate) fn routes() -> Vec<Route> {
             "Save a sandbox as a template",
             create,
         )
-        .not_for_grants().audited()
+        .not_for_grants()
+        .audited()
         .body::<NewSnapshot>()
         .reply::<Snapshot>(201),
         Route::get(
@@ -87,7 +88,8 @@ async fn list(api: Shared, caller: Caller, Query(asked): Query<Filter>) -> Reply
     let mut found = api.templates.list().await?;
     found.retain(|listing| {
         owner_and_name(&listing.name).0 == caller.owner
-            && listing.snapshot_of.is_some() && crate::templates::may_use(&caller, listing)
+            && listing.snapshot_of.is_some()
+            && crate::templates::may_use(&caller, listing)
             && (asked.sandbox.is_none() || asked.sandbox == listing.snapshot_of)
             && asked
                 .name

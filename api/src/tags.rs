@@ -267,7 +267,9 @@ async fn assign(api: Shared, caller: Caller, body: Bytes) -> Created<Tagged> {
 
 async fn unassign(api: Shared, caller: Caller, body: Bytes) -> Reply<StatusCode> {
     let Tagging { target, tags } = parse_body(&body)?;
-    let name = api.changeable_template(&caller, split_tag(&target).0).await?;
+    let name = api
+        .changeable_template(&caller, split_tag(&target).0)
+        .await?;
     check_tags(&name, &tags)?;
     let existing = api.templates.tags(&name).await?;
     if existing.is_empty() {

@@ -142,7 +142,14 @@ impl Api {
     /// The stored name of a template that the caller may start from.
     pub(crate) async fn usable_template(&self, caller: &Caller, name: &str) -> Reply<String> {
         let name = caller.qualified(name)?;
-        match caller.policy.is_none() || self.templates.tags(&name).await?.iter().all(|listing| may_use(caller, listing)) {
+        match caller.policy.is_none()
+            || self
+                .templates
+                .tags(&name)
+                .await?
+                .iter()
+                .all(|listing| may_use(caller, listing))
+        {
             true => Ok(name),
             false => Err(no_template(&name).into()),
         }
@@ -151,9 +158,17 @@ impl Api {
     /// The stored name of a template that the caller may make, replace, tag or delete.
     pub(crate) async fn changeable_template(&self, caller: &Caller, name: &str) -> Reply<String> {
         let name = caller.qualified(name)?;
-        match self.templates.tags(&name).await?.iter().all(|listing| may_change(caller, listing)) {
+        match self
+            .templates
+            .tags(&name)
+            .await?
+            .iter()
+            .all(|listing| may_change(caller, listing))
+        {
             true => Ok(name),
-            false => Err(ApiError::forbidden("this key is bound to a policy, and that template was made under another; choose another name")),
+            false => Err(ApiError::forbidden(
+                "this key is bound to a policy, and that template was made under another; choose another name",
+            )),
         }
     }
 

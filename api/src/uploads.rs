@@ -124,7 +124,9 @@ async fn offer(
 async fn receive(api: Shared, Path(token): Path<String>, body: Body) -> Reply<StatusCode> {
     let unknown = || Error::NotFound("this upload URL has expired; start the build again".into());
     let uploads = &api.transient.uploads;
-    let caller = lock(&uploads.0).get_mut(&token).and_then(|slot| slot.offered_to.take());
+    let caller = lock(&uploads.0)
+        .get_mut(&token)
+        .and_then(|slot| slot.offered_to.take());
     if !api.is_live(&caller.ok_or_else(unknown)?).await {
         return Err(unknown().into());
     }
@@ -145,7 +147,11 @@ impl Uploads {
         };
         slot.bytes = bytes;
         let owner = slot.owner.clone();
-        slots.values().filter(|slot| slot.owner == owner).map(|slot| slot.bytes).sum()
+        slots
+            .values()
+            .filter(|slot| slot.owner == owner)
+            .map(|slot| slot.bytes)
+            .sum()
     }
 
     /// The file lasts as long as the folder is held.
@@ -163,7 +169,11 @@ impl Uploads {
 impl Api {
     /// Writes a body to a file in a new folder. The file stays readable once the folder is dropped.
     /// `total` turns the size so far into what counts against the limit.
-    pub(crate) async fn spool(&self, body: Body, total: impl Fn(u64) -> u64) -> Reply<(TempDir, File)> {
+    pub(crate) async fn spool(
+        &self,
+        body: Body,
+        total: impl Fn(u64) -> u64,
+    ) -> Reply<(TempDir, File)> {
         let host = &self.sandboxes.host;
         let folder = host.scratch(BETWEEN_CHECKS)?;
         let mut file = File::create_new(folder.path().join(FILE)).context(STEP)?;

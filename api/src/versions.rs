@@ -27,7 +27,8 @@ pub(crate) fn routes() -> Vec<Route> {
             "Save a version; a name makes it a template too",
             snapshot,
         )
-        .audited().body::<wire::NewVersion>()
+        .audited()
+        .body::<wire::NewVersion>()
         .reply::<wire::Version>(201),
         Route::delete(
             "/sandboxes/{id}/versions/{version}",

@@ -1,4 +1,4 @@
-//! How many connections may be open.
+//! How many connections, or HTTP/2 streams, may be open.
 
 use std::collections::HashMap;
 use std::net::IpAddr;

@@ -18,6 +18,7 @@ use tokio::net::TcpStream;
 use tokio::time::{sleep, timeout};
 use tokio_rustls::TlsAcceptor;
 
+use crate::capacity::Capacity;
 use crate::client::Client;
 use crate::duplex::Socket;
 use crate::hooks::Hooks;
@@ -41,6 +42,8 @@ pub(crate) struct Shared {
     pub timeouts: Timeouts,
     pub settings: Arc<Settings>,
     pub closing: ShutdownWatch,
+    /// An HTTP/2 stream can hold as much memory as a connection, so it has the same limits.
+    pub streams: Capacity,
 }
 
 /// The other end of a TCP connection.

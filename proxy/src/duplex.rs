@@ -26,12 +26,16 @@ use tokio_util::sync::{CancellationToken, DropGuard};
 const LARGEST_BACKLOG: usize = 256 * 1024;
 /// How far an HTTP/2 stream may go beyond that while its guest's output waits.
 const LARGEST_OVERDRAFT: usize = 4 << 20;
+/// No stream gets an overdraft while all backlogs together hold this much.
+const LARGEST_TOTAL: usize = 256 << 20;
 /// Counted for each queued write, so that tiny ones cannot take much more memory than large ones.
 const CHUNK_OVERHEAD: usize = 64;
 /// How long the guest may take over what is still queued when the exchange is over.
 const LAST_WRITES: Duration = Duration::from_secs(10);
 /// Pingora flushes once after a request's head and once after its body.
 const FLUSHES_PER_HANDSHAKE: u8 = 2;
+
+static TOTAL_BACKLOG: AtomicUsize = AtomicUsize::new(0);
 
 /// A TCP connection, with or without TLS.
 pub(crate) trait Socket: AsyncRead + AsyncWrite + Debug + Unpin + Send + Sync {}
@@ -67,7 +71,9 @@ impl Backlog {
     pub async fn room_or_output(&self) {
         poll_fn(|context| {
             let room = self.poll_room(context);
-            match self.has_output.load(SeqCst) && self.bytes.load(SeqCst) < LARGEST_OVERDRAFT {
+            let has_credit = self.bytes.load(SeqCst) < LARGEST_OVERDRAFT
+                && TOTAL_BACKLOG.load(SeqCst) < LARGEST_TOTAL;
+            match self.has_output.load(SeqCst) && has_credit {
                 true => Poll::Ready(()),
                 false => room,
             }
@@ -89,6 +95,7 @@ struct Chunk {
 impl Chunk {
     fn new(data: &[u8], backlog: Arc<Backlog>) -> Self {
         backlog.bytes.fetch_add(data.len() + CHUNK_OVERHEAD, SeqCst);
+        TOTAL_BACKLOG.fetch_add(data.len() + CHUNK_OVERHEAD, SeqCst);
         let data = data.to_vec();
         Self { data, backlog }
     }
@@ -97,6 +104,7 @@ impl Chunk {
 impl Drop for Chunk {
     fn drop(&mut self) {
         let weight = self.data.len() + CHUNK_OVERHEAD;
+        TOTAL_BACKLOG.fetch_sub(weight, SeqCst);
         if self.backlog.bytes.fetch_sub(weight, SeqCst) >= LARGEST_BACKLOG {
             self.backlog.reader.wake();
         }

@@ -34,6 +34,8 @@ pub(crate) struct Exchange {
     pub refusal: Option<Refusal>,
     /// The `Host` that the guest got, if not the client's.
     pub given_host: Option<String>,
+    /// The server refused its own page's `Origin`, and gets the one it would see on a laptop.
+    pub localizes_origin: bool,
     pub avoids_pool: bool,
     /// The response has no length, so a guest that stops looks like one that has finished.
     pub ends_at_close: bool,
@@ -49,6 +51,7 @@ impl Exchange {
             dialer: None,
             refusal: None,
             given_host: None,
+            localizes_origin: false,
             avoids_pool: false,
             ends_at_close: false,
         }
@@ -70,10 +73,10 @@ impl Exchange {
         let is_stream = self.ingress().is_none()
             || framing::is_websocket(session)
             || framing::is_grpc(session.req_header());
-        if is_stream {
-            session.set_write_timeout(None);
-        }
         if self.permit.is_some() {
+            if is_stream {
+                session.set_write_timeout(None);
+            }
             session.set_read_timeout(None);
         }
         let owes_body = !is_stream && body_length(session).is_some_and(|length| length > 0);

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use async_trait::async_trait;
 use bytes::Bytes;
-use http::header::{ACCESS_CONTROL_ALLOW_ORIGIN, HOST};
+use http::header::{ACCESS_CONTROL_ALLOW_ORIGIN, CACHE_CONTROL, CONTENT_LENGTH, HOST};
 use pingora_core::protocols::Digest;
 use pingora_core::upstreams::peer::HttpPeer;
 use pingora_core::{Error, ErrorSource, ErrorType, OkOrErr, OrErr, Result, RetryType};
@@ -70,7 +70,8 @@ impl Hooks {
             _ => {}
         }
         self.metrics.count_refusal(target, &why);
-        let reply = why.reply(session.req_header(), self.screen.site(exchange));
+        let (request, site) = (session.req_header(), self.screen.site(exchange));
+        let reply = isolation::show_to_own_pages(why.reply(request, site), request, site);
         reply.send(session).await
     }
 
@@ -116,9 +117,31 @@ impl Hooks {
         } else if self.host_checks.wants_localhost(site.target) {
             host_check::address_to_localhost(request, site)?;
         } else {
+            if exchange.localizes_origin {
+                host_check::localize_origin(request, site)?;
+            }
             return Ok(None);
         }
         Ok(headers::text(&request.headers, HOST).map(str::to_owned))
+    }
+
+    /// Whether a request that the application refused may pass if it looks more local.
+    async fn is_worth_readdressing(&self, session: &mut Session, exchange: &mut Exchange) -> bool {
+        let (Some(site), Some(dialer)) = (self.screen.site(exchange), &exchange.dialer) else {
+            return false;
+        };
+        let is_readdressed = exchange.given_host.is_some() || exchange.localizes_origin;
+        let is_for_app = exchange.ingress().is_some() && !site.target.on_api_host;
+        if is_readdressed || !is_for_app || dialer.speaks_http2 {
+            return false;
+        }
+        let can_repeat = session.req_header().method.is_safe() && session.is_body_empty();
+        if self.host_checks.examine(dialer, site).await {
+            return can_repeat;
+        }
+        exchange.localizes_origin =
+            can_repeat && host_check::own_origin(session.req_header(), site).is_some();
+        exchange.localizes_origin
     }
 }
 
@@ -154,13 +177,13 @@ impl ProxyHttp for Hooks {
         session: &mut Session,
         exchange: &mut Exchange,
     ) -> Result<Box<HttpPeer>> {
-        let (Some(target), Some(_)) = (&exchange.target, &exchange.permit) else {
+        let (Some(target), Some(permit)) = (&exchange.target, &exchange.permit) else {
             return Ok(Box::new(self.api.peer()));
         };
         exchange.client.mark_handling();
         // A freeze may be waiting for the old lease, and the new one for the freeze.
         exchange.dialer = None;
-        let lease = match self.waker.lease(target, session.req_header()).await {
+        let lease = match self.waker.lease(target, permit, session.req_header()).await {
             Ok(lease) => lease.into(),
             Err(refusal) => {
                 exchange.refusal = Some(refusal);
@@ -254,19 +277,7 @@ impl ProxyHttp for Hooks {
             return Err(Error::new_up(ErrorType::InvalidHTTPHeader));
         }
         if host_check::may_be_about_host(response.status)
-            && exchange.ingress().is_some()
-            && exchange.given_host.is_none()
-            && let Some(site) = self
-                .screen
-                .site(exchange)
-                .filter(|site| !site.target.on_api_host)
-            && let Some(dialer) = exchange
-                .dialer
-                .as_ref()
-                .filter(|dialer| !dialer.speaks_http2)
-            && self.host_checks.examine(dialer, site).await
-            && session.req_header().method.is_safe()
-            && session.is_body_empty()
+            && self.is_worth_readdressing(session, exchange).await
         {
             return Err(Error::new_up(WRONG_HOST));
         }
@@ -288,6 +299,10 @@ impl ProxyHttp for Hooks {
         }
         headers::adapt_to_client(response, session.req_header().version);
         let (Some(site), Some(permit)) = (self.screen.site(exchange), &exchange.permit) else {
+            // The API streams only to a key that it has checked.
+            if response.status == 101 || !response.headers.contains_key(CONTENT_LENGTH) {
+                session.set_write_timeout(None);
+            }
             return Ok(());
         };
         if site.target.on_api_host || site.target.port == AGENT_PORT {
@@ -297,8 +312,16 @@ impl ProxyHttp for Hooks {
         if let Some(host) = &exchange.given_host {
             host_check::restore_location(response, host, site)?;
         }
+        if exchange.given_host.is_some() || exchange.localizes_origin {
+            host_check::restore_allowed_origin(response, session.req_header(), site)?;
+        }
         match permit.proof() {
-            Proof::PublicPort | Proof::Token(_) => Ok(()),
+            Proof::PublicPort => Ok(()),
+            // A cache in front of the gateway does not know that the header was a credential.
+            Proof::Token(_) if exchange.ingress().is_some() && !site.target.on_api_host => {
+                response.append_header(CACHE_CONTROL, "private").map(drop)
+            }
+            Proof::Token(_) => Ok(()),
             Proof::Signature(_) => response.insert_header(ACCESS_CONTROL_ALLOW_ORIGIN, "*"),
             Proof::Cookie(pass) => isolation::protect(response, site, pass),
         }

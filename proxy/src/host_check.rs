@@ -8,7 +8,7 @@ use std::sync::Mutex;
 use std::time::{Duration, Instant};
 
 use http::StatusCode;
-use http::header::{HOST, LOCATION, ORIGIN};
+use http::header::{ACCESS_CONTROL_ALLOW_ORIGIN, HOST, LOCATION, ORIGIN};
 use pingora_core::Result;
 use pingora_http::{RequestHeader, ResponseHeader};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
@@ -97,12 +97,37 @@ fn localhost(port: u16) -> String {
     format!("localhost:{port}")
 }
 
-/// Makes a request look as it would on a laptop. A stranger's `Origin` stays, to be refused.
+/// The port of the sandbox's own page that sent a request, if `Origin` names one.
+pub(crate) fn own_origin(request: &RequestHeader, site: Site<'_>) -> Option<u16> {
+    site.port_at(text(&request.headers, ORIGIN)?)
+}
+
+/// Makes a request look as it would on a laptop.
 pub(crate) fn address_to_localhost(request: &mut RequestHeader, site: Site<'_>) -> Result<()> {
-    if let Some(port) = text(&request.headers, ORIGIN).and_then(|origin| site.port_at(origin)) {
-        request.insert_header(ORIGIN, format!("http://{}", localhost(port)))?;
-    }
+    localize_origin(request, site)?;
     request.insert_header(HOST, localhost(site.target.port))
+}
+
+/// A stranger's `Origin` stays, to be refused.
+pub(crate) fn localize_origin(request: &mut RequestHeader, site: Site<'_>) -> Result<()> {
+    match own_origin(request, site) {
+        Some(port) => request.insert_header(ORIGIN, format!("http://{}", localhost(port))),
+        None => Ok(()),
+    }
+}
+
+/// Turns a grant to the origin that the server was shown into one to the page that asked.
+pub(crate) fn restore_allowed_origin(
+    response: &mut ResponseHeader,
+    request: &RequestHeader,
+    site: Site<'_>,
+) -> Result<()> {
+    let granted = text(&response.headers, ACCESS_CONTROL_ALLOW_ORIGIN);
+    let granted = granted.and_then(|origin| origin.strip_prefix("http://"));
+    match own_origin(request, site).filter(|port| granted == Some(&localhost(*port))) {
+        Some(port) => response.insert_header(ACCESS_CONTROL_ALLOW_ORIGIN, site.origin(port)),
+        None => Ok(()),
+    }
 }
 
 /// Points a redirect to `given_host` back at the port URL.

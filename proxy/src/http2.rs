@@ -10,6 +10,7 @@ use pingora_core::protocols::{Digest, Stream};
 use tokio::task::JoinSet;
 use tokio::time::{Instant, sleep_until, timeout};
 
+use crate::capacity::Place;
 use crate::client::Client;
 use crate::connection::{LINGER, Peer, Shared};
 
@@ -43,8 +44,13 @@ pub(crate) async fn serve(shared: &Arc<Shared>, stream: Stream, peer: Peer) {
         tokio::select! {
             accepted = HttpSession::from_h2_conn(&mut connection, digest.clone()) => {
                 match accepted {
-                    Ok(Some(H2Accept::Session(session))) if streams.len() < MOST_TASKS => {
-                        streams.spawn(serve_stream(shared.clone(), session, peer));
+                    Ok(Some(H2Accept::Session(mut session))) if streams.len() < MOST_TASKS => {
+                        match shared.streams.admit(&peer) {
+                            Some(place) => {
+                                streams.spawn(serve_stream(shared.clone(), session, peer, place));
+                            }
+                            None => session.shutdown_with_reason(h2::Reason::REFUSED_STREAM),
+                        }
                     }
                     Ok(Some(_)) => malformed += 1,
                     Ok(None) | Err(_) => return,
@@ -65,7 +71,7 @@ pub(crate) async fn serve(shared: &Arc<Shared>, stream: Stream, peer: Peer) {
     }
 }
 
-async fn serve_stream(shared: Arc<Shared>, session: HttpSession, peer: Peer) {
+async fn serve_stream(shared: Arc<Shared>, session: HttpSession, peer: Peer, _place: Place) {
     let session = ServerSession::new_http2(session);
     Client::new(peer).serve(&shared, session).await;
 }

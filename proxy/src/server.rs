@@ -106,6 +106,7 @@ impl FrontDoor {
             proxy: Arc::new(http_proxy(&pingora, hooks)),
             tls: settings.certificates.clone().map(tls::acceptor),
             timeouts: self.timeouts,
+            streams: Capacity::new(settings.limits),
             settings,
             closing,
         });

@@ -55,7 +55,10 @@ impl Visitor {
                 _ => break,
             }
         }
-        if let Some(scheme) = from_the_right(headers, "x-forwarded-proto").next() {
+        // The nearest proxy may itself be behind the one that ends TLS.
+        let is_settled = settings.public_url.is_some_and(|url| url.is_https);
+        let mut schemes = from_the_right(headers, "x-forwarded-proto");
+        if let Some(scheme) = schemes.next().filter(|_| !is_settled) {
             self.is_https = ["https", "wss"]
                 .iter()
                 .any(|s| scheme.eq_ignore_ascii_case(s));

@@ -10,6 +10,7 @@ use pingora_http::RequestHeader;
 use tokio::sync::oneshot;
 use tokio::time::timeout;
 
+use crate::admission::{Permit, Proof};
 use crate::rate::Buckets;
 use crate::refusal::Refusal;
 use crate::route::Target;
@@ -56,9 +57,12 @@ impl Waker {
     pub async fn lease(
         &self,
         target: &Target,
+        permit: &Permit,
         request: &RequestHeader,
     ) -> Result<Box<dyn Lease>, Refusal> {
-        let (id, is_for_app) = (&target.id, !target.is_agent());
+        // Anyone can call a public sandbox's `/contexts`, so it gets no more than an application.
+        let is_for_app = !target.is_agent() || matches!(permit.proof(), Proof::PublicPort);
+        let id = &target.id;
         if is_for_app && self.ignores(request) {
             let lease = self.sandboxes.lease_if_running(id).await;
             return lease.ok_or(Refusal::Asleep);

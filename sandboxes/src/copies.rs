@@ -133,8 +133,15 @@ impl Sandboxes {
         const OFFER: &str = "`postern restore --disk-only` boots its disk afresh";
         let policies = &self.host.policies;
         let document = policies.resolve(&portable.policy).await?.document();
-        let is_unchanged = |name: &String| policies.named(name).is_ok_and(|stored| stored.document() == document);
-        let named = portable.policy_name.filter(is_unchanged).map(PolicyChoice::Named);
+        let is_unchanged = |name: &String| {
+            policies
+                .named(name)
+                .is_ok_and(|stored| stored.document() == document)
+        };
+        let named = portable
+            .policy_name
+            .filter(is_unchanged)
+            .map(PolicyChoice::Named);
         let new = NewSandbox {
             name: portable.name,
             policy: named.or(Some(portable.policy)),

@@ -83,7 +83,9 @@ impl Host {
 
     /// Deletes the variants that one build stored under a name.
     pub async fn delete_build(&self, name: &str, fingerprint: &str) -> Result<()> {
-        self.versions.release(self.store.delete_build(name, fingerprint)).await
+        self.versions
+            .release(self.store.delete_build(name, fingerprint))
+            .await
     }
 
     /// The worker that can resume this version's memory; `None` if it has only a disk.

@@ -263,7 +263,12 @@ mod tests {
                 "b.example.test:443",
             ),
             ("", "*.example.test", "203.0.113.1:22", "a.example.test:22"),
-            ("0.0.0.0/0", "0.0.0.0/0 b.example.test", "a.example.test:443", "b.example.test:443"),
+            (
+                "0.0.0.0/0",
+                "0.0.0.0/0 b.example.test",
+                "a.example.test:443",
+                "b.example.test:443",
+            ),
         ] {
             assert!(allows(allow_out, deny_out, passes), "{passes}");
             assert!(!allows(allow_out, deny_out, fails), "{fails}");

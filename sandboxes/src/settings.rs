@@ -123,8 +123,15 @@ impl Settings {
     /// Sets the deadline this far off, keeping its action. `None` lifts it.
     pub fn set_timeout(&mut self, timeout: Option<Duration>) {
         let is_freeze = |deadline: Deadline| deadline.action == OnTimeout::Freeze;
-        self.lifecycle.freezes = self.deadline.map_or(self.lifecycle.freezes || self.lifecycle.auto_pause.is_some(), is_freeze);
-        let action = if self.lifecycle.freezes { OnTimeout::Freeze } else { OnTimeout::Kill };
+        self.lifecycle.freezes = self.deadline.map_or(
+            self.lifecycle.freezes || self.lifecycle.auto_pause.is_some(),
+            is_freeze,
+        );
+        let action = if self.lifecycle.freezes {
+            OnTimeout::Freeze
+        } else {
+            OnTimeout::Kill
+        };
         self.deadline = timeout.map(|timeout| Deadline {
             at: Utc::now() + timeout,
             action,

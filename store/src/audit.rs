@@ -8,12 +8,15 @@ const KEPT: i64 = 10_000;
 impl Store {
     pub async fn record_action(&self, key: &str, owner: &str, entry: &str) -> Result<()> {
         let mut transaction = self.pool.begin().await?;
-        sqlx::query("INSERT INTO audit (number, key_id, owner, entry)
-             SELECT COALESCE(MAX(number), 0) + 1, $1, $2, $3 FROM audit").bind(key)
-            .bind(owner)
-            .bind(entry)
-            .execute(&mut *transaction)
-            .await?;
+        sqlx::query(
+            "INSERT INTO audit (number, key_id, owner, entry)
+             SELECT COALESCE(MAX(number), 0) + 1, $1, $2, $3 FROM audit",
+        )
+        .bind(key)
+        .bind(owner)
+        .bind(entry)
+        .execute(&mut *transaction)
+        .await?;
         sqlx::query(
             "DELETE FROM audit WHERE key_id = $1 AND number <=
                (SELECT number FROM audit WHERE key_id = $1 ORDER BY number DESC LIMIT 1 OFFSET $2)",

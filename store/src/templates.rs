@@ -51,8 +51,14 @@ impl Store {
     /// Returns the unneeded versions.
     pub async fn delete_build(&self, name: &str, fingerprint: &str) -> Result<Vec<String>> {
         let mut transaction = self.pool.begin().await?;
-        let tips = sqlx::query_scalar("DELETE FROM templates WHERE name = $1 AND fingerprint = $2 RETURNING version");
-        let tips = tips.bind(name).bind(fingerprint).fetch_all(&mut *transaction).await?;
+        let tips = sqlx::query_scalar(
+            "DELETE FROM templates WHERE name = $1 AND fingerprint = $2 RETURNING version",
+        );
+        let tips = tips
+            .bind(name)
+            .bind(fingerprint)
+            .fetch_all(&mut *transaction)
+            .await?;
         let released = versions::release(&mut transaction, tips).await?;
         transaction.commit().await?;
         Ok(released)

@@ -161,7 +161,9 @@ impl Templates {
         )
         .await?;
         if let Err(refusal) = self.publish(&template).await {
-            self.host.delete_build(&template.name, &template.fingerprint).await?;
+            self.host
+                .delete_build(&template.name, &template.fingerprint)
+                .await?;
             return Err(refusal);
         }
         blocking(move || drop(scratch)).await

@@ -129,7 +129,7 @@ impl Templates {
                     snapshot_of: self.host.maker(version),
                     name,
                     made_under: definition.made_under,
-source: definition.source,
+                    source: definition.source,
                     machine: definition.machine,
                     disk_mib: definition.disk_mib,
                     created_at,
@@ -250,7 +250,9 @@ source: definition.source,
     pub(crate) async fn publish(&self, template: &Template) -> Result<()> {
         let _naming = self.naming.lock().await;
         self.check_cap(&template.name).await?;
-        self.host.name_version(&template.row("")?, &template.version).await
+        self.host
+            .name_version(&template.row("")?, &template.version)
+            .await
     }
 
     async fn check_cap(&self, name: &str) -> Result<()> {

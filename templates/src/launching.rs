@@ -90,7 +90,10 @@ impl Templates {
     fn turn(&self, variant: String) -> Arc<tokio::sync::Mutex<()>> {
         let mut turns = self.booting.lock().unwrap_or_else(PoisonError::into_inner);
         turns.retain(|_, turn| turn.strong_count() > 0);
-        let turn = turns.get(&variant).and_then(Weak::upgrade).unwrap_or_default();
+        let turn = turns
+            .get(&variant)
+            .and_then(Weak::upgrade)
+            .unwrap_or_default();
         turns.insert(variant, Arc::downgrade(&turn));
         turn
     }

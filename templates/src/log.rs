@@ -62,7 +62,10 @@ impl Log {
 
     async fn write(&self, text: String) -> Result<()> {
         match &self.0 {
-            Some(sender) => sender.send_timeout(text, READER_PATIENCE).await.map_err(|_| cancelled()),
+            Some(sender) => sender
+                .send_timeout(text, READER_PATIENCE)
+                .await
+                .map_err(|_| cancelled()),
             None => Ok(()),
         }
     }

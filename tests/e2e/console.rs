@@ -74,12 +74,3 @@ fn a_review_judges_under_the_ceiling_reads_no_file_and_changes_nothing() {
     assert_eq!(ask(json!({"policy": "", "sandbox": "absent"})).status, 404);
     assert_eq!(gateway.run("policy ls --json"), policies);
 }
-
-#[test]
-#[ignore = "scratch"]
-fn scratch_shots() {
-    let world = World::start().unwrap();
-    let names = ["api", "git", "packages", "telemetry", "files"];
-    let _origins = names.map(|name| world.https(&format!("{name}.example.test")).start().unwrap());
-    browse(&world, &Gateway::start(&world), "/tmp/console-scratch/shots.mjs");
-}

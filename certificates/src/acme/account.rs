@@ -70,8 +70,11 @@ impl Renewer {
 }
 
 fn is_forgotten(error: &anyhow::Error) -> bool {
-    matches!(
-        error.downcast_ref(),
-        Some(Error::Api(problem)) if problem.r#type.as_deref() == Some(NO_SUCH_ACCOUNT)
-    )
+    let Some(Error::Api(problem)) = error.downcast_ref() else {
+        return false;
+    };
+    // RFC 8555 has no error type of its own for a deactivated account.
+    let says_so = |detail: &String| detail.to_lowercase().contains("deactivated");
+    problem.r#type.as_deref() == Some(NO_SUCH_ACCOUNT)
+        || problem.detail.as_ref().is_some_and(says_so)
 }

@@ -6,11 +6,13 @@ mod state;
 mod transport;
 
 use std::net::IpAddr;
+use std::panic::AssertUnwindSafe;
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, anyhow, ensure};
+use futures_util::FutureExt;
 use rustls::pki_types::DnsName;
 
 use crate::Acme;
@@ -67,7 +69,9 @@ impl Renewer {
             while let Ok(left) = self.due.duration_since(SystemTime::now()) {
                 tokio::time::sleep(left.min(LONGEST_NAP)).await;
             }
-            match self.renew().await {
+            // A panic over an odd reply must not be the end of all renewals.
+            let renewal = AssertUnwindSafe(self.renew()).catch_unwind().await;
+            match renewal.unwrap_or_else(|_| Err(anyhow!("the order ended in a panic"))) {
                 Ok(due) => (self.due, delay) = (due, FIRST_RETRY),
                 Err(error) => {
                     self.served.failures.inc();
@@ -95,6 +99,11 @@ impl Renewer {
         let certificate = Certificate::from_pem(issued.chain.as_bytes(), issued.key.as_bytes());
         let certificate = certificate.context("the authority's certificate is unusable")?;
         let (due, validity) = (certificate.renewal_time(), certificate.validity());
+        let covered = |name: &String| certificate.covers(name);
+        ensure!(
+            certificate.not_after > SystemTime::now() && self.served.names.iter().all(covered),
+            "the authority's certificate, valid {validity}, has expired or lacks a name"
+        );
         // Ordering again would only use up the authority's allowance.
         if let Err(error) = self.state.save_certificate(issued) {
             self.served.failures.inc();

@@ -35,13 +35,19 @@ impl Resolvers {
     pub async fn follow_aliases(&self, start: Name) -> Result<Name> {
         let mut name = start.clone();
         for _ in 0..MOST_ALIASES {
-            let reply = ask(&self.0, &name, RecordType::CNAME).await;
-            match reply.and_then(|reply| wire::alias(&reply, &name)) {
-                Some(target) => name = target,
-                None => return Ok(name),
+            let Some(target) = self.alias(&name).await else {
+                return Ok(name);
+            };
+            if self.alias(&wire::sibling(&name)?).await.as_ref() == Some(&target) {
+                return Ok(name);
             }
+            name = target;
         }
         bail!("the CNAME records from {start} do not end")
+    }
+
+    async fn alias(&self, name: &Name) -> Option<Name> {
+        wire::alias(&ask(&self.0, name, RecordType::CNAME).await?, name)
     }
 
     /// The servers of the zone that holds `name`; none if the resolvers do not know them.

@@ -60,25 +60,40 @@ impl Updater {
     async fn locate(&self, challenge: &Challenge) -> Result<(RecordSet, Name)> {
         let mut name = Name::from_ascii(&challenge.name)?;
         for _ in 0..MOST_ALIASES {
-            let reply = self
-                .exchange(wire::question(&name, RecordType::SOA))
-                .await?;
             // A server drops, in silence, a record that is added beside an alias.
-            if let Some(target) = wire::alias(&reply, &name) {
+            if let Some(target) = self.alias(&name).await?
+                && self.alias(&wire::sibling(&name)?).await?.as_ref() != Some(&target)
+            {
                 name = target;
                 continue;
             }
-            let zone = wire::zone(&reply, &name).filter(|_| reply.metadata.authoritative);
-            let zone = zone.with_context(|| {
-                format!(
-                    "{} has no zone for {name}; name the zone's primary server",
-                    self.host
-                )
-            })?;
+            let zone = self.zone_of(&name).await?;
             let text = RData::TXT(TXT::try_new([challenge.value.as_bytes()].into_iter())?);
             return Ok((Record::from_rdata(name, TTL, text).into(), zone));
         }
         bail!("the CNAME records from {} do not end", challenge.name)
+    }
+
+    async fn alias(&self, name: &Name) -> Result<Option<Name>> {
+        let reply = self.exchange(wire::question(name, RecordType::SOA)).await?;
+        Ok(wire::alias(&reply, name))
+    }
+
+    /// The answer for an alias describes its target, so the names above it are asked for.
+    async fn zone_of(&self, name: &Name) -> Result<Name> {
+        let mut asked = name.clone();
+        let zone = loop {
+            let reply = self.exchange(wire::question(&asked, RecordType::SOA));
+            let reply = reply.await?;
+            if wire::alias(&reply, &asked).is_none() || asked.is_root() {
+                break wire::zone(&reply, &asked).filter(|_| reply.metadata.authoritative);
+            }
+            asked = asked.base_name();
+        };
+        let host = &self.host;
+        zone.with_context(|| {
+            format!("{host} has no zone for {name}; name the zone's primary server")
+        })
     }
 
     async fn update(&self, request: Message) -> Result<()> {

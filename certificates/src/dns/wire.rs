@@ -50,6 +50,12 @@ pub(super) fn alias(reply: &Message, name: &Name) -> Option<Name> {
     })
 }
 
+/// A name beside `name` that nobody has defined. An alias that both have comes from a wildcard,
+/// and gives way to a record at `name`.
+pub(super) fn sibling(name: &Name) -> Result<Name> {
+    Ok(name.base_name().prepend_label("_postern-wildcard-probe")?)
+}
+
 /// The zone that holds `name`, from the reply to a question for its SOA.
 pub(super) fn zone(reply: &Message, name: &Name) -> Option<Name> {
     let mut records = reply.answers.iter().chain(&reply.authorities);

@@ -127,7 +127,10 @@ impl HeaderTemplate {
         let name = name.to_ascii_lowercase();
         let as_servers_read_it = name.replace(['_', '.'], "-");
         // Masking needs every encoding that is asked for to be one that it can read.
-        if !is_plain(&name) || RESERVED_HEADERS.contains(&as_servers_read_it.as_str()) || as_servers_read_it.ends_with("accept-encoding") {
+        if !is_plain(&name)
+            || RESERVED_HEADERS.contains(&as_servers_read_it.as_str())
+            || as_servers_read_it.ends_with("accept-encoding")
+        {
             return Err(format!("the header {name:?} cannot be set"));
         }
         if value.len() > LONGEST_VALUE || value.contains(|c: char| c.is_control() && c != '\t') {

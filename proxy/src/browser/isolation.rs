@@ -41,6 +41,21 @@ pub(crate) fn grant_preflight(request: &RequestHeader, origin: &str) -> Reply {
         .with(ACCESS_CONTROL_MAX_AGE, "600")
 }
 
+/// Lets a page read why the gateway refused its call to another port of its own sandbox.
+pub(crate) fn show_to_own_pages(
+    reply: Reply,
+    request: &RequestHeader,
+    site: Option<Site<'_>>,
+) -> Reply {
+    let is_own = |origin: &&str| site.is_some_and(|site| site.port_at(origin).is_some());
+    match text(&request.headers, ORIGIN).filter(is_own) {
+        Some(origin) => reply
+            .with(ACCESS_CONTROL_ALLOW_ORIGIN, origin)
+            .with(ACCESS_CONTROL_ALLOW_CREDENTIALS, "true"),
+        None => reply,
+    }
+}
+
 /// For a response that a cookie has earned.
 pub(crate) fn protect(response: &mut ResponseHeader, site: Site<'_>, pass: &Pass) -> Result<()> {
     // Sandboxes share the browser's cache, where a stranger's request would never be judged.

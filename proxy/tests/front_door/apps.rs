@@ -4,7 +4,7 @@ use std::sync::{Arc, Mutex};
 
 use anyhow::Result;
 use postern_harness::TestCa;
-use postern_proxy::Settings;
+use postern_proxy::{PublicUrl, Settings};
 use tokio::io::AsyncWriteExt;
 use tokio_rustls::TlsAcceptor;
 
@@ -21,8 +21,8 @@ async fn picky_server(door: &Door, refuses: fn(&str) -> bool) -> Result<Arc<Mute
             let head = read_head(&mut stream).await?;
             let status = if refuses(&head) { 403 } else { 302 };
             seen.lock().unwrap().push(head);
-            let rest =
-                "Location: http://localhost:3000/next\r\nContent-Length: 0\r\nConnection: close";
+            let rest = "Location: http://localhost:3000/next\r\nContent-Length: 0\r\n\
+                        Access-Control-Allow-Origin: http://localhost:3000\r\nConnection: close";
             let answer = format!("HTTP/1.1 {status} \r\n{rest}\r\n\r\n");
             Ok(stream.write_all(answer.as_bytes()).await?)
         }
@@ -56,6 +56,52 @@ async fn a_server_that_answers_only_to_localhost_is_addressed_so() -> Result<()>
             "{head}"
         );
     }
+    Ok(())
+}
+
+#[tokio::test]
+async fn a_server_that_checks_only_origin_takes_its_own_pages_and_no_others() -> Result<()> {
+    let door = Door::start().await?;
+    let refuses = |head: &str| head.contains("\norigin:") && !head.contains("//localhost:3000\r");
+    let heads = picky_server(&door, refuses).await?;
+    let from = |origin| door.fetch(door.request("/chunk.js").header("origin", origin));
+    let own = from(OWN).await?;
+    assert_eq!(own.status(), 302);
+    assert_eq!(all(&own, "access-control-allow-origin"), [OWN]);
+    let last = heads.lock().unwrap().pop().unwrap();
+    assert!(last.contains("\nhost: 3000-first."), "{last}");
+    assert_eq!(from("http://other.test").await?.status(), 403);
+    Ok(())
+}
+
+#[tokio::test]
+async fn caches_are_told_what_is_private_and_own_pages_can_read_errors() -> Result<()> {
+    let door = Door::start().await?;
+    for (origin, granted) in [(OWN, vec![OWN]), ("http://3000-b.sandboxes.test", vec![])] {
+        let closed = door.fetch(door.request("/").header("origin", origin));
+        assert_eq!(all(&closed.await?, "access-control-allow-origin"), granted);
+    }
+    door.sandbox.serve_http(PORT, echo).await?;
+    let served = door.fetch(door.request("/")).await?;
+    assert_eq!(all(&served, "cache-control"), ["private"]);
+    Ok(())
+}
+
+#[tokio::test]
+async fn an_https_public_url_holds_whatever_the_nearest_proxy_spoke() -> Result<()> {
+    let door = Door::with_settings(Settings {
+        trusted_proxies: vec!["127.0.0.1/32".parse()?],
+        public_url: Some(PublicUrl {
+            is_https: true,
+            port: None,
+        }),
+        ..Settings::default()
+    })
+    .await?;
+    let app = door.sandbox.serve_http(PORT, echo).await?;
+    door.fetch(door.request("/").header("x-forwarded-proto", "http"))
+        .await?;
+    assert_eq!(app.requests()[0].headers["x-forwarded-proto"], "https");
     Ok(())
 }
 

@@ -12,7 +12,7 @@ use hyper::client::conn::http2::{SendRequest, handshake};
 use hyper_util::rt::{TokioExecutor, TokioIo};
 use postern_harness::body::{self, Body};
 use postern_harness::{wait_until, within_deadline};
-use postern_proxy::Timeouts;
+use postern_proxy::{Limits, Settings, Timeouts};
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
 use tokio::net::TcpStream;
 use tokio::time::timeout;
@@ -85,6 +85,34 @@ async fn each_stream_is_routed_and_admitted_by_itself() -> Result<()> {
     assert_eq!(seen[0].headers["host"], &OWN[7..]);
     assert_eq!(seen[50].headers["cookie"], "a=1; b=2");
     Ok(())
+}
+
+#[tokio::test]
+async fn streams_beyond_the_limit_are_refused_unprocessed() -> Result<()> {
+    let limits = Limits {
+        connections: 2,
+        ..Limits::default()
+    };
+    let settings = Settings {
+        limits,
+        ..Settings::default()
+    };
+    let door = Door::with_settings(settings).await?;
+    door.sandbox.serve_http(PORT, echo).await?;
+    let client = Http2::to(&door).await?;
+    let waking = door.sandbox.transition.write().await;
+    let held = try_join_all([(); 2].map(|()| client.submit(post(&door), "")));
+    let overflow = async {
+        wait_until("both wait", || door.sandbox.state().leases_asked == 2).await?;
+        let refused = client.submit(post(&door), "").await.unwrap_err();
+        assert!(
+            format!("{refused:?}").contains("refused stream"),
+            "{refused:?}"
+        );
+        drop(waking);
+        Ok(())
+    };
+    tokio::try_join!(held, overflow).map(drop)
 }
 
 #[tokio::test]

@@ -6,7 +6,7 @@ use std::time::Duration;
 use anyhow::Result;
 use futures_util::future::try_join_all;
 use postern_harness::wait_until;
-use postern_proxy::{AGENT_PORT, Settings, WakeError, WakeRules};
+use postern_proxy::{AGENT_PORT, INTERPRETER_PORT, Settings, WakeError, WakeRules};
 
 use crate::support::{Door, PORT, all, echo, json, with};
 
@@ -152,6 +152,9 @@ async fn the_wake_rate_binds_applications_ports_but_not_the_agent() -> Result<()
     let refused = door.fetch(door.request("/")).await?;
     assert_eq!(refused.status(), 429);
     assert!((1..=31).contains(&all(&refused, "retry-after")[0].parse::<u32>()?));
+    door.sandbox.state().public = true;
+    let anyone = door.anonymous(INTERPRETER_PORT, "/contexts");
+    assert_eq!(door.fetch(anyone).await?.status(), 429);
     assert_eq!(door.sandbox.state().wakes, 2);
 
     let owner = door.by_headers(AGENT_PORT, "/envs");

@@ -38,7 +38,8 @@ impl Account {
         self.books().current.sandboxes += 1;
         Holding {
             account: self.clone(),
-            versions: Vec::new(), is_running: false,
+            versions: Vec::new(),
+            is_running: false,
         }
     }
 
@@ -53,7 +54,8 @@ impl Account {
         books.current.sandboxes += 1;
         Ok(Holding {
             account: self.clone(),
-            versions: Vec::new(), is_running: false,
+            versions: Vec::new(),
+            is_running: false,
         })
     }
 
@@ -123,7 +125,13 @@ impl Holding {
 
 impl Books {
     fn edit_stored(&mut self, id: String, edit: impl FnOnce(&mut Stored)) {
-        let resting = |stored: &Stored| if stored.running_holders == 0 { stored.bytes } else { 0 };
+        let resting = |stored: &Stored| {
+            if stored.running_holders == 0 {
+                stored.bytes
+            } else {
+                0
+            }
+        };
         let mut stored = self.versions.remove(&id).unwrap_or_default();
         self.current.stored_bytes -= stored.bytes;
         self.resting_bytes -= resting(&stored);

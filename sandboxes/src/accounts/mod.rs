@@ -184,7 +184,7 @@ impl Account {
             lasting,
             current: Amounts::default(),
             versions: BTreeMap::new(),
-resting_bytes: 0,
+            resting_bytes: 0,
             settled: Instant::now(),
         };
         Arc::new(Account {

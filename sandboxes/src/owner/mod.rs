@@ -331,7 +331,9 @@ impl Owner {
     fn count_storage(&mut self) {
         if let Some(holding) = &mut self.holding {
             holding.stores(
-                self.host.versions.charged_to(&self.sandbox.id, self.version.as_deref()),
+                self.host
+                    .versions
+                    .charged_to(&self.sandbox.id, self.version.as_deref()),
                 self.sandbox.state() == State::Running,
             );
         }

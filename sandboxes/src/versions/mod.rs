@@ -276,10 +276,18 @@ impl Versions {
 
     /// The sizes of a sandbox's own versions, and of other sandboxes' that lie beneath `head`.
     pub fn charged_to(&self, sandbox: &str, head: Option<&str>) -> BTreeMap<String, u64> {
-        let beneath = head.and_then(|head| self.unchecked_chain(head).ok()).into_iter();
-        let beneath = beneath.flat_map(|chain| chain.0).map(|(version, _)| version);
-        let all = self.made_by(sandbox).into_iter().chain(beneath.filter(|version| version.sandbox.is_some()));
-        all.map(|version| (version.id, version.details.layer.bytes())).collect()
+        let beneath = head
+            .and_then(|head| self.unchecked_chain(head).ok())
+            .into_iter();
+        let beneath = beneath
+            .flat_map(|chain| chain.0)
+            .map(|(version, _)| version);
+        let all = self
+            .made_by(sandbox)
+            .into_iter()
+            .chain(beneath.filter(|version| version.sandbox.is_some()));
+        all.map(|version| (version.id, version.details.layer.bytes()))
+            .collect()
     }
 
     pub async fn chain(&self, tip: &str) -> Result<Chain> {

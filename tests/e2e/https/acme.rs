@@ -54,6 +54,19 @@ fn a_certificate_is_issued_and_renewed_under_load() {
 }
 
 #[test]
+fn a_wildcard_alias_to_a_load_balancer_is_not_taken_for_the_challenge_s() {
+    const BALANCED: &str = "balanced.example.test";
+    let world = World::start().unwrap();
+    let bind = Bind::start(&world);
+    let pebble = Pebble::start(&world, A_MONTH);
+    let mut gateway = Gateway::stopped(&world, &[]);
+    fs::copy(bind.key_file(), gateway.path("tsig.key")).unwrap();
+    gateway.up_as(up(&world, &gateway, BALANCED, UPDATES));
+    says(&gateway, "serving the certificate");
+    served(&world, &pebble.root, BALANCED).unwrap();
+}
+
+#[test]
 fn a_refused_key_is_explained_and_a_restart_orders_only_what_is_new() {
     let world = World::start().unwrap();
     let bind = Bind::start(&world);

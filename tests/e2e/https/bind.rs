@@ -10,7 +10,7 @@ use tempfile::TempDir;
 use crate::support::{Run, Started, send, wait_until};
 
 pub const ADDRESS: &str = "192.0.2.10";
-/// The key may change only the challenge of `sandboxes.example.test`, as docs/https.md advises.
+/// The key may change only two domains' challenges, as docs/https.md advises.
 const CONFIG: &str = r#"
 include "FOLDER/tsig.key";
 controls {};
@@ -21,11 +21,15 @@ options {
 };
 zone "example.test" {
     type primary; file "dynamic.zone";
-    update-policy { grant postern name _acme-challenge.sandboxes.example.test. TXT; };
+    update-policy {
+        grant postern name _acme-challenge.sandboxes.example.test. TXT;
+        grant postern name _acme-challenge.balanced.example.test. TXT;
+    };
 };
 zone "hooked.test" { type primary; file "static.zone"; };
 "#;
 const ZONE: &str = "$TTL 1\n@ SOA ns admin 1 60 60 60 1\n@ NS ns\nns A 192.0.2.10\n";
+const RECORDS: &str = "_acme-challenge.sandboxes TXT unrelated\n*.balanced CNAME ns.hooked.test.\n";
 
 pub struct Bind {
     named: Started,
@@ -42,10 +46,7 @@ impl Bind {
             "named.conf",
             &CONFIG.replace("FOLDER", folder.path().to_str().unwrap()),
         );
-        write(
-            "dynamic.zone",
-            &format!("{ZONE}_acme-challenge.sandboxes TXT unrelated\n"),
-        );
+        write("dynamic.zone", &format!("{ZONE}{RECORDS}"));
         write("static.zone", &static_zone(&[]));
         // It binds only addresses that an interface holds.
         world
