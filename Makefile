@@ -4,8 +4,11 @@ export PATH := $(HOME)/.cargo/bin:$(PATH):/usr/sbin:/sbin
 AS_ROOT := $(if $(filter 0,$(shell id -u)),env,sudo -E env) PATH=$(PATH)
 RUNNER := CARGO_TARGET_X86_64_UNKNOWN_LINUX_GNU_RUNNER='$(AS_ROOT)'
 CARGO_TEST := $(RUNNER) cargo test --locked --workspace
+PEERS := target/peers
+BENCH := *
+MINUTES := 30
 
-.PHONY: bench build install demo lint test test-full test-setup
+.PHONY: bench build deb install demo lint soak test test-full test-setup
 
 build:
 	scripts/packages build run
@@ -13,6 +16,9 @@ build:
 
 install: build
 	$(AS_ROOT) install target/release/postern /usr/local/bin/
+
+deb: build
+	scripts/deb target/release/postern target
 
 demo: build
 	scripts/packages demo
@@ -27,8 +33,13 @@ test-full: lint test-setup
 	$(CARGO_TEST) -- --include-ignored
 
 bench: build
+	scripts/packages bench
+	test -x $(PEERS)/bin/mitmdump || { python3 -m venv $(PEERS) && $(PEERS)/bin/pip install -q mitmproxy; }
 	$(AS_ROOT) target/release/postern prepare
-	$(RUNNER) cargo bench --locked --bench '*'
+	$(RUNNER) cargo bench --locked --bench '$(BENCH)'
+
+soak: test-setup
+	POSTERN_SOAK_MINUTES=$(MINUTES) $(CARGO_TEST) --test e2e soak:: -- --ignored --nocapture
 
 test-setup:
 	scripts/packages build run test

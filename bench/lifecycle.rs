@@ -2,15 +2,16 @@
 //!
 //! Runs on the `emulated` worker, then on `kvm`: in the lab, unless the host has hardware KVM.
 
+#[allow(dead_code, reason = "other benchmarks use the rest")]
+mod measure;
 #[path = "../tests/e2e/support/mod.rs"]
 #[allow(dead_code, unused_imports, reason = "the tests use the rest")]
 mod support;
 
-use std::time::Instant;
-
 use anyhow::{Result, ensure};
 use postern_harness::{World, lab};
 
+use measure::{median, time};
 use support::{Counter, Gateway, binary, kib_of, worker};
 
 const SAMPLES: usize = 5;
@@ -105,17 +106,4 @@ fn private_mib<'a>(gateway: &Gateway, sandboxes: impl Iterator<Item = &'a str>) 
         fields.map(|field| kib_of(gateway.worker_pid(id), "smaps_rollup", field))
     };
     sandboxes.flat_map(private).sum::<u64>() as f64 / 1024.0
-}
-
-/// In milliseconds.
-fn time(work: impl FnOnce()) -> f64 {
-    let started = Instant::now();
-    work();
-    started.elapsed().as_secs_f64() * 1000.0
-}
-
-fn median(samples: &[f64]) -> f64 {
-    let mut sorted = samples.to_vec();
-    sorted.sort_by(f64::total_cmp);
-    sorted[sorted.len() / 2]
 }

@@ -77,6 +77,11 @@ impl Caller {
                 .is_none_or(|bound| sandbox.policy().name() == Some(bound))
     }
 
+    /// Whether a list of these owners' sandboxes shows it. A grant shows whoever owns it.
+    pub fn lists(&self, sandbox: &Sandbox, owners: &Owners) -> bool {
+        (self.sandboxes.is_some() || owners.include(&sandbox.owner)) && self.sees(sandbox)
+    }
+
     /// Whether it may know of what has ended, where only the owner is left to judge by.
     pub fn sees_all_of(&self, owner: &str) -> bool {
         self.has(Scope::Admin)
@@ -213,9 +218,7 @@ impl Api {
     /// Newest first.
     pub(crate) fn sandboxes_of(&self, caller: &Caller, owners: &Owners) -> Vec<Arc<Sandbox>> {
         let mut all = self.sandboxes.list();
-        all.retain(|sandbox| {
-            caller.sees(sandbox) && (caller.sandboxes.is_some() || owners.include(&sandbox.owner))
-        });
+        all.retain(|sandbox| caller.lists(sandbox, owners));
         all
     }
 

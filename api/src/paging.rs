@@ -36,52 +36,65 @@ pub(crate) fn dated(time: DateTime<Utc>, id: &str) -> String {
     format!("{:020} {id}", time.timestamp_millis())
 }
 
+/// The reverse of [`dated`].
+pub(crate) fn undated(key: &str) -> Reply<(DateTime<Utc>, String)> {
+    let (millis, id) = key.split_once(' ').ok_or_else(foreign_token)?;
+    let time = millis
+        .parse()
+        .ok()
+        .and_then(DateTime::from_timestamp_millis);
+    Ok((time.ok_or_else(foreign_token)?, id.to_owned()))
+}
+
 impl Page {
+    /// The key of the last item of the page before.
+    pub fn after(&self) -> Reply<Option<String>> {
+        let decode = |token| String::from_utf8(URL_SAFE_NO_PAD.decode(token).ok()?).ok();
+        let token = self.next_token.as_ref().filter(|token| !token.is_empty());
+        token
+            .map(|token| decode(token).ok_or_else(foreign_token))
+            .transpose()
+    }
+
     /// Without a limit, the page is all that is left.
     pub fn of<T, R: Serialize>(
         self,
-        items: Vec<T>,
+        mut items: Vec<T>,
         order: Order,
         key: impl Fn(&T) -> String,
         describe: impl Fn(T) -> R,
     ) -> Reply<Response> {
-        let decode = |token: String| String::from_utf8(URL_SAFE_NO_PAD.decode(token).ok()?).ok();
-        let foreign = || ApiError::invalid("nextToken must be the X-Next-Token of an earlier page");
-        let after = self
-            .next_token
-            .filter(|token| !token.is_empty())
-            .map(|token| decode(token).ok_or_else(foreign))
-            .transpose()?;
-        let compare = |a: &String, b: &String| {
-            if order == Order::Asc {
-                a.cmp(b)
-            } else {
-                b.cmp(a)
-            }
-        };
-        let mut keyed = Vec::from_iter(items.into_iter().map(|item| (key(&item), item)));
-        keyed.retain(|(key, _)| {
-            after
-                .as_ref()
-                .is_none_or(|after| compare(key, after).is_gt())
-        });
-        keyed.sort_by(|(a, _), (b, _)| compare(a, b));
-        let next = match self.limit {
-            Some(0) => return Err(ApiError::invalid("limit must be at least 1")),
-            Some(limit) if limit < keyed.len() => {
-                keyed.truncate(limit);
-                keyed
-                    .last()
-                    .map(|(key, _)| [(NEXT_TOKEN, URL_SAFE_NO_PAD.encode(key))])
-            }
-            _ => None,
-        };
-        Ok((
-            next,
-            Json(Vec::from_iter(
-                keyed.into_iter().map(|(_, item)| describe(item)),
-            )),
-        )
-            .into_response())
+        items.sort_by_cached_key(&key);
+        if order == Order::Desc {
+            items.reverse();
+        }
+        if let Some(after) = self.after()? {
+            items.retain(|item| match order {
+                Order::Asc => key(item) > after,
+                Order::Desc => key(item) < after,
+            });
+        }
+        self.of_rest(items.into_iter(), key, describe)
     }
+
+    /// `rest` is in order, and starts beyond [`Page::after`].
+    pub fn of_rest<T, R: Serialize>(
+        self,
+        mut rest: impl Iterator<Item = T>,
+        key: impl Fn(&T) -> String,
+        describe: impl Fn(T) -> R,
+    ) -> Reply<Response> {
+        if self.limit == Some(0) {
+            return Err(ApiError::invalid("limit must be at least 1"));
+        }
+        let items = Vec::from_iter(rest.by_ref().take(self.limit.unwrap_or(usize::MAX)));
+        let last = items.last().filter(|_| rest.next().is_some());
+        let next = last.map(|last| [(NEXT_TOKEN, URL_SAFE_NO_PAD.encode(key(last)))]);
+        let page = Vec::from_iter(items.into_iter().map(describe));
+        Ok((next, Json(page)).into_response())
+    }
+}
+
+fn foreign_token() -> ApiError {
+    ApiError::invalid("nextToken must be the X-Next-Token of an earlier page")
 }

@@ -5,12 +5,12 @@ use axum::extract::{Path, Query};
 use axum::response::Response;
 use chrono::{DateTime, Utc};
 use percent_encoding::percent_decode_str;
-use postern_sandboxes::{OnTimeout, Sample, Sandbox, State, owner_and_name};
+use postern_sandboxes::{Direction, OnTimeout, Sample, Sandbox, State, owner_and_name};
 use postern_templates::{DEFAULT_TAG, split_tag};
 use schemars::JsonSchema;
 use serde::Deserialize;
 
-use crate::paging::{Order, Page, USUAL_LIMIT, dated};
+use crate::paging::{Order, Page, USUAL_LIMIT, dated, undated};
 use crate::{Api, ApiError, Caller, Reply, Route, Scope, Shared, wire};
 
 /// The SDKs use every feature of the agent from this version on.
@@ -105,8 +105,19 @@ async fn list(api: Shared, caller: Caller, Query(filter): Query<Filter>) -> Repl
     let decode = |text: &str| percent_decode_str(text).decode_utf8_lossy().into_owned();
     let pairs = form_urlencoded::parse(filter.metadata.as_deref().unwrap_or_default().as_bytes());
     let labels = Vec::from_iter(pairs.map(|(key, value)| (decode(&key), decode(&value))));
-    let mut found = api.sandboxes_of(&caller, &caller.owners(filter.owner.as_deref())?);
-    found.retain(|sandbox| {
+    let page = Page {
+        limit: filter.limit,
+        next_token: filter.next_token,
+    };
+    let after = page.after()?.as_deref().map(undated).transpose()?;
+    let direction = match filter.order {
+        Order::Asc => Direction::OldestFirst,
+        Order::Desc => Direction::NewestFirst,
+    };
+    let owners = caller.owners(filter.owner.as_deref())?;
+    let all = api.sandboxes.walk(after, direction);
+    let visible = all.filter(|sandbox| caller.lists(sandbox, &owners));
+    let found = visible.filter(|sandbox| {
         let has_template = |wanted: &String| {
             sandbox
                 .settings()
@@ -124,13 +135,8 @@ async fn list(api: Shared, caller: Caller, Query(filter): Query<Filter>) -> Repl
                 .all(|(key, value)| sandbox.settings().labels.get(key) == Some(value))
             && filter.template.as_ref().is_none_or(has_template)
     });
-    let page = Page {
-        limit: filter.limit,
-        next_token: filter.next_token,
-    };
-    page.of(
+    page.of_rest(
         found,
-        filter.order,
         |sandbox| dated(sandbox.created_at, &sandbox.id),
         |sandbox| api.describe(&caller, &sandbox),
     )

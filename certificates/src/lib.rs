@@ -57,6 +57,22 @@ pub struct Certificates {
     upkeep: JoinHandle<()>,
 }
 
+impl Source {
+    /// Finds the mistakes in the settings that would stop [`Certificates::start`].
+    pub async fn check(&self, names: &[String]) -> Result<()> {
+        match self.clone() {
+            Source::Files { chain, key } => {
+                let served = Arc::new(Served::new(names.to_vec())?);
+                files::Files::load(chain, key, served).await.map(drop)
+            }
+            Source::Acme(settings) => {
+                acme::check(&settings, names)?;
+                dns::Dns::new(settings.solver, settings.resolvers).map(drop)
+            }
+        }
+    }
+}
+
 impl Certificates {
     /// Checks the settings and loads what is on disk, but never waits for the network: until a
     /// first ACME order completes, handshakes fail. ACME's state is kept in `folder`.

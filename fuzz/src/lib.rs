@@ -1,5 +1,7 @@
 //! Fuzz targets for the parsers that read a guest's bytes. Each panics if a property breaks.
 
+mod worker;
+
 use std::sync::LazyLock;
 
 use postern_broker::fuzzing as broker;
@@ -24,7 +26,7 @@ deny: [{host: a.test, paths: '/open/secret/**'}]";
         .into()
 });
 
-pub fn targets() -> [Target; 5] {
+pub fn targets() -> [Target; 7] {
     let id = "a".repeat(40);
     let command = format!("{id} {id} refs/heads/agent/x\0 report-status side-band-64k");
     let tls = [
@@ -78,6 +80,8 @@ pub fn targets() -> [Target; 5] {
             run: |bytes| _ = std::hint::black_box(netpolicy::parse_packet(bytes)),
             seeds: vec![ipv4.into(), ipv6.concat()],
         },
+        worker::virtio(),
+        worker::version(),
     ]
 }
 

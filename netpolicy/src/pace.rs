@@ -20,6 +20,12 @@ impl Pace {
         }
     }
 
+    /// Turns that were taken stay taken.
+    pub fn set(&mut self, per_second: u32, burst: u32) {
+        self.interval = Duration::from_secs(1) / per_second;
+        self.burst = self.interval * burst;
+    }
+
     /// Takes a turn if one is left.
     pub fn try_take(&mut self, now: Instant) -> bool {
         let free = self.next < now + self.burst;

@@ -30,6 +30,8 @@ const KEEPALIVE: TcpKeepalive = TcpKeepalive::new()
     .with_interval(Duration::from_secs(10));
 /// Closing with unread input resets the connection, which can destroy the last response.
 pub(crate) const LINGER: Duration = Duration::from_secs(2);
+/// At shutdown, how long a connection without a request may still begin its last one.
+pub(crate) const LAST_CALL: Duration = Duration::from_millis(500);
 const TLS_HANDSHAKE: u8 = 0x16;
 /// Enough of HTTP/2's preface to tell it from any HTTP/1 request.
 const HTTP2_START: &[u8] = b"PRI ";
@@ -87,7 +89,7 @@ pub(crate) async fn serve(shared: Arc<Shared>, socket: TcpStream, mut peer: Peer
     let greeted = tokio::select! {
         biased;
         greeted = greet(&shared, socket, &mut peer) => greeted,
-        () = shared.closes() => return,
+        () = async { shared.closes().await; sleep(LAST_CALL).await } => return,
     };
     let Ok((socket, is_http2)) = greeted else {
         return;

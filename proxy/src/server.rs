@@ -142,6 +142,9 @@ impl FrontDoor {
 
         drop(listener);
         announce_closing.send_replace(true);
+        if !connections.is_empty() {
+            tokio::time::sleep(connection::LAST_CALL).await;
+        }
         shared.proxy.http_cleanup().await;
         let finished = async { while connections.join_next().await.is_some() {} };
         let _ = tokio::time::timeout(self.timeouts.shutdown, finished).await;

@@ -2,7 +2,7 @@
 
 use postern_proxy::{Access, Lease, Token, WakeError};
 
-use crate::{Error, Sandboxes, lock};
+use crate::{Direction, Error, Sandboxes, lock};
 
 #[async_trait::async_trait]
 impl postern_proxy::Sandboxes for Sandboxes {
@@ -22,8 +22,7 @@ impl postern_proxy::Sandboxes for Sandboxes {
 
     fn find_by_access_token(&self, test: &dyn Fn(&Token) -> bool) -> Option<String> {
         let found = self
-            .unsorted()
-            .into_iter()
+            .walk(None, Direction::NewestFirst)
             .find(|sandbox| test(&sandbox.access().access_token));
         found.map(|sandbox| sandbox.id.clone())
     }

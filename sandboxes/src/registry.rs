@@ -1,6 +1,6 @@
 //! All sandboxes of this gateway, and the changes that touch several at once.
 
-use std::collections::{BTreeMap, HashMap, HashSet};
+use std::collections::{BTreeMap, HashSet};
 use std::os::fd::{AsFd, OwnedFd};
 use std::sync::{Arc, Mutex};
 
@@ -12,13 +12,14 @@ use postern_proxy::{Access, Token};
 use postern_store::{SandboxRow, StoreError, Tokens};
 use tokio::sync::mpsc;
 
+use crate::directory::{Direction, Directory, Position, name_taken};
 use crate::names::{check_name, new_id, new_token, owner_and_name, qualify};
 use crate::owner::{Origin, Owner};
 use crate::run::{Plan, Run, discard};
 use crate::sandbox::{QUEUE_LENGTH, Request, Status};
 use crate::{
     Context, Defaults, Error, GatewayPolicy, Host, Keep, PolicyChoice, Result, Sandbox, Settings,
-    State, lock,
+    State,
 };
 
 /// How many sandboxes a gateway-wide change works on at a time.
@@ -51,10 +52,6 @@ pub struct Guarded {
     pub env: BTreeMap<String, String>,
     pub trusted_pem: String,
 }
-
-/// Sandboxes by id and by name, in one map so that no name can shadow an id.
-#[derive(Default)]
-pub(crate) struct Directory(Mutex<HashMap<String, Arc<Sandbox>>>);
 
 type Unowned = (Arc<Sandbox>, mpsc::Receiver<Request>);
 
@@ -185,7 +182,7 @@ impl Sandboxes {
 
     /// By id or [qualified](qualify) name.
     pub fn find(&self, reference: &str) -> Result<Arc<Sandbox>> {
-        let found = lock(&self.directory.0).get(reference).cloned();
+        let found = self.directory.get(reference);
         found.ok_or_else(|| Error::no_sandbox(reference))
     }
 
@@ -199,22 +196,21 @@ impl Sandboxes {
 
     /// Names are guessable, so port URLs never take them.
     pub(crate) fn by_id(&self, id: &str) -> Option<Arc<Sandbox>> {
-        let directory = lock(&self.directory.0);
-        directory.get(id).filter(|found| found.id == id).cloned()
+        self.directory.get(id).filter(|found| found.id == id)
     }
 
     /// Newest first.
     pub fn list(&self) -> Vec<Arc<Sandbox>> {
-        let mut all = self.unsorted();
-        all.sort_by(|a, b| (b.created_at, &b.id).cmp(&(a.created_at, &a.id)));
-        all
+        self.walk(None, Direction::NewestFirst).collect()
     }
 
-    pub(crate) fn unsorted(&self) -> Vec<Arc<Sandbox>> {
-        (lock(&self.directory.0).iter())
-            .filter(|(key, sandbox)| **key == sandbox.id)
-            .map(|(_, sandbox)| sandbox.clone())
-            .collect()
+    /// Those beyond `after`, at a cost that follows how many are taken, not how many there are.
+    pub fn walk(
+        &self,
+        after: Option<Position>,
+        direction: Direction,
+    ) -> impl Iterator<Item = Arc<Sandbox>> {
+        self.directory.walk(after, direction)
     }
 
     /// Stores a policy, and returns once every sandbox under it enforces the new text.
@@ -258,6 +254,14 @@ impl Sandboxes {
         };
         let frozen = for_each(self.list(), put_away).await;
         frozen.and(self.host.accounts.store_usage().await)
+    }
+
+    /// Refuses further wakes, waits for transitions, and stores what the next gateway needs in
+    /// order to adopt the running VMs.
+    pub async fn hand_on(&self) -> Result<()> {
+        self.host.closing.cancel();
+        let stored = for_each(self.list(), async |sandbox| sandbox.checkpoint().await).await;
+        stored.and(self.host.accounts.store_usage().await)
     }
 
     fn following(&self, policy: &str) -> Vec<Arc<Sandbox>> {
@@ -331,26 +335,6 @@ impl Sandboxes {
     }
 }
 
-impl Directory {
-    fn insert(&self, sandbox: &Arc<Sandbox>) -> Result<()> {
-        let mut entries = lock(&self.0);
-        let name = sandbox.qualified_name();
-        let keys = std::iter::once(&sandbox.id).chain(&name);
-        if let Some(taken) = keys.clone().find(|key| entries.contains_key(*key)) {
-            return Err(name_taken(taken));
-        }
-        entries.extend(keys.map(|key| (key.clone(), sandbox.clone())));
-        Ok(())
-    }
-
-    pub fn remove(&self, sandbox: &Sandbox) {
-        let mut entries = lock(&self.0);
-        for key in std::iter::once(&sandbox.id).chain(&sandbox.qualified_name()) {
-            entries.remove(key);
-        }
-    }
-}
-
 /// Visits every sandbox even if some fail, and returns the first failure.
 async fn for_each<F: Future<Output = Result<()>>>(
     sandboxes: Vec<Arc<Sandbox>>,
@@ -371,10 +355,4 @@ fn new_tokens() -> Tokens {
         traffic: new_token().into(),
         access: new_token().into(),
     }
-}
-
-fn name_taken(name: &str) -> Error {
-    Error::Conflict(format!(
-        "a sandbox named {name:?} already exists; choose another name, or kill that one"
-    ))
 }

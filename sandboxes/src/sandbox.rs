@@ -72,6 +72,7 @@ pub(crate) enum Request {
     Forget(String, Reply<()>),
     Reset(Reply<()>),
     EgressState(Reply<EgressState>),
+    Checkpoint(Reply<()>),
     Kill(Reply<()>),
     /// Enforces a new policy or, given none, the latest text of the present one.
     Enforce(Option<PolicyChoice>, Reply<()>),
@@ -202,6 +203,11 @@ impl Sandbox {
 
     pub(crate) async fn egress_state(&self) -> Result<EgressState> {
         self.ask(Request::EgressState).await
+    }
+
+    /// Stores the network state and the usage of a VM that is to run on.
+    pub(crate) async fn checkpoint(&self) -> Result<()> {
+        self.ask(Request::Checkpoint).await
     }
 
     pub async fn kill(&self) -> Result<()> {

@@ -153,6 +153,20 @@ pub(super) async fn certificates(
         acme.extra_roots.clone_from(&config.upstream_ca);
         acme.resolvers.clone_from(&config.resolvers);
     }
+    let folder = home.path().join("certificates");
+    Certificates::start(source, certified_names(config), folder)
+        .await
+        .map(Some)
+}
+
+pub(super) async fn check(config: &Config) -> Result<()> {
+    match &config.door.source {
+        Some(source) => source.check(&certified_names(config)).await,
+        None => Ok(()),
+    }
+}
+
+fn certified_names(config: &Config) -> Vec<String> {
     let domain = &config.domain;
     let mut names = vec![domain.clone(), format!("*.{domain}")];
     let api_url = config.api_url.as_ref().filter(|url| is_https(url));
@@ -164,8 +178,7 @@ pub(super) async fn certificates(
             names.push(host);
         }
     }
-    let folder = home.path().join("certificates");
-    Certificates::start(source, names, folder).await.map(Some)
+    names
 }
 
 pub(super) fn settings(config: &Config, certificates: Option<Arc<Certificates>>) -> Settings {

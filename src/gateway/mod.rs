@@ -4,6 +4,8 @@ pub mod config;
 mod door;
 mod options;
 mod policy_files;
+mod systemd;
+mod upgrade;
 
 use std::io::IsTerminal;
 use std::net::SocketAddr;
@@ -21,20 +23,30 @@ use postern_store::{MasterKey, Store};
 use postern_templates::Templates;
 use postern_vmm_worker::{WorkerKind, choose};
 use prometheus::Registry;
-use tokio::net::{TcpListener, TcpSocket, UnixListener};
+use tokio::net::{TcpListener, UnixListener};
 use tokio::signal::unix::{SignalKind, signal};
+use tokio::task::JoinHandle;
 use tokio_util::sync::CancellationToken;
 
 use crate::home::{self, Home};
 use config::{Config, Options};
 use policy_files::PolicySources;
+use upgrade::Successor;
 
-const BACKLOG: u32 = 4096;
 /// How long replies that are already under way get once the sandboxes are frozen.
 const LAST_REPLIES: Duration = Duration::from_secs(2);
+const HANDOVER_PATIENCE: Duration = Duration::from_secs(30);
 
 pub async fn run(options: Options) -> Result<()> {
+    let only_checks = options.check;
     let config = options.resolve()?;
+    let sources = PolicySources {
+        default: config.default_policy.clone(),
+        ceiling: config.ceiling.clone(),
+    };
+    if only_checks {
+        return check(&config, &sources).await;
+    }
     ensure!(
         nix::unistd::geteuid().is_root(),
         "the gateway needs root to make network namespaces; run `sudo postern up`"
@@ -44,20 +56,18 @@ pub async fn run(options: Options) -> Result<()> {
     let mut terminations = signal(SignalKind::terminate())?;
     let mut interrupts = signal(SignalKind::interrupt())?;
     let hangups = signal(SignalKind::hangup())?;
+    let mut upgrades = signal(SignalKind::user_defined2())?;
+    let successor = Successor::locate().context("cannot find this binary")?;
 
     let home = Home::from_environment();
     let _claim = home.claim()?;
-    let listener = listen(config.listen).with_context(|| {
+    let listener = upgrade::listen(config.listen).with_context(|| {
         format!(
             "cannot listen on {}; choose another address with --listen",
             config.listen
         )
     })?;
     let bound = listener.local_addr()?;
-    let sources = PolicySources {
-        default: config.default_policy.clone(),
-        ceiling: config.ceiling.clone(),
-    };
     let stamps = sources.stamps();
     let certificates = door::certificates(&config, &home).await?;
     let api = assemble(&config, &home, bound, &sources).await?;
@@ -77,10 +87,12 @@ pub async fn run(options: Options) -> Result<()> {
     }
     let door = FrontDoor::new(door_config, api.sandboxes.clone(), &api.metrics)
         .with_settings(door::settings(&config, certificates));
-    let door = tokio::spawn(door.serve(listener, api.closing.clone()));
+    let accepting = TcpListener::from_std(listener.try_clone()?)?;
+    let door = tokio::spawn(door.serve(accepting, api.closing.clone()));
     tokio::spawn(postern_api::guard::serve(api.clone(), guards));
     tokio::spawn(sources.follow(stamps, hangups, api.sandboxes.clone()));
     print_banner(&api.info, &config, &home);
+    systemd::notify(systemd::READY);
 
     let mut stop = async || {
         tokio::select! {
@@ -88,7 +100,23 @@ pub async fn run(options: Options) -> Result<()> {
             _ = interrupts.recv() => {}
         }
     };
-    stop().await;
+    let upgrade_asked = async {
+        loop {
+            upgrades.recv().await;
+            match successor.check().await {
+                Ok(()) => return,
+                Err(error) => tracing::error!("not upgrading: {error:#}"),
+            }
+        }
+    };
+    tokio::select! {
+        () = stop() => drop(listener),
+        () = upgrade_asked => {
+            hand_on(&api, door).await;
+            return successor.exec(&listener);
+        }
+    }
+    systemd::notify(systemd::STOPPING);
     tracing::info!("freezing the running sandboxes; signal again to leave them running");
     let frozen = tokio::select! {
         frozen = api.sandboxes.shut_down() => frozen,
@@ -99,6 +127,38 @@ pub async fn run(options: Options) -> Result<()> {
     api.log.flush().await;
     api.sandboxes.host.store.close().await;
     frozen.context("a sandbox is left running without a network, until the next start adopts it")
+}
+
+/// Reads the settings and the files that they name, and changes nothing.
+async fn check(config: &Config, sources: &PolicySources) -> Result<()> {
+    sources.load()?;
+    if config.worker.is_some() {
+        choose(config.worker)?;
+    }
+    if let Some(url) = &config.backup_store {
+        Backups::open(url, &config.upstream_ca)?;
+    }
+    for file in &config.upstream_ca {
+        let step = || format!("cannot read --upstream-ca {}", file.display());
+        std::fs::read(file).with_context(step)?;
+    }
+    door::check(config).await
+}
+
+/// The door first, so that requests in progress can still wake their sandboxes.
+async fn hand_on(api: &Api, door: JoinHandle<()>) {
+    systemd::notify(systemd::RELOADING);
+    tracing::info!("upgrading; the VMs run on");
+    api.closing.cancel();
+    let _ = door.await;
+    // The successor recovers from whatever is left undone, as after a crash.
+    match tokio::time::timeout(HANDOVER_PATIENCE, api.sandboxes.hand_on()).await {
+        Ok(Ok(())) => {}
+        Ok(Err(error)) => tracing::warn!("cannot store a sandbox's latest state: {error}"),
+        Err(_) => tracing::warn!("not waiting any longer for a sandbox's transition"),
+    }
+    api.log.flush().await;
+    api.sandboxes.host.store.close().await;
 }
 
 async fn assemble(
@@ -184,16 +244,6 @@ async fn open_store(config: &Config, home: &Home) -> Result<Store> {
     let admin_key = home.read_or_create(home::ADMIN_KEY, Store::generate_api_key)?;
     store.set_admin_key(&admin_key).await?;
     Ok(store)
-}
-
-fn listen(address: SocketAddr) -> std::io::Result<TcpListener> {
-    let socket = match address {
-        SocketAddr::V4(_) => TcpSocket::new_v4()?,
-        SocketAddr::V6(_) => TcpSocket::new_v6()?,
-    };
-    socket.set_reuseaddr(true)?;
-    socket.bind(address)?;
-    socket.listen(BACKLOG)
 }
 
 fn start_logging() {

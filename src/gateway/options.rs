@@ -186,6 +186,10 @@ pub struct Options {
     #[arg(long, env = "POSTERN_CONFIG", value_name = "FILE")]
     #[serde(skip)]
     pub(super) config: Option<PathBuf>,
+    /// Only check the settings and the files that they name
+    #[arg(long)]
+    #[serde(skip)]
+    pub(super) check: bool,
 }
 
 impl Options {

@@ -1,7 +1,6 @@
 //! `postern forward`: raw TCP to a sandbox's port.
 
 pub mod forwarder;
-pub mod guarded;
 mod route;
 mod ssh;
 
@@ -12,9 +11,8 @@ use std::time::Duration;
 
 use postern_harness::{Process, World};
 
-use crate::support::{Gateway, assert_contains, wait_until};
+use crate::support::{Gateway, Guarded, assert_contains, wait_until};
 use forwarder::{Forwarder, accept};
-use guarded::Guarded;
 
 fn forward<'world>(world: &'world World, gateway: &Gateway, ports: &str) -> Forwarder<'world> {
     Forwarder::start(world, gateway.command(&["forward", "box", ports]))

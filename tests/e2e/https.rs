@@ -12,7 +12,7 @@ use std::path::Path;
 use postern_harness::{World, within_deadline};
 use rustls::pki_types::CertificateDer;
 
-use crate::forward::guarded::Guarded;
+use crate::support::Guarded;
 use crate::support::{Gateway, wait_until};
 use client::{Client, Protocol};
 use load::Load;

@@ -16,6 +16,7 @@ const ANY_KEY: &str = "any";
 const ROUTES: &str = r#"
 GET    /                                            open
 GET    /console                                     open
+GET    /console/                                    open
 GET    /console/{file}                              open
 GET    /health                                      open
 GET    /openapi.json                                open

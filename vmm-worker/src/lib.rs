@@ -14,6 +14,8 @@ mod control;
 mod disk;
 mod emulated;
 mod error;
+#[doc(hidden)]
+pub mod fuzzing;
 mod jail;
 mod kvm;
 mod launch;

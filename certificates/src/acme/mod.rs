@@ -118,7 +118,7 @@ impl Renewer {
     }
 }
 
-fn check(settings: &Acme, names: &[String]) -> Result<()> {
+pub(crate) fn check(settings: &Acme, names: &[String]) -> Result<()> {
     let directory = &settings.directory;
     ensure!(
         reqwest::Url::parse(directory).is_ok_and(|url| url.scheme() == "https"),

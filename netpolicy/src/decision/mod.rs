@@ -25,6 +25,7 @@ use crate::host::{Host, Hostname};
 use crate::language::{Credential, OAuth2, Policy};
 use crate::target::{Destination, Protocol, Target};
 
+const DEFAULT_LOOKUPS: u32 = 1000;
 const DEFAULT_CONNECTIONS: u32 = 1024;
 
 /// A sandbox's policy under the gateway's ceiling.
@@ -238,6 +239,13 @@ impl Rules {
             bandwidth: limits.bandwidth,
             connections: limits.connections.unwrap_or(DEFAULT_CONNECTIONS),
         }
+    }
+
+    /// Likewise, for the DNS filter.
+    pub fn lookups_per_second(&self) -> u32 {
+        let own = self.policy.limits.lookups.unwrap_or(DEFAULT_LOOKUPS);
+        let stated = self.policies().filter_map(|policy| policy.limits.lookups);
+        stated.fold(own, u32::min)
     }
 
     /// The policy, then all that must agree with it.

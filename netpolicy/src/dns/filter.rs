@@ -89,6 +89,10 @@ impl Filter {
         }
     }
 
+    pub(super) fn lookups_per_second(&self) -> u32 {
+        self.firewall.rules().lookups_per_second()
+    }
+
     /// Answers whatever needs no upstream, so that a denial never waits behind a slow lookup.
     pub(super) fn begin(&self, query: &[u8], transport: Transport) -> Progress {
         let question = match Question::parse(query, transport) {

@@ -14,12 +14,29 @@ use super::wire::{MAX_QUERY_BYTES, Transport};
 use crate::pace::Pace;
 use crate::tasks::Tasks;
 
-/// For each transport. Faster queries wait in the socket's buffer.
-const QUERIES_PER_SECOND: u32 = 1000;
-const QUERY_BURST: u32 = 2000;
+const BURST_SECONDS: u32 = 2;
 const MAX_CONNECTIONS: usize = 32;
 /// For a whole query to arrive, and for its reply to be taken.
 const CONNECTION_PATIENCE: Duration = Duration::from_secs(10);
+
+/// The policy's `limits.lookups`, for one transport. Faster queries wait in the socket's buffer.
+struct Quota {
+    filter: Arc<Filter>,
+    pace: Pace,
+}
+
+impl Quota {
+    fn new(filter: Arc<Filter>) -> Quota {
+        let pace = Pace::new(1, BURST_SECONDS);
+        Quota { filter, pace }
+    }
+
+    async fn take(&mut self) {
+        let rate = self.filter.lookups_per_second();
+        self.pace.set(rate, BURST_SECONDS * rate);
+        self.pace.take().await;
+    }
+}
 
 pub(crate) fn serve(filter: Filter, tcp: TcpListener, udp: UdpSocket, tasks: &Tasks) {
     let filter = Arc::new(filter);
@@ -28,11 +45,11 @@ pub(crate) fn serve(filter: Filter, tcp: TcpListener, udp: UdpSocket, tasks: &Ta
 }
 
 async fn serve_udp(filter: Arc<Filter>, socket: Arc<UdpSocket>, tasks: Tasks) {
-    let mut pace = Pace::new(QUERIES_PER_SECOND, QUERY_BURST);
+    let mut quota = Quota::new(filter.clone());
     // The extra byte tells an oversized query from one that just fits.
     let mut query = [0; MAX_QUERY_BYTES + 1];
     loop {
-        pace.take().await;
+        quota.take().await;
         let Ok((length, guest)) = socket.recv_from(&mut query).await else {
             continue;
         };
@@ -42,37 +59,39 @@ async fn serve_udp(filter: Arc<Filter>, socket: Arc<UdpSocket>, tasks: Tasks) {
             Progress::Done(Some(reply)) => drop(socket.send_to(&reply, guest).await),
             Progress::Forward(forward) => {
                 let (filter, socket) = (filter.clone(), socket.clone());
-                tasks.spawn(async move {
-                    if let Some(reply) = filter.finish(forward).await {
-                        drop(socket.send_to(&reply, guest).await);
-                    }
-                });
+                tasks
+                    .start(async move {
+                        if let Some(reply) = filter.finish(forward).await {
+                            drop(socket.send_to(&reply, guest).await);
+                        }
+                    })
+                    .await;
             }
         }
     }
 }
 
 async fn serve_tcp(filter: Arc<Filter>, listener: TcpListener, tasks: Tasks) {
-    let pace = Arc::new(Mutex::new(Pace::new(QUERIES_PER_SECOND, QUERY_BURST)));
+    let quota = Arc::new(Mutex::new(Quota::new(filter.clone())));
     let connections = Arc::new(Semaphore::new(MAX_CONNECTIONS));
     while let Ok(place) = connections.clone().acquire_owned().await {
-        pace.lock().await.take().await;
+        quota.lock().await.take().await;
         let Ok((stream, _)) = listener.accept().await else {
             continue;
         };
-        let (filter, pace) = (filter.clone(), pace.clone());
+        let (filter, quota) = (filter.clone(), quota.clone());
         tasks.spawn(async move {
             // Every error means the same here: the connection is over.
-            drop(converse(&filter, stream, &pace).await);
+            drop(converse(&filter, stream, &quota).await);
             drop(place);
         });
     }
 }
 
-async fn converse(filter: &Filter, mut stream: TcpStream, pace: &Mutex<Pace>) -> io::Result<()> {
+async fn converse(filter: &Filter, mut stream: TcpStream, quota: &Mutex<Quota>) -> io::Result<()> {
     loop {
         let query = timeout(CONNECTION_PATIENCE, read_query(&mut stream)).await??;
-        pace.lock().await.take().await;
+        quota.lock().await.take().await;
         let reply = match filter.begin(&query, Transport::Tcp) {
             Progress::Done(reply) => reply,
             Progress::Forward(forward) => filter.finish(forward).await,

@@ -25,6 +25,7 @@ impl Policy {
         let limits = object([
             ("bandwidth", json!(self.limits.bandwidth.map(format_size))),
             ("connections", json!(self.limits.connections)),
+            ("lookups", json!(self.limits.lookups)),
         ]);
         object([
             ("version", json!(FORMAT_VERSION)),

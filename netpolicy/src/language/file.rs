@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use super::credential::Credential;
 use super::error::{Origin, Position, Problem};
-use super::quantity::{parse_bandwidth, parse_connections};
+use super::quantity::{parse_bandwidth, parse_connections, parse_lookups};
 use super::read_credential::read_credential;
 use super::read_rule::read_rule;
 use super::rule::{Action, Rule};
@@ -41,6 +41,7 @@ pub(super) struct File {
 pub(crate) struct StatedLimits {
     pub bandwidth: Option<u64>,
     pub connections: Option<u32>,
+    pub lookups: Option<u32>,
 }
 
 /// One entry of `tests`.
@@ -100,9 +101,10 @@ impl File {
             }
         }
         if let Some(node) = fields.get("limits") {
-            let limits = node.fields("`limits`", &["bandwidth", "connections"])?;
+            let limits = node.fields("`limits`", &["bandwidth", "connections", "lookups"])?;
             file.limits.bandwidth = limits.parse("bandwidth", parse_bandwidth)?;
             file.limits.connections = limits.parse("connections", parse_connections)?;
+            file.limits.lookups = limits.parse("lookups", parse_lookups)?;
         }
         for node in fields.items("tests") {
             file.tests.push(read_test(node, origin(node))?);
@@ -169,6 +171,7 @@ impl StatedLimits {
         StatedLimits {
             bandwidth: self.bandwidth.into_iter().chain(other.bandwidth).min(),
             connections: self.connections.into_iter().chain(other.connections).min(),
+            lookups: self.lookups.into_iter().chain(other.lookups).min(),
         }
     }
 }

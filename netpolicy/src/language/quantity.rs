@@ -50,6 +50,15 @@ pub(super) fn parse_connections(text: &str) -> Result<u32, Problem> {
     })
 }
 
+pub(super) fn parse_lookups(text: &str) -> Result<u32, Problem> {
+    let count = text.parse().ok();
+    let count = count.filter(|count| (1..=1_000_000).contains(count));
+    count.ok_or_else(|| {
+        Problem::new(format!("{} is not a number of lookups", quoted(text)))
+            .help("write how many a second, from 1 to 1000000")
+    })
+}
+
 pub(super) fn parse_instant(text: &str) -> Result<DateTime<Utc>, Problem> {
     let instant = DateTime::parse_from_rfc3339(text)
         .ok()

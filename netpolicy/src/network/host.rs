@@ -1,5 +1,6 @@
 //! Which addresses are the host's own. They count as internal even when they are public.
 
+use std::collections::HashMap;
 use std::io;
 use std::net::IpAddr;
 use std::sync::{Mutex, PoisonError};
@@ -13,25 +14,74 @@ use super::addresses::Family;
 use super::netlink;
 use crate::Destination;
 
-/// Asks the routing table about each address, so that there is no list to go stale and ranges
-/// that are routed to the host as a whole count too.
-pub struct HostAddresses(Mutex<Socket>);
+const MOST_REMEMBERED: usize = 4096;
+const CHANGES: [u32; 7] = [
+    libc::RTNLGRP_LINK,
+    libc::RTNLGRP_IPV4_IFADDR,
+    libc::RTNLGRP_IPV6_IFADDR,
+    libc::RTNLGRP_IPV4_ROUTE,
+    libc::RTNLGRP_IPV6_ROUTE,
+    libc::RTNLGRP_IPV4_RULE,
+    libc::RTNLGRP_IPV6_RULE,
+];
+
+/// Asks the routing table about each address, so that ranges that are routed to the host as a
+/// whole count too. An answer is kept only until the kernel announces a change.
+pub struct HostAddresses(Mutex<Routes>);
+
+struct Routes {
+    questions: Socket,
+    changes: Socket,
+    is_own: HashMap<IpAddr, bool>,
+}
 
 impl HostAddresses {
     /// The host is the network namespace of the calling thread.
     pub fn new() -> io::Result<HostAddresses> {
-        Ok(HostAddresses(Mutex::new(netlink::open(NETLINK_ROUTE)?)))
+        let changes = netlink::open(NETLINK_ROUTE)?;
+        for group in CHANGES {
+            changes.add_membership(group)?;
+        }
+        Ok(HostAddresses(Mutex::new(Routes {
+            questions: netlink::open(NETLINK_ROUTE)?,
+            changes,
+            is_own: HashMap::new(),
+        })))
     }
 
     pub fn destination(&self, ip: IpAddr) -> Destination {
-        let host_owned = self.owns(ip.to_canonical()).unwrap_or_else(|error| {
+        let mut routes = self.0.lock().unwrap_or_else(PoisonError::into_inner);
+        let host_owned = routes.owns(ip.to_canonical()).unwrap_or_else(|error| {
             tracing::warn!("treating {ip} as the host's own: its route is unknown: {error}");
             true
         });
         Destination { ip, host_owned }
     }
+}
 
-    fn owns(&self, ip: IpAddr) -> io::Result<bool> {
+impl Routes {
+    fn owns(&mut self, ip: IpAddr) -> io::Result<bool> {
+        if self.have_changed() || self.is_own.len() >= MOST_REMEMBERED {
+            self.is_own.clear();
+        }
+        if let Some(&is_own) = self.is_own.get(&ip) {
+            return Ok(is_own);
+        }
+        let is_own = self.ask(ip)?;
+        self.is_own.insert(ip, is_own);
+        Ok(is_own)
+    }
+
+    /// A change is announced before the call that made it returns. An error may be an overflow.
+    fn have_changed(&self) -> bool {
+        let is_quiet = |_: &usize| {
+            let heard = self.changes.recv(&mut &mut [0][..], libc::MSG_DONTWAIT);
+            heard.is_err_and(|error| error.kind() == io::ErrorKind::WouldBlock)
+        };
+        (0..MOST_REMEMBERED).find(is_quiet) != Some(0)
+    }
+
+    fn ask(&self, ip: IpAddr) -> io::Result<bool> {
         let family = Family::of(ip);
         let mut route = RouteMessage::default();
         route.header.address_family = family.pick(AddressFamily::Inet, AddressFamily::Inet6);
@@ -39,8 +89,7 @@ impl HostAddresses {
         route.attributes = vec![RouteAttribute::Destination(ip.into())];
         let request = netlink::request(RouteNetlinkMessage::GetRoute(route), 0);
 
-        let socket = self.0.lock().unwrap_or_else(PoisonError::into_inner);
-        match netlink::exchange(&socket, &[request]).as_deref() {
+        match netlink::exchange(&self.questions, &[request]).as_deref() {
             Ok([RouteNetlinkMessage::NewRoute(route)]) => Ok(matches!(
                 route.header.kind,
                 RouteType::Local | RouteType::Anycast | RouteType::Broadcast

@@ -74,6 +74,7 @@ fn settings(rules: &Rules) -> BTreeSet<String> {
             }
         ),
         format!("connections: {}", limits.connections),
+        format!("lookups: {}", rules.lookups_per_second()),
     ]);
     lines.extend(
         limits

@@ -339,6 +339,10 @@ fn carried_over(current: &Rules, learned: &[Terms]) -> Vec<String> {
             .limits
             .connections
             .map(|count| format!("  connections: {count}")),
+        policy
+            .limits
+            .lookups
+            .map(|count| format!("  lookups: {count}")),
     ];
     let bounded = live().filter(|rule| {
         rule.allows() && (rule.terms.until.is_some() || rule.terms.max_upload.is_some())

@@ -254,6 +254,12 @@ fn limits_are_the_tighter_of_policy_and_ceiling() {
     );
     assert_eq!(limits("limits: {connections: 5000}", "").connections, 5000);
     assert_eq!(limits("", "limits: {connections: 5000}").connections, 1024);
+    let lookups = |own, ceiling| under_ceiling(own, ceiling).lookups_per_second();
+    let (many, few) = ("limits: {lookups: 9000}", "limits: {lookups: 50}");
+    assert_eq!(
+        [lookups(many, ""), lookups("", many), lookups(many, few)],
+        [9000, 1000, 50]
+    );
     assert_eq!(
         limits(
             "limits: {bandwidth: 2M/s, connections: 9}",

@@ -126,6 +126,7 @@ fn nothing_unknown_or_repeated_is_ignored() {
         ("default:", "found nothing"),
         ("version: 2", "reads version 1"),
         ("limits: {connections: 0}", "1 to 65535"),
+        ("limits: {lookups: 0}", "not a number of lookups"),
         ("limits: {bandwidth: 10Mbit}", "not a size"),
         (
             "deny: [{host: a.test, internal: true}]",

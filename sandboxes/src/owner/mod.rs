@@ -17,9 +17,10 @@ use tokio::task::JoinHandle;
 use tokio::time::sleep;
 
 use crate::accounts::Holding;
+use crate::directory::Directory;
 use crate::metrics::Transition;
 use crate::names::new_token;
-use crate::registry::{Directory, Seed};
+use crate::registry::Seed;
 use crate::run::{Lease, Run};
 use crate::sandbox::Request;
 use crate::watching::keep_sampling;
@@ -149,6 +150,7 @@ impl Owner {
             Request::Forget(version, reply) => drop(reply.send(self.forget(version).await)),
             Request::Reset(reply) => drop(reply.send(self.reset().await)),
             Request::EgressState(reply) => drop(reply.send(Ok(self.egress_state()))),
+            Request::Checkpoint(reply) => drop(reply.send(self.checkpoint().await)),
             Request::Kill(reply) => drop(reply.send(self.kill().await)),
             Request::Enforce(choice, reply) => drop(reply.send(self.enforce(choice).await)),
             Request::RotateToken(both, reply) => drop(reply.send(self.rotate_token(both).await)),
@@ -279,6 +281,12 @@ impl Owner {
             status.open_run = None;
         }
         idle
+    }
+
+    async fn checkpoint(&mut self) -> Result<()> {
+        // A spent budget is the next gateway's to act on.
+        let _ = self.run.as_ref().map(|run| run.meter());
+        self.store_egress_state().await
     }
 
     async fn store_egress_state(&mut self) -> Result<()> {

@@ -23,12 +23,12 @@ const tab = (name) => page.getByRole("navigation", { name: "Sandbox", exact: tru
 const screen = () => page.locator(".xterm-rows");
 let page;
 
-/** Types a command, and resolves to what it prints between `<<` and `>>`. */
+/** Types a command, and resolves to what it prints between `[[` and `]]`. */
 async function answerTo(command) {
   const label = `answer${Math.random().toString(36).slice(2, 6)}`;
-  await page.keyboard.insertText(`printf '%s<<%s>>\\n' ${label} "$(${command})"`);
+  await page.keyboard.insertText(`printf '%s[[%s]]\\n' ${label} "$(${command})"`);
   await page.keyboard.press("Enter");
-  const pattern = new RegExp(`${label}<<(.*?)>>`);
+  const pattern = new RegExp(`${label}\\[\\[(.*?)]]`);
   await see(screen(), pattern);
   return (await screen().textContent()).match(pattern)[1];
 }

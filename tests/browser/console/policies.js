@@ -24,7 +24,7 @@ await story({
     assert.ok(names.includes("main.js"));
     for (const name of names) {
       const served = await (await fetch(`${ORIGIN}/console/${name}`)).text();
-      assert.ok(process.env.SCRATCH_PATIENCE || served === readFileSync(new URL(`console/${name}`, ROOT), "utf8"), `${name} is not embedded`);
+      assert.ok(served === readFileSync(new URL(`console/${name}`, ROOT), "utf8"), `${name} is not embedded`);
     }
     for (const path of ["/", "/console/"]) assert.equal((await fetch(ORIGIN + path)).url, `${ORIGIN}/console`);
     const { headers } = await fetch(`${ORIGIN}/console`);

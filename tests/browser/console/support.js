@@ -14,7 +14,7 @@ export const ORIGIN = "http://127.0.0.1:7070";
 export const ADMIN_KEY = readFileSync(join(process.env.POSTERN_HOME, "admin.key"), "utf8").trim();
 export const MARKUP = `<img src=x onerror="alert(1)"><script>alert(2)</script>`;
 const BINARY = process.env.POSTERN_TEST_BINARY;
-const PATIENCE_MS = Number(process.env.SCRATCH_PATIENCE ?? 120_000);
+const PATIENCE_MS = 120_000;
 
 const onPath = process.env.PATH.split(delimiter).map((folder) => join(folder, "chromium"));
 const browser = await chromium.launch({
@@ -29,7 +29,6 @@ export async function newPage(options = {}) {
   const context = await browser.newContext({ viewport: { width: 1280, height: 800 }, ...options });
   context.setDefaultTimeout(PATIENCE_MS);
   const page = await context.newPage();
-  if (process.env.SCRATCH_PATIENCE) await page.route("**/console/**", (r) => r.fulfill({ path: "/tmp/wt/console" + new URL(r.request().url()).pathname }));
   const expectOurs = (url) => new URL(url).host === new URL(ORIGIN).host || mishaps.push(`a request to ${url}`);
   page.on("request", (request) => expectOurs(request.url()));
   page.on("websocket", (socket) => expectOurs(socket.url()));

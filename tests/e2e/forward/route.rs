@@ -9,8 +9,8 @@ use tokio_tungstenite::tungstenite::{Error, Message};
 use tokio_tungstenite::{WebSocketStream, client_async};
 
 use super::forwarder::{Forwarder, accept};
-use super::guarded::Guarded;
 use super::{assert_reset, rest_of};
+use crate::support::Guarded;
 use crate::support::{Gateway, Run, assert_contains};
 
 async fn open(port: u16, key: &str) -> Result<WebSocketStream<tokio::net::TcpStream>, u16> {

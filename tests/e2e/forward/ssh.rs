@@ -3,7 +3,7 @@
 use postern_harness::World;
 
 use super::forward;
-use super::guarded::Guarded;
+use crate::support::Guarded;
 use crate::support::{Gateway, Run, binary, wait_until};
 
 #[test]

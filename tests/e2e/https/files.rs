@@ -7,7 +7,7 @@ use postern_harness::World;
 
 use super::{DOMAIN, EXPIRY, FAILURES, WILDCARD, says, served, under_load};
 use crate::forward::forwarder::Forwarder;
-use crate::forward::guarded::Guarded;
+use crate::support::Guarded;
 use crate::support::{Gateway, Run, assert_contains};
 
 const FLAGS: [&str; 6] = [

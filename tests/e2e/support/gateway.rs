@@ -57,7 +57,11 @@ impl<'world> Gateway<'world> {
     }
 
     pub fn up_command(&self) -> Command {
-        let mut up = self.command(&["up", "--worker", &worker()]);
+        self.up_command_of(&binary())
+    }
+
+    pub fn up_command_of(&self, program: &Path) -> Command {
+        let mut up = self.command_of(program, &["up", "--worker", &worker()]);
         up.args(["--resolver", &self.world.dns().address().to_string()]);
         up.arg("--upstream-ca").arg(self.world.ca().file());
         up.args(&self.flags);
@@ -91,6 +95,10 @@ impl<'world> Gateway<'world> {
         running.finish();
     }
 
+    pub fn world(&self) -> &'world World {
+        self.world
+    }
+
     pub fn pid(&self) -> u32 {
         self.running.as_ref().unwrap().process.id()
     }
@@ -113,7 +121,11 @@ impl<'world> Gateway<'world> {
     }
 
     pub fn command(&self, arguments: &[&str]) -> Command {
-        let mut command = self.world.host().command(binary());
+        self.command_of(&binary(), arguments)
+    }
+
+    fn command_of(&self, program: &Path, arguments: &[&str]) -> Command {
+        let mut command = self.world.host().command(program);
         for (name, _) in std::env::vars() {
             if name.starts_with("SUDO_")
                 || (name.starts_with("POSTERN_") && name != "POSTERN_CACHE")
@@ -301,6 +313,11 @@ impl<'world> Gateway<'world> {
             .unwrap()
             .try_into()
             .unwrap()
+    }
+
+    pub fn descriptors(&self) -> usize {
+        let folder = format!("/proc/{}/fd", self.pid());
+        fs::read_dir(folder).unwrap().count()
     }
 
     /// The namespaces and sockets that the gateway holds, by inode.

@@ -1,16 +1,20 @@
 mod counter;
 mod gateway;
+mod guarded;
 mod http;
 mod registries;
 mod run;
 mod s3;
+mod visitor;
 
 pub use counter::{COUNTER, Counter};
 pub use gateway::Gateway;
+pub use guarded::Guarded;
 pub use http::Answer;
 pub use registries::Registries;
 pub use run::{Finished, Run, Started};
 pub use s3::{S3_KEY_ID, start_s3};
+pub use visitor::Visitor;
 
 use std::path::PathBuf;
 
@@ -55,4 +59,22 @@ pub fn wait_until(what: &str, condition: impl FnMut() -> bool) {
 #[track_caller]
 pub fn assert_contains(text: &str, expected: &str) {
     assert!(text.contains(expected), "{expected:?} is not in:\n{text}");
+}
+
+/// Calls `step` over and over on a thread of its own while `work` runs. Returns how often.
+pub fn meanwhile(mut step: impl FnMut() + Send, work: impl FnOnce()) -> usize {
+    let (working, ended) = std::sync::mpsc::channel::<()>();
+    std::thread::scope(move |scope| {
+        let repeating = scope.spawn(move || {
+            let goes_on = |_: &()| ended.try_recv() == Err(std::sync::mpsc::TryRecvError::Empty);
+            std::iter::repeat_with(&mut step)
+                .take_while(goes_on)
+                .count()
+        });
+        // Dropped also when `work` panics.
+        let working = working;
+        work();
+        drop(working);
+        repeating.join().unwrap()
+    })
 }

@@ -42,6 +42,12 @@ pub struct DnsQuery {
     pub over_tcp: bool,
 }
 
+#[derive(Clone, Copy, Debug)]
+pub enum Outage {
+    Silence,
+    ServerFailure,
+}
+
 /// Serves UDP and TCP. Follows aliases like a recursive resolver; unknown names get NXDOMAIN.
 pub struct DnsServer {
     address: SocketAddr,
@@ -53,6 +59,7 @@ pub struct DnsServer {
 struct Zone {
     records: HashMap<String, Vec<(u32, RData)>>,
     queries: Vec<DnsQuery>,
+    outage: Option<Outage>,
 }
 
 impl DnsServer {
@@ -101,6 +108,11 @@ impl DnsServer {
         self.zone.lock().unwrap().records.remove(&canonical(name));
     }
 
+    /// Questions are still recorded during an outage.
+    pub fn set_outage(&self, outage: Option<Outage>) {
+        self.zone.lock().unwrap().outage = outage;
+    }
+
     /// Every question so far, oldest first.
     pub fn queries(&self) -> Vec<DnsQuery> {
         self.zone.lock().unwrap().queries.clone()
@@ -146,7 +158,11 @@ impl Zone {
         response.metadata = Metadata::response_from_request(&request.metadata);
         response.metadata.recursion_available = true;
         response.add_query(question.clone());
-        self.resolve(question.name.clone(), question.query_type, &mut response);
+        match self.outage {
+            None => self.resolve(question.name.clone(), question.query_type, &mut response),
+            Some(Outage::ServerFailure) => response.metadata.response_code = ResponseCode::ServFail,
+            Some(Outage::Silence) => return None,
+        }
 
         let whole = response.to_vec().ok()?;
         if over_tcp || whole.len() <= request.max_payload().into() {

@@ -42,7 +42,7 @@ mod wait;
 mod world;
 
 pub use ca::{Leaf, TestCa};
-pub use dns::{DnsQuery, DnsRecord, DnsServer};
+pub use dns::{DnsQuery, DnsRecord, DnsServer, Outage};
 pub use git::GitServer;
 pub use namespace::Namespace;
 pub use origin::{Origin, OriginBuilder, RecordedRequest};

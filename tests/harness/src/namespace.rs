@@ -4,11 +4,13 @@ use std::ffi::OsStr;
 use std::fs::File;
 use std::io;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
+use std::os::unix::fs::OpenOptionsExt;
 use std::os::unix::process::CommandExt;
 use std::process::Command;
 use std::sync::Arc;
 
 use anyhow::{Context, Result, ensure};
+use nix::libc;
 use nix::sched::{CloneFlags, setns, unshare};
 use tokio::runtime::{Builder, Runtime};
 
@@ -77,6 +79,24 @@ impl Namespace {
         let complaint = String::from_utf8_lossy(&output.stderr);
         ensure!(output.status.success(), "{complaint}in:\n{lines}");
         Ok(())
+    }
+
+    /// Makes the device `tap0`, as a worker wants it.
+    pub fn open_tap(&self) -> Result<OwnedFd> {
+        let mut options = File::options();
+        options
+            .read(true)
+            .write(true)
+            .custom_flags(libc::O_NONBLOCK);
+        let tap = self.enter(|| options.open("/dev/net/tun"))?;
+        let flags = (libc::IFF_TAP | libc::IFF_NO_PI | libc::IFF_VNET_HDR) as u16;
+        let mut request = [0u8; size_of::<libc::ifreq>()];
+        request[..4].copy_from_slice(b"tap0");
+        request[libc::IFNAMSIZ..][..2].copy_from_slice(&flags.to_ne_bytes());
+        // SAFETY: the request is as large as the `ifreq` that the call reads and writes.
+        let made = unsafe { libc::ioctl(tap.as_raw_fd(), libc::TUNSETIFF, &raw mut request) };
+        nix::errno::Errno::result(made)?;
+        Ok(tap.into())
     }
 
     /// Sets one of this namespace's settings under `/proc/sys/net`.

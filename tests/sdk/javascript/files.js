@@ -6,8 +6,9 @@ import { AuthenticationError, FileNotFoundError, InvalidArgumentError, NotEnough
 import { sdk } from './sdk.js'
 import { eventually, output, shared, workplace } from './stage.js'
 
-const BLOB = new Blob([randomBytes(300_000)])
-const MD5 = hash('md5', await BLOB.bytes())
+const BYTES = randomBytes(300_000)
+const BLOB = new Blob([BYTES])
+const MD5 = hash('md5', BYTES)
 
 test('text is written, read and replaced', async () => {
   const { sandbox, files, folder } = await workplace()

@@ -18,6 +18,7 @@ mod state;
 mod vcpu;
 mod vmm;
 
+pub use devices::fuzzing::drive;
 pub use driver::{Config, pause_and_save, prepare, resume, start};
 pub use host::probe;
 pub use vmm::run;

@@ -6,6 +6,7 @@ use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
+use postern_harness::{wait_until, within_deadline};
 use postern_vmm_worker::WorkerKind;
 
 use crate::rig::Running;
@@ -63,6 +64,45 @@ pub fn is_in_force(vm: &Running) -> Result<()> {
     let limits = limits.filter_map(|file| fs::read_to_string(file).ok()?.trim().parse().ok());
     ensure!(limits.filter(|&limit: &u64| limit < 5 << 30).count() == 2);
     Ok(())
+}
+
+/// Checks the limits of a guest with two vCPUs, then lowers them until they bite, which ends it.
+/// The lab has cgroup v2, so on a host with v1 the two workers' tests cover both.
+pub async fn limits_bite(vm: &Running) -> Result<()> {
+    let folders = cgroups(vm.pid())?;
+    let find = |names: [&str; 2]| {
+        let mut files = (folders.iter()).flat_map(|folder| names.map(|name| folder.join(name)));
+        files
+            .find(|file| file.exists())
+            .context(names[0].to_owned())
+    };
+    let quota = find(["cpu.max", "cpu.cfs_quota_us"])?;
+    println!("{}: limits in {}", vm.kind(), quota.display());
+    ensure!(fs::read_to_string(&quota)?.starts_with("300000"));
+    let throttled = || {
+        let figures = fs::read_to_string(quota.with_file_name("cpu.stat")).unwrap_or_default();
+        let mut counts = figures
+            .lines()
+            .filter_map(|it| it.strip_prefix("nr_throttled "));
+        counts.any(|count| count != "0")
+    };
+    vm.sh("(while :; do :; done) >/dev/null 2>&1 </dev/null &")
+        .await?;
+    fs::write(&quota, "2000")?;
+    wait_until("the worker is throttled", throttled).await?;
+    fs::write(&quota, "300000")?;
+
+    let limit = find(["memory.max", "memory.limit_in_bytes"])?;
+    let used = fs::read_to_string(find(["memory.current", "memory.usage_in_bytes"])?)?;
+    let lowered = used.trim().parse::<u64>()? + (16 << 20);
+    fs::write(&limit, lowered.to_string())?;
+    // Or the host's swap would take the excess. Each version has one of the two.
+    for name in ["memory.swap.max", "memory.swappiness"] {
+        let _ = fs::write(limit.with_file_name(name), "0");
+    }
+    let filled = vm.sh("dd if=/dev/zero of=/dev/null bs=1G count=1").await;
+    ensure!(filled.is_err(), "the guest took a GiB");
+    within_deadline("the worker's end", vm.exited()).await
 }
 
 fn holds_only_its_own_files(process: &Path, run_dir: &Path) -> Result<()> {

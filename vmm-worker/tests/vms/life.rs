@@ -10,8 +10,8 @@ use postern_vmm_worker::{Error, Keep, Machine, Saved, Start, Vm, WorkerKind, mer
 use serde_json::{Value, json};
 use tokio::time::timeout;
 
-use crate::jail;
 use crate::rig::{PATIENCE, Rig, Running, log};
+use crate::{inside, jail};
 
 const MIB: u64 = 1 << 20;
 const LARGE: Machine = Machine {
@@ -51,8 +51,27 @@ pub fn run(kind: WorkerKind) -> Result<()> {
         let hashes = survives_cycles_under_load(&rig, &mut chain).await?;
         survives_merges(&rig, &chain, &hashes).await?;
         foreign_saves_are_refused(&rig, &template).await?;
+        the_jail_holds_from_inside(&rig, &template).await?;
         a_crash_keeps_flushed_writes(&rig, &template).await
     })
+}
+
+async fn the_jail_holds_from_inside(rig: &Rig, chain: &[PathBuf]) -> Result<()> {
+    let vm = rig.start(LARGE, chain, Start::Restore).await?;
+    inside::finds_nothing_within_reach(&vm, chain)?;
+    jail::limits_bite(&vm).await?;
+    vm.kill().await;
+    // QEMU has only a list of what it may not do, and needs the last two.
+    let calls = match rig.kind {
+        WorkerKind::Kvm => &inside::UNLISTED_CALLS[..],
+        WorkerKind::Emulated => &inside::UNLISTED_CALLS[..3],
+    };
+    for &call in calls {
+        let vm = Vm::launch(rig.request(LARGE, chain, Start::Restore)?).await?;
+        inside::cannot_make(rig.kind, vm.pid(), call)?;
+        vm.kill().await;
+    }
+    Ok(())
 }
 
 async fn has_its_hardware(vm: &Running) -> Result<()> {

@@ -4,6 +4,7 @@
 //! the guests. So it has its own `main`.
 
 mod guest;
+mod inside;
 mod jail;
 mod life;
 mod rig;

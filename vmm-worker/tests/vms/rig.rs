@@ -1,10 +1,9 @@
 //! What a VM needs around it: folders, a namespace with a tap, and a way to ask the guest.
 
 use std::cell::RefCell;
-use std::fs::{self, File};
+use std::fs;
 use std::ops::Deref;
-use std::os::fd::{AsFd, AsRawFd, OwnedFd};
-use std::os::unix::fs::OpenOptionsExt;
+use std::os::fd::AsFd;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
@@ -68,7 +67,7 @@ impl Rig {
 
     pub fn request(&self, machine: Machine, chain: &[PathBuf], start: Start) -> Result<Launch> {
         let namespace = Namespace::create()?;
-        let tap = namespace.enter(open_tap)?;
+        let tap = namespace.open_tap()?;
         namespace.ip("link set tap0 address 02:00:00:00:00:01 up\n\
              address add 192.0.2.1/30 dev tap0\n\
              neighbour add 192.0.2.2 lladdr 02:00:00:00:00:02 dev tap0")?;
@@ -181,22 +180,4 @@ impl Deref for Running {
 
 pub fn log(run_dir: &Path) -> String {
     String::from_utf8_lossy(&fs::read(run_dir.join("serial.log")).unwrap_or_default()).into()
-}
-
-fn open_tap() -> Result<OwnedFd> {
-    let mut options = File::options();
-    let options = options
-        .read(true)
-        .write(true)
-        .custom_flags(libc::O_NONBLOCK);
-    let tap = options.open("/dev/net/tun")?;
-    let flags = (libc::IFF_TAP | libc::IFF_NO_PI | libc::IFF_VNET_HDR) as u16;
-    let mut request = [0u8; size_of::<libc::ifreq>()];
-    request[..4].copy_from_slice(b"tap0");
-    request[libc::IFNAMSIZ..][..2].copy_from_slice(&flags.to_ne_bytes());
-    // SAFETY: the request is as large as the `ifreq` that the call reads and writes.
-    nix::errno::Errno::result(unsafe {
-        libc::ioctl(tap.as_raw_fd(), libc::TUNSETIFF, &raw mut request)
-    })?;
-    Ok(tap.into())
 }

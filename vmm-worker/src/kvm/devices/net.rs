@@ -38,13 +38,18 @@ impl Net {
         let size = HEADER as libc::c_int;
         // SAFETY: the request reads one `int` through the pointer.
         Errno::result(unsafe { libc::ioctl(tap.as_raw_fd(), libc::TUNSETVNETHDRSZ, &size) })?;
-        Ok(Self {
+        Ok(Self::over(tap, mac))
+    }
+
+    /// `tap` is set up already.
+    pub(super) fn over(tap: File, mac: [u8; 6]) -> Self {
+        Self {
             tap,
             mac,
             incoming: vec![0; MAX_FRAME],
             waiting: None,
             outgoing: vec![0; MAX_FRAME],
-        })
+        }
     }
 
     fn receive(&mut self, queue: &mut Queue, memory: &GuestMemoryMmap) -> Served<Wait> {

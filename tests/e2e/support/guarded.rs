@@ -5,7 +5,7 @@ use std::net::TcpListener;
 
 use postern_harness::Namespace;
 
-use crate::support::{Gateway, Run, Started, wait_until};
+use super::{Gateway, Run, Started, wait_until};
 
 pub struct Guarded {
     pub network: Namespace,
@@ -14,7 +14,7 @@ pub struct Guarded {
 
 impl Guarded {
     pub fn start(gateway: &Gateway, flags: &str) -> Guarded {
-        let mut command = gateway.guard(flags, "echo $$; exec sleep 600").start();
+        let mut command = gateway.guard(flags, "echo $$; exec sleep 3600").start();
         wait_until("the guarded command starts", || {
             assert!(command.is_running(), "{}", command.stderr_so_far());
             command.stdout_so_far().ends_with('\n')

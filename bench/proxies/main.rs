@@ -1,0 +1,33 @@
+//! The front door, the broker, the relay and the DNS filter, each beside its peers. Needs root.
+//!
+//! Every contender has one veth link between it and its client or its origin where Postern has one.
+
+mod dns;
+mod egress;
+mod front_door;
+
+#[path = "../measure.rs"]
+#[allow(dead_code, reason = "other benchmarks use the rest")]
+mod measure;
+mod peers;
+#[path = "../../tests/e2e/support/mod.rs"]
+#[allow(dead_code, unused_imports, reason = "the tests use the rest")]
+mod support;
+mod wrk;
+
+const ROUNDS: usize = 7;
+const SECONDS: &str = "2";
+
+fn main() {
+    let parts: [(&str, fn()); 4] = [
+        ("door", front_door::run),
+        ("broker", egress::brokered),
+        ("relay", egress::uninspected),
+        ("dns", dns::run),
+    ];
+    for (name, run) in parts {
+        if measure::is_wanted(name) {
+            run();
+        }
+    }
+}

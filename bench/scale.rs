@@ -1,0 +1,150 @@
+//! A gateway with many sandboxes beside one with a tenth of them. Needs root.
+
+#[allow(dead_code, reason = "other benchmarks use the rest")]
+mod measure;
+mod stored;
+#[path = "../tests/e2e/support/mod.rs"]
+#[allow(dead_code, unused_imports, reason = "the tests use the rest")]
+mod support;
+
+use std::fs;
+use std::io::{Read, Write};
+use std::net::TcpListener;
+use std::time::Duration;
+
+use postern_harness::World;
+use postern_store::{Holder, VersionRow};
+
+use measure::{Target, interleave, median, report, time};
+use support::{Counter, Gateway, Guarded, Visitor, kib_of};
+
+/// Frozen sandboxes, and running `guard` ones.
+const SIZES: [(usize, usize); 2] = [(10_000, 200), (1_000, 20)];
+const SMALLER: &str = "with a tenth";
+const ROUNDS: usize = 9;
+const REQUESTS: usize = 200;
+const IDLE_VMS: usize = 20;
+const FLAT: Target = Target::AtMost(1.2);
+
+fn main() {
+    let worlds = SIZES.map(|_| World::start().unwrap());
+    let mut gateways = worlds.each_ref().map(Gateway::start);
+    let sleepers = [0, 1].map(|side| fill(&mut gateways[side], SIZES[side].0));
+    let [large, small] = interleave(5, |side| {
+        let starting = time(|| gateways[side].up());
+        gateways[side].stop();
+        starting
+    });
+    report(
+        "Start-up: ms",
+        &large,
+        &[(SMALLER, &small, Target::AtMost(10.0))],
+    );
+
+    gateways.iter_mut().for_each(Gateway::up);
+    let mut guarded = gateways
+        .each_ref()
+        .map(|it| vec![Guarded::start(it, "--name web")]);
+    let before = settled_kib(&gateways[0]);
+    for (side, (_, count)) in SIZES.into_iter().enumerate() {
+        guarded[side].extend((1..count).map(|_| Guarded::start(&gateways[side], "")));
+    }
+    report_memory("`guard` sandbox", &gateways[0], before, SIZES[0].1 - 1);
+
+    let webs = [0, 1].map(|side| {
+        let (gateway, listener) = (&gateways[side], guarded[side][0].listen("0.0.0.0:8000"));
+        std::thread::spawn(|| answer_all(listener));
+        let id = gateway.inspect("web")["id"].take();
+        Visitor::of_port(
+            gateway,
+            id.as_str().unwrap(),
+            8000,
+            &gateway.run("token web"),
+        )
+    });
+    compare("Request on a new connection: ms", &webs, "/");
+    let apis = gateways.each_ref().map(Visitor::of_api);
+    compare(
+        "Page of 100 frozen sandboxes: ms",
+        &apis,
+        "/v2/sandboxes?order=asc",
+    );
+
+    let [large, small] = interleave(ROUNDS, |side| {
+        let (gateway, id) = (&gateways[side], &sleepers[side]);
+        let visitor = Visitor::of_port(gateway, id, 8000, &Counter::of(gateway, id).token);
+        let waking = time(|| assert_eq!(visitor.get("/").unwrap().status, 200));
+        gateway.run(&format!("freeze {id}"));
+        std::thread::sleep(Duration::from_secs(1));
+        waking
+    });
+    report("Wake: ms", &large, &[(SMALLER, &small, FLAT)]);
+
+    let create = |_| drop(gateways[1].run("create"));
+    (0..2).for_each(create);
+    let before = settled_kib(&gateways[1]);
+    (0..IDLE_VMS).for_each(create);
+    report_memory("VM", &gateways[1], before, IDLE_VMS);
+}
+
+/// Leaves the gateway stopped with `count` frozen sandboxes, and returns the first. Freezing each
+/// would take hours, so the rest are copies of its rows, with hard links to its files.
+fn fill(gateway: &mut Gateway, count: usize) -> String {
+    let first = gateway.run("create");
+    Counter::start(gateway, &first);
+    gateway.stop();
+    gateway.world().run(async {
+        let store = stored::open(gateway).await;
+        let version = stored::lineage(&store, &first).await.pop().unwrap();
+        let folder = stored::folder(gateway, &version);
+        let name = folder.file_name().unwrap().to_str().unwrap();
+        let mut row = store.sandboxes().await.unwrap().remove(0);
+        for number in 1..count {
+            row.id = format!("copy{number:016}");
+            let own = folder.with_file_name(&row.id);
+            fs::create_dir(&own).unwrap();
+            for file in fs::read_dir(&folder).unwrap().flatten() {
+                fs::hard_link(file.path(), own.join(file.file_name())).unwrap();
+            }
+            let copy = VersionRow {
+                id: row.id.clone(),
+                sandbox: Some(row.id.clone()),
+                details: version.details.replace(name, &row.id),
+                ..version.clone()
+            };
+            store.add_version(&copy, Holder::List).await.unwrap();
+            row.version = copy.id;
+            store.insert_sandbox(&row).await.unwrap();
+        }
+        store.close().await;
+    });
+    first
+}
+
+fn compare(what: &str, visitors: &[Visitor; 2], path: &str) {
+    let [large, small] = interleave(ROUNDS, |side| {
+        let ask = || assert_eq!(visitors[side].get(path).unwrap().status, 200);
+        median(&[(); REQUESTS].map(|()| time(ask)))
+    });
+    report(what, &large, &[(SMALLER, &small, FLAT)]);
+}
+
+fn answer_all(listener: TcpListener) {
+    for mut stream in listener.incoming().flatten() {
+        while stream.read(&mut [0; 4096]).is_ok_and(|length| length > 0) {
+            let _ = stream.write_all(b"HTTP/1.1 200 OK\r\nContent-Length: 0\r\n\r\n");
+        }
+    }
+}
+
+/// Once the threads of the blocking pool have ended.
+fn settled_kib(gateway: &Gateway) -> f64 {
+    std::thread::sleep(Duration::from_secs(13));
+    kib_of(gateway.pid(), "status", "RssAnon:") as f64
+}
+
+fn report_memory(kind: &str, gateway: &Gateway, before: f64, count: usize) {
+    let each = (settled_kib(gateway) - before) / count as f64;
+    let verdict = Target::AtMost(256.0).judge(each);
+    println!("Gateway memory for each idle {kind}: {each:.0} KiB{verdict}");
+}

@@ -1,0 +1,87 @@
+//! A tap with no firewall, and QEMU with no jail.
+
+use std::fs::File;
+use std::net::{SocketAddr, TcpStream};
+use std::os::fd::OwnedFd;
+use std::path::Path;
+use std::process::{Command, Stdio};
+use std::time::{Duration, Instant};
+
+use postern_harness::{Namespace, Process};
+use postern_netpolicy::{GATEWAY_MAC, GATEWAY_V4, GUEST_MAC, GUEST_V4};
+use postern_vmm_worker::Machine;
+
+pub const QEMU: &str = "qemu-system-x86_64";
+const PATIENCE: Duration = Duration::from_secs(300);
+
+pub struct Wire {
+    pub namespace: Namespace,
+    pub tap: OwnedFd,
+}
+
+impl Wire {
+    pub fn new() -> Wire {
+        let namespace = Namespace::create().unwrap();
+        let tap = namespace.open_tap().unwrap();
+        let setup = format!(
+            "link set tap0 addrgenmode none
+             link set tap0 address {} up
+             address add {GATEWAY_V4}/30 dev tap0
+             neighbour add {GUEST_V4} lladdr {} dev tap0",
+            spelt(GATEWAY_MAC),
+            spelt(GUEST_MAC)
+        );
+        namespace.ip(&setup).unwrap();
+        Wire { namespace, tap }
+    }
+
+    /// The first SYN waits in the tap until the guest runs.
+    pub fn connect(&self, port: u16) -> TcpStream {
+        let (address, began) = (SocketAddr::from((GUEST_V4, port)), Instant::now());
+        loop {
+            let connect = || TcpStream::connect_timeout(&address, Duration::from_secs(10));
+            match self.namespace.enter(connect) {
+                Ok(stream) => {
+                    stream.set_read_timeout(Some(PATIENCE)).unwrap();
+                    return stream;
+                }
+                Err(error) => assert!(began.elapsed() < PATIENCE, "{error}"),
+            }
+            std::thread::sleep(Duration::from_millis(100));
+        }
+    }
+
+    /// With the devices of the `emulated` worker. `memory` and `disk` are options of theirs.
+    pub fn qemu(&self, machine: Machine, memory: &str, disk: &str) -> Command {
+        let (cpus, size, mac) = (machine.cpus, machine.memory_mib, spelt(GUEST_MAC));
+        let options = format!(
+            "-nodefaults -no-user-config -no-reboot -display none -serial null -smp {cpus} \
+             -m {size}M -global virtio-mmio.force-legacy=off \
+             -global migration.send-configuration=off \
+             -machine microvm,memory-backend=ram,acpi=on,pcie=off,usb=off,rtc=on,\
+             auto-kernel-cmdline=off,suppress-vmdesc=on \
+             -netdev tap,id=net,fd=1 -device virtio-net-device,netdev=net,mac={mac} \
+             -device virtio-blk-device,drive=disk"
+        );
+        let mut qemu = Command::new(QEMU);
+        qemu.args(options.split(' '));
+        qemu.args([
+            "-object",
+            &format!("memory-backend-file,id=ram,size={size}M,{memory}"),
+        ]);
+        qemu.args(["-drive", &format!("if=none,id=disk,{disk}")]);
+        qemu.stdin(Stdio::null())
+            .stdout(self.tap.try_clone().unwrap());
+        qemu
+    }
+}
+
+pub fn restore(qemu: &mut Command, state: &Path) -> Process {
+    qemu.args(["-incoming", "fd:0"])
+        .stdin(File::open(state).unwrap());
+    Process::spawn(qemu).unwrap()
+}
+
+fn spelt(mac: [u8; 6]) -> String {
+    mac.map(|byte| format!("{byte:02x}")).join(":")
+}

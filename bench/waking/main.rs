@@ -1,0 +1,33 @@
+//! Restores and virtual devices, beside QEMU with nothing around it. Needs root.
+
+mod agent;
+mod bare;
+mod emulated;
+mod kvm;
+
+#[path = "../measure.rs"]
+#[allow(dead_code, reason = "other benchmarks use the rest")]
+mod measure;
+#[path = "../stored.rs"]
+mod stored;
+#[path = "../../tests/e2e/support/mod.rs"]
+#[allow(dead_code, unused_imports, reason = "the tests use the rest")]
+mod support;
+
+use postern_harness::lab;
+use postern_vmm_worker::{WORKER_ARGUMENT, worker_main};
+
+fn main() {
+    if std::env::args().nth(1).as_deref() == Some(WORKER_ARGUMENT) {
+        worker_main();
+    }
+    if lab::is_inside() {
+        return kvm::compare();
+    }
+    if measure::is_wanted("emulated") {
+        emulated::compare();
+    }
+    if measure::is_wanted("kvm") {
+        kvm::compare_where_it_works();
+    }
+}
