@@ -194,6 +194,13 @@ impl Api {
         }
     }
 
+    /// Returns once that has happened, or the sandbox has left the policy that the key is bound to.
+    pub(crate) async fn shut_out(&self, caller: &Caller, sandbox: &Sandbox) {
+        while caller.sees(sandbox) && self.is_live(caller).await {
+            tokio::time::sleep(RECHECK_EVERY).await;
+        }
+    }
+
     /// By id or name. One that the caller may not see is not found.
     pub(crate) fn sandbox(&self, caller: &Caller, reference: &str) -> Reply<Arc<Sandbox>> {
         let find = |key: &str| {

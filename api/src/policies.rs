@@ -155,8 +155,10 @@ async fn apply(
     let mut detail = summary(&*api.sandboxes.host.policies.resolve(applied).await?);
     detail.0["name"] = json!(applied.name());
     if caller.policy.is_none() {
-        sandbox.apply(policy).await?;
+        // A failure can still leave the policy stored.
+        let applied = sandbox.apply(policy).await;
         api.recall_tokens_of_unbound(&sandbox).await?;
+        applied?;
     }
     // Afterwards, so that the old policy is never in force without its narrowing.
     if narrowing != sandbox.settings().narrowing.policy {

@@ -70,7 +70,7 @@ async fn open(
             biased;
             () = ended.cancelled() => cut("the sandbox was frozen or killed"),
             () = api.closing.cancelled() => cut("the gateway is stopping"),
-            () = api.revoked(&caller) => cut("the API key is no longer valid"),
+            () = api.shut_out(&caller, &sandbox) => cut("the API key is no longer valid"),
             outcome = relay::relay(&mut socket, reader, writer) => outcome,
         };
         if outcome.is_err() {

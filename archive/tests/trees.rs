@@ -46,6 +46,7 @@ impl Scene {
             destination: &self.path(into),
             name: name.map(AsRef::as_ref),
             owner: None,
+            umask: 0o002,
             left_out: &mut |path: &Path| left_out.push(path.to_owned()),
         };
         receiver.receive(stream).map(|()| left_out)
@@ -192,4 +193,23 @@ fn no_stream_writes_outside_its_destination() {
         assert_eq!(scene.sh("stat -c %a to; find to -perm /6000"), "700");
     }
     assert_eq!(fs::read(scene.path("to/f")).unwrap(), b"");
+}
+
+#[test]
+fn special_files_stay_and_the_umask_holds() {
+    let scratch = Scene::new();
+    scratch.sh(
+        "mkdir from to; echo x >from/pipe; chmod 777 from/pipe; mkfifo to/pipe; ln -s to/pipe link",
+    );
+    for (source, into) in [
+        ("from/pipe", "to/pipe"),
+        ("from/pipe", "link"),
+        ("from", "to"),
+    ] {
+        let refused = scratch.receive(&scratch.stream(source), into, None);
+        assert!(refused.unwrap_err().to_string().contains("not replaced"));
+    }
+    let copied = scratch.receive(&scratch.stream("from/pipe"), "file", None);
+    copied.unwrap();
+    assert_eq!(scratch.sh("test -p to/pipe; stat -c %a file"), "775");
 }

@@ -2,7 +2,7 @@
 
 use std::net::SocketAddr;
 use std::path::PathBuf;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use postern_broker::{Authority, Broker, BrokerConfig, UpstreamProxy};
 use postern_netpolicy::Services;
@@ -47,6 +47,7 @@ pub struct Host {
     pub(crate) retention: Retention,
     pub(crate) admission: Admission,
     pub(crate) closing: CancellationToken,
+    pub(crate) agent: OnceLock<fn() -> Vec<u8>>,
     worker: std::result::Result<WorkerKind, String>,
 }
 
@@ -80,6 +81,7 @@ impl Host {
             retention: config.retention,
             admission: Admission::new(config.reserves, home),
             closing: CancellationToken::new(),
+            agent: OnceLock::new(),
             worker: config.worker,
             store,
         }))

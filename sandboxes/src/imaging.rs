@@ -29,6 +29,11 @@ pub struct BootFiles {
 }
 
 impl Host {
+    /// `entries` gives the cpio entries with which this release's initramfs starts.
+    pub fn set_agent(&self, entries: fn() -> Vec<u8>) {
+        self.agent.get_or_init(|| entries);
+    }
+
     /// Makes a root version and names it `template`.
     pub async fn import_root(&self, template: &TemplateRow, files: BootFiles) -> Result<String> {
         let draft = self.versions.draft()?;
@@ -144,13 +149,28 @@ pub(crate) fn of_template(parent: Option<&str>) -> Origin<'_> {
     }
 }
 
-pub(crate) fn boot_from(chain: &[PathBuf]) -> Result<Start> {
+/// Boots the kernel of the chain's root with today's agent, whichever release made the root. An
+/// initramfs that has to be amended is kept in the returned folder.
+pub(crate) async fn boot_from(host: &Host, chain: &[PathBuf]) -> Result<(Start, TempDir)> {
     let missing = || Error::Failed("the sandbox's version is missing from the database".into());
     let root = chain.first().ok_or_else(missing)?;
-    Ok(Start::Boot {
+    let folder = TempDir::new_in(&host.scratch).context("cannot make a scratch folder")?;
+    let (own, amended) = (root.join(INITRAMFS), folder.path().join(INITRAMFS));
+    let agent = host.agent.get().copied().unwrap_or(Vec::new);
+    let choose = move || -> io::Result<PathBuf> {
+        let (archive, agent) = (fs::read(&own)?, agent());
+        match archive.starts_with(&agent) {
+            true => Ok(own),
+            false => fs::write(&amended, [archive, agent].concat()).map(|()| amended),
+        }
+    };
+    let start = Start::Boot {
         vmlinux: root.join(VMLINUX),
         vmlinuz: root.join(VMLINUZ),
-        initramfs: root.join(INITRAMFS),
+        initramfs: blocking(choose)
+            .await?
+            .context("cannot prepare the initramfs")?,
         arguments: String::new(),
-    })
+    };
+    Ok((start, folder))
 }

@@ -98,9 +98,12 @@ impl Run {
         let _room = host.admission.admit_vm(machine)?;
         let pinned = host.versions.chain(version).await?;
         let chain = pinned.folders();
-        let (start, patience) = match pinned.memory_worker() {
-            None => (boot_from(&chain)?, BOOT_PATIENCE),
-            Some(_) => (Start::Restore, WAKE_PATIENCE),
+        let (start, patience, _boot_files) = match pinned.memory_worker() {
+            None => {
+                let (start, files) = boot_from(host, &chain).await?;
+                (start, BOOT_PATIENCE, Some(files))
+            }
+            Some(_) => (Start::Restore, WAKE_PATIENCE, None),
         };
         let start_command = plan
             .defaults

@@ -20,3 +20,7 @@ CREATE TABLE audit (
     entry  TEXT NOT NULL
 );
 CREATE INDEX audit_by_key ON audit (key_id, number);
+
+-- These names are now built in or reserved.
+UPDATE templates SET name = name || '-own'
+WHERE name IN ('code-interpreter', 'code-interpreter-v1', 'aliases', 'tags');

@@ -89,6 +89,7 @@ pub(crate) struct Progress(Arc<Mutex<Option<String>>>);
 
 impl Templates {
     pub fn new(host: Arc<Host>, cache: PathBuf) -> Templates {
+        host.set_agent(crate::image::initramfs::agent_entries);
         Templates {
             host,
             builtins: Builtins::new(cache),

@@ -77,6 +77,7 @@ fn caps_refuse_more_and_an_empty_budget_freezes_but_loses_nothing() {
     for refused in [
         gateway.api_as(&key, "POST", "/sandboxes/first/wake", ""),
         gateway.api_as(&key, "POST", "/sandboxes/first/fork", ""),
+        gateway.api_as(&key, "POST", "/sandboxes/first/reset", ""),
         by_url,
     ] {
         assert_eq!(

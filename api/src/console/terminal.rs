@@ -87,7 +87,7 @@ pub(super) async fn open(
     Ok(upgrade.on_upgrade(async move |socket| {
         let dismissed = async {
             tokio::select! {
-                () = api.revoked(&caller) => "the key has expired or was revoked",
+                () = api.shut_out(&caller, &sandbox) => "the key has expired, was revoked or lost this sandbox",
                 () = api.closing.cancelled() => "the gateway is stopping",
             }
         };

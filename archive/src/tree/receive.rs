@@ -13,7 +13,7 @@ use std::time::{Duration, SystemTime};
 
 use nix::errno::Errno;
 use nix::fcntl::{AtFlags, OFlag, openat, renameat};
-use nix::sys::stat::{Mode, fstatat, mkdirat};
+use nix::sys::stat::{Mode, SFlag, fstatat, mkdirat};
 use nix::unistd::{UnlinkatFlags, fchownat, symlinkat, unlinkat};
 use tar::{Entry, EntryType, Header};
 
@@ -22,6 +22,12 @@ use crate::at;
 use crate::entries::for_each_entry;
 
 const LONGEST_FAILURE: u64 = 8192;
+/// With folders, for which the rename has its own error.
+const REPLACEABLE: [u32; 3] = [
+    SFlag::S_IFREG.bits(),
+    SFlag::S_IFLNK.bits(),
+    SFlag::S_IFDIR.bits(),
+];
 const WRITE_BYTES: u64 = 256 << 10;
 
 /// A user and a group.
@@ -34,6 +40,8 @@ pub struct Receiver<'a> {
     /// folder's content goes straight into it. This must not come from the sender.
     pub name: Option<&'a OsStr>,
     pub owner: Option<Owner>,
+    /// Permissions that nothing is given, whatever the sender says.
+    pub umask: u32,
     /// Hears of each pipe, socket and device.
     pub left_out: &'a mut dyn FnMut(&Path),
 }
@@ -102,6 +110,12 @@ impl Receiver<'_> {
         }
         // Links in the path that the user gave are theirs to follow.
         let given = self.destination;
+        if given
+            .metadata()
+            .is_ok_and(|it| !it.is_file() && !it.is_dir())
+        {
+            return Err(at(given)(special_file()));
+        }
         let real = given.canonicalize().unwrap_or_else(|_| given.to_owned());
         let is_folder = real.is_dir() || given.as_os_str().as_bytes().ends_with(b"/");
         let (folder, leaf) = match (is_folder, self.name, real.parent(), real.file_name()) {
@@ -138,6 +152,9 @@ impl Receiver<'_> {
             return Ok(None);
         }
         let draft = match fstatat(parent, leaf, AtFlags::AT_SYMLINK_NOFOLLOW) {
+            Ok(found) if !REPLACEABLE.contains(&(found.st_mode & SFlag::S_IFMT.bits())) => {
+                return Err(special_file());
+            }
             Ok(_) => DraftKind::Replacement.fresh_name(),
             Err(_) => DraftKind::NewFile.fresh_name(),
         };
@@ -171,7 +188,9 @@ impl Receiver<'_> {
         Ok(Folder {
             handle,
             name: PathBuf::new(),
-            attributes: is_new.then(|| Attributes::of(header)).transpose()?,
+            attributes: is_new
+                .then(|| Attributes::of(header, self.umask))
+                .transpose()?,
         })
     }
 
@@ -190,7 +209,7 @@ impl Receiver<'_> {
         }
         writer.flush()?;
         self.give(&file)?;
-        Attributes::of(entry.header())?.apply(&file)
+        Attributes::of(entry.header(), self.umask)?.apply(&file)
     }
 
     fn write_link(
@@ -221,10 +240,10 @@ impl Folder {
 }
 
 impl Attributes {
-    fn of(header: &Header) -> io::Result<Attributes> {
+    fn of(header: &Header, umask: u32) -> io::Result<Attributes> {
         let since_epoch = Duration::from_secs(header.mtime()?);
         Ok(Attributes {
-            mode: header.mode()? & PERMISSIONS,
+            mode: header.mode()? & PERMISSIONS & !umask,
             modified: SystemTime::UNIX_EPOCH.checked_add(since_epoch),
         })
     }
@@ -265,6 +284,11 @@ fn plain_name(name: &Path) -> io::Result<PathBuf> {
 fn misplaced(name: &Path) -> io::Error {
     let message = format!("refused {name:?}, which is not within what is being copied");
     io::Error::new(io::ErrorKind::InvalidData, message)
+}
+
+fn special_file() -> io::Error {
+    let message = "a device, pipe or socket is not replaced; copy to a file";
+    io::Error::new(io::ErrorKind::InvalidInput, message)
 }
 
 fn cut_off() -> io::Error {

@@ -61,22 +61,19 @@ impl Account {
 
     pub fn seat_new(self: &Arc<Account>, machine: Machine) -> Result<Seat> {
         let mut books = self.books();
-        let (caps, used) = (books.lasting.limits.caps, books.current);
-        self.check_budget(&books)?;
-        self.check_cap("running VMs", caps.running, used.running, 1)?;
-        self.check_cap(
-            "running CPUs",
-            caps.cpu_count,
-            used.cpu_count,
-            machine.cpus.into(),
-        )?;
-        self.check_cap(
-            "MiB of running memory",
-            caps.memory_mib,
-            used.memory_mib,
-            machine.memory_mib.into(),
-        )?;
+        self.check_room(&books, Some(machine))?;
         Ok(self.seat_in(&mut books, machine, Duration::ZERO))
+    }
+
+    /// For the VMs that run, and `more`.
+    pub(super) fn check_room(&self, books: &Books, more: Option<Machine>) -> Result<()> {
+        let (caps, used) = (books.lasting.limits.caps, books.current);
+        let [vms, cpus, mib] = more.map_or([0; 3], |it| [1, it.cpus, it.memory_mib]);
+        self.check_budget(books)?;
+        self.check_cap("running VMs", caps.running, used.running, vms.into())?;
+        self.check_cap("running CPUs", caps.cpu_count, used.cpu_count, cpus.into())?;
+        let what = "MiB of running memory";
+        self.check_cap(what, caps.memory_mib, used.memory_mib, mib.into())
     }
 
     /// For a VM that runs already, and has taken `cpu_time` so far.

@@ -134,6 +134,12 @@ impl Accounts {
         machine.map_or(Ok(()), |machine| self.of(owner).seat_new(machine).map(drop))
     }
 
+    /// Whether a VM that runs could start again once it has ended.
+    pub(crate) fn admit_restart(&self, owner: &str) -> Result<()> {
+        let account = self.of(owner);
+        account.check_room(&account.books(), None)
+    }
+
     /// For one more than the `existing`.
     pub fn admit_template(&self, owner: &str, existing: usize) -> Result<()> {
         let account = self.of(owner);

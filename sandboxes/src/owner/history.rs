@@ -115,6 +115,12 @@ impl Owner {
     }
 
     pub(super) async fn reset(&mut self) -> Result<()> {
+        // Before the memory is given up.
+        let (accounts, owner) = (&self.host.accounts, &self.sandbox.owner);
+        match self.run {
+            Some(_) => accounts.admit_restart(owner)?,
+            None => accounts.admit_vm(owner, self.sandbox.settings().vm.map(|vm| vm.machine))?,
+        }
         self.put_away(VersionKind::Reset, Keep::DiskOnly).await?;
         self.tend(None).await;
         self.wake().await.map(drop)

@@ -8,6 +8,7 @@ use anyhow::Result;
 use bytes::Bytes;
 use http_body_util::{BodyExt, StreamBody};
 use hyper::body::Frame;
+use nix::sys::stat::{Mode, umask};
 use postern_archive::tree::{self, Receiver};
 use postern_sandboxes::Upload;
 use tokio::sync::mpsc;
@@ -37,12 +38,16 @@ pub async fn write(
     stop: impl Future,
 ) -> Result<Vec<PathBuf>> {
     let (pieces, waiting) = mpsc::channel(WAITING_PIECES);
+    // It can be read only by setting it.
+    let mask = umask(Mode::S_IRWXG | Mode::S_IRWXO);
+    umask(mask);
     let writing = spawn_blocking(move || {
         let mut left_out = Vec::new();
         let receiver = Receiver {
             destination: &destination,
             name: name.as_deref(),
             owner: None,
+            umask: mask.bits(),
             left_out: &mut |path: &Path| {
                 left_out.extend((left_out.len() < MOST_LEFT_OUT).then(|| path.to_owned()));
             },

@@ -22,7 +22,11 @@ impl Place {
                 let text = text.to_str().context("a sandbox's path must be UTF-8")?;
                 Ok(Place::Guest {
                     sandbox: text[..colon].into(),
-                    path: text[colon + 1..].into(),
+                    // The agent would take an empty path for the template's working folder.
+                    path: match &text[colon + 1..] {
+                        "" => "~".into(),
+                        path => path.into(),
+                    },
                 })
             }
             _ => Ok(Place::Here(text.into())),

@@ -24,11 +24,7 @@ pub(super) fn pack(modules: &Path) -> Result<Vec<u8>, ImageError> {
         .map_err(cannot("list", modules))?;
     names.sort();
 
-    let mut archive = Archive::default();
-    archive.add("dev", FOLDER, &[]);
-    // The kernel opens this as the agent's standard streams.
-    archive.add_entry("dev/console", CHARACTER_DEVICE, (5, 1), &[]);
-    archive.add("init", PROGRAM, AGENT);
+    let mut archive = with_agent();
     archive.add("modules", FOLDER, &[]);
     for name in names {
         let path = modules.join(&name);
@@ -37,6 +33,20 @@ pub(super) fn pack(modules: &Path) -> Result<Vec<u8>, ImageError> {
     }
     archive.add("TRAILER!!!", 0, &[]);
     Ok(archive.bytes)
+}
+
+/// How every initramfs starts. Appended to an older one, it replaces that one's agent.
+pub(crate) fn agent_entries() -> Vec<u8> {
+    with_agent().bytes
+}
+
+fn with_agent() -> Archive {
+    let mut archive = Archive::default();
+    archive.add("dev", FOLDER, &[]);
+    // The kernel opens this as the agent's standard streams.
+    archive.add_entry("dev/console", CHARACTER_DEVICE, (5, 1), &[]);
+    archive.add("init", PROGRAM, AGENT);
+    archive
 }
 
 #[derive(Default)]

@@ -2,7 +2,7 @@
 
 mod build;
 mod extract;
-mod initramfs;
+pub(crate) mod initramfs;
 mod interpreter;
 mod kernel;
 mod shelf;

@@ -91,6 +91,11 @@ fn a_tunnel_needs_the_exec_scope_and_ends_with_its_key() {
         assert_contains(&refused.expect_code(1).stderr, complaint);
     }
 
+    let bound = Forwarder::start(&world, with_key("--scope exec --policy open", &["0:9000"]));
+    let (client, _guest) = bound.join(&server);
+    gateway.run("policy apply box none");
+    assert_reset(&client);
+
     let forwarder = Forwarder::start(&world, with_key("--scope exec --name brief", &["9000"]));
     let (mut client, mut guest) = forwarder.join(&server);
     guest.write_all(b"!").unwrap();

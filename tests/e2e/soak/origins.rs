@@ -78,20 +78,16 @@ impl Origins {
 /// The request's path. A failing origin answers 500, breaks off, or hangs first.
 async fn answer(request: Request<Body>, is_failing: bool) -> Response<Body> {
     let path = request.uri().path().to_owned();
+    let failure = path.bytes().last().filter(|_| is_failing);
     let response = Response::builder();
-    let response = match path
-        .bytes()
-        .last()
-        .filter(|_| is_failing)
-        .map(|last| last % 3)
-    {
-        None => response,
-        Some(0) => response.status(500),
-        Some(1) => response.header("content-length", 4096),
+    let response = match failure.map(|last| last % 3) {
+        None => response.body(body::full(path)),
+        Some(0) => response.status(500).body(body::full("")),
+        Some(1) => response.header("content-length", 9).body(body::channel().1),
         Some(_) => {
             tokio::time::sleep(Duration::from_secs(12)).await;
-            response.status(504)
+            response.status(504).body(body::full(""))
         }
     };
-    response.body(body::full(path)).unwrap()
+    response.unwrap()
 }
