@@ -1,5 +1,6 @@
 //! The `postern` binary: the command line, and the wiring of the gateway.
 
+mod allocator;
 mod cli;
 mod gateway;
 mod home;

@@ -1,8 +1,10 @@
 //! A tap with no firewall, and QEMU with no jail.
 
 use std::fs::File;
+use std::io::{BufRead, BufReader, Write};
 use std::net::{SocketAddr, TcpStream};
 use std::os::fd::OwnedFd;
+use std::os::unix::net::UnixStream;
 use std::path::Path;
 use std::process::{Command, Stdio};
 use std::time::{Duration, Instant};
@@ -35,7 +37,7 @@ impl Wire {
         Wire { namespace, tap }
     }
 
-    /// The first SYN waits in the tap until the guest runs.
+    /// Tries again until something listens.
     pub fn connect(&self, port: u16) -> TcpStream {
         let (address, began) = (SocketAddr::from((GUEST_V4, port)), Instant::now());
         loop {
@@ -76,10 +78,22 @@ impl Wire {
     }
 }
 
+/// Returns once the guest runs, since a packet sent before that is lost.
 pub fn restore(qemu: &mut Command, state: &Path) -> Process {
-    qemu.args(["-incoming", "fd:0"])
-        .stdin(File::open(state).unwrap());
-    Process::spawn(qemu).unwrap()
+    let (mut monitor, theirs) = UnixStream::pair().unwrap();
+    qemu.args("-incoming defer -chardev socket,id=qmp,fd=2 -mon qmp,mode=control".split(' '));
+    qemu.stdin(File::open(state).unwrap())
+        .stderr(OwnedFd::from(theirs));
+    let commands = r#"{"execute": "qmp_capabilities"}
+        {"execute": "migrate-incoming", "arguments": {"uri": "fd:0"}}"#;
+    writeln!(monitor, "{commands}").unwrap();
+    let process = Process::spawn(qemu).unwrap();
+    monitor.set_read_timeout(Some(PATIENCE)).unwrap();
+    let (mut said, mut reader) = (String::new(), BufReader::new(monitor));
+    while !said.contains("RESUME") {
+        assert!(reader.read_line(&mut said).unwrap_or(0) > 0, "{said}");
+    }
+    process
 }
 
 fn spelt(mac: [u8; 6]) -> String {

@@ -9,6 +9,7 @@ use postern_netpolicy::{Link, NetworkError, Rules, Services};
 
 use crate::credentials::Tokens;
 use crate::secrets::VaultCache;
+use crate::shards::Shards;
 use crate::tls::{Leaves, Origins};
 use crate::{Authority, Egress, EgressState, Secrets, UpstreamProxy};
 
@@ -33,6 +34,8 @@ pub enum BrokerError {
     Tls(#[from] rustls::Error),
     #[error("the sandbox's network state has format {0}, which needs a newer Postern")]
     StateFormat(u32),
+    #[error("cannot start the threads for outbound traffic: {0}")]
+    Threads(io::Error),
     #[error(transparent)]
     Network(#[from] NetworkError),
 }
@@ -46,6 +49,7 @@ pub struct Broker {
     pub(crate) own_listeners: Vec<SocketAddr>,
     pub(crate) tokens: Tokens,
     pub(crate) vault_cache: VaultCache,
+    pub(crate) shards: Shards,
     trusted_pem: String,
 }
 
@@ -66,6 +70,7 @@ impl Broker {
             own_listeners: config.own_listeners,
             tokens: Tokens::default(),
             vault_cache: VaultCache::default(),
+            shards: Shards::start().map_err(BrokerError::Threads)?,
         }))
     }
 

@@ -189,8 +189,9 @@ impl Entry {
 impl Drop for Entry {
     fn drop(&mut self) {
         // Without a rule, the sandbox stopped before anything was decided.
-        if !self.draft.get_mut().record.rule.is_empty() {
-            self.finish();
+        let draft = self.draft.lock();
+        if !draft.is_written && !draft.record.rule.is_empty() {
+            self.log.record(self.with_bytes(&draft.record));
         }
     }
 }

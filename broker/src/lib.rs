@@ -23,6 +23,7 @@ mod mask;
 mod relay;
 mod sandbox;
 mod secrets;
+mod shards;
 mod sniff;
 mod socket;
 mod tls;

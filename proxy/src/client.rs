@@ -1,14 +1,17 @@
 //! One HTTP/1 connection or HTTP/2 stream: runs its requests, and cuts them short when it must.
 
-use std::future::pending;
+use std::future::{pending, poll_fn};
 use std::net::{Shutdown, TcpStream};
+use std::pin::pin;
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::sync::{Arc, Mutex};
+use std::task::Poll;
 use std::time::Duration;
 
 use pingora_core::apps::{HttpServerApp, ReusedHttpStream};
 use pingora_core::protocols::http::ServerSession;
-use tokio::sync::{Notify, watch};
+use tokio::sync::Notify;
+use tokio::task::unconstrained;
 use tokio::time::{sleep, timeout};
 use tokio_util::sync::CancellationToken;
 
@@ -32,23 +35,35 @@ pub(crate) type Check = Arc<dyn Fn() -> bool + Send + Sync>;
 pub(crate) struct Client {
     pub peer: Peer,
     pub backlog: Arc<Backlog>,
-    /// Notified at each read from an HTTP/1 connection.
-    pub spoke: Notify,
     sent_body: Notify,
     owes_body: AtomicBool,
     check: Mutex<Option<Check>>,
-    stage: watch::Sender<Stage>,
+    stage: Mutex<Stage>,
+    /// Set only from the task that serves the client, which therefore needs no waking.
+    has_new_stage: AtomicBool,
 }
 
 #[derive(Clone)]
 enum Stage {
     AwaitingHead,
+    ReadingHead,
     Handling,
-    /// The request is with a guest. `socket` duplicates the connection to it.
+    /// The request is with a guest, whose run may have `ended`.
     Relaying {
-        socket: Option<Arc<TcpStream>>,
         ended: CancellationToken,
+        ending: Ending,
     },
+}
+
+/// How a request comes to know that its run has ended. A frozen guest closes nothing.
+#[derive(Clone)]
+pub(crate) enum Ending {
+    /// This duplicate of its connection to the guest is shut down.
+    Shutdown(Arc<TcpStream>),
+    /// It watches for that itself.
+    Noticed,
+    /// It does not, and is dropped.
+    Dropped,
 }
 
 impl Client {
@@ -56,11 +71,11 @@ impl Client {
         Arc::new(Self {
             peer,
             backlog: Arc::default(),
-            spoke: Notify::new(),
             sent_body: Notify::new(),
             owes_body: AtomicBool::new(false),
             check: Mutex::default(),
-            stage: watch::Sender::new(Stage::AwaitingHead),
+            stage: Mutex::new(Stage::AwaitingHead),
+            has_new_stage: AtomicBool::new(false),
         })
     }
 
@@ -76,13 +91,21 @@ impl Client {
         session: ServerSession,
     ) -> Option<ReusedHttpStream> {
         let request = shared.proxy.process_new_http(session, &shared.closing);
-        let reusable = tokio::select! {
-            // The watchdog must be listening before the first byte is read.
-            biased;
-            () = self.must_be_cut(shared) => None,
-            reusable = CURRENT.scope(self.clone(), request) => reusable,
-        };
-        self.stage.send_replace(Stage::AwaitingHead);
+        let mut request = pin!(CURRENT.scope(self.clone(), request));
+        // A busy stream uses up the task's budget, and must still be watched.
+        let watch = || unconstrained(self.outstays(shared));
+        let mut watchdog = pin!(watch());
+        let reusable = poll_fn(|context| {
+            if let Poll::Ready(reusable) = request.as_mut().poll(context) {
+                return Poll::Ready(reusable);
+            }
+            if self.has_new_stage.swap(false, SeqCst) {
+                watchdog.set(watch());
+            }
+            watchdog.as_mut().poll(context).map(|()| None)
+        });
+        let reusable = reusable.await;
+        self.enter(Stage::AwaitingHead);
         reusable
     }
 
@@ -92,15 +115,21 @@ impl Client {
         *lock(&self.check) = check;
     }
 
-    /// The request's head has arrived, and no guest has the request.
-    pub fn mark_handling(&self) {
-        self.stage.send_replace(Stage::Handling);
+    /// Something was read from an HTTP/1 connection.
+    pub fn mark_heard(&self) {
+        if matches!(*lock(&self.stage), Stage::AwaitingHead) {
+            self.enter(Stage::ReadingHead);
+        }
     }
 
-    /// The request is about to go out on `socket`, which is shut down once the run has `ended`.
-    pub fn mark_relaying(&self, socket: Option<TcpStream>, ended: CancellationToken) {
-        let socket = socket.map(Arc::new);
-        self.stage.send_replace(Stage::Relaying { socket, ended });
+    /// The request's head has arrived, and no guest has the request.
+    pub fn mark_handling(&self) {
+        self.enter(Stage::Handling);
+    }
+
+    /// The request is about to go out.
+    pub fn mark_relaying(&self, ending: Ending, ended: CancellationToken) {
+        self.enter(Stage::Relaying { ended, ending });
     }
 
     pub fn mark_body_sent(&self, is_all: bool) {
@@ -108,39 +137,30 @@ impl Client {
         self.sent_body.notify_waiters();
     }
 
-    async fn must_be_cut(&self, shared: &Shared) {
-        let mut stages = self.stage.subscribe();
-        loop {
-            let stage = stages.borrow_and_update().clone();
-            tokio::select! {
-                biased;
-                _ = stages.changed() => {}
-                () = self.outstays(stage, shared) => return,
-            }
-        }
+    fn enter(&self, stage: Stage) {
+        *lock(&self.stage) = stage;
+        self.has_new_stage.store(true, SeqCst);
     }
 
-    async fn outstays(&self, stage: Stage, shared: &Shared) {
-        let timeouts = shared.timeouts;
+    async fn outstays(&self, shared: &Shared) {
+        let stage = lock(&self.stage).clone();
         match stage {
-            Stage::AwaitingHead => {
-                if timeout(timeouts.idle, self.spoke.notified()).await.is_ok() {
-                    sleep(timeouts.head).await;
-                }
-            }
+            Stage::AwaitingHead => sleep(shared.timeouts.idle).await,
+            Stage::ReadingHead => sleep(shared.timeouts.head).await,
             Stage::Handling => pending().await,
-            Stage::Relaying { socket, ended } => {
+            Stage::Relaying { ended, ending } => {
                 tokio::select! {
                     biased;
                     () = ended.cancelled() => {}
                     () = self.withholds_body(shared.settings.limits.stall) => return,
                     () = self.fails_check() => return,
                 }
-                // A frozen guest closes nothing, so make pingora see the end of the stream.
-                if let Some(socket) = socket {
-                    let _ = socket.shutdown(Shutdown::Both);
-                    sleep(FAREWELL).await;
+                match ending {
+                    Ending::Shutdown(socket) => drop(socket.shutdown(Shutdown::Both)),
+                    Ending::Noticed => {}
+                    Ending::Dropped => return,
                 }
+                sleep(FAREWELL).await;
             }
         }
     }

@@ -166,7 +166,7 @@ impl AsyncRead for ClientSocket {
     ) -> Poll<io::Result<()>> {
         ready!(self.client.backlog.poll_room(context));
         ready!(Pin::new(&mut *lock(&self.socket)).poll_read(context, buffer))?;
-        self.client.spoke.notify_waiters();
+        self.client.mark_heard();
         Poll::Ready(Ok(()))
     }
 }

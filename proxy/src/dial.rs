@@ -17,13 +17,13 @@ use pingora_core::{ErrorType, OrErr, Result};
 use tokio::net::{TcpStream, UnixStream};
 use tokio::time::timeout;
 
-use crate::client::Client;
+use crate::client::{Client, Ending};
 use crate::duplex::{Duplex, Socket};
 use crate::{Lease, lock, tls};
 
 /// Shorter than servers' keep-alive times, so none closes a connection just as it is reused.
 /// It also bounds how long a pooled socket keeps a frozen sandbox's namespace alive.
-const POOLED_FOR: Duration = Duration::from_secs(1);
+pub(crate) const POOLED_FOR: Duration = Duration::from_secs(1);
 const FIRST_PATIENCE: Duration = Duration::from_millis(50);
 const LONGEST_PATIENCE: Duration = Duration::from_secs(2);
 const CONNECT_DEADLINE: Duration = Duration::from_secs(120);
@@ -85,11 +85,24 @@ impl GuestDialer {
 
     fn into_pooled_peer(self) -> HttpPeer {
         let mut peer = HttpPeer::new(self.lease.address(self.port), false, String::new());
-        // All guests have the same address. Only this key keeps their connections apart.
-        peer.group_key = self.lease.run() << 1 | u64::from(self.hides_loopback);
+        peer.group_key = self.group();
         peer.options.idle_timeout = Some(POOLED_FOR);
         peer.options.custom_l4 = Some(Arc::new(self));
         peer
+    }
+
+    /// All guests have the same address. Only this keeps their connections apart.
+    pub fn group(&self) -> u64 {
+        self.lease.run() << 1 | u64::from(self.hides_loopback)
+    }
+
+    pub async fn dial(&self) -> Result<Stream> {
+        let opened = self.open().await;
+        let kind = match opened.as_ref().map_err(io::Error::kind) {
+            Err(ErrorKind::ConnectionRefused) => ErrorType::ConnectRefused,
+            _ => ErrorType::ConnectNoRoute,
+        };
+        opened.or_err(kind, "connecting to the guest")
     }
 
     /// A connection for the gateway's own use, apart from the request's.
@@ -119,8 +132,8 @@ impl GuestDialer {
         // Pingora cannot name the descriptor under a `Duplex`, so report it from here.
         let duplicate = socket.as_fd().try_clone_to_owned()?;
         let (socket, ended) = (self.secure(socket).await?, self.lease.ended());
-        self.client
-            .mark_relaying(Some(duplicate.into()), ended.clone());
+        let ending = Ending::Shutdown(Arc::new(duplicate.into()));
+        self.client.mark_relaying(ending, ended.clone());
         let duplex = Duplex::new(socket, self.client.backlog.clone(), ended);
         Ok(match self.transport {
             Transport::WebSocket => duplex.for_websocket().into(),
@@ -150,12 +163,7 @@ impl GuestDialer {
 #[async_trait]
 impl L4Connect for GuestDialer {
     async fn connect(&self, _: &SocketAddr) -> Result<Stream> {
-        let opened = self.open().await;
-        let kind = match opened.as_ref().map_err(io::Error::kind) {
-            Err(ErrorKind::ConnectionRefused) => ErrorType::ConnectRefused,
-            _ => ErrorType::ConnectNoRoute,
-        };
-        opened.or_err(kind, "connecting to the guest")
+        self.dial().await
     }
 }
 

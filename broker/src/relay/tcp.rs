@@ -7,6 +7,7 @@ use std::time::Duration;
 
 use postern_netpolicy::{GATEWAY_V4, Host, Hostname, Layer, NameSource, Protocol, Target};
 use tokio::io::AsyncReadExt;
+use tokio::net::TcpStream;
 use tokio::time::{Instant, sleep, timeout, timeout_at};
 
 use super::RETRY_PAUSE;
@@ -30,20 +31,23 @@ const OVERFLOW_LIFETIME: Duration = Duration::from_secs(5);
 
 pub(crate) async fn serve_tcp(sandbox: Arc<Sandbox>) {
     loop {
-        match sandbox.network.accept().await {
-            Ok((stream, dialled)) => {
-                let arrival = Arrival {
-                    sandbox: sandbox.clone(),
-                    dialled: SocketAddr::new(dialled.ip().to_canonical(), dialled.port()),
-                };
-                arrival.start(Socket::new(stream));
-            }
-            Err(error) => {
-                tracing::debug!(sandbox = sandbox.id, %error, "cannot accept a connection");
-                sleep(RETRY_PAUSE).await;
-            }
+        let accepted = sandbox.network.accept().await;
+        if let Err(error) = accepted.and_then(|(stream, to)| hand_over(&sandbox, stream, to)) {
+            tracing::debug!(sandbox = sandbox.id, %error, "cannot accept a connection");
+            sleep(RETRY_PAUSE).await;
         }
     }
+}
+
+fn hand_over(sandbox: &Arc<Sandbox>, stream: TcpStream, dialled: SocketAddr) -> io::Result<()> {
+    let _shard = sandbox.broker.shards.enter();
+    let stream = TcpStream::from_std(stream.into_std()?)?;
+    let arrival = Arrival {
+        sandbox: sandbox.clone(),
+        dialled: SocketAddr::new(dialled.ip().to_canonical(), dialled.port()),
+    };
+    arrival.start(Socket::new(stream));
+    Ok(())
 }
 
 struct Arrival {

@@ -1,7 +1,7 @@
 //! One sandbox's DNS decisions: what goes upstream, what comes back, and what that opens.
 
 use std::net::IpAddr;
-use std::sync::Arc;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use chrono::Utc;
 use hickory_proto::op::ResponseCode;
@@ -10,6 +10,7 @@ use tokio::sync::Semaphore;
 use tokio::time::timeout;
 
 use super::answers::{dialable, without_bypasses};
+use super::recent::{Given, KEPT_FOR, Recent};
 use super::resolver::{DEADLINE, Found, ResolveError, timed_out};
 use super::wire::{Answer, Question, Reason, Rejected, Transport};
 use crate::log::plain_denial;
@@ -30,6 +31,7 @@ pub(crate) struct Filter {
     services: Services,
     pending: Arc<Semaphore>,
     upstream: Semaphore,
+    recent: Mutex<Recent>,
 }
 
 /// What the rules make of a question before anything has left the host.
@@ -49,6 +51,8 @@ pub(super) enum Progress {
 pub(super) struct Forward {
     question: Question,
     name: Hostname,
+    /// The query, if it came by UDP.
+    datagram: Option<Vec<u8>>,
     _pending: tokio::sync::OwnedSemaphorePermit,
 }
 
@@ -86,11 +90,29 @@ impl Filter {
             services,
             pending: Arc::new(Semaphore::new(MAX_PENDING_QUERIES)),
             upstream: Semaphore::new(MAX_UPSTREAM_QUERIES),
+            recent: Mutex::default(),
         }
     }
 
     pub(super) fn lookups_per_second(&self) -> u32 {
         self.firewall.rules().lookups_per_second()
+    }
+
+    /// The reply to a datagram that was just answered, under the rules that still hold. It is
+    /// logged like any other.
+    pub(super) fn repeat(&self, query: &[u8]) -> Option<Vec<u8>> {
+        let (recent, time) = (self.recent(), Utc::now());
+        let given = recent.find(query, &self.firewall.rules(), time)?;
+        if !self.firewall.renew(&given.name, &given.addresses) {
+            return None;
+        }
+        let record = given.record.clone();
+        self.services.log.record(Record { time, ..record });
+        Some([&query[..2], &given.reply[2..]].concat())
+    }
+
+    pub(super) fn recent(&self) -> MutexGuard<'_, Recent> {
+        self.recent.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
     /// Answers whatever needs no upstream, so that a denial never waits behind a slow lookup.
@@ -108,6 +130,7 @@ impl Filter {
                     return Progress::Forward(Box::new(Forward {
                         question,
                         name,
+                        datagram: (transport == Transport::Udp).then(|| query.to_vec()),
                         _pending,
                     }));
                 }
@@ -125,7 +148,7 @@ impl Filter {
         let Forward { question, name, .. } = &*forward;
         let found = timeout(DEADLINE, self.ask_upstream(name, question.kind())).await;
         let found = found.unwrap_or_else(|_| Err(timed_out()));
-        question.reply(self.release(question, name, found).await)
+        self.release(&forward, found).await
     }
 
     async fn ask_upstream(&self, name: &Hostname, kind: RecordType) -> Result<Found, ResolveError> {
@@ -145,19 +168,19 @@ impl Filter {
     /// Judges the name again, then each address, and opens the firewall before the guest knows.
     async fn release(
         &self,
-        question: &Question,
-        name: &Hostname,
+        forward: &Forward,
         found: Result<Found, ResolveError>,
-    ) -> Answer {
+    ) -> Option<Vec<u8>> {
+        let Forward { question, name, .. } = forward;
         let mut admission = self.firewall.admission().await;
         let (rules, now) = (admission.rules(), Utc::now());
         let permit = match rules.decide(&Target::Lookup(name.clone()), now) {
             Ok(permit) => permit,
-            Err(denial) => return self.refuse(question, name, denial),
+            Err(denial) => return question.reply(self.refuse(question, name, denial)),
         };
         let Found { records, ttl } = match found {
             Ok(found) => found,
-            Err(error) => return self.fail(question, name, permit, error),
+            Err(error) => return question.reply(self.fail(question, name, permit, error)),
         };
 
         let mut withheld = None;
@@ -183,27 +206,42 @@ impl Filter {
                 Some(address),
                 "address withheld",
             );
-            return answer;
+            return question.reply(answer);
         }
 
         let addresses: Vec<IpAddr> = records.iter().filter_map(RData::ip_addr).collect();
         if let Err(error) = admission.admit(name, &addresses) {
             let error = ResolveError::Failed(format!("cannot open the firewall: {error}"));
-            return self.fail(question, name, permit, error);
+            return question.reply(self.fail(question, name, permit, error));
         }
         let outcome = if records.is_empty() {
             "no records"
         } else {
             "answered"
         };
-        self.log(
+        let record = self.record(
             question,
             name,
             Ok(permit),
             addresses.first().copied(),
             outcome,
         );
-        Answer::with_records(records, ttl)
+        let reply = question.reply(Answer::with_records(records, ttl))?;
+        let outlasts = u64::from(ttl) > KEPT_FOR.as_secs();
+        if let Some(query) = forward.datagram.as_ref().filter(|_| outlasts) {
+            let end = now + KEPT_FOR;
+            let given = Given {
+                reply: reply.clone(),
+                valid: now..rules.next_expiry(now).map_or(end, |expiry| expiry.min(end)),
+                rules,
+                name: name.clone(),
+                addresses,
+                record: record.clone(),
+            };
+            self.recent().keep(query, given);
+        }
+        self.services.log.record(record);
+        Some(reply)
     }
 
     fn refuse(&self, question: &Question, name: &Hostname, denial: Denial) -> Answer {
@@ -254,11 +292,23 @@ impl Filter {
         address: Option<IpAddr>,
         outcome: &str,
     ) {
+        let record = self.record(question, name, decision, address, outcome);
+        self.services.log.record(record);
+    }
+
+    fn record(
+        &self,
+        question: &Question,
+        name: &Hostname,
+        decision: Result<Permit, Denial>,
+        address: Option<IpAddr>,
+        outcome: &str,
+    ) -> Record {
         let target = Target::Lookup(name.clone());
-        self.services.log.record(Record {
+        Record {
             address,
             outcome: Some(format!("{}: {outcome}", question.kind())),
             ..Record::of(&self.sandbox, Layer::Dns, &target, &decision)
-        });
+        }
     }
 }

@@ -2,6 +2,7 @@
 
 mod answers;
 pub(crate) mod filter;
+mod recent;
 mod resolver;
 mod server;
 pub(crate) mod wire;

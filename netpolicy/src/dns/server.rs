@@ -10,6 +10,7 @@ use tokio::sync::{Mutex, Semaphore};
 use tokio::time::timeout;
 
 use super::filter::{Filter, Progress};
+use super::recent::{KEPT_FOR, Recent};
 use super::wire::{MAX_QUERY_BYTES, Transport};
 use crate::pace::Pace;
 use crate::tasks::Tasks;
@@ -50,11 +51,26 @@ async fn serve_udp(filter: Arc<Filter>, socket: Arc<UdpSocket>, tasks: Tasks) {
     let mut query = [0; MAX_QUERY_BYTES + 1];
     loop {
         quota.take().await;
-        let Ok((length, guest)) = socket.recv_from(&mut query).await else {
-            continue;
+        let receiving = socket.recv_from(&mut query);
+        let has_recent = !filter.recent().is_empty();
+        let received = match has_recent {
+            true => timeout(KEPT_FOR, receiving).await,
+            false => Ok(receiving.await),
+        };
+        let (length, guest) = match received {
+            Ok(Ok(received)) => received,
+            Ok(Err(_)) => continue,
+            Err(_) => {
+                *filter.recent() = Recent::default();
+                continue;
+            }
+        };
+        let progress = match filter.repeat(&query[..length]) {
+            Some(reply) => Progress::Done(Some(reply)),
+            None => filter.begin(&query[..length], Transport::Udp),
         };
         // A reply that cannot be sent is a lost datagram, and the guest asks again.
-        match filter.begin(&query[..length], Transport::Udp) {
+        match progress {
             Progress::Done(None) => {}
             Progress::Done(Some(reply)) => drop(socket.send_to(&reply, guest).await),
             Progress::Forward(forward) => {

@@ -83,6 +83,13 @@ impl Firewall {
         }
     }
 
+    /// Counts as handing the addresses out again, if that would change nothing but their age.
+    pub fn renew(&self, name: &Hostname, addresses: &[IpAddr]) -> bool {
+        let mut names = self.names();
+        let mut addresses = addresses.iter().map(IpAddr::to_canonical);
+        addresses.all(|address| names.renew(address, name))
+    }
+
     pub(super) fn names_for(&self, address: IpAddr) -> Vec<Hostname> {
         self.names().of(address.to_canonical())
     }

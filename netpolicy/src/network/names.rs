@@ -94,6 +94,13 @@ impl Names {
         entry.map_or_else(Vec::new, |entry| entry.newest_first.clone())
     }
 
+    /// Whether `name` is the address's newest. Counts as a use.
+    pub fn renew(&mut self, address: IpAddr, name: &Hostname) -> bool {
+        self.mark_used(address);
+        let entry = self.entries.get(&address);
+        entry.is_some_and(|entry| entry.newest_first.first() == Some(name))
+    }
+
     pub fn pairs(&self) -> impl Iterator<Item = (IpAddr, &Hostname)> {
         self.entries
             .iter()

@@ -1,5 +1,8 @@
 //! Pingora's phases of a request, in the order in which it calls them.
 
+mod direct;
+mod pool;
+
 use std::os::fd::{BorrowedFd, RawFd};
 use std::sync::Arc;
 use std::time::Duration;
@@ -15,8 +18,8 @@ use pingora_proxy::{FailToProxy, ProxyHttp, Session};
 
 use crate::admission::{Admission, Proof};
 use crate::browser::{cookies, isolation};
-use crate::client::Client;
-use crate::dial::{ApiDialer, Transport, Turns};
+use crate::client::{Client, Ending};
+use crate::dial::{ApiDialer, GuestDialer, Transport, Turns};
 use crate::exchange::Exchange;
 use crate::host_check::{self, HostChecks};
 use crate::metrics::Metrics;
@@ -25,6 +28,7 @@ use crate::route::AGENT_PORT;
 use crate::screen::Screen;
 use crate::waking::Waker;
 use crate::{FrontDoorConfig, Sandboxes, Settings, framing, headers};
+use pool::Pool;
 
 const RUN_ENDED: ErrorType = ErrorType::Custom("the run ended");
 const NOT_SENT: ErrorType = ErrorType::Custom("the run ended before the request was sent");
@@ -36,6 +40,7 @@ pub(crate) struct Hooks {
     sandboxes: Arc<dyn Sandboxes>,
     waker: Waker,
     turns: Arc<Turns>,
+    pool: Arc<Pool>,
     host_checks: HostChecks,
     stall: Duration,
     metrics: Metrics,
@@ -52,12 +57,37 @@ impl Hooks {
             api: ApiDialer(config.api),
             waker: Waker::new(sandboxes.clone(), settings.waking.clone()),
             turns: Arc::default(),
+            pool: Arc::default(),
             host_checks: HostChecks::default(),
             stall: settings.limits.stall,
             screen: Screen::new(&config.domain, settings, sandboxes.clone()),
             sandboxes,
             metrics,
         }
+    }
+
+    /// `None` for the API.
+    async fn lease(
+        &self,
+        session: &mut Session,
+        exchange: &mut Exchange,
+    ) -> Result<Option<GuestDialer>> {
+        let (Some(target), Some(permit)) = (&exchange.target, &exchange.permit) else {
+            return Ok(None);
+        };
+        exchange.client.mark_handling();
+        // A freeze may be waiting for the old lease, and the new one for the freeze.
+        exchange.dialer = None;
+        let lease = match self.waker.lease(target, permit, session.req_header()).await {
+            Ok(lease) => lease.into(),
+            Err(refusal) => {
+                exchange.refusal = Some(refusal);
+                return Error::e_explain(ErrorType::ConnectError, "no lease");
+            }
+        };
+        let dialer = exchange.dialer(session, lease, target.port, self.turns.clone());
+        exchange.dialer = Some(dialer.clone());
+        Ok(Some(dialer))
     }
 
     async fn refuse(&self, session: &mut Session, exchange: &Exchange, why: Refusal) -> Result<()> {
@@ -168,7 +198,10 @@ impl ProxyHttp for Hooks {
             Err(refusal) => return self.refuse(session, exchange, refusal).await.map(|()| true),
         }
         exchange.set_terms(session, &self.sandboxes);
-        Ok(false)
+        match self.can_go_directly(session, exchange) {
+            true => self.go_directly(session, exchange).await,
+            false => Ok(false),
+        }
     }
 
     /// Runs again for each retry.
@@ -177,22 +210,10 @@ impl ProxyHttp for Hooks {
         session: &mut Session,
         exchange: &mut Exchange,
     ) -> Result<Box<HttpPeer>> {
-        let (Some(target), Some(permit)) = (&exchange.target, &exchange.permit) else {
-            return Ok(Box::new(self.api.peer()));
-        };
-        exchange.client.mark_handling();
-        // A freeze may be waiting for the old lease, and the new one for the freeze.
-        exchange.dialer = None;
-        let lease = match self.waker.lease(target, permit, session.req_header()).await {
-            Ok(lease) => lease.into(),
-            Err(refusal) => {
-                exchange.refusal = Some(refusal);
-                return Error::e_explain(ErrorType::ConnectError, "no lease");
-            }
-        };
-        let dialer = exchange.dialer(session, lease, target.port, self.turns.clone());
-        exchange.dialer = Some(dialer.clone());
-        Ok(Box::new(dialer.into_peer()))
+        Ok(Box::new(match self.lease(session, exchange).await? {
+            Some(dialer) => dialer.into_peer(),
+            None => self.api.peer(),
+        }))
     }
 
     fn fail_to_connect(
@@ -224,14 +245,15 @@ impl ProxyHttp for Hooks {
         }
         if dialer.speaks_http2 {
             // Another task owns the socket, and may have closed it.
-            exchange.client.mark_relaying(None, dialer.lease.ended());
+            exchange
+                .client
+                .mark_relaying(Ending::Dropped, dialer.lease.ended());
         } else if dialer.transport == Transport::Pooled {
             // SAFETY: a pooled connection is a real socket, and pingora holds it over this call.
             let socket = unsafe { BorrowedFd::borrow_raw(descriptor) }.try_clone_to_owned();
             let socket = socket.or_err(ErrorType::SocketError, "watching the guest's socket")?;
-            exchange
-                .client
-                .mark_relaying(Some(socket.into()), dialer.lease.ended());
+            let ending = Ending::Shutdown(Arc::new(socket.into()));
+            exchange.client.mark_relaying(ending, dialer.lease.ended());
         }
         Ok(())
     }
@@ -349,21 +371,7 @@ impl ProxyHttp for Hooks {
         exchange: &mut Exchange,
         reused: bool,
     ) -> Box<Error> {
-        if error.etype == WRONG_HOST {
-            error.set_retry(true);
-            return error;
-        }
-        let is_untouched = session.body_bytes_read() == 0 && session.response_written().is_none();
-        let was_stale = reused && is_untouched && error.esource == ErrorSource::Upstream;
-        let never_left =
-            error.etype == NOT_SENT || (was_stale && error.etype == ErrorType::WriteError);
-        // The guest closed a kept connection without answering. It may have seen the request.
-        let may_repeat = was_stale
-            && error.retry == RetryType::ReusedOnly
-            && session.req_header().method.is_safe()
-            && !exchange.run_has_ended();
-        exchange.avoids_pool |= was_stale;
-        error.set_retry(never_left || may_repeat);
+        error.set_retry(may_retry(session, &error, exchange, reused));
         error
     }
 
@@ -391,4 +399,20 @@ impl ProxyHttp for Hooks {
             can_reuse_downstream: false,
         }
     }
+}
+
+fn may_retry(session: &Session, error: &Error, exchange: &mut Exchange, reused: bool) -> bool {
+    if error.etype == WRONG_HOST {
+        return true;
+    }
+    let is_untouched = session.body_bytes_read() == 0 && session.response_written().is_none();
+    let was_stale = reused && is_untouched && error.esource == ErrorSource::Upstream;
+    let never_left = error.etype == NOT_SENT || (was_stale && error.etype == ErrorType::WriteError);
+    // The guest closed a kept connection without answering. It may have seen the request.
+    let may_repeat = was_stale
+        && error.retry == RetryType::ReusedOnly
+        && session.req_header().method.is_safe()
+        && !exchange.run_has_ended();
+    exchange.avoids_pool |= was_stale;
+    never_left || may_repeat
 }

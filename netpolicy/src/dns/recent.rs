@@ -1,0 +1,52 @@
+//! Replies that went to one guest within the last second, ready to be sent again.
+
+use std::collections::HashMap;
+use std::net::IpAddr;
+use std::sync::Arc;
+use std::time::Duration;
+
+use chrono::{DateTime, Utc};
+
+use crate::{Hostname, Record, Rules};
+
+pub(super) const KEPT_FOR: Duration = Duration::from_secs(1);
+const MOST_REPLIES: usize = 512;
+const LONGEST_REPLY: usize = 512;
+
+/// By the query's bytes after its id.
+#[derive(Default)]
+pub(super) struct Recent(HashMap<Vec<u8>, Given>);
+
+/// A reply, and all that giving it took.
+pub(super) struct Given {
+    pub reply: Vec<u8>,
+    pub rules: Arc<Rules>,
+    pub name: Hostname,
+    pub addresses: Vec<IpAddr>,
+    pub record: Record,
+    /// When it was judged, and when that stops holding.
+    pub valid: std::ops::Range<DateTime<Utc>>,
+}
+
+impl Recent {
+    pub fn is_empty(&self) -> bool {
+        self.0.is_empty()
+    }
+
+    pub fn find(&self, query: &[u8], rules: &Arc<Rules>, now: DateTime<Utc>) -> Option<&Given> {
+        let given = self.0.get(query.get(2..)?)?;
+        (Arc::ptr_eq(&given.rules, rules) && given.valid.contains(&now)).then_some(given)
+    }
+
+    pub fn keep(&mut self, query: &[u8], given: Given) {
+        if self.0.len() >= MOST_REPLIES {
+            self.0.clear();
+        }
+        if let Some(key) = query
+            .get(2..)
+            .filter(|_| given.reply.len() <= LONGEST_REPLY)
+        {
+            self.0.insert(key.to_vec(), given);
+        }
+    }
+}
