@@ -14,7 +14,9 @@ use postern_harness::{DnsRecord, HOST_V4};
 use postern_netpolicy::{GATEWAY_V4, Layer, ResolveError, Resolver, SavedNames, Verdict, fuzzing};
 use prometheus::Registry;
 
-use crate::sandbox::{Sandbox, addresses, in_world, ip, query, read_reply, rules, services};
+use crate::sandbox::{
+    Sandbox, addresses, counted, in_world, ip, query, read_reply, rules, services,
+};
 
 const BLOCKED: u16 = 15;
 
@@ -401,6 +403,29 @@ fn sandboxes_and_the_relay_share_one_cache_but_no_openings() -> Result<()> {
                 .await?,
             expected
         );
+        Ok(())
+    })
+}
+
+#[test]
+fn a_repeated_query_is_logged_each_time_and_meets_a_new_policy_at_once() -> Result<()> {
+    in_world(async |world| {
+        world.dns().add("a.example.test", ip("192.0.2.10"));
+        let registry = Registry::new();
+        let services = services(world, world.dns().address(), &registry)?;
+        let policy = "allow: [a.example.test]";
+        let sandbox = Sandbox::with(services, policy, SavedNames::default()).await?;
+        let mut asked = query("a.example.test.".parse()?, A);
+        for id in 1..=20 {
+            asked.metadata.id = id;
+            let reply = sandbox.ask_udp(&asked.to_vec()?).await?;
+            assert_eq!((reply.id, addresses(&reply)), (id, vec![ip("192.0.2.10")]));
+        }
+        assert_eq!(counted(&registry, "postern_decisions_total", "allow"), 20);
+
+        sandbox.apply("allow: []").await?;
+        let reply = sandbox.ask_udp(&asked.to_vec()?).await?;
+        assert_eq!(reply.response_code, ResponseCode::NXDomain);
         Ok(())
     })
 }
