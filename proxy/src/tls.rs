@@ -18,8 +18,14 @@ const HTTP1: &[u8] = b"http/1.1";
 const HAS_VERSIONS: &str = "ring supports the default versions of TLS";
 
 #[expect(deprecated, reason = "ring is the provider that pingora builds on")]
-static PROVIDER: LazyLock<Arc<CryptoProvider>> =
-    LazyLock::new(|| Arc::new(rustls::crypto::ring::default_provider()));
+static PROVIDER: LazyLock<Arc<CryptoProvider>> = LazyLock::new(|| {
+    use rustls::crypto::ring::{default_provider, kx_group};
+    Arc::new(CryptoProvider {
+        // The default puts P-384 first, which in ring costs several times the rest of a handshake.
+        kx_groups: vec![kx_group::X25519, kx_group::SECP256R1, kx_group::SECP384R1],
+        ..default_provider()
+    })
+});
 
 pub(crate) fn acceptor(certificates: Arc<dyn ResolvesServerCert>) -> TlsAcceptor {
     let mut config = ServerConfig::builder_with_provider(PROVIDER.clone())

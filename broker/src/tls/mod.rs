@@ -20,5 +20,10 @@ pub(crate) const ALPN_HTTP2: &[u8] = b"h2";
     reason = "ring lacks post-quantum key exchange, but the front door builds on it too"
 )]
 fn provider() -> Arc<CryptoProvider> {
-    Arc::new(rustls::crypto::ring::default_provider())
+    use rustls::crypto::ring::{default_provider, kx_group};
+    Arc::new(CryptoProvider {
+        // The default puts P-384 first, which in ring costs several times the rest of a handshake.
+        kx_groups: vec![kx_group::X25519, kx_group::SECP256R1, kx_group::SECP384R1],
+        ..default_provider()
+    })
 }
