@@ -27,7 +27,9 @@ const LONGEST_IDEMPOTENCY_KEY: usize = 255;
 
 /// The sandbox that each `Idempotency-Key` of each API key made.
 #[derive(Default)]
-pub(crate) struct Creations(Mutex<HashMap<(String, Vec<u8>), (Instant, Arc<Creation>)>>);
+pub(crate) struct Creations(Mutex<HashMap<CallerAndKey, (Instant, Arc<Creation>)>>);
+
+type CallerAndKey = (String, Vec<u8>);
 
 /// The sandbox's id, and a hash of the request.
 type Creation = tokio::sync::Mutex<Option<(String, String)>>;

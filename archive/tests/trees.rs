@@ -197,8 +197,7 @@ fn no_stream_writes_outside_its_destination() {
 
 #[test]
 fn special_files_stay_and_the_umask_holds() {
-    let scratch = Scene::new();
-    scratch.sh(
+    let scratch = Scene::new(
         "mkdir from to; echo x >from/pipe; chmod 777 from/pipe; mkfifo to/pipe; ln -s to/pipe link",
     );
     for (source, into) in [

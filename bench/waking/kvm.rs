@@ -30,6 +30,8 @@ const TRANSFER: Duration = Duration::from_secs(2);
 const READ_MIB: u32 = 256;
 const FIRMWARE: [&str; 3] = ["bios-microvm.bin", "linuxboot_dma.bin", "kvmvapic.bin"];
 
+type Measure = fn(&Wire) -> f64;
+
 /// What both saved, once their guests served.
 struct Saved {
     runtime: Runtime,
@@ -76,7 +78,7 @@ pub fn compare() {
 
     let wires = [Wire::new(), Wire::new()];
     let running = [0, 1].map(|contender| saved.restore(contender, &wires[contender]));
-    let measures: [(&str, fn(&Wire) -> f64); 3] = [
+    let measures: [(&str, Measure); 3] = [
         ("Tap, from the guest", |wire| transfer(wire, b'd')),
         ("Tap, to the guest", |wire| transfer(wire, b'u')),
         ("Disk reads", read_disk),
