@@ -15,7 +15,8 @@ await browse(async (page) => {
   await shows("private", `${plain}/<img src=x>`, 403, "This preview is private");
   await shows("missing", plain.replace("3000-", "3000-no"), 502, "There is no such sandbox");
   const brief = await postern("url", "victim", "3000", "--ttl", "1s");
-  await sleep(1100);
+  // Its end is rounded to the nearest second.
+  await sleep(1600);
   await shows("expired", brief, 403, "This link has expired");
 
   await page.goto(await postern("url", "victim", "4000", "--also", "3000"));
