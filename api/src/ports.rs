@@ -55,11 +55,11 @@ async fn link(api: Shared, caller: Caller, id: Path<String>, body: Bytes) -> Cre
         return Err(ApiError::invalid("a link's ttl must be at least 1 second"));
     }
     let end = Utc::now() + Duration::from_secs(asked.ttl.unwrap_or(USUAL_TTL).into());
+    let end = end.round_subsecs(0);
     // No link outlasts the key that made it.
     let expires_at = caller
         .expires_at
-        .map_or(end, |key_ends| key_ends.min(end))
-        .round_subsecs(0);
+        .map_or(end, |key_ends| key_ends.trunc_subsecs(0).min(end));
     let link = Link {
         port: asked.port,
         also: asked.also,
