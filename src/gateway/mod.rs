@@ -1,5 +1,6 @@
 //! `postern up`: joins the parts into a gateway, and takes them apart in the right order.
 
+mod check;
 pub mod config;
 mod door;
 mod options;
@@ -13,6 +14,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
+use futures_util::FutureExt;
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use postern_api::{Api, wire};
 use postern_backup::Backups;
@@ -45,7 +47,7 @@ pub async fn run(options: Options) -> Result<()> {
         ceiling: config.ceiling.clone(),
     };
     if only_checks {
-        return check(&config, &sources).await;
+        return check::run(&config, &sources).await;
     }
     ensure!(
         nix::unistd::geteuid().is_root(),
@@ -61,12 +63,7 @@ pub async fn run(options: Options) -> Result<()> {
 
     let home = Home::from_environment();
     let _claim = home.claim()?;
-    let listener = upgrade::listen(config.listen).with_context(|| {
-        format!(
-            "cannot listen on {}; choose another address with --listen",
-            config.listen
-        )
-    })?;
+    let listener = upgrade::listen(config.listen).with_context(|| cannot_listen(config.listen))?;
     let bound = listener.local_addr()?;
     let stamps = sources.stamps();
     let certificates = door::certificates(&config, &home).await?;
@@ -111,9 +108,10 @@ pub async fn run(options: Options) -> Result<()> {
     };
     tokio::select! {
         () = stop() => drop(listener),
+        true = async { upgrade::predecessor_was_to_stop() } => drop(listener),
         () = upgrade_asked => {
             hand_on(&api, door).await;
-            return successor.exec(&listener);
+            return successor.exec(&listener, stop().now_or_never().is_some());
         }
     }
     systemd::notify(systemd::STOPPING);
@@ -129,20 +127,8 @@ pub async fn run(options: Options) -> Result<()> {
     frozen.context("a sandbox is left running without a network, until the next start adopts it")
 }
 
-/// Reads the settings and the files that they name, and changes nothing.
-async fn check(config: &Config, sources: &PolicySources) -> Result<()> {
-    sources.load()?;
-    if config.worker.is_some() {
-        choose(config.worker)?;
-    }
-    if let Some(url) = &config.backup_store {
-        Backups::open(url, &config.upstream_ca)?;
-    }
-    for file in &config.upstream_ca {
-        let step = || format!("cannot read --upstream-ca {}", file.display());
-        std::fs::read(file).with_context(step)?;
-    }
-    door::check(config).await
+fn cannot_listen(address: SocketAddr) -> String {
+    format!("cannot listen on {address}; choose another address with --listen")
 }
 
 /// The door first, so that requests in progress can still wake their sandboxes.

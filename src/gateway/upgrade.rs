@@ -21,6 +21,8 @@ use crate::home;
 
 /// `PID:DESCRIPTOR`. The id keeps a child that inherits the variable from believing it.
 const LISTENER: &str = "POSTERN_INHERITED_LISTENER";
+/// The id of a process that was told to stop during its handover.
+const STOPPING: &str = "POSTERN_INHERITED_STOP";
 const BACKLOG: u32 = 4096;
 const CHECK_PATIENCE: Duration = Duration::from_secs(60);
 
@@ -62,7 +64,7 @@ impl Successor {
     }
 
     /// Returns only on failure.
-    pub fn exec(&self, listener: &TcpListener) -> Result<()> {
+    pub fn exec(&self, listener: &TcpListener, is_to_stop: bool) -> Result<()> {
         fcntl(listener, FcntlArg::F_SETFD(FdFlag::empty()))?;
         // Until the successor has its handlers, either would end it.
         for harmless in [Signal::SIGHUP, Signal::SIGUSR2] {
@@ -70,7 +72,11 @@ impl Successor {
             unsafe { signal(harmless, SigHandler::SigIgn) }?;
         }
         let handed = format!("{}:{}", std::process::id(), listener.as_raw_fd());
-        let error = self.command().env(LISTENER, handed).exec();
+        let mut command = self.command();
+        if is_to_stop {
+            command.env(STOPPING, std::process::id().to_string());
+        }
+        let error = command.env(LISTENER, handed).exec();
         Err(error).with_context(|| format!("cannot run {}", self.program.display()))
     }
 
@@ -79,6 +85,11 @@ impl Successor {
         command.args(&self.arguments);
         command
     }
+}
+
+/// It had given up its sandboxes by then, so freezing them falls to this process.
+pub(super) fn predecessor_was_to_stop() -> bool {
+    home::variable(STOPPING) == Some(std::process::id().to_string())
 }
 
 /// The predecessor's listener if it has this address, or else a new one. Call it once.

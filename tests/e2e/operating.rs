@@ -54,6 +54,8 @@ fn an_upgrade_under_load_keeps_the_vms_and_fails_no_request() {
         for (release, settings, reason) in [
             (Path::new("/bin/false"), "", "exit status: 1"),
             (&binary(), "lisen = 1", "unknown field `lisen`"),
+            (&binary(), "log-file = '.'", "cannot write --log-file"),
+            (&binary(), "listen = '192.0.2.77:7070'", "cannot listen on"),
         ] {
             install(release);
             gateway.write("postern.toml", settings);
@@ -82,8 +84,15 @@ fn an_upgrade_under_load_keeps_the_vms_and_fails_no_request() {
     gateway.refuses("create --public", "--require-private");
     let fetched = gateway.run(&format!("exec {id} -- curl -s http://api.example.test"));
     assert_eq!(fetched, "hello from api.example.test");
+
+    // An unfinished request keeps the handover going while the stop arrives.
+    let mut unfinished = gateway.command(&["exec", &id, "--", "sh", "-c", "echo on; sleep 60"]);
+    let unfinished = unfinished.start();
+    wait_until("it runs", || unfinished.stdout_so_far().contains("on"));
+    send(gateway.pid(), Signal::SIGUSR2);
+    assert_eq!(next_state(), "RELOADING=1");
     gateway.stop();
-    assert_eq!(next_state(), "STOPPING=1");
+    assert_eq!([next_state(), next_state()], ["READY=1", "STOPPING=1"]);
     assert!(!Path::new(&format!("/proc/{worker}")).exists());
 }
 

@@ -111,6 +111,11 @@ impl Filter {
         Some([&query[..2], &given.reply[2..]].concat())
     }
 
+    /// Now, or once the lookups under way are answered.
+    pub(super) fn may_keep_replies(&self) -> bool {
+        self.pending.available_permits() < MAX_PENDING_QUERIES || !self.recent().is_empty()
+    }
+
     pub(super) fn recent(&self) -> MutexGuard<'_, Recent> {
         self.recent.lock().unwrap_or_else(PoisonError::into_inner)
     }

@@ -52,8 +52,7 @@ async fn serve_udp(filter: Arc<Filter>, socket: Arc<UdpSocket>, tasks: Tasks) {
     loop {
         quota.take().await;
         let receiving = socket.recv_from(&mut query);
-        let has_recent = !filter.recent().is_empty();
-        let received = match has_recent {
+        let received = match filter.may_keep_replies() {
             true => timeout(KEPT_FOR, receiving).await,
             false => Ok(receiving.await),
         };

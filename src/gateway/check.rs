@@ -1,0 +1,54 @@
+//! `postern up --check`: finds what would end a start, and changes nothing.
+
+use std::fs::{self, OpenOptions};
+use std::io::{self, ErrorKind};
+use std::net::{SocketAddr, TcpListener};
+use std::os::unix::fs::OpenOptionsExt;
+use std::path::Path;
+
+use anyhow::{Context, Result};
+use nix::fcntl::OFlag;
+use postern_backup::Backups;
+use postern_vmm_worker::choose;
+
+use super::config::Config;
+use super::door;
+use super::policy_files::PolicySources;
+use crate::home::{self, Home};
+
+pub(super) async fn run(config: &Config, sources: &PolicySources) -> Result<()> {
+    sources.load()?;
+    if config.worker.is_some() {
+        choose(config.worker)?;
+    }
+    if let Some(url) = &config.backup_store {
+        Backups::open(url, &config.upstream_ca)?;
+    }
+    for file in &config.upstream_ca {
+        fs::read(file).with_context(|| format!("cannot read --upstream-ca {}", file.display()))?;
+    }
+    if let Some(file) = &config.log_file {
+        can_append(file).with_context(|| format!("cannot write --log-file {}", file.display()))?;
+    }
+    can_listen(config.listen).with_context(|| super::cannot_listen(config.listen))?;
+    door::check(config).await
+}
+
+fn can_append(file: &Path) -> io::Result<()> {
+    let mut options = OpenOptions::new();
+    options.read(true).append(true);
+    match options.custom_flags(OFlag::O_NONBLOCK.bits()).open(file) {
+        Err(error) if error.kind() != ErrorKind::NotFound => Err(error),
+        _ => Ok(()),
+    }
+}
+
+/// The port of the home's own gateway is taken, but that gateway hands it on.
+fn can_listen(address: SocketAddr) -> io::Result<()> {
+    let url = Home::from_environment().read(home::URL);
+    let is_own_port = url.is_ok_and(|url| url.ends_with(&format!(":{}", address.port())));
+    match TcpListener::bind(address) {
+        Err(error) if error.kind() == ErrorKind::AddrInUse && is_own_port => Ok(()),
+        bound => bound.map(drop),
+    }
+}
