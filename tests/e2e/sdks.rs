@@ -20,6 +20,7 @@ use crate::support::{Gateway, Registries, Run};
 const LOGIN: &str = "Basic YnVpbGRlcjptYWRlLXVwLXBhc3N3b3Jk";
 
 #[test]
+#[ignore = "slow: make test-full"]
 fn the_python_sdk_works_both_sync_and_async() {
     pytest("not slow");
 }
