@@ -129,6 +129,8 @@ impl Search {
             })
         });
         let Some(id) = found else {
+            // From its end, or a slow search would earn back its own cost.
+            let now = Instant::now();
             failures().spend(client, COST_TO_CLIENT * tried.get(), now);
             failures().spend(None, COST_TO_ALL * tried.get(), now);
             return Err(Refusal::Signature);

@@ -10,7 +10,7 @@ use postern_harness::{wait_until, within_deadline};
 use postern_proxy::{Access, FrontDoor, FrontDoorConfig, Lease, Sandboxes, WakeError};
 use prometheus::Registry;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
-use tokio::net::{TcpListener, TcpStream};
+use tokio::net::{TcpListener, TcpSocket, TcpStream};
 use tokio_util::sync::CancellationToken;
 
 struct NoSandboxes;
@@ -41,17 +41,25 @@ async fn accepting_pauses_without_descriptors_and_then_goes_on() -> Result<()> {
     let registry = Registry::new();
     let door = FrontDoor::new(config, Arc::new(NoSandboxes), &registry);
     let listener = TcpListener::bind("127.0.0.1:0").await?;
-    let mut client = TcpStream::connect(listener.local_addr()?).await?;
+    let address = listener.local_addr()?;
+    tokio::spawn(door.serve(listener, CancellationToken::new()));
+    // Starting takes descriptors too.
+    is_answered(TcpStream::connect(address).await?).await?;
 
+    let socket = TcpSocket::new_v4()?;
     let (soft, hard) = getrlimit(Resource::RLIMIT_NOFILE)?;
     setrlimit(Resource::RLIMIT_NOFILE, 0, hard)?;
     let start = Instant::now();
-    tokio::spawn(door.serve(listener, CancellationToken::new()));
+    let client = socket.connect(address).await?;
     wait_until("several failures", || accept_errors(&registry) >= 3).await?;
     let least_time = Duration::from_millis(100) * (accept_errors(&registry) - 1);
     assert!(start.elapsed() >= least_time, "the accept loop spins");
 
     setrlimit(Resource::RLIMIT_NOFILE, soft, hard)?;
+    is_answered(client).await
+}
+
+async fn is_answered(mut client: TcpStream) -> Result<()> {
     let request = b"GET / HTTP/1.0\r\nHost: 80-gone.localhost\r\n\r\n";
     client.write_all(request).await?;
     let mut answer = String::new();

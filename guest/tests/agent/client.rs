@@ -26,6 +26,12 @@ pub struct Request(TcpStream);
 
 impl Request {
     pub fn open(agent: SocketAddr, method_and_path: &str, headers: Headers) -> Request {
+        let chunked = [headers, &[("Transfer-Encoding", "chunked")]].concat();
+        Request::without_body(agent, method_and_path, &chunked)
+    }
+
+    /// The end of an empty body could arrive after the answer began, and cause a reset.
+    pub fn without_body(agent: SocketAddr, method_and_path: &str, headers: Headers) -> Request {
         let mut socket = TcpStream::connect(agent).unwrap();
         socket.set_read_timeout(Some(PATIENCE)).unwrap();
         socket.set_write_timeout(Some(PATIENCE)).unwrap();
@@ -33,7 +39,7 @@ impl Request {
         for (name, value) in headers {
             head += &format!("{name}: {value}\r\n");
         }
-        head += "Transfer-Encoding: chunked\r\n\r\n";
+        head += "\r\n";
         socket.write_all(head.as_bytes()).unwrap();
         Request(socket)
     }

@@ -116,7 +116,7 @@ impl Agent {
     }
 
     pub fn get(&self, path: &str, headers: Headers) -> Response {
-        Request::open(self.address, &format!("GET {path}"), headers).finish(&[])
+        Request::without_body(self.address, &format!("GET {path}"), headers).response()
     }
 
     pub fn upload(&self, query: &str, headers: Headers, body: &[u8]) -> Response {

@@ -222,9 +222,18 @@ impl Puppet {
             if Errno::result(found)? != 0 {
                 return Ok(status);
             }
+            if let Some(status) = self.status_of_dead_thread()? {
+                return Ok(status);
+            }
             std::thread::sleep(std::time::Duration::from_millis(2));
         }
         bail!("the worker neither stopped nor ended")
+    }
+
+    fn status_of_dead_thread(&self) -> Result<Option<i32>> {
+        let stat = fs::read_to_string(format!("/proc/{0}/task/{0}/stat", self.pid))?;
+        let exit_code = stat.split_whitespace().last().context("no exit code")?;
+        Ok(stat.contains(") Z ").then_some(exit_code.parse()?))
     }
 }
 
