@@ -3,5 +3,6 @@
 mod dns;
 mod firewall;
 mod lifecycle;
+mod openings;
 mod sandbox;
 mod tap;
