@@ -11,6 +11,8 @@ use zeroize::Zeroizing;
 
 pub const ADMIN_KEY: &str = "admin.key";
 pub const MASTER_KEY: &str = "master.key";
+/// Tells this home from others, for a database that lies outside it.
+pub const ID: &str = "home.id";
 /// Where a CLI on this host finds the gateway.
 pub const URL: &str = "url";
 const LOCK: &str = "gateway.lock";

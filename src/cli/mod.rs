@@ -7,6 +7,7 @@ mod client;
 mod confine;
 mod cp;
 mod create;
+mod database;
 mod doctor;
 mod exec;
 mod forward;
@@ -88,6 +89,9 @@ enum Command {
     Log(log::Log),
     /// Build the images of built-in templates now, so that the first `create` needs no download
     Prepare(setup::Prepare),
+    /// Move the gateway's database, as from SQLite to PostgreSQL
+    #[command(subcommand)]
+    Database(database::Command),
     /// Check that this host can run sandboxes
     Doctor(output::Format),
     /// Write a SKILL.md that teaches a coding agent to use sandboxes
@@ -155,6 +159,7 @@ async fn run(command: Command) -> Result<ExitCode> {
         Command::Secret(command) => command.run().await?,
         Command::Log(log) => log.run().await?,
         Command::Prepare(prepare) => prepare.run()?,
+        Command::Database(command) => command.run().await?,
         Command::Doctor(format) => return doctor::run(format).await,
         Command::Skill(skill) => skill.run()?,
         Command::Completions { shell } => print_completions(shell)?,

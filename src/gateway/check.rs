@@ -9,6 +9,7 @@ use std::path::Path;
 use anyhow::{Context, Result};
 use nix::fcntl::OFlag;
 use postern_backup::Backups;
+use postern_store::Store;
 use postern_vmm_worker::choose;
 
 use super::config::Config;
@@ -23,6 +24,9 @@ pub(super) async fn run(config: &Config, sources: &PolicySources) -> Result<()> 
     }
     if let Some(url) = &config.backup_store {
         Backups::open(url, &config.upstream_ca)?;
+    }
+    if let Some(url) = &config.database {
+        Store::probe(url).await?;
     }
     for file in &config.upstream_ca {
         fs::read(file).with_context(|| format!("cannot read --upstream-ca {}", file.display()))?;

@@ -2,6 +2,7 @@
 
 mod check;
 pub mod config;
+pub mod database;
 mod door;
 mod options;
 mod policy_files;
@@ -21,7 +22,6 @@ use postern_backup::Backups;
 use postern_netpolicy::{DecisionLog, HostAddresses, LogConfig, Resolver, Services};
 use postern_proxy::{FrontDoor, FrontDoorConfig};
 use postern_sandboxes::{Host, HostConfig, Sandboxes};
-use postern_store::{MasterKey, Store};
 use postern_templates::Templates;
 use postern_vmm_worker::{WorkerKind, choose};
 use prometheus::Registry;
@@ -186,7 +186,7 @@ async fn assemble(
     };
     let host_config = HostConfig {
         home: home.path().to_owned(),
-        store: Arc::new(open_store(config, home).await?),
+        store: Arc::new(database::open(config.database.as_deref(), home).await?),
         worker,
         services,
         upstream_ca: config.upstream_ca.clone(),
@@ -211,25 +211,6 @@ async fn assemble(
         closing: CancellationToken::new(),
         transient: postern_api::Transient::default(),
     }))
-}
-
-async fn open_store(config: &Config, home: &Home) -> Result<Store> {
-    let master_key = match home::variable("POSTERN_MASTER_KEY") {
-        Some(hex) => MasterKey::from_hex(&hex).context("POSTERN_MASTER_KEY")?,
-        None => {
-            let hex = home.read_or_create(home::MASTER_KEY, MasterKey::generate_hex)?;
-            MasterKey::from_hex(&hex).context(home::MASTER_KEY)?
-        }
-    };
-    let default_url = || Store::sqlite_url(&home.path().join("postern.db"));
-    let store = Store::open(
-        &config.database.clone().unwrap_or_else(default_url),
-        master_key,
-    )
-    .await?;
-    let admin_key = home.read_or_create(home::ADMIN_KEY, Store::generate_api_key)?;
-    store.set_admin_key(&admin_key).await?;
-    Ok(store)
 }
 
 fn start_logging() {

@@ -66,7 +66,7 @@ pub struct Options {
     #[arg(long, env = "POSTERN_LOG_FILE", value_name = "FILE")]
     #[serde(alias = "log_file")]
     pub(super) log_file: Option<String>,
-    /// [default: SQLite in POSTERN_HOME]
+    /// sqlite:///PATH or postgres://USER@HOST/DATABASE [default: SQLite in POSTERN_HOME]
     #[arg(
         long,
         env = "POSTERN_DATABASE",

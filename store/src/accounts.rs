@@ -1,5 +1,6 @@
 //! Each owner's limits and usage. The documents belong to the `sandboxes` crate.
 
+use crate::engine::Subject;
 use crate::{Result, Store};
 
 impl Store {
@@ -11,7 +12,7 @@ impl Store {
     }
 
     pub async fn put_accounts(&self, accounts: &[(String, String)]) -> Result<()> {
-        let mut transaction = self.pool.begin().await?;
+        let mut transaction = self.begin(Subject::Accounts).await?;
         for (owner, details) in accounts {
             sqlx::query("INSERT INTO accounts (owner, details) VALUES ($1, $2) ON CONFLICT (owner) DO UPDATE SET details = $2")
                 .bind(owner)
@@ -19,6 +20,6 @@ impl Store {
                 .execute(&mut *transaction)
                 .await?;
         }
-        Ok(transaction.commit().await?)
+        transaction.commit().await
     }
 }

@@ -4,6 +4,7 @@ use chrono::Utc;
 use ring::digest::{SHA256, digest};
 use zeroize::Zeroizing;
 
+use crate::engine::{Subject, sought};
 use crate::{Result, Store, hex, random_bytes};
 
 pub enum KeyHolder {
@@ -21,7 +22,7 @@ impl Store {
 
     /// Makes `key` the gateway's own, in place of any earlier one.
     pub async fn set_admin_key(&self, key: &str) -> Result<()> {
-        let mut transaction = self.pool.begin().await?;
+        let mut transaction = self.begin(Subject::Keys).await?;
         sqlx::query("DELETE FROM api_keys WHERE id IS NULL AND hash <> $1")
             .bind(hash(key.as_bytes()))
             .execute(&mut *transaction)
@@ -33,7 +34,7 @@ impl Store {
         .bind(Utc::now().timestamp_millis())
         .execute(&mut *transaction)
         .await?;
-        Ok(transaction.commit().await?)
+        transaction.commit().await
     }
 
     pub async fn is_api_key(&self, presented: &[u8]) -> Result<bool> {
@@ -69,13 +70,13 @@ impl Store {
     }
 
     pub async fn has_key(&self, id: &str) -> Result<bool> {
-        let query = sqlx::query("SELECT 1 FROM api_keys WHERE id = $1").bind(id);
+        let query = sqlx::query("SELECT 1 FROM api_keys WHERE id = $1").bind(sought(id));
         Ok(query.fetch_optional(&self.pool).await?.is_some())
     }
 
     /// Whether there was one.
     pub async fn delete_key(&self, id: &str) -> Result<bool> {
-        let query = sqlx::query("DELETE FROM api_keys WHERE id = $1").bind(id);
+        let query = sqlx::query("DELETE FROM api_keys WHERE id = $1").bind(sought(id));
         Ok(query.execute(&self.pool).await?.rows_affected() > 0)
     }
 }

@@ -1,5 +1,6 @@
 //! The record of administrative actions. The entries belong to the `api` crate.
 
+use crate::engine::{Subject, sought};
 use crate::{Result, Store};
 
 /// For each key, so that none can push out another's.
@@ -7,7 +8,7 @@ const KEPT: i64 = 10_000;
 
 impl Store {
     pub async fn record_action(&self, key: &str, owner: &str, entry: &str) -> Result<()> {
-        let mut transaction = self.pool.begin().await?;
+        let mut transaction = self.begin(Subject::Audit).await?;
         sqlx::query(
             "INSERT INTO audit (number, key_id, owner, entry)
              SELECT COALESCE(MAX(number), 0) + 1, $1, $2, $3 FROM audit",
@@ -25,7 +26,7 @@ impl Store {
         .bind(KEPT)
         .execute(&mut *transaction)
         .await?;
-        Ok(transaction.commit().await?)
+        transaction.commit().await
     }
 
     /// The latest entries, oldest first.
@@ -33,7 +34,7 @@ impl Store {
         let mut entries: Vec<String> = sqlx::query_scalar(
             "SELECT entry FROM audit WHERE owner = $1 OR $1 = '' ORDER BY number DESC LIMIT $2",
         )
-        .bind(owner.unwrap_or_default())
+        .bind(sought(owner.unwrap_or_default()))
         .bind(i64::from(limit))
         .fetch_all(&self.pool)
         .await?;

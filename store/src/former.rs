@@ -4,6 +4,7 @@
 use chrono::Utc;
 use sqlx::AnyConnection;
 
+use crate::engine::sought;
 use crate::{Result, Store};
 
 const KEPT: i64 = 1000;
@@ -23,7 +24,10 @@ impl Store {
             "SELECT id, name, policy, owner FROM former_sandboxes WHERE id = $1 OR name = $1
              ORDER BY ended_at DESC LIMIT 1",
         );
-        let row = row.bind(reference).fetch_optional(&self.pool).await?;
+        let row = row
+            .bind(sought(reference))
+            .fetch_optional(&self.pool)
+            .await?;
         Ok(row.map(|(id, name, policy, owner)| FormerSandbox {
             id,
             name,
@@ -34,7 +38,7 @@ impl Store {
 
     pub async fn former_ids(&self, owner: &str) -> Result<Vec<String>> {
         let ids = sqlx::query_scalar("SELECT id FROM former_sandboxes WHERE owner = $1");
-        Ok(ids.bind(owner).fetch_all(&self.pool).await?)
+        Ok(ids.bind(sought(owner)).fetch_all(&self.pool).await?)
     }
 }
 

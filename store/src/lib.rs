@@ -1,17 +1,20 @@
 //! The database, its migrations and secrets at rest.
 //!
-//! All SQL here runs unchanged on SQLite and PostgreSQL: text and 64-bit integer columns only,
-//! with `$n` parameters.
+//! All SQL but that of `engine` runs unchanged on SQLite and PostgreSQL: text and 64-bit integer
+//! columns only, with `$n` parameters.
 
 mod accounts;
 mod api_keys;
 mod audit;
+mod engine;
 mod former;
 mod master_key;
 mod migrations;
+mod moving;
 mod policies;
 mod sandboxes;
 mod secrets;
+mod settings;
 mod templates;
 mod versions;
 
@@ -20,10 +23,10 @@ use std::path::Path;
 
 use chrono::{DateTime, Utc};
 use ring::rand::{SecureRandom, SystemRandom};
-use sqlx::any::AnyPoolOptions;
-use sqlx::{AnyPool, Executor};
+use sqlx::AnyPool;
 
 pub use api_keys::KeyHolder;
+use engine::{Engine, Subject, Transaction};
 pub use former::FormerSandbox;
 pub use master_key::MasterKey;
 pub use policies::PolicyRow;
@@ -41,8 +44,19 @@ pub enum StoreError {
          run the newer release that wrote it"
     )]
     NewerSchema { found: i64, known: i64 },
-    #[error("only SQLite is supported so far; give a URL such as sqlite:///path/postern.db")]
+    #[error("a database's URL is sqlite:///PATH or postgres://USER@HOST/DATABASE")]
     UnsupportedUrl,
+    #[error("cannot connect to PostgreSQL ({0}); check the URL, and that the database exists")]
+    Unreachable(sqlx::Error),
+    #[error(
+        "the database belongs to another POSTERN_HOME, and gateways cannot share one; start in \
+         that home, or give this one a database of its own"
+    )]
+    OtherHome,
+    #[error("the database was moved by `postern database move`; give --database its new URL")]
+    Moved,
+    #[error("the new database is in use; give an empty one")]
+    Occupied,
     #[error("a master key is 64 hex digits; make one with `openssl rand -hex 32`")]
     MalformedMasterKey,
     #[error(
@@ -60,35 +74,28 @@ pub type Result<T> = std::result::Result<T, StoreError>;
 
 pub struct Store {
     pool: AnyPool,
+    engine: Engine,
     master_key: MasterKey,
 }
 
 impl Store {
-    /// Opens or creates the database and brings its schema up to date.
+    /// Opens the database and brings its schema up to date. A SQLite file is made if need be.
     pub async fn open(url: &str, master_key: MasterKey) -> Result<Store> {
-        if !url.starts_with("sqlite:") {
-            return Err(StoreError::UnsupportedUrl);
-        }
-        let separator = if url.contains('?') { '&' } else { '?' };
-        sqlx::any::install_default_drivers();
-        // SQLite has one writer anyway, and one connection never meets SQLITE_BUSY.
-        let pool = AnyPoolOptions::new()
-            .max_connections(1)
-            .idle_timeout(None)
-            .max_lifetime(None)
-            .after_connect(|connection, _| {
-                Box::pin(async move {
-                    let durable = "PRAGMA journal_mode = WAL; PRAGMA synchronous = FULL; \
-                                   PRAGMA foreign_keys = ON; PRAGMA secure_delete = ON";
-                    connection.execute(durable).await.map(drop)
-                })
-            })
-            .connect(&format!("{url}{separator}mode=rwc"))
-            .await?;
-        migrations::apply(&pool).await?;
-        let store = Store { pool, master_key };
+        let engine = Engine::of(url)?;
+        let store = Store {
+            pool: engine.connect(url).await?,
+            engine,
+            master_key,
+        };
+        migrations::apply(store.begin(Subject::Schema).await?).await?;
+        store.check_not_moved().await?;
         store.check_master_key().await?;
         Ok(store)
+    }
+
+    /// Checks the URL, and that a server lets us in. Changes nothing.
+    pub async fn probe(url: &str) -> Result<()> {
+        Engine::of(url)?.probe(url).await
     }
 
     /// The URL of a SQLite file, whatever characters its path has.
@@ -117,22 +124,8 @@ impl Store {
         self.pool.close().await;
     }
 
-    /// Refuses a wrong key at start-up, before anything is sealed under it.
-    async fn check_master_key(&self) -> Result<()> {
-        const PURPOSE: &str = "master key check";
-        sqlx::query("INSERT INTO settings (name, value) VALUES ($1, $2) ON CONFLICT DO NOTHING")
-            .bind(PURPOSE)
-            .bind(self.master_key.seal(PURPOSE, b""))
-            .execute(&self.pool)
-            .await?;
-        let sealed: String = sqlx::query_scalar("SELECT value FROM settings WHERE name = $1")
-            .bind(PURPOSE)
-            .fetch_one(&self.pool)
-            .await?;
-        match self.master_key.open(PURPOSE, &sealed) {
-            Ok(_) => Ok(()),
-            Err(_) => Err(StoreError::WrongMasterKey),
-        }
+    async fn begin(&self, subject: Subject) -> Result<Transaction<'_>> {
+        self.engine.begin(&self.pool, subject).await
     }
 }
 

@@ -1,7 +1,6 @@
 //! Schema versions. A released migration is never edited; add the next one.
 
-use sqlx::AnyPool;
-
+use crate::engine::Transaction;
 use crate::{Result, StoreError};
 
 const MIGRATIONS: &[&str] = &[
@@ -9,8 +8,7 @@ const MIGRATIONS: &[&str] = &[
     include_str!("../migrations/0002_owners.sql"),
 ];
 
-pub(crate) async fn apply(pool: &AnyPool) -> Result<()> {
-    let mut transaction = pool.begin().await?;
+pub(crate) async fn apply(mut transaction: Transaction<'_>) -> Result<()> {
     sqlx::query("CREATE TABLE IF NOT EXISTS migrations (version BIGINT PRIMARY KEY)")
         .execute(&mut *transaction)
         .await?;
@@ -28,5 +26,5 @@ pub(crate) async fn apply(pool: &AnyPool) -> Result<()> {
             .execute(&mut *transaction)
             .await?;
     }
-    Ok(transaction.commit().await?)
+    transaction.commit().await
 }

@@ -2,6 +2,7 @@
 
 use chrono::{DateTime, Utc};
 
+use crate::engine::sought;
 use crate::{Result, Store, time_from};
 
 #[derive(Debug, Clone, PartialEq)]
@@ -40,7 +41,7 @@ impl Store {
 
     pub async fn delete_policy(&self, name: &str) -> Result<()> {
         sqlx::query("DELETE FROM policies WHERE name = $1")
-            .bind(name)
+            .bind(sought(name))
             .execute(&self.pool)
             .await?;
         Ok(())

@@ -5,6 +5,7 @@ use sqlx::Row;
 use sqlx::any::AnyRow;
 use zeroize::Zeroizing;
 
+use crate::engine::Subject;
 use crate::{FormerSandbox, Result, Store, StoreError, former, time_from, versions};
 
 pub struct SandboxRow {
@@ -28,6 +29,7 @@ pub struct Tokens {
 
 impl Store {
     pub async fn insert_sandbox(&self, sandbox: &SandboxRow) -> Result<()> {
+        let mut transaction = self.begin(Subject::Versions).await?;
         let inserted = sqlx::query(
             "INSERT INTO sandboxes (id, name, version, running, settings, policy, egress,
                                     traffic_token, access_token, created_at)
@@ -43,10 +45,10 @@ impl Store {
         .bind(self.seal_token("traffic_token", &sandbox.id, &sandbox.tokens.traffic))
         .bind(self.seal_token("access_token", &sandbox.id, &sandbox.tokens.access))
         .bind(sandbox.created_at.timestamp_millis())
-        .execute(&self.pool)
+        .execute(&mut *transaction)
         .await;
         match inserted {
-            Ok(_) => Ok(()),
+            Ok(_) => transaction.commit().await,
             Err(sqlx::Error::Database(error)) if error.is_unique_violation() => {
                 Err(StoreError::NameTaken)
             }
@@ -100,7 +102,7 @@ impl Store {
     /// Deletes the sandbox's row, if it has one, and its list of versions, and remembers it for a while.
     /// Returns the versions that are no longer needed.
     pub async fn delete_sandbox(&self, sandbox: &FormerSandbox) -> Result<Vec<String>> {
-        let mut transaction = self.pool.begin().await?;
+        let mut transaction = self.begin(Subject::Versions).await?;
         former::remember(&mut transaction, sandbox).await?;
         let tip: Option<String> =
             sqlx::query_scalar("DELETE FROM sandboxes WHERE id = $1 RETURNING version")

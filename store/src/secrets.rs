@@ -3,6 +3,7 @@
 use chrono::{DateTime, Utc};
 use zeroize::Zeroizing;
 
+use crate::engine::sought;
 use crate::{Result, Store, time_from};
 
 /// Deliberately lacks `Debug`.
@@ -65,7 +66,7 @@ impl Store {
 
     pub async fn delete_secret(&self, name: &str) -> Result<()> {
         sqlx::query("DELETE FROM secrets WHERE name = $1")
-            .bind(name)
+            .bind(sought(name))
             .execute(&self.pool)
             .await?;
         Ok(())

@@ -3,6 +3,7 @@
 use chrono::{DateTime, Utc};
 use sqlx::AnyConnection;
 
+use crate::engine::{Subject, sought};
 use crate::{Result, Store, time_from, versions};
 
 #[derive(Debug, Clone, PartialEq)]
@@ -31,7 +32,7 @@ impl Store {
             "SELECT name, fingerprint, variant, definition, version, created_at FROM templates
              WHERE name = $1 OR ($1 = '' AND variant = '') ORDER BY name",
         )
-        .bind(name.unwrap_or_default())
+        .bind(sought(name.unwrap_or_default()))
         .fetch_all(&self.pool)
         .await?;
         let stored =
@@ -50,12 +51,12 @@ impl Store {
 
     /// Returns the unneeded versions.
     pub async fn delete_build(&self, name: &str, fingerprint: &str) -> Result<Vec<String>> {
-        let mut transaction = self.pool.begin().await?;
+        let mut transaction = self.begin(Subject::Versions).await?;
         let tips = sqlx::query_scalar(
             "DELETE FROM templates WHERE name = $1 AND fingerprint = $2 RETURNING version",
         );
         let tips = tips
-            .bind(name)
+            .bind(sought(name))
             .bind(fingerprint)
             .fetch_all(&mut *transaction)
             .await?;
@@ -66,11 +67,11 @@ impl Store {
 
     /// Deletes the variants that were stored up to `until`. Returns the unneeded versions.
     pub async fn delete_templates(&self, name: &str, until: DateTime<Utc>) -> Result<Vec<String>> {
-        let mut transaction = self.pool.begin().await?;
+        let mut transaction = self.begin(Subject::Versions).await?;
         let tips = sqlx::query_scalar(
             "DELETE FROM templates WHERE name = $1 AND created_at <= $2 RETURNING version",
         )
-        .bind(name)
+        .bind(sought(name))
         .bind(until.timestamp_millis())
         .fetch_all(&mut *transaction)
         .await?;

@@ -5,6 +5,7 @@
 
 use sqlx::AnyConnection;
 
+use crate::engine::Subject;
 use crate::{Result, Store, TemplateRow, templates};
 
 #[derive(Debug, Clone, PartialEq)]
@@ -55,7 +56,7 @@ impl Store {
         version: &VersionRow,
         holder: Holder<'_>,
     ) -> Result<Vec<String>> {
-        let mut transaction = self.pool.begin().await?;
+        let mut transaction = self.begin(Subject::Versions).await?;
         sqlx::query("INSERT INTO versions (id, parent, sandbox, listed, details) VALUES ($1, $2, $3, $4, $5)")
             .bind(&version.id)
             .bind(version.parent.clone())
@@ -71,7 +72,7 @@ impl Store {
 
     /// Points `holder` at a version that exists.
     pub async fn hold_version(&self, version: &str, holder: Holder<'_>) -> Result<Vec<String>> {
-        let mut transaction = self.pool.begin().await?;
+        let mut transaction = self.begin(Subject::Versions).await?;
         let released = point(&mut transaction, holder, version).await?;
         transaction.commit().await?;
         Ok(released)
@@ -79,7 +80,7 @@ impl Store {
 
     /// Changes a version's parent and details. What it holds must stay the same.
     pub async fn rewrite_version(&self, version: &VersionRow) -> Result<Vec<String>> {
-        let mut transaction = self.pool.begin().await?;
+        let mut transaction = self.begin(Subject::Versions).await?;
         let old_parent: Option<String> =
             sqlx::query_scalar("SELECT parent FROM versions WHERE id = $1")
                 .bind(&version.id)
@@ -97,7 +98,7 @@ impl Store {
     }
 
     pub async fn unlist_versions(&self, ids: &[String]) -> Result<Vec<String>> {
-        let mut transaction = self.pool.begin().await?;
+        let mut transaction = self.begin(Subject::Versions).await?;
         for id in ids {
             let update = sqlx::query("UPDATE versions SET listed = 0 WHERE id = $1");
             update.bind(id).execute(&mut *transaction).await?;

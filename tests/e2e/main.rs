@@ -26,6 +26,7 @@ mod oauth;
 mod operating;
 mod policy_changes;
 mod policy_commands;
+mod postgres;
 mod scopes;
 mod sdks;
 mod secrets;

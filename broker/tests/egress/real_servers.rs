@@ -1,12 +1,11 @@
 //! OpenSSH and PostgreSQL, from the packages openssh-server, openssh-client and postgresql.
 
 use std::net::{SocketAddr, TcpStream};
-use std::os::unix::fs::PermissionsExt;
 
-use anyhow::{Context, Result, ensure};
-use postern_harness::{Process, wait_until_blocking};
+use anyhow::Result;
+use postern_harness::{Postgres, Process, wait_until_blocking};
 
-use crate::scene::{Scene, finish};
+use crate::scene::Scene;
 
 fn wait_for_listener(scene: &Scene, address: SocketAddr) -> Result<()> {
     let connect = || TcpStream::connect(address).is_ok();
@@ -51,62 +50,20 @@ fn ssh_runs_a_command_with_input_and_a_half_close() -> Result<()> {
 #[ignore = "slow: make test-full"]
 fn psql_queries_with_and_without_tls() -> Result<()> {
     let scene = Scene::start("allow: ['db.example.test:5432']")?;
-    let address = scene.world.address_of("db.example.test")?;
-    let mut versions = std::fs::read_dir("/usr/lib/postgresql").context("install postgresql")?;
-    let programs = versions
-        .next()
-        .context("install postgresql")??
-        .path()
-        .join("bin");
-    let home = tempfile::tempdir()?;
-    std::fs::set_permissions(&home, PermissionsExt::from_mode(0o777))?;
+    scene.world.address_of("db.example.test")?;
     let leaf = scene.world.ca().leaf(&["db.example.test"])?;
-    for (from, to) in [
-        (&leaf.certificate_file, "server.crt"),
-        (&leaf.key_file, "server.key"),
-    ] {
-        std::fs::write(home.path().join(to), std::fs::read(from)?)?;
-    }
-    let as_postgres = |script: &str| {
-        let mut command = scene.world.internet().command("setpriv");
-        command.args([
-            "--reuid=postgres",
-            "--regid=postgres",
-            "--clear-groups",
-            "--pdeathsig=KILL",
-        ]);
-        command
-            .args(["sh", "-c", script])
-            .current_dir(&home)
-            .env("BIN", &programs);
-        command
-    };
-    let (made, output) = finish(&mut as_postgres(
-        "$BIN/initdb -N --locale=C -A trust data && install -m 600 server.crt server.key data \
-         && echo 'host all all all trust' > data/pg_hba.conf",
-    ))?;
-    ensure!(made, "{output}");
-    let mut server = Process::spawn(&mut as_postgres(&format!(
-        "exec $BIN/postgres -D data -l -F -h {address} -p 5432 -k '' -c log_min_messages=panic"
-    )))?;
-    let ready = || {
-        scene
-            .attempt("pg_isready -h db.example.test")
-            .is_ok_and(|(ready, _)| ready)
-    };
-    wait_until_blocking("the server", ready)?;
+    let _server = Postgres::start(scene.world.internet(), Some(&leaf))?;
 
     for mode in ["disable", "verify-full"] {
-        let database =
-            format!("host=db.example.test user=postgres sslmode={mode} sslrootcert=trusted.pem");
+        let database = format!(
+            "host=db.example.test user=postgres password={} sslmode={mode} \
+             sslrootcert=trusted.pem",
+            Postgres::PASSWORD
+        );
         assert_eq!(
             scene.run(&format!("psql -XAt '{database}' -c 'select 6 * 7'"))?,
             "42\n"
         );
     }
-    // An orderly end lets it remove its shared memory.
-    server.terminate()?;
-    wait_until_blocking("the server to stop", || {
-        !matches!(server.try_wait(), Ok(None))
-    })
+    Ok(())
 }

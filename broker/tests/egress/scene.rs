@@ -228,7 +228,7 @@ fn guest_of(egress: &Egress) -> Result<Namespace> {
 }
 
 /// Whether `command` succeeded, and what it printed.
-pub fn finish(command: &mut Command) -> Result<(bool, String)> {
+fn finish(command: &mut Command) -> Result<(bool, String)> {
     let mut file = tempfile::tempfile()?;
     command.stdin(Stdio::null());
     command.stdout(file.try_clone()?).stderr(file.try_clone()?);

@@ -1,0 +1,4 @@
+mod fixtures;
+mod moving;
+mod rows;
+mod server;

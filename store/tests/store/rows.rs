@@ -1,0 +1,212 @@
+//! What both engines must do alike.
+
+use std::process::Command;
+use std::sync::Arc;
+
+use chrono::Utc;
+use postern_store::{Holder, StoreError};
+use tokio::task::JoinSet;
+
+use crate::fixtures::{Place, former, sandbox, secret, template, version, with_root};
+
+macro_rules! on_both_engines {
+    ($($test:ident),* $(,)?) => {$(
+        mod $test {
+            #[tokio::test]
+            async fn sqlite() {
+                super::$test(super::Place::sqlite()).await;
+            }
+
+            #[tokio::test]
+            async fn postgres() {
+                super::$test(super::Place::postgres()).await;
+            }
+        }
+    )*};
+}
+
+on_both_engines!(
+    secrets_tokens_and_keys_survive_a_reopen_and_are_never_stored_plain,
+    a_wrong_master_key_or_a_newer_schema_is_refused,
+    editing_the_database_cannot_redirect_a_secret,
+    names_are_unique_but_optional,
+    a_version_lives_exactly_as_long_as_something_needs_it,
+    a_database_of_the_first_schema_opens_whole,
+    writers_at_once_lose_nothing,
+    a_name_with_a_nul_is_just_not_found,
+);
+
+async fn secrets_tokens_and_keys_survive_a_reopen_and_are_never_stored_plain(place: Place) {
+    let store = with_root(&place).await;
+    store.put_secret(&secret()).await.unwrap();
+    store.insert_sandbox(&sandbox("a", None)).await.unwrap();
+    store.set_admin_key("plain-old-key").await.unwrap();
+    store.set_admin_key("plain-api-key").await.unwrap();
+    store.close().await;
+
+    let has = |text: &str| {
+        let mut grep = Command::new("grep");
+        let found = grep.args(["-q", text]).args(place.files()).status();
+        found.unwrap().success()
+    };
+    assert!(has("api.example.test") && !has("plain-"));
+    let store = place.open().await;
+    let secrets = store.secrets().await.unwrap();
+    assert_eq!(secrets[0].value, secret().value);
+    assert_eq!(secrets[0].hosts, secret().hosts);
+    let sandboxes = store.sandboxes().await.unwrap();
+    assert_eq!(*sandboxes[0].tokens.traffic, "plain-traffic-token");
+    assert!(store.is_api_key(b"plain-api-key").await.unwrap());
+    assert!(!store.is_api_key(b"plain-old-key").await.unwrap());
+}
+
+async fn a_wrong_master_key_or_a_newer_schema_is_refused(place: Place) {
+    place.open().await.close().await;
+    let wrong = place.open_with("b").await;
+    assert!(matches!(wrong, Err(StoreError::WrongMasterKey)));
+
+    place.edit("INSERT INTO migrations VALUES (999)").await;
+    let newer = place.open_with("a").await;
+    assert!(matches!(
+        newer,
+        Err(StoreError::NewerSchema { found: 999, .. })
+    ));
+}
+
+async fn editing_the_database_cannot_redirect_a_secret(place: Place) {
+    let store = place.open().await;
+    store.put_secret(&secret()).await.unwrap();
+    place
+        .edit("UPDATE secrets SET hosts = 'other.example.test'")
+        .await;
+    assert!(matches!(store.secrets().await, Err(StoreError::Damaged(_))));
+}
+
+async fn names_are_unique_but_optional(place: Place) {
+    let store = with_root(&place).await;
+    for (id, name) in [("a", None), ("b", None), ("c", Some("web"))] {
+        store.insert_sandbox(&sandbox(id, name)).await.unwrap();
+    }
+    let twin = store.insert_sandbox(&sandbox("d", Some("web"))).await;
+    assert!(matches!(twin, Err(StoreError::NameTaken)));
+}
+
+async fn a_version_lives_exactly_as_long_as_something_needs_it(place: Place) {
+    let store = with_root(&place).await;
+    store.insert_sandbox(&sandbox("a", None)).await.unwrap();
+    let frozen = Holder::Sandbox {
+        id: "a",
+        running: false,
+    };
+    for layer in [
+        version("1", Some("root")),
+        version("2", Some("1")),
+        version("3", Some("2")),
+    ] {
+        assert!(store.add_version(&layer, frozen).await.unwrap().is_empty());
+    }
+    assert!(!store.sandboxes().await.unwrap()[0].running);
+    assert!(
+        store
+            .unlist_versions(&["2".into()])
+            .await
+            .unwrap()
+            .is_empty(),
+        "3 lies on it"
+    );
+    let merged = store.rewrite_version(&version("3", Some("root"))).await;
+    assert_eq!(merged.unwrap(), ["2"], "1 is still listed");
+    assert!(store.is_version_shared("root", "a").await.unwrap());
+    assert!(!store.is_version_shared("3", "a").await.unwrap());
+
+    let rebuilt = version("new-root", None);
+    let released = store
+        .add_version(&rebuilt, Holder::Template(&template("2")))
+        .await;
+    assert!(
+        released.unwrap().is_empty(),
+        "the sandbox still needs the old root"
+    );
+    let templates = store.templates(None).await.unwrap();
+    assert_eq!((templates.len(), &templates[0].row), (1, &template("2")));
+
+    let former = former("a");
+    let released = store.delete_sandbox(&former).await.unwrap();
+    assert_eq!(released, ["3", "1", "root"]);
+    assert_eq!(store.former_sandbox("web").await.unwrap(), Some(former));
+    assert_eq!(store.versions().await.unwrap(), [rebuilt]);
+}
+
+async fn a_database_of_the_first_schema_opens_whole(place: Place) {
+    let store = place.open().await;
+    store.set_admin_key("old-admin").await.unwrap();
+    store.put_secret(&secret()).await.unwrap();
+    store.close().await;
+    // The same rows, in tables that only the first migration has shaped.
+    let first_schema = concat!(
+        "CREATE TABLE old_settings AS SELECT * FROM settings;
+         CREATE TABLE old_keys AS SELECT hash, created_at FROM api_keys;
+         CREATE TABLE old_secrets AS SELECT name, hosts, source, sealed, updated_at FROM secrets;
+         DROP TABLE settings; DROP TABLE api_keys; DROP TABLE secrets; DROP TABLE policies;
+         DROP TABLE templates; DROP TABLE sandboxes; DROP TABLE versions;
+         DROP TABLE former_sandboxes; DROP TABLE accounts; DROP TABLE audit;
+         DELETE FROM migrations WHERE version > 1;",
+        include_str!("../../migrations/0001_first.sql"),
+        "INSERT INTO settings SELECT * FROM old_settings;
+         INSERT INTO api_keys SELECT * FROM old_keys;
+         INSERT INTO secrets SELECT * FROM old_secrets;
+         INSERT INTO former_sandboxes VALUES ('a', 'web', '{}', 1)"
+    );
+    place.edit(first_schema).await;
+
+    let store = place.open().await;
+    assert!(matches!(
+        store.key_holder(b"old-admin").await.unwrap(),
+        Some(postern_store::KeyHolder::Admin)
+    ));
+    assert_eq!(store.secrets().await.unwrap()[0].value, secret().value);
+    assert_eq!(
+        store.former_sandbox("web").await.unwrap().unwrap().owner,
+        "default"
+    );
+    store.add_key("scoped", "key-1", "{}").await.unwrap();
+    store.set_admin_key("new-admin").await.unwrap();
+    assert!(
+        store.is_api_key(b"scoped").await.unwrap()
+            && !store.is_api_key(b"old-admin").await.unwrap()
+    );
+}
+
+async fn writers_at_once_lose_nothing(place: Place) {
+    const WRITERS: usize = 24;
+    let store = Arc::new(with_root(&place).await);
+    let mut writers = JoinSet::new();
+    for id in (0..WRITERS).map(|number| number.to_string()) {
+        store.insert_sandbox(&sandbox(&id, None)).await.unwrap();
+    }
+    let released = store.delete_build("base", "1").await.unwrap();
+    assert!(released.is_empty());
+    for id in (0..WRITERS).map(|number| number.to_string()) {
+        let store = store.clone();
+        writers.spawn(async move {
+            store.record_action("key", "default", &id).await.unwrap();
+            store.delete_sandbox(&former(&id)).await.unwrap()
+        });
+    }
+    // Exactly one of them is the last to need it.
+    assert_eq!(writers.join_all().await.concat(), ["root"]);
+    assert_eq!(store.actions(None, 100).await.unwrap().len(), WRITERS);
+}
+
+async fn a_name_with_a_nul_is_just_not_found(place: Place) {
+    let (store, name) = (with_root(&place).await, "base\0");
+    assert!(store.templates(Some(name)).await.unwrap().is_empty());
+    assert!(store.former_sandbox(name).await.unwrap().is_none());
+    assert!(store.former_ids(name).await.unwrap().is_empty());
+    assert!(store.actions(Some(name), 1).await.unwrap().is_empty());
+    assert!(!store.has_key(name).await.unwrap() && !store.delete_key(name).await.unwrap());
+    store.delete_policy(name).await.unwrap();
+    store.delete_secret(name).await.unwrap();
+    store.delete_templates(name, Utc::now()).await.unwrap();
+    assert_eq!(store.templates(Some("base")).await.unwrap().len(), 1);
+}
