@@ -9,6 +9,7 @@ use bytes::Bytes;
 use socket2::{SockRef, TcpKeepalive};
 use tokio::io::{self, AsyncRead, AsyncWrite, AsyncWriteExt, ReadBuf};
 use tokio::net::TcpStream;
+use tokio::net::tcp::{ReadHalf, WriteHalf};
 use tokio::time::timeout;
 use tokio_util::sync::{CancellationToken, DropGuard};
 
@@ -27,6 +28,12 @@ pub(crate) struct Socket {
     slot: Option<Slot>,
     // Last, so that it fires once the descriptor is closed.
     _closed: DropGuard,
+}
+
+/// The reading half of a [`Socket`].
+pub(crate) struct Reader<'a> {
+    half: ReadHalf<'a>,
+    unread: &'a mut Bytes,
 }
 
 /// Reaches a socket that is buried in TLS and HTTP layers. Whoever owns those layers must drop
@@ -65,6 +72,12 @@ impl Socket {
     /// Makes the next reads return `bytes` first.
     pub fn unread(&mut self, bytes: Vec<u8>) {
         self.unread = [&bytes, &self.unread[..]].concat().into();
+    }
+
+    pub fn split(&mut self) -> (Reader<'_>, WriteHalf<'_>) {
+        let (half, writer) = self.stream.split();
+        let unread = &mut self.unread;
+        (Reader { half, unread }, writer)
     }
 
     pub fn reset_on_drop(&mut self, reset: bool) {
@@ -112,14 +125,35 @@ impl SocketHandle {
     }
 }
 
+impl Reader<'_> {
+    pub fn has_unread(&self) -> bool {
+        !self.unread.is_empty()
+    }
+
+    /// Reading it skips what is unread.
+    pub fn stream(&self) -> &TcpStream {
+        self.half.as_ref()
+    }
+}
+
 impl AsyncRead for Socket {
     fn poll_read(
         mut self: Pin<&mut Self>,
         context: &mut Context<'_>,
         buffer: &mut ReadBuf<'_>,
     ) -> Poll<io::Result<()>> {
+        Pin::new(&mut self.split().0).poll_read(context, buffer)
+    }
+}
+
+impl AsyncRead for Reader<'_> {
+    fn poll_read(
+        mut self: Pin<&mut Self>,
+        context: &mut Context<'_>,
+        buffer: &mut ReadBuf<'_>,
+    ) -> Poll<io::Result<()>> {
         if self.unread.is_empty() {
-            return Pin::new(&mut self.stream).poll_read(context, buffer);
+            return Pin::new(&mut self.half).poll_read(context, buffer);
         }
         let length = self.unread.len().min(buffer.remaining());
         buffer.put_slice(&self.unread.split_to(length));

@@ -1,18 +1,15 @@
 //! Moves bytes between a guest and an origin without reading them.
 
 use std::io;
-use std::pin::pin;
 use std::sync::OnceLock;
 
-use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
+use tokio::io::{AsyncRead, AsyncWrite};
 
+use super::hose::{Buffered, Hose, Piped, UNSCREENED};
 use crate::dial::Failure;
 use crate::gate::{Direction, Pass};
 use crate::journal::Entry;
-
-/// Buffers start small and grow only for connections that fill them.
-const MIN_BUFFER: usize = 4 * 1024;
-const MAX_BUFFER: usize = 128 * 1024;
+use crate::socket::Socket;
 
 /// Runs until both sides have finished sending, passing each half-close on. After an error the
 /// caller must reset both. `screen` sees the guest's bytes first, and may stop them.
@@ -25,14 +22,32 @@ pub(crate) async fn copy_both_ways(
 ) -> Result<(), Failure> {
     let (from_guest, to_guest) = tokio::io::split(guest);
     let (from_origin, to_origin) = tokio::io::split(origin);
+    let up = Buffered::new(from_guest, to_origin, screen);
+    let down = Buffered::new(from_origin, to_guest, UNSCREENED);
+    run(up, down, pass, entry).await
+}
+
+/// The same for TLS. Other protocols may send urgent data, at which a pipe would stop.
+pub(super) async fn pipe_both_ways(
+    guest: &mut Socket,
+    origin: &mut Socket,
+    pass: &Pass,
+    entry: &Entry,
+) -> Result<(), Failure> {
+    let ((from_guest, to_guest), (from_origin, to_origin)) = (guest.split(), origin.split());
+    let up = Piped::new(from_guest, to_origin);
+    run(up, Piped::new(from_origin, to_guest), pass, entry).await
+}
+
+async fn run(up: impl Hose, down: impl Hose, pass: &Pass, entry: &Entry) -> Result<(), Failure> {
     let copier = Copier {
         pass,
         entry,
         write_error: OnceLock::new(),
     };
     tokio::try_join!(
-        copier.copy(Direction::Up, from_guest, to_origin, screen),
-        copier.copy(Direction::Down, from_origin, to_guest, |_| Ok(())),
+        copier.copy(Direction::Up, up),
+        copier.copy(Direction::Down, down),
     )?;
     copier.check_writes()
 }
@@ -45,37 +60,20 @@ struct Copier<'a> {
 }
 
 impl Copier<'_> {
-    async fn copy(
-        &self,
-        direction: Direction,
-        from: impl AsyncRead,
-        to: impl AsyncWrite,
-        mut screen: impl FnMut(&[u8]) -> Result<(), Failure>,
-    ) -> Result<(), Failure> {
-        let (mut from, mut to) = (pin!(from), pin!(to));
-        let mut buffer = vec![0; MIN_BUFFER];
+    async fn copy(&self, direction: Direction, mut hose: impl Hose) -> Result<(), Failure> {
         loop {
-            let step = buffer.len().min(self.pass.step(direction));
-            let length = from.read(&mut buffer[..step]).await?;
+            let length = hose.take(self.pass.step(direction)).await?;
             if length == 0 {
                 // The failed write took the reset, which must not turn into an orderly end.
                 self.check_writes()?;
-                return Ok(to.shutdown().await?);
+                return Ok(hose.finish().await?);
             }
-            screen(&buffer[..length])?;
             self.pass.carry(direction, length).await?;
-            let written = async {
-                to.write_all(&buffer[..length]).await?;
-                to.flush().await
-            };
-            if let Err(error) = written.await {
+            if let Err(error) = hose.give(length).await {
                 self.write_error.get_or_init(|| error.kind());
                 return Ok(());
             }
             self.entry.count(direction, length);
-            if length == buffer.len() && length < MAX_BUFFER {
-                buffer = vec![0; 2 * length];
-            }
         }
     }
 

@@ -3,7 +3,8 @@
 use postern_netpolicy::Layer;
 use tokio::io::AsyncWriteExt;
 
-use super::copy_both_ways;
+use super::copy::{copy_both_ways, pipe_both_ways};
+use super::hose::Screen;
 use crate::dial::{Failure, dial};
 use crate::gate::{Claim, Pass, Reason, Refusal};
 use crate::journal::Entry;
@@ -23,7 +24,7 @@ pub(super) async fn splice_tls(
     let entry = Entry::new(sandbox, Layer::Tls, claim);
     match connect(sandbox, claim, &entry).await {
         Ok((pass, origin)) => {
-            carry(&mut guest, origin, &pass, &entry, |_| Ok(())).await;
+            carry(&mut guest, origin, &pass, &entry, None::<Screen>).await;
             drop(guest);
         }
         Err(Failure::Refused(refusal)) if matches!(refusal.reason(), Reason::NeedsInspection) => {
@@ -74,7 +75,7 @@ pub(super) async fn splice_nameless(
             Err(std::io::Error::other("the client spoke late, and is judged by its name").into())
         }
     };
-    carry(&mut guest, origin, &pass, &entry, screen).await;
+    carry(&mut guest, origin, &pass, &entry, Some(screen)).await;
     let Some(opening) = rewind else {
         drop(guest);
         return None;
@@ -101,12 +102,17 @@ async fn carry(
     mut origin: Socket,
     pass: &Pass,
     entry: &Entry,
-    screen: impl FnMut(&[u8]) -> Result<(), Failure>,
+    screen: Option<impl FnMut(&[u8]) -> Result<(), Failure>>,
 ) {
     // Set beforehand to cover a sandbox that stops, where a close would pass for a whole stream.
     guest.reset_on_drop(true);
     origin.reset_on_drop(true);
-    let copying = copy_both_ways(&mut *guest, &mut origin, pass, entry, screen);
+    let copying = async {
+        match screen {
+            Some(screen) => copy_both_ways(&mut *guest, &mut origin, pass, entry, screen).await,
+            None => pipe_both_ways(guest, &mut origin, pass, entry).await,
+        }
+    };
     match entry.follow(pass, copying).await {
         Ok(()) => {
             entry.ended("closed");

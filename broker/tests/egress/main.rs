@@ -1,5 +1,6 @@
 //! The relay and the broker between real clients in a sandbox's namespace and mocks in the world.
 
+mod bulk;
 mod changes;
 mod credentials;
 mod fidelity;
