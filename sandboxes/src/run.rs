@@ -111,7 +111,9 @@ impl Run {
             .clone()
             .filter(|_| pinned.memory_worker().is_none());
         let run_dir = host.runs.join(plan.id);
+        let began = Instant::now();
         let egress = plan.attach(host, Link::Tap).await?;
+        let network_time = began.elapsed();
         let launched = async {
             std::fs::create_dir(&run_dir).context("cannot make the VM's folder")?;
             let network = egress.network();
@@ -136,7 +138,13 @@ impl Run {
         let (run, outcome) = match launched.await {
             Ok(vm) => {
                 let run = Run::new(egress, Some(vm), Some(seat));
+                let worker_time = began.elapsed() - network_time;
                 let greeted = run.greet(host, plan, true, patience).await;
+                tracing::debug!(
+                    "sandbox {}: network {network_time:.1?}, worker {worker_time:.1?}, greeting {:.1?}",
+                    plan.id,
+                    began.elapsed() - network_time - worker_time
+                );
                 (run, greeted)
             }
             Err(error) => (Run::new(egress, None, None), Err(error)),

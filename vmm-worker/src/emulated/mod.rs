@@ -12,7 +12,7 @@ use std::io;
 use std::os::unix::fs::PermissionsExt;
 use std::os::unix::net::UnixStream;
 use std::path::{Path, PathBuf};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use serde_json::json;
 
@@ -65,10 +65,12 @@ pub fn start(run_dir: &Path, pid: u32, chain: &Chain, feed: Option<StateFeed>) -
         let saved = chain.memory()?;
         saved.platform.check_host(&platform)?;
         let snapshot = chain.snapshot()?;
+        let began = Instant::now();
         // Memory first: loading a virtio device reads its rings.
         WorkerMemory::open(pid, memory_address, saved.machine.pages())
             .and_then(|memory| memory.write_upper_layers(&snapshot))
             .step("write the guest's memory")?;
+        tracing::debug!("worker {pid}: changed pages took {:.1?}", began.elapsed());
         let uri = format!("fd:{}", theirs.number());
         qmp.execute("migrate-incoming", json!({"uri": uri}))?;
         let mut state = chain.device_state()?;

@@ -8,6 +8,7 @@ use std::fs::File;
 use std::io;
 use std::ops::Range;
 use std::os::unix::fs::FileExt;
+use std::sync::atomic::{AtomicUsize, Ordering};
 
 use super::{BATCH, HotSet, LayerWriter, PAGE, Snapshot, batches};
 
@@ -40,9 +41,23 @@ impl WorkerMemory {
     }
 
     /// Copies in what the layers above the base decide, for a worker that maps only the base.
+    /// Each page is a fault, and the worker is idle meanwhile, so two threads share the runs.
     pub fn write_upper_layers(&self, snapshot: &Snapshot) -> io::Result<()> {
-        snapshot.for_each_run(1, |first, data| {
-            self.memory.write_all_at(data, self.address_of(first))
+        let upper = Vec::from_iter(snapshot.extents().iter().filter(|e| e.layer > 0));
+        let next = AtomicUsize::new(0);
+        let write = || {
+            let own = std::iter::from_fn(|| upper.get(next.fetch_add(1, Ordering::Relaxed)));
+            snapshot.read_runs(own.copied(), |first, data| {
+                self.memory.write_all_at(data, self.address_of(first))
+            })
+        };
+        std::thread::scope(|scope| {
+            let helper = std::thread::Builder::new().spawn_scoped(scope, write)?;
+            let written = write();
+            helper
+                .join()
+                .map_err(|_| io::ErrorKind::Other)?
+                .and(written)
         })
     }
 

@@ -114,10 +114,18 @@ impl Snapshot {
     pub fn for_each_run(
         &self,
         lowest: usize,
+        visit: impl FnMut(usize, &[u8]) -> io::Result<()>,
+    ) -> io::Result<()> {
+        self.read_runs(self.extents.iter().filter(|e| e.layer >= lowest), visit)
+    }
+
+    fn read_runs<'a>(
+        &self,
+        extents: impl Iterator<Item = &'a Extent>,
         mut visit: impl FnMut(usize, &[u8]) -> io::Result<()>,
     ) -> io::Result<()> {
         let mut buffer = vec![0; BATCH * PAGE];
-        for extent in self.extents.iter().filter(|e| e.layer >= lowest) {
+        for extent in extents {
             for batch in batches(extent.first..extent.end()) {
                 let data = &mut buffer[..batch.len() * PAGE];
                 self.read_extent(&extent.clipped(batch.start, batch.end), data)?;
