@@ -29,7 +29,7 @@ await browse(async (page) => {
 
   // Vite's client also reloads once it finds its server again, and may get there first.
   await postern("freeze", "dev");
-  await page.evaluate(() => location.reload()).catch(() => {});
+  await page.evaluate(() => window.isSamePage && location.reload()).catch(() => {});
   await page.waitForFunction((expected) => !window.isSamePage && document.body?.innerText === expected, text);
   assert.equal(await state(), "running");
 
