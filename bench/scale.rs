@@ -15,7 +15,7 @@ use std::time::Duration;
 use postern_harness::World;
 use postern_store::{Holder, VersionRow};
 
-use measure::{Target, interleave, median, report, time};
+use measure::{Target, interleave, is_wanted, median, report, time};
 use support::{Counter, Gateway, Guarded, Visitor, kib_of};
 
 /// Frozen sandboxes, and running `guard` ones.
@@ -27,6 +27,16 @@ const IDLE_VMS: usize = 20;
 const FLAT: Target = Target::AtMost(1.2);
 
 fn main() {
+    if is_wanted("latency") {
+        latency();
+    }
+    if is_wanted("memory") {
+        memory_of_each("`guard` sandbox", SIZES[0].1, |it| Guarded::start(it, ""));
+        memory_of_each("VM", IDLE_VMS, |it| it.run("create"));
+    }
+}
+
+fn latency() {
     let worlds = SIZES.map(|_| World::start().unwrap());
     let mut gateways = worlds.each_ref().map(Gateway::start);
     let sleepers = [0, 1].map(|side| fill(&mut gateways[side], SIZES[side].0));
@@ -45,11 +55,9 @@ fn main() {
     let mut guarded = gateways
         .each_ref()
         .map(|it| vec![Guarded::start(it, "--name web")]);
-    let before = settled_kib(&gateways[0]);
     for (side, (_, count)) in SIZES.into_iter().enumerate() {
         guarded[side].extend((1..count).map(|_| Guarded::start(&gateways[side], "")));
     }
-    report_memory("`guard` sandbox", &gateways[0], before, SIZES[0].1 - 1);
 
     let webs = [0, 1].map(|side| {
         let (gateway, listener) = (&gateways[side], guarded[side][0].listen("0.0.0.0:8000"));
@@ -79,12 +87,6 @@ fn main() {
         waking
     });
     report("Wake: ms", &large, &[(SMALLER, &small, FLAT)]);
-
-    let create = |_| drop(gateways[1].run("create"));
-    (0..2).for_each(create);
-    let before = settled_kib(&gateways[1]);
-    (0..IDLE_VMS).for_each(create);
-    report_memory("VM", &gateways[1], before, IDLE_VMS);
 }
 
 /// Leaves the gateway stopped with `count` frozen sandboxes, and returns the first. Freezing each
@@ -143,8 +145,18 @@ fn settled_kib(gateway: &Gateway) -> f64 {
     kib_of(gateway.pid(), "status", "RssAnon:") as f64
 }
 
-fn report_memory(kind: &str, gateway: &Gateway, before: f64, count: usize) {
-    let each = (settled_kib(gateway) - before) / count as f64;
+/// On a gateway that has done nothing else, since memory that it freed would hide the growth.
+fn memory_of_each<T>(kind: &str, count: usize, start: fn(&Gateway) -> T) {
+    let world = World::start().unwrap();
+    let mut gateway = Gateway::start(&world);
+    // The first of a kind prepares what all share.
+    drop(start(&gateway));
+    gateway.stop();
+    gateway.up();
+    let _first = start(&gateway);
+    let before = settled_kib(&gateway);
+    let _others = Vec::from_iter((0..count).map(|_| start(&gateway)));
+    let each = (settled_kib(&gateway) - before) / count as f64;
     let verdict = Target::AtMost(256.0).judge(each);
     println!("Gateway memory for each idle {kind}: {each:.0} KiB{verdict}");
 }

@@ -12,6 +12,7 @@ use std::time::{Duration, Instant};
 use postern_harness::{Namespace, Process};
 use postern_netpolicy::{GATEWAY_MAC, GATEWAY_V4, GUEST_MAC, GUEST_V4};
 use postern_vmm_worker::Machine;
+use serde_json::{Value, json};
 
 pub const QEMU: &str = "qemu-system-x86_64";
 const PATIENCE: Duration = Duration::from_secs(300);
@@ -79,14 +80,20 @@ impl Wire {
 }
 
 /// Returns once the guest runs, since a packet sent before that is lost.
-pub fn restore(qemu: &mut Command, state: &Path) -> Process {
+pub fn restore(qemu: &mut Command, state: &Path, capabilities: Option<Value>) -> Process {
     let (mut monitor, theirs) = UnixStream::pair().unwrap();
     qemu.args("-incoming defer -chardev socket,id=qmp,fd=2 -mon qmp,mode=control".split(' '));
     qemu.stdin(File::open(state).unwrap())
         .stderr(OwnedFd::from(theirs));
-    let commands = r#"{"execute": "qmp_capabilities"}
-        {"execute": "migrate-incoming", "arguments": {"uri": "fd:0"}}"#;
-    writeln!(monitor, "{commands}").unwrap();
+    let commands = [
+        ("qmp_capabilities", Some(json!({}))),
+        ("migrate-set-capabilities", capabilities),
+        ("migrate-incoming", Some(json!({"uri": "fd:0"}))),
+    ];
+    for (command, arguments) in commands.iter().filter(|it| it.1.is_some()) {
+        let request = json!({"execute": command, "arguments": arguments});
+        writeln!(monitor, "{request}").unwrap();
+    }
     let process = Process::spawn(qemu).unwrap();
     monitor.set_read_timeout(Some(PATIENCE)).unwrap();
     let (mut said, mut reader) = (String::new(), BufReader::new(monitor));

@@ -175,6 +175,7 @@ impl Flat {
             _running = Some(bare::restore(
                 &mut qemu,
                 &self.folder.path().join("devices.state"),
+                None,
             ));
             answer(&wire);
         })

@@ -146,6 +146,7 @@ impl Saved {
             &format!("unix:{},server=on,wait=off", at("qmp").display()),
         ]);
         let _running = Process::spawn(&mut qemu).unwrap();
+        wait_until("QEMU has started", || at("qmp").exists());
         start_servers(&wire);
 
         let mut monitor = BufReader::new(UnixStream::connect(at("qmp")).unwrap());
@@ -159,6 +160,7 @@ impl Saved {
                 .expect(command)
         };
         execute("qmp_capabilities", json!({}));
+        execute("migrate-set-capabilities", capabilities());
         execute(
             "migrate",
             json!({"uri": format!("exec:cat >{}", at("state").display())}),
@@ -179,14 +181,7 @@ impl Saved {
         let memory = format!("mem-path={folder}/memory,share={share}");
         let disk = format!("format=raw,file={folder}/disk,snapshot={snapshot},file.drop-cache=off");
         let mut qemu = wire.qemu(MACHINE, &memory, &disk);
-        qemu.args([
-            "-accel",
-            "kvm",
-            "-cpu",
-            "host",
-            "-global",
-            "migration.x-ignore-shared=on",
-        ]);
+        qemu.args(["-accel", "kvm", "-cpu", "host"]);
         qemu
     }
 
@@ -195,7 +190,7 @@ impl Saved {
             return self.launch(wire, Start::Restore);
         }
         let state = self.scratch.path().join("state");
-        let _process = bare::restore(&mut self.qemu(wire, false), &state);
+        let _process = bare::restore(&mut self.qemu(wire, false), &state, Some(capabilities()));
         Running::Qemu { _process }
     }
 
@@ -227,6 +222,10 @@ impl Drop for Running<'_> {
             runtime.block_on(vm.kill());
         }
     }
+}
+
+fn capabilities() -> Value {
+    json!({"capabilities": [{"capability": "x-ignore-shared", "state": true}]})
 }
 
 fn start_servers(wire: &Wire) {
