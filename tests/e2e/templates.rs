@@ -180,7 +180,8 @@ fn docker_runs_a_container_under_the_sandboxs_policy() {
     gateway.write(
         "Dockerfile",
         "FROM base\nCOPY usr /usr\nRUN ln -s iptables-nft /usr/sbin/iptables\nUSER root\n\
-         CMD [\"dockerd\", \"--ip6tables=false\"]\nHEALTHCHECK CMD docker version\n",
+         CMD containerd & until [ -S /run/containerd/containerd.sock ]; do sleep 1; done; \
+         exec dockerd --ip6tables=false\nHEALTHCHECK CMD docker version\n",
     );
     let mut build = gateway.command(&["template", "build", "docker", "--dockerfile", "Dockerfile"]);
     build.arg("--context").arg(tool("docker")).succeed();
