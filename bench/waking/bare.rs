@@ -60,7 +60,7 @@ impl Wire {
         let options = format!(
             "-nodefaults -no-user-config -no-reboot -display none -serial null -smp {cpus} \
              -m {size}M -global virtio-mmio.force-legacy=off \
-             -global migration.send-configuration=off -global migration.announce-rounds=0 \
+             -global migration.send-configuration=off \
              -machine microvm,memory-backend=ram,acpi=on,pcie=off,usb=off,rtc=on,\
              auto-kernel-cmdline=off,suppress-vmdesc=on \
              -netdev tap,id=net,fd=1 -device virtio-net-device,netdev=net,mac={mac} \

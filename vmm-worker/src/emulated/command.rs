@@ -116,8 +116,6 @@ impl CommandLine<'_> {
         self.add("-global", "virtio-mmio.force-legacy=off");
         // Saved device state has no configuration section.
         self.add("-global", "migration.send-configuration=off");
-        // No switch needs telling, and a waking guest has better things to do than to tell one.
-        self.add("-global", "migration.announce-rounds=0");
 
         let control = parts.control.number();
         let socket = format!("socket,id=control,fd={control},server=on,wait=off");
