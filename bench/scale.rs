@@ -145,14 +145,16 @@ fn settled_kib(gateway: &Gateway) -> f64 {
     kib_of(gateway.pid(), "status", "RssAnon:") as f64
 }
 
-/// On a gateway that has done nothing else, since memory that it freed would hide the growth.
+/// On a fresh gateway that returns freed memory at once, since reusing it would hide the growth.
 fn memory_of_each<T>(kind: &str, count: usize, start: fn(&Gateway) -> T) {
     let world = World::start().unwrap();
     let mut gateway = Gateway::start(&world);
     // The first of a kind prepares what all share.
     drop(start(&gateway));
     gateway.stop();
-    gateway.up();
+    let mut up = gateway.up_command();
+    up.env("MIMALLOC_PURGE_DELAY", "0");
+    gateway.up_as(up);
     let _first = start(&gateway);
     let before = settled_kib(&gateway);
     let _others = Vec::from_iter((0..count).map(|_| start(&gateway)));

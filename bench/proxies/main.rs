@@ -19,9 +19,6 @@ const ROUNDS: usize = 7;
 const SECONDS: &str = "2";
 
 fn main() {
-    // The host's own settings may choose a key exchange that costs more than all else together.
-    // SAFETY: no other thread exists yet.
-    unsafe { std::env::set_var("OPENSSL_CONF", "/dev/null") };
     let parts: [(&str, fn()); 4] = [
         ("door", front_door::run),
         ("broker", egress::brokered),

@@ -16,7 +16,7 @@ use tempfile::TempDir;
 use tokio::runtime::Runtime;
 
 use crate::bare::{self, QEMU, Wire};
-use crate::measure::{Target, interleave, report, time};
+use crate::measure::{Samples, Target, interleave, report, time};
 use crate::support::{COUNTER, Gateway, Run, wait_until};
 use crate::{agent, emulated};
 
@@ -25,6 +25,7 @@ const MACHINE: Machine = Machine {
     cpus: 1,
     memory_mib: 1024,
 };
+const RESTORES: usize = 11;
 const ROUNDS: usize = 5;
 const TRANSFER: Duration = Duration::from_secs(2);
 const READ_MIB: u32 = 256;
@@ -66,15 +67,17 @@ pub fn compare_where_it_works() {
 
 pub fn compare() {
     let saved = Saved::prepare();
-    let [ours, qemu] = interleave(ROUNDS, |contender| {
+    let mut launches = [Samples::default(), Samples::default()];
+    let [ours, qemu] = interleave(RESTORES, |contender| {
         let (wire, mut _running) = (Wire::new(), None);
-        time(|| {
-            _running = Some(saved.restore(contender, &wire));
-            agent::get(wire.connect(8000), "");
-        })
+        let launching = time(|| _running = Some(saved.restore(contender, &wire)));
+        launches[contender].0.push(launching);
+        launching + time(|| agent::get(wire.connect(8000), ""))
     });
     let peers = [("QEMU", &qemu, Target::AtMost(0.5))];
     report("Restore to the first byte, kvm: ms", &ours, &peers);
+    let peers = [("QEMU", &launches[1], Target::None)];
+    report("Of that, until the guest runs", &launches[0], &peers);
 
     let wires = [Wire::new(), Wire::new()];
     let running = [0, 1].map(|contender| saved.restore(contender, &wires[contender]));
