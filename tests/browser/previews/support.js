@@ -44,6 +44,17 @@ export async function browse(scenario, { blocksAllCookies = false } = {}) {
   }
 }
 
+/** As `page.goto`, but outlasts the requests that Chromium drops when it reloads its own settings. */
+export async function visit(page, url) {
+  try {
+    return await page.goto(url, { waitUntil: "commit" });
+  } catch (error) {
+    if (!/ERR_(CERT_VERIFIER|CERT_DATABASE|NETWORK)_CHANGED/.test(error.message)) throw error;
+    await page.waitForTimeout(1000);
+    return page.goto(url, { waitUntil: "commit" });
+  }
+}
+
 /** Waits for app.js's page, with its script and image, in a page or frame. */
 export async function showsApp(view) {
   await view.locator("body[data-script=ran][data-image=loaded]").waitFor();

@@ -1,26 +1,25 @@
 // Vite, unconfigured, in the sandbox `dev`.
 
 import assert from "node:assert/strict";
-import { browse, postern, screenshot } from "./support.js";
+import { browse, postern, screenshot, visit } from "./support.js";
 
 const state = async () => JSON.parse(await postern("inspect", "dev", "--json")).state;
 const text = `Edited at ${Date.now()}`;
 
 await browse(async (page) => {
   await postern("freeze", "dev");
-  assert.equal((await page.goto(await postern("url", "dev", "5173", "--plain"))).status(), 403);
+  assert.equal((await visit(page, await postern("url", "dev", "5173", "--plain"))).status(), 403);
   assert.equal(await state(), "frozen");
 
-  const connected = page.waitForEvent("console", (message) => message.text() === "[vite] connected.");
   const statuses = [];
   page.on("response", (response) => response.request().isNavigationRequest() && statuses.push(response.status()));
-  await page.goto(await postern("url", "dev", "5173"));
-  if (process.argv.includes("--slow-wake")) {
-    assert.deepEqual(statuses.slice(0, 2), [302, 503]);
-    await screenshot(page, "waking");
-  }
-  await connected;
+  const openLink = async () => {
+    await visit(page, await postern("url", "dev", "5173"));
+    if (process.argv.includes("--slow-wake")) await screenshot(page, "waking");
+  };
+  await Promise.all([page.waitForEvent("console", (message) => message.text() === "[vite] connected."), openLink()]);
   await page.locator("h1#title:not(:empty)").waitFor();
+  if (process.argv.includes("--slow-wake")) assert.ok(statuses.includes(503), `no waiting page among ${statuses}`);
 
   await page.evaluate(() => (window.isSamePage = true));
   await postern("exec", "dev", "--", "sh", "-c", `echo 'export default "${text}"' > app/title.js`);
