@@ -1,9 +1,10 @@
 //! One HTTP/1 connection or HTTP/2 stream: runs its requests, and cuts them short when it must.
 
+use std::cell::Cell;
 use std::future::{pending, poll_fn};
 use std::net::{Shutdown, TcpStream};
 use std::pin::pin;
-use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::SeqCst};
 use std::sync::{Arc, Mutex};
 use std::task::Poll;
 use std::time::Duration;
@@ -17,6 +18,7 @@ use tokio_util::sync::CancellationToken;
 
 use crate::connection::{Peer, Shared};
 use crate::duplex::Backlog;
+use crate::exchange::Exchange;
 use crate::lock;
 
 /// Time to tell the client that the run has ended, if it is reading.
@@ -25,7 +27,7 @@ const BETWEEN_CHECKS: Duration = Duration::from_secs(1);
 
 tokio::task_local! {
     /// Pingora has no way to hand its hooks a value for each HTTP/2 stream.
-    static CURRENT: Arc<Client>;
+    static CURRENT: (Arc<Client>, Cell<Option<Exchange>>);
 }
 
 /// Whether what let a request in still holds.
@@ -35,6 +37,8 @@ pub(crate) type Check = Arc<dyn Fn() -> bool + Send + Sync>;
 pub(crate) struct Client {
     pub peer: Peer,
     pub backlog: Arc<Backlog>,
+    /// Bytes read from an HTTP/1 connection. It wraps.
+    heard: AtomicUsize,
     sent_body: Notify,
     owes_body: AtomicBool,
     check: Mutex<Option<Check>>,
@@ -71,6 +75,7 @@ impl Client {
         Arc::new(Self {
             peer,
             backlog: Arc::default(),
+            heard: AtomicUsize::new(0),
             sent_body: Notify::new(),
             owes_body: AtomicBool::new(false),
             check: Mutex::default(),
@@ -80,33 +85,48 @@ impl Client {
     }
 
     /// Only for pingora's hooks, which run within [`serve`](Self::serve).
-    pub fn current() -> Arc<Self> {
-        CURRENT.get()
+    pub fn current_exchange() -> Exchange {
+        CURRENT.with(|(client, begun)| {
+            begun
+                .take()
+                .unwrap_or_else(|| Exchange::new(client.clone()))
+        })
     }
 
-    /// Serves one request.
+    /// Has pingora serve one request, which the direct way may have `begun`.
     pub async fn serve(
         self: &Arc<Self>,
         shared: &Shared,
         session: ServerSession,
+        begun: Option<Exchange>,
     ) -> Option<ReusedHttpStream> {
         let request = shared.proxy.process_new_http(session, &shared.closing);
-        let mut request = pin!(CURRENT.scope(self.clone(), request));
+        let request = CURRENT.scope((self.clone(), Cell::new(begun)), request);
+        let reusable = self.watch(shared, request).await;
+        self.mark_answered();
+        reusable
+    }
+
+    /// Runs `work` until it ends, or the client outstays the stage that it is in.
+    pub async fn watch<T>(
+        &self,
+        shared: &Shared,
+        work: impl Future<Output = Option<T>>,
+    ) -> Option<T> {
+        let mut work = pin!(work);
         // A busy stream uses up the task's budget, and must still be watched.
         let watch = || unconstrained(self.outstays(shared));
         let mut watchdog = pin!(watch());
-        let reusable = poll_fn(|context| {
-            if let Poll::Ready(reusable) = request.as_mut().poll(context) {
-                return Poll::Ready(reusable);
+        poll_fn(|context| {
+            if let Poll::Ready(outcome) = work.as_mut().poll(context) {
+                return Poll::Ready(outcome);
             }
             if self.has_new_stage.swap(false, SeqCst) {
                 watchdog.set(watch());
             }
             watchdog.as_mut().poll(context).map(|()| None)
-        });
-        let reusable = reusable.await;
-        self.enter(Stage::AwaitingHead);
-        reusable
+        })
+        .await
     }
 
     /// Sets what a request that is about to go to a guest must keep to.
@@ -116,10 +136,15 @@ impl Client {
     }
 
     /// Something was read from an HTTP/1 connection.
-    pub fn mark_heard(&self) {
+    pub fn mark_heard(&self, bytes: usize) {
+        self.heard.fetch_add(bytes, SeqCst);
         if matches!(*lock(&self.stage), Stage::AwaitingHead) {
             self.enter(Stage::ReadingHead);
         }
+    }
+
+    pub fn heard(&self) -> usize {
+        self.heard.load(SeqCst)
     }
 
     /// The request's head has arrived, and no guest has the request.
@@ -130,6 +155,11 @@ impl Client {
     /// The request is about to go out.
     pub fn mark_relaying(&self, ending: Ending, ended: CancellationToken) {
         self.enter(Stage::Relaying { ended, ending });
+    }
+
+    /// The next request may come.
+    pub fn mark_answered(&self) {
+        self.enter(Stage::AwaitingHead);
     }
 
     pub fn mark_body_sent(&self, is_all: bool) {

@@ -17,11 +17,12 @@ use tokio::io::{AsyncRead, AsyncWrite, AsyncWriteExt, ReadBuf};
 use tokio::net::TcpStream;
 use tokio::time::{sleep, timeout};
 use tokio_rustls::TlsAcceptor;
+use tokio_util::sync::CancellationToken;
 
 use crate::capacity::Capacity;
 use crate::client::Client;
 use crate::duplex::Socket;
-use crate::hooks::Hooks;
+use crate::hooks::{Direct, Hooks};
 use crate::{Settings, Timeouts, http2, lock, tls};
 
 /// A client that vanished without a word must not keep a sandbox awake.
@@ -40,10 +41,13 @@ const BETWEEN_PEEKS: Duration = Duration::from_millis(50);
 /// What all connections of a listener share.
 pub(crate) struct Shared {
     pub proxy: Arc<HttpProxy<Hooks>>,
+    pub hooks: Hooks,
     pub tls: Option<TlsAcceptor>,
     pub timeouts: Timeouts,
     pub settings: Arc<Settings>,
     pub closing: ShutdownWatch,
+    /// Cancelled once the last call is over.
+    pub dismissed: CancellationToken,
     /// An HTTP/2 stream can hold as much memory as a connection, so it has the same limits.
     pub streams: Capacity,
 }
@@ -102,7 +106,9 @@ pub(crate) async fn serve(shared: Arc<Shared>, socket: TcpStream, mut peer: Peer
     let stream = Box::new(Stream::from(stream));
     match is_http2 {
         true => http2::serve(&shared, stream, peer).await,
-        false => serve_http1(&shared, stream, &socket.client).await,
+        false => serve_http1(&shared, stream, &socket)
+            .await
+            .unwrap_or_default(),
     }
     let part = async {
         if socket.shutdown().await.is_ok() && !*shared.closing.borrow() {
@@ -137,25 +143,41 @@ async fn greet(
     Ok((Box::new(socket), is_http2))
 }
 
-async fn serve_http1(shared: &Shared, stream: Box<Stream>, client: &Arc<Client>) {
-    let mut session = ServerSession::new_http1(stream);
-    // Zero turns pingora's own limit off. It counts per read, so a trickle never meets it.
-    session.set_keepalive(Some(0));
-    session.set_pipelining_enabled(true);
-    while let Some(reusable) = client.serve(shared, session).await {
-        let (stream, settings) = reusable.consume();
-        session = ServerSession::new_http1(stream);
-        if let Some(settings) = settings {
-            settings.apply_to_session(&mut session);
-        }
+/// Passes the connection back and forth between the direct way and pingora.
+async fn serve_http1(
+    shared: &Shared,
+    mut stream: pingora_core::protocols::Stream,
+    socket: &ClientSocket,
+) -> Option<()> {
+    let (client, mut direct) = (&socket.client, Direct::new(shared, socket.clone()));
+    loop {
+        let mut handover = client.watch(shared, direct.serve()).await?;
+        let start = client.heard().wrapping_sub(handover.input.len());
+        let mut session = ServerSession::new_http1(stream);
+        // Zero turns pingora's own limit off. It counts per read, so a trickle never meets it.
+        session.set_keepalive(Some(0));
+        session.set_pipelining_enabled(true);
+        session.set_pipelined_prefix(handover.input);
+        stream = loop {
+            let reusable = client.serve(shared, session, handover.exchange.take());
+            let (stream, settings) = reusable.await?.consume();
+            // Otherwise pingora may hold the start of another request, and keeps the connection.
+            if handover.length.take() == Some(client.heard().wrapping_sub(start)) {
+                break stream;
+            }
+            session = ServerSession::new_http1(stream);
+            if let Some(settings) = settings {
+                settings.apply_to_session(&mut session);
+            }
+        };
     }
 }
 
 /// The client's socket as pingora sees it. With HTTP/1 it is not read while the guest lags behind.
 #[derive(Clone)]
-struct ClientSocket {
+pub(crate) struct ClientSocket {
     socket: Arc<Mutex<Box<dyn Socket>>>,
-    client: Arc<Client>,
+    pub client: Arc<Client>,
 }
 
 impl AsyncRead for ClientSocket {
@@ -165,8 +187,9 @@ impl AsyncRead for ClientSocket {
         buffer: &mut ReadBuf<'_>,
     ) -> Poll<io::Result<()>> {
         ready!(self.client.backlog.poll_room(context));
+        let before = buffer.filled().len();
         ready!(Pin::new(&mut *lock(&self.socket)).poll_read(context, buffer))?;
-        self.client.mark_heard();
+        self.client.mark_heard(buffer.filled().len() - before);
         Poll::Ready(Ok(()))
     }
 }

@@ -15,6 +15,7 @@ use pingora_core::protocols::l4::stream::Stream;
 use pingora_core::upstreams::peer::HttpPeer;
 use pingora_core::{ErrorType, OrErr, Result};
 use tokio::net::{TcpStream, UnixStream};
+use tokio::runtime::Handle;
 use tokio::time::timeout;
 
 use crate::client::{Client, Ending};
@@ -96,13 +97,13 @@ impl GuestDialer {
         self.lease.run() << 1 | u64::from(self.hides_loopback)
     }
 
-    pub async fn dial(&self) -> Result<Stream> {
-        let opened = self.open().await;
-        let kind = match opened.as_ref().map_err(io::Error::kind) {
-            Err(ErrorKind::ConnectionRefused) => ErrorType::ConnectRefused,
-            _ => ErrorType::ConnectNoRoute,
+    /// For the direct way, whose ports do not speak TLS.
+    pub async fn dial_plain(&self) -> Result<TcpStream> {
+        let opening = async {
+            let socket = self.handshake().await?;
+            socket.set_nodelay(true).map(|()| socket)
         };
-        opened.or_err(kind, "connecting to the guest")
+        self.while_running(opening).await
     }
 
     /// A connection for the gateway's own use, apart from the request's.
@@ -117,13 +118,18 @@ impl GuestDialer {
         })
     }
 
-    async fn open(&self) -> io::Result<Stream> {
+    async fn while_running<T>(&self, opening: impl Future<Output = io::Result<T>>) -> Result<T> {
         let ended = self.lease.ended();
-        let stream = ended.run_until_cancelled(timeout(CONNECT_DEADLINE, self.open_in_time()));
-        stream.await.ok_or(ErrorKind::ConnectionAborted)??
+        let opening = ended.run_until_cancelled(timeout(CONNECT_DEADLINE, opening));
+        let opened = async { opening.await.ok_or(ErrorKind::ConnectionAborted)?? }.await;
+        let kind = match opened.as_ref().map_err(io::Error::kind) {
+            Err(ErrorKind::ConnectionRefused) => ErrorType::ConnectRefused,
+            _ => ErrorType::ConnectNoRoute,
+        };
+        opened.or_err(kind, "connecting to the guest")
     }
 
-    async fn open_in_time(&self) -> io::Result<Stream> {
+    async fn open(&self) -> io::Result<Stream> {
         let socket = self.handshake().await?;
         socket.set_nodelay(true)?;
         if self.transport == Transport::Pooled {
@@ -163,7 +169,7 @@ impl GuestDialer {
 #[async_trait]
 impl L4Connect for GuestDialer {
     async fn connect(&self, _: &SocketAddr) -> Result<Stream> {
-        self.dial().await
+        self.while_running(self.open()).await
     }
 }
 
@@ -175,9 +181,28 @@ impl fmt::Debug for GuestDialer {
 
 /// Reaches the API in this process through a socket pair, so it needs no listener of its own.
 #[derive(Clone)]
-pub(crate) struct ApiDialer(pub Arc<dyn Fn(UnixStream) + Send + Sync>);
+pub(crate) struct ApiDialer {
+    serve: Arc<dyn Fn(UnixStream) + Send + Sync>,
+    runtime: Handle,
+}
 
 impl ApiDialer {
+    /// The API stays on the caller's runtime, since what it starts must outlast the door's shards.
+    pub fn new(serve: Arc<dyn Fn(UnixStream) + Send + Sync>) -> Self {
+        let runtime = Handle::current();
+        Self { serve, runtime }
+    }
+
+    fn open(&self) -> io::Result<UnixStream> {
+        let (ours, theirs) = std::os::unix::net::UnixStream::pair()?;
+        ours.set_nonblocking(true)?;
+        theirs.set_nonblocking(true)?;
+        let ours = UnixStream::from_std(ours)?;
+        let _there = self.runtime.enter();
+        (self.serve)(UnixStream::from_std(theirs)?);
+        Ok(ours)
+    }
+
     pub fn peer(&self) -> HttpPeer {
         unpooled_peer(self.clone())
     }
@@ -186,10 +211,8 @@ impl ApiDialer {
 #[async_trait]
 impl L4Connect for ApiDialer {
     async fn connect(&self, _: &SocketAddr) -> Result<Stream> {
-        let pair = UnixStream::pair();
-        let (ours, theirs) = pair.or_err(ErrorType::SocketError, "connecting to the API")?;
-        (self.0)(theirs);
-        Ok(ours.into())
+        let opened = self.open().map(Stream::from);
+        opened.or_err(ErrorType::SocketError, "connecting to the API")
     }
 }
 

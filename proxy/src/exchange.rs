@@ -4,6 +4,7 @@ use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
 use http::header::CONTENT_LENGTH;
+use pingora_core::Error;
 use pingora_proxy::Session;
 use tokio::time::timeout;
 
@@ -32,6 +33,8 @@ pub(crate) struct Exchange {
     pub dialer: Option<GuestDialer>,
     /// Why the request failed, where pingora's error cannot say.
     pub refusal: Option<Refusal>,
+    /// How the direct way failed, for pingora's hooks to explain.
+    pub failure: Option<Box<Error>>,
     /// The `Host` that the guest got, if not the client's.
     pub given_host: Option<String>,
     /// The server refused its own page's `Origin`, and gets the one it would see on a laptop.
@@ -50,6 +53,7 @@ impl Exchange {
             permit: None,
             dialer: None,
             refusal: None,
+            failure: None,
             given_host: None,
             localizes_origin: false,
             avoids_pool: false,
@@ -80,6 +84,11 @@ impl Exchange {
             session.set_read_timeout(None);
         }
         let owes_body = !is_stream && body_length(session).is_some_and(|length| length > 0);
+        self.set_check(owes_body, sandboxes);
+    }
+
+    /// The part of the terms that the client's watchdog enforces.
+    pub fn set_check(&self, owes_body: bool, sandboxes: &Arc<dyn Sandboxes>) {
         self.client
             .set_terms(owes_body, self.proof_check(sandboxes));
     }
@@ -102,35 +111,36 @@ impl Exchange {
         }))
     }
 
-    pub fn dialer(
-        &self,
-        session: &mut Session,
-        lease: Arc<dyn Lease>,
-        port: u16,
-        turns: Arc<Turns>,
-    ) -> GuestDialer {
+    /// For a plain request.
+    pub fn dialer(&self, lease: Arc<dyn Lease>, port: u16, turns: Arc<Turns>) -> GuestDialer {
         let ingress = self.ingress();
-        let speaks_tls = ingress.is_some_and(|ingress| ingress.https_ports.contains(&port));
-        let speaks_http2 = ingress.is_some() && framing::is_grpc(session.req_header());
-        let is_short = body_length(session).is_some_and(|length| length <= LARGEST_POOLED_BODY);
-        let can_share = speaks_http2 || is_short || session.is_body_empty();
-        let transport = if framing::is_websocket(session) {
-            Transport::WebSocket
-        } else if can_share && !self.avoids_pool && !speaks_tls {
-            Transport::Pooled
-        } else {
-            Transport::Dedicated
-        };
         GuestDialer {
             lease,
             port,
-            transport,
-            speaks_tls,
-            speaks_http2,
+            transport: Transport::Pooled,
+            speaks_tls: ingress.is_some_and(|ingress| ingress.https_ports.contains(&port)),
+            speaks_http2: false,
             hides_loopback: ingress.is_some_and(|ingress| ingress.hides_loopback),
             client: self.client.clone(),
             turns,
         }
+    }
+
+    /// Picks the kind of connection that the session's request needs. `None` for the API.
+    pub fn fit_dialer(&mut self, session: &mut Session) -> Option<GuestDialer> {
+        let speaks_http2 = self.ingress().is_some() && framing::is_grpc(session.req_header());
+        let is_short = body_length(session).is_some_and(|length| length <= LARGEST_POOLED_BODY);
+        let can_share = speaks_http2 || is_short || session.is_body_empty();
+        let dialer = self.dialer.as_mut()?;
+        dialer.speaks_http2 = speaks_http2;
+        dialer.transport = if framing::is_websocket(session) {
+            Transport::WebSocket
+        } else if can_share && !self.avoids_pool && !dialer.speaks_tls {
+            Transport::Pooled
+        } else {
+            Transport::Dedicated
+        };
+        Some(dialer.clone())
     }
 
     /// The application's ports that a visitor could try instead.

@@ -74,8 +74,8 @@ impl HostChecks {
     }
 
     fn finding(&self, target: &Target) -> Option<Finding> {
-        let key = (target.id.clone(), target.port);
-        lock(&self.0).get(&key).copied()
+        let findings = Some(lock(&self.0)).filter(|findings| !findings.is_empty())?;
+        findings.get(&(target.id.clone(), target.port)).copied()
     }
 }
 

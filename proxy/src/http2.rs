@@ -73,5 +73,5 @@ pub(crate) async fn serve(shared: &Arc<Shared>, stream: Stream, peer: Peer) {
 
 async fn serve_stream(shared: Arc<Shared>, session: HttpSession, peer: Peer, _place: Place) {
     let session = ServerSession::new_http2(session);
-    Client::new(peer).serve(&shared, session).await;
+    Client::new(peer).serve(&shared, session, None).await;
 }

@@ -5,13 +5,14 @@
 //!
 //! | Module | Job |
 //! |---|---|
-//! | `server`, `capacity`, `connection`, `tls`, `http2` | Accept clients, shut down |
+//! | `server`, `shards`, `capacity`, `connection`, `tls`, `http2` | Accept clients, shut down |
 //! | `client` | Cut a request short when it must end |
 //! | `screen` | Lead a request through the next three rows |
 //! | `framing` | Refuse requests that two parsers could read differently |
 //! | `visitor`, `route` | Find who asks, and the sandbox and port or else the API |
 //! | `admission`, `signed_files`, `browser` | Check tokens, signatures, links and cookies |
 //! | `hooks`, `exchange` | Drive pingora: pick a connection, decide on retries |
+//! | `hooks::direct`, `wire` | Pass a plain `GET` or `HEAD` on without pingora's sessions |
 //! | `waking` | Take a lease |
 //! | `dial`, `duplex` | Connect to the guest |
 //! | `headers`, `host_check` | Decide what crosses in each direction |
@@ -41,11 +42,13 @@ mod sandboxes;
 mod screen;
 mod server;
 mod settings;
+mod shards;
 mod signed_files;
 mod tls;
 mod token;
 mod visitor;
 mod waking;
+mod wire;
 
 use std::sync::{Mutex, MutexGuard, PoisonError};
 

@@ -1,5 +1,7 @@
 //! Prometheus figures. No label value comes from a client or a guest.
 
+use std::sync::{Arc, OnceLock};
+
 use http::StatusCode;
 use prometheus::core::Collector;
 use prometheus::{IntCounter, IntCounterVec, IntGauge, Opts, Registry};
@@ -7,9 +9,14 @@ use prometheus::{IntCounter, IntCounterVec, IntGauge, Opts, Registry};
 use crate::refusal::Refusal;
 use crate::route::Target;
 
+const ROUTES: [&str; 3] = ["api", "agent", "port"];
+const CLASSES: [&str; 5] = ["1xx", "2xx", "3xx", "4xx", "5xx"];
+
 #[derive(Clone)]
 pub(crate) struct Metrics {
     responses: IntCounterVec,
+    /// Its series by route and class, which spares a request the search for its own.
+    series: Arc<[[OnceLock<IntCounter>; CLASSES.len()]; ROUTES.len()]>,
     refusals: IntCounterVec,
     pub accept_errors: IntCounter,
     pub turned_away: IntCounter,
@@ -32,6 +39,7 @@ impl Metrics {
                 registry,
                 IntCounterVec::new(responses, &["route", "status"]),
             ),
+            series: Arc::default(),
             refusals: register(registry, IntCounterVec::new(refusals, &["reason"])),
             accept_errors: register(registry, IntCounter::with_opts(accept_errors)),
             turned_away: register(registry, IntCounter::with_opts(turned_away)),
@@ -40,19 +48,10 @@ impl Metrics {
     }
 
     pub fn count_response(&self, target: Option<&Target>, status: StatusCode) {
-        let route = match target {
-            None => "api",
-            Some(target) if target.is_agent() => "agent",
-            Some(_) => "port",
-        };
-        let class = match status.as_u16() {
-            ..200 => "1xx",
-            200..300 => "2xx",
-            300..400 => "3xx",
-            400..500 => "4xx",
-            500.. => "5xx",
-        };
-        self.responses.with_label_values(&[route, class]).inc();
+        let route = target.map_or(0, |target| if target.is_agent() { 1 } else { 2 });
+        let class = usize::from(status.as_u16() / 100).clamp(1, CLASSES.len()) - 1;
+        let find = || (self.responses).with_label_values(&[ROUTES[route], CLASSES[class]]);
+        self.series[route][class].get_or_init(find).inc();
     }
 
     pub fn count_refusal(&self, target: Option<&Target>, refusal: &Refusal) {

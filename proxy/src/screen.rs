@@ -8,8 +8,9 @@ use http::{Method, StatusCode};
 use pingora_http::RequestHeader;
 use pingora_proxy::Session;
 
-use crate::admission::{Admission, admit};
+use crate::admission::{Admission, Permit, admit};
 use crate::browser::{self, Site, isolation};
+use crate::connection::Peer;
 use crate::exchange::Exchange;
 use crate::headers::text;
 use crate::refusal::Refusal;
@@ -44,7 +45,7 @@ impl Screen {
     ) -> Result<Option<Admission>, Refusal> {
         framing::check(session)?;
         let (request, peer) = (session.req_header(), exchange.client.peer);
-        if self.settings.certificates.is_some() && !peer.uses_tls && !peer.is_insider() {
+        if self.lacks_tls(peer) {
             let redirect = redirect_to_https(request).ok_or(Refusal::NeedsTls)?;
             return Ok(Some(Admission::Answer(redirect)));
         }
@@ -73,6 +74,24 @@ impl Screen {
             .transpose()
     }
 
+    /// What [`screen`](Self::screen) would permit a plain request for an application's own host.
+    /// Changes nothing outside `exchange`, so a request that gets `None` can be screened again.
+    pub fn admit_to_app(&self, request: &RequestHeader, exchange: &mut Exchange) -> Option<Permit> {
+        let (peer, target) = (
+            exchange.client.peer,
+            self.router.target(&request.headers).ok()??,
+        );
+        if self.lacks_tls(peer) || target.on_api_host || target.is_agent() {
+            return None;
+        }
+        exchange.visitor = Some(Visitor::of(peer, &request.headers, &self.settings));
+        exchange.target = Some(target);
+        match admit(&*self.sandboxes, self.site(exchange)?, request).ok()? {
+            Admission::Forward(permit) => Some(permit),
+            Admission::Answer(_) => None,
+        }
+    }
+
     /// `None` for the API.
     pub fn site<'request>(&'request self, exchange: &'request Exchange) -> Option<Site<'request>> {
         Some(Site {
@@ -81,6 +100,10 @@ impl Screen {
             visitor: exchange.visitor.as_ref()?,
             target: exchange.target.as_ref()?,
         })
+    }
+
+    fn lacks_tls(&self, peer: Peer) -> bool {
+        self.settings.certificates.is_some() && !peer.uses_tls && !peer.is_insider()
     }
 
     fn is_from_preview(&self, request: &RequestHeader) -> bool {

@@ -8,7 +8,7 @@ use pingora_core::apps::HttpServerApp;
 use pingora_core::server::configuration::ServerConf;
 use pingora_proxy::http_proxy;
 use prometheus::Registry;
-use tokio::net::{TcpListener, UnixStream};
+use tokio::net::{TcpListener, TcpStream, UnixStream};
 use tokio::sync::watch;
 use tokio::task::JoinSet;
 use tokio_util::sync::CancellationToken;
@@ -17,6 +17,7 @@ use crate::capacity::Capacity;
 use crate::connection::Shared;
 use crate::hooks::Hooks;
 use crate::metrics::Metrics;
+use crate::shards::Shards;
 use crate::{Sandboxes, Settings, connection, tls};
 
 /// Running out of descriptors fails every accept at once, until some client leaves.
@@ -103,13 +104,16 @@ impl FrontDoor {
         let (announce_closing, closing) = watch::channel(false);
         let capacity = Capacity::new(settings.limits);
         let shared = Arc::new(Shared {
-            proxy: Arc::new(http_proxy(&pingora, hooks)),
+            proxy: Arc::new(http_proxy(&pingora, hooks.clone())),
+            hooks,
             tls: settings.certificates.clone().map(tls::acceptor),
             timeouts: self.timeouts,
             streams: Capacity::new(settings.limits),
             settings,
             closing,
+            dismissed: CancellationToken::new(),
         });
+        let mut shards = Shards::start();
         let mut connections = JoinSet::new();
         loop {
             self.metrics.connections.set(connections.len() as i64);
@@ -125,11 +129,14 @@ impl FrontDoor {
                         self.metrics.turned_away.inc();
                         continue;
                     };
-                    let shared = shared.clone();
-                    connections.spawn(async move {
-                        connection::serve(shared, socket, peer).await;
+                    let (shared, socket) = (shared.clone(), socket.into_std());
+                    let serving = async move {
+                        if let Ok(socket) = socket.and_then(TcpStream::from_std) {
+                            connection::serve(shared, socket, peer).await;
+                        }
                         drop(place);
-                    });
+                    };
+                    connections.spawn_on(serving, shards.next_in_turn());
                 }
                 Err(error) if error.kind() == ErrorKind::ConnectionAborted => {}
                 Err(error) => {
@@ -145,6 +152,7 @@ impl FrontDoor {
         if !connections.is_empty() {
             tokio::time::sleep(connection::LAST_CALL).await;
         }
+        shared.dismissed.cancel();
         shared.proxy.http_cleanup().await;
         let finished = async { while connections.join_next().await.is_some() {} };
         let _ = tokio::time::timeout(self.timeouts.shutdown, finished).await;

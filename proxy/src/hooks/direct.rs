@@ -1,149 +1,301 @@
-//! The short way for a plain `GET` or `HEAD` to a running sandbox, which is most of the traffic.
+//! The short way for a plain `GET` or `HEAD` to a running application, which is most of the traffic.
 //!
-//! Pingora's sessions still parse and frame both sides, and the same hooks see both heads. Left
-//! out are its channels between the two sides, which a request without a body has no use for, and
-//! its pool, which starts a task for each connection put back. Retries take the usual way.
+//! The same admission and the same header rules apply. Left out are pingora's sessions, channels
+//! and pool, which a request without a body has no use for. Every other request, every refusal and
+//! every retry is handed to pingora, which reads it from its first byte.
 
-use futures_util::FutureExt;
-use http::header::{CONNECTION, CONTENT_LENGTH, TRANSFER_ENCODING};
-use http::{Method, Version};
-use pingora_core::protocols::http::HttpTask;
-use pingora_core::protocols::http::v1::client::HttpSession as Guest;
-use pingora_core::{Error, Result};
-use pingora_proxy::{ProxyHttp, Session};
-use tokio::task::unconstrained;
+use std::future::pending;
+use std::pin::pin;
+use std::sync::Arc;
+
+use bytes::{Buf, BytesMut};
+use http::Method;
+use http::header::ORIGIN;
+use pingora_core::{Error, ErrorType, Result};
+use pingora_http::RequestHeader;
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use tokio::net::TcpStream;
+use tokio::time::timeout;
 use tokio_util::sync::CancellationToken;
 
-use super::{Hooks, RUN_ENDED, may_retry};
-use crate::client::Ending;
+use super::{Hooks, NOT_SENT, RUN_ENDED, WRONG_HOST};
+use crate::client::{Client, Ending};
+use crate::connection::{ClientSocket, Shared};
 use crate::exchange::Exchange;
+use crate::host_check;
+use crate::wire::{request, response};
 
-/// Headers that frame a body or concern one hop, which pingora has rules for.
-const NOT_PLAIN: [&str; 11] = [
-    "content-length",
-    "expect",
-    "http2-settings",
-    "keep-alive",
-    "proxy-authenticate",
-    "proxy-authorization",
-    "proxy-connection",
-    "te",
-    "trailer",
-    "transfer-encoding",
-    "upgrade",
-];
+const SMALL_READ: usize = 8 * 1024;
+/// For a response that the first read did not hold.
+const LARGE_READ: usize = 64 * 1024;
+const STALE: ErrorType = ErrorType::Custom("the guest closed a kept connection");
 
-impl Hooks {
-    pub(super) fn can_go_directly(&self, session: &Session, exchange: &Exchange) -> bool {
+/// One HTTP/1 connection, between the requests that pingora serves.
+pub(crate) struct Direct<'shared> {
+    shared: &'shared Shared,
+    hooks: &'shared Hooks,
+    client: Arc<Client>,
+    socket: ClientSocket,
+    from_client: BytesMut,
+    from_guest: BytesMut,
+    /// On its way to either.
+    output: BytesMut,
+    is_first: bool,
+    /// A failure can no longer be explained: the client has part of the response, or has left.
+    must_close: bool,
+}
+
+/// A request for pingora.
+pub(crate) struct Handover {
+    /// All that was read, from the request's first byte.
+    pub input: BytesMut,
+    /// See [`request::Sighting::length`].
+    pub length: Option<usize>,
+    /// Of an attempt that is to be repeated or explained.
+    pub exchange: Option<Exchange>,
+}
+
+impl<'shared> Direct<'shared> {
+    pub fn new(shared: &'shared Shared, socket: ClientSocket) -> Self {
+        Self {
+            shared,
+            hooks: &shared.hooks,
+            client: socket.client.clone(),
+            socket,
+            from_client: BytesMut::new(),
+            from_guest: BytesMut::new(),
+            output: BytesMut::new(),
+            is_first: true,
+            must_close: false,
+        }
+    }
+
+    /// Serves plain requests until another kind comes. `None` ends the connection.
+    pub async fn serve(&mut self) -> Option<Handover> {
+        // A token of its own, so that connections do not contend for one lock.
+        let mut dismissed = pin!(self.shared.dismissed.child_token().cancelled_owned());
+        loop {
+            if self.from_client.is_empty() {
+                self.from_client.reserve(SMALL_READ);
+                tokio::select! {
+                    biased;
+                    read = self.socket.read_buf(&mut self.from_client) => read.ok().filter(|it| *it > 0)?,
+                    () = &mut dismissed => return None,
+                };
+            }
+            let request::Sighting { length, plain } = request::sight(&self.from_client);
+            let mut exchange = Exchange::new(self.client.clone());
+            let admitted = plain.filter(|request| self.admits(request, &mut exchange));
+            let (Some(request), Some(size)) = (admitted, length) else {
+                return Some(self.hand_over(length, None));
+            };
+            self.must_close = false;
+            let outcome = self.forward(request, size, &mut exchange).await;
+            self.is_first = false;
+            self.empty_buffers();
+            match outcome {
+                Ok(()) => self.from_client.advance(size),
+                Err(_) if self.must_close => return None,
+                Err(error) => {
+                    let may_retry = [NOT_SENT, STALE, WRONG_HOST].contains(&error.etype);
+                    exchange.avoids_pool = error.etype == STALE;
+                    exchange.failure = (!may_retry).then_some(error);
+                    self.client.mark_handling();
+                    return Some(self.hand_over(length, Some(exchange)));
+                }
+            }
+            self.client.mark_answered();
+        }
+    }
+
+    fn admits(&self, request: &RequestHeader, exchange: &mut Exchange) -> bool {
+        // It is pingora that tells a client that this request is its last.
+        if *self.shared.closing.borrow() {
+            return false;
+        }
+        exchange.permit = self.hooks.screen.admit_to_app(request, exchange);
         let (Some(target), Some(ingress)) = (&exchange.target, exchange.ingress()) else {
             return false;
         };
-        let request = session.req_header();
-        request.version == Version::HTTP_11
-            && matches!(request.method, Method::GET | Method::HEAD)
-            && request.headers.iter().all(|(name, value)| match *name {
-                CONNECTION => value.as_bytes().eq_ignore_ascii_case(b"keep-alive"),
-                _ => !NOT_PLAIN.contains(&name.as_str()),
-            })
-            && !target.on_api_host
-            && !ingress.https_ports.contains(&target.port)
-            && self.sandboxes.is_running(&target.id)
+        !ingress.https_ports.contains(&target.port) && self.hooks.sandboxes.is_running(&target.id)
     }
 
-    /// False if the request is still to be answered, and may be sent.
-    pub(super) async fn go_directly(
-        &self,
-        session: &mut Session,
+    fn hand_over(&mut self, length: Option<usize>, exchange: Option<Exchange>) -> Handover {
+        Handover {
+            input: std::mem::take(&mut self.from_client),
+            length,
+            exchange,
+        }
+    }
+
+    /// An idle connection keeps no large buffer.
+    fn empty_buffers(&mut self) {
+        for buffer in [&mut self.from_guest, &mut self.output] {
+            buffer.clear();
+            if buffer.try_reclaim(LARGE_READ) {
+                *buffer = BytesMut::new();
+            }
+        }
+    }
+
+    /// `size` is what the request takes of the client's input.
+    async fn forward(
+        &mut self,
+        mut request: RequestHeader,
+        size: usize,
         exchange: &mut Exchange,
-    ) -> Result<bool> {
-        let Some(dialer) = self.lease(session, exchange).await? else {
-            return Ok(false);
-        };
+    ) -> Result<()> {
+        let hooks = self.hooks;
+        exchange.set_check(false, &hooks.sandboxes);
+        let dialer = hooks.lease(&request, exchange).await?;
+        let dialer = dialer.ok_or_else(|| Error::new_up(NOT_SENT))?;
         let (key, ended) = ((dialer.group(), dialer.port), dialer.lease.ended());
-        let (stream, is_reused) = match self.pool.take(key) {
-            Some(stream) => (Ok(stream), true),
-            None => (
-                Box::pin(dialer.dial()).await.map(|it| Box::new(it) as _),
-                false,
-            ),
+        let kept = hooks.pool.take(key, self.is_first);
+        let is_reused = kept.is_some();
+        let guest = match kept {
+            Some(guest) => Ok(guest),
+            None => Box::pin(dialer.dial_plain()).await,
         };
         if ended.is_cancelled() {
-            return Ok(false);
+            return Err(Error::new_up(NOT_SENT));
         }
-        let mut guest = Guest::new(stream?);
-        exchange
-            .client
-            .mark_relaying(Ending::Noticed, ended.clone());
-        match self.converse(session, exchange, &mut guest, &ended).await {
-            Ok(()) => {}
-            Err(error) if may_retry(session, &error, exchange, is_reused) => return Ok(false),
-            Err(error) => return Err(error),
+        let mut guest = guest?;
+        self.client.mark_relaying(Ending::Noticed, ended.clone());
+
+        // Of the headers that may be rewritten, the response's rules read only this one.
+        let original = (request.headers.contains_key(ORIGIN)).then(|| request.clone());
+        hooks.prepare_request(&mut request, exchange)?;
+        request::write(&request, &mut self.output);
+        let request = original.as_ref().unwrap_or(&request);
+        let mut trip = Trip {
+            guest: &mut guest,
+            ended: &ended,
+            size,
+        };
+        match self.ask(&mut trip).await {
+            // The guest may have seen the request, which is safe to repeat.
+            Err(error) if is_reused && error.etype == ErrorType::ConnectionClosed => {
+                return Err(if ended.is_cancelled() {
+                    error
+                } else {
+                    Error::new_up(STALE)
+                });
+            }
+            asked => asked?,
         }
-        guest.respect_keepalive();
-        if let Some(stream) = guest.reuse().await {
-            self.pool.put(key, stream);
+        if self.answer(&mut trip, request, exchange).await? && self.from_guest.is_empty() {
+            hooks.pool.put(key, guest);
         }
-        Ok(true)
+        Ok(())
     }
 
-    async fn converse(
-        &self,
-        session: &mut Session,
-        exchange: &mut Exchange,
-        guest: &mut Guest,
-        ended: &CancellationToken,
-    ) -> Result<()> {
-        let mut request = Box::new(session.req_header().clone());
-        request.remove_header(&CONNECTION);
-        self.upstream_request_filter(session, &mut request, exchange)
-            .await?;
-        let sent = ended.run_until_cancelled(guest.write_request_header(request));
-        let sent = sent.await.ok_or_else(|| Error::new_up(RUN_ENDED))?;
-        sent.map_err(Error::into_up)?;
-        loop {
-            let first = tokio::select! {
-                biased;
-                task = guest.read_response_task() => task.map_err(Error::into_up)?,
-                () = ended.cancelled() => return Err(Error::new_up(RUN_ENDED)),
-                Err(error) = session.read_body_or_idle(true) => return Err(error.into_down()),
-            };
-            // A short response leaves in one write.
-            let second = (!first.is_end()).then(|| guest.read_response_task());
-            let second = second.and_then(|reading| unconstrained(reading).now_or_never());
-            let second =
-                second.map(|task| task.unwrap_or_else(|it| HttpTask::Failed(it.into_up())));
-            let mut tasks = Vec::from_iter([first].into_iter().chain(second));
-            for task in &mut tasks {
-                self.filter(session, exchange, task).await?;
-            }
-            if session.write_response_tasks(tasks).await? {
-                return Ok(());
-            }
+    /// Until the first bytes of the response.
+    async fn ask(&mut self, trip: &mut Trip<'_>) -> Result<()> {
+        let sent = tokio::select! {
+            biased;
+            sent = trip.guest.write_all(&self.output) => sent.is_ok(),
+            () = trip.ended.cancelled() => return Err(Error::new_up(RUN_ENDED)),
+        };
+        self.output.clear();
+        match sent && self.hear(trip, SMALL_READ).await? {
+            true => Ok(()),
+            false => Err(Error::new_up(ErrorType::ConnectionClosed)),
         }
     }
 
-    async fn filter(
-        &self,
-        session: &mut Session,
+    /// Returns whether the guest takes another request on this connection.
+    async fn answer(
+        &mut self,
+        trip: &mut Trip<'_>,
+        request: &RequestHeader,
         exchange: &mut Exchange,
-        task: &mut HttpTask,
-    ) -> Result<()> {
-        match task {
-            HttpTask::Header(head, is_all) => {
-                self.upstream_response_filter(session, head, exchange)
-                    .await?;
-                let is_framed = [CONTENT_LENGTH, TRANSFER_ENCODING]
-                    .iter()
-                    .any(|name| head.headers.contains_key(name));
-                if !is_framed && !*is_all && !head.status.is_informational() {
-                    head.insert_header(TRANSFER_ENCODING, "chunked")?;
+    ) -> Result<bool> {
+        let (hooks, is_for_head) = (self.hooks, request.method == Method::HEAD);
+        let (mut body, keeps_alive) = loop {
+            let Some(mut response) = response::take(&mut self.from_guest, is_for_head)? else {
+                match self.hear(trip, SMALL_READ).await? {
+                    true => continue,
+                    false => return Err(Error::new_up(ErrorType::ConnectionClosed)),
                 }
-                self.response_filter(session, head, exchange).await
+            };
+            if host_check::may_be_about_host(response.head.status)
+                && Box::pin(hooks.is_worth_readdressing(request, true, exchange)).await
+            {
+                return Err(Error::new_up(WRONG_HOST));
             }
-            HttpTask::Body(part, is_last) => self
-                .response_body_filter(session, part, *is_last, exchange)
-                .map(drop),
-            _ => Ok(()),
+            hooks.prepare_response(&mut response.head, request, exchange)?;
+            response::write(&response.head, &mut self.output);
+            if !response.head.status.is_informational() {
+                break (response.body, response.keeps_alive);
+            }
+            self.tell().await?;
+        };
+        self.must_close = true;
+        loop {
+            // A short response leaves in one write.
+            let passed = body.pass(&mut self.from_guest, &mut self.output);
+            self.tell().await.and(passed)?;
+            if body.is_complete() {
+                return Ok(keeps_alive);
+            }
+            if !self.hear(trip, LARGE_READ).await? {
+                // A guest that stops looks like one that has finished.
+                if trip.ended.is_cancelled() {
+                    return Err(Error::new_up(RUN_ENDED));
+                }
+                body.close(&mut self.output)?;
+            }
         }
     }
+
+    /// Reads from the guest, unless the run ends or the client leaves. False at the guest's close.
+    async fn hear(&mut self, trip: &mut Trip<'_>, room: usize) -> Result<bool> {
+        self.from_guest.reserve(room);
+        let client_leaves = async {
+            // One read ahead is enough to notice a close, and bounds what is kept.
+            if self.from_client.len() > trip.size
+                || self
+                    .socket
+                    .read_buf(&mut self.from_client)
+                    .await
+                    .is_ok_and(|it| it > 0)
+            {
+                pending().await
+            }
+        };
+        tokio::select! {
+            biased;
+            read = trip.guest.read_buf(&mut self.from_guest) => match read {
+                Ok(length) => Ok(length > 0),
+                Err(_) => Err(Error::new_up(ErrorType::ConnectionClosed)),
+            },
+            () = trip.ended.cancelled() => Err(Error::new_up(RUN_ENDED)),
+            () = client_leaves => {
+                self.must_close = true;
+                Err(Error::new_down(ErrorType::ReadError))
+            }
+        }
+    }
+
+    /// Sends the output to the client.
+    async fn tell(&mut self) -> Result<()> {
+        let writing = async {
+            self.socket.write_all(&self.output).await?;
+            self.socket.flush().await
+        };
+        let is_written = matches!(timeout(self.hooks.stall, writing).await, Ok(Ok(())));
+        self.output.clear();
+        self.must_close |= !is_written;
+        is_written
+            .then_some(())
+            .ok_or_else(|| Error::new_down(ErrorType::WriteError))
+    }
+}
+
+/// One request's time with its guest.
+struct Trip<'request> {
+    guest: &'request mut TcpStream,
+    ended: &'request CancellationToken,
+    /// What the request takes of the client's input.
+    size: usize,
 }

@@ -28,20 +28,22 @@ use crate::route::AGENT_PORT;
 use crate::screen::Screen;
 use crate::waking::Waker;
 use crate::{FrontDoorConfig, Sandboxes, Settings, framing, headers};
+pub(crate) use direct::Direct;
 use pool::Pool;
 
 const RUN_ENDED: ErrorType = ErrorType::Custom("the run ended");
 const NOT_SENT: ErrorType = ErrorType::Custom("the run ended before the request was sent");
 const WRONG_HOST: ErrorType = ErrorType::Custom("the server answers only to localhost");
 
+#[derive(Clone)]
 pub(crate) struct Hooks {
-    screen: Screen,
+    screen: Arc<Screen>,
     api: ApiDialer,
     sandboxes: Arc<dyn Sandboxes>,
-    waker: Waker,
+    waker: Arc<Waker>,
     turns: Arc<Turns>,
     pool: Arc<Pool>,
-    host_checks: HostChecks,
+    host_checks: Arc<HostChecks>,
     stall: Duration,
     metrics: Metrics,
 }
@@ -54,40 +56,39 @@ impl Hooks {
         metrics: Metrics,
     ) -> Self {
         Self {
-            api: ApiDialer(config.api),
-            waker: Waker::new(sandboxes.clone(), settings.waking.clone()),
+            api: ApiDialer::new(config.api),
+            waker: Waker::new(sandboxes.clone(), settings.waking.clone()).into(),
             turns: Arc::default(),
             pool: Arc::default(),
-            host_checks: HostChecks::default(),
+            host_checks: Arc::default(),
             stall: settings.limits.stall,
-            screen: Screen::new(&config.domain, settings, sandboxes.clone()),
+            screen: Screen::new(&config.domain, settings, sandboxes.clone()).into(),
             sandboxes,
             metrics,
         }
     }
 
     /// `None` for the API.
-    async fn lease(
+    async fn lease<'a>(
         &self,
-        session: &mut Session,
-        exchange: &mut Exchange,
-    ) -> Result<Option<GuestDialer>> {
+        request: &RequestHeader,
+        exchange: &'a mut Exchange,
+    ) -> Result<Option<&'a GuestDialer>> {
         let (Some(target), Some(permit)) = (&exchange.target, &exchange.permit) else {
             return Ok(None);
         };
         exchange.client.mark_handling();
         // A freeze may be waiting for the old lease, and the new one for the freeze.
         exchange.dialer = None;
-        let lease = match self.waker.lease(target, permit, session.req_header()).await {
+        let lease = match self.waker.lease(target, permit, request).await {
             Ok(lease) => lease.into(),
             Err(refusal) => {
                 exchange.refusal = Some(refusal);
                 return Error::e_explain(ErrorType::ConnectError, "no lease");
             }
         };
-        let dialer = exchange.dialer(session, lease, target.port, self.turns.clone());
-        exchange.dialer = Some(dialer.clone());
-        Ok(Some(dialer))
+        let dialer = exchange.dialer(lease, target.port, self.turns.clone());
+        Ok(Some(exchange.dialer.insert(dialer)))
     }
 
     async fn refuse(&self, session: &mut Session, exchange: &Exchange, why: Refusal) -> Result<()> {
@@ -133,6 +134,56 @@ impl Hooks {
         })
     }
 
+    /// Makes the client's request the one that the guest or the API gets.
+    fn prepare_request(&self, request: &mut RequestHeader, exchange: &mut Exchange) -> Result<()> {
+        if let (Some(target), Some(permit)) = (&exchange.target, &exchange.permit) {
+            headers::hide_from_guest(request, target, permit);
+            cookies::hide_from_guest(request)?;
+        }
+        let visitor = exchange.visitor.as_ref();
+        let visitor = visitor.or_err(ErrorType::InternalError, "a request was not screened")?;
+        headers::describe_client(request, visitor)?;
+        exchange.given_host = self.readdress(request, exchange)?;
+        Ok(())
+    }
+
+    /// Makes their response the one that the client gets.
+    fn prepare_response(
+        &self,
+        response: &mut ResponseHeader,
+        request: &RequestHeader,
+        exchange: &Exchange,
+    ) -> Result<()> {
+        if !response.status.is_informational() || response.status == 101 {
+            self.metrics
+                .count_response(exchange.target.as_ref(), response.status);
+        }
+        headers::adapt_to_client(response, request.version);
+        let (Some(site), Some(permit)) = (self.screen.site(exchange), &exchange.permit) else {
+            return Ok(());
+        };
+        if site.target.on_api_host || site.target.port == AGENT_PORT {
+            headers::confine(response)?;
+        }
+        cookies::keep_on_host(response)?;
+        if let Some(host) = &exchange.given_host {
+            host_check::restore_location(response, host, site)?;
+        }
+        if exchange.given_host.is_some() || exchange.localizes_origin {
+            host_check::restore_allowed_origin(response, request, site)?;
+        }
+        match permit.proof() {
+            Proof::PublicPort => Ok(()),
+            // A cache in front of the gateway does not know that the header was a credential.
+            Proof::Token(_) if exchange.ingress().is_some() && !site.target.on_api_host => {
+                response.append_header(CACHE_CONTROL, "private").map(drop)
+            }
+            Proof::Token(_) => Ok(()),
+            Proof::Signature(_) => response.insert_header(ACCESS_CONTROL_ALLOW_ORIGIN, "*"),
+            Proof::Cookie(pass) => isolation::protect(response, site, pass),
+        }
+    }
+
     /// Returns the `Host` that an application gets in place of the client's, if any.
     fn readdress(
         &self,
@@ -156,7 +207,12 @@ impl Hooks {
     }
 
     /// Whether a request that the application refused may pass if it looks more local.
-    async fn is_worth_readdressing(&self, session: &mut Session, exchange: &mut Exchange) -> bool {
+    async fn is_worth_readdressing(
+        &self,
+        request: &RequestHeader,
+        can_repeat: bool,
+        exchange: &mut Exchange,
+    ) -> bool {
         let (Some(site), Some(dialer)) = (self.screen.site(exchange), &exchange.dialer) else {
             return false;
         };
@@ -165,12 +221,10 @@ impl Hooks {
         if is_readdressed || !is_for_app || dialer.speaks_http2 {
             return false;
         }
-        let can_repeat = session.req_header().method.is_safe() && session.is_body_empty();
         if self.host_checks.examine(dialer, site).await {
             return can_repeat;
         }
-        exchange.localizes_origin =
-            can_repeat && host_check::own_origin(session.req_header(), site).is_some();
+        exchange.localizes_origin = can_repeat && host_check::own_origin(request, site).is_some();
         exchange.localizes_origin
     }
 }
@@ -180,13 +234,16 @@ impl ProxyHttp for Hooks {
     type CTX = Exchange;
 
     fn new_ctx(&self) -> Exchange {
-        Exchange::new(Client::current())
+        Client::current_exchange()
     }
 
     async fn request_filter(&self, session: &mut Session, exchange: &mut Exchange) -> Result<bool> {
         exchange.client.mark_handling();
         session.set_write_timeout(Some(self.stall));
         session.set_total_drain_timeout(Some(self.stall));
+        if let Some(failure) = exchange.failure.take() {
+            return Err(failure);
+        }
         match self.screen.screen(session, exchange) {
             Ok(None) => {}
             Ok(Some(Admission::Forward(permit))) => exchange.permit = Some(permit),
@@ -198,10 +255,7 @@ impl ProxyHttp for Hooks {
             Err(refusal) => return self.refuse(session, exchange, refusal).await.map(|()| true),
         }
         exchange.set_terms(session, &self.sandboxes);
-        match self.can_go_directly(session, exchange) {
-            true => self.go_directly(session, exchange).await,
-            false => Ok(false),
-        }
+        Ok(false)
     }
 
     /// Runs again for each retry.
@@ -210,7 +264,8 @@ impl ProxyHttp for Hooks {
         session: &mut Session,
         exchange: &mut Exchange,
     ) -> Result<Box<HttpPeer>> {
-        Ok(Box::new(match self.lease(session, exchange).await? {
+        self.lease(session.req_header(), exchange).await?;
+        Ok(Box::new(match exchange.fit_dialer(session) {
             Some(dialer) => dialer.into_peer(),
             None => self.api.peer(),
         }))
@@ -264,15 +319,7 @@ impl ProxyHttp for Hooks {
         request: &mut RequestHeader,
         exchange: &mut Exchange,
     ) -> Result<()> {
-        if let (Some(target), Some(permit)) = (&exchange.target, &exchange.permit) {
-            headers::hide_from_guest(request, target, permit);
-            cookies::hide_from_guest(request)?;
-        }
-        let visitor = exchange.visitor.as_ref();
-        let visitor = visitor.or_err(ErrorType::InternalError, "a request was not screened")?;
-        headers::describe_client(request, visitor)?;
-        exchange.given_host = self.readdress(request, exchange)?;
-        Ok(())
+        self.prepare_request(request, exchange)
     }
 
     async fn request_body_filter(
@@ -298,8 +345,11 @@ impl ProxyHttp for Hooks {
         if response.status == 101 && !framing::is_websocket(session) {
             return Err(Error::new_up(ErrorType::InvalidHTTPHeader));
         }
+        let can_repeat = session.req_header().method.is_safe() && session.is_body_empty();
         if host_check::may_be_about_host(response.status)
-            && self.is_worth_readdressing(session, exchange).await
+            && self
+                .is_worth_readdressing(session.req_header(), can_repeat, exchange)
+                .await
         {
             return Err(Error::new_up(WRONG_HOST));
         }
@@ -315,38 +365,12 @@ impl ProxyHttp for Hooks {
         exchange: &mut Exchange,
     ) -> Result<()> {
         exchange.client.backlog.mark_output_passed();
-        if !response.status.is_informational() || response.status == 101 {
-            self.metrics
-                .count_response(exchange.target.as_ref(), response.status);
+        // The API streams only to a key that it has checked.
+        let is_stream = response.status == 101 || !response.headers.contains_key(CONTENT_LENGTH);
+        if is_stream && exchange.permit.is_none() {
+            session.set_write_timeout(None);
         }
-        headers::adapt_to_client(response, session.req_header().version);
-        let (Some(site), Some(permit)) = (self.screen.site(exchange), &exchange.permit) else {
-            // The API streams only to a key that it has checked.
-            if response.status == 101 || !response.headers.contains_key(CONTENT_LENGTH) {
-                session.set_write_timeout(None);
-            }
-            return Ok(());
-        };
-        if site.target.on_api_host || site.target.port == AGENT_PORT {
-            headers::confine(response)?;
-        }
-        cookies::keep_on_host(response)?;
-        if let Some(host) = &exchange.given_host {
-            host_check::restore_location(response, host, site)?;
-        }
-        if exchange.given_host.is_some() || exchange.localizes_origin {
-            host_check::restore_allowed_origin(response, session.req_header(), site)?;
-        }
-        match permit.proof() {
-            Proof::PublicPort => Ok(()),
-            // A cache in front of the gateway does not know that the header was a credential.
-            Proof::Token(_) if exchange.ingress().is_some() && !site.target.on_api_host => {
-                response.append_header(CACHE_CONTROL, "private").map(drop)
-            }
-            Proof::Token(_) => Ok(()),
-            Proof::Signature(_) => response.insert_header(ACCESS_CONTROL_ALLOW_ORIGIN, "*"),
-            Proof::Cookie(pass) => isolation::protect(response, site, pass),
-        }
+        self.prepare_response(response, session.req_header(), exchange)
     }
 
     fn response_body_filter(

@@ -1,13 +1,12 @@
 //! Idle connections to guests, for the [direct](super::direct) way.
 
 use std::collections::HashMap;
+use std::io::{self, ErrorKind};
 use std::sync::{Arc, Mutex};
+use std::thread::{self, ThreadId};
 use std::time::Instant;
 
-use futures_util::FutureExt;
-use pingora_core::protocols::Stream;
-use tokio::io::AsyncReadExt;
-use tokio::task::unconstrained;
+use tokio::net::TcpStream;
 
 use crate::dial::POOLED_FOR;
 use crate::lock;
@@ -23,38 +22,53 @@ pub(super) struct Pool(Mutex<Idle>);
 #[derive(Default)]
 struct Idle {
     /// Newest last.
-    by_key: HashMap<Key, Vec<(Instant, Stream)>>,
+    by_key: HashMap<Key, Vec<Kept>>,
     count: usize,
     is_swept: bool,
 }
 
+struct Kept {
+    since: Instant,
+    /// The shard whose runtime watches it.
+    thread: ThreadId,
+    stream: TcpStream,
+}
+
 impl Pool {
-    pub fn take(&self, key: Key) -> Option<Stream> {
+    /// Moving a connection from another shard pays for a new client, but busy clients would pass
+    /// theirs back and forth.
+    pub fn take(&self, key: Key, from_any_shard: bool) -> Option<TcpStream> {
+        let here = thread::current().id();
         loop {
-            let (since, mut stream) = {
-                let mut idle = lock(&self.0);
-                let newest = idle.by_key.get_mut(&key)?.pop()?;
+            let kept = {
+                let idle = &mut *lock(&self.0);
+                let all = idle.by_key.get_mut(&key)?;
+                let own = all.iter().rposition(|kept| kept.thread == here);
+                let any = all.len().checked_sub(1).filter(|_| from_any_shard);
+                let kept = all.remove(own.or(any)?);
                 idle.count -= 1;
-                newest
+                kept
             };
-            // Whatever can be read is a close, or bytes that would pass for the next response.
-            let is_quiet = unconstrained(stream.read(&mut [0]))
-                .now_or_never()
-                .is_none();
-            if is_quiet && since.elapsed() < POOLED_FOR {
+            if kept.since.elapsed() < POOLED_FOR
+                && let Some(stream) = kept.if_quiet(here)
+            {
                 return Some(stream);
             }
         }
     }
 
-    pub fn put(self: &Arc<Self>, key: Key, stream: Stream) {
+    pub fn put(self: &Arc<Self>, key: Key, stream: TcpStream) {
         let idle = &mut *lock(&self.0);
         if idle.count >= MOST_IDLE {
             return;
         }
         idle.count += 1;
         let streams = idle.by_key.entry(key).or_default();
-        streams.push((Instant::now(), stream));
+        streams.push(Kept {
+            since: Instant::now(),
+            thread: thread::current().id(),
+            stream,
+        });
         if !std::mem::replace(&mut idle.is_swept, true) {
             tokio::spawn(self.clone().sweep_until_empty());
         }
@@ -65,7 +79,7 @@ impl Pool {
             tokio::time::sleep(POOLED_FOR / 4).await;
             let idle = &mut *lock(&self.0);
             idle.by_key.retain(|_, streams| {
-                streams.retain(|(since, _)| since.elapsed() < POOLED_FOR);
+                streams.retain(|kept| kept.since.elapsed() < POOLED_FOR);
                 !streams.is_empty()
             });
             idle.count = idle.by_key.values().map(Vec::len).sum();
@@ -74,5 +88,18 @@ impl Pool {
                 return;
             }
         }
+    }
+}
+
+impl Kept {
+    /// Whatever can be read is a close, or bytes that would pass for the next response.
+    fn if_quiet(self, here: ThreadId) -> Option<TcpStream> {
+        let is_quiet =
+            |read: io::Result<_>| read.is_err_and(|it| it.kind() == ErrorKind::WouldBlock);
+        if self.thread == here {
+            return is_quiet(self.stream.try_read(&mut [0])).then_some(self.stream);
+        }
+        let stream = self.stream.into_std().ok()?;
+        is_quiet(stream.peek(&mut [0])).then(|| TcpStream::from_std(stream).ok())?
     }
 }

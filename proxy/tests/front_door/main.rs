@@ -2,6 +2,7 @@
 
 mod access;
 mod apps;
+mod direct;
 mod fake;
 mod framing;
 mod http2;

@@ -1,0 +1,97 @@
+//! Plain requests, which take the direct way, on connections that carry others too.
+
+use anyhow::Result;
+use tokio::io::AsyncWriteExt;
+
+use crate::support::{Door, PORT, echo, next_request, read_head, read_through, read_until_closed};
+
+#[tokio::test]
+async fn both_ways_take_turns_on_one_connection_and_show_the_guest_the_same() -> Result<()> {
+    let door = Door::start().await?;
+    let app = door.sandbox.serve_http(PORT, echo).await?;
+    let own = "X-Forwarded-For: 192.0.2.9\r\nCookie: postern-link-1=a; b=c\r\n";
+    let get = door.raw_request("GET / HTTP/1.1", &format!("{own}\r\n"));
+    // A body that looks like a request must stay a body.
+    let rest = format!("{own}Content-Length: {}\r\n\r\n{get}", get.len());
+    let post = door.raw_request("POST / HTTP/1.1", &rest);
+    let mut client = door.send_raw("").await?;
+    for batch in [
+        &[&get][..],
+        &[&post],
+        &[&get, &get],
+        &[&get, &post, &get],
+        &[&get],
+    ] {
+        let text = String::from_iter(batch.iter().map(|it| it.as_str()));
+        client.write_all(text.as_bytes()).await?;
+        for request in batch {
+            assert!(read_head(&mut client).await?.starts_with("http/1.1 200"));
+            if **request == post {
+                assert_eq!(read_through(&mut client, "\r\n\r\n").await?, get);
+            }
+        }
+    }
+    let mut seen = app.requests();
+    assert_eq!(seen.len(), 8);
+    seen[1].headers.remove("content-length");
+    assert_eq!(seen[0].headers, seen[1].headers);
+    Ok(())
+}
+
+#[tokio::test]
+async fn each_request_of_a_connection_needs_the_current_token() -> Result<()> {
+    let door = Door::start().await?;
+    door.sandbox.serve_http(PORT, echo).await?;
+    let get = door.raw_request("GET / HTTP/1.1", "\r\n");
+    let mut client = door.send_raw("").await?;
+    for (rotations, status) in [(0, "200"), (0, "200"), (1, "403")] {
+        door.sandbox.state().rotations = rotations;
+        client.write_all(get.as_bytes()).await?;
+        assert_eq!(&read_head(&mut client).await?[9..12], status);
+    }
+    Ok(())
+}
+
+#[tokio::test]
+async fn a_guest_cannot_answer_a_request_that_was_not_made() -> Result<()> {
+    let door = Door::start().await?;
+    door.sandbox.serve_http(80, echo).await?;
+    let waking = door.anonymous(80, "/");
+    let token = door.sandbox.traffic_token();
+    door.fetch(waking.header("postern-traffic-token", token))
+        .await?;
+    let listener = door.sandbox.listen(PORT).await?;
+    let (mut client, mut guests) = (door.send_raw("").await?, Vec::new());
+    let forged = "HTTP/1.1 500 Forged\r\nContent-Length: 0\r\n\r\n";
+    for (method, response, end) in [
+        ("GET", "200 OK\r\nContent-Length: 2\r\n\r\nhi", "\r\n\r\nhi"),
+        ("HEAD", "200 OK\r\nContent-Length: 2\r\n\r\n", "\r\n\r\n"),
+        (
+            "GET",
+            "103 Hints\r\n\r\nHTTP/1.1 204 None\r\n\r\n",
+            "keep-alive\r\n\r\n",
+        ),
+        (
+            "GET",
+            "200 OK\r\nTransfer-Encoding: chunked\r\n\r\n1\r\na\r\n0\r\n\r\n",
+            "a\r\n0\r\n\r\n",
+        ),
+        ("GET", "200 OK\r\nContent-Length: 2\r\n\r\nhi", "\r\n\r\nhi"),
+    ] {
+        let request = door.raw_request(&format!("{method} / HTTP/1.1"), "\r\n");
+        client.write_all(request.as_bytes()).await?;
+        let (mut guest, _) = next_request(&listener).await?;
+        guest
+            .write_all(format!("HTTP/1.1 {response}{forged}").as_bytes())
+            .await?;
+        let answer = read_through(&mut client, end).await?;
+        assert!(
+            answer.starts_with(&format!("HTTP/1.1 {}", &response[..3])),
+            "{answer}"
+        );
+        guests.push(guest);
+    }
+    client.shutdown().await?;
+    assert_eq!(read_until_closed(&mut client).await?, "");
+    Ok(())
+}
