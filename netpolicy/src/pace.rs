@@ -35,6 +35,12 @@ impl Pace {
         free
     }
 
+    /// How many turns are left for certain.
+    pub fn spare(&self, now: Instant) -> usize {
+        let ahead = (now + self.burst).saturating_duration_since(self.next.max(now));
+        (ahead.as_nanos() / self.interval.as_nanos().max(1)) as usize
+    }
+
     /// Waits for a turn.
     pub async fn take(&mut self) {
         while !self.try_take(Instant::now()) {
@@ -53,7 +59,10 @@ mod tests {
         let start = Instant::now();
         let mut turns_at = |millis| {
             let now = start + Duration::from_millis(millis);
-            (0..100).filter(|_| pace.try_take(now)).count()
+            let spare = pace.spare(now);
+            let taken = (0..100).filter(|_| pace.try_take(now)).count();
+            assert!((spare..=spare + 1).contains(&taken));
+            taken
         };
         assert_eq!(turns_at(0), 5);
         assert_eq!(turns_at(300), 3);

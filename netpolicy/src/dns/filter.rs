@@ -3,7 +3,7 @@
 use std::net::IpAddr;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
-use chrono::Utc;
+use chrono::{DateTime, Utc};
 use hickory_proto::op::ResponseCode;
 use hickory_proto::rr::{RData, RecordType};
 use tokio::sync::Semaphore;
@@ -100,14 +100,13 @@ impl Filter {
 
     /// The reply to a datagram that was just answered, under the rules that still hold. It is
     /// logged like any other.
-    pub(super) fn repeat(&self, query: &[u8]) -> Option<Vec<u8>> {
-        let (recent, time) = (self.recent(), Utc::now());
+    pub(super) fn repeat(&self, query: &[u8], time: DateTime<Utc>) -> Option<Vec<u8>> {
+        let recent = self.recent();
         let given = recent.find(query, &self.firewall.rules(), time)?;
         if !self.firewall.renew(&given.name, &given.addresses) {
             return None;
         }
-        let record = given.record.clone();
-        self.services.log.record(Record { time, ..record });
+        self.services.log.record_at(&given.record, time);
         Some([&query[..2], &given.reply[2..]].concat())
     }
 
@@ -231,6 +230,7 @@ impl Filter {
             addresses.first().copied(),
             outcome,
         );
+        let (time, record) = (record.time, self.services.log.prepare(record));
         let reply = question.reply(Answer::with_records(records, ttl))?;
         let outlasts = u64::from(ttl) > KEPT_FOR.as_secs();
         if let Some(query) = forward.datagram.as_ref().filter(|_| outlasts) {
@@ -245,7 +245,7 @@ impl Filter {
             };
             self.recent().keep(query, given);
         }
-        self.services.log.record(record);
+        self.services.log.record_at(&record, time);
         Some(reply)
     }
 

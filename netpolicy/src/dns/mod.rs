@@ -1,6 +1,7 @@
 //! The DNS filter, and the resolver behind it and the relay.
 
 mod answers;
+mod datagrams;
 pub(crate) mod filter;
 mod recent;
 mod resolver;

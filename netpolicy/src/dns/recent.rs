@@ -7,7 +7,8 @@ use std::time::Duration;
 
 use chrono::{DateTime, Utc};
 
-use crate::{Hostname, Record, Rules};
+use crate::log::Prepared;
+use crate::{Hostname, Rules};
 
 pub(super) const KEPT_FOR: Duration = Duration::from_secs(1);
 const MOST_REPLIES: usize = 512;
@@ -23,7 +24,7 @@ pub(super) struct Given {
     pub rules: Arc<Rules>,
     pub name: Hostname,
     pub addresses: Vec<IpAddr>,
-    pub record: Record,
+    pub record: Arc<Prepared>,
     /// When it was judged, and when that stops holding.
     pub valid: std::ops::Range<DateTime<Utc>>,
 }

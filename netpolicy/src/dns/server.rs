@@ -2,13 +2,16 @@
 
 use std::io;
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
+use chrono::Utc;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::{TcpListener, TcpStream, UdpSocket};
 use tokio::sync::{Mutex, Semaphore};
+use tokio::task::coop::consume_budget;
 use tokio::time::timeout;
 
+use super::datagrams;
 use super::filter::{Filter, Progress};
 use super::recent::{KEPT_FOR, Recent};
 use super::wire::{MAX_QUERY_BYTES, Transport};
@@ -47,42 +50,46 @@ pub(crate) fn serve(filter: Filter, tcp: TcpListener, udp: UdpSocket, tasks: &Ta
 
 async fn serve_udp(filter: Arc<Filter>, socket: Arc<UdpSocket>, tasks: Tasks) {
     let mut quota = Quota::new(filter.clone());
-    // The extra byte tells an oversized query from one that just fits.
-    let mut query = [0; MAX_QUERY_BYTES + 1];
     loop {
         quota.take().await;
-        let receiving = socket.recv_from(&mut query);
+        let receiving = datagrams::receive(&socket, 1 + quota.pace.spare(Instant::now()));
         let received = match filter.may_keep_replies() {
             true => timeout(KEPT_FOR, receiving).await,
             false => Ok(receiving.await),
         };
-        let (length, guest) = match received {
-            Ok(Ok(received)) => received,
+        let queries = match received {
+            Ok(Ok(queries)) => queries,
             Ok(Err(_)) => continue,
             Err(_) => {
                 *filter.recent() = Recent::default();
                 continue;
             }
         };
-        let progress = match filter.repeat(&query[..length]) {
-            Some(reply) => Progress::Done(Some(reply)),
-            None => filter.begin(&query[..length], Transport::Udp),
-        };
-        // A reply that cannot be sent is a lost datagram, and the guest asks again.
-        match progress {
-            Progress::Done(None) => {}
-            Progress::Done(Some(reply)) => drop(socket.send_to(&reply, guest).await),
-            Progress::Forward(forward) => {
-                let (filter, socket) = (filter.clone(), socket.clone());
-                tasks
-                    .start(async move {
+        let now = Instant::now();
+        for _ in 1..queries.len() {
+            quota.pace.try_take(now);
+        }
+        let (time, mut replies) = (Utc::now(), Vec::with_capacity(queries.len()));
+        for (query, guest) in queries {
+            let progress = match filter.repeat(&query, time) {
+                Some(reply) => Progress::Done(Some(reply)),
+                None => filter.begin(&query, Transport::Udp),
+            };
+            match progress {
+                Progress::Done(reply) => replies.extend(reply.map(|reply| (reply, guest))),
+                Progress::Forward(forward) => {
+                    let (filter, socket) = (filter.clone(), socket.clone());
+                    let finishing = async move {
                         if let Some(reply) = filter.finish(forward).await {
                             drop(socket.send_to(&reply, guest).await);
                         }
-                    })
-                    .await;
+                    };
+                    tasks.start(finishing).await;
+                }
             }
         }
+        datagrams::send(&socket, &replies).await;
+        consume_budget().await;
     }
 }
 

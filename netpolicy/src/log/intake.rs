@@ -1,15 +1,15 @@
 //! Records on their way to the disk. Each sandbox has queues of its own, so a flood fills no other.
 
 use std::collections::{HashMap, HashSet, VecDeque};
-use std::hash::{BuildHasher, RandomState};
 use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
-use chrono::Utc;
+use chrono::{DateTime, Utc};
 use tokio::sync::oneshot;
 
 use super::archive::Segment;
 use super::metrics::{Loss, Metrics};
+use super::prepared::Prepared;
 use crate::pace::Pace;
 use crate::{Record, Verdict};
 
@@ -45,7 +45,8 @@ impl Novelty {
 
 pub(super) struct Queued {
     pub sequence: u64,
-    pub record: Arc<Record>,
+    pub time: DateTime<Utc>,
+    pub prepared: Arc<Prepared>,
     pub novelty: Novelty,
     pub export: bool,
 }
@@ -66,7 +67,6 @@ pub(super) struct Work {
 pub(super) struct Intake {
     state: Mutex<State>,
     arrived: Condvar,
-    hasher: RandomState,
     metrics: Metrics,
 }
 
@@ -86,7 +86,7 @@ struct Inbox {
     export: [Pace; 3],
     destinations: HashSet<u64>,
     requests: HashSet<u64>,
-    denials: VecDeque<Arc<Record>>,
+    denials: VecDeque<Arc<Prepared>>,
     last_record: Instant,
 }
 
@@ -103,30 +103,27 @@ impl Intake {
         Intake {
             state: Mutex::new(state),
             arrived: Condvar::new(),
-            hasher: RandomState::new(),
             metrics,
         }
     }
 
     /// Queues a record. True if it is within the sandbox's share of the outputs that all share.
-    pub fn offer(&self, record: &Arc<Record>) -> bool {
-        let kind = (record.layer.as_str(), record.verdict.as_str(), &record.rule);
-        let destination = self.hasher.hash_one((kind, destination_of(&record.target)));
-        let request = self.hasher.hash_one((kind, &record.target));
+    pub fn offer(&self, prepared: &Arc<Prepared>, time: DateTime<Utc>) -> bool {
+        let Prepared {
+            destination,
+            request,
+            ref record,
+            ..
+        } = **prepared;
         let now = Instant::now();
 
         let mut guard = self.lock();
         let state = &mut *guard;
-        if !state.inboxes.contains_key(&record.sandbox) {
-            state
-                .inboxes
-                .insert(record.sandbox.clone(), Inbox::new(now));
-        }
-        let inbox = state
-            .inboxes
-            .get_mut(&record.sandbox)
-            .expect("just inserted");
-        inbox.note(record, state.round, now);
+        let inbox = match state.inboxes.get_mut(&record.sandbox) {
+            Some(inbox) => inbox,
+            None => (state.inboxes.entry(record.sandbox.clone())).or_insert(Inbox::new(now)),
+        };
+        inbox.note(prepared, state.round, now);
 
         let novelty = inbox.novelty(destination, request);
         let queued = &mut inbox.queued[novelty as usize];
@@ -136,14 +133,17 @@ impl Intake {
         }
         *queued += 1;
         let filling = *queued == QUEUE_RECORDS / 4;
-        inbox.remember(destination, request);
+        if novelty != Novelty::Repeat {
+            inbox.remember(destination, request);
+        }
         let export = inbox.export[novelty as usize].try_take(now);
         self.metrics.count_lost(Loss::Export, u64::from(!export));
 
         state.sequence += 1;
         state.work.records.push(Queued {
             sequence: state.sequence,
-            record: record.clone(),
+            time,
+            prepared: prepared.clone(),
             novelty,
             export,
         });
@@ -183,7 +183,7 @@ impl Intake {
             .get(sandbox)
             .into_iter()
             .flat_map(|inbox| &inbox.denials);
-        denials.map(|record| Record::clone(record)).collect()
+        denials.map(|denial| denial.record.clone()).collect()
     }
 
     /// Makes destinations new again, once the records that introduced them are gone.
@@ -225,18 +225,19 @@ impl Inbox {
         }
     }
 
-    fn note(&mut self, record: &Arc<Record>, round: u64, now: Instant) {
+    fn note(&mut self, prepared: &Arc<Prepared>, round: u64, now: Instant) {
+        let record = &prepared.record;
         self.last_record = now;
         if self.round != round {
             (self.round, self.queued) = (round, [0; 3]);
         }
         if record.verdict == Verdict::Deny {
             self.denials
-                .retain(|earlier| earlier.target != record.target);
+                .retain(|earlier| earlier.record.target != record.target);
             if self.denials.len() == RECENT_DENIALS {
                 self.denials.pop_front();
             }
-            self.denials.push_back(record.clone());
+            self.denials.push_back(prepared.clone());
         }
     }
 
@@ -262,13 +263,4 @@ impl Inbox {
             insert(&mut self.requests, request);
         }
     }
-}
-
-/// `GET https://host/path` gives `https://host`. Other targets are destinations already.
-fn destination_of(target: &str) -> &str {
-    let url = target.split_once(' ').map_or(target, |(_, url)| url);
-    let authority = url.find("://").map_or(0, |scheme| scheme + 3);
-    url[authority..]
-        .find('/')
-        .map_or(url, |path| &url[..authority + path])
 }

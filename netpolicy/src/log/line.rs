@@ -1,33 +1,105 @@
 //! A record as one line of JSON, in the archive and in the SIEM file alike.
 
+use chrono::{DateTime, Utc};
 use serde::{Deserialize, Serialize};
 
+use super::prepared::Prepared;
 use crate::Record;
 
 const VERSION: u32 = 1;
 
-#[derive(Serialize, Deserialize)]
-struct Line<R> {
+#[derive(Deserialize)]
+struct Line {
     version: u32,
     /// Orders records of the same time.
     sequence: u64,
     #[serde(flatten)]
-    record: R,
+    record: Record,
 }
 
-pub(super) fn encode(sequence: u64, record: &Record) -> Vec<u8> {
-    let line = Line {
-        version: VERSION,
-        sequence,
-        record,
-    };
-    let mut bytes = serde_json::to_vec(&line).expect("a record holds only text and numbers");
-    bytes.push(b'\n');
-    bytes
+/// Lines, one after the other.
+#[derive(Default)]
+pub(super) struct Lines {
+    pub bytes: Vec<u8>,
+    /// The last time of a repeat, and its text. Repeats come in batches.
+    time: (Option<DateTime<Utc>>, Vec<u8>),
+}
+
+impl Lines {
+    pub fn push(&mut self, sequence: u64, time: DateTime<Utc>, prepared: &Prepared) {
+        let bytes = &mut self.bytes;
+        bytes.extend_from_slice(b"{\"version\":");
+        put(bytes, &VERSION);
+        bytes.extend_from_slice(b",\"sequence\":");
+        put(bytes, &sequence);
+        if time == prepared.record.time {
+            // The record's fields go on where its own brace would be.
+            let brace = bytes.len();
+            put(bytes, &prepared.record);
+            bytes[brace] = b',';
+        } else {
+            if self.time.0.replace(time) != Some(time) {
+                self.time.1.clear();
+                put(&mut self.time.1, &time);
+            }
+            bytes.extend_from_slice(b",\"time\":");
+            bytes.extend_from_slice(&self.time.1);
+            bytes.extend_from_slice(prepared.tail.get_or_init(|| tail(&prepared.record)));
+        }
+        bytes.push(b'\n');
+    }
+}
+
+/// What follows the time, which is a record's first field and has no comma.
+fn tail(record: &Record) -> Vec<u8> {
+    let mut bytes = Vec::new();
+    put(&mut bytes, record);
+    let comma = bytes.iter().position(|&byte| byte == b',');
+    bytes.split_off(comma.unwrap_or_default())
+}
+
+fn put(bytes: &mut Vec<u8>, value: &impl Serialize) {
+    serde_json::to_writer(bytes, value).expect("a record holds only text and numbers");
 }
 
 /// `None` for a line that a crash cut short, or that has another version.
 pub(super) fn decode(bytes: &[u8]) -> Option<(u64, Record)> {
-    let line: Line<Record> = serde_json::from_slice(bytes).ok()?;
+    let line: Line = serde_json::from_slice(bytes).ok()?;
     (line.version == VERSION).then_some((line.sequence, line.record))
+}
+
+#[cfg(test)]
+mod tests {
+    use chrono::TimeDelta;
+
+    use super::*;
+    use crate::Layer;
+    use crate::log::plain_denial;
+
+    #[test]
+    fn a_repeat_differs_only_in_its_time_and_sequence() {
+        let record = plain_denial("one", Layer::Dns, "a,\"b".into(), "default");
+        let prepared = Prepared::new(record.clone(), &Default::default());
+        for (sequence, seconds) in [(1, [0, 1, 1]), (u64::MAX, [2, 3, 0])] {
+            let times = seconds.map(|later| record.time + TimeDelta::seconds(later));
+            let mut lines = Lines::default();
+            for time in times {
+                lines.push(sequence, time, &prepared);
+            }
+            let decoded = lines
+                .bytes
+                .split_inclusive(|&byte| byte == b'\n')
+                .map(decode);
+            let expected = times.map(|time| {
+                Some((
+                    sequence,
+                    Record {
+                        time,
+                        ..record.clone()
+                    },
+                ))
+            });
+            assert_eq!(Vec::from_iter(decoded), expected);
+        }
+    }
 }

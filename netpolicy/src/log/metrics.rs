@@ -1,8 +1,21 @@
 //! The log's Prometheus series. No label comes from a guest or a policy.
 
-use prometheus::{IntCounterVec, IntGauge, Opts, Registry};
+use std::sync::Arc;
+
+use prometheus::{IntCounter, IntCounterVec, IntGauge, Opts, Registry};
 
 use crate::{Layer, Record, Verdict};
+
+/// In the order of their declaration, as is [`Loss::ALL`].
+const LAYERS: [Layer; 6] = [
+    Layer::Dns,
+    Layer::Kernel,
+    Layer::Tcp,
+    Layer::Udp,
+    Layer::Tls,
+    Layer::Http,
+];
+const VERDICTS: [Verdict; 3] = [Verdict::Allow, Verdict::Deny, Verdict::Observe];
 
 /// Where a record was lost.
 #[derive(Clone, Copy)]
@@ -41,8 +54,9 @@ impl Loss {
 
 #[derive(Clone)]
 pub(super) struct Metrics {
-    decisions: IntCounterVec,
-    lost: IntCounterVec,
+    /// By layer and verdict, and by loss, so that a record need not search for its series.
+    decisions: Arc<[[IntCounter; 3]; 6]>,
+    lost: Arc<[IntCounter; 5]>,
     stored_bytes: IntGauge,
 }
 
@@ -53,43 +67,32 @@ impl Metrics {
             "postern_decision_log_dropped_total",
             "Decision records dropped",
         );
+        let decisions = IntCounterVec::new(decisions, &["layer", "verdict"])?;
+        let lost = IntCounterVec::new(lost, &["reason"])?;
+        // A series that starts at zero lets `rate()` see its first increase.
+        let series = |layer: Layer| {
+            VERDICTS.map(|verdict| decisions.with_label_values(&[layer.as_str(), verdict.as_str()]))
+        };
         let metrics = Metrics {
-            decisions: IntCounterVec::new(decisions, &["layer", "verdict"])?,
-            lost: IntCounterVec::new(lost, &["reason"])?,
+            decisions: LAYERS.map(series).into(),
+            lost: Loss::ALL
+                .map(|loss| lost.with_label_values(&[loss.label()]))
+                .into(),
             stored_bytes: IntGauge::new("postern_decision_log_bytes", "Size of the decision log")?,
         };
-        // A series that starts at zero lets `rate()` see its first increase.
-        for layer in [
-            Layer::Dns,
-            Layer::Kernel,
-            Layer::Tcp,
-            Layer::Udp,
-            Layer::Tls,
-            Layer::Http,
-        ] {
-            for verdict in [Verdict::Allow, Verdict::Deny, Verdict::Observe] {
-                metrics
-                    .decisions
-                    .with_label_values(&[layer.as_str(), verdict.as_str()]);
-            }
-        }
-        for loss in Loss::ALL {
-            metrics.lost.with_label_values(&[loss.label()]);
-        }
-        registry.register(Box::new(metrics.decisions.clone()))?;
-        registry.register(Box::new(metrics.lost.clone()))?;
+        registry.register(Box::new(decisions))?;
+        registry.register(Box::new(lost))?;
         registry.register(Box::new(metrics.stored_bytes.clone()))?;
         Ok(metrics)
     }
 
     pub fn count(&self, record: &Record) {
-        let labels = [record.layer.as_str(), record.verdict.as_str()];
-        self.decisions.with_label_values(&labels).inc();
+        self.decisions[record.layer as usize][record.verdict as usize].inc();
     }
 
     pub fn count_lost(&self, loss: Loss, records: u64) {
         if records > 0 {
-            self.lost.with_label_values(&[loss.label()]).inc_by(records);
+            self.lost[loss as usize].inc_by(records);
         }
     }
 

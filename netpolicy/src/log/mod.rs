@@ -6,9 +6,11 @@ mod export;
 mod intake;
 mod line;
 mod metrics;
+mod prepared;
 mod search;
 mod writer;
 
+use std::hash::RandomState;
 use std::io;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -24,6 +26,7 @@ use self::export::Export;
 use self::intake::{Intake, Request};
 pub(crate) use self::metrics::Loss;
 use self::metrics::Metrics;
+pub(crate) use self::prepared::Prepared;
 use self::writer::Writer;
 use crate::{Layer, Record, Verdict};
 
@@ -74,6 +77,7 @@ impl LogQuery {
 
 pub struct DecisionLog {
     intake: Arc<Intake>,
+    hasher: RandomState,
     metrics: Metrics,
     followers: broadcast::Sender<Arc<Record>>,
     writer: Option<JoinHandle<()>>,
@@ -105,6 +109,7 @@ impl DecisionLog {
             })?;
         Ok(Arc::new(DecisionLog {
             intake,
+            hasher: RandomState::new(),
             metrics,
             followers: broadcast::Sender::new(FOLLOWER_BACKLOG),
             writer: Some(writer),
@@ -113,11 +118,21 @@ impl DecisionLog {
 
     /// Never waits for the disk. What does not fit the sandbox's own queue is counted as lost.
     pub fn record(&self, record: Record) {
-        let record = Arc::new(clean::record(record));
-        self.metrics.count(&record);
-        if self.intake.offer(&record) {
-            // It is no error that nobody follows.
-            drop(self.followers.send(record));
+        let time = record.time;
+        self.record_at(&self.prepare(record), time);
+    }
+
+    /// For a decision that may be taken many times over.
+    pub(crate) fn prepare(&self, record: Record) -> Arc<Prepared> {
+        Arc::new(Prepared::new(record, &self.hasher))
+    }
+
+    pub(crate) fn record_at(&self, prepared: &Arc<Prepared>, time: DateTime<Utc>) {
+        self.metrics.count(&prepared.record);
+        if self.intake.offer(prepared, time) && self.followers.receiver_count() > 0 {
+            let record = prepared.record.clone();
+            // It is no error that the last follower has just left.
+            drop(self.followers.send(Arc::new(Record { time, ..record })));
         }
     }
 

@@ -1,12 +1,12 @@
 //! The one thread that changes the log's files.
 
-use std::collections::HashMap;
+use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
 
 use super::archive::{Archive, Line};
 use super::export::Export;
 use super::intake::{Intake, Novelty, Queued, Request};
-use super::line;
+use super::line::Lines;
 use super::metrics::{Loss, Metrics};
 
 const TIDY_EVERY: Duration = Duration::from_secs(60);
@@ -52,16 +52,23 @@ impl Writer {
     /// Writes all that it can, and returns the last failure.
     fn write(&mut self, records: &[Queued]) -> std::io::Result<()> {
         let mut result = Ok(());
-        let encode = |queued: &Queued| line::encode(queued.sequence, &queued.record);
-        let encoded: Vec<Vec<u8>> = records.iter().map(encode).collect();
+        let mut lines = Lines::default();
+        let encode = |queued: &Queued| {
+            let start = lines.bytes.len();
+            lines.push(queued.sequence, queued.time, &queued.prepared);
+            start..lines.bytes.len()
+        };
+        let places = Vec::from_iter(records.iter().map(encode));
 
-        let mut by_sandbox: HashMap<&str, [Vec<Line>; 3]> = HashMap::new();
+        let mut by_sandbox: BTreeMap<&str, [Vec<Line>; 3]> = BTreeMap::new();
         let mut exported = Vec::new();
-        for (queued, bytes) in records.iter().zip(&encoded) {
-            let streams = by_sandbox.entry(&queued.record.sandbox).or_default();
-            let time = queued.record.time;
+        for (queued, place) in records.iter().zip(places) {
+            let streams = by_sandbox
+                .entry(&queued.prepared.record.sandbox)
+                .or_default();
+            let (time, bytes) = (queued.time, &lines.bytes[place]);
             streams[queued.novelty as usize].push(Line { time, bytes });
-            exported.extend(queued.export.then_some(bytes.as_slice()));
+            exported.extend(queued.export.then_some(bytes));
         }
         for (sandbox, streams) in by_sandbox {
             for (novelty, lines) in Novelty::ALL.into_iter().zip(streams) {
