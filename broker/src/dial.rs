@@ -75,6 +75,7 @@ pub(crate) async fn candidates(
 ) -> Result<Vec<Claim>, Failure> {
     let claims = match route {
         Route::Address => vec![Claim {
+            address: sandbox.destination(claim.address.ip),
             provenance: Provenance::Followed,
             ..claim.clone()
         }],

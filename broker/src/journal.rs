@@ -35,14 +35,14 @@ struct Draft {
 impl Entry {
     pub fn new(sandbox: &Sandbox, layer: Layer, claim: &Claim) -> Entry {
         let target = match claim.target.name() {
-            Some(_) => claim.target.clone(),
-            None => claim.target.clone().at(claim.address),
+            Some(_) => &claim.target,
+            None => &claim.target.clone().at(claim.address),
         };
         let record = Record {
             time: Utc::now(),
             sandbox: sandbox.id.clone(),
             // Readers of the log take the name in a TLS record to have been spoken.
-            layer: match (layer, &target) {
+            layer: match (layer, target) {
                 (Layer::Tls, Target::Connection { name: None, .. }) => Layer::Tcp,
                 _ => layer,
             },

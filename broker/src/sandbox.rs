@@ -51,11 +51,15 @@ impl Room {
 impl Sandbox {
     /// The claim of a guest that dialled `dialled` and, by what it sent, wants `target`.
     pub fn claim(&self, target: Target, dialled: SocketAddr, visibility: Visibility) -> Claim {
+        self.claim_at(target, self.destination(dialled.ip()), visibility)
+    }
+
+    pub fn claim_at(&self, target: Target, address: Destination, visibility: Visibility) -> Claim {
         Claim {
             target,
-            address: self.destination(dialled.ip()),
+            address,
             provenance: Provenance::Dialled,
-            neighbours: self.network.names_for(dialled.ip()).into(),
+            neighbours: self.network.names_for(address.ip).into(),
             visibility,
             other_refs: Arc::default(),
         }

@@ -27,8 +27,8 @@ const SILENCE: Duration = Duration::from_millis(100);
 
 /// A body on its way out. It fails, and never just ends, if its [`Pump`] stops early.
 pub(super) struct Outgoing {
-    /// `None` in the channel marks the end; without a channel the end was reached.
-    frames: Option<mpsc::Receiver<Option<Frame<Bytes>>>>,
+    /// Without a channel the end was reached.
+    frames: Option<mpsc::Receiver<Piece>>,
     length: Option<u64>,
     on_first_poll: Option<oneshot::Sender<()>>,
 }
@@ -37,7 +37,13 @@ pub(super) struct Pump {
     source: Source,
     side: Side,
     first_poll: oneshot::Receiver<()>,
-    frames: mpsc::Sender<Option<Frame<Bytes>>>,
+    frames: mpsc::Sender<Piece>,
+}
+
+enum Piece {
+    More(Frame<Bytes>),
+    /// With the last bytes, if they come with the end.
+    End(Option<Bytes>),
 }
 
 pub(super) enum Side {
@@ -110,6 +116,13 @@ impl Pump {
                     break;
                 }
             };
+            // A short response then leaves in one write, and this task need not wait for that.
+            if self.source.is_finished()
+                && data.len() <= pass.step(Direction::Down)
+                && let Some(last) = self.side.last_step(&data)
+            {
+                return self.end_with(last, pass, entry).await;
+            }
             while let Some(piece) = self.side.step(&mut data)? {
                 if !self.send(piece, pass, entry).await? {
                     return Ok(Pumped::Abandoned);
@@ -129,10 +142,32 @@ impl Pump {
             let size = head::fields_size(&trailers);
             pass.carry(self.side.direction(), size).await?;
             entry.count(self.side.direction(), size);
-            let _ = self.frames.send(Some(Frame::trailers(trailers))).await;
+            let _ = self
+                .frames
+                .send(Piece::More(Frame::trailers(trailers)))
+                .await;
         }
         // A receiver that knew the length has already left.
-        let _ = self.frames.send(None).await;
+        let _ = self.frames.send(Piece::End(None)).await;
+        Ok(Pumped::Whole)
+    }
+
+    async fn end_with(
+        &mut self,
+        last: Bytes,
+        pass: &Pass,
+        entry: &Entry,
+    ) -> Result<Pumped, Failure> {
+        let size = last.len();
+        pass.carry(Direction::Down, size).await?;
+        let sent = self
+            .frames
+            .send(Piece::End((size > 0).then_some(last)))
+            .await;
+        if sent.is_err() && size > 0 {
+            return Ok(Pumped::Abandoned);
+        }
+        entry.count(Direction::Down, size);
         Ok(Pumped::Whole)
     }
 
@@ -143,7 +178,12 @@ impl Pump {
             let part = data.split_to(data.len().min(pass.step(direction)));
             let size = part.len();
             pass.carry(direction, size).await?;
-            if self.frames.send(Some(Frame::data(part))).await.is_err() {
+            if self
+                .frames
+                .send(Piece::More(Frame::data(part)))
+                .await
+                .is_err()
+            {
                 return Ok(false);
             }
             entry.count(direction, size);
@@ -168,6 +208,14 @@ impl Side {
         match self {
             Side::Response(Some(mask)) => mask.step(data),
             _ => Ok(Some(std::mem::take(data)).filter(|data| !data.is_empty())),
+        }
+    }
+
+    fn last_step(&mut self, data: &Bytes) -> Option<Bytes> {
+        match self {
+            Side::Request(_) => None,
+            Side::Response(None) => Some(data.clone()),
+            Side::Response(Some(mask)) => mask.last_step(data),
         }
     }
 
@@ -210,14 +258,14 @@ impl Body for Outgoing {
             return Poll::Ready(None);
         };
         Poll::Ready(match ready!(frames.poll_recv(context)) {
-            Some(Some(frame)) => {
+            Some(Piece::More(frame)) => {
                 let size = frame.data_ref().map_or(0, Bytes::len) as u64;
                 self.length = self.length.map(|left| left.saturating_sub(size));
                 Some(Ok(frame))
             }
-            Some(None) => {
-                self.frames = None;
-                None
+            Some(Piece::End(last)) => {
+                (self.frames, self.length) = (None, self.length.map(|_| 0));
+                last.map(|last| Ok(Frame::data(last)))
             }
             None => Some(Err(io::Error::other("the body was cut short"))),
         })

@@ -86,7 +86,7 @@ pub(super) async fn run(
         path: head.uri.path().to_owned(),
         push: None,
     };
-    let claim = (session.sandbox).claim(target, session.dialled, Visibility::Inspected);
+    let claim = (session.sandbox).claim_at(target, session.destination, Visibility::Inspected);
     let entry = Entry::new(&session.sandbox, Layer::Http, &claim);
     let mut exchange = Exchange {
         session: &session,

@@ -11,7 +11,7 @@ use hyper::body::Incoming;
 use hyper::server::conn::{http1, http2};
 use hyper::service::service_fn;
 use hyper_util::rt::{TokioIo, TokioTimer};
-use postern_netpolicy::{Host, Layer, NameSource, Protocol, Target};
+use postern_netpolicy::{Destination, Host, Layer, NameSource, Protocol, Target};
 use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::sync::oneshot;
 
@@ -34,6 +34,8 @@ pub(super) struct Session {
     pub sandbox: Arc<Sandbox>,
     pub guest: SocketHandle,
     pub dialled: SocketAddr,
+    /// As of the connection's start. An address is looked up again before it is dialled.
+    pub destination: Destination,
     pub version: Version,
     /// The host of an intercepted connection, which every request must name.
     pub tls_host: Option<Host>,
@@ -80,6 +82,7 @@ impl Session {
             sandbox: sandbox.clone(),
             guest,
             dialled,
+            destination: sandbox.destination(dialled.ip()),
             version,
             tls_host: None,
             refusal: None,

@@ -136,6 +136,14 @@ impl Mask {
             .map_or(Ok(None), |filter| filter.step(input))
     }
 
+    /// All that is left of a body that ends with `input`, if that takes only one step.
+    pub fn last_step(&mut self, input: &Bytes) -> Option<Bytes> {
+        match &mut self.filter {
+            Some(Filter::Plain(masker)) => Some(masker.pass_last(input.clone())),
+            _ => None,
+        }
+    }
+
     pub fn release_harmless(&mut self) -> io::Result<Bytes> {
         self.filter
             .as_mut()

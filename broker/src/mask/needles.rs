@@ -151,6 +151,14 @@ impl Masker {
         shown
     }
 
+    /// For the last piece of a body, of which nothing need be held back.
+    pub fn pass_last(&mut self, piece: Bytes) -> Bytes {
+        if self.held.is_empty() && !self.needles.occur_in(&piece) {
+            return piece;
+        }
+        [self.pass(piece), self.release()].concat().into()
+    }
+
     /// For a stream that has fallen silent: all but what may be the start of a secret.
     pub fn release_harmless(&mut self) -> Bytes {
         let harmless = self.held.len() - self.needles.doubtful(&self.held);
@@ -189,11 +197,12 @@ mod tests {
             let whole = needles.blank(&body);
             assert!(!needles.occur_in(&whole));
             let mut masker = Masker::new(needles.into());
-            let pieces = body.chunks(random.usize(1..8));
+            let (start, last) = body.split_at(random.usize(..=body.len()));
+            let pieces = start.chunks(random.usize(1..8));
             let mut shown: Vec<u8> = pieces
                 .flat_map(|piece| masker.pass(piece.to_vec().into()))
                 .collect();
-            shown.extend(masker.release());
+            shown.extend(masker.pass_last(last.to_vec().into()));
             assert_eq!(shown, whole, "{secret:?} in {body:?}");
         }
     }
