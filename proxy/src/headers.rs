@@ -1,8 +1,8 @@
 //! Which headers cross the front door, in each direction.
 
 use http::header::{
-    AsHeaderName, CACHE_CONTROL, CONTENT_SECURITY_POLICY, COOKIE, HOST, PROXY_AUTHORIZATION,
-    TRANSFER_ENCODING, X_CONTENT_TYPE_OPTIONS,
+    AsHeaderName, CACHE_CONTROL, CONTENT_LENGTH, CONTENT_SECURITY_POLICY, COOKIE, HOST,
+    PROXY_AUTHORIZATION, TRANSFER_ENCODING, X_CONTENT_TYPE_OPTIONS,
 };
 use http::{HeaderMap, HeaderName, HeaderValue, Version};
 use pingora_core::Result;
@@ -81,7 +81,12 @@ pub(crate) fn confine(response: &mut ResponseHeader) -> Result<()> {
 pub(crate) fn adapt_to_client(response: &mut ResponseHeader, client: Version) {
     response.set_version(Version::HTTP_11);
     response.remove_header("keep-alive");
-    if client == Version::HTTP_10 {
+    // A balancer that believed these would take the next visitor's response for the body.
+    let is_bodiless = response.status.is_informational() || response.status == 204;
+    if is_bodiless {
+        response.remove_header(&CONTENT_LENGTH);
+    }
+    if is_bodiless || client == Version::HTTP_10 {
         response.remove_header(&TRANSFER_ENCODING);
     }
 }

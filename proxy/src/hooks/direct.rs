@@ -41,6 +41,8 @@ pub(crate) struct Direct<'shared> {
     /// On its way to either.
     output: BytesMut,
     is_first: bool,
+    /// The gateway is stopping, and the response says that no other follows.
+    is_last: bool,
     /// A failure can no longer be explained: the client has part of the response, or has left.
     must_close: bool,
 }
@@ -66,6 +68,7 @@ impl<'shared> Direct<'shared> {
             from_guest: BytesMut::new(),
             output: BytesMut::new(),
             is_first: true,
+            is_last: false,
             must_close: false,
         }
     }
@@ -76,6 +79,7 @@ impl<'shared> Direct<'shared> {
         let mut dismissed = pin!(self.shared.dismissed.child_token().cancelled_owned());
         loop {
             if self.from_client.is_empty() {
+                shrink(&mut self.from_client);
                 self.from_client.reserve(SMALL_READ);
                 tokio::select! {
                     biased;
@@ -92,8 +96,10 @@ impl<'shared> Direct<'shared> {
             self.must_close = false;
             let outcome = self.forward(request, size, &mut exchange).await;
             self.is_first = false;
-            self.empty_buffers();
+            shrink(&mut self.from_guest);
+            shrink(&mut self.output);
             match outcome {
+                Ok(()) if self.is_last => return None,
                 Ok(()) => self.from_client.advance(size),
                 Err(_) if self.must_close => return None,
                 Err(error) => {
@@ -125,16 +131,6 @@ impl<'shared> Direct<'shared> {
             input: std::mem::take(&mut self.from_client),
             length,
             exchange,
-        }
-    }
-
-    /// An idle connection keeps no large buffer.
-    fn empty_buffers(&mut self) {
-        for buffer in [&mut self.from_guest, &mut self.output] {
-            buffer.clear();
-            if buffer.try_reclaim(LARGE_READ) {
-                *buffer = BytesMut::new();
-            }
         }
     }
 
@@ -224,7 +220,8 @@ impl<'shared> Direct<'shared> {
                 return Err(Error::new_up(WRONG_HOST));
             }
             hooks.prepare_response(&mut response.head, request, exchange)?;
-            response::write(&response.head, &mut self.output);
+            self.is_last = *self.shared.closing.borrow();
+            response::write(&response.head, self.is_last, &mut self.output);
             if !response.head.status.is_informational() {
                 break (response.body, response.keeps_alive);
             }
@@ -289,6 +286,14 @@ impl<'shared> Direct<'shared> {
         is_written
             .then_some(())
             .ok_or_else(|| Error::new_down(ErrorType::WriteError))
+    }
+}
+
+/// Empties a buffer. An idle connection keeps no large one.
+fn shrink(buffer: &mut BytesMut) {
+    buffer.clear();
+    if buffer.try_reclaim(LARGE_READ) {
+        *buffer = BytesMut::new();
     }
 }
 

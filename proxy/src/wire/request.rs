@@ -8,6 +8,7 @@ use pingora_core::protocols::http::authority::validate_request_authority;
 use pingora_http::RequestHeader;
 
 use super::{decimal, share};
+use crate::framing::LARGEST_HEAD;
 
 const MOST_HEADERS: usize = 64;
 /// Room for the forwarding headers.
@@ -41,6 +42,8 @@ pub(crate) struct Sighting {
 pub(crate) fn sight(input: &[u8]) -> Sighting {
     let mut headers = [const { MaybeUninit::uninit() }; MOST_HEADERS];
     let mut parsed = httparse::Request::new(&mut []);
+    // A longer head is pingora's to refuse.
+    let input = &input[..input.len().min(LARGEST_HEAD)];
     let Ok(httparse::Status::Complete(size)) =
         parsed.parse_with_uninit_headers(input, &mut headers)
     else {
@@ -117,6 +120,14 @@ mod tests {
         let mut output = BytesMut::new();
         write(&sighting.plain.unwrap(), &mut output);
         assert_eq!(output, "GET /a?b HTTP/1.1\r\nhOsT: a\r\nEmpty: \r\n\r\n");
+    }
+
+    #[test]
+    fn a_head_over_the_limit_is_not_plain() {
+        let head = |padding| format!("GET / HTTP/1.1\r\nA: {}\r\n\r\n", "a".repeat(padding));
+        let room = LARGEST_HEAD - head(0).len();
+        assert!(sight(head(room).as_bytes()).plain.is_some());
+        assert!(sight(head(room + 1).as_bytes()).plain.is_none());
     }
 
     #[test]

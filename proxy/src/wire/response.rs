@@ -43,7 +43,7 @@ pub(crate) fn take(input: &mut BytesMut, is_for_head: bool) -> Result<Option<Res
 }
 
 /// With the gateway's `Date` and `Connection`, as pingora would.
-pub(crate) fn write(head: &ResponseHeader, output: &mut BytesMut) {
+pub(crate) fn write(head: &ResponseHeader, is_last: bool, output: &mut BytesMut) {
     output.put_slice(b"HTTP/1.1 ");
     output.put_slice(head.status.as_str().as_bytes());
     output.put_u8(b' ');
@@ -53,7 +53,10 @@ pub(crate) fn write(head: &ResponseHeader, output: &mut BytesMut) {
     if !head.status.is_informational() {
         output.put_slice(b"Date: ");
         output.put_slice(get_cached_date().as_bytes());
-        output.put_slice(b"\r\nConnection: keep-alive\r\n");
+        output.put_slice(match is_last {
+            true => b"\r\nConnection: close\r\n",
+            false => b"\r\nConnection: keep-alive\r\n",
+        });
     }
     output.put_slice(b"\r\n");
 }

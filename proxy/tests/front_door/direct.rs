@@ -54,12 +54,7 @@ async fn each_request_of_a_connection_needs_the_current_token() -> Result<()> {
 
 #[tokio::test]
 async fn a_guest_cannot_answer_a_request_that_was_not_made() -> Result<()> {
-    let door = Door::start().await?;
-    door.sandbox.serve_http(80, echo).await?;
-    let waking = door.anonymous(80, "/");
-    let token = door.sandbox.traffic_token();
-    door.fetch(waking.header("postern-traffic-token", token))
-        .await?;
+    let door = awake().await?;
     let listener = door.sandbox.listen(PORT).await?;
     let (mut client, mut guests) = (door.send_raw("").await?, Vec::new());
     let forged = "HTTP/1.1 500 Forged\r\nContent-Length: 0\r\n\r\n";
@@ -93,5 +88,68 @@ async fn a_guest_cannot_answer_a_request_that_was_not_made() -> Result<()> {
     }
     client.shutdown().await?;
     assert_eq!(read_until_closed(&mut client).await?, "");
+    Ok(())
+}
+
+/// Wakes the sandbox, since only a running one is reached the direct way.
+async fn awake() -> Result<Door> {
+    let door = Door::start().await?;
+    door.sandbox.serve_http(80, echo).await?;
+    let token = door.sandbox.traffic_token();
+    let waking = door.anonymous(80, "/");
+    door.fetch(waking.header("postern-traffic-token", token))
+        .await?;
+    Ok(door)
+}
+
+#[tokio::test]
+async fn a_response_that_can_have_no_body_states_none() -> Result<()> {
+    let door = awake().await?;
+    let listener = door.sandbox.listen(PORT).await?;
+    for method in ["GET", "DELETE"] {
+        for framing in ["Content-Length: 5", "Transfer-Encoding: chunked"] {
+            let request = door.raw_request(&format!("{method} / HTTP/1.1"), "\r\n");
+            let mut client = door.send_raw(&request).await?;
+            let (mut guest, _) = next_request(&listener).await?;
+            for status in [103, 204] {
+                let head = format!("HTTP/1.1 {status} A\r\nConnection: close\r\n{framing}\r\n\r\n");
+                guest.write_all(head.as_bytes()).await?;
+                let head = read_head(&mut client).await?;
+                assert!(head.starts_with(&format!("http/1.1 {status}")), "{head}");
+                assert!(!head.contains(&framing.to_lowercase()), "{head}");
+            }
+        }
+    }
+    Ok(())
+}
+
+#[tokio::test]
+async fn a_response_during_shutdown_says_that_it_is_the_last() -> Result<()> {
+    let door = awake().await?;
+    let listener = door.sandbox.listen(PORT).await?;
+    let mut idle = door.send_raw("").await?;
+    let request = door.raw_request("GET / HTTP/1.1", "\r\n");
+    let mut busy = door.send_raw(&request).await?;
+    let (mut guest, _) = next_request(&listener).await?;
+    door.shutdown.cancel();
+    assert_eq!(read_until_closed(&mut idle).await?, "");
+    guest.write_all(b"HTTP/1.1 204 No Content\r\n\r\n").await?;
+    let answer = read_until_closed(&mut busy).await?;
+    assert!(answer.contains("\r\nConnection: close\r\n"), "{answer}");
+    Ok(())
+}
+
+#[tokio::test]
+async fn the_answer_to_a_visitor_who_left_reaches_no_other() -> Result<()> {
+    let door = awake().await?;
+    let listener = door.sandbox.listen(PORT).await?;
+    let request = door.raw_request("GET / HTTP/1.1", "\r\n");
+    for begun in ["", "HTTP/1.1 200 OK\r\nContent-Length: 9\r\n\r\nhalf"] {
+        let client = door.send_raw(&request).await?;
+        let (mut guest, _) = next_request(&listener).await?;
+        guest.write_all(begun.as_bytes()).await?;
+        drop(client);
+        assert_eq!(read_until_closed(&mut guest).await?, "");
+    }
     Ok(())
 }
