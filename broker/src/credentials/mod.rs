@@ -106,7 +106,7 @@ impl Injection {
         let broker = &*sandbox.broker;
         let token = match &credential.kind {
             CredentialKind::OAuth2(oauth) => {
-                Some(oauth::token(sandbox, credential, oauth, host).await?)
+                Some(Box::pin(oauth::token(sandbox, credential, oauth, host)).await?)
             }
             _ => None,
         };

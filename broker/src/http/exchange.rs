@@ -1,4 +1,6 @@
 //! One request and its response: judged, sent on with its credential, and logged.
+//!
+//! Rare steps are boxed, here and below. Every request would otherwise copy the room they take.
 
 use std::io;
 use std::pin::pin;
@@ -108,7 +110,7 @@ pub(super) async fn run(
         Err(refusal) => Err(refusal.into()),
     };
     if let Err(failure) = result {
-        exchange.explain(&failure).await;
+        Box::pin(exchange.explain(&failure)).await;
     }
 }
 
@@ -193,7 +195,10 @@ impl Exchange<'_> {
     async fn send_over(&mut self, pass: Pass, mut link: Link) -> Result<(), Failure> {
         let (session, entry) = (self.session, self.entry);
         let exclusive = (link.version() == Version::Http1).then(|| link.socket.clone());
-        let result = entry.follow(&pass, self.converse(&pass, &mut link)).await;
+        let result = {
+            let conversing = pin!(self.converse(&pass, &mut link));
+            entry.follow(&pass, conversing).await
+        };
         self.is_unsent = link.took_nothing;
         if let Ok(Pumped::Whole) = result {
             session.links.give_back(link);
@@ -246,7 +251,7 @@ impl Exchange<'_> {
                 let sending = async { Ok(link.send(Request::from_parts(head, outgoing)).await?) };
                 let response = unless_abandoned(&mut self.reply, sending).await?;
                 if response.status() == StatusCode::SWITCHING_PROTOCOLS {
-                    return self.tunnel(pass, link, upgrade, response).await;
+                    return Box::pin(self.tunnel(pass, link, upgrade, response)).await;
                 }
                 self.respond(pass, response).await
             });

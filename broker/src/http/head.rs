@@ -5,7 +5,7 @@ use http::header::{
     TRANSFER_ENCODING, UPGRADE,
 };
 use http::uri::{Authority, PathAndQuery, Scheme};
-use http::{HeaderMap, HeaderValue, Method, Uri, request};
+use http::{HeaderMap, HeaderName, HeaderValue, Method, Uri, request};
 use postern_netpolicy::Host;
 
 use super::Version;
@@ -74,16 +74,18 @@ pub(crate) fn check_form(head: &request::Parts) -> Result<(), Refusal> {
 }
 
 pub(crate) fn has_override(headers: &HeaderMap) -> bool {
+    headers.keys().any(is_override)
+}
+
+fn is_override(name: &HeaderName) -> bool {
     // CGI and its heirs do not tell `_` from `-`.
-    (headers.keys()).any(|name| OVERRIDES.contains(&name.as_str().replace('_', "-").as_str()))
+    let name = name.as_str();
+    name.starts_with('x') && OVERRIDES.contains(&name.replace('_', "-").as_str())
 }
 
 /// Whether the request has this method, or asks the origin to treat it so.
 pub(crate) fn may_act_as(head: &request::Parts, method: &str) -> bool {
-    let overrides = head
-        .headers
-        .iter()
-        .filter(|(name, _)| OVERRIDES.contains(&name.as_str().replace('_', "-").as_str()));
+    let overrides = head.headers.iter().filter(|(name, _)| is_override(name));
     let mut claimed = overrides
         .map(|(_, value)| value.as_bytes())
         .chain([head.method.as_str().as_bytes()]);
@@ -206,7 +208,7 @@ pub(super) fn fields_size(fields: &HeaderMap) -> usize {
     sizes.sum::<usize>() + 2
 }
 
-fn has_token(headers: &HeaderMap, name: http::HeaderName, wanted: &str) -> bool {
+fn has_token(headers: &HeaderMap, name: HeaderName, wanted: &str) -> bool {
     tokens(headers, name.as_str()).any(|token| token.eq_ignore_ascii_case(wanted))
 }
 

@@ -92,6 +92,10 @@ impl Links {
     }
 
     pub async fn open(&self, session: &Session, need: &Need<'_>) -> Result<(Pass, Link), Failure> {
+        Box::pin(self.dial(session, need)).await
+    }
+
+    async fn dial(&self, session: &Session, need: &Need<'_>) -> Result<(Pass, Link), Failure> {
         let gate = &session.sandbox.gate;
         let first = self.first.clone().try_acquire_owned().ok();
         let slot = match session.version {

@@ -42,7 +42,7 @@ impl Exchange<'_> {
             return unread.map(Some);
         };
         self.reserved = Some(sandbox.room.reserve(git::FOOTPRINT).await);
-        let read = timeout(READ_AHEAD_TIMEOUT, git::read(&self.head, body)).await;
+        let read = timeout(READ_AHEAD_TIMEOUT, Box::pin(git::read(&self.head, body))).await;
         let obstacle = match read.unwrap_or(Err("its list of refs was too slow to come")) {
             Ok(commands) if commands.updates.is_empty() => return Ok(None),
             Ok(commands) => {
@@ -76,7 +76,7 @@ impl Exchange<'_> {
             return Ok(());
         }
         let whole = match &mut self.body {
-            Some(body) => read_to_sign(body, &sandbox.room, permit).await?,
+            Some(body) => Box::pin(read_to_sign(body, &sandbox.room, permit)).await?,
             None => &[],
         };
         // Afresh, since the guest chose how long that took and the secret may be gone.

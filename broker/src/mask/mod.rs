@@ -109,7 +109,8 @@ impl Mask {
                 memory = Some(room.reserve(coding.footprint() + ahead).await);
                 if length > MAX_CHECKED_WHOLE as u64 {
                     Filter::watch(coding, masker)
-                } else if is_telling(coding, body.read_all(ahead).await?, &needles).await {
+                } else if Box::pin(is_telling(coding, body.read_all(ahead).await?, &needles)).await
+                {
                     changes_length = true;
                     Filter::recode(coding, masker)?
                 } else {

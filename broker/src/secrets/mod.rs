@@ -96,17 +96,18 @@ impl Secret {
 impl Broker {
     /// The value as of now, wherever it is kept.
     pub async fn read_secret(&self, stored: StoredSecret) -> Result<Secret, SecretError> {
-        let value = match &*stored.source {
-            SecretSource::Store => stored.sealed,
-            SecretSource::File { path } => read_file(path).await.map_err(|error| {
-                SecretError::Unavailable(format!("cannot be read from its file: {error}"))
-            })?,
-            SecretSource::Vault(vault) => {
-                vault.read(self, stored.sealed).await.map_err(|error| {
-                    SecretError::Unavailable(format!("cannot be read from Vault: {error}"))
-                })?
-            }
-        };
+        let value =
+            match &*stored.source {
+                SecretSource::Store => stored.sealed,
+                SecretSource::File { path } => read_file(path).await.map_err(|error| {
+                    SecretError::Unavailable(format!("cannot be read from its file: {error}"))
+                })?,
+                SecretSource::Vault(vault) => Box::pin(vault.read(self, stored.sealed))
+                    .await
+                    .map_err(|error| {
+                        SecretError::Unavailable(format!("cannot be read from Vault: {error}"))
+                    })?,
+            };
         value.check()?;
         Ok(value)
     }
