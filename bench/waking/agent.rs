@@ -4,7 +4,7 @@ use std::io::{Read, Write};
 use std::net::TcpStream;
 use std::time::SystemTime;
 
-use serde_json::json;
+use serde_json::{Value, json};
 
 pub const PORT: u16 = 49983;
 pub const STARTED: &str = "\"pid\"";
@@ -22,9 +22,10 @@ pub fn run(stream: TcpStream, headers: &str, words: &[&str], awaited: &str) -> S
     exchange(stream, &head, &body, awaited)
 }
 
-pub fn greet(stream: TcpStream) {
+/// Adds the time and entropy to `greeting`.
+pub fn greet(stream: TcpStream, mut greeting: Value) {
     let now = SystemTime::UNIX_EPOCH.elapsed().unwrap().as_nanos();
-    let greeting = json!({"time": now.to_string(), "entropy": "A".repeat(64), "hostname": "bench"});
+    (greeting["time"], greeting["entropy"]) = (json!(now.to_string()), json!("A".repeat(64)));
     let body = greeting.to_string();
     exchange(
         stream,

@@ -7,6 +7,7 @@ use std::time::Duration;
 
 use postern_harness::{Process, World};
 use postern_vmm_worker::{Machine, merge};
+use serde_json::{Value, json};
 use tempfile::TempDir;
 
 use crate::bare::{self, Wire};
@@ -73,10 +74,11 @@ fn creates(gateway: &Gateway, template: &Flat) {
 
 fn wakes(gateway: &Gateway, id: &str) {
     let (headers, mut flat, mut turns) = (headers_for(gateway, id), None, 0);
-    let [ours, qemu] = interleave(ROUNDS, |contender| {
+    let greeting = greeting_of(gateway, id);
+    let [ours, qemu, greeted] = interleave(ROUNDS, |contender| {
         gateway.run(&format!("freeze {id}"));
-        // Both restore what the sandbox was when the round began.
-        if turns % 2 == 0 {
+        // All restore what the sandbox was when the round began.
+        if turns % 3 == 0 {
             sleep(REST);
             flat = Some(Flat::of(gateway, id));
         }
@@ -84,15 +86,30 @@ fn wakes(gateway: &Gateway, id: &str) {
         sleep(REST);
         match (contender, &flat) {
             (1, Some(flat)) => flat.time_until(|wire| agent::get(wire.connect(8000), "")),
+            (2, Some(flat)) => flat.time_until(|wire| {
+                agent::greet(wire.connect(agent::PORT), greeting.clone());
+                agent::get(wire.connect(8000), "");
+            }),
             _ => time(|| agent::get(door(gateway), &headers)),
         }
     });
-    let peers = [("bare QEMU", &qemu, Target::AtMost(1.15))];
+    let peers = [
+        ("bare QEMU", &qemu, Target::AtMost(1.15)),
+        ("and a greeting", &greeted, Target::None),
+    ];
     report(
         "Wake of 4 GiB to the first byte, emulated: ms",
         &ours,
         &peers,
     );
+}
+
+/// The gateway's greeting: it repeats what the guest has, so the guest rewrites no file.
+fn greeting_of(gateway: &Gateway, id: &str) -> Value {
+    let read = |path| gateway.run(&format!("exec --user root {id} -- cat {path}"));
+    let env: Value = serde_json::from_str(&read("/run/postern/environment.json")).unwrap();
+    let trusted = read("/etc/postern/trusted.pem");
+    json!({"hostname": id, "env": env, "trustedPem": trusted, "dropConnections": true})
 }
 
 fn crowds(gateway: &Gateway, source: &str) {

@@ -232,7 +232,10 @@ fn capabilities() -> Value {
 }
 
 fn start_servers(wire: &Wire) {
-    agent::greet(wire.connect(agent::PORT));
+    agent::greet(
+        wire.connect(agent::PORT),
+        serde_json::json!({"hostname": "bench"}),
+    );
     for (script, port) in [(COUNTER, 8000), (include_str!("bulk.py"), 9000)] {
         let words = ["python3", "-c", script];
         agent::run(wire.connect(agent::PORT), "", &words, agent::STARTED);
