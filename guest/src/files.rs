@@ -2,12 +2,13 @@
 
 use std::fs::{self, File};
 use std::io::{self, Read, Write};
-use std::os::unix::fs::{OpenOptionsExt, PermissionsExt};
+use std::os::unix::fs::{MetadataExt, OpenOptionsExt, PermissionsExt};
 use std::path::Path;
 
 use crate::Step;
 
 const MAX_BYTES: u64 = 16 << 20;
+const PAGE_BYTES: usize = 4096;
 
 /// The file's text; empty if there is no such file.
 pub(crate) fn read(path: &Path) -> io::Result<String> {
@@ -32,6 +33,26 @@ pub(crate) fn replace(path: &Path, text: &str, mode: u32) -> io::Result<()> {
         return Ok(());
     }
     write(path, text.as_bytes(), mode)
+}
+
+/// As [`replace`], but writes over a small file of the same length. A new file and its renaming
+/// take a freshly restored guest through much of its file system's code.
+pub(crate) fn overwrite(path: &Path, text: &str, mode: u32) -> io::Result<()> {
+    let fits = |file: &File| {
+        let is_alike =
+            |it: fs::Metadata| it.is_file() && it.nlink() == 1 && it.len() == text.len() as u64;
+        text.len() <= PAGE_BYTES && file.metadata().is_ok_and(is_alike)
+    };
+    let opened = File::options()
+        .write(true)
+        .custom_flags(libc::O_NONBLOCK | libc::O_NOFOLLOW)
+        .open(path);
+    match opened.ok().filter(fits) {
+        Some(mut file) => {
+            (file.write_all(text.as_bytes())).step(format_args!("write {}", path.display()))
+        }
+        None => replace(path, text, mode),
+    }
 }
 
 /// Puts `bytes` at `path` in one step.

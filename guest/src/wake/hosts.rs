@@ -32,6 +32,6 @@ pub(crate) fn write(root: &Path, name: &str) -> io::Result<()> {
             hosts.extend([line, "\n"]);
         }
     }
-    files::replace(&path, &hosts, 0o644)?;
-    files::replace(&root.join("etc/hostname"), &format!("{name}\n"), 0o644)
+    files::overwrite(&path, &hosts, 0o644)?;
+    files::overwrite(&root.join("etc/hostname"), &format!("{name}\n"), 0o644)
 }

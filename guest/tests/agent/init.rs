@@ -72,6 +72,22 @@ fn a_new_host_name_keeps_the_users_own_hosts() {
 }
 
 #[test]
+fn a_host_name_of_the_same_length_is_written_in_place_but_through_no_link() {
+    let agent = Agent::new();
+    let path = |name| agent.root.join(name);
+    let inode = || fs::metadata(path("etc/hosts")).unwrap().ino();
+    agent.init(json!({ "hostname": "one" }));
+    let before = inode();
+    fs::rename(path("etc/hostname"), path("etc/other")).unwrap();
+    symlink("other", path("etc/hostname")).unwrap();
+    agent.init(json!({ "hostname": "two" }));
+    assert_eq!(inode(), before);
+    assert!(agent.read("etc/hosts").contains("127.0.1.1 two #"));
+    assert_eq!(agent.read("etc/hostname"), "two\n");
+    assert_eq!(agent.read("etc/other"), "one\n");
+}
+
+#[test]
 fn certificates_join_the_public_roots_and_replace_the_last_set() {
     let agent = Agent::new();
     agent.write(BUNDLE, &pem(&["root1", "root2"]));

@@ -26,10 +26,12 @@ impl Greeting<'_> {
         let stream = connect(network).await;
         // Only now, since a boot takes a while.
         let now = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default();
+        // A template's name is then as long as its sandboxes', which can write theirs over it.
+        let hostname = (self.hostname.strip_prefix("build-")).unwrap_or(self.hostname);
         let body = serde_json::json!({
             "time": now.as_nanos().to_string(),
             "entropy": STANDARD.encode(random_bytes::<64>()),
-            "hostname": self.hostname,
+            "hostname": hostname,
             "env": self.env,
             "user": self.defaults.user,
             "workdir": self.defaults.workdir,
