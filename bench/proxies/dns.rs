@@ -86,4 +86,5 @@ pub fn run() {
         ("with its log", &logging, Target::None),
     ];
     report("DNS filter, cached: queries a second", &ours, &peers);
+    crate::report_lost_records(&gateway);
 }

@@ -135,6 +135,7 @@ pub fn brokered() {
             &ours,
             &peers,
         );
+        crate::report_lost_records(&stage.gateway);
     }
 }
 

@@ -18,6 +18,16 @@ mod wrk;
 const ROUNDS: usize = 7;
 const SECONDS: &str = "2";
 
+/// A rate that was reached by leaving records out would not count.
+fn report_lost_records(gateway: &support::Gateway) {
+    let lost = ["queue", "disk"].map(|reason| {
+        gateway.metric(&format!(
+            "postern_decision_log_dropped_total{{reason=\"{reason}\"}}"
+        ))
+    });
+    println!("  decision records not written: {}", lost[0] + lost[1]);
+}
+
 fn main() {
     let parts: [(&str, fn()); 4] = [
         ("door", front_door::run),

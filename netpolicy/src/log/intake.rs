@@ -13,8 +13,10 @@ use super::prepared::Prepared;
 use crate::pace::Pace;
 use crate::{Record, Verdict};
 
-/// For each sandbox and novelty, as are the two export figures.
+/// For each sandbox and novelty, as are the three figures below.
 const QUEUE_RECORDS: usize = 4096;
+/// A cached answer's records share their text, and come faster than any others.
+const QUEUE_SHARED_RECORDS: usize = 8 * QUEUE_RECORDS;
 const EXPORTS_PER_SECOND: u32 = 500;
 const EXPORT_BURST: u32 = 4096;
 const MAX_REMEMBERED: usize = 8192;
@@ -127,7 +129,11 @@ impl Intake {
 
         let novelty = inbox.novelty(destination, request);
         let queued = &mut inbox.queued[novelty as usize];
-        if *queued >= QUEUE_RECORDS {
+        let room = match novelty == Novelty::Repeat && time != record.time {
+            true => QUEUE_SHARED_RECORDS,
+            false => QUEUE_RECORDS,
+        };
+        if *queued >= room {
             self.metrics.count_lost(Loss::Queue, 1);
             return false;
         }
@@ -261,6 +267,30 @@ impl Inbox {
         insert(&mut self.destinations, destination);
         if request != destination {
             insert(&mut self.requests, request);
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use chrono::TimeDelta;
+
+    use super::*;
+    use crate::Layer;
+    use crate::log::plain_denial;
+
+    #[test]
+    fn records_that_share_their_text_have_a_longer_queue() {
+        let intake = Intake::new(Metrics::register(&Default::default()).unwrap());
+        let record = plain_denial("one", Layer::Dns, "a.test".into(), "default");
+        let prepared = Arc::new(Prepared::new(record.clone(), &Default::default()));
+        intake.offer(&prepared, record.time);
+        intake.take(Duration::ZERO);
+        for (later, room) in [(0, QUEUE_RECORDS), (1, QUEUE_SHARED_RECORDS)] {
+            for _ in 0..=room {
+                intake.offer(&prepared, record.time + TimeDelta::seconds(later));
+            }
+            assert_eq!(intake.take(Duration::ZERO).records.len(), room);
         }
     }
 }
