@@ -7,6 +7,7 @@ import { lacks, limitedToGrant, setKey } from "./lib/key.js";
 import { within } from "./lib/live.js";
 import { frame, restoreTheme } from "./pages/frame.js";
 import { networkPage } from "./pages/network.js";
+import { nodesPage } from "./pages/nodes.js";
 import { policiesPage, policyPage } from "./pages/policies.js";
 import { sandboxPage } from "./pages/sandbox.js";
 import { sandboxesPage } from "./pages/sandboxes.js";
@@ -84,6 +85,7 @@ function pageFor(section, item, signal) {
   if (grant && ["policies", "usage"].includes(section)) return { element: empty("lock", "Not available to this key", h("p", {}, grant)) };
   if (section === "policies") return { element: item ? policyPage(item, signal) : policiesPage(signal) };
   if (section === "network") return { element: networkPage(signal) };
+  if (section === "nodes") return { element: nodesPage(signal) };
   if (section === "usage") return { element: usagePage(signal) };
   return { element: empty("warning", "There is no such page", h("a", { href: "#/sandboxes" }, "Go to the sandboxes")) };
 }

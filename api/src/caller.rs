@@ -162,7 +162,12 @@ impl Api {
         let Some(presented) = presented_key(headers) else {
             return refuse(format!("this route needs an API key in X-API-Key; {HINT}"));
         };
-        match self.sandboxes.host.store.key_holder(presented).await? {
+        let store = &self.sandboxes.host.store;
+        let mut holder = store.key_holder(presented).await;
+        if holder.is_err() && self.outlasts_outage().await {
+            holder = store.key_holder(presented).await;
+        }
+        match holder? {
             None => refuse(format!("the API key is not valid for this gateway; {HINT}")),
             Some(KeyHolder::Admin) => Ok(Caller::admin()),
             Some(KeyHolder::Scoped(details)) => {
@@ -179,9 +184,22 @@ impl Api {
 
     /// Whether the caller's key still works.
     pub(crate) async fn is_live(&self, caller: &Caller) -> bool {
-        let store = &self.sandboxes.host.store;
+        let exists = async {
+            match self.sandboxes.host.store.has_key(&caller.id).await {
+                Ok(exists) => exists,
+                Err(_) => self.outlasts_outage().await,
+            }
+        };
         caller.expires_at.is_none_or(|end| Utc::now() < end)
-            && (caller.id == ADMIN_KEY || store.has_key(&caller.id).await.unwrap_or(false))
+            && (caller.id == ADMIN_KEY || exists.await)
+    }
+
+    /// A node waits for a database that has failed, for as long as its sandboxes may run.
+    async fn outlasts_outage(&self) -> bool {
+        match self.cluster() {
+            Some(cluster) => cluster.lease().outlasts_outage().await,
+            None => false,
+        }
     }
 
     /// Returns once the caller's key has been deleted or has expired.

@@ -15,7 +15,9 @@ use crate::error::parse_body;
 use crate::lifecycle::retention;
 use crate::routes::HungUp;
 use crate::wire::{self, Limit};
-use crate::{Api, ApiError, Caller, Created, Reply, Route, Scope, Shared, lock, policies, tokens};
+use crate::{
+    Api, ApiError, Caller, Created, Reply, Route, Scope, Shared, Venue, lock, policies, tokens,
+};
 
 const DEFAULT_IDLE: Limit = Limit::Seconds(600);
 /// E2B's default. The CLI asks for `"never"`.
@@ -37,6 +39,7 @@ type Creation = tokio::sync::Mutex<Option<(String, String)>>;
 pub(crate) fn routes() -> Vec<Route> {
     let route = |path| {
         Route::post(path, Scope::Create, "Start a sandbox", create)
+            .at(Venue::Creation)
             .body::<wire::CreateSandbox>()
             .reply::<wire::Sandbox>(201)
             .reply::<wire::Sandbox>(200)
@@ -143,7 +146,12 @@ impl Api {
         match self.create(caller, request, hung_up).await {
             Ok(sandbox) => Ok((StatusCode::CREATED, sandbox)),
             // Another request may have got there first.
-            Err(error) => existing().ok_or(error),
+            Err(error) => {
+                if let Some(cluster) = self.cluster().filter(|_| request.if_missing) {
+                    cluster.refresh().await;
+                }
+                existing().ok_or(error)
+            }
         }
     }
 

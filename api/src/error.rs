@@ -8,11 +8,15 @@ use serde::de::DeserializeOwned;
 
 use crate::wire;
 
+/// On a reply which says that nothing was done, because the sandbox has left the node.
+pub(crate) const MOVED: &str = "postern-moved";
+
 pub(crate) struct ApiError {
     status: StatusCode,
     pub message: String,
     /// For programs, where the status says too little.
     code: Option<&'static str>,
+    has_moved: bool,
 }
 
 impl ApiError {
@@ -22,6 +26,7 @@ impl ApiError {
             status,
             message,
             code: None,
+            has_moved: false,
         }
     }
 
@@ -61,9 +66,14 @@ impl From<Error> for ApiError {
                     _ => StatusCode::TOO_MANY_REQUESTS,
                 };
                 return ApiError {
-                    status,
-                    message,
                     code: Some(code),
+                    ..ApiError::new(status, message)
+                };
+            }
+            Error::Moved => {
+                return ApiError {
+                    has_moved: true,
+                    ..ApiError::new(StatusCode::SERVICE_UNAVAILABLE, error.to_string())
                 };
             }
         };
@@ -88,6 +98,10 @@ impl IntoResponse for ApiError {
         if self.status == StatusCode::SERVICE_UNAVAILABLE {
             let headers = response.headers_mut();
             headers.insert(header::RETRY_AFTER, HeaderValue::from_static("1"));
+        }
+        if self.has_moved {
+            let headers = response.headers_mut();
+            headers.insert(MOVED, HeaderValue::from_static("true"));
         }
         if self.code.is_some() {
             let headers = response.headers_mut();

@@ -38,8 +38,10 @@ pub(crate) fn routes() -> Vec<Route> {
     ]
 }
 
-async fn health() -> Json<serde_json::Value> {
-    Json(serde_json::json!({"status": "ok"}))
+async fn health(api: Shared) -> Reply<Json<serde_json::Value>> {
+    // So that a load balancer leaves out a node that is cut off.
+    api.cluster().map_or(Ok(()), |it| it.lease().check())?;
+    Ok(Json(serde_json::json!({"status": "ok"})))
 }
 
 async fn info(api: Shared) -> Json<wire::Gateway> {
@@ -52,6 +54,9 @@ async fn info(api: Shared) -> Json<wire::Gateway> {
 async fn metrics(api: Shared, caller: Caller) -> Reply<impl IntoResponse> {
     if caller.owner != postern_sandboxes::DEFAULT_OWNER {
         caller.require(Scope::Admin, "reading the metrics of all owners")?;
+    }
+    if let Some(cluster) = api.cluster() {
+        cluster.update_gauges();
     }
     let text = TextEncoder::new().encode_to_string(&api.metrics.gather());
     let text = text.map_err(|error| ApiError::internal(error.to_string()))?;

@@ -12,7 +12,7 @@ use postern_store::Store;
 use crate::audit::Detail;
 use crate::caller::ADMIN_KEY;
 use crate::error::parse_body;
-use crate::{Api, ApiError, Caller, Reply, Route, Scope, Shared, wire};
+use crate::{Api, ApiError, Caller, Reply, Route, Scope, Shared, Venue, wire};
 
 const MOST_GRANTED: usize = 1000;
 
@@ -30,7 +30,7 @@ pub(crate) fn routes() -> Vec<Route> {
         )
         .body::<wire::NewKey>()
         .reply::<wire::MadeKey>(201),
-        Route::delete("/keys/{id}", Scope::Admin, "Delete a key", remove),
+        Route::delete("/keys/{id}", Scope::Admin, "Delete a key", remove).at(Venue::Everywhere),
     ]
 }
 

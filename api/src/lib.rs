@@ -16,6 +16,7 @@ mod keys;
 mod lifecycle;
 mod log;
 mod network;
+mod nodes;
 mod openapi;
 mod paging;
 mod policies;
@@ -29,6 +30,7 @@ mod templates;
 mod tokens;
 pub mod tunnel;
 mod uploads;
+mod venue;
 mod versions;
 pub mod wire;
 
@@ -39,15 +41,18 @@ use axum::http::StatusCode;
 use axum::{Router, middleware};
 use hyper_util::rt::TokioIo;
 use hyper_util::service::TowerToHyperService;
+use postern_cluster::Cluster;
 use postern_netpolicy::{DecisionLog, Policy};
 use postern_sandboxes::Sandboxes;
 use postern_templates::Templates;
+use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::net::UnixStream;
 use tokio_util::sync::CancellationToken;
 
 use caller::Caller;
 use error::ApiError;
 use routes::Route;
+use venue::Venue;
 use wire::Scope;
 
 /// Room for the largest policy.
@@ -72,6 +77,17 @@ pub struct Transient {
     builds: builds::Builds,
     uploads: uploads::Uploads,
     creations: creating::Creations,
+    cluster: Option<Arc<Cluster>>,
+}
+
+impl Transient {
+    /// `None` for a gateway on its own.
+    pub fn in_cluster(cluster: Option<Arc<Cluster>>) -> Transient {
+        Transient {
+            cluster,
+            ..Transient::default()
+        }
+    }
 }
 
 type Shared = axum::extract::State<Arc<Api>>;
@@ -99,6 +115,7 @@ fn all_routes() -> Vec<Route> {
         keys::routes(),
         accounts::routes(),
         audit::routes(),
+        nodes::routes(),
         gateway::routes(),
         console::routes(),
     ];
@@ -108,12 +125,16 @@ fn all_routes() -> Vec<Route> {
 impl Api {
     /// A function that serves the API on each connection that the front door hands over.
     pub fn connection_handler(self: &Arc<Api>) -> Arc<dyn Fn(UnixStream) + Send + Sync> {
-        let service = TowerToHyperService::new(self.router());
-        Arc::new(move |stream| {
-            let http = hyper::server::conn::http1::Builder::new();
-            let serving = http.serve_connection(TokioIo::new(stream), service.clone());
-            tokio::spawn(serving.with_upgrades());
-        })
+        let router = self.router();
+        if let Some(cluster) = self.cluster() {
+            let router = router.clone().layer(axum::Extension(venue::PassedOn));
+            cluster.serve_api(move |tunnel| serve(&router, tunnel));
+        }
+        Arc::new(move |stream| serve(&router, stream))
+    }
+
+    pub fn cluster(&self) -> Option<&Arc<Cluster>> {
+        self.transient.cluster.as_ref()
     }
 
     fn router(self: &Arc<Api>) -> Router {
@@ -125,6 +146,13 @@ impl Api {
             .layer(DefaultBodyLimit::max(LARGEST_BODY))
             .with_state(self.clone())
     }
+}
+
+fn serve(router: &Router, stream: impl AsyncRead + AsyncWrite + Send + Unpin + 'static) {
+    let service = TowerToHyperService::new(router.clone());
+    let http = hyper::server::conn::http1::Builder::new();
+    let serving = http.serve_connection(TokioIo::new(stream), service);
+    tokio::spawn(serving.with_upgrades());
 }
 
 /// Locks a mutex whose data stays valid even if a holder panicked.

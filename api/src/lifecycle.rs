@@ -23,6 +23,7 @@ pub(crate) fn routes() -> Vec<Route> {
             "Resume a sandbox, extend its deadline and get its tokens",
             connect,
         )
+        .wakes()
         .body::<wire::Connect>()
         .reply::<wire::Sandbox>(200)
         .reply::<wire::Sandbox>(201)
@@ -46,7 +47,8 @@ pub(crate) fn routes() -> Vec<Route> {
             Scope::Create,
             "Resume a frozen or paused sandbox",
             wake,
-        ),
+        )
+        .wakes(),
         Route::post(
             "/sandboxes/{id}/pause",
             Scope::Create,

@@ -12,7 +12,7 @@ use postern_sandboxes::{Error, PolicyChoice, Settings, owner_and_name};
 use serde_json::{Value, json};
 
 use crate::audit::Detail;
-use crate::{Api, ApiError, Caller, Reply, Route, Scope, Shared, wire};
+use crate::{Api, ApiError, Caller, Reply, Route, Scope, Shared, Venue, wire};
 
 /// A policy, as far as the caller may choose it.
 pub(crate) struct Chosen {
@@ -43,13 +43,15 @@ pub(crate) fn routes() -> Vec<Route> {
             "Store a policy; returns once the sandboxes under it enforce it",
             set,
         )
+        .at(Venue::Everywhere)
         .body::<Value>(),
         Route::delete(
             "/policies/{name}",
             Scope::Policy,
             "Delete a stored policy that nothing uses",
             remove,
-        ),
+        )
+        .at(Venue::Everywhere),
         Route::get(
             "/sandboxes/{id}/policy",
             Scope::Read,

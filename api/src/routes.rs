@@ -10,10 +10,12 @@ use axum::http::Method;
 use axum::middleware::{self, Next};
 use axum::response::{IntoResponse, Response};
 use axum::routing::{self, MethodRouter};
+use postern_cluster::Need;
 use schemars::{JsonSchema, Schema, SchemaGenerator};
 use tokio_util::sync::CancellationToken;
 
-use crate::{Api, ApiError, Reply, Scope};
+use crate::venue::is_handled_elsewhere;
+use crate::{Api, ApiError, Reply, Scope, Venue};
 
 pub(crate) const JSON: &str = "application/json";
 
@@ -39,6 +41,7 @@ pub(crate) struct Gate {
     /// Whether a key that is limited to some sandboxes may use it.
     pub admits_grants: bool,
     is_audited: bool,
+    venue: Venue,
 }
 
 /// An extension of each request, cancelled if its caller stops waiting for the reply.
@@ -142,11 +145,17 @@ impl Route {
         summary: &'static str,
         handler: MethodRouter<Arc<Api>>,
     ) -> Route {
+        let is_of_sandbox = path
+            .trim_start_matches("/v2")
+            .starts_with("/sandboxes/{id}");
         let gate = scope.map(|scope| Gate {
             scopes: vec![scope],
-            admits_grants: path
-                .trim_start_matches("/v2")
-                .starts_with("/sandboxes/{id}"),
+            admits_grants: is_of_sandbox,
+            venue: match (is_of_sandbox, method == Method::GET) {
+                (true, true) => Venue::Sandbox(Need::Look),
+                (true, false) => Venue::Sandbox(Need::Change),
+                (false, _) => Venue::Here,
+            },
             is_audited: method != Method::GET
                 && matches!(scope, Scope::Policy | Scope::Secrets | Scope::Admin),
         });
@@ -182,6 +191,15 @@ impl Route {
 
     pub fn audited(self) -> Route {
         self.gated(|gate| gate.is_audited = true)
+    }
+
+    pub fn at(self, venue: Venue) -> Route {
+        self.gated(|gate| gate.venue = venue)
+    }
+
+    /// It may wake the sandbox in its path.
+    pub fn wakes(self) -> Route {
+        self.at(Venue::Sandbox(Need::Run))
     }
 
     pub fn query<Q: JsonSchema>(self) -> Route {
@@ -284,10 +302,10 @@ impl Gate {
         }
         request.extensions_mut().insert(caller.clone());
         let response = match allowed {
-            Ok(()) => next.run(request).await,
+            Ok(()) => api.handle_at(self.venue, &caller, request, next).await,
             Err(refusal) => refusal.into_response(),
         };
-        if self.is_audited {
+        if self.is_audited && !is_handled_elsewhere(&response) {
             api.record(
                 &caller,
                 action,

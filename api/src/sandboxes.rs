@@ -240,6 +240,7 @@ impl Api {
             metadata: settings.labels,
             scheme: self.info.scheme.clone(),
             domain: self.info.domain.clone(),
+            cluster: self.whereabouts(sandbox),
             network: None,
             envd_access_token: None,
             traffic_access_token: None,

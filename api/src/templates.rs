@@ -15,7 +15,7 @@ use postern_templates::{Listing, Log, Login, Recipe, Shape, Source, no_template}
 
 use crate::error::parse_body;
 use crate::wire::{self, BuildEvent};
-use crate::{Api, ApiError, Caller, Reply, Route, Scope, Shared, policies};
+use crate::{Api, ApiError, Caller, Reply, Route, Scope, Shared, Venue, policies};
 
 const KEEPALIVE: Duration = Duration::from_secs(20);
 
@@ -35,6 +35,7 @@ pub(crate) fn routes() -> Vec<Route> {
             "Delete a template or snapshot; with `:TAG`, only that tag",
             remove,
         )
+        .at(Venue::Builder)
         .audited(),
         Route::post(
             "/templates/{name}/builds",
@@ -42,6 +43,7 @@ pub(crate) fn routes() -> Vec<Route> {
             "Build a template from one line of JSON and a tar file",
             build,
         )
+        .at(Venue::Builder)
         .also_needs(Scope::Exec)
         .audited()
         .body_as("application/octet-stream")
@@ -51,7 +53,8 @@ pub(crate) fn routes() -> Vec<Route> {
             Scope::Admin,
             "Delete the cached steps of earlier builds",
             clear_cache,
-        ),
+        )
+        .at(Venue::Builder),
     ]
 }
 

@@ -63,7 +63,11 @@ impl Api {
     pub(crate) async fn recall_tokens(&self, key: &str) -> Reply<()> {
         for sandbox in self.sandboxes.list() {
             if sandbox.settings().borrowers.contains_key(key) {
-                forget_borrowers(&sandbox, vec![key.to_owned()]).await?;
+                match forget_borrowers(&sandbox, vec![key.to_owned()]).await {
+                    // Its node does the same once it sees that the key is gone.
+                    Err(Error::Moved) => {}
+                    forgotten => forgotten?,
+                }
             }
         }
         Ok(())
@@ -80,18 +84,20 @@ impl Api {
         });
         match keys.is_empty() {
             true => Ok(()),
-            false => forget_borrowers(sandbox, keys.into_iter().map(|key| key.id).collect()).await,
+            false => {
+                Ok(forget_borrowers(sandbox, keys.into_iter().map(|key| key.id).collect()).await?)
+            }
         }
     }
 }
 
-async fn forget_borrowers(sandbox: &Sandbox, keys: Vec<String>) -> Reply<()> {
+async fn forget_borrowers(sandbox: &Sandbox, keys: Vec<String>) -> Result<(), Error> {
     let forget = move |settings: &mut Settings| {
         settings.borrowers.retain(|key, _| !keys.contains(key));
         Ok(())
     };
     match sandbox.change(Box::new(forget)).await {
         Err(Error::NotFound(_)) => Ok(()),
-        changed => Ok(changed?),
+        changed => changed,
     }
 }

@@ -29,6 +29,7 @@ pub(crate) fn routes() -> Vec<Route> {
             "Open a WebSocket that carries one TCP connection to a port",
             open,
         )
+        .wakes()
         .reply::<()>(101)
         .audited(),
     ]

@@ -8,8 +8,9 @@ use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use axum::body::Body;
-use axum::extract::Path;
+use axum::extract::{Path, Request};
 use axum::http::{Method, StatusCode};
+use axum::response::{IntoResponse, Response};
 use axum::{Json, routing};
 use futures_util::StreamExt;
 use postern_sandboxes::{Context, Error, new_id};
@@ -17,7 +18,8 @@ use schemars::JsonSchema;
 use serde::Serialize;
 use tempfile::TempDir;
 
-use crate::{Api, ApiError, Caller, Created, Reply, Route, Scope, Shared, lock};
+use crate::venue::PassedOn;
+use crate::{Api, ApiError, Caller, Created, Reply, Route, Scope, Shared, Venue, lock};
 
 const LARGEST_UPLOAD: u64 = 16 << 30;
 /// How much may be written before the room on the disk is checked again.
@@ -56,6 +58,7 @@ pub(crate) fn routes() -> Vec<Route> {
             "Get a URL for the files of a COPY step",
             offer,
         )
+        .at(Venue::Builder)
         .also_needs(Scope::Exec)
         .reply::<UploadUrl>(201),
         Route::new(
@@ -79,7 +82,8 @@ async fn offer(
         return Err(ApiError::invalid("a hash has at most 128 characters"));
     }
     api.sandboxes.host.accounts.admit_storage(&caller.owner)?;
-    let token = new_id() + &new_id();
+    let node = api.cluster().map(|it| format!("{}.", it.lease().node()));
+    let token = node.unwrap_or_default() + &new_id() + &new_id();
     let mut slots = lock(&api.transient.uploads.0);
     // A new slot, so that the files last another hour.
     let earlier = slots
@@ -121,8 +125,15 @@ async fn offer(
     Ok((StatusCode::CREATED, Json(offer)))
 }
 
-async fn receive(api: Shared, Path(token): Path<String>, body: Body) -> Reply<StatusCode> {
+async fn receive(api: Shared, Path(token): Path<String>, request: Request) -> Reply<Response> {
     let unknown = || Error::NotFound("this upload URL has expired; start the build again".into());
+    if let (Some(cluster), Some((node, _))) = (api.cluster(), token.split_once('.'))
+        && request.extensions().get::<PassedOn>().is_none()
+        && let Some(tunnel) = cluster.api_of_node(node).await.map_err(|_| unknown())?
+    {
+        return api.pass_on(tunnel, request).await;
+    }
+    let body = request.into_body();
     let uploads = &api.transient.uploads;
     let caller = lock(&uploads.0)
         .get_mut(&token)
@@ -135,7 +146,7 @@ async fn receive(api: Shared, Path(token): Path<String>, body: Body) -> Reply<St
         .get_mut(&token)
         .ok_or_else(unknown)?
         .folder = Some(Arc::new(folder));
-    Ok(StatusCode::OK)
+    Ok(StatusCode::OK.into_response())
 }
 
 impl Uploads {

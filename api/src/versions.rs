@@ -230,6 +230,9 @@ impl Api {
         let current = sandbox.current_version();
         let describe = |version: postern_sandboxes::Version| wire::Version {
             current: current.as_ref() == Some(&version.id),
+            uploaded: self
+                .cluster()
+                .map(|_| self.sandboxes.host.is_uploaded(&version.id)),
             memory: version.has_memory(),
             stored_bytes: version.details.layer.bytes(),
             changed_bytes: version.details.changed_bytes,

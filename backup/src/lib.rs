@@ -5,8 +5,10 @@
 //! | `backups/ID.json` | The sandbox and the chunks of each of its layers; written last |
 //! | `layers/FOLDER.json` | The chunks of one layer, so that a later backup can skip it |
 //! | `chunks/SHA256` | Blocks of one file, compressed; see `chunks` |
+//! | `cluster/ID/` | The layers of a cluster's versions; see `layers` |
 
 mod chunks;
+mod layers;
 mod location;
 
 use std::collections::BTreeMap;
@@ -21,6 +23,8 @@ use postern_sandboxes::{
 };
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
+
+pub use layers::Layers;
 
 const FORMAT: u32 = 1;
 const STEP: &str = "the backup store failed";
@@ -110,16 +114,7 @@ impl Backups {
             .take_if(|deadline| deadline.at <= Utc::now());
         let fill = |layer: Layer, folder: &Path| {
             let (folder, chunks) = (folder.to_owned(), chunks.get(&layer.folder));
-            async move {
-                for (name, file) in &layer.files {
-                    let hashes = chunks.and_then(|chunks| chunks.files.get(name));
-                    let hashes = hashes.ok_or_else(|| {
-                        Error::Failed(format!("the backup is damaged: it lacks {name}"))
-                    })?;
-                    chunks::download(&self.store, hashes, &folder.join(name), file.size).await?;
-                }
-                Ok(())
-            }
+            async move { self.download_layer(&layer, chunks, &folder).await }
         };
         sandboxes.import(sandbox, keep, fill).await
     }
@@ -152,7 +147,7 @@ impl Backups {
         folder: &Path,
         uploaded: &mut u64,
     ) -> Result<LayerChunks> {
-        let key = format!("layers/{}.json", layer.folder);
+        let key = index_key(layer);
         if let Some(known) = self.read::<LayerChunks>(&key).await?
             && chunks::all_exist(
                 &self.store,
@@ -171,6 +166,21 @@ impl Backups {
         }
         let chunks = LayerChunks { files };
         self.write(&key, &chunks).await.map(|()| chunks)
+    }
+
+    async fn download_layer(
+        &self,
+        layer: &Layer,
+        chunks: Option<&LayerChunks>,
+        folder: &Path,
+    ) -> Result<()> {
+        for (name, file) in &layer.files {
+            let hashes = chunks.and_then(|chunks| chunks.files.get(name));
+            let hashes = hashes
+                .ok_or_else(|| Error::Failed(format!("the backup is damaged: it lacks {name}")))?;
+            chunks::download(&self.store, hashes, &folder.join(name), file.size).await?;
+        }
+        Ok(())
     }
 
     async fn manifest(&self, id: &str) -> Result<Manifest> {
@@ -212,6 +222,10 @@ impl Backups {
         }
         serde_json::from_value(content).context(&damaged)
     }
+}
+
+fn index_key(layer: &Layer) -> String {
+    format!("layers/{}.json", layer.folder)
 }
 
 impl Manifest {

@@ -27,7 +27,8 @@ impl Backups {
                 Arc::new(
                     LocalFileSystem::new_with_prefix(folder)
                         .context(STEP)?
-                        .with_fsync(true),
+                        .with_fsync(true)
+                        .with_automatic_cleanup(true),
                 )
             }
             Some(("s3", place)) if !place.is_empty() && !place.contains('@') => {

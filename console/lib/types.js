@@ -19,6 +19,15 @@
  * @property {"freeze" | "kill" | null} onTimeout
  * @property {number | null} idleTimeout
  * @property {Record<string, string>} [metadata]
+ * @property {Whereabouts} [cluster]
+ */
+
+/**
+ * @typedef {object} Whereabouts
+ * @property {string | null} node
+ * @property {string | null} version
+ * @property {string | null} safeVersion
+ * @property {{at: string, lostNode: string, version: string} | null} recovery
  */
 
 /**
@@ -42,6 +51,7 @@
  * @property {boolean} current
  * @property {boolean} memory
  * @property {number} changedBytes
+ * @property {boolean} [uploaded] Only in a cluster.
  */
 
 /** @typedef {"allow" | "deny" | "observe"} Verdict */

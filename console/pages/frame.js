@@ -1,6 +1,6 @@
 // What surrounds every page: the sections, the key, the theme and the state of the connection.
 
-import { gateway } from "../lib/api.js";
+import { gateway, get } from "../lib/api.js";
 import { assign, fill, h, update } from "../lib/dom.js";
 import { isAdmin, key } from "../lib/key.js";
 import { icon } from "../ui/icons.js";
@@ -12,6 +12,7 @@ const SECTIONS = [
   ["network", "Network", "network"],
   ["policies", "Policies", "shield"],
   ["usage", "Usage", "gauge"],
+  ["nodes", "Nodes", "servers"],
 ];
 const THEME_ITEM = "postern.theme";
 const THEMES = ["system", "light", "dark"];
@@ -39,6 +40,9 @@ function themeButton() {
 export function frame(signal, signOut) {
   const main = h("main", { tabindex: -1 });
   const links = SECTIONS.map(([id, text, name]) => h("a", { href: `#/${id}` }, icon(name), text));
+  const toNodes = links[links.length - 1];
+  toNodes.hidden = true;
+  if (isAdmin()) get("nodes", signal).then((nodes) => (toNodes.hidden = nodes.length === 0), () => {});
   const connection = h("div", { class: "slot connection" });
   const lost = () => notice("bad", "The gateway does not answer, so this page may be out of date. Trying again…");
   gateway.addEventListener("unreachable", () => update(connection, false, lost), { signal });

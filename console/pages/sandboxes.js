@@ -60,12 +60,12 @@ export function sandboxesPage(signal) {
   /** @param {HTMLElement} row @param {Sandbox} sandbox */
   function drawRow(row, sandbox) {
     const created = relative(sandbox.startedAt);
-    update(row, [sandbox.phase, sandbox.policy, sandbox.metadata, created], () => [
+    update(row, [sandbox.phase, sandbox.policy, sandbox.metadata, sandbox.cluster?.node, created], () => [
       h(
         "td",
         {},
         h("a", { class: "name", href: path`#/sandboxes/${sandbox.sandboxID}` }, nameOf(sandbox)),
-        h("div", { class: "under" }, sandbox.name !== null && code(sandbox.sandboxID), ownerOf(sandbox), labels(sandbox, MOST_LABELS)),
+        h("div", { class: "under" }, sandbox.name !== null && code(sandbox.sandboxID), ownerOf(sandbox), nodeOf(sandbox), labels(sandbox, MOST_LABELS)),
       ),
       h("td", {}, badge(sandbox.phase)),
       h("td", { class: "optional" }, machineOf(sandbox), h("div", { class: "under" }, !isGuard(sandbox) && sandbox.templateID)),
@@ -96,13 +96,18 @@ function ownerOf({ owner }) {
   return owner !== key.owner && h("span", {}, `owned by ${owner}`);
 }
 
+/** @param {Sandbox} sandbox */
+function nodeOf({ cluster }) {
+  return Boolean(cluster?.node) && h("span", {}, `on ${cluster?.node}`);
+}
+
 /** @param {string} state @returns {[string, string]} */
 function option(state) {
   return [state, state[0].toUpperCase() + state.slice(1)];
 }
 
 /** @param {Sandbox} sandbox */
-function searchable({ name, sandboxID, owner, templateID, policy, metadata = {} }) {
+function searchable({ name, sandboxID, owner, templateID, policy, cluster, metadata = {} }) {
   const pairs = Object.entries(metadata).map((pair) => pair.join("="));
-  return [name, sandboxID, owner, templateID, policy, ...pairs].join(" ").toLowerCase();
+  return [name, sandboxID, owner, templateID, policy, cluster?.node, ...pairs].join(" ").toLowerCase();
 }

@@ -30,6 +30,19 @@ export function labels({ metadata = {} }, most = Infinity) {
   return all.length > most ? [...shown, h("span", {}, `and ${all.length - most} more`)] : shown;
 }
 
+/** @param {Sandbox} sandbox @returns {[string, string | false][]} */
+function whereabouts(sandbox) {
+  if (!sandbox.cluster) return [];
+  const { node, version, safeVersion, recovery } = sandbox.cluster;
+  const isWhole = safeVersion === version && sandbox.phase !== "running";
+  const safe = safeVersion === null ? "Nothing yet" : isWhole ? "All of it" : `Up to version ${safeVersion}`;
+  return [
+    ["Node", node ?? "Between two"],
+    ["Safe off its node", !isGuard(sandbox) && safe],
+    ["Recovered", recovery !== null && `${relative(recovery.at)} from the older version ${recovery.version}, since ${recovery.lostNode} was lost`],
+  ];
+}
+
 /** @param {import("../pages/sandbox.js").Watched} watched @param {AbortSignal} signal */
 export function detailsCard(watched, signal) {
   const body = h("div", { class: "padded" });
@@ -46,6 +59,7 @@ export function detailsCard(watched, signal) {
         ["Idle freeze", isVm && (idleTimeout === null ? "Never" : `After ${duration(idleTimeout)}`)],
         ["Deadline", deadline],
         ["Worker", isVm && sandbox.worker],
+        ...whereabouts(sandbox),
         ["Disk", isVm && `${bytes((sandbox.diskSizeMB ?? 0) * MIB)}, ${bytes(savedBytes)} in versions`],
         ["Labels", all.length > 0 && h("div", { class: "labels" }, all)],
       ]),

@@ -27,6 +27,7 @@ const KINDS = {
   reset: "Saved at a reset",
   stop: "Powered off",
   expiry: "Memory expired",
+  stranded: "Kept by a node that came back",
 };
 
 /** @param {import("../pages/sandbox.js").Watched} watched @param {AbortSignal} signal */
@@ -76,8 +77,8 @@ function tree(sandbox, versions, done) {
 }
 
 /** @param {Version} version @param {import("./lanes.js").Row} row */
-function describe({ id, kind, current, createdAt, memory, changedBytes, previous }, { hasParent }) {
-  const contents = `${clock(createdAt)} · ${memory ? "memory and disk" : "disk only"} · ${bytes(changedBytes)} changed`;
+function describe({ id, kind, current, createdAt, memory, changedBytes, previous, uploaded }, { hasParent }) {
+  const contents = `${clock(createdAt)} · ${memory ? "memory and disk" : "disk only"} · ${bytes(changedBytes)} changed${uploaded === false ? " · not uploaded yet" : ""}`;
   return h(
     "div",
     { class: "grow" },

@@ -7,6 +7,7 @@ const PATHS = {
   network: "M3 8h16M15 4l4 4-4 4M21 16H5M9 12l-4 4 4 4",
   shield: "M12 3l8 3v6c0 4.5-3.5 7.5-8 9-4.5-1.5-8-4.5-8-9V6z",
   gauge: "M5 19a9 9 0 1 1 14 0M12 14l4-5",
+  servers: "M4 4h16v7H4zM4 13h16v7H4zM8 7.5v.01M8 16.5v.01",
   terminal: "M5 7l5 5-5 5M13 18h6",
   pause: "M9 5v14M15 5v14",
   play: "M7 5l12 7-12 7z",

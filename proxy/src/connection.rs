@@ -23,7 +23,7 @@ use crate::capacity::Capacity;
 use crate::client::Client;
 use crate::duplex::Socket;
 use crate::hooks::{Direct, Hooks};
-use crate::{Settings, Timeouts, http2, lock, tls};
+use crate::{Cluster, Entrance, NODE_GREETING, Settings, Timeouts, http2, lock, tls};
 
 /// A client that vanished without a word must not keep a sandbox awake.
 const KEEPALIVE: TcpKeepalive = TcpKeepalive::new()
@@ -48,17 +48,26 @@ pub(crate) struct Shared {
     pub closing: ShutdownWatch,
     /// Cancelled once the last call is over.
     pub dismissed: CancellationToken,
+    pub cluster: Option<Arc<dyn Cluster>>,
     /// An HTTP/2 stream can hold as much memory as a connection, so it has the same limits.
     pub streams: Capacity,
 }
 
 /// The other end of a TCP connection.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, serde::Serialize, serde::Deserialize)]
 pub(crate) struct Peer {
     pub address: IpAddr,
     pub is_local: bool,
     pub is_trusted_proxy: bool,
     pub uses_tls: bool,
+    /// How many nodes its request has come through.
+    pub hops: u8,
+}
+
+enum Greeted {
+    /// The socket that carries HTTP, and whether that is HTTP/2.
+    Client(Box<dyn Socket>, bool),
+    Node(TcpStream, Arc<dyn Cluster>),
 }
 
 impl Peer {
@@ -78,6 +87,7 @@ impl Shared {
             is_local: is_own || address.is_loopback(),
             is_trusted_proxy: self.settings.trusts(address),
             uses_tls: false,
+            hops: 0,
         }
     }
 
@@ -95,9 +105,19 @@ pub(crate) async fn serve(shared: Arc<Shared>, socket: TcpStream, mut peer: Peer
         greeted = greet(&shared, socket, &mut peer) => greeted,
         () = async { shared.closes().await; sleep(LAST_CALL).await } => return,
     };
-    let Ok((socket, is_http2)) = greeted else {
-        return;
-    };
+    match greeted {
+        Ok(Greeted::Client(socket, is_http2)) => serve_http(&shared, socket, peer, is_http2).await,
+        Ok(Greeted::Node(socket, cluster)) => cluster.serve_node(socket, Entrance { shared }).await,
+        Err(_) => {}
+    }
+}
+
+pub(crate) async fn serve_http(
+    shared: &Arc<Shared>,
+    socket: Box<dyn Socket>,
+    peer: Peer,
+    is_http2: bool,
+) {
     let mut socket = ClientSocket {
         socket: Arc::new(Mutex::new(socket)),
         client: Client::new(peer),
@@ -105,8 +125,8 @@ pub(crate) async fn serve(shared: Arc<Shared>, socket: TcpStream, mut peer: Peer
     let stream = VirtualSocketStream::new(Box::new(socket.clone()));
     let stream = Box::new(Stream::from(stream));
     match is_http2 {
-        true => http2::serve(&shared, stream, peer).await,
-        false => serve_http1(&shared, stream, &socket)
+        true => http2::serve(shared, stream, peer).await,
+        false => serve_http1(shared, stream, &socket)
             .await
             .unwrap_or_default(),
     }
@@ -118,19 +138,17 @@ pub(crate) async fn serve(shared: Arc<Shared>, socket: TcpStream, mut peer: Peer
     let _ = timeout(LINGER, part).await;
 }
 
-/// Returns the socket that carries HTTP, and whether that is HTTP/2.
-async fn greet(
-    shared: &Shared,
-    socket: TcpStream,
-    peer: &mut Peer,
-) -> io::Result<(Box<dyn Socket>, bool)> {
+async fn greet(shared: &Shared, socket: TcpStream, peer: &mut Peer) -> io::Result<Greeted> {
     let mut start = [0; HTTP2_START.len()];
     let mut length = timeout(shared.timeouts.idle, socket.peek(&mut start)).await??;
+    if let (Some(cluster), 1.., NODE_GREETING) = (&shared.cluster, length, start[0]) {
+        return Ok(Greeted::Node(socket, cluster.clone()));
+    }
     if let (Some(acceptor), TLS_HANDSHAKE) = (&shared.tls, start[0]) {
         let socket = timeout(shared.timeouts.head, acceptor.accept(socket)).await??;
         let is_http2 = socket.get_ref().1.alpn_protocol() == Some(tls::HTTP2);
         peer.uses_tls = true;
-        return Ok((Box::new(socket), is_http2));
+        return Ok(Greeted::Client(Box::new(socket), is_http2));
     }
     let decide = async {
         while (1..start.len()).contains(&length) && HTTP2_START.starts_with(&start[..length]) {
@@ -140,7 +158,7 @@ async fn greet(
         io::Result::Ok(start == HTTP2_START)
     };
     let is_http2 = timeout(shared.timeouts.head, decide).await??;
-    Ok((Box::new(socket), is_http2))
+    Ok(Greeted::Client(Box::new(socket), is_http2))
 }
 
 /// Passes the connection back and forth between the direct way and pingora.

@@ -223,7 +223,7 @@ impl fmt::Debug for ApiDialer {
 }
 
 /// Pingora reuses a socket only if it is connected to the peer's address, and none is to this one.
-fn unpooled_peer(dialer: impl L4Connect + Send + Sync + 'static) -> HttpPeer {
+pub(crate) fn unpooled_peer(dialer: impl L4Connect + Send + Sync + 'static) -> HttpPeer {
     let mut peer = HttpPeer::new((Ipv4Addr::BROADCAST, 0), false, String::new());
     // Not zero, on which pingora's timer overflows.
     peer.options.idle_timeout = Some(Duration::from_millis(1));

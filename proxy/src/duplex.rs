@@ -37,8 +37,8 @@ const FLUSHES_PER_HANDSHAKE: u8 = 2;
 
 static TOTAL_BACKLOG: AtomicUsize = AtomicUsize::new(0);
 
-/// A TCP connection, with or without TLS.
-pub(crate) trait Socket: AsyncRead + AsyncWrite + Debug + Unpin + Send + Sync {}
+/// A TCP connection with or without TLS, or a stream from another node.
+pub trait Socket: AsyncRead + AsyncWrite + Debug + Unpin + Send + Sync {}
 
 impl<T: AsyncRead + AsyncWrite + Debug + Unpin + Send + Sync> Socket for T {}
 

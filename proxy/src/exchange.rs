@@ -40,6 +40,8 @@ pub(crate) struct Exchange {
     /// The server refused its own page's `Origin`, and gets the one it would see on a laptop.
     pub localizes_origin: bool,
     pub avoids_pool: bool,
+    /// Another node has it, and does to both heads what needs doing.
+    pub is_passed_on: bool,
     /// The response has no length, so a guest that stops looks like one that has finished.
     pub ends_at_close: bool,
 }
@@ -57,6 +59,7 @@ impl Exchange {
             given_host: None,
             localizes_origin: false,
             avoids_pool: false,
+            is_passed_on: false,
             ends_at_close: false,
         }
     }

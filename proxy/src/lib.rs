@@ -13,6 +13,7 @@
 //! | `admission`, `signed_files`, `browser` | Check tokens, signatures, links and cookies |
 //! | `hooks`, `exchange` | Drive pingora: pick a connection, decide on retries |
 //! | `hooks::direct`, `wire` | Pass a plain `GET` or `HEAD` on without pingora's sessions |
+//! | `cluster` | Pass it on, if another node has the sandbox |
 //! | `waking` | Take a lease |
 //! | `dial`, `duplex` | Connect to the guest |
 //! | `headers`, `host_check` | Decide what crosses in each direction |
@@ -22,6 +23,7 @@ mod admission;
 mod browser;
 mod capacity;
 mod client;
+mod cluster;
 mod connection;
 mod dial;
 mod duplex;
@@ -52,6 +54,8 @@ mod wire;
 
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
+pub use cluster::{Arrival, Cluster, Entrance, NODE_GREETING};
+pub use duplex::Socket;
 pub use link::{Link, LinkError};
 pub use route::{AGENT_PORT, INTERPRETER_PORT, port_host};
 pub use sandboxes::{Access, Ingress, Lease, Listener, Sandboxes, WakeError};

@@ -18,7 +18,7 @@ use crate::connection::Shared;
 use crate::hooks::Hooks;
 use crate::metrics::Metrics;
 use crate::shards::Shards;
-use crate::{Sandboxes, Settings, connection, tls};
+use crate::{Cluster, Sandboxes, Settings, connection, tls};
 
 /// Running out of descriptors fails every accept at once, until some client leaves.
 const PAUSE_AFTER_ACCEPT_ERROR: Duration = Duration::from_millis(200);
@@ -60,6 +60,7 @@ pub struct FrontDoor {
     metrics: Metrics,
     timeouts: Timeouts,
     settings: Settings,
+    cluster: Option<Arc<dyn Cluster>>,
 }
 
 impl FrontDoor {
@@ -74,6 +75,7 @@ impl FrontDoor {
             metrics: Metrics::new(registry),
             timeouts: Timeouts::default(),
             settings: Settings::default(),
+            cluster: None,
         }
     }
 
@@ -83,6 +85,10 @@ impl FrontDoor {
 
     pub fn with_settings(self, settings: Settings) -> Self {
         Self { settings, ..self }
+    }
+
+    pub fn with_cluster(self, cluster: Option<Arc<dyn Cluster>>) -> Self {
+        Self { cluster, ..self }
     }
 
     /// Serves until `shutdown`. On return the listener is closed and no lease is held.
@@ -99,6 +105,7 @@ impl FrontDoor {
             self.config,
             settings.clone(),
             self.sandboxes,
+            self.cluster.clone(),
             self.metrics.clone(),
         );
         let (announce_closing, closing) = watch::channel(false);
@@ -112,6 +119,7 @@ impl FrontDoor {
             settings,
             closing,
             dismissed: CancellationToken::new(),
+            cluster: self.cluster,
         });
         let mut shards = Shards::start();
         let mut connections = JoinSet::new();

@@ -60,8 +60,7 @@ impl Waker {
         permit: &Permit,
         request: &RequestHeader,
     ) -> Result<Box<dyn Lease>, Refusal> {
-        // Anyone can call a public sandbox's `/contexts`, so it gets no more than an application.
-        let is_for_app = !target.is_agent() || matches!(permit.proof(), Proof::PublicPort);
+        let is_for_app = is_for_app(target, permit);
         let id = &target.id;
         if is_for_app && self.ignores(request) {
             let lease = self.sandboxes.lease_if_running(id).await;
@@ -79,6 +78,11 @@ impl Waker {
             Some(patience) => self.lease_or_page(place, patience).await,
             None => Ok(self.sandboxes.lease(id).await?),
         }
+    }
+
+    pub fn may_wake(&self, target: &Target, permit: &Permit, request: &RequestHeader) -> bool {
+        self.sandboxes.is_reachable(&target.id)
+            && !(is_for_app(target, permit) && self.ignores(request))
     }
 
     fn ignores(&self, request: &RequestHeader) -> bool {
@@ -145,6 +149,11 @@ impl Waker {
             _ => Err(Refusal::StillWaking),
         }
     }
+}
+
+/// Anyone can call a public sandbox's `/contexts`, so it gets no more than an application.
+fn is_for_app(target: &Target, permit: &Permit) -> bool {
+    !target.is_agent() || matches!(permit.proof(), Proof::PublicPort)
 }
 
 impl Drop for Place {

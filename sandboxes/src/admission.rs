@@ -41,14 +41,7 @@ impl Admission {
 
     pub fn admit_vm(&self, machine: Machine) -> Result<Promise<'_>> {
         self.admit_bytes(0)?;
-        let meminfo =
-            std::fs::read_to_string("/proc/meminfo").context("cannot read /proc/meminfo")?;
-        let [total, available] = ["MemTotal:", "MemAvailable:"].map(|field| {
-            let kib = meminfo
-                .lines()
-                .find_map(|line| line.strip_prefix(field)?.trim().strip_suffix(" kB"));
-            kib.and_then(|kib| kib.parse::<u64>().ok()).unwrap_or(0) * 1024
-        });
+        let [total, available] = total_and_available_memory()?;
         let size = u64::from(machine.memory_mib) * MIB;
         if size > total {
             return Err(Error::Invalid(format!(
@@ -68,6 +61,20 @@ impl Admission {
             )));
         }
         Ok(promise)
+    }
+
+    /// Beyond the reserve.
+    pub fn spare_memory(&self) -> Result<i64> {
+        let [_, available] = total_and_available_memory()?;
+        Ok(available.cast_signed() - self.reserves.memory.cast_signed())
+    }
+
+    pub fn has_room(&self) -> bool {
+        let needed = self.promised.load(Ordering::Relaxed) + STARTING_BYTES;
+        self.admit_bytes(0).is_ok()
+            && self
+                .spare_memory()
+                .is_ok_and(|it| it >= needed.cast_signed())
     }
 
     fn free(&self) -> Result<u64> {
@@ -92,6 +99,16 @@ impl Admission {
         }
         Ok(())
     }
+}
+
+fn total_and_available_memory() -> Result<[u64; 2]> {
+    let meminfo = std::fs::read_to_string("/proc/meminfo").context("cannot read /proc/meminfo")?;
+    Ok(["MemTotal:", "MemAvailable:"].map(|field| {
+        let kib = meminfo
+            .lines()
+            .find_map(|line| line.strip_prefix(field)?.trim().strip_suffix(" kB"));
+        kib.and_then(|kib| kib.parse::<u64>().ok()).unwrap_or(0) * 1024
+    }))
 }
 
 impl Drop for Promise<'_> {

@@ -47,12 +47,30 @@ impl Directory {
         Ok(())
     }
 
-    pub fn remove(&self, sandbox: &Sandbox) {
-        let mut entries = lock(&self.0);
-        for key in std::iter::once(&sandbox.id).chain(&sandbox.qualified_name()) {
-            entries.by_key.remove(key);
+    /// In place of whatever has its id or its name.
+    pub fn replace(&self, sandbox: &Arc<Sandbox>) {
+        let Entries { by_key, by_age } = &mut *lock(&self.0);
+        for key in std::iter::once(sandbox.id.clone()).chain(sandbox.qualified_name()) {
+            by_key.insert(key, sandbox.clone());
         }
-        entries.by_age.remove(&position(sandbox));
+        if let Some(former) = by_age.insert(position(sandbox), sandbox.clone()) {
+            lock(&former.whereabouts.share).take();
+        }
+    }
+
+    /// Leaves alone what has replaced it.
+    pub fn remove(&self, sandbox: &Sandbox) {
+        let Entries { by_key, by_age } = &mut *lock(&self.0);
+        let is_it = |listed: &Arc<Sandbox>| std::ptr::eq(&**listed, sandbox);
+        for key in std::iter::once(&sandbox.id).chain(&sandbox.qualified_name()) {
+            if by_key.get(key).is_some_and(is_it) {
+                by_key.remove(key);
+            }
+        }
+        if by_age.get(&position(sandbox)).is_some_and(is_it) {
+            by_age.remove(&position(sandbox));
+        }
+        lock(&sandbox.whereabouts.share).take();
     }
 
     pub fn walk(

@@ -31,7 +31,7 @@ impl postern_proxy::Sandboxes for Sandboxes {
         let sandbox = self.by_id(id).ok_or(WakeError::NotFound)?;
         sandbox.lease().await.map_err(|error| match error {
             Error::NotFound(_) => WakeError::NotFound,
-            Error::Unavailable(_) => WakeError::Busy,
+            Error::Unavailable(_) | Error::Moved => WakeError::Busy,
             Error::OverLimit { code, .. } => WakeError::OverLimit { code },
             // The cause may quote paths and the console, which a visitor should not see.
             _ => WakeError::Failed(format!("`postern wake {id}` shows the reason")),

@@ -19,6 +19,9 @@ pub enum Error {
     /// The owner's budget or a cap is in the way. `code` is for programs.
     #[error("{message}")]
     OverLimit { code: &'static str, message: String },
+    /// Nothing was done, and the node that has it now can be asked.
+    #[error("the sandbox is moving to another node; try again shortly")]
+    Moved,
     #[error("{0}")]
     Failed(String),
 }
@@ -45,7 +48,11 @@ impl Error {
 
 impl From<StoreError> for Error {
     fn from(error: StoreError) -> Error {
-        Error::Failed(error.to_string())
+        match error {
+            StoreError::NotHere => Error::Moved,
+            StoreError::Outdated => Error::Conflict(error.to_string()),
+            error => Error::Failed(error.to_string()),
+        }
     }
 }
 

@@ -15,7 +15,8 @@ use crate::admission::Admission;
 use crate::metrics::Metrics;
 use crate::versions::{Versions, remove_folder};
 use crate::{
-    Accounts, Context, Error, GatewayPolicy, Policies, Reserves, Result, Retention, Secrets,
+    Accounts, Context, Error, GatewayPolicy, Membership, Policies, Reserves, Result, Retention,
+    Secrets,
 };
 
 pub struct HostConfig {
@@ -46,6 +47,7 @@ pub struct Host {
     pub(crate) scratch: PathBuf,
     pub(crate) retention: Retention,
     pub(crate) admission: Admission,
+    pub(crate) member: Option<Membership>,
     pub(crate) closing: CancellationToken,
     pub(crate) agent: OnceLock<fn() -> Vec<u8>>,
     worker: std::result::Result<WorkerKind, String>,
@@ -53,6 +55,15 @@ pub struct Host {
 
 impl Host {
     pub async fn open(config: HostConfig, registry: &Registry) -> Result<Arc<Host>> {
+        Host::open_as(None, config, registry).await
+    }
+
+    /// `member` is `None` for a gateway on its own.
+    pub async fn open_as(
+        member: Option<Membership>,
+        config: HostConfig,
+        registry: &Registry,
+    ) -> Result<Arc<Host>> {
         let HostConfig { home, store, .. } = config;
         let secrets = Arc::new(Secrets::load(store.clone()).await?);
         let authority = Authority::open(&home.join("ca"));
@@ -74,7 +85,8 @@ impl Host {
             accounts: Accounts::load(store.clone()).await?,
             secrets,
             broker: broker.context("cannot start the broker")?,
-            versions: Versions::open(home.join("versions"), store.clone()).await?,
+            versions: Versions::open(home.join("versions"), store.clone(), member.as_ref()).await?,
+            member,
             metrics: Metrics::register(registry).context("cannot register metrics")?,
             runs,
             scratch,

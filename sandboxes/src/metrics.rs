@@ -3,7 +3,7 @@
 use std::time::Instant;
 
 use prometheus::{
-    HistogramOpts, HistogramVec, IntCounterVec, IntGauge, IntGaugeVec, Opts, Registry,
+    HistogramOpts, HistogramVec, IntCounter, IntCounterVec, IntGauge, IntGaugeVec, Opts, Registry,
 };
 
 use crate::{Result, State};
@@ -23,6 +23,7 @@ pub(crate) struct Metrics {
     sandboxes: IntGaugeVec,
     seconds: HistogramVec,
     failures: IntCounterVec,
+    pub recoveries: IntCounter,
 }
 
 impl Metrics {
@@ -41,7 +42,12 @@ impl Metrics {
                 Opts::new("postern_transition_failures_total", "Failed transitions"),
                 &["transition"],
             )?,
+            recoveries: IntCounter::new(
+                "postern_recoveries_total",
+                "Sandboxes that went on here from an older version because their node was lost",
+            )?,
         };
+        registry.register(Box::new(metrics.recoveries.clone()))?;
         registry.register(Box::new(metrics.sandboxes.clone()))?;
         registry.register(Box::new(metrics.seconds.clone()))?;
         registry.register(Box::new(metrics.failures.clone()))?;

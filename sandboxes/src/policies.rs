@@ -6,7 +6,7 @@ use std::sync::{Arc, Mutex};
 
 use chrono::{DateTime, Utc};
 use postern_netpolicy::{Policy, Rules};
-use postern_store::{PolicyRow, Store};
+use postern_store::{Keys, PolicyRow, Store};
 use serde::{Deserialize, Serialize};
 
 use crate::names::{DEFAULT_OWNER, check_name, owner_and_name, qualify};
@@ -45,8 +45,10 @@ pub struct Policies {
     writing: tokio::sync::Mutex<()>,
 }
 
+type Stored = BTreeMap<String, (Arc<Policy>, DateTime<Utc>)>;
+
 struct Current {
-    stored: BTreeMap<String, (Arc<Policy>, DateTime<Utc>)>,
+    stored: Stored,
     default: GatewayPolicy,
     ceiling: Option<GatewayPolicy>,
 }
@@ -83,14 +85,8 @@ impl Policies {
         default: GatewayPolicy,
         ceiling: Option<GatewayPolicy>,
     ) -> Result<Policies> {
-        let mut stored = BTreeMap::new();
-        for row in store.policies().await? {
-            let policy = Policy::parse(&row.name, row.document.as_bytes());
-            let policy = policy.context("a stored policy is damaged")?;
-            stored.insert(row.name, (Arc::new(policy), row.updated_at));
-        }
         let current = Current {
-            stored,
+            stored: parse_all(store.policies().await?)?,
             default,
             ceiling,
         };
@@ -133,6 +129,17 @@ impl Policies {
         let current = lock(&self.current);
         let ceiling = current.ceiling.as_ref();
         ceiling.map(|ceiling| current.resolve(ceiling)).transpose()
+    }
+
+    /// The same on gateways that have the same default policy and ceiling.
+    pub fn fingerprint(&self) -> u32 {
+        let current = lock(&self.current);
+        let describe = |policy: &GatewayPolicy| match policy {
+            GatewayPolicy::Named(name) => name.clone(),
+            GatewayPolicy::Loaded(policy) => policy.document().to_string(),
+        };
+        let ceiling = current.ceiling.as_ref().map(describe).unwrap_or_default();
+        crc32fast::hash(format!("{}\n{ceiling}", describe(&current.default)).as_bytes())
     }
 
     /// The policy with its author's secrets, for something of `owner`. The ceiling is not in it.
@@ -190,6 +197,26 @@ impl Policies {
         Ok(())
     }
 
+    /// Reads these rows anew, and returns the names of the policies that read otherwise now.
+    pub(crate) async fn refresh(&self, names: &Keys) -> Result<Vec<String>> {
+        if names.is_empty() {
+            return Ok(Vec::new());
+        }
+        let _writing = self.writing.lock().await;
+        let rows = self.store.policies_named(names).await?;
+        let mut fresh = blocking(move || parse_all(rows)).await??;
+        let stored = &mut lock(&self.current).stored;
+        let differs = |name: &&String| {
+            stored
+                .get(*name)
+                .is_none_or(|(known, _)| known.document() != fresh[*name].0.document())
+        };
+        let changed = fresh.keys().filter(differs).cloned().collect();
+        stored.retain(|name, _| !names.contains(name));
+        stored.append(&mut fresh);
+        Ok(changed)
+    }
+
     pub(crate) async fn remove(&self, name: &str) -> Result<()> {
         check_not_preset(name)?;
         let _writing = self.writing.lock().await;
@@ -233,6 +260,15 @@ impl GatewayPolicy {
     fn is_named(&self, wanted: &str) -> bool {
         matches!(self, GatewayPolicy::Named(name) if name == wanted)
     }
+}
+
+fn parse_all(rows: Vec<PolicyRow>) -> Result<Stored> {
+    let parse = |row: PolicyRow| {
+        let policy = Policy::parse(&row.name, row.document.as_bytes());
+        let policy = policy.context("a stored policy is damaged")?;
+        Ok((row.name, (Arc::new(policy), row.updated_at)))
+    };
+    rows.into_iter().map(parse).collect()
 }
 
 pub fn no_policy(name: &str) -> Error {

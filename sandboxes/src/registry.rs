@@ -3,23 +3,26 @@
 use std::collections::{BTreeMap, HashSet};
 use std::os::fd::{AsFd, OwnedFd};
 use std::sync::{Arc, Mutex};
+use std::time::Instant;
 
 use chrono::{DateTime, SubsecRound, Utc};
 use futures_util::{StreamExt, stream};
 use postern_broker::EgressState;
 use postern_netpolicy::Policy;
 use postern_proxy::{Access, Token};
-use postern_store::{SandboxRow, StoreError, Tokens};
+use postern_store::{Keys, OwnedSandbox, SandboxRow, StoreError, Tokens};
 use tokio::sync::mpsc;
+use tokio_util::task::TaskTracker;
 
 use crate::directory::{Direction, Directory, Position, name_taken};
 use crate::names::{check_name, new_id, new_token, owner_and_name, qualify};
+use crate::node::{Moves, Progress, Whereabouts, recovery_of};
 use crate::owner::{Origin, Owner};
 use crate::run::{Plan, Run, discard};
 use crate::sandbox::{QUEUE_LENGTH, Request, Status};
 use crate::{
     Context, Defaults, Error, GatewayPolicy, Host, Keep, PolicyChoice, Result, Sandbox, Settings,
-    State,
+    State, lock,
 };
 
 /// How many sandboxes a gateway-wide change works on at a time.
@@ -27,7 +30,17 @@ const AT_ONCE: usize = 8;
 
 pub struct Sandboxes {
     pub host: Arc<Host>,
-    directory: Arc<Directory>,
+    pub(crate) directory: Arc<Directory>,
+    pub(crate) progress: tokio::sync::Mutex<Progress>,
+    /// What other nodes' changes have set going here.
+    pub(crate) acts: TaskTracker,
+    pub(crate) moves: Moves,
+}
+
+pub(crate) struct Identity<'a> {
+    id: &'a str,
+    created_at: DateTime<Utc>,
+    tokens: &'a Tokens,
 }
 
 #[derive(Clone)]
@@ -59,9 +72,48 @@ impl Sandboxes {
     /// Loads the stored sandboxes. Workers that outlived the last gateway are adopted in the
     /// background; requests for them wait for that.
     pub async fn open(host: Arc<Host>) -> Result<Arc<Sandboxes>> {
-        let rows = host.store.sandboxes().await?;
-        let running = rows.iter().filter(|row| row.running);
-        let running: HashSet<_> = running.map(|row| host.runs.join(&row.id)).collect();
+        let (rows, stranded) = match host.member {
+            Some(_) => (
+                host.store.owned_sandboxes(&Keys::All).await?,
+                host.store.strandings().await?,
+            ),
+            None => {
+                let on_its_own = |row| OwnedSandbox {
+                    row,
+                    node: None,
+                    recovery: None,
+                };
+                (
+                    host.store
+                        .sandboxes()
+                        .await?
+                        .into_iter()
+                        .map(on_its_own)
+                        .collect(),
+                    Vec::new(),
+                )
+            }
+        };
+        let progress = host
+            .member
+            .as_ref()
+            .map(|it| (it.cursor.clone(), Instant::now()));
+        let sandboxes = Arc::new(Sandboxes {
+            host: host.clone(),
+            directory: Arc::default(),
+            progress: progress.into(),
+            acts: TaskTracker::new(),
+            moves: Moves::default(),
+        });
+        // It takes tasks all the same, and now says when there are none.
+        sandboxes.acts.close();
+        let running = rows
+            .iter()
+            .filter(|it| it.row.running && sandboxes.is_ours(it));
+        let running = running
+            .map(|it| &it.row.id)
+            .chain(stranded.iter().map(|it| &it.sandbox));
+        let running: HashSet<_> = running.map(|id| host.runs.join(id)).collect();
         const STEP: &str = "cannot list the running VMs";
         for entry in std::fs::read_dir(&host.runs).context(STEP)? {
             let run_dir = entry.context(STEP)?.path();
@@ -69,36 +121,45 @@ impl Sandboxes {
                 discard(run_dir).await;
             }
         }
+        lock(&sandboxes.moves.departed).extend(stranded.into_iter().map(|it| (it.sandbox, None)));
         // What a restore that was cut short had fetched.
-        let stored: HashSet<_> = rows.iter().map(|row| row.id.as_str()).collect();
+        let stored: HashSet<_> = rows.iter().map(|it| it.row.id.as_str()).collect();
         host.versions
             .unlist_sandboxes(|id| !stored.contains(id))
             .await?;
-        let directory = Arc::default();
-        let sandboxes = Sandboxes { host, directory };
-        for row in rows {
-            let damaged = format!("the stored sandbox {} is damaged", row.id);
-            let new = NewSandbox {
-                name: row.name.map(|name| owner_and_name(&name).1.to_owned()),
-                policy: Some(serde_json::from_str(&row.policy).context(&damaged)?),
-                settings: serde_json::from_str(&row.settings).context(&damaged)?,
-            };
-            let origin = Origin::Stored {
-                holding: sandboxes.host.accounts.of(&new.settings.owner).hold(),
-                version: row.version,
-                running: row.running,
-                egress: serde_json::from_str(&row.egress).context(&damaged)?,
-            };
-            let listed = sandboxes.list_as(row.id, row.created_at, &row.tokens, new)?;
-            sandboxes.hand_over(listed, origin);
+        let keys: HashSet<_> = host.store.key_ids().await?.into_iter().collect();
+        for owned in rows {
+            match sandboxes.is_ours(&owned) {
+                true => sandboxes.install(owned, |key| keys.contains(key))?,
+                false => sandboxes.mirror(owned).await?,
+            }
         }
-        let host = sandboxes.host.clone();
+        let uploader = host.clone();
+        tokio::spawn(async move { uploader.versions.keep_uploading().await });
         tokio::spawn(async move {
             host.closing
                 .run_until_cancelled(host.accounts.keep_storing_usage())
                 .await
         });
-        Ok(Arc::new(sandboxes))
+        Ok(sandboxes)
+    }
+
+    /// Gives a stored sandbox its owner. Keys may have been deleted while it had none.
+    pub(crate) fn install(&self, owned: OwnedSandbox, is_key: impl Fn(&str) -> bool) -> Result<()> {
+        let (row, mut new) = (&owned.row, decode(&owned.row)?);
+        new.settings.borrowers.retain(|key, _| is_key(key));
+        let origin = Origin::Stored {
+            holding: self.host.accounts.of(&new.settings.owner).hold(),
+            version: row.version.clone(),
+            running: row.running,
+            egress: serde_json::from_str(&row.egress).context(&damaged(row))?,
+        };
+        let (sender, requests) = mpsc::channel(QUEUE_LENGTH);
+        let whereabouts = Whereabouts::here(&self.host, recovery_of(&owned)?);
+        let sandbox = self.assemble(row.into(), new, whereabouts, sender);
+        self.hand_over((sandbox.clone(), requests), origin);
+        self.directory.replace(&sandbox);
+        Ok(())
     }
 
     /// Refuses what `create` would, so that a caller can ask before building a template.
@@ -133,7 +194,7 @@ impl Sandboxes {
         self.host.accounts.admit_storage(&new.settings.owner)?;
         let holding = self.host.accounts.of(&new.settings.owner).hold_new()?;
         let tokens = new_tokens();
-        let listed = self.list_as(seed.id.clone(), Utc::now(), &tokens, new)?;
+        let listed = self.list_as(&seed.id, &tokens, new)?;
         let sandbox = listed.0.clone();
         if let Err(error) = self.insert_row(&sandbox, &seed, tokens).await {
             self.directory.remove(&sandbox);
@@ -147,11 +208,12 @@ impl Sandboxes {
         Ok(sandbox)
     }
 
-    /// Makes a sandbox that is only a network. It lasts until killed, and is never stored.
+    /// Makes a sandbox that is only a network. It lasts until killed, or its gateway ends.
     pub async fn guard(&self, new: NewSandbox) -> Result<Guarded> {
         self.check(&new)?;
         let settings = new.settings.clone();
-        let listed = self.list_as(new_id(), Utc::now(), &new_tokens(), new)?;
+        let tokens = new_tokens();
+        let listed = self.list_as(&new_id(), &tokens, new)?;
         let sandbox = listed.0.clone();
         let start = async {
             let plan = Plan {
@@ -162,6 +224,7 @@ impl Sandboxes {
                 env: &settings.env,
                 defaults: &Defaults::default(),
             };
+            self.host.check_tenure()?;
             let run = Run::guarded(&self.host, &plan).await?;
             let missing = || Error::Failed("the network has no side for a command".into());
             let namespace = run.egress.network().guest_namespace().ok_or_else(missing)?;
@@ -172,6 +235,8 @@ impl Sandboxes {
                 env: plan.environment(),
                 trusted_pem: self.host.broker.trusted_pem().to_owned(),
             };
+            let row = row_of(&sandbox, String::new(), &plan.egress, tokens)?;
+            self.host.store.insert_guard(&row).await?;
             Ok((run, guarded))
         };
         let started: Result<_> = start.await;
@@ -195,7 +260,7 @@ impl Sandboxes {
     }
 
     /// Names are guessable, so port URLs never take them.
-    pub(crate) fn by_id(&self, id: &str) -> Option<Arc<Sandbox>> {
+    pub fn by_id(&self, id: &str) -> Option<Arc<Sandbox>> {
         self.directory.get(id).filter(|found| found.id == id)
     }
 
@@ -216,6 +281,10 @@ impl Sandboxes {
     /// Stores a policy, and returns once every sandbox under it enforces the new text.
     pub async fn set_policy(&self, name: &str, policy: Policy) -> Result<()> {
         self.host.policies.set(name, policy).await?;
+        self.enforce_policy(name).await
+    }
+
+    pub(crate) async fn enforce_policy(&self, name: &str) -> Result<()> {
         let affected = match self.host.policies.is_ceiling(name) {
             true => self.list(),
             false => self.following(name),
@@ -271,14 +340,29 @@ impl Sandboxes {
     }
 
     /// Claims the id and name. Requests queue until the sandbox is handed to an owner.
-    fn list_as(
-        &self,
-        id: String,
-        created_at: DateTime<Utc>,
-        tokens: &Tokens,
-        new: NewSandbox,
-    ) -> Result<Unowned> {
+    fn list_as(&self, id: &str, tokens: &Tokens, new: NewSandbox) -> Result<Unowned> {
         let (sender, requests) = mpsc::channel(QUEUE_LENGTH);
+        let identity = Identity {
+            id,
+            created_at: Utc::now(),
+            tokens,
+        };
+        let sandbox = self.assemble(identity, new, Whereabouts::here(&self.host, None), sender);
+        self.directory.insert(&sandbox)?;
+        Ok((sandbox, requests))
+    }
+
+    pub(crate) fn assemble(
+        &self,
+        Identity {
+            id,
+            created_at,
+            tokens,
+        }: Identity<'_>,
+        new: NewSandbox,
+        whereabouts: Whereabouts,
+        requests: mpsc::Sender<Request>,
+    ) -> Arc<Sandbox> {
         let owner = new.settings.owner.clone();
         let status = Status {
             state: State::Frozen,
@@ -295,17 +379,16 @@ impl Sandboxes {
             version: None,
             samples: Default::default(),
         };
-        let sandbox = Arc::new(Sandbox {
-            id,
+        Arc::new(Sandbox {
+            id: id.to_owned(),
             name: new.name,
             owner,
             // As the database has it, so that pages of a list hold across a restart.
             created_at: created_at.trunc_subsecs(3),
             status: Mutex::new(status),
-            requests: sender,
-        });
-        self.directory.insert(&sandbox)?;
-        Ok((sandbox, requests))
+            whereabouts,
+            requests,
+        })
     }
 
     fn hand_over(&self, (sandbox, requests): Unowned, origin: Origin) {
@@ -314,18 +397,7 @@ impl Sandboxes {
     }
 
     async fn insert_row(&self, sandbox: &Sandbox, seed: &Seed, tokens: Tokens) -> Result<()> {
-        const STEP: &str = "cannot encode the sandbox";
-        let row = SandboxRow {
-            id: sandbox.id.clone(),
-            name: sandbox.qualified_name(),
-            version: seed.version.clone(),
-            running: false,
-            settings: serde_json::to_string(&sandbox.settings()).context(STEP)?,
-            policy: sandbox.policy().encode(),
-            egress: serde_json::to_string(&seed.egress).context(STEP)?,
-            tokens,
-            created_at: sandbox.created_at,
-        };
+        let row = row_of(sandbox, seed.version.clone(), &seed.egress, tokens)?;
         // In turn with changes to versions, one of which may be dropping this one's memory.
         let _writing = self.host.versions.writing.lock().await;
         match self.host.store.insert_sandbox(&row).await {
@@ -335,8 +407,53 @@ impl Sandboxes {
     }
 }
 
+impl<'a> From<&'a SandboxRow> for Identity<'a> {
+    fn from(row: &'a SandboxRow) -> Identity<'a> {
+        Identity {
+            id: &row.id,
+            created_at: row.created_at,
+            tokens: &row.tokens,
+        }
+    }
+}
+
+fn row_of(
+    sandbox: &Sandbox,
+    version: String,
+    egress: &EgressState,
+    tokens: Tokens,
+) -> Result<SandboxRow> {
+    const STEP: &str = "cannot encode the sandbox";
+    Ok(SandboxRow {
+        id: sandbox.id.clone(),
+        name: sandbox.qualified_name(),
+        version,
+        running: false,
+        settings: serde_json::to_string(&sandbox.settings()).context(STEP)?,
+        policy: sandbox.policy().encode(),
+        egress: serde_json::to_string(egress).context(STEP)?,
+        tokens,
+        created_at: sandbox.created_at,
+    })
+}
+
+pub(crate) fn decode(row: &SandboxRow) -> Result<NewSandbox> {
+    Ok(NewSandbox {
+        name: row
+            .name
+            .as_ref()
+            .map(|name| owner_and_name(name).1.to_owned()),
+        policy: Some(serde_json::from_str(&row.policy).context(&damaged(row))?),
+        settings: serde_json::from_str(&row.settings).context(&damaged(row))?,
+    })
+}
+
+fn damaged(row: &SandboxRow) -> String {
+    format!("the stored sandbox {} is damaged", row.id)
+}
+
 /// Visits every sandbox even if some fail, and returns the first failure.
-async fn for_each<F: Future<Output = Result<()>>>(
+pub(crate) async fn for_each<F: Future<Output = Result<()>>>(
     sandboxes: Vec<Arc<Sandbox>>,
     action: impl Fn(Arc<Sandbox>) -> F,
 ) -> Result<()> {
@@ -345,8 +462,8 @@ async fn for_each<F: Future<Output = Result<()>>>(
         .buffer_unordered(AT_ONCE)
         .collect()
         .await;
-    // One that was killed meanwhile needs nothing more.
-    let gone = |result: &Result<()>| matches!(result, Err(Error::NotFound(_)));
+    // One that was killed meanwhile needs nothing more, and other nodes see to their own.
+    let gone = |result: &Result<()>| matches!(result, Err(Error::NotFound(_) | Error::Moved));
     results.into_iter().filter(|result| !gone(result)).collect()
 }
 

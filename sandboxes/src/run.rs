@@ -18,6 +18,7 @@ use tokio_util::sync::CancellationToken;
 
 use crate::accounts::Seat;
 use crate::agent::{self, Command, Greeting};
+use crate::fence::Fence;
 use crate::imaging::boot_from;
 use crate::versions::remove_folder;
 use crate::{Context, Defaults, Error, Host, Result, blocking, lock};
@@ -43,6 +44,7 @@ pub(crate) struct Run {
     pub egress: Egress,
     pub vm: Option<Vm>,
     pub number: u64,
+    pub fence: Fence,
     seat: Mutex<Option<Seat>>,
     usage: Mutex<Usage>,
     released: Notify,
@@ -97,6 +99,7 @@ impl Run {
         let seat = host.accounts.of(plan.owner).seat_new(machine)?;
         let _room = host.admission.admit_vm(machine)?;
         let pinned = host.versions.chain(version).await?;
+        host.check_tenure()?;
         let chain = pinned.folders();
         let (start, patience, _boot_files) = match pinned.memory_worker() {
             None => {
@@ -209,6 +212,7 @@ impl Run {
             egress,
             vm,
             number: NEXT_NUMBER.fetch_add(1, Ordering::Relaxed),
+            fence: Fence::default(),
             seat: Mutex::new(seat),
             usage: Mutex::new(Usage {
                 leases: 0,
@@ -254,6 +258,7 @@ impl Run {
             answer = tokio::time::timeout(patience, call) => answer.map_err(silent)?,
             () = self.worker_exited() => Err(Error::Failed(VM_ENDED.into())),
             () = host.closing.cancelled() => Err(Error::shutting_down()),
+            lapsed = host.loses_tenure() => Err(lapsed),
         }
     }
 
@@ -306,11 +311,18 @@ impl Run {
 
     /// Closes streams, then the worker, then the network. The run's folder stays.
     pub async fn end(&self) {
+        self.fence.lifted.cancel();
         self.end_leases();
         let _ = self.meter();
         if let Some(vm) = &self.vm {
             vm.kill().await;
         }
+        self.detach().await;
+    }
+
+    /// Closes the network and leaves the worker as it is.
+    pub async fn detach(&self) {
+        self.fence.lifted.cancel();
         lock(&self.seat).take();
         self.egress.close().await;
     }

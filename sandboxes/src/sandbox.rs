@@ -9,6 +9,7 @@ use postern_proxy::Access;
 use postern_vmm_worker::{Keep, WorkerKind};
 use tokio::sync::{mpsc, oneshot};
 
+use crate::node::Whereabouts;
 use crate::run::{Lease, Run};
 use crate::watching::Samples;
 use crate::{
@@ -33,6 +34,7 @@ pub struct Sandbox {
     pub owner: String,
     pub created_at: DateTime<Utc>,
     pub(crate) status: Mutex<Status>,
+    pub(crate) whereabouts: Whereabouts,
     pub(crate) requests: mpsc::Sender<Request>,
 }
 
@@ -74,6 +76,7 @@ pub(crate) enum Request {
     EgressState(Reply<EgressState>),
     Checkpoint(Reply<()>),
     Kill(Reply<()>),
+    Leave(Reply<bool>),
     /// Enforces a new policy or, given none, the latest text of the present one.
     Enforce(Option<PolicyChoice>, Reply<()>),
     /// With whether the access token is replaced too.
@@ -148,7 +151,8 @@ impl Sandbox {
 
     /// Neither wakes it nor restarts its idle time.
     pub fn lease_if_running(&self) -> Option<Box<dyn postern_proxy::Lease>> {
-        let mut lease = lock(&self.status).open_run.as_ref()?.lease();
+        self.whereabouts.check().ok()?;
+        let mut lease = self.lease_open_run()?;
         lease.is_quiet = true;
         Some(Box::new(lease))
     }
@@ -228,7 +232,7 @@ impl Sandbox {
         self.ask(|reply| Request::RotateToken(true, reply)).await
     }
 
-    /// Returns once the sandbox has been killed.
+    /// Returns once the sandbox has been killed, or has left this node.
     pub async fn gone(&self) {
         self.requests.closed().await;
     }
@@ -237,9 +241,23 @@ impl Sandbox {
         self.ask(|reply| Request::Enforce(None, reply)).await
     }
 
+    fn lease_open_run(&self) -> Option<Lease> {
+        // Taken first, so that a halt which comes just now ends it too.
+        let lease = lock(&self.status).open_run.as_ref()?.lease();
+        (!lease.run.is_halted()).then_some(lease)
+    }
+
+    fn without_owner(&self) -> Error {
+        match self.is_here() {
+            true => Error::no_sandbox(&self.id),
+            false => Error::Moved,
+        }
+    }
+
     async fn take_lease(&self, is_traffic: bool) -> Result<Lease> {
-        if let Some(run) = &lock(&self.status).open_run {
-            return Ok(run.lease());
+        self.whereabouts.check()?;
+        if let Some(lease) = self.lease_open_run() {
+            return Ok(lease);
         }
         let (reply, answer) = oneshot::channel();
         let asked = Instant::now();
@@ -252,14 +270,14 @@ impl Sandbox {
                 "too many requests are waiting for this sandbox; try again shortly".into(),
             ));
         }
-        answer.await.map_err(|_| Error::no_sandbox(&self.id))?
+        answer.await.map_err(|_| self.without_owner())?
     }
 
-    async fn ask<T>(&self, request: impl FnOnce(Reply<T>) -> Request) -> Result<T> {
+    pub(crate) async fn ask<T>(&self, request: impl FnOnce(Reply<T>) -> Request) -> Result<T> {
         let (reply, answer) = oneshot::channel();
         // An owner that has ended drops the request, and with it the reply.
         let _ = self.requests.send(request(reply)).await;
-        answer.await.map_err(|_| Error::no_sandbox(&self.id))?
+        answer.await.map_err(|_| self.without_owner())?
     }
 }
 

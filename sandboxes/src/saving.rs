@@ -1,13 +1,14 @@
 //! From a running VM to a committed version.
 
+use std::path::Path;
 use std::time::Duration;
 
 use postern_store::Holder;
-use postern_vmm_worker::Keep;
+use postern_vmm_worker::{Keep, salvage};
 
 use crate::run::Run;
 use crate::versions::Origin;
-use crate::{Context, Error, Host, Result, agent};
+use crate::{Context, Error, Host, Result, agent, blocking};
 
 /// A guest must not be able to hold off its own freeze.
 const FLUSH_BEFORE_FULL_SAVE: Duration = Duration::from_secs(10);
@@ -44,10 +45,11 @@ impl Host {
             _ = tokio::time::timeout(patience, agent::settle(run.egress.network(), false)) => {}
             () = run.worker_exited() => {}
         }
-        let saved = vm.save(&parent.folders(), keep, draft.path()).await;
-        let saved = saved.context("cannot save the VM")?;
+        let saved = run
+            .save_vm(vm, &parent.folders(), keep, draft.path())
+            .await?;
         if afterwards == Afterwards::Resume {
-            vm.resume().await.context("cannot resume the VM")?;
+            run.resume_vm(vm).await?;
         }
         let commit = async {
             let layer = draft
@@ -57,8 +59,27 @@ impl Host {
         };
         let committed = commit.await;
         if committed.is_err() {
-            vm.resume().await.context("cannot resume the VM")?;
+            run.resume_vm(vm).await?;
         }
         committed
+    }
+
+    /// Makes a version of the disk that a worker has left in `run_dir`.
+    pub(crate) async fn keep_disk(
+        &self,
+        run_dir: &Path,
+        origin: Origin<'_>,
+        holder: Holder<'_>,
+    ) -> Result<String> {
+        let chain = self
+            .versions
+            .chain(origin.parent.unwrap_or_default())
+            .await?;
+        let draft = self.versions.draft()?;
+        let (from, into) = (run_dir.to_owned(), draft.path().to_owned());
+        let saved = blocking(move || salvage(&from, &chain.folders(), &into)).await?;
+        let saved = saved.context("cannot keep the disk of a VM that ended")?;
+        let layer = draft.seal(None, saved).await?;
+        self.versions.commit(draft, layer, origin, holder).await
     }
 }

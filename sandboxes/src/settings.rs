@@ -155,7 +155,7 @@ impl Settings {
     }
 
     /// The deadline or, while it is paused, the end of its retention.
-    pub(crate) fn due(&self) -> Option<Deadline> {
+    pub fn due(&self) -> Option<Deadline> {
         match self.lifecycle.paused_at {
             Some(_) => self.lifecycle.expiry().map(|at| Deadline {
                 at,

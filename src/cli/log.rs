@@ -76,10 +76,12 @@ async fn read(
     struct Gap {
         missed: u64,
     }
-    let mut body = client
-        .act(Method::GET, &format!("/log?{query}"))
-        .await?
-        .into_body();
+    let response = client.act(Method::GET, &format!("/log?{query}")).await?;
+    if let Some(nodes) = response.headers().get(postern_api::wire::MISSING_NODES) {
+        let nodes = output::one_line(&String::from_utf8_lossy(nodes.as_bytes()));
+        eprintln!("postern: this lacks the decisions of nodes that do not answer: {nodes}");
+    }
+    let mut body = response.into_body();
     let mut pending = Vec::new();
     while let Some(chunk) = next_chunk(&mut body).await.context("the log was cut off")? {
         pending.extend_from_slice(&chunk);

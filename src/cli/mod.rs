@@ -13,6 +13,7 @@ mod exec;
 mod forward;
 mod guard;
 mod log;
+mod nodes;
 mod output;
 mod policy;
 mod policy_files;
@@ -26,6 +27,7 @@ mod skill;
 mod templates;
 pub mod units;
 mod versions;
+mod whereabouts;
 
 use std::process::ExitCode;
 
@@ -92,6 +94,9 @@ enum Command {
     /// Move the gateway's database, as from SQLite to PostgreSQL
     #[command(subcommand)]
     Database(database::Command),
+    /// List and drain the nodes of a cluster
+    #[command(subcommand)]
+    Node(nodes::Command),
     /// Check that this host can run sandboxes
     Doctor(output::Format),
     /// Write a SKILL.md that teaches a coding agent to use sandboxes
@@ -160,6 +165,7 @@ async fn run(command: Command) -> Result<ExitCode> {
         Command::Log(log) => log.run().await?,
         Command::Prepare(prepare) => prepare.run()?,
         Command::Database(command) => command.run().await?,
+        Command::Node(command) => command.run().await?,
         Command::Doctor(format) => return doctor::run(format).await,
         Command::Skill(skill) => skill.run()?,
         Command::Completions { shell } => print_completions(shell)?,

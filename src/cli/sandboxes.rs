@@ -14,6 +14,7 @@ use super::accounts::Owners;
 use super::client::{self, Client, sandbox_path};
 use super::output::{self, Format};
 use super::units;
+use super::whereabouts::Whereabouts;
 
 #[derive(clap::Subcommand)]
 pub enum Command {
@@ -113,6 +114,8 @@ struct Shown {
     on_timeout: Option<OnTimeout>,
     labels: BTreeMap<String, String>,
     created: DateTime<Utc>,
+    #[serde(flatten)]
+    cluster: Option<Whereabouts>,
 }
 
 impl Command {
@@ -261,6 +264,11 @@ fn inspect(sandbox: Shown, format: Format) -> Result<()> {
         return output::print_json(&sandbox);
     }
     let (policy, state) = (sandbox.policy_text(), sandbox.state_text());
+    let is_running = sandbox.state == "running";
+    let of_cluster = sandbox
+        .cluster
+        .into_iter()
+        .flat_map(|it| it.fields(is_running));
     let size = |mib: Option<u32>| or_dash(mib.map(|mib| units::show_bytes(u64::from(mib) << 20)));
     let idle = sandbox.idle_seconds.map(Duration::from_secs);
     let idle = idle.map_or("never".into(), |idle| {
@@ -294,7 +302,7 @@ fn inspect(sandbox: Shown, format: Format) -> Result<()> {
         .labels
         .iter()
         .map(|(key, value)| ("label", format!("{key}={value}")));
-    for (field, value) in fields.into_iter().chain(labels) {
+    for (field, value) in fields.into_iter().chain(of_cluster).chain(labels) {
         output::print(format!("{field:10}{}", output::one_line(&value)))?;
     }
     Ok(())
@@ -343,6 +351,7 @@ impl From<wire::Sandbox> for Shown {
             on_timeout: sandbox.on_timeout,
             labels: sandbox.metadata,
             created: sandbox.started_at,
+            cluster: sandbox.cluster.map(Whereabouts::from),
         }
     }
 }

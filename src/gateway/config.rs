@@ -12,6 +12,7 @@ use postern_sandboxes::{Reserves, Retention};
 use postern_vmm_worker::WorkerKind;
 
 use super::door::Door;
+use super::node::NodeSettings;
 pub use super::options::Options;
 use crate::cli::units;
 
@@ -35,6 +36,7 @@ pub struct Config {
     pub retention: Retention,
     pub reserves: Reserves,
     pub door: Door,
+    pub(super) node: NodeSettings,
 }
 
 /// How the gateway is reached, once its port is known.
@@ -53,6 +55,7 @@ impl Options {
             None => Options::default(),
         };
         let door = Door::resolve(&self, &file)?;
+        let node = NodeSettings::resolve(&self, &file)?;
         let either = |flags: Vec<String>, file| if flags.is_empty() { file } else { flags };
         let listen = self.listen.or(file.listen);
         let listen = listen.as_deref().unwrap_or(DEFAULT_LISTEN);
@@ -71,6 +74,7 @@ impl Options {
         let upstream_proxy = self.upstream_proxy.or(file.upstream_proxy);
         Ok(Config {
             door,
+            node,
             listen: (listen.parse()).map_err(|_| {
                 anyhow!(
                     "--listen takes an IP address and port, like {DEFAULT_LISTEN}, not {listen:?}"
@@ -270,7 +274,7 @@ mod tests {
     }
 
     #[test]
-    fn front_door_settings_that_cannot_work_name_their_flag() {
+    fn settings_that_cannot_work_name_their_flag() {
         for (text, expected) in [
             ("tls-cert = 'chain.pem'", "--tls-key"),
             (
@@ -285,6 +289,12 @@ mod tests {
             ("no-wake-agent = ' '", "--no-wake-agent"),
             ("wake-page-after = 'soon'", "--wake-page-after"),
             ("wake-queue = 0", "nonzero"),
+            ("lease = '1s'", "--lease"),
+            ("lease = 'never'", "--lease"),
+            ("advertise = 'http://a.test'", "--advertise"),
+            ("advertise = '0.0.0.0'", "--advertise"),
+            ("node-name = 'a b'", "--node-name"),
+            ("advertise = 'a.test'", "--backup-store"),
         ] {
             let error = format!("{:#}", with_file(text, Options::default()).err().unwrap());
             assert!(error.contains(expected), "{text}: {error}");

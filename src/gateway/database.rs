@@ -1,20 +1,29 @@
 //! A home's database: opening it with the home's keys, and moving it elsewhere.
 
 use anyhow::{Context, Result, ensure};
-use postern_store::{MasterKey, Store, hex, random_bytes};
+use postern_store::{MasterKey, Store, StoreError, hex, random_bytes};
 
 use crate::home::{self, Home};
 
 const FILE: &str = "postern.db";
 
-/// `None` is the SQLite file in the home, which the caller has claimed.
-pub(super) async fn open(url: Option<&str>, home: &Home) -> Result<Store> {
-    let store = open_as_it_is(url, home).await?;
-    // First, so that a stranger's admin key never replaces the owner's.
-    claim(&store, home).await?;
+/// For a gateway that is no node.
+pub(super) async fn claim(store: &Store, home: &Home) -> Result<()> {
+    if store.cluster_id().await?.is_some() {
+        return Err(StoreError::Clustered.into());
+    }
+    Ok(store.claim_for_home(&home_id(home)?).await?)
+}
+
+/// Call once the database is this home's to use, so that a stranger's key replaces no other.
+pub(super) async fn set_admin_key(store: &Store, home: &Home) -> Result<()> {
     let admin_key = home.read_or_create(home::ADMIN_KEY, Store::generate_api_key)?;
-    store.set_admin_key(&admin_key).await?;
-    Ok(store)
+    Ok(store.set_admin_key(&admin_key).await?)
+}
+
+pub(super) fn home_id(home: &Home) -> Result<String> {
+    let id = home.read_or_create(home::ID, || hex(&random_bytes::<16>()).into())?;
+    Ok(id.to_string())
 }
 
 /// Returns the number of rows of each table.
@@ -29,13 +38,13 @@ pub async fn relocate(from: Option<&str>, to: &str) -> Result<Vec<(&'static str,
         from.is_some() || home.path().join(FILE).exists(),
         "the home has no {FILE}; give the present database with --from"
     );
-    let source = open_as_it_is(from, &home).await;
+    let source = open(from, &home).await;
     let source = source.context("the present database")?;
     ensure!(
         source.is_api_key(admin_key.as_bytes()).await?,
         "the present database is not the one that this home last ran with; check --from"
     );
-    let target = open_as_it_is(Some(to), &home).await;
+    let target = open(Some(to), &home).await;
     let target = target.context("the new database")?;
     let counts = source.move_into(&target).await?;
     claim(&target, &home).await?;
@@ -44,7 +53,8 @@ pub async fn relocate(from: Option<&str>, to: &str) -> Result<Vec<(&'static str,
     Ok(counts)
 }
 
-async fn open_as_it_is(url: Option<&str>, home: &Home) -> Result<Store> {
+/// `None` is the SQLite file in the home, which the caller has claimed.
+pub(super) async fn open(url: Option<&str>, home: &Home) -> Result<Store> {
     let master_key = match home::variable("POSTERN_MASTER_KEY") {
         Some(hex) => MasterKey::from_hex(&hex).context("POSTERN_MASTER_KEY")?,
         None => {
@@ -54,9 +64,4 @@ async fn open_as_it_is(url: Option<&str>, home: &Home) -> Result<Store> {
     };
     let own = Store::sqlite_url(&home.path().join(FILE));
     Ok(Store::open(url.unwrap_or(&own), master_key).await?)
-}
-
-async fn claim(store: &Store, home: &Home) -> Result<()> {
-    let id = home.read_or_create(home::ID, || hex(&random_bytes::<16>()).into())?;
-    Ok(store.claim_for_home(&id).await?)
 }

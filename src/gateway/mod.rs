@@ -4,6 +4,7 @@ mod check;
 pub mod config;
 pub mod database;
 mod door;
+mod node;
 mod options;
 mod policy_files;
 mod systemd;
@@ -19,6 +20,7 @@ use futures_util::FutureExt;
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use postern_api::{Api, wire};
 use postern_backup::Backups;
+use postern_cluster::Cluster;
 use postern_netpolicy::{DecisionLog, HostAddresses, LogConfig, Resolver, Services};
 use postern_proxy::{FrontDoor, FrontDoorConfig};
 use postern_sandboxes::{Host, HostConfig, Sandboxes};
@@ -37,6 +39,8 @@ use upgrade::Successor;
 
 /// How long replies that are already under way get once the sandboxes are frozen.
 const LAST_REPLIES: Duration = Duration::from_secs(2);
+/// For the VMs of a node that has lost its lease for good to be paused.
+const HALTING: Duration = Duration::from_secs(2);
 const HANDOVER_PATIENCE: Duration = Duration::from_secs(30);
 
 pub async fn run(options: Options) -> Result<()> {
@@ -67,7 +71,7 @@ pub async fn run(options: Options) -> Result<()> {
     let bound = listener.local_addr()?;
     let stamps = sources.stamps();
     let certificates = door::certificates(&config, &home).await?;
-    let api = assemble(&config, &home, bound, &sources).await?;
+    let (api, advertised) = assemble(&config, &home, bound, &sources).await?;
     let guards = home.with_guard_socket(|path| {
         let _ = std::fs::remove_file(path);
         UnixListener::bind(path)
@@ -83,12 +87,13 @@ pub async fn run(options: Options) -> Result<()> {
         certificates.register_metrics(&api.metrics)?;
     }
     let door = FrontDoor::new(door_config, api.sandboxes.clone(), &api.metrics)
-        .with_settings(door::settings(&config, certificates));
+        .with_settings(door::settings(&config, certificates))
+        .with_cluster(api.cluster().map(|it| it.clone() as _));
     let accepting = TcpListener::from_std(listener.try_clone()?)?;
     let door = tokio::spawn(door.serve(accepting, api.closing.clone()));
     tokio::spawn(postern_api::guard::serve(api.clone(), guards));
     tokio::spawn(sources.follow(stamps, hangups, api.sandboxes.clone()));
-    print_banner(&api.info, &config, &home);
+    print_banner(&api, advertised.as_deref(), &config, &home);
     systemd::notify(systemd::READY);
 
     let mut stop = async || {
@@ -106,7 +111,17 @@ pub async fn run(options: Options) -> Result<()> {
             }
         }
     };
+    let ousted = async {
+        match api.cluster() {
+            Some(cluster) => cluster.lease().is_lost_for_good().await,
+            None => std::future::pending().await,
+        }
+    };
     tokio::select! {
+        error = ousted => {
+            tokio::time::sleep(HALTING).await;
+            return Err(error.into());
+        }
         () = stop() => drop(listener),
         true = async { upgrade::predecessor_was_to_stop() } => drop(listener),
         () = upgrade_asked => {
@@ -117,7 +132,7 @@ pub async fn run(options: Options) -> Result<()> {
     systemd::notify(systemd::STOPPING);
     tracing::info!("freezing the running sandboxes; signal again to leave them running");
     let frozen = tokio::select! {
-        frozen = api.sandboxes.shut_down() => frozen,
+        frozen = put_away(&api) => frozen,
         () = stop() => return Ok(()),
     };
     api.closing.cancel();
@@ -125,6 +140,18 @@ pub async fn run(options: Options) -> Result<()> {
     api.log.flush().await;
     api.sandboxes.host.store.close().await;
     frozen.context("a sandbox is left running without a network, until the next start adopts it")
+}
+
+async fn put_away(api: &Api) -> postern_sandboxes::Result<()> {
+    let Some(cluster) = api.cluster() else {
+        return api.sandboxes.shut_down().await;
+    };
+    cluster.begin_leaving();
+    api.sandboxes.shut_down().await?;
+    if let Err(error) = cluster.leave().await {
+        tracing::warn!("the other nodes must wait for this one's lease to end: {error}");
+    }
+    Ok(())
 }
 
 fn cannot_listen(address: SocketAddr) -> String {
@@ -137,6 +164,9 @@ async fn hand_on(api: &Api, door: JoinHandle<()>) {
     tracing::info!("upgrading; the VMs run on");
     api.closing.cancel();
     let _ = door.await;
+    if let Some(cluster) = api.cluster() {
+        cluster.begin_leaving();
+    }
     // The successor recovers from whatever is left undone, as after a crash.
     match tokio::time::timeout(HANDOVER_PATIENCE, api.sandboxes.hand_on()).await {
         Ok(Ok(())) => {}
@@ -147,12 +177,13 @@ async fn hand_on(api: &Api, door: JoinHandle<()>) {
     api.sandboxes.host.store.close().await;
 }
 
+/// For a node, also returns the address at which the others reach it.
 async fn assemble(
     config: &Config,
     home: &Home,
     bound: SocketAddr,
     sources: &PolicySources,
-) -> Result<Arc<Api>> {
+) -> Result<(Arc<Api>, Option<String>)> {
     let (default_policy, ceiling) = sources.load()?;
     let (worker, worker_reason) = match choose(config.worker) {
         Ok(choice) => (Ok(choice.kind), choice.reason),
@@ -184,9 +215,28 @@ async fn assemble(
         domain: addresses.domain,
         building: None,
     };
+    let store = Arc::new(database::open(config.database.as_deref(), home).await?);
+    let (lease, membership, advertised) = match backups.as_ref().filter(|_| store.can_be_shared()) {
+        Some(backups) => {
+            let worker = worker.as_ref().ok().copied();
+            let joined = config
+                .node
+                .join(&store, backups, home, bound, worker)
+                .await?;
+            (
+                Some(joined.lease),
+                Some(joined.membership),
+                Some(joined.address),
+            )
+        }
+        None => database::claim(&store, home)
+            .await
+            .map(|()| (None, None, None))?,
+    };
+    database::set_admin_key(&store, home).await?;
     let host_config = HostConfig {
         home: home.path().to_owned(),
-        store: Arc::new(database::open(config.database.as_deref(), home).await?),
+        store,
         worker,
         services,
         upstream_ca: config.upstream_ca.clone(),
@@ -197,11 +247,16 @@ async fn assemble(
         retention: config.retention,
         reserves: config.reserves,
     };
-    let host = Host::open(host_config, &metrics).await?;
+    let host = Host::open_as(membership, host_config, &metrics).await?;
     let templates = Templates::new(host.clone(), home::cache());
     templates.tidy_cache().await?;
-    Ok(Arc::new(Api {
-        sandboxes: Sandboxes::open(host).await?,
+    let sandboxes = Sandboxes::open(host).await?;
+    let cluster = match lease {
+        Some(lease) => Some(Cluster::start(lease, sandboxes.clone(), log.clone(), &metrics).await?),
+        None => None,
+    };
+    let api = Api {
+        sandboxes,
         templates,
         backups,
         log,
@@ -209,8 +264,9 @@ async fn assemble(
         info,
         require_private: config.require_private,
         closing: CancellationToken::new(),
-        transient: postern_api::Transient::default(),
-    }))
+        transient: postern_api::Transient::in_cluster(cluster),
+    };
+    Ok((Arc::new(api), advertised))
 }
 
 fn start_logging() {
@@ -238,12 +294,27 @@ fn raise_descriptor_limit() {
     }
 }
 
-fn print_banner(info: &wire::Gateway, config: &Config, home: &Home) {
+fn print_banner(api: &Api, advertised: Option<&str>, config: &Config, home: &Home) {
+    let info = &api.info;
     let worker = info.worker.as_deref().unwrap_or("none");
     eprintln!("Postern {}", info.version);
     eprintln!("  API        {}", info.api_url);
     eprintln!("  Port URLs  {}://PORT-ID.{}", info.scheme, info.domain);
     eprintln!("  Home       {}", home.path().display());
+    if let (Some(cluster), Some(address)) = (api.cluster(), advertised) {
+        eprintln!(
+            "  Node       {} at {address}",
+            cluster.name_of(cluster.lease().node())
+        );
+        if address
+            .parse::<SocketAddr>()
+            .is_ok_and(|it| it.ip().is_loopback())
+        {
+            eprintln!(
+                "             Nodes on other hosts cannot reach that; see --listen and --advertise."
+            );
+        }
+    }
     eprintln!("  Worker     {worker}: {}", info.worker_reason);
     if worker == WorkerKind::Emulated.to_string() {
         eprintln!("             An emulated VM is slow, and it is not a hardened boundary.");

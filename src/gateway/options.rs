@@ -74,10 +74,20 @@ pub struct Options {
         hide_env_values = true
     )]
     pub(super) database: Option<String>,
-    /// Where backups go: s3://BUCKET[/PREFIX], with the usual AWS_* variables, or file:///FOLDER
+    /// Where backups and a cluster's layers go: s3://BUCKET[/PREFIX], with the usual AWS_* variables, or file:///FOLDER
     #[arg(long, env = "POSTERN_BACKUP_STORE", value_name = "URL")]
     #[serde(alias = "backup_store")]
     pub(super) backup_store: Option<String>,
+    /// In a cluster, where the other nodes reach this one [default: from --listen]
+    #[arg(long, env = "POSTERN_ADVERTISE", value_name = "HOST[:PORT]")]
+    pub(super) advertise: Option<String>,
+    /// In a cluster, what `postern node ls` calls this node [default: the host's name]
+    #[arg(long, env = "POSTERN_NODE_NAME", value_name = "NAME")]
+    #[serde(alias = "node_name")]
+    pub(super) node_name: Option<String>,
+    /// In a cluster, how long a silent node keeps its sandboxes [default: 30s]
+    #[arg(long, env = "POSTERN_LEASE", value_name = "DUR")]
+    pub(super) lease: Option<String>,
     /// How many automatic versions each sandbox keeps [default: 10]
     #[arg(long, env = "POSTERN_KEEP_VERSIONS", value_name = "N")]
     #[serde(alias = "keep_versions")]

@@ -23,15 +23,19 @@ impl Store {
     /// Makes `key` the gateway's own, in place of any earlier one.
     pub async fn set_admin_key(&self, key: &str) -> Result<()> {
         let mut transaction = self.begin(Subject::Keys).await?;
-        sqlx::query("DELETE FROM api_keys WHERE id IS NULL AND hash <> $1")
-            .bind(hash(key.as_bytes()))
-            .execute(&mut *transaction)
-            .await?;
         sqlx::query(
-            "INSERT INTO api_keys (hash, created_at) VALUES ($1, $2) ON CONFLICT DO NOTHING",
+            "DELETE FROM api_keys WHERE id IS NULL AND hash <> $1 AND COALESCE(node, '') = $2",
+        )
+        .bind(hash(key.as_bytes()))
+        .bind(self.node().unwrap_or_default())
+        .execute(&mut *transaction)
+        .await?;
+        sqlx::query(
+            "INSERT INTO api_keys (hash, created_at, node) VALUES ($1, $2, $3) ON CONFLICT DO NOTHING",
         )
         .bind(hash(key.as_bytes()))
         .bind(Utc::now().timestamp_millis())
+        .bind(self.node())
         .execute(&mut *transaction)
         .await?;
         transaction.commit().await
@@ -67,6 +71,11 @@ impl Store {
             "SELECT details FROM api_keys WHERE id IS NOT NULL ORDER BY created_at",
         );
         Ok(query.fetch_all(&self.pool).await?)
+    }
+
+    pub async fn key_ids(&self) -> Result<Vec<String>> {
+        let ids = sqlx::query_scalar("SELECT id FROM api_keys WHERE id IS NOT NULL");
+        Ok(ids.fetch_all(&self.pool).await?)
     }
 
     pub async fn has_key(&self, id: &str) -> Result<bool> {

@@ -73,7 +73,12 @@ impl Engine {
         }
     }
 
-    pub async fn begin(self, pool: &AnyPool, subject: Subject) -> Result<Transaction<'_>> {
+    pub async fn begin(
+        self,
+        pool: &AnyPool,
+        subject: Subject,
+        is_shared: bool,
+    ) -> Result<Transaction<'_>> {
         let mut inner = pool.begin().await?;
         let number = match self {
             // Its one connection keeps every transaction apart.
@@ -81,7 +86,15 @@ impl Engine {
             Engine::Postgres => {
                 // Under a stricter default, what follows would not see the lock's last holder.
                 let fresh_reads = "SET TRANSACTION ISOLATION LEVEL READ COMMITTED";
-                inner.execute(fresh_reads).await?;
+                // A node that is cut off while it has the lock must not hold up the others.
+                let fresh_and_brief = "SET TRANSACTION ISOLATION LEVEL READ COMMITTED; \
+                                       SET LOCAL idle_in_transaction_session_timeout = '10s'";
+                let terms = if is_shared {
+                    fresh_and_brief
+                } else {
+                    fresh_reads
+                };
+                inner.execute(terms).await?;
                 let lock = "SELECT pg_current_xact_id()::text FROM pg_advisory_xact_lock($1)";
                 let lock = sqlx::query_scalar(lock).bind(FIRST_LOCK + subject as i64);
                 Some(lock.fetch_one(&mut *inner).await?)

@@ -1,11 +1,12 @@
 //! The database, its migrations and secrets at rest.
 //!
-//! All SQL but that of `engine` runs unchanged on SQLite and PostgreSQL: text and 64-bit integer
+//! All SQL but that of `engine` and `cluster` runs unchanged on SQLite and PostgreSQL: text and 64-bit integer
 //! columns only, with `$n` parameters.
 
 mod accounts;
 mod api_keys;
 mod audit;
+mod cluster;
 mod engine;
 mod former;
 mod master_key;
@@ -20,12 +21,17 @@ mod versions;
 
 use std::fmt::Write as _;
 use std::path::Path;
+use std::sync::OnceLock;
 
 use chrono::{DateTime, Utc};
 use ring::rand::{SecureRandom, SystemRandom};
 use sqlx::AnyPool;
 
 pub use api_keys::KeyHolder;
+pub use cluster::{
+    Changes, Claim, Cursor, Heartbeat, Keys, NewLayer, NodeRow, Notices, OwnedSandbox,
+    PlacedVersion, Stranding,
+};
 use engine::{Engine, Subject, Transaction};
 pub use former::FormerSandbox;
 pub use master_key::MasterKey;
@@ -49,8 +55,8 @@ pub enum StoreError {
     #[error("cannot connect to PostgreSQL ({0}); check the URL, and that the database exists")]
     Unreachable(sqlx::Error),
     #[error(
-        "the database belongs to another POSTERN_HOME, and gateways cannot share one; start in \
-         that home, or give this one a database of its own"
+        "the database belongs to another POSTERN_HOME; to share it, give every gateway the same \
+         --backup-store, and start the one in that home first"
     )]
     OtherHome,
     #[error("the database was moved by `postern database move`; give --database its new URL")]
@@ -68,6 +74,19 @@ pub enum StoreError {
     Damaged(String),
     #[error("the name is already taken")]
     NameTaken,
+    #[error("the database is a cluster's, which only gateways with its --backup-store can use")]
+    Clustered,
+    #[error(
+        "a node with this home's id has a lease at another address; if the home is a copy, start \
+         in an empty one, and else wait for that lease to end"
+    )]
+    TwinNode,
+    #[error("this node was removed, or another gateway has started with its id; stop this one")]
+    Ousted,
+    #[error("the sandbox is no longer on this node")]
+    NotHere,
+    #[error("another node changed a version meanwhile; try again")]
+    Outdated,
 }
 
 pub type Result<T> = std::result::Result<T, StoreError>;
@@ -76,6 +95,7 @@ pub struct Store {
     pool: AnyPool,
     engine: Engine,
     master_key: MasterKey,
+    member: OnceLock<cluster::Member>,
 }
 
 impl Store {
@@ -86,6 +106,7 @@ impl Store {
             pool: engine.connect(url).await?,
             engine,
             master_key,
+            member: OnceLock::new(),
         };
         migrations::apply(store.begin(Subject::Schema).await?).await?;
         store.check_not_moved().await?;
@@ -125,7 +146,8 @@ impl Store {
     }
 
     async fn begin(&self, subject: Subject) -> Result<Transaction<'_>> {
-        self.engine.begin(&self.pool, subject).await
+        let is_shared = self.member.get().is_some();
+        self.engine.begin(&self.pool, subject, is_shared).await
     }
 }
 
@@ -158,4 +180,12 @@ fn unhex(text: &str) -> Option<Vec<u8>> {
 
 fn time_from(milliseconds: i64) -> DateTime<Utc> {
     DateTime::from_timestamp_millis(milliseconds).unwrap_or_default()
+}
+
+/// For a statement that points at a version, which another node may just have deleted.
+fn outdated_if_dangling(error: sqlx::Error) -> StoreError {
+    match error {
+        sqlx::Error::Database(error) if error.is_foreign_key_violation() => StoreError::Outdated,
+        error => error.into(),
+    }
 }

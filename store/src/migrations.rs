@@ -6,6 +6,7 @@ use crate::{Result, StoreError};
 const MIGRATIONS: &[&str] = &[
     include_str!("../migrations/0001_first.sql"),
     include_str!("../migrations/0002_owners.sql"),
+    include_str!("../migrations/0003_nodes.sql"),
 ];
 
 pub(crate) async fn apply(mut transaction: Transaction<'_>) -> Result<()> {

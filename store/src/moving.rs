@@ -8,7 +8,7 @@ use crate::engine::Subject;
 use crate::settings::{MASTER_KEY_CHECK, MOVED};
 use crate::{Result, Store, StoreError};
 
-/// Each after those that it refers to.
+/// Each after those that it refers to. Only a cluster, which cannot move, fills the others.
 const TABLES: [&str; 10] = [
     "settings",
     "api_keys",
@@ -32,6 +32,9 @@ impl Store {
     /// then has this database refuse to open. Nothing else may be using either. Returns the
     /// number of rows of each table.
     pub async fn move_into(&self, target: &Store) -> Result<Vec<(&'static str, usize)>> {
+        if self.cluster_id().await?.is_some() {
+            return Err(StoreError::Clustered);
+        }
         let mut transaction = target.begin(Subject::Schema).await?;
         sqlx::query("DELETE FROM settings WHERE name = $1")
             .bind(MASTER_KEY_CHECK)
@@ -99,6 +102,14 @@ mod tests {
         let tables = "SELECT name FROM sqlite_schema WHERE type = 'table' AND name <> 'migrations'";
         let tables = sqlx::query_scalar(tables).fetch_all(&store.pool);
         let tables: Vec<String> = tables.await.unwrap();
-        assert_eq!(BTreeSet::from_iter(tables), TABLES.map(String::from).into());
+        let of_clusters = [
+            "affinities",
+            "guards",
+            "loose_places",
+            "nodes",
+            "strandings",
+        ];
+        let known = TABLES.into_iter().chain(of_clusters).map(String::from);
+        assert_eq!(BTreeSet::from_iter(tables), known.collect());
     }
 }

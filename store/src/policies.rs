@@ -1,9 +1,10 @@
 //! Named policies.
 
 use chrono::{DateTime, Utc};
+use sqlx::AssertSqlSafe;
 
 use crate::engine::sought;
-use crate::{Result, Store, time_from};
+use crate::{Keys, Result, Store, time_from};
 
 #[derive(Debug, Clone, PartialEq)]
 pub struct PolicyRow {
@@ -27,10 +28,17 @@ impl Store {
     }
 
     pub async fn policies(&self) -> Result<Vec<PolicyRow>> {
-        let rows: Vec<(String, String, i64)> =
-            sqlx::query_as("SELECT name, document, updated_at FROM policies ORDER BY name")
-                .fetch_all(&self.pool)
-                .await?;
+        self.policies_named(&Keys::All).await
+    }
+
+    pub async fn policies_named(&self, names: &Keys) -> Result<Vec<PolicyRow>> {
+        let (condition, names) = names.as_condition("name");
+        let rows: Vec<(String, String, i64)> = sqlx::query_as(AssertSqlSafe(format!(
+            "SELECT name, document, updated_at FROM policies WHERE {condition} ORDER BY name"
+        )))
+        .bind(names)
+        .fetch_all(&self.pool)
+        .await?;
         let row = |(name, document, updated_at)| PolicyRow {
             name,
             document,

@@ -1,12 +1,16 @@
 //! Sandboxes. The documents in a row belong to the `sandboxes` crate and are opaque here.
 
 use chrono::{DateTime, Utc};
-use sqlx::Row;
 use sqlx::any::AnyRow;
+use sqlx::{AssertSqlSafe, Row};
 use zeroize::Zeroizing;
 
 use crate::engine::Subject;
-use crate::{FormerSandbox, Result, Store, StoreError, former, time_from, versions};
+use crate::{
+    FormerSandbox, Result, Store, StoreError, former, outdated_if_dangling, time_from, versions,
+};
+
+const BOTH_KINDS: [&str; 2] = ["sandboxes", "guards"];
 
 pub struct SandboxRow {
     pub id: String,
@@ -32,8 +36,8 @@ impl Store {
         let mut transaction = self.begin(Subject::Versions).await?;
         let inserted = sqlx::query(
             "INSERT INTO sandboxes (id, name, version, running, settings, policy, egress,
-                                    traffic_token, access_token, created_at)
-             VALUES ($1, $2, $3, $4, $5, $6, $7, $8, $9, $10)",
+                                    traffic_token, access_token, created_at, node)
+             VALUES ($1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $11)",
         )
         .bind(&sandbox.id)
         .bind(sandbox.name.clone())
@@ -45,6 +49,7 @@ impl Store {
         .bind(self.seal_token("traffic_token", &sandbox.id, &sandbox.tokens.traffic))
         .bind(self.seal_token("access_token", &sandbox.id, &sandbox.tokens.access))
         .bind(sandbox.created_at.timestamp_millis())
+        .bind(self.node())
         .execute(&mut *transaction)
         .await;
         match inserted {
@@ -52,7 +57,7 @@ impl Store {
             Err(sqlx::Error::Database(error)) if error.is_unique_violation() => {
                 Err(StoreError::NameTaken)
             }
-            Err(error) => Err(error.into()),
+            Err(error) => Err(outdated_if_dangling(error)),
         }
     }
 
@@ -64,46 +69,59 @@ impl Store {
     }
 
     pub async fn set_running(&self, id: &str, running: bool) -> Result<()> {
-        sqlx::query("UPDATE sandboxes SET running = $2 WHERE id = $1")
-            .bind(id)
-            .bind(i64::from(running))
-            .execute(&self.pool)
-            .await?;
-        Ok(())
+        let updated = sqlx::query(
+            "UPDATE sandboxes SET running = $2 WHERE id = $1 AND COALESCE(node, '') = $3",
+        )
+        .bind(id)
+        .bind(i64::from(running))
+        .bind(self.node().unwrap_or_default())
+        .execute(&self.pool)
+        .await?;
+        self.check_owned(updated.rows_affected())
     }
 
     pub async fn set_sandbox_policy(&self, id: &str, policy: &str) -> Result<()> {
-        self.update("UPDATE sandboxes SET policy = $2 WHERE id = $1", id, policy)
-            .await
+        self.update(&BOTH_KINDS, "policy", id, policy).await
     }
 
     pub async fn set_sandbox_settings(&self, id: &str, settings: &str) -> Result<()> {
-        let statement = "UPDATE sandboxes SET settings = $2 WHERE id = $1";
-        self.update(statement, id, settings).await
+        self.update(&BOTH_KINDS, "settings", id, settings).await
     }
 
     pub async fn set_egress_state(&self, id: &str, egress: &str) -> Result<()> {
-        self.update("UPDATE sandboxes SET egress = $2 WHERE id = $1", id, egress)
-            .await
+        self.update(&["sandboxes"], "egress", id, egress).await
     }
 
     pub async fn set_traffic_token(&self, id: &str, token: &str) -> Result<()> {
         let sealed = self.seal_token("traffic_token", id, token);
-        let statement = "UPDATE sandboxes SET traffic_token = $2 WHERE id = $1";
-        self.update(statement, id, &sealed).await
+        self.update(&BOTH_KINDS, "traffic_token", id, &sealed).await
     }
 
     pub async fn set_access_token(&self, id: &str, token: &str) -> Result<()> {
         let sealed = self.seal_token("access_token", id, token);
-        let statement = "UPDATE sandboxes SET access_token = $2 WHERE id = $1";
-        self.update(statement, id, &sealed).await
+        self.update(&BOTH_KINDS, "access_token", id, &sealed).await
     }
 
     /// Deletes the sandbox's row, if it has one, and its list of versions, and remembers it for a while.
     /// Returns the versions that are no longer needed.
     pub async fn delete_sandbox(&self, sandbox: &FormerSandbox) -> Result<Vec<String>> {
         let mut transaction = self.begin(Subject::Versions).await?;
+        let foreign =
+            sqlx::query("SELECT 1 FROM sandboxes WHERE id = $1 AND COALESCE(node, '') <> $2");
+        let foreign = foreign
+            .bind(&sandbox.id)
+            .bind(self.node().unwrap_or_default());
+        if foreign.fetch_optional(&mut *transaction).await?.is_some() {
+            return Err(StoreError::NotHere);
+        }
         former::remember(&mut transaction, sandbox).await?;
+        let guard = sqlx::query("DELETE FROM guards WHERE id = $1").bind(&sandbox.id);
+        guard.execute(&mut *transaction).await?;
+        let stranded: Vec<String> =
+            sqlx::query_scalar("DELETE FROM strandings WHERE sandbox = $1 RETURNING version")
+                .bind(&sandbox.id)
+                .fetch_all(&mut *transaction)
+                .await?;
         let tip: Option<String> =
             sqlx::query_scalar("DELETE FROM sandboxes WHERE id = $1 RETURNING version")
                 .bind(&sandbox.id)
@@ -114,22 +132,42 @@ impl Store {
                 .bind(&sandbox.id)
                 .fetch_all(&mut *transaction)
                 .await?;
-        let released = versions::release(&mut transaction, own.into_iter().chain(tip)).await?;
+        let tips = own.into_iter().chain(tip).chain(stranded);
+        let released = versions::release(&mut transaction, tips).await?;
         transaction.commit().await?;
         Ok(released)
     }
 
-    async fn update(&self, statement: &'static str, id: &str, value: &str) -> Result<()> {
-        let query = sqlx::query(statement).bind(id).bind(value);
-        query.execute(&self.pool).await?;
-        Ok(())
+    async fn update(&self, tables: &[&str], column: &str, id: &str, value: &str) -> Result<()> {
+        for table in tables {
+            let updated = sqlx::query(AssertSqlSafe(format!(
+                "UPDATE {table} SET {column} = $2 WHERE id = $1 AND COALESCE(node, '') = $3"
+            )))
+            .bind(id)
+            .bind(value)
+            .bind(self.node().unwrap_or_default())
+            .execute(&self.pool)
+            .await?;
+            if updated.rows_affected() > 0 {
+                return Ok(());
+            }
+        }
+        self.check_owned(0)
     }
 
-    fn seal_token(&self, column: &str, id: &str, token: &str) -> String {
+    /// A gateway on its own has no row for a guarded command.
+    fn check_owned(&self, rows: u64) -> Result<()> {
+        match rows == 0 && self.node().is_some() {
+            true => Err(StoreError::NotHere),
+            false => Ok(()),
+        }
+    }
+
+    pub(crate) fn seal_token(&self, column: &str, id: &str, token: &str) -> String {
         self.master_key.seal(&purpose(column, id), token.as_bytes())
     }
 
-    fn sandbox_from(&self, row: &AnyRow) -> Result<SandboxRow> {
+    pub(crate) fn sandbox_from(&self, row: &AnyRow) -> Result<SandboxRow> {
         let id: String = row.try_get("id")?;
         let token = |column: &str| -> Result<Zeroizing<String>> {
             let sealed: String = row.try_get(column)?;

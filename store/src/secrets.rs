@@ -1,10 +1,11 @@
 //! Secrets, sealed together with the hosts that they may be sent to.
 
 use chrono::{DateTime, Utc};
+use sqlx::AssertSqlSafe;
 use zeroize::Zeroizing;
 
 use crate::engine::sought;
-use crate::{Result, Store, time_from};
+use crate::{Keys, Result, Store, time_from};
 
 /// Deliberately lacks `Debug`.
 pub struct SecretRow {
@@ -42,12 +43,39 @@ impl Store {
         Ok(())
     }
 
-    pub async fn secrets(&self) -> Result<Vec<SecretRow>> {
-        let rows: Vec<(String, String, String, String, i64, String)> = sqlx::query_as(
-            "SELECT name, hosts, source, sealed, updated_at, details FROM secrets ORDER BY name",
+    /// Gives it a new value, unless it has been changed or deleted since `last_updated`.
+    pub async fn renew_secret(
+        &self,
+        secret: &SecretRow,
+        last_updated: DateTime<Utc>,
+    ) -> Result<bool> {
+        let purpose = purpose(&secret.name, &secret.hosts.join(" "), &secret.source);
+        let renewed = sqlx::query(
+            "UPDATE secrets SET sealed = $2, updated_at = $3 WHERE name = $1 AND updated_at = $4",
         )
-        .fetch_all(&self.pool)
+        .bind(&secret.name)
+        .bind(self.master_key.seal(&purpose, &secret.value))
+        .bind(secret.updated_at.timestamp_millis())
+        .bind(last_updated.timestamp_millis())
+        .execute(&self.pool)
         .await?;
+        Ok(renewed.rows_affected() > 0)
+    }
+
+    pub async fn secrets(&self) -> Result<Vec<SecretRow>> {
+        self.secrets_named(&Keys::All).await
+    }
+
+    pub async fn secrets_named(&self, names: &Keys) -> Result<Vec<SecretRow>> {
+        let (condition, names) = names.as_condition("name");
+        let rows: Vec<(String, String, String, String, i64, String)> =
+            sqlx::query_as(AssertSqlSafe(format!(
+                "SELECT name, hosts, source, sealed, updated_at, details FROM secrets
+             WHERE {condition} ORDER BY name"
+            )))
+            .bind(names)
+            .fetch_all(&self.pool)
+            .await?;
         rows.into_iter()
             .map(|(name, hosts, source, sealed, updated_at, details)| {
                 Ok(SecretRow {

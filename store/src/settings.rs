@@ -4,7 +4,7 @@ use crate::engine::Engine;
 use crate::{Result, Store, StoreError};
 
 pub(crate) const MASTER_KEY_CHECK: &str = "master key check";
-pub(crate) const HOME: &str = "home";
+const HOME: &str = "home";
 pub(crate) const MOVED: &str = "moved";
 
 impl Store {
@@ -29,11 +29,15 @@ impl Store {
 
     /// A gateway on an outdated copy would delete every version made since.
     pub(crate) async fn check_not_moved(&self) -> Result<()> {
-        let moved = sqlx::query("SELECT value FROM settings WHERE name = $1").bind(MOVED);
-        match moved.fetch_optional(&self.pool).await? {
+        match self.setting(MOVED).await? {
             Some(_) => Err(StoreError::Moved),
             None => Ok(()),
         }
+    }
+
+    pub(crate) async fn setting(&self, name: &str) -> Result<Option<String>> {
+        let value = sqlx::query_scalar("SELECT value FROM settings WHERE name = $1").bind(name);
+        Ok(value.fetch_optional(&self.pool).await?)
     }
 
     /// Returns the value that the setting was first given.

@@ -6,7 +6,7 @@
 use sqlx::AnyConnection;
 
 use crate::engine::Subject;
-use crate::{Result, Store, TemplateRow, templates};
+use crate::{Result, Store, StoreError, TemplateRow, outdated_if_dangling, templates};
 
 #[derive(Debug, Clone, PartialEq)]
 pub struct VersionRow {
@@ -57,15 +57,16 @@ impl Store {
         holder: Holder<'_>,
     ) -> Result<Vec<String>> {
         let mut transaction = self.begin(Subject::Versions).await?;
-        sqlx::query("INSERT INTO versions (id, parent, sandbox, listed, details) VALUES ($1, $2, $3, $4, $5)")
+        sqlx::query("INSERT INTO versions (id, parent, sandbox, listed, details, node) VALUES ($1, $2, $3, $4, $5, $6)")
             .bind(&version.id)
             .bind(version.parent.clone())
             .bind(version.sandbox.clone())
             .bind(i64::from(version.listed))
             .bind(&version.details)
+            .bind(self.node())
             .execute(&mut *transaction)
-            .await?;
-        let released = point(&mut transaction, holder, &version.id).await?;
+            .await.map_err(outdated_if_dangling)?;
+        let released = point(&mut transaction, holder, &version.id, self.node()).await?;
         transaction.commit().await?;
         Ok(released)
     }
@@ -73,7 +74,7 @@ impl Store {
     /// Points `holder` at a version that exists.
     pub async fn hold_version(&self, version: &str, holder: Holder<'_>) -> Result<Vec<String>> {
         let mut transaction = self.begin(Subject::Versions).await?;
-        let released = point(&mut transaction, holder, version).await?;
+        let released = point(&mut transaction, holder, version, self.node()).await?;
         transaction.commit().await?;
         Ok(released)
     }
@@ -108,10 +109,11 @@ impl Store {
         Ok(released)
     }
 
-    /// Whether a template, or a sandbox other than its maker, points at it.
+    /// Whether anything but its maker points at it.
     pub async fn is_version_shared(&self, id: &str, maker: &str) -> Result<bool> {
         let holders: i64 = sqlx::query_scalar(
             "SELECT (SELECT COUNT(*) FROM templates WHERE version = $1)
+                  + (SELECT COUNT(*) FROM strandings WHERE version = $1)
                   + (SELECT COUNT(*) FROM sandboxes WHERE version = $1 AND id <> $2)",
         )
         .bind(id)
@@ -126,13 +128,18 @@ async fn point(
     connection: &mut AnyConnection,
     holder: Holder<'_>,
     version: &str,
+    node: Option<String>,
 ) -> Result<Vec<String>> {
     let replaced = match holder {
         Holder::Sandbox { id, running } => {
-            let replaced = sqlx::query_scalar("SELECT version FROM sandboxes WHERE id = $1")
-                .bind(id)
-                .fetch_one(&mut *connection)
-                .await?;
+            let replaced = sqlx::query_scalar(
+                "SELECT version FROM sandboxes WHERE id = $1 AND COALESCE(node, '') = $2",
+            )
+            .bind(id)
+            .bind(node.unwrap_or_default())
+            .fetch_optional(&mut *connection)
+            .await?
+            .ok_or(StoreError::NotHere)?;
             sqlx::query("UPDATE sandboxes SET version = $2, running = $3 WHERE id = $1")
                 .bind(id)
                 .bind(version)
@@ -159,6 +166,7 @@ pub(crate) async fn release(
                AND NOT EXISTS (SELECT 1 FROM versions WHERE parent = $1)
                AND NOT EXISTS (SELECT 1 FROM sandboxes WHERE version = $1)
                AND NOT EXISTS (SELECT 1 FROM templates WHERE version = $1)
+               AND NOT EXISTS (SELECT 1 FROM strandings WHERE version = $1)
              RETURNING parent",
         )
         .bind(&id)

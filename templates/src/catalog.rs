@@ -116,6 +116,14 @@ impl Templates {
         Ok((version, vm))
     }
 
+    /// The version that stands for a name, if one does yet. Nothing is built or booted.
+    pub async fn peek(&self, name: &str) -> Result<Option<String>> {
+        let (plain, tag) = split_tag(name);
+        let builtin = builtin::named(owner_and_name(plain).1).filter(|_| tag == DEFAULT_TAG);
+        let name = builtin.map_or_else(|| with_tag(name, tag), str::to_owned);
+        Ok(self.stored(&name).await?.map(|template| template.version))
+    }
+
     /// What a `create` is waiting for, if anything.
     pub fn progress(&self) -> Option<String> {
         self.progress.step().clone()
@@ -268,6 +276,9 @@ impl Templates {
     async fn stored(&self, name: &str) -> Result<Option<Template>> {
         let mut rows = self.host.store.templates(Some(name)).await?.into_iter();
         let own = rows.find(|stored| stored.row.name == name && stored.row.variant.is_empty());
+        if let Some(own) = &own {
+            self.host.learn(&own.version).await?;
+        }
         own.map(Template::from_stored).transpose()
     }
 
@@ -282,7 +293,11 @@ impl Templates {
         let found = rows.find(|stored| {
             stored.row.fingerprint == row.fingerprint && stored.row.variant == row.variant
         });
-        Ok(found.map(|stored| stored.version))
+        let Some(found) = found else { return Ok(None) };
+        self.host.learn(&found.version).await?;
+        // What was lost with its node is made again.
+        let is_usable = self.host.is_within_reach(&found.version).await?;
+        Ok(is_usable.then_some(found.version))
     }
 }
 

@@ -37,7 +37,10 @@ impl Templates {
             return Ok(template.version.clone());
         }
         let Machine { cpus, memory_mib } = vm.machine;
-        let row = template.row(&format!("{worker}-{cpus}-{memory_mib}-{}", vm.disk_mib))?;
+        // Nodes with one worker can still differ in CPU or release.
+        let member = self.host.membership();
+        let platform = member.map_or(worker.to_string(), |it| it.platform.clone());
+        let row = template.row(&format!("{platform}-{cpus}-{memory_mib}-{}", vm.disk_mib))?;
         if let Some(version) = self.version_of(&row).await? {
             return Ok(version);
         }

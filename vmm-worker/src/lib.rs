@@ -33,5 +33,5 @@ pub use jail::{WORKER_ARGUMENT, worker_main};
 pub use launch::{Launch, Start};
 pub use machine::{Machine, WorkerKind};
 pub use memory::HOT_FILE;
-pub use version::{MAX_CHAIN, Saved, drop_memory, import_disk, keep_disk, merge};
+pub use version::{MAX_CHAIN, Platform, Saved, drop_memory, import_disk, keep_disk, merge};
 pub use vm::{Keep, Vm, salvage};

@@ -33,7 +33,7 @@ pub enum Keep {
 
 /// Dropping a `Vm` leaves its worker running, to be adopted.
 ///
-/// Run one `save` or `resume` at a time, and each to its end. `kill` may come at any moment.
+/// Run one `save`, `pause` or `resume` at a time, and each to its end. `kill` may come at any moment.
 pub struct Vm {
     worker: Arc<Worker>,
     log_task: AbortHandle,
@@ -123,7 +123,18 @@ impl Vm {
         .await
     }
 
-    /// Lets a saved guest run on.
+    /// Does nothing to a guest that is paused.
+    pub async fn pause(&self) -> Result<(), Error> {
+        let worker = self.worker.clone();
+        blocking(move || match worker.record.kind {
+            // A worker of an earlier release knows no other way to pause.
+            WorkerKind::Kvm => kvm::pause_and_save(&worker.run_dir),
+            WorkerKind::Emulated => emulated::pause(&worker.run_dir),
+        })
+        .await
+    }
+
+    /// Lets a saved or paused guest run on.
     pub async fn resume(&self) -> Result<(), Error> {
         let worker = self.worker.clone();
         blocking(move || resume(worker.record.kind, &worker.run_dir)).await

@@ -19,7 +19,7 @@ use postern_templates::{
 };
 
 use crate::error::{parse_body, parse_secret_body};
-use crate::{Api, ApiError, Caller, Created, Reply, Route, Scope, Shared, lock};
+use crate::{Api, ApiError, Caller, Created, Reply, Route, Scope, Shared, Venue, lock};
 use progress::Progress;
 pub(crate) use shapes::Status;
 use shapes::{Announce, Announced, Polling, Report, Start};
@@ -51,6 +51,7 @@ pub(crate) struct Build {
 pub(crate) fn routes() -> Vec<Route> {
     vec![
         Route::post("/v3/templates", Scope::Create, "Announce a build", announce)
+            .at(Venue::Builder)
             .also_needs(Scope::Exec)
             .body::<Announce>()
             .reply::<Announced>(202),
@@ -60,6 +61,7 @@ pub(crate) fn routes() -> Vec<Route> {
             "Start an announced build",
             start,
         )
+        .at(Venue::Builder)
         .also_needs(Scope::Exec)
         .audited()
         .body::<Start>()
@@ -70,6 +72,7 @@ pub(crate) fn routes() -> Vec<Route> {
             "Show a build's state and output",
             status,
         )
+        .at(Venue::Builder)
         .query::<Polling>()
         .reply::<Report>(200),
     ]

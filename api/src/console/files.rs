@@ -27,6 +27,7 @@ const FILES: &[(&str, &str)] = embedded![
     "main.js",
     "pages/frame.js",
     "pages/network.js",
+    "pages/nodes.js",
     "pages/policies.js",
     "pages/sandbox.js",
     "pages/sandboxes.js",

@@ -28,6 +28,7 @@ pub(crate) fn routes() -> Vec<Route> {
             "Open a shell on a terminal, over a WebSocket",
             terminal::open,
         )
+        .wakes()
         .query::<terminal::TerminalOptions>()
         .reply::<()>(101),
     ]

@@ -5,9 +5,9 @@ use std::sync::Arc;
 use axum::Json;
 use axum::body::Bytes;
 use chrono::{DateTime, Utc};
+use postern_cluster::LogSearch;
 use postern_netpolicy::{
-    Effect, LogQuery, Origin, Policy, PolicyError, Record, Rules, Verdict, diff, explain, replay,
-    run_tests,
+    Effect, Origin, Policy, PolicyError, Record, Rules, Verdict, diff, explain, replay, run_tests,
 };
 use postern_sandboxes::{Error, blocking};
 use schemars::JsonSchema;
@@ -15,7 +15,7 @@ use serde::{Deserialize, Serialize};
 use tokio::sync::Semaphore;
 
 use crate::error::parse_body;
-use crate::{ApiError, Caller, Reply, Shared};
+use crate::{Caller, Reply, Shared};
 
 /// What messages call the draft. An origin with another name lies in an included preset.
 const DRAFT: &str = "policy";
@@ -123,14 +123,12 @@ pub(super) async fn review(api: Shared, caller: Caller, body: Bytes) -> Reply<Js
         let in_force = host.rules_of(&sandbox.policy(), &settings).await?;
         setting.narrowings = in_force.narrowings().to_vec();
         if draft.base.is_some() {
-            let recent = LogQuery {
-                sandbox: Some(sandbox.id.clone()),
+            let recent = LogSearch {
+                sandboxes: Some(vec![sandbox.id.clone()]),
                 limit: Some(RECORDS_REPLAYED),
-                ..LogQuery::default()
+                ..LogSearch::default()
             };
-            let records = api.log.query(&recent).await;
-            setting.records = records
-                .map_err(|error| ApiError::internal(format!("cannot read the log: {error}")))?;
+            (setting.records, _) = api.search_log(&recent).await?;
         }
     }
     let reviewed = blocking(move || {

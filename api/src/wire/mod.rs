@@ -1,6 +1,7 @@
 //! The JSON of requests and replies, shared with the CLI.
 
 mod keys;
+mod nodes;
 mod sandboxes;
 
 use std::collections::BTreeMap;
@@ -11,6 +12,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::value::RawValue;
 
 pub use keys::{Action, Key, MadeKey, NewKey, Scope};
+pub use nodes::{MISSING_NODES, Node, Recovery, Whereabouts};
 pub use postern_sandboxes::{
     Amounts, OnTimeout, SecretSource, Statement, VaultSource, VersionKind,
 };
@@ -97,6 +99,9 @@ pub struct Version {
     pub changed_bytes: u64,
     /// More than `changedBytes` once older layers are merged into it.
     pub stored_bytes: u64,
+    /// Only in a cluster: whether any node can wake it.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub uploaded: Option<bool>,
 }
 
 #[derive(Default, Serialize, Deserialize, JsonSchema)]

@@ -172,6 +172,9 @@ pub struct Sandbox {
     /// Port URLs are `SCHEME://PORT-ID.DOMAIN`.
     pub scheme: String,
     pub domain: String,
+    /// Only in a cluster.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub cluster: Option<super::Whereabouts>,
     /// It and the tokens are left out of lists.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub network: Option<Network>,

@@ -1,6 +1,7 @@
 //! Pingora's phases of a request, in the order in which it calls them.
 
 mod direct;
+mod hop;
 mod pool;
 
 use std::os::fd::{BorrowedFd, RawFd};
@@ -27,19 +28,22 @@ use crate::refusal::Refusal;
 use crate::route::AGENT_PORT;
 use crate::screen::Screen;
 use crate::waking::Waker;
-use crate::{FrontDoorConfig, Sandboxes, Settings, framing, headers};
+use crate::{Cluster, FrontDoorConfig, Sandboxes, Settings, framing, headers};
 pub(crate) use direct::Direct;
 use pool::Pool;
 
 const RUN_ENDED: ErrorType = ErrorType::Custom("the run ended");
 const NOT_SENT: ErrorType = ErrorType::Custom("the run ended before the request was sent");
 const WRONG_HOST: ErrorType = ErrorType::Custom("the server answers only to localhost");
+/// How often a sandbox may leave this node under one request.
+const MOST_MOVES: u8 = 2;
 
 #[derive(Clone)]
 pub(crate) struct Hooks {
     screen: Arc<Screen>,
     api: ApiDialer,
     sandboxes: Arc<dyn Sandboxes>,
+    cluster: Option<Arc<dyn Cluster>>,
     waker: Arc<Waker>,
     turns: Arc<Turns>,
     pool: Arc<Pool>,
@@ -53,6 +57,7 @@ impl Hooks {
         config: FrontDoorConfig,
         settings: Arc<Settings>,
         sandboxes: Arc<dyn Sandboxes>,
+        cluster: Option<Arc<dyn Cluster>>,
         metrics: Metrics,
     ) -> Self {
         Self {
@@ -64,6 +69,7 @@ impl Hooks {
             stall: settings.limits.stall,
             screen: Screen::new(&config.domain, settings, sandboxes.clone()).into(),
             sandboxes,
+            cluster,
             metrics,
         }
     }
@@ -125,7 +131,7 @@ impl Hooks {
         };
         Some(match error.etype {
             _ if self.sandboxes.access(&target.id).is_none() => Refusal::NotFound,
-            _ if exchange.run_has_ended() => Refusal::Interrupted,
+            _ if exchange.run_has_ended() || exchange.is_passed_on => Refusal::Interrupted,
             ErrorType::ConnectRefused => {
                 Refusal::PortClosed(target.port, exchange.open_ports().await)
             }
@@ -241,10 +247,14 @@ impl ProxyHttp for Hooks {
         exchange.client.mark_handling();
         session.set_write_timeout(Some(self.stall));
         session.set_total_drain_timeout(Some(self.stall));
-        if let Some(failure) = exchange.failure.take() {
+        if let Some(failure) = exchange.failure.take().filter(|_| !self.has_left(exchange)) {
             return Err(failure);
         }
-        match self.screen.screen(session, exchange) {
+        let verdict = match self.screen.screen(session, exchange) {
+            Err(refusal) => Box::pin(self.screen_afresh(session, exchange, refusal)).await,
+            verdict => verdict,
+        };
+        match verdict {
             Ok(None) => {}
             Ok(Some(Admission::Forward(permit))) => exchange.permit = Some(permit),
             Ok(Some(Admission::Answer(reply))) => {
@@ -264,7 +274,17 @@ impl ProxyHttp for Hooks {
         session: &mut Session,
         exchange: &mut Exchange,
     ) -> Result<Box<HttpPeer>> {
-        self.lease(session.req_header(), exchange).await?;
+        let mut moves = 0..MOST_MOVES;
+        loop {
+            if let Some(peer) = self.hop(session, exchange).await? {
+                return Ok(Box::new(peer));
+            }
+            match self.lease(session.req_header(), exchange).await.map(drop) {
+                Ok(()) => break,
+                Err(_) if moves.next().is_some() && self.has_left(exchange) => {}
+                Err(error) => return Err(error),
+            }
+        }
         Ok(Box::new(match exchange.fit_dialer(session) {
             Some(dialer) => dialer.into_peer(),
             None => self.api.peer(),
@@ -319,7 +339,10 @@ impl ProxyHttp for Hooks {
         request: &mut RequestHeader,
         exchange: &mut Exchange,
     ) -> Result<()> {
-        self.prepare_request(request, exchange)
+        match exchange.is_passed_on {
+            true => Ok(()),
+            false => self.prepare_request(request, exchange),
+        }
     }
 
     async fn request_body_filter(
@@ -365,6 +388,10 @@ impl ProxyHttp for Hooks {
         exchange: &mut Exchange,
     ) -> Result<()> {
         exchange.client.backlog.mark_output_passed();
+        if exchange.is_passed_on {
+            headers::adapt_to_client(response, session.req_header().version);
+            return Ok(());
+        }
         // The API streams only to a key that it has checked.
         let is_stream = response.status == 101 || !response.headers.contains_key(CONTENT_LENGTH);
         if is_stream && exchange.permit.is_none() {

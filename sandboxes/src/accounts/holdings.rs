@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use postern_vmm_worker::Machine;
 
-use super::{Account, Books, Usage};
+use super::{Account, Amounts, Books, Usage};
 use crate::Result;
 
 /// One sandbox and its versions.
@@ -32,7 +32,22 @@ pub(crate) struct Seat {
     charged: Duration,
 }
 
+/// A sandbox on another node, which counts against the caps here and is metered there.
+pub(crate) struct Share {
+    account: Arc<Account>,
+    amounts: Amounts<u64>,
+}
+
 impl Account {
+    pub fn share(self: &Arc<Account>, amounts: Amounts<u64>) -> Share {
+        let mut books = self.books();
+        books.elsewhere = books.elsewhere.combined(amounts, u64::saturating_add);
+        Share {
+            account: self.clone(),
+            amounts,
+        }
+    }
+
     /// For a sandbox that exists already, whatever the caps are now.
     pub fn hold(self: &Arc<Account>) -> Holding {
         self.books().current.sandboxes += 1;
@@ -48,7 +63,7 @@ impl Account {
         self.check_cap(
             "sandboxes",
             books.lasting.limits.caps.sandboxes,
-            books.current.sandboxes,
+            books.used().sandboxes,
             1,
         )?;
         books.current.sandboxes += 1;
@@ -67,7 +82,7 @@ impl Account {
 
     /// For the VMs that run, and `more`.
     pub(super) fn check_room(&self, books: &Books, more: Option<Machine>) -> Result<()> {
-        let (caps, used) = (books.lasting.limits.caps, books.current);
+        let (caps, used) = (books.lasting.limits.caps, books.used());
         let [vms, cpus, mib] = more.map_or([0; 3], |it| [1, it.cpus, it.memory_mib]);
         self.check_budget(books)?;
         self.check_cap("running VMs", caps.running, used.running, vms.into())?;
@@ -138,6 +153,13 @@ impl Books {
             self.resting_bytes += resting(&stored);
             self.versions.insert(id, stored);
         }
+    }
+}
+
+impl Drop for Share {
+    fn drop(&mut self) {
+        let mut books = self.account.books();
+        books.elsewhere = books.elsewhere.combined(self.amounts, u64::saturating_sub);
     }
 }
 

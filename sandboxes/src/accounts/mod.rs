@@ -10,11 +10,11 @@ use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::{Duration, Instant};
 
-use postern_store::Store;
+use postern_store::{Keys, Store};
 use serde::{Deserialize, Serialize};
 
 use crate::{Context, Error, Machine, Result, check_name, lock};
-pub(crate) use holdings::{Holding, Seat};
+pub(crate) use holdings::{Holding, Seat, Share};
 pub use terms::{Amounts, Caps, Limits, Prices, Statement, Usage};
 
 const GIB: f64 = (1_u64 << 30) as f64;
@@ -24,8 +24,8 @@ const STORE_EVERY: Duration = Duration::from_secs(15);
 pub struct Accounts {
     store: Arc<Store>,
     by_owner: Mutex<BTreeMap<String, Arc<Account>>>,
-    /// The usage that the database has. Held while writing, to keep the writes in order.
-    stored: tokio::sync::Mutex<BTreeMap<String, Usage>>,
+    /// Keeps the database and the books in the same order of changes.
+    writing: tokio::sync::Mutex<()>,
 }
 
 pub(crate) struct Account {
@@ -34,8 +34,13 @@ pub(crate) struct Account {
 }
 
 struct Books {
+    /// As the database last had it, and `unstored`.
     lasting: Lasting,
+    /// Usage is stored by adding to it, since other nodes add theirs.
+    unstored: Usage,
+    /// On this node, which meters only that.
     current: Amounts<u64>,
+    elsewhere: Amounts<u64>,
     versions: BTreeMap<String, holdings::Stored>,
     /// The part of the stored bytes that no sandbox runs on.
     resting_bytes: u64,
@@ -50,16 +55,33 @@ struct Lasting {
 
 impl Accounts {
     pub(crate) async fn load(store: Arc<Store>) -> Result<Accounts> {
-        let mut by_owner = BTreeMap::new();
-        for (owner, details) in store.accounts().await? {
-            let lasting = serde_json::from_str(&details).context("a stored account is damaged")?;
-            by_owner.insert(owner.clone(), Account::new(owner, lasting));
-        }
-        Ok(Accounts {
+        let accounts = Accounts {
             store,
-            by_owner: Mutex::new(by_owner),
-            stored: Default::default(),
-        })
+            by_owner: Mutex::default(),
+            writing: Default::default(),
+        };
+        accounts.refresh(&Keys::All).await.map(|()| accounts)
+    }
+
+    /// Reads these rows anew.
+    pub(crate) async fn refresh(&self, owners: &Keys) -> Result<()> {
+        if owners.is_empty() {
+            return Ok(());
+        }
+        let _in_order = self.writing.lock().await;
+        for (owner, details) in self.store.accounts_of(owners).await? {
+            self.of(&owner).books().rebase(Lasting::decode(&details)?);
+        }
+        Ok(())
+    }
+
+    /// The size of all VMs that run on this node.
+    pub(crate) fn running_mib(&self) -> u64 {
+        let by_owner = lock(&self.by_owner);
+        by_owner
+            .values()
+            .map(|it| it.books().current.memory_mib)
+            .sum()
     }
 
     pub(crate) fn of(&self, owner: &str) -> Arc<Account> {
@@ -87,7 +109,7 @@ impl Accounts {
         Statement {
             owner: owner.into(),
             caps,
-            current: books.current,
+            current: books.used(),
             usage: books.lasting.usage,
             budget,
             prices,
@@ -101,19 +123,14 @@ impl Accounts {
         edit: impl FnOnce(&Limits) -> Result<Limits>,
     ) -> Result<()> {
         check_name("owner", owner)?;
-        let _in_order = self.stored.lock().await;
-        let account = self.of(owner);
-        let (before, after) = {
-            let mut books = account.books();
-            let limits = edit(&books.lasting.limits)?;
-            limits.validate()?;
-            (
-                std::mem::replace(&mut books.lasting.limits, limits),
-                books.lasting.clone(),
-            )
+        let mut edit = Some(edit);
+        let change = |lasting: &mut Lasting| {
+            if let Some(edit) = edit.take() {
+                lasting.limits = edit(&lasting.limits)?;
+            }
+            lasting.limits.validate()
         };
-        let written = self.write(&[(owner.to_owned(), after)]).await;
-        written.inspect_err(|_| account.books().lasting.limits = before)
+        self.write(&[self.of(owner)], change).await
     }
 
     /// Refuses what would store more for an owner who is at the cap, or has no budget left.
@@ -124,7 +141,7 @@ impl Accounts {
         account.check_cap(
             "stored bytes",
             books.lasting.limits.caps.stored_bytes,
-            books.current.stored_bytes,
+            books.used().stored_bytes,
             1,
         )
     }
@@ -148,19 +165,12 @@ impl Accounts {
     }
 
     pub(crate) async fn store_usage(&self) -> Result<()> {
-        let mut stored = self.stored.lock().await;
-        let accounts = Vec::from_iter(lock(&self.by_owner).values().cloned());
-        let mut changed = Vec::from_iter(
-            accounts
-                .iter()
-                .map(|account| (account.owner.clone(), account.books().lasting.clone())),
-        );
-        changed.retain(|(owner, now)| stored.get(owner).copied().unwrap_or_default() != now.usage);
-        if !changed.is_empty() {
-            self.write(&changed).await?;
-            stored.extend(changed.into_iter().map(|(owner, now)| (owner, now.usage)));
+        let mut accounts = Vec::from_iter(lock(&self.by_owner).values().cloned());
+        accounts.retain(|account| account.books().unstored != Usage::default());
+        match accounts.is_empty() {
+            true => Ok(()),
+            false => self.write(&accounts, |_| Ok(())).await,
         }
-        Ok(())
     }
 
     pub(crate) async fn keep_storing_usage(&self) {
@@ -172,15 +182,34 @@ impl Accounts {
         }
     }
 
-    async fn write(&self, accounts: &[(String, Lasting)]) -> Result<()> {
-        let encode = |(owner, lasting): &(String, Lasting)| {
-            Ok((
-                owner.clone(),
-                serde_json::to_string(lasting).context("cannot encode an account")?,
-            ))
+    /// Adds their usage to what the database has, and edits the result.
+    async fn write(
+        &self,
+        accounts: &[Arc<Account>],
+        mut edit: impl FnMut(&mut Lasting) -> Result<()>,
+    ) -> Result<()> {
+        let _in_order = self.writing.lock().await;
+        let owners = Vec::from_iter(accounts.iter().map(|account| account.owner.as_str()));
+        let mut outcomes = Vec::new();
+        let add = |index: usize, present: Option<String>| {
+            let present = present.as_deref().map(Lasting::decode).transpose()?;
+            let (mut lasting, usage) = (
+                present.unwrap_or_default(),
+                accounts[index].books().unstored,
+            );
+            lasting.charge(usage);
+            edit(&mut lasting)?;
+            let text = serde_json::to_string(&lasting).context("cannot encode an account");
+            outcomes.push((usage, lasting));
+            text
         };
-        let rows = accounts.iter().map(encode).collect::<Result<Vec<_>>>()?;
-        Ok(self.store.put_accounts(&rows).await?)
+        self.store.edit_accounts(&owners, add).await?;
+        for (account, (stored, lasting)) in accounts.iter().zip(outcomes) {
+            let mut books = account.books();
+            books.unstored.subtract(stored);
+            books.rebase(lasting);
+        }
+        Ok(())
     }
 }
 
@@ -188,7 +217,9 @@ impl Account {
     fn new(owner: String, lasting: Lasting) -> Arc<Account> {
         let books = Books {
             lasting,
+            unstored: Usage::default(),
             current: Amounts::default(),
+            elsewhere: Amounts::default(),
             versions: BTreeMap::new(),
             resting_bytes: 0,
             settled: Instant::now(),
@@ -242,11 +273,29 @@ impl Account {
 
 impl Books {
     fn charge(&mut self, usage: Usage) {
-        let Lasting {
-            limits,
-            usage: total,
-        } = &mut self.lasting;
-        total.add(usage);
+        self.unstored.add(usage);
+        self.lasting.charge(usage);
+    }
+
+    fn rebase(&mut self, stored: Lasting) {
+        self.lasting = stored;
+        self.lasting.charge(self.unstored);
+    }
+
+    /// On all nodes.
+    fn used(&self) -> Amounts<u64> {
+        self.current.combined(self.elsewhere, u64::saturating_add)
+    }
+}
+
+impl Lasting {
+    fn decode(details: &str) -> Result<Lasting> {
+        serde_json::from_str(details).context("a stored account is damaged")
+    }
+
+    fn charge(&mut self, usage: Usage) {
+        let limits = &mut self.limits;
+        self.usage.add(usage);
         limits.budget = limits
             .budget
             .map(|left| (left - usage.cost(limits.prices)).max(0.0));

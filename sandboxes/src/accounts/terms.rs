@@ -77,6 +77,19 @@ impl Default for Prices {
     }
 }
 
+impl Amounts<u64> {
+    pub(super) fn combined(self, other: Self, by: fn(u64, u64) -> u64) -> Self {
+        Amounts {
+            sandboxes: by(self.sandboxes, other.sandboxes),
+            running: by(self.running, other.running),
+            cpu_count: by(self.cpu_count, other.cpu_count),
+            memory_mib: by(self.memory_mib, other.memory_mib),
+            stored_bytes: by(self.stored_bytes, other.stored_bytes),
+            templates: by(self.templates, other.templates),
+        }
+    }
+}
+
 impl Limits {
     pub(super) fn validate(&self) -> Result<()> {
         let Prices {
@@ -101,6 +114,12 @@ impl Usage {
         self.cpu_seconds += more.cpu_seconds;
         self.memory_gib_seconds += more.memory_gib_seconds;
         self.stored_gib_hours += more.stored_gib_hours;
+    }
+
+    pub(super) fn subtract(&mut self, part: Usage) {
+        self.cpu_seconds -= part.cpu_seconds;
+        self.memory_gib_seconds -= part.memory_gib_seconds;
+        self.stored_gib_hours -= part.stored_gib_hours;
     }
 
     pub(super) fn cost(self, prices: Prices) -> f64 {

@@ -16,7 +16,7 @@ use crate::{Error, Result, Version, VersionKind};
 const INSIST_FROM: usize = 12;
 const GREETING_PATIENCE: Duration = Duration::from_secs(5);
 
-/// How long versions are kept. A sandbox's current one always is.
+/// How long versions are kept. A sandbox's current one always is, and its safe one.
 #[derive(Clone, Copy)]
 pub struct Retention {
     /// Of the versions that nobody asked for by `snapshot`.
@@ -150,15 +150,19 @@ impl Owner {
 
     async fn prune(&self, spared: Option<&str>) -> Result<()> {
         let head = self.head()?;
-        let retention = self.host.retention;
+        let (retention, safe) = (self.host.retention, self.host.versions.safe(&head));
         let (now, mut automatic) = (Utc::now(), 0);
         let mut outdated = self.sandbox.versions(&self.host);
         outdated.retain(|version| {
-            let is_automatic = version.details.kind != VersionKind::Snapshot;
+            let is_automatic = !matches!(
+                version.details.kind,
+                VersionKind::Snapshot | VersionKind::Stranded
+            );
             automatic += usize::from(is_automatic);
             let is_old = after(version, retention.age).is_some_and(|end| end <= now);
             (is_old || (is_automatic && automatic > retention.count))
                 && version.id != head
+                && Some(&version.id) != safe.as_ref()
                 && Some(&*version.id) != spared
         });
         match Vec::from_iter(outdated.into_iter().map(|version| version.id)) {
@@ -194,9 +198,11 @@ impl Owner {
     /// When [`Owner::expire`] next has something to do.
     pub(super) fn next_expiry(&self) -> Option<DateTime<Utc>> {
         let own = self.sandbox.versions(&self.host);
+        let safe = self.sandbox.safe_version(&self.host);
+        let spared = [self.version.as_ref(), safe.as_ref()];
         let older = own
             .iter()
-            .filter(|version| Some(&version.id) != self.version.as_ref());
+            .filter(|version| !spared.contains(&Some(&version.id)));
         let by_age = older.filter_map(|version| after(version, self.host.retention.age));
         by_age.chain(self.memory_expiry()).min()
     }

@@ -2,6 +2,7 @@
 //! if whoever asked has hung up.
 
 mod history;
+mod leaving;
 mod pausing;
 mod policy;
 mod transitions;
@@ -112,18 +113,21 @@ impl Owner {
                 owner.unsettled = running;
                 owner.rest_at(version);
             }
-            Origin::Guarded(run) => owner.open(Arc::new(run)),
+            Origin::Guarded(run) => owner.open(run.fenced(&owner.host)),
         }
         tokio::spawn(owner.serve(requests));
     }
 
     async fn serve(mut self, mut requests: mpsc::Receiver<Request>) {
+        let (host, left) = (self.host.clone(), self.sandbox.whereabouts.left.clone());
+        left.run_until_cancelled(host.has_tenure()).await;
         // Transitions are boxed so that a frozen sandbox's task stays small.
-        let settled = Box::pin(self.settle()).await;
-        self.warn("cannot recover", settled);
-        while !self.killed {
+        Box::pin(self.recover()).await;
+        while !self.killed && !left.is_cancelled() {
             let (run, pause) = (self.run.clone(), self.next_timer());
             tokio::select! {
+                () = left.cancelled() => {}
+                () = when(run.as_deref().map(|run| leaving::may_go_on(run, &host))) => Box::pin(self.recover()).await,
                 request = requests.recv() => match request {
                     Some(request) => Box::pin(self.handle(request)).await,
                     None => break,
@@ -132,7 +136,15 @@ impl Owner {
                 () = when(pause.map(sleep)) => Box::pin(self.on_timer()).await,
             }
         }
+        if left.is_cancelled() {
+            Box::pin(self.give_up()).await;
+        }
         self.host.metrics.in_state(self.sandbox.state()).dec();
+    }
+
+    async fn recover(&mut self) {
+        let settled = self.settle().await;
+        self.warn("cannot recover", settled);
     }
 
     async fn handle(&mut self, request: Request) {
@@ -152,6 +164,7 @@ impl Owner {
             Request::EgressState(reply) => drop(reply.send(Ok(self.egress_state()))),
             Request::Checkpoint(reply) => drop(reply.send(self.checkpoint().await)),
             Request::Kill(reply) => drop(reply.send(self.kill().await)),
+            Request::Leave(reply) => drop(reply.send(self.leave().await)),
             Request::Enforce(choice, reply) => drop(reply.send(self.enforce(choice).await)),
             Request::RotateToken(both, reply) => drop(reply.send(self.rotate_token(both).await)),
             Request::Pause(pausing, reply) => drop(reply.send(self.pause(pausing).await)),

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use super::Owner;
-use crate::{Change, Context, Error, Keep, PolicyChoice, Result, lock};
+use crate::{Change, Error, Keep, PolicyChoice, Result, lock};
 
 const GREETING_PATIENCE: Duration = Duration::from_secs(5);
 
@@ -16,7 +16,7 @@ impl Owner {
     pub(super) async fn enforce(&mut self, choice: Option<PolicyChoice>) -> Result<()> {
         if let Some(choice) = choice {
             self.host.policies.resolve(&choice).await?;
-            if self.version.is_some() {
+            if self.version.is_some() || self.host.member.is_some() {
                 let text = choice.encode();
                 let store = &self.host.store;
                 store.set_sandbox_policy(&self.sandbox.id, &text).await?;
@@ -47,9 +47,8 @@ impl Owner {
         let settings = self.sandbox.settings();
         let plan = self.plan(&settings).await?;
         let rules = self.host.policies.under_ceiling(plan.rules.clone())?;
-        let applied = run.egress.apply(rules).await;
-        applied.context("cannot change the sandbox's network")?;
-        if run.vm.is_some() {
+        run.apply(rules).await?;
+        if run.vm.is_some() && !run.is_halted() {
             // Only the placeholders depend on this, so a guest that stalls fails nothing.
             let greeted = run.greet(&self.host, &plan, false, GREETING_PATIENCE).await;
             self.warn("cannot update its variables", greeted);

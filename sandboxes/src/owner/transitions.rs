@@ -10,14 +10,14 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use postern_store::{FormerSandbox, Holder};
-use postern_vmm_worker::{Vm, salvage};
+use postern_vmm_worker::Vm;
 
 use super::Owner;
 use crate::metrics::Transition;
 use crate::run::{Plan, Run, discard};
 use crate::saving::Afterwards;
 use crate::versions::Origin;
-use crate::{Context, Defaults, Error, Keep, Result, Settings, State, VersionKind, blocking, lock};
+use crate::{Context, Defaults, Error, Keep, Result, Settings, State, VersionKind, lock};
 
 /// How long a freeze waits for requests in flight before it cuts them off.
 const DRAIN: Duration = Duration::from_secs(1);
@@ -32,7 +32,8 @@ static NO_DEFAULTS: Defaults = Defaults {
 impl Owner {
     pub(super) async fn wake(&mut self) -> Result<Arc<Run>> {
         if self.host.closing.is_cancelled() {
-            return Err(Error::shutting_down());
+            let member = self.host.member.as_ref();
+            return Err(member.map_or_else(Error::shutting_down, |_| Error::Moved));
         }
         self.settle().await?;
         if let Some(run) = &self.run {
@@ -44,19 +45,25 @@ impl Owner {
         if !matches!(launched, Err(Error::OverLimit { .. })) {
             self.host.metrics.observe(transition, started, &launched);
         }
-        let run = Arc::new(launched?);
+        let run = launched?;
         self.open(run.clone());
         self.end_pause().await;
         Ok(run)
     }
 
-    async fn launch(&self) -> Result<Run> {
+    async fn launch(&self) -> Result<Arc<Run>> {
         let settings = self.sandbox.settings();
         let (Some(version), Some(vm)) = (&self.version, &settings.vm) else {
             return Err(Error::no_sandbox(&self.sandbox.id));
         };
+        if self.host.member.is_some() {
+            // Fetching can take so long that another node has the sandbox afterwards.
+            self.host.fetch(version).await?;
+            self.sandbox.whereabouts.check()?;
+        }
         let plan = self.plan(&settings).await?;
         let run = Run::launch(&self.host, &plan, version, vm.machine).await?;
+        let run = run.fenced(&self.host);
         if let Err(error) = self.host.store.set_running(&self.sandbox.id, true).await {
             run.end().await;
             discard(self.run_dir()).await;
@@ -153,6 +160,7 @@ impl Owner {
     /// Adopts the worker in the run's folder or, if it is gone, keeps its disk as a version.
     /// After a failure the folder stays, and the next use tries again.
     pub(super) async fn settle(&mut self) -> Result<()> {
+        self.end_halt().await?;
         let Some(version) = self.version.clone().filter(|_| self.unsettled) else {
             return Ok(());
         };
@@ -166,7 +174,7 @@ impl Owner {
                     .ok_or_else(Error::guarded_cannot_freeze)?
                     .machine;
                 let run = Run::adopt(&self.host, &self.plan(&settings).await?, vm, machine).await?;
-                self.open(Arc::new(run));
+                self.open(run.fenced(&self.host));
                 self.end_pause().await;
             } else {
                 self.show(State::Stopped);
@@ -190,25 +198,14 @@ impl Owner {
     }
 
     async fn keep_disk(&self, parent: String) -> Result<String> {
-        let versions = &self.host.versions;
-        let (chain, draft) = (versions.chain(&parent).await?, versions.draft()?);
-        let (from, into) = (self.run_dir(), draft.path().to_owned());
-        let saved = blocking(move || salvage(&from, &chain.folders(), &into)).await?;
-        let layer = draft
-            .seal(
-                None,
-                saved.context("cannot keep the disk of a VM that ended")?,
-            )
-            .await?;
         let id = &self.sandbox.id;
         let origin = Origin {
             parent: Some(&parent),
             sandbox: Some(id),
             kind: VersionKind::Stop,
         };
-        versions
-            .commit(draft, layer, origin, Holder::Sandbox { id, running: false })
-            .await
+        let holder = Holder::Sandbox { id, running: false };
+        self.host.keep_disk(&self.run_dir(), origin, holder).await
     }
 
     /// Ends the VM, adopted or not, and deletes its disk.

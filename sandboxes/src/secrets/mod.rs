@@ -9,7 +9,7 @@ use chrono::{DateTime, Utc};
 use futures_util::future::BoxFuture;
 use postern_broker::{Secret, SecretError, SecretSource, StoredSecret};
 use postern_netpolicy::Hostname;
-use postern_store::{SecretRow, Store, hex};
+use postern_store::{Keys, SecretRow, Store, hex};
 use ring::digest::{SHA256, digest};
 use serde::{Deserialize, Serialize};
 use zeroize::Zeroizing;
@@ -243,12 +243,26 @@ impl Entry {
 
 impl Secrets {
     pub(crate) async fn load(store: Arc<Store>) -> Result<Secrets> {
+        let secrets = Secrets {
+            store,
+            entries: Mutex::default(),
+            writing: tokio::sync::Mutex::new(()),
+        };
+        secrets.refresh(&Keys::All).await.map(|()| secrets)
+    }
+
+    /// Reads these rows anew.
+    pub(crate) async fn refresh(&self, names: &Keys) -> Result<()> {
         const STEP: &str = "a secret needs a newer Postern";
-        let mut entries = BTreeMap::new();
-        for row in store.secrets().await? {
+        if names.is_empty() {
+            return Ok(());
+        }
+        let _writing = self.writing.lock().await;
+        let mut fresh = BTreeMap::new();
+        for row in self.store.secrets_named(names).await? {
             let source = serde_json::from_str(&row.source).context(STEP)?;
             let details = serde_json::from_str(&row.details).context(STEP)?;
-            entries.insert(
+            fresh.insert(
                 row.name.clone(),
                 Entry {
                     row,
@@ -257,11 +271,10 @@ impl Secrets {
                 },
             );
         }
-        Ok(Secrets {
-            store,
-            entries: Mutex::new(entries),
-            writing: tokio::sync::Mutex::new(()),
-        })
+        let mut entries = lock(&self.entries);
+        entries.retain(|name, _| !names.contains(name));
+        entries.append(&mut fresh);
+        Ok(())
     }
 
     async fn put(&self, entry: Entry) -> Result<SecretListing> {
@@ -362,9 +375,19 @@ impl postern_broker::Secrets for Secrets {
                 tracing::warn!("secret {name} has a new refresh token, which only memory holds");
                 return false;
             };
-            let kept = self.put(entry).await;
-            kept.inspect_err(|error| tracing::error!("cannot store secret {name} anew: {error}"))
-                .is_ok()
+            // Another node may just have replaced or deleted it.
+            let last_updated = lock(&self.entries).get(name).map(|it| it.row.updated_at);
+            let kept = self
+                .store
+                .renew_secret(&entry.row, last_updated.unwrap_or_default())
+                .await;
+            let kept = kept
+                .inspect_err(|error| tracing::error!("cannot store secret {name} anew: {error}"));
+            let is_kept = kept.unwrap_or(false);
+            if is_kept {
+                lock(&self.entries).insert(name.into(), entry);
+            }
+            is_kept
         })
     }
 }

@@ -61,7 +61,7 @@ impl Versions {
         let layer = draft
             .seal(worker, merged.await?.context("the merge failed")?)
             .await?;
-        self.rewrite(id, Some(draft), |version, tree| {
+        self.replace_layer(id, draft, &layer, |version, tree| {
             let needs_memory_below = layer.worker.is_some() && !layer.is_memory_base;
             let is_fit = |(below, _): &(Version, _)| below.has_memory() || !needs_memory_below;
             if version.details.layer.worker != worker
@@ -69,7 +69,7 @@ impl Versions {
             {
                 return Err(changed());
             }
-            (version.parent, version.details.layer) = (Some(parent), layer);
+            version.parent = Some(parent.clone());
             Ok(())
         })
         .await
@@ -138,7 +138,7 @@ impl Versions {
                     },
                 )
                 .await?;
-            let dropped = self.rewrite(id, Some(draft), |now, tree| {
+            let dropped = self.replace_layer(id, draft, &layer, |now, tree| {
                 let builds_on_it = |(child, _): &(Version, _)| {
                     child.parent.as_ref() == Some(id)
                         && child.has_memory()
@@ -149,7 +149,6 @@ impl Versions {
                 {
                     return Err(Error::Conflict("its memory is in use".into()));
                 }
-                now.details.layer = layer;
                 Ok(())
             });
             match dropped.await {

@@ -29,6 +29,8 @@ pub struct Checksum {
 /// Deleted when the last reference goes, unless it is kept.
 pub(super) struct Folder {
     pub path: PathBuf,
+    /// Held while it is uploaded or fetched.
+    pub transfer: tokio::sync::Mutex<()>,
     is_kept: AtomicBool,
     /// What the files looked like from outside when they were last read whole.
     verified: Mutex<Vec<Stamp>>,
@@ -40,6 +42,7 @@ impl Folder {
     pub fn new(path: PathBuf, is_kept: bool) -> Folder {
         Folder {
             path,
+            transfer: Default::default(),
             is_kept: is_kept.into(),
             verified: Mutex::default(),
         }
@@ -64,6 +67,13 @@ impl Folder {
         File::open(self.path.join(".."))?.sync_all()?;
         *lock(&self.verified) = self.stamps(&checksums)?;
         Ok(checksums)
+    }
+
+    /// For a folder that does not exist yet. `draft` is sealed.
+    pub fn take_files_of(&self, draft: &Folder) -> io::Result<()> {
+        *lock(&self.verified) = lock(&draft.verified).clone();
+        fs::rename(&draft.path, &self.path)?;
+        File::open(self.path.join(".."))?.sync_all()
     }
 
     /// Reads the files whole at their first use by this process, and after any change to them.

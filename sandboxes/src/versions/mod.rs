@@ -3,6 +3,7 @@
 
 mod compact;
 mod folder;
+mod shared;
 mod version;
 
 use std::collections::{BTreeMap, HashMap, HashSet};
@@ -11,14 +12,16 @@ use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex};
 
 use chrono::Utc;
-use postern_store::{Holder, Store, StoreError};
+use postern_store::{Holder, Keys, Store, StoreError};
 use postern_vmm_worker::{Saved, WorkerKind, keep_disk};
+use tokio::sync::mpsc;
 
 use crate::names::new_id;
-use crate::{Context, Error, Result, blocking, lock};
+use crate::{Context, Error, Membership, Result, blocking, lock};
 use folder::Folder;
 pub(crate) use folder::remove_folder;
 pub use folder::{Checksum, Checksums, for_each_block};
+use shared::Shared;
 pub use version::{Details, Layer, Version, VersionKind};
 
 pub(crate) struct Versions {
@@ -28,12 +31,16 @@ pub(crate) struct Versions {
     tree: Mutex<Tree>,
     /// Keeps the database and `tree` in the same order of changes.
     pub writing: tokio::sync::Mutex<()>,
+    shared: Option<Shared>,
 }
 
 #[derive(Default)]
 struct Tree {
     by_id: HashMap<String, (Version, Arc<Folder>)>,
     by_sandbox: HashMap<String, HashSet<String>>,
+    /// In a cluster: this node, and the queue for each version that joins `unsent`.
+    uploader: Option<(String, mpsc::UnboundedSender<String>)>,
+    unsent: HashSet<String>,
 }
 
 /// A folder being filled. Dropping it deletes the folder.
@@ -56,10 +63,18 @@ pub(crate) struct Origin<'a> {
 }
 
 impl Versions {
-    pub async fn open(root: PathBuf, store: Arc<Store>) -> Result<Versions> {
-        let mut tree = Tree::default();
-        for row in store.versions().await? {
-            let version = Version::from_row(row)?;
+    pub async fn open(
+        root: PathBuf,
+        store: Arc<Store>,
+        member: Option<&Membership>,
+    ) -> Result<Versions> {
+        let (queue, to_upload) = mpsc::unbounded_channel();
+        let mut tree = Tree {
+            uploader: member.map(|member| (member.node.clone(), queue)),
+            ..Tree::default()
+        };
+        for row in store.placed_versions(&Keys::All).await? {
+            let version = Version::from_placed(row)?;
             let folder = Folder::new(root.join(&version.details.layer.folder), true);
             tree.insert(version, folder.into());
         }
@@ -88,6 +103,11 @@ impl Versions {
             store,
             tree: Mutex::new(tree),
             writing: tokio::sync::Mutex::new(()),
+            shared: member.map(|member| Shared {
+                node: member.node.clone(),
+                bucket: member.bucket.clone(),
+                to_upload: to_upload.into(),
+            }),
         })
     }
 
@@ -125,6 +145,8 @@ impl Versions {
             parent: origin.parent.map(str::to_owned),
             sandbox: origin.sandbox.map(str::to_owned),
             listed: origin.sandbox.is_some(),
+            node: self.node(),
+            place: None,
             details: Details {
                 kind: origin.kind,
                 created_at: Utc::now(),
@@ -176,10 +198,13 @@ impl Versions {
         self.change(self.store.unlist_versions(ids), unlisted).await
     }
 
-    /// Unlists the versions of the sandboxes for which `has_ended` holds.
+    /// Unlists what this node has written for the sandboxes for which `has_ended` holds.
     pub async fn unlist_sandboxes(&self, has_ended: impl Fn(&str) -> bool) -> Result<()> {
+        let node = self.node();
         let is_orphan = |version: &&Version| {
-            version.listed && version.sandbox.as_deref().is_some_and(&has_ended)
+            version.listed
+                && version.node == node
+                && version.sandbox.as_deref().is_some_and(&has_ended)
         };
         let orphans: Vec<_> = {
             let tree = lock(&self.tree);
@@ -193,7 +218,7 @@ impl Versions {
 
     /// Marks a version as one that somebody asked for.
     pub async fn relabel(&self, id: &str, kind: VersionKind) -> Result<()> {
-        self.rewrite(id, None, |version, _| {
+        self.rewrite(id, None, None, |version, _| {
             version.details.kind = kind;
             version.details.asked_for_at = Some(Utc::now());
             Ok(())
@@ -221,34 +246,76 @@ impl Versions {
         blocking(move || drop(doomed)).await
     }
 
-    /// Edits a version as it is at the moment of the change, and gives it the draft's files.
+    /// Gives a version the draft's files. What is uploaded stays so: they are uploaded first.
+    async fn replace_layer(
+        &self,
+        id: &str,
+        draft: Draft,
+        layer: &Layer,
+        edit: impl Fn(&mut Version, &Tree) -> Result<()>,
+    ) -> Result<()> {
+        let edit = |version: &mut Version, tree: &Tree| {
+            edit(version, tree)?;
+            version.details.layer = layer.clone();
+            Ok(())
+        };
+        let rewritten = self.rewrite(id, Some(&draft), None, edit).await;
+        let (Some(shared), Err(Error::Conflict(_))) = (&self.shared, &rewritten) else {
+            return rewritten;
+        };
+        self.refresh(&Keys::one(id)).await?;
+        if self.get(id).is_none_or(|version| version.place.is_none()) {
+            return rewritten;
+        }
+        let place = self.send(shared, layer, &draft.folder).await?;
+        let rewritten = self.rewrite(id, Some(&draft), Some(&place), edit).await;
+        if rewritten.is_err() {
+            self.store.abandon_upload(&place).await?;
+        }
+        rewritten
+    }
+
+    /// Edits a version as it is at the moment of the change, and gives it the draft's files,
+    /// which are uploaded if they have a `place`.
     async fn rewrite(
         &self,
         id: &str,
-        draft: Option<Draft>,
+        draft: Option<&Draft>,
+        place: Option<&str>,
         edit: impl FnOnce(&mut Version, &Tree) -> Result<()>,
     ) -> Result<()> {
         let writing = self.writing.lock().await;
         let had_memory = self.memory_worker(id).is_some();
-        let (version, old) = {
+        let (mut version, old_layer, old) = {
             let tree = lock(&self.tree);
             let (mut version, folder) =
                 tree.by_id.get(id).cloned().ok_or_else(|| no_version(id))?;
+            let layer = version.details.layer.clone();
             edit(&mut version, &tree)?;
-            (version, folder)
+            (version, layer, folder)
         };
         // New sandboxes take `writing` too, so none can slip in after this check.
         let maker = version.sandbox.as_deref().unwrap_or_default();
-        if had_memory && !version.has_memory() && self.store.is_version_shared(id, maker).await? {
+        if had_memory
+            && !version.has_memory()
+            && (self.store.is_version_shared(id, maker).await?
+                || self.is_built_on_elsewhere(id).await?)
+        {
             return Err(Error::Conflict("its memory is in use".into()));
         }
-        let released = self.store.rewrite_version(&version.to_row()?).await?;
-        let new = draft.map_or(old.clone(), |draft| draft.folder);
+        let released = self
+            .store_rewritten(&mut version, &old_layer, place)
+            .await?;
+        let new = draft.map_or(old.clone(), |draft| draft.folder.clone());
         old.keep(false);
         new.keep(true);
         let doomed = lock(&self.tree).apply(|tree| tree.insert(version, new), &released);
         drop(writing);
         blocking(move || drop((old, doomed))).await
+    }
+
+    fn node(&self) -> Option<String> {
+        self.shared.as_ref().map(|shared| shared.node.clone())
     }
 
     pub fn get(&self, id: &str) -> Option<Version> {
@@ -291,7 +358,7 @@ impl Versions {
     }
 
     pub async fn chain(&self, tip: &str) -> Result<Chain> {
-        let chain = self.unchecked_chain(tip)?;
+        let chain = self.gather(tip).await?;
         blocking(move || {
             for (version, folder) in &chain.0 {
                 folder.verify(&version.details.layer.files).map_err(|error| {
@@ -315,7 +382,11 @@ impl Versions {
         let lineage = std::iter::successors(Some(tip), parent).take(tree.by_id.len());
         let mut lineage: Vec<_> = lineage.cloned().collect();
         lineage.reverse();
-        Ok(Chain(lineage))
+        // Another node has merged a layer away, and its news is half read.
+        match &lineage[0].0.parent {
+            Some(missing) => Err(no_version(missing)),
+            None => Ok(Chain(lineage)),
+        }
     }
 
     /// The worker that can resume this version's memory; `None` if it has only a disk.
@@ -326,6 +397,16 @@ impl Versions {
 
 impl Tree {
     fn insert(&mut self, version: Version, folder: Arc<Folder>) {
+        match &self.uploader {
+            Some((node, queue))
+                if version.place.is_none() && version.node.as_ref() == Some(node) =>
+            {
+                if self.unsent.insert(version.id.clone()) {
+                    let _ = queue.send(version.id.clone());
+                }
+            }
+            _ => drop(self.unsent.remove(&version.id)),
+        }
         if let Some(sandbox) = &version.sandbox {
             self.by_sandbox
                 .entry(sandbox.clone())
@@ -340,6 +421,7 @@ impl Tree {
         change(self);
         let mut doomed = Vec::new();
         for (version, folder) in released.iter().filter_map(|id| self.by_id.remove(id)) {
+            self.unsent.remove(&version.id);
             let sandbox = version.sandbox.unwrap_or_default();
             if self
                 .by_sandbox

@@ -15,6 +15,9 @@ pub struct Version {
     pub(crate) parent: Option<String>,
     pub(crate) sandbox: Option<String>,
     pub(crate) listed: bool,
+    /// In a cluster: the node that wrote its layer, and where in the bucket that is.
+    pub(crate) node: Option<String>,
+    pub(crate) place: Option<String>,
     pub details: Details,
 }
 
@@ -58,6 +61,8 @@ pub enum VersionKind {
     /// The disk of a VM that ended by itself.
     Stop,
     Expiry,
+    /// What a lost node had of a sandbox that went on elsewhere.
+    Stranded,
 }
 
 impl Layer {
@@ -83,6 +88,8 @@ impl Version {
             parent: row.parent,
             sandbox: row.sandbox,
             listed: row.listed,
+            node: None,
+            place: None,
         })
     }
 

@@ -87,6 +87,10 @@ pub fn start(run_dir: &Path, pid: u32, chain: &Chain, feed: Option<StateFeed>) -
     })
 }
 
+pub fn pause(run_dir: &Path) -> Result<()> {
+    Qmp::connect(run_dir)?.execute("stop", json!({})).map(drop)
+}
+
 pub fn pause_and_save(run_dir: &Path) -> Result<()> {
     let mut qmp = Qmp::connect(run_dir)?;
     qmp.execute("stop", json!({}))?;
@@ -98,6 +102,19 @@ pub fn pause_and_save(run_dir: &Path) -> Result<()> {
 
 pub fn resume(run_dir: &Path) -> Result<()> {
     Qmp::connect(run_dir)?.execute("cont", json!({})).map(drop)
+}
+
+pub fn installed_platform() -> Result<Platform> {
+    let asked = std::process::Command::new(find_qemu()?)
+        .arg("--version")
+        .output();
+    let answer = asked.step("ask QEMU for its version")?.stdout;
+    let answer = String::from_utf8_lossy(&answer);
+    let release = || {
+        let mut numbers = answer.split_once("version ")?.1.split('.');
+        Some((numbers.next()?.parse().ok()?, numbers.next()?.parse().ok()?))
+    };
+    platform(release().ok_or_else(|| Error::Worker("QEMU did not say its version".into()))?)
 }
 
 fn platform((major, minor): (u64, u64)) -> Result<Platform> {

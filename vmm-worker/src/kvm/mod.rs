@@ -20,5 +20,5 @@ mod vmm;
 
 pub use devices::fuzzing::drive;
 pub use driver::{Config, pause_and_save, prepare, resume, start};
-pub use host::probe;
+pub use host::{open, platform, probe};
 pub use vmm::run;

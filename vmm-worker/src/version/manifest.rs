@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 
 use super::create_private;
 use crate::error::{Result, Step, damaged};
-use crate::{Error, Machine, WorkerKind, disk};
+use crate::{Error, Machine, WorkerKind, disk, emulated, kvm};
 
 const FILE: &str = "manifest.json";
 const FORMAT: u32 = 1;
@@ -113,6 +113,26 @@ impl MemoryLayer {
 }
 
 impl Platform {
+    /// What this host offers to guests of that worker.
+    pub fn here(worker: WorkerKind) -> Result<Self> {
+        match worker {
+            WorkerKind::Kvm => kvm::platform(&kvm::open()?),
+            WorkerKind::Emulated => emulated::installed_platform(),
+        }
+    }
+
+    /// The same for hosts that can resume each other's guests.
+    pub fn label(&self) -> String {
+        let mut parts = vec![&*self.vmm, &*self.cpu_vendor];
+        parts.extend(self.cpu_features.iter().map(String::as_str));
+        let digest = crc32fast::hash(parts.join(" ").as_bytes());
+        format!("{}-{digest:08x}", self.worker)
+    }
+
+    pub fn can_resume(&self, saved: &Self) -> bool {
+        saved.check_fit(self).is_ok()
+    }
+
     pub fn host_kernel() -> String {
         let names = nix::sys::utsname::uname();
         names.map_or_else(|_| String::new(), |n| n.release().to_string_lossy().into())
@@ -120,6 +140,18 @@ impl Platform {
 
     /// Checks that a guest which ran on `self` can go on running on `host`.
     pub fn check_host(&self, host: &Self) -> Result<()> {
+        self.check_fit(host)?;
+        if self.host_kernel != host.host_kernel {
+            tracing::warn!(
+                saved = self.host_kernel,
+                now = host.host_kernel,
+                "restoring a VM that was saved under another host kernel"
+            );
+        }
+        Ok(())
+    }
+
+    fn check_fit(&self, host: &Self) -> Result<()> {
         for (what, saved, here) in [
             ("VMM", &self.vmm, &host.vmm),
             ("CPU vendor", &self.cpu_vendor, &host.cpu_vendor),
@@ -137,13 +169,6 @@ impl Platform {
                 "it uses CPU features that this host lacks: {}",
                 missing.join(", ")
             )));
-        }
-        if self.host_kernel != host.host_kernel {
-            tracing::warn!(
-                saved = self.host_kernel,
-                now = host.host_kernel,
-                "restoring a VM that was saved under another host kernel"
-            );
         }
         Ok(())
     }

@@ -1,0 +1,233 @@
+//! This node's lease. Its tenure, which lets sandboxes run, always ends first.
+
+use std::sync::{Arc, Mutex, OnceLock};
+use std::time::{Duration, Instant};
+
+use postern_sandboxes::{Bucket, Context, Host, Membership, Platform, Result, Tenure, uptime};
+use postern_store::{Heartbeat, NodeRow, Store, StoreError};
+use tokio::sync::watch;
+use tokio::task::JoinHandle;
+use tokio::time::{sleep, timeout};
+use tokio_util::sync::CancellationToken;
+
+use crate::lock;
+use crate::roster::{Details, Roster};
+
+const RENEWALS_PER_LEASE: u32 = 15;
+/// The rest of the lease is for halting the sandboxes, and for clocks that run at other rates.
+const TENURE_SHARE: f64 = 0.8;
+/// Requests that wait for a node share a roster this young.
+const FRESH: Duration = Duration::from_millis(250);
+
+pub struct Applicant {
+    pub id: String,
+    pub name: String,
+    /// `HOST:PORT` of its front door, as the other nodes reach it.
+    pub address: String,
+    pub platform: Option<Platform>,
+    pub lease: Duration,
+}
+
+pub struct Lease {
+    pub(crate) id: String,
+    pub(crate) length: Duration,
+    pub(crate) tenure: Arc<Tenure>,
+    pub(crate) roster: watch::Sender<Arc<Roster>>,
+    /// The end of the tenure that the last renewal gives.
+    pub(crate) renewals: watch::Sender<Duration>,
+    /// Since when every renewal has succeeded. `None` while they fail.
+    unbroken_since: watch::Sender<Option<Instant>>,
+    /// When the last whole reading of the changes began. `None` while the node starts.
+    informed_at: Mutex<Option<Duration>>,
+    store: Arc<Store>,
+    platform: Option<Platform>,
+    host: OnceLock<Arc<Host>>,
+    reading: tokio::sync::Mutex<()>,
+    heartbeat: Mutex<Option<JoinHandle<()>>>,
+    ousted: CancellationToken,
+}
+
+impl Lease {
+    /// Joins the cluster, and renews the lease from then on.
+    pub async fn take(store: Arc<Store>, applicant: Applicant) -> Result<Arc<Lease>> {
+        let Applicant {
+            id,
+            name,
+            address,
+            platform,
+            lease: length,
+        } = applicant;
+        let details = Details {
+            name,
+            release: env!("CARGO_PKG_VERSION").into(),
+            platform,
+        };
+        let text = serde_json::to_string(&details).context("cannot describe this node")?;
+        let (end, now) = (uptime() + length.mul_f64(TENURE_SHARE), Instant::now());
+        let heartbeat = store.join(&id, &address, &text, length).await?;
+        let lease = Arc::new(Lease {
+            tenure: Arc::new(Tenure::until(end)),
+            roster: watch::Sender::new(Roster::new(store.nodes().await?, now).into()),
+            renewals: watch::Sender::new(end),
+            unbroken_since: watch::Sender::new(Some(now)),
+            platform: details.platform,
+            informed_at: Mutex::default(),
+            host: OnceLock::new(),
+            reading: Default::default(),
+            heartbeat: Mutex::default(),
+            ousted: CancellationToken::new(),
+            id,
+            length,
+            store,
+        });
+        *lock(&lease.heartbeat) = Some(tokio::spawn(lease.clone().keep(heartbeat)));
+        Ok(lease)
+    }
+
+    /// Call before the host reads its first row.
+    pub async fn membership(&self, bucket: Arc<dyn Bucket>) -> Result<Membership> {
+        Ok(Membership {
+            node: self.id.clone(),
+            platform: self
+                .platform
+                .as_ref()
+                .map(Platform::label)
+                .unwrap_or_default(),
+            tenure: self.tenure.clone(),
+            cursor: self.store.cursor().await?,
+            bucket,
+        })
+    }
+
+    pub fn node(&self) -> &str {
+        &self.id
+    }
+
+    /// Fails while this node may not run sandboxes.
+    pub fn check(&self) -> Result<()> {
+        self.tenure.check()
+    }
+
+    /// Returns once the database has another process, or none, for this node.
+    pub async fn is_lost_for_good(&self) -> StoreError {
+        self.ousted.cancelled().await;
+        StoreError::Ousted
+    }
+
+    /// Call after the database failed. Says whether a renewal has succeeded since, within the tenure.
+    pub async fn outlasts_outage(&self) -> bool {
+        let mut renewals = self.renewals.subscribe();
+        timeout(self.tenure.left(), renewals.changed())
+            .await
+            .is_ok()
+    }
+
+    pub(crate) fn report_on(&self, host: &Arc<Host>) {
+        let _ = self.host.set(host.clone());
+    }
+
+    pub(crate) fn note_reading(&self, began: Duration) {
+        let mut informed_at = lock(&self.informed_at);
+        *informed_at = informed_at.max(Some(began));
+    }
+
+    pub(crate) fn between_renewals(&self) -> Duration {
+        self.length / RENEWALS_PER_LEASE
+    }
+
+    pub(crate) fn roster(&self) -> Arc<Roster> {
+        self.roster.borrow().clone()
+    }
+
+    pub(crate) fn is_draining(&self) -> bool {
+        let roster = self.roster.borrow();
+        roster.get(&self.id).is_some_and(|own| own.row.is_draining)
+    }
+
+    pub(crate) fn has_database(&self) -> bool {
+        self.unbroken_since.borrow().is_some()
+    }
+
+    /// Whether the others have had time to renew, should the database have been away for all.
+    pub(crate) fn is_steady(&self) -> bool {
+        let since = *self.unbroken_since.borrow();
+        since.is_some_and(|since| since.elapsed() > self.length / 3)
+    }
+
+    /// Reads the roster anew, unless that was just done.
+    pub(crate) async fn freshen_roster(&self) -> Result<()> {
+        let _turn = self.reading.lock().await;
+        match self.roster().read_at.elapsed() < FRESH {
+            true => Ok(()),
+            false => self.read_roster().await,
+        }
+    }
+
+    pub(crate) async fn read_roster(&self) -> Result<()> {
+        let asked = Instant::now();
+        self.publish(self.store.nodes().await?, asked);
+        Ok(())
+    }
+
+    pub(crate) async fn give_up(&self) -> Result<()> {
+        let heartbeat = lock(&self.heartbeat).take();
+        if let Some(heartbeat) = heartbeat {
+            heartbeat.abort();
+            let _ = heartbeat.await;
+        }
+        let left = timeout(self.length / 3, self.store.leave()).await;
+        Ok(left.context("cannot give up the lease")??)
+    }
+
+    fn publish(&self, rows: Vec<NodeRow>, asked: Instant) {
+        let fresh = Arc::new(Roster::new(rows, asked));
+        self.roster.send_if_modified(|known| {
+            let is_newer = known.read_at < asked;
+            if is_newer {
+                *known = fresh;
+            }
+            is_newer
+        });
+    }
+
+    async fn keep(self: Arc<Self>, mut heartbeat: Heartbeat) {
+        loop {
+            sleep(self.between_renewals()).await;
+            let free_memory = self.host.get().and_then(|host| host.free_memory().ok());
+            // From before the request, so that a slow answer cannot stretch the tenure.
+            let (now, asked) = (uptime(), Instant::now());
+            // Nothing may run under secrets and policies that are more than a lease old.
+            let outdated_at = lock(&self.informed_at).unwrap_or(now) + self.length;
+            let end = outdated_at.min(now + self.length.mul_f64(TENURE_SHARE));
+            if end <= now {
+                self.note_failure("this node cannot read the others' changes");
+                continue;
+            }
+            let renewing = heartbeat.renew(self.length, free_memory.unwrap_or(0));
+            match timeout(self.length / 4, renewing).await {
+                Ok(Ok(rows)) => {
+                    self.tenure.extend(end);
+                    if !self.has_database() {
+                        tracing::info!("the lease is renewed");
+                        self.unbroken_since.send_replace(Some(asked));
+                    }
+                    self.publish(rows, asked);
+                    self.renewals.send_replace(end);
+                }
+                Ok(Err(StoreError::Ousted)) => {
+                    self.tenure.resume(Duration::ZERO);
+                    return self.ousted.cancel();
+                }
+                Ok(Err(error)) => self.note_failure(&error.to_string()),
+                Err(_) => self.note_failure("the database does not answer"),
+            }
+        }
+    }
+
+    fn note_failure(&self, problem: &str) {
+        if self.unbroken_since.send_replace(None).is_some() {
+            let left = self.tenure.left().as_secs();
+            tracing::warn!("cannot renew the lease, so sandboxes halt in {left} s: {problem}");
+        }
+    }
+}

@@ -1,0 +1,196 @@
+//! Which node a sandbox goes to.
+
+use std::cmp::Reverse;
+use std::sync::{Arc, Mutex};
+use std::time::{Duration, Instant};
+
+use futures_util::future::join_all;
+use postern_sandboxes::Result;
+use serde::{Deserialize, Serialize};
+use tokio::time::timeout;
+
+use crate::calls::Call;
+use crate::roster::{Node, Roster};
+use crate::{Cluster, lock};
+
+/// How many nodes are asked, of those that last had the most memory free.
+const MOST_ASKED: usize = 8;
+const OFFER_PATIENCE: Duration = Duration::from_secs(3);
+/// A byte to fetch counts for this many bytes of free memory.
+const FETCH_WEIGHT: i64 = 2;
+/// What a sandbox that was just placed is taken to need, until its node counts it.
+const PROMISED_BYTES: i64 = 512 << 20;
+const PROMISE_LASTS: Duration = Duration::from_secs(1);
+
+#[derive(Clone, Copy, Serialize, Deserialize)]
+pub(crate) struct Offer {
+    has_room: bool,
+    free_memory: i64,
+    missing_bytes: u64,
+}
+
+pub(crate) struct Choice {
+    pub node: Arc<Node>,
+    /// Whether it can resume the version's memory.
+    pub fits: bool,
+    pub has_room: bool,
+}
+
+/// The nodes chosen lately, so that a burst does not all go to one.
+#[derive(Default)]
+pub(crate) struct Promises(Mutex<Vec<(Instant, String)>>);
+
+impl Cluster {
+    /// `None` if no node that takes sandboxes answers.
+    pub(crate) async fn place(&self, version: Option<&str>, may_stay: bool) -> Option<Choice> {
+        let roster = self.lease.roster();
+        let fits = |node: &Node| version.is_none_or(|it| self.fits(&roster, node, it));
+        let is_candidate =
+            |node: &&Arc<Node>| node.takes_sandboxes() && (may_stay || node.id() != self.lease.id);
+        let mut asked = Vec::from_iter(roster.nodes.iter().filter(is_candidate).cloned());
+        asked.sort_by_cached_key(|node| Reverse((fits(node), node.row.free_memory)));
+        asked.truncate(MOST_ASKED);
+        let offers = join_all(
+            asked
+                .into_iter()
+                .map(|node| self.ask_for_offer(node, version)),
+        )
+        .await;
+        let offers = offers.into_iter().flatten().map(|(node, offer)| {
+            let (fits, has_room) = (fits(&node), offer.has_room);
+            (
+                Choice {
+                    node,
+                    fits,
+                    has_room,
+                },
+                offer,
+            )
+        });
+        self.promises.choose(offers)
+    }
+
+    pub(crate) fn fits(&self, roster: &Roster, node: &Node, version: &str) -> bool {
+        let saver = self.host().memory_node(version);
+        let saved = saver.and_then(|id| roster.get(&id)?.details.platform.as_ref());
+        let here = node.details.platform.as_ref();
+        here.is_some_and(|here| saved.is_none_or(|saved| here.can_resume(saved)))
+    }
+
+    pub(crate) async fn offer(&self, version: Option<&str>) -> Result<Offer> {
+        self.lease.check()?;
+        let host = self.host();
+        if let Some(version) = version {
+            host.learn(version).await?;
+        }
+        Ok(Offer {
+            has_room: host.has_room() && !self.lease.is_draining(),
+            free_memory: host.free_memory()?,
+            missing_bytes: version.map_or(0, |it| host.missing_bytes(it)),
+        })
+    }
+
+    async fn ask_for_offer(
+        &self,
+        node: Arc<Node>,
+        version: Option<&str>,
+    ) -> Option<(Arc<Node>, Offer)> {
+        let asking = self.call(&node, Call::Offer(version.map(str::to_owned)));
+        let offer = timeout(OFFER_PATIENCE, asking).await.ok()?.ok()?;
+        Some((node, offer))
+    }
+}
+
+impl Promises {
+    fn choose(&self, offers: impl Iterator<Item = (Choice, Offer)>) -> Option<Choice> {
+        let mut promises = lock(&self.0);
+        promises.retain(|(made, _)| made.elapsed() < PROMISE_LASTS);
+        let (best, _) = offers.max_by_key(|(choice, offer)| {
+            let promised = promises.iter().filter(|(_, id)| id == choice.node.id());
+            let claimed = promised.count() as i64 * PROMISED_BYTES;
+            let fetching = offer
+                .missing_bytes
+                .cast_signed()
+                .saturating_mul(FETCH_WEIGHT);
+            let spare = offer
+                .free_memory
+                .saturating_sub(claimed)
+                .saturating_sub(fetching);
+            (choice.fits, choice.has_room, spare)
+        })?;
+        promises.push((Instant::now(), best.node.id().into()));
+        Some(best)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use postern_store::NodeRow;
+
+    use super::*;
+
+    const GIB: i64 = 1 << 30;
+
+    /// Each offer is an id, whether it fits, whether it has room, and GiB free and missing.
+    fn winner(promises: &Promises, offers: &[(&str, bool, bool, i64, i64)]) -> String {
+        let offers = offers.iter().map(|&(id, fits, has_room, free, missing)| {
+            let row = NodeRow {
+                id: id.into(),
+                address: String::new(),
+                lease_left_ms: 1,
+                has_left: false,
+                is_draining: false,
+                free_memory: 0,
+                details: String::new(),
+            };
+            let node = Arc::new(Node {
+                row,
+                details: Default::default(),
+            });
+            let (free_memory, missing_bytes) = (free * GIB, (missing * GIB).cast_unsigned());
+            (
+                Choice {
+                    node,
+                    fits,
+                    has_room,
+                },
+                Offer {
+                    has_room,
+                    free_memory,
+                    missing_bytes,
+                },
+            )
+        });
+        promises.choose(offers).unwrap().node.id().into()
+    }
+
+    #[test]
+    fn fit_comes_first_then_room_then_memory_less_what_must_be_fetched() {
+        for (offers, expected) in [
+            ([("a", false, true, 99, 0), ("b", true, false, 1, 9)], "b"),
+            ([("a", true, false, 99, 0), ("b", true, true, 1, 9)], "b"),
+            ([("a", true, true, 9, 0), ("b", true, true, 8, 0)], "a"),
+            ([("a", true, true, 9, 1), ("b", true, true, 8, 0)], "b"),
+            ([("a", true, true, 20, 1), ("b", true, true, 8, 0)], "a"),
+        ] {
+            assert_eq!(
+                winner(&Promises::default(), &offers),
+                expected,
+                "{offers:?}"
+            );
+        }
+    }
+
+    #[test]
+    fn what_was_just_promised_counts_against_a_node() {
+        let still_fresh = Instant::now() + Duration::from_secs(3600);
+        let promises = Promises(vec![(still_fresh, "a".to_owned()); 3].into());
+        assert_eq!(
+            winner(
+                &promises,
+                &[("a", true, true, 9, 0), ("b", true, true, 8, 0)]
+            ),
+            "b"
+        );
+    }
+}

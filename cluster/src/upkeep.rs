@@ -1,0 +1,162 @@
+//! What each node does in the background.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use chrono::Utc;
+use futures_util::{StreamExt, stream};
+use postern_sandboxes::{Context, Error, OnTimeout, Result, Sandbox, uptime};
+use tokio::sync::Notify;
+use tokio::time::{sleep, timeout};
+
+use crate::{Cluster, Need};
+
+const AFTER_FAILURE: Duration = Duration::from_millis(500);
+/// Lets a burst of changes be read at once.
+const BETWEEN_READINGS: Duration = Duration::from_millis(20);
+const LONGEST_READING: Duration = Duration::from_secs(600);
+const ADOPTIONS_AT_ONCE: usize = 4;
+
+impl Cluster {
+    pub(crate) fn start_upkeep(self: &Arc<Self>) {
+        let changed = Arc::new(Notify::new());
+        tokio::spawn(self.clone().listen(changed.clone()));
+        tokio::spawn(self.clone().follow_changes(changed));
+        tokio::spawn(self.clone().regain_tenure());
+        let until_leaving = || self.leaving.clone();
+        tokio::spawn(until_leaving().run_until_cancelled_owned(self.clone().keep_draining()));
+        tokio::spawn(until_leaving().run_until_cancelled_owned(self.clone().keep_adopting()));
+        tokio::spawn(until_leaving().run_until_cancelled_owned(self.clone().keep_tidying()));
+    }
+
+    async fn listen(self: Arc<Self>, changed: Arc<Notify>) {
+        let mut notices = self.host().store.notices();
+        loop {
+            match notices.next().await {
+                Ok(()) => changed.notify_one(),
+                Err(_) => sleep(AFTER_FAILURE).await,
+            }
+        }
+    }
+
+    async fn follow_changes(self: Arc<Self>, changed: Arc<Notify>) {
+        loop {
+            let _ = timeout(self.lease.between_renewals(), changed.notified()).await;
+            self.read_changes().await;
+            sleep(BETWEEN_READINGS).await;
+        }
+    }
+
+    /// Tries until it succeeds. A query that a partition has cut hangs, while a long one needs time.
+    async fn read_changes(&self) {
+        let (mut patience, mut has_warned) = (self.lease.length / 3, false);
+        loop {
+            let began = uptime();
+            let reading = timeout(patience, self.sandboxes.catch_up()).await;
+            if reading.is_err() {
+                patience = LONGEST_READING.min(2 * patience);
+            }
+            let Err(error) = reading.context("the database is slow").flatten() else {
+                return self.lease.note_reading(began);
+            };
+            if self.lease.has_database() && !std::mem::replace(&mut has_warned, true) {
+                tracing::warn!("cannot read the other nodes' changes: {error}");
+            }
+            sleep(AFTER_FAILURE).await;
+        }
+    }
+
+    /// No sandbox can be taken after a renewal, so a reading that begins then shows all that was.
+    async fn regain_tenure(self: Arc<Self>) {
+        let mut renewals = self.lease.renewals.subscribe();
+        while renewals.changed().await.is_ok() {
+            let end = *renewals.borrow_and_update();
+            if self.lease.check().is_err() {
+                self.read_changes().await;
+                self.lease.tenure.resume(end);
+                if self.lease.check().is_ok() {
+                    tracing::info!("the sandboxes that are still this node's go on");
+                }
+            }
+        }
+    }
+
+    async fn keep_tidying(self: Arc<Self>) {
+        loop {
+            // Apart, since a commit must not be cancelled.
+            let all = self.sandboxes.clone();
+            let _ = tokio::spawn(async move { all.keep_stranded().await }).await;
+            sleep(self.lease.length / 3).await;
+            if self.leads()
+                && let Err(error) = self.tidy().await
+            {
+                tracing::warn!("cannot collect garbage: {error}");
+            }
+        }
+    }
+
+    async fn tidy(&self) -> Result<()> {
+        let (store, member) = (&self.host().store, self.host().membership());
+        store.tidy_cluster().await?;
+        // Time for a download that began before its place was let go, or to start it anew.
+        let grace = 2 * self.lease.length;
+        while let Some(member) = member {
+            let garbage = store.take_garbage(grace).await?;
+            if garbage.is_empty() {
+                break;
+            }
+            for place in garbage {
+                member.bucket.delete(&place).await?;
+                store.forget_place(&place).await?;
+            }
+        }
+        Ok(())
+    }
+
+    async fn keep_adopting(self: Arc<Self>) {
+        loop {
+            sleep(self.lease.length / 3).await;
+            let leads = self.leads();
+            let mut orphans = self.sandboxes.list();
+            orphans.retain(|it| {
+                !it.is_here()
+                    && (it.node() == Some(&self.lease.id) || (leads && self.needs_node(it)))
+            });
+            let adoptions = stream::iter(orphans).map(|sandbox| self.clone().adopt(sandbox));
+            adoptions.buffer_unordered(ADOPTIONS_AT_ONCE).count().await;
+        }
+    }
+
+    async fn adopt(self: Arc<Self>, sandbox: Arc<Sandbox>) {
+        match self.rehome(&sandbox.id, Need::Change).await {
+            Ok(()) | Err(Error::NotFound(_) | Error::Moved | Error::Unavailable(_)) => {}
+            Err(error) => tracing::warn!("sandbox {}: cannot find it a node: {error}", sandbox.id),
+        }
+    }
+
+    /// Any other sandbox of a lost node waits for that node, or for a request.
+    fn needs_node(&self, sandbox: &Sandbox) -> bool {
+        let is_drained = |id| {
+            self.lease
+                .roster()
+                .get(id)
+                .is_some_and(|it| it.row.is_draining)
+        };
+        let is_due = || {
+            let due = sandbox.settings().due();
+            due.is_some_and(|it| it.action == OnTimeout::Kill && it.at <= Utc::now())
+        };
+        matches!(self.holder_of(sandbox), Ok(None))
+            && (sandbox.node().is_none_or(is_drained) || is_due())
+    }
+
+    /// It only saves work: two nodes that both think so do no harm.
+    fn leads(&self) -> bool {
+        let roster = self.lease.roster();
+        self.lease.is_steady()
+            && roster
+                .live()
+                .next()
+                .is_some_and(|first| first.id() == self.lease.id)
+    }
+}

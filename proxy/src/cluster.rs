@@ -1,0 +1,57 @@
+//! What the front door needs in order to serve sandboxes that other gateways run.
+
+use std::sync::Arc;
+
+use async_trait::async_trait;
+use serde::{Deserialize, Serialize};
+use tokio::net::TcpStream;
+
+use crate::connection::{self, Peer, Shared};
+use crate::{Socket, WakeError};
+
+/// The first byte of a connection from another node. No client's protocol starts with it.
+pub const NODE_GREETING: u8 = 0;
+
+#[async_trait]
+pub trait Cluster: Send + Sync + 'static {
+    /// Whether this node can take a request for the sandbox as things are. Answers from memory.
+    fn serves(&self, id: &str) -> bool;
+
+    /// Learns what other nodes have changed, if that can be done soon.
+    async fn catch_up(self: Arc<Self>);
+
+    /// A connection to the [`Entrance`] of the node that has the sandbox. `None` for this node.
+    async fn reach(
+        self: Arc<Self>,
+        id: &str,
+        arrival: Arrival,
+    ) -> Result<Option<Box<dyn Socket>>, WakeError>;
+
+    /// Serves a connection that starts with [`NODE_GREETING`]. It has proven nothing yet.
+    async fn serve_node(self: Arc<Self>, socket: TcpStream, entrance: Entrance);
+}
+
+/// What only the node that a client connected to can know of a request.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct Arrival {
+    pub(crate) peer: Peer,
+    pub(crate) is_http2: bool,
+    pub may_wake: bool,
+}
+
+/// Takes in the requests that other nodes pass on, and screens them as any other.
+#[derive(Clone)]
+pub struct Entrance {
+    pub(crate) shared: Arc<Shared>,
+}
+
+impl Entrance {
+    pub async fn admit(&self, socket: Box<dyn Socket>, arrival: Arrival) {
+        connection::serve_http(&self.shared, socket, arrival.peer, arrival.is_http2).await;
+    }
+
+    /// Returns once the door begins to shut down.
+    pub async fn closes(&self) {
+        self.shared.closes().await;
+    }
+}

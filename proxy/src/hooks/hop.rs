@@ -1,0 +1,135 @@
+//! Passing a request, just as it came, to the node that has its sandbox.
+
+use std::fmt;
+use std::sync::{Arc, Mutex};
+
+use async_trait::async_trait;
+use pingora_core::connectors::L4Connect;
+use pingora_core::protocols::l4::socket::SocketAddr;
+use pingora_core::protocols::l4::stream::Stream;
+use pingora_core::upstreams::peer::HttpPeer;
+use pingora_core::{Error, ErrorType, OkOrErr, Result};
+use pingora_proxy::Session;
+use tokio_util::sync::CancellationToken;
+
+use super::Hooks;
+use crate::admission::Admission;
+use crate::connection::Peer;
+use crate::dial::unpooled_peer;
+use crate::duplex::Duplex;
+use crate::exchange::Exchange;
+use crate::refusal::Refusal;
+use crate::{Arrival, Cluster, framing, lock};
+
+/// Nodes that disagree on who has a sandbox must not pass a request round for ever.
+const MOST_HOPS: u8 = 4;
+
+/// Gives pingora a connection that is open already.
+struct Opened(Mutex<Option<Duplex>>);
+
+impl Hooks {
+    /// A sandbox or a token may be newer than what this node knows of the others' sandboxes.
+    pub(super) async fn screen_afresh(
+        &self,
+        session: &mut Session,
+        exchange: &mut Exchange,
+        refusal: Refusal,
+    ) -> std::result::Result<Option<Admission>, Refusal> {
+        use Refusal::{AccessToken, BadLink, NotFound, Paused, Signature, TrafficToken};
+        let may_be_outdated = matches!(
+            refusal,
+            AccessToken | BadLink | NotFound | Paused | Signature | TrafficToken
+        );
+        let target = exchange.target.as_ref();
+        match &self.cluster {
+            Some(cluster)
+                if may_be_outdated && !target.is_some_and(|it| cluster.serves(&it.id)) =>
+            {
+                cluster.clone().catch_up().await;
+                self.screen.screen(session, exchange)
+            }
+            _ => Err(refusal),
+        }
+    }
+
+    /// `None` if the request is for this node.
+    pub(super) async fn hop(
+        &self,
+        session: &Session,
+        exchange: &mut Exchange,
+    ) -> Result<Option<HttpPeer>> {
+        let (Some(cluster), Some(target), Some(permit)) =
+            (self.elsewhere(exchange), &exchange.target, &exchange.permit)
+        else {
+            return Ok(None);
+        };
+        exchange.client.mark_handling();
+        exchange.dialer = None;
+        let (request, peer) = (session.req_header(), exchange.client.peer);
+        let arrival = Arrival {
+            peer: Peer {
+                hops: peer.hops.saturating_add(1),
+                ..peer
+            },
+            is_http2: framing::is_grpc(request),
+            may_wake: self.waker.may_wake(target, permit, request),
+        };
+        let reached = match peer.hops < MOST_HOPS {
+            true => cluster
+                .clone()
+                .reach(&target.id, arrival)
+                .await
+                .map_err(Into::into),
+            false => Err(Refusal::Busy),
+        };
+        let socket = match reached {
+            Ok(Some(socket)) => socket,
+            Ok(None) => return Ok(None),
+            Err(refusal) => {
+                exchange.refusal = Some(refusal);
+                return Error::e_explain(ErrorType::ConnectError, "no node");
+            }
+        };
+        exchange.is_passed_on = true;
+        let backlog = exchange.client.backlog.clone();
+        let mut duplex = Duplex::new(socket, backlog, CancellationToken::new());
+        if framing::is_websocket(session) {
+            duplex = duplex.for_websocket();
+        }
+        let mut peer = unpooled_peer(Opened(Mutex::new(Some(duplex))));
+        let version = if arrival.is_http2 { 2 } else { 1 };
+        peer.options.set_http_version(version, version);
+        Ok(Some(peer))
+    }
+
+    /// Takes back a refusal that came of the sandbox leaving this node while the request waited.
+    pub(super) fn has_left(&self, exchange: &mut Exchange) -> bool {
+        self.elsewhere(exchange).is_some()
+            && exchange
+                .refusal
+                .take_if(|it| *it == Refusal::Busy)
+                .is_some()
+    }
+
+    fn elsewhere(&self, exchange: &Exchange) -> Option<&Arc<dyn Cluster>> {
+        let id = &exchange.target.as_ref()?.id;
+        self.cluster.as_ref().filter(|cluster| !cluster.serves(id))
+    }
+}
+
+#[async_trait]
+impl L4Connect for Opened {
+    async fn connect(&self, _: &SocketAddr) -> Result<Stream> {
+        let duplex = lock(&self.0).take().map(Stream::from);
+        duplex.or_err(
+            ErrorType::ConnectError,
+            "the connection to the node is used up",
+        )
+    }
+}
+
+impl fmt::Debug for Opened {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        formatter.write_str("another node")
+    }
+}

@@ -1,0 +1,357 @@
+//! Versions in a cluster: every node has every row, and fetches a layer when it first needs it.
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use futures_util::{StreamExt, stream};
+use postern_store::{Keys, NewLayer, PlacedVersion, StoreError};
+use postern_vmm_worker::Saved;
+use tokio::sync::{Mutex, Semaphore, mpsc};
+
+use super::{Chain, Folder, Layer, Version, Versions};
+use crate::{Bucket, Context, Error, Result, VersionKind, blocking, lock};
+
+const UPLOADS_AT_ONCE: usize = 3;
+const FIRST_PAUSE: Duration = Duration::from_secs(2);
+const LONGEST_PAUSE: Duration = Duration::from_secs(60);
+/// For a layer that a node with a lease has yet to upload.
+const UPLOAD_PATIENCE: Duration = Duration::from_secs(600);
+const BETWEEN_LOOKS: Duration = Duration::from_millis(250);
+/// A layer may have been merged away since its row was read.
+const FETCH_ATTEMPTS: usize = 3;
+const LONGEST_COURSE: usize = 10_000;
+/// A root has no count of its own, and its files are mostly holes.
+const USUAL_ROOT_BYTES: u64 = 512 << 20;
+
+pub(super) struct Shared {
+    pub node: String,
+    pub bucket: Arc<dyn Bucket>,
+    pub to_upload: Mutex<mpsc::UnboundedReceiver<String>>,
+}
+
+impl Versions {
+    /// Reads these rows anew.
+    pub async fn refresh(&self, ids: &Keys) -> Result<()> {
+        if ids.is_empty() {
+            return Ok(());
+        }
+        let writing = self.writing.lock().await;
+        let rows = self.store.placed_versions(ids).await?;
+        let versions: Vec<_> = rows
+            .into_iter()
+            .map(Version::from_placed)
+            .collect::<Result<_>>()?;
+        let doomed = {
+            let mut tree = lock(&self.tree);
+            let mut deleted = match ids {
+                Keys::All => tree.by_id.keys().cloned().collect(),
+                Keys::Only(ids) => ids.clone(),
+            };
+            let mut doomed = Vec::new();
+            for version in versions {
+                deleted.remove(&version.id);
+                let path = self.root.join(&version.details.layer.folder);
+                let mut known = tree.by_id.get(&version.id).map(|(_, it)| it.clone());
+                doomed.extend(
+                    known
+                        .take_if(|it| it.path != path)
+                        .inspect(|it| it.keep(false)),
+                );
+                tree.insert(
+                    version,
+                    known.unwrap_or_else(|| Folder::new(path, true).into()),
+                );
+            }
+            doomed.extend(tree.apply(|_| (), &Vec::from_iter(deleted)));
+            doomed
+        };
+        drop(writing);
+        blocking(move || drop(doomed)).await
+    }
+
+    pub async fn refresh_lineage(&self, tip: &str) -> Result<()> {
+        let mut next = Some(tip.to_owned());
+        while let Some(id) = next {
+            self.refresh(&Keys::one(&id)).await?;
+            next = self.get(&id).and_then(|version| version.parent);
+        }
+        Ok(())
+    }
+
+    pub async fn learn(&self, tip: &str) -> Result<()> {
+        match self.shared.is_some() && self.unchecked_chain(tip).is_err() {
+            true => self.refresh_lineage(tip).await,
+            false => Ok(()),
+        }
+    }
+
+    pub fn is_uploaded(&self, tip: &str) -> bool {
+        let has_places = |chain: Chain| chain.0.iter().all(|(it, _)| it.place.is_some());
+        self.unchecked_chain(tip).is_ok_and(has_places)
+    }
+
+    /// `head` or the last version before it that is uploaded with all beneath it.
+    pub fn safe(&self, head: &str) -> Option<String> {
+        self.shared.as_ref()?;
+        let course = std::iter::successors(self.get(head), |it| self.before(it));
+        // Bounded, since clocks that were set back could make the course a circle.
+        course
+            .take(LONGEST_COURSE)
+            .map(|it| it.id)
+            .find(|id| self.is_uploaded(id))
+    }
+
+    /// Whether each layer is in the bucket, on this node, or on one that has a lease.
+    pub async fn is_within_reach(&self, tip: &str) -> Result<bool> {
+        let Some(shared) = self.shared.as_ref().filter(|_| !self.is_uploaded(tip)) else {
+            return Ok(true);
+        };
+        let nodes = self.store.nodes().await?;
+        let is_up = |id: &String| {
+            *id == shared.node || nodes.iter().any(|it| it.id == *id && it.lease_left_ms > 0)
+        };
+        let is_had =
+            |(it, _): &(Version, _)| it.place.is_some() || it.node.as_ref().is_some_and(is_up);
+        Ok(self.unchecked_chain(tip)?.0.iter().all(is_had))
+    }
+
+    /// Where the previous version is deleted, the sandbox's newest from before stands in for it.
+    fn before(&self, version: &Version) -> Option<Version> {
+        let parent = || self.get(version.parent.as_ref()?);
+        let Some(previous) = &version.details.previous else {
+            return parent();
+        };
+        let is_earlier = |it: &Version| {
+            it.details.created_at < version.details.created_at
+                && it.details.kind != VersionKind::Stranded
+        };
+        let stand_in = || {
+            self.made_by(version.sandbox.as_ref()?)
+                .into_iter()
+                .find(is_earlier)
+        };
+        self.get(previous).or_else(stand_in).or_else(parent)
+    }
+
+    pub fn missing_bytes(&self, tip: &str) -> u64 {
+        let size = |(version, _): (Version, _)| {
+            let layer = version.details.layer;
+            version.parent.map_or(USUAL_ROOT_BYTES, |_| layer.bytes())
+        };
+        let layers = self.unchecked_chain(tip).into_iter().flat_map(|it| it.0);
+        layers.filter(|(_, it)| !it.path.exists()).map(size).sum()
+    }
+
+    pub fn unsent(&self) -> usize {
+        lock(&self.tree).unsent.len()
+    }
+
+    /// Uploads each layer that this node writes, until it is in the bucket or deleted.
+    pub async fn keep_uploading(&self) {
+        let Some(shared) = &self.shared else { return };
+        let (mut queue, turns) = (
+            shared.to_upload.lock().await,
+            &Semaphore::new(UPLOADS_AT_ONCE),
+        );
+        let persist = |id: String| async move {
+            let mut pause = FIRST_PAUSE;
+            while lock(&self.tree).unsent.contains(&id) {
+                let turn = turns.acquire().await;
+                if let Err(error) = self.upload(shared, &id).await {
+                    drop(turn);
+                    tracing::warn!("cannot upload version {id}: {error}");
+                    tokio::time::sleep(pause).await;
+                    pause = LONGEST_PAUSE.min(2 * pause);
+                }
+            }
+        };
+        let ids = stream::poll_fn(|context| queue.poll_recv(context));
+        ids.for_each_concurrent(None, persist).await;
+    }
+
+    /// Returns once the version can be woken on any node.
+    pub async fn upload_chain(&self, tip: &str) -> Result<()> {
+        let Some(shared) = &self.shared else {
+            return Ok(());
+        };
+        while !self.is_uploaded(tip) {
+            for (version, _) in self.chain(tip).await?.0 {
+                self.upload(shared, &version.id).await?;
+            }
+        }
+        Ok(())
+    }
+
+    /// The chain, with every layer on this host.
+    pub(super) async fn gather(&self, tip: &str) -> Result<Chain> {
+        let Some(shared) = &self.shared else {
+            return self.unchecked_chain(tip);
+        };
+        let (began, mut attempts) = (Instant::now(), 1..FETCH_ATTEMPTS);
+        loop {
+            match self.fetch_missing(shared, tip).await {
+                Ok(Ok(chain)) => return Ok(chain),
+                Ok(Err(unsent)) => self.wait_for_upload(&unsent, began).await?,
+                Err(_) if attempts.next().is_some() => {}
+                Err(error) => return Err(error),
+            }
+            self.refresh_lineage(tip).await?;
+        }
+    }
+
+    /// Stores a rewritten version. `old` is what the tree has of it.
+    pub(super) async fn store_rewritten(
+        &self,
+        version: &mut Version,
+        old: &Layer,
+        place: Option<&str>,
+    ) -> Result<Vec<String>> {
+        let row = version.to_row()?;
+        let Some(shared) = &self.shared else {
+            return Ok(self.store.rewrite_version(&row).await?);
+        };
+        let layer = match place {
+            Some(place) => NewLayer::At(place),
+            None if version.details.layer.folder == old.folder => NewLayer::Unchanged,
+            None => NewLayer::OnlyHere,
+        };
+        let released = self
+            .store
+            .rewrite_placed_version(&row, &old.folder, layer)
+            .await?;
+        match layer {
+            NewLayer::At(place) => version.place = Some(place.into()),
+            NewLayer::OnlyHere => version.node = Some(shared.node.clone()),
+            NewLayer::Unchanged => {}
+        }
+        Ok(released)
+    }
+
+    /// Whether another node has saved memory on top of this version's.
+    pub(super) async fn is_built_on_elsewhere(&self, id: &str) -> Result<bool> {
+        let children = match self.shared {
+            Some(_) => self.store.children_of(id).await?,
+            None => Vec::new(),
+        };
+        let children: Vec<_> = children
+            .into_iter()
+            .map(Version::from_placed)
+            .collect::<Result<_>>()?;
+        Ok(children
+            .iter()
+            .any(|it| it.has_memory() && !it.details.layer.is_memory_base))
+    }
+
+    /// Returns a place that is loose until a version gets it.
+    pub(super) async fn send(
+        &self,
+        shared: &Shared,
+        layer: &Layer,
+        folder: &Folder,
+    ) -> Result<String> {
+        let place = self.store.begin_upload().await?;
+        let sent = shared.bucket.upload(&place, layer, &folder.path).await;
+        if sent.is_err() {
+            self.store.abandon_upload(&place).await?;
+        }
+        sent.map(|()| place)
+    }
+
+    async fn upload(&self, shared: &Shared, id: &str) -> Result<()> {
+        let Some((version, folder)) = lock(&self.tree).by_id.get(id).cloned() else {
+            return Ok(());
+        };
+        let _turn = folder.transfer.lock().await;
+        let layer = version.details.layer;
+        if self
+            .get(id)
+            .is_none_or(|now| now.place.is_some() || now.details.layer.folder != layer.folder)
+        {
+            return Ok(());
+        }
+        let (files, checked) = (layer.files.clone(), folder.clone());
+        let verified = blocking(move || checked.verify(&files)).await?;
+        verified.context("it is damaged")?;
+        let place = self.send(shared, &layer, &folder).await?;
+        match self.store.finish_upload(id, &layer.folder, &place).await {
+            Ok(()) => {}
+            Err(error) => {
+                self.store.abandon_upload(&place).await?;
+                if !matches!(error, StoreError::Outdated) {
+                    return Err(error.into());
+                }
+            }
+        }
+        self.refresh(&Keys::one(id)).await
+    }
+
+    /// The inner error is a version whose layer is not in the bucket yet.
+    async fn fetch_missing(
+        &self,
+        shared: &Shared,
+        tip: &str,
+    ) -> Result<std::result::Result<Chain, Version>> {
+        let chain = self.unchecked_chain(tip)?;
+        for (version, folder) in chain.0.iter().filter(|(_, it)| !it.path.exists()) {
+            let _turn = folder.transfer.lock().await;
+            match &version.place {
+                _ if folder.path.exists() => {}
+                Some(place) => self.fetch(shared, place, version, folder).await?,
+                // Lost from this very host, which the check of the chain reports.
+                None if version.node.as_ref() == Some(&shared.node) => {}
+                None => return Ok(Err(version.clone())),
+            }
+        }
+        Ok(Ok(chain))
+    }
+
+    async fn fetch(
+        &self,
+        shared: &Shared,
+        place: &str,
+        version: &Version,
+        folder: &Arc<Folder>,
+    ) -> Result<()> {
+        let (draft, layer) = (self.draft()?, &version.details.layer);
+        shared.bucket.download(place, layer, draft.path()).await?;
+        if draft.seal(None, Saved::default()).await?.files != layer.files {
+            return Err(Error::Failed(format!(
+                "version {} is damaged in the bucket; roll back to one that does not build on it",
+                version.id
+            )));
+        }
+        let folder = folder.clone();
+        let moved = blocking(move || folder.take_files_of(&draft.folder)).await?;
+        moved.context("cannot store a fetched layer")
+    }
+
+    async fn wait_for_upload(&self, version: &Version, began: Instant) -> Result<()> {
+        let nodes = self.store.nodes().await?;
+        let writer = nodes
+            .iter()
+            .find(|it| Some(&it.id) == version.node.as_ref());
+        if writer.is_some_and(|it| it.lease_left_ms > 0) && began.elapsed() < UPLOAD_PATIENCE {
+            tokio::time::sleep(BETWEEN_LOOKS).await;
+            return Ok(());
+        }
+        // It may have been uploaded just before its node left.
+        self.refresh(&Keys::one(&version.id)).await?;
+        match self.get(&version.id).is_none_or(|now| now.place.is_some()) {
+            true => Ok(()),
+            false => Err(Error::Unavailable(format!(
+                "version {} is only on a node that has not uploaded it; see `postern node ls`",
+                version.id
+            ))),
+        }
+    }
+}
+
+impl Version {
+    pub(super) fn from_placed(placed: PlacedVersion) -> Result<Version> {
+        Ok(Version {
+            node: placed.node,
+            place: placed.place,
+            ..Version::from_row(placed.row)?
+        })
+    }
+}

@@ -1,0 +1,82 @@
+//! What several gateways that share one database need. It runs on PostgreSQL alone.
+
+mod changes;
+mod nodes;
+mod ownership;
+mod places;
+
+use zeroize::Zeroizing;
+
+use crate::engine::{Engine, Subject};
+use crate::{Result, Store, StoreError};
+pub use changes::{Changes, Cursor, Keys, Notices};
+pub use nodes::{Heartbeat, NodeRow};
+pub use ownership::{Claim, OwnedSandbox, Stranding};
+pub use places::{NewLayer, PlacedVersion};
+
+const CLUSTER: &str = "cluster";
+const FORMAT: &str = "cluster format";
+const KNOWN_FORMAT: i64 = 1;
+
+/// The node that this process is.
+pub(crate) struct Member {
+    pub id: String,
+    pub incarnation: String,
+}
+
+impl Store {
+    pub fn can_be_shared(&self) -> bool {
+        self.engine == Engine::Postgres
+    }
+
+    /// `None` unless the database is a cluster's.
+    pub async fn cluster_id(&self) -> Result<Option<String>> {
+        let format = self.setting(FORMAT).await?;
+        match format.map(|format| format.parse().unwrap_or(i64::MAX)) {
+            Some(found) if found > KNOWN_FORMAT => Err(StoreError::NewerSchema {
+                found,
+                known: KNOWN_FORMAT,
+            }),
+            _ => self.setting(CLUSTER).await,
+        }
+    }
+
+    /// Makes the database a cluster's. All that it holds is on the node `founder`.
+    pub async fn found_cluster(&self, id: &str, founder: &str) -> Result<()> {
+        let mut transaction = self.begin(Subject::Schema).await?;
+        for assign in [
+            "UPDATE sandboxes SET node = $1",
+            "UPDATE versions SET node = $1",
+            "UPDATE api_keys SET node = $1 WHERE id IS NULL",
+        ] {
+            let assign = sqlx::query(assign).bind(founder);
+            assign.execute(&mut *transaction).await?;
+        }
+        sqlx::raw_sql(include_str!("../../migrations/cluster_0001.sql"))
+            .execute(&mut *transaction)
+            .await?;
+        sqlx::query("INSERT INTO settings (name, value) VALUES ($1, $2), ($3, $4)")
+            .bind(CLUSTER)
+            .bind(id)
+            .bind(FORMAT)
+            .bind(KNOWN_FORMAT.to_string())
+            .execute(&mut *transaction)
+            .await?;
+        transaction.commit().await
+    }
+
+    /// The secret that all nodes have under this name: the first that any of them proposed.
+    pub async fn agree_on(&self, name: &str, proposal: &[u8]) -> Result<Zeroizing<Vec<u8>>> {
+        let sealed = self.set_once(name, &self.seal(name, proposal)).await?;
+        self.unseal(name, &sealed)
+    }
+
+    /// `None` for a gateway on its own.
+    pub(crate) fn node(&self) -> Option<String> {
+        self.member.get().map(|member| member.id.clone())
+    }
+
+    fn member(&self) -> Result<&Member> {
+        self.member.get().ok_or(StoreError::Clustered)
+    }
+}

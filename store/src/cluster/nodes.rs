@@ -1,0 +1,225 @@
+//! The nodes and their leases. Only the database's clock says when a lease ends.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use sqlx::any::AnyConnectOptions;
+use sqlx::{AnyConnection, Connection, Executor};
+
+use super::Member;
+use crate::engine::{Subject, sought};
+use crate::{Result, Store, StoreError, hex, random_bytes, versions};
+
+/// How long an affinity lasts after its last use.
+const AFFINITY_MS: i64 = 2 * 3_600_000;
+
+#[derive(Clone, Debug)]
+pub struct NodeRow {
+    pub id: String,
+    pub address: String,
+    /// Negative once it has ended.
+    pub lease_left_ms: i64,
+    /// It gave up its lease, with nothing running.
+    pub has_left: bool,
+    pub is_draining: bool,
+    pub free_memory: i64,
+    /// Belongs to the `sandboxes` crate.
+    pub details: String,
+}
+
+/// Renews a lease over a connection of its own, which no other query can hold up.
+pub struct Heartbeat {
+    options: Arc<AnyConnectOptions>,
+    connection: Option<AnyConnection>,
+    id: String,
+    incarnation: String,
+}
+
+impl Store {
+    /// Takes the lease of node `id`. From now on this store changes only that node's sandboxes.
+    pub async fn join(
+        &self,
+        id: &str,
+        address: &str,
+        details: &str,
+        lease: Duration,
+    ) -> Result<Heartbeat> {
+        let incarnation = hex(&random_bytes::<16>());
+        let joined = sqlx::query(
+            "INSERT INTO nodes (id, address, incarnation, expires_at, draining, free_memory, details)
+             VALUES ($1, $2, $3, postern_now() + $4, 0, 0, $5) ON CONFLICT (id) DO UPDATE
+             SET address = $2, incarnation = $3, expires_at = postern_now() + $4, details = $5
+             WHERE nodes.address = $2 OR nodes.expires_at <= postern_now()",
+        )
+        .bind(id)
+        .bind(address)
+        .bind(&incarnation)
+        .bind(milliseconds(lease))
+        .bind(details)
+        .execute(&self.pool)
+        .await?;
+        if joined.rows_affected() == 0 {
+            return Err(StoreError::TwinNode);
+        }
+        // Guarded commands do not outlast their gateway.
+        let forget = sqlx::query("DELETE FROM guards WHERE node = $1").bind(id);
+        forget.execute(&self.pool).await?;
+        let member = self.member.get_or_init(|| Member {
+            id: id.into(),
+            incarnation,
+        });
+        Ok(Heartbeat {
+            options: self.pool.connect_options(),
+            connection: None,
+            id: member.id.clone(),
+            incarnation: member.incarnation.clone(),
+        })
+    }
+
+    /// Ends the lease now. Nothing may run here any more.
+    pub async fn leave(&self) -> Result<()> {
+        let Member { id, incarnation } = self.member()?;
+        sqlx::query(
+            "UPDATE nodes SET incarnation = '', expires_at = postern_now()
+             WHERE id = $1 AND incarnation = $2",
+        )
+        .bind(id)
+        .bind(incarnation)
+        .execute(&self.pool)
+        .await?;
+        Ok(())
+    }
+
+    pub async fn nodes(&self) -> Result<Vec<NodeRow>> {
+        read_nodes(&self.pool).await
+    }
+
+    /// Whether it has joined, or founded the cluster with versions of its own.
+    pub async fn knows_node(&self, id: &str) -> Result<bool> {
+        let known = sqlx::query(
+            "SELECT 1 WHERE EXISTS (SELECT 1 FROM nodes WHERE id = $1)
+                         OR EXISTS (SELECT 1 FROM versions WHERE node = $1)",
+        );
+        Ok(known.bind(id).fetch_optional(&self.pool).await?.is_some())
+    }
+
+    pub async fn set_draining(&self, id: &str, is_draining: bool) -> Result<()> {
+        sqlx::query("UPDATE nodes SET draining = $2 WHERE id = $1")
+            .bind(id)
+            .bind(i64::from(is_draining))
+            .execute(&self.pool)
+            .await?;
+        Ok(())
+    }
+
+    /// Forgets a node with its admin key and whatever is stranded on it. False, with no change,
+    /// if it has a lease or sandboxes.
+    pub async fn remove_node(&self, id: &str) -> Result<bool> {
+        let mut transaction = self.begin(Subject::Versions).await?;
+        let removed = sqlx::query(
+            "DELETE FROM nodes WHERE id = $1 AND expires_at <= postern_now()
+               AND NOT EXISTS (SELECT 1 FROM sandboxes WHERE node = $1)",
+        );
+        let removed = removed.bind(id).execute(&mut *transaction).await?;
+        if removed.rows_affected() == 0 {
+            return Ok(false);
+        }
+        for forget in [
+            "DELETE FROM guards WHERE node = $1",
+            "DELETE FROM api_keys WHERE node = $1",
+            "UPDATE versions SET listed = 0 WHERE node = $1 AND place IS NULL",
+            "DELETE FROM strandings WHERE node = $1",
+        ] {
+            let forget = sqlx::query(forget).bind(id);
+            forget.execute(&mut *transaction).await?;
+        }
+        let its_own = sqlx::query_scalar("SELECT id FROM versions WHERE listed = 0 AND node = $1");
+        let its_own: Vec<String> = its_own.bind(id).fetch_all(&mut *transaction).await?;
+        versions::release(&mut transaction, its_own).await?;
+        transaction.commit().await.map(|()| true)
+    }
+
+    /// The node that lately had `subject`, if that still has its lease, and else `proposal`.
+    pub async fn affinity(&self, subject: &str, proposal: &str) -> Result<String> {
+        let chosen = sqlx::query_scalar(
+            "INSERT INTO affinities AS known (subject, node, used_at) VALUES ($1, $2, postern_now())
+             ON CONFLICT (subject) DO UPDATE SET used_at = postern_now(), node = COALESCE(
+                 (SELECT id FROM nodes WHERE id = known.node AND expires_at > postern_now()), $2)
+             RETURNING node",
+        );
+        let chosen = chosen.bind(sought(subject)).bind(proposal);
+        Ok(chosen.fetch_one(&self.pool).await?)
+    }
+
+    /// Deletes old affinities and changes, and the guarded commands of nodes without a lease.
+    pub async fn tidy_cluster(&self) -> Result<()> {
+        sqlx::query("DELETE FROM affinities WHERE used_at < postern_now() - $1")
+            .bind(AFFINITY_MS)
+            .execute(&self.pool)
+            .await?;
+        sqlx::query(
+            "DELETE FROM guards
+             WHERE node IN (SELECT id FROM nodes WHERE expires_at <= postern_now())",
+        )
+        .execute(&self.pool)
+        .await?;
+        self.forget_old_changes().await
+    }
+
+    /// This host's address as the server sees it; `None` over a Unix socket.
+    pub async fn own_address(&self) -> Result<Option<String>> {
+        let address = sqlx::query_scalar("SELECT host(inet_client_addr())");
+        Ok(address.fetch_one(&self.pool).await?)
+    }
+}
+
+impl Heartbeat {
+    /// Returns all nodes. If it is cancelled or fails, the next call connects anew.
+    pub async fn renew(&mut self, lease: Duration, free_memory: i64) -> Result<Vec<NodeRow>> {
+        let mut connection = match self.connection.take() {
+            Some(connection) => connection,
+            None => AnyConnection::connect_with(&self.options).await?,
+        };
+        let renewed = sqlx::query(
+            "UPDATE nodes SET expires_at = postern_now() + $3, free_memory = $4
+             WHERE id = $1 AND incarnation = $2",
+        )
+        .bind(&self.id)
+        .bind(&self.incarnation)
+        .bind(milliseconds(lease))
+        .bind(free_memory)
+        .execute(&mut connection)
+        .await?;
+        if renewed.rows_affected() == 0 {
+            return Err(StoreError::Ousted);
+        }
+        let nodes = read_nodes(&mut connection).await?;
+        self.connection = Some(connection);
+        Ok(nodes)
+    }
+}
+
+async fn read_nodes(database: impl Executor<'_, Database = sqlx::Any>) -> Result<Vec<NodeRow>> {
+    let rows: Vec<(String, String, i64, String, i64, i64, String)> = sqlx::query_as(
+        "SELECT id, address, expires_at - postern_now(), incarnation, draining, free_memory, details
+         FROM nodes ORDER BY id",
+    )
+    .fetch_all(database)
+    .await?;
+    let nodes = rows.into_iter().map(
+        |(id, address, lease_left_ms, incarnation, draining, free_memory, details)| NodeRow {
+            id,
+            address,
+            lease_left_ms,
+            has_left: incarnation.is_empty(),
+            is_draining: draining != 0,
+            free_memory,
+            details,
+        },
+    );
+    Ok(nodes.collect())
+}
+
+pub(super) fn milliseconds(duration: Duration) -> i64 {
+    duration.as_millis().try_into().unwrap_or(i64::MAX)
+}
