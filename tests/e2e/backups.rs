@@ -6,7 +6,7 @@ use std::process::Command;
 use postern_harness::World;
 use serde_json::Value;
 
-use crate::support::{Counter, Gateway, Run, S3_KEY_ID, start_s3, wait_until};
+use crate::support::{Counter, Gateway, Run, make_bucket, start_s3, use_s3, wait_until};
 
 const SECRET: &str = "made-up-key-b71e03c9";
 
@@ -87,37 +87,8 @@ fn a_backup_in_a_folder_survives_the_home() {
 fn a_backup_in_s3_survives_the_home() {
     let world = World::start().unwrap();
     let _s3 = start_s3(&world, SECRET);
-    let resolve = |command: &mut Command| {
-        world
-            .use_dns_server(command, world.dns().address().ip())
-            .unwrap();
-    };
-    wait_until("the bucket is made", || {
-        let mut curl = world.host().command("curl");
-        resolve(&mut curl);
-        curl.args([
-            "-sf",
-            "--noproxy",
-            "*",
-            "-X",
-            "PUT",
-            "--aws-sigv4",
-            "aws:amz:us-east-1:s3",
-        ]);
-        curl.args([
-            "--user",
-            &format!("{S3_KEY_ID}:{SECRET}"),
-            "https://s3.example.test/backups",
-        ]);
-        curl.arg("--cacert").arg(world.ca().file()).finish().code == Some(0)
-    });
+    make_bucket(&world, SECRET, "backups");
     survive_the_loss_of_the_home(&mut Gateway::stopped(&world, &[]), |up| {
-        resolve(up);
-        up.arg("--backup-store=s3://backups/postern").envs([
-            ("AWS_ENDPOINT_URL", "https://s3.example.test"),
-            ("AWS_ACCESS_KEY_ID", S3_KEY_ID),
-            ("AWS_SECRET_ACCESS_KEY", SECRET),
-            ("NO_PROXY", "*"),
-        ]);
+        use_s3(&world, up, SECRET, "backups/postern");
     });
 }

@@ -10,6 +10,7 @@ mod api;
 mod backups;
 mod browser;
 mod clients;
+mod cluster;
 mod console;
 mod crashes;
 mod e2b;

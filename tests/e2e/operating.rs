@@ -129,7 +129,10 @@ fn the_package_holds_a_sound_unit_settings_that_start_and_alerts_on_real_series(
 
     let alerts = root.join("usr/share/doc/postern/examples/alerts.yml");
     let mut check = Command::new("promtool");
-    check.args(["check", "rules"]).arg(&alerts).succeed();
+    check.args(["check", "rules"]).arg(&alerts);
+    check
+        .arg(alerts.with_file_name("alerts-cluster.yml"))
+        .succeed();
     let alerts = fs::read_to_string(alerts).unwrap();
     let words = alerts.split(|c: char| !c.is_ascii_lowercase() && c != '_');
     let series = Vec::from_iter(words.filter(|word| word.starts_with("postern_")));

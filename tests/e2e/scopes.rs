@@ -96,6 +96,10 @@ POST   /keys                                        admin          {"scopes":["a
 DELETE /keys/{id}                                   admin
 GET    /owners                                      admin
 PATCH  /owners/{owner}/limits                       admin
+GET    /nodes                                       admin
+POST   /nodes/{node}/drain                          admin
+DELETE /nodes/{node}/drain                          admin
+DELETE /nodes/{node}                                admin
 GET    /audit                                       admin
 "#;
 

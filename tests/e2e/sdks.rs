@@ -14,10 +14,11 @@ use postern_harness::body::{self, Body};
 use postern_harness::{Origin, OriginBuilder, World};
 use serde_json::json;
 
-use crate::support::{Gateway, Registries, Run};
+use crate::support::{Gateway, Registries, Run, Site};
 
 /// `builder:made-up-password`, which the git server and the image registry demand.
 const LOGIN: &str = "Basic YnVpbGRlcjptYWRlLXVwLXBhc3N3b3Jk";
+const JAVASCRIPT: [&str; 3] = ["--test", "--test-reporter=spec", "javascript/all.test.js"];
 
 #[test]
 #[ignore = "slow: make test-full"]
@@ -33,27 +34,44 @@ fn the_python_sdk_reboots_sandboxes_and_installs_packages() {
 
 #[test]
 fn the_javascript_sdk_works() {
-    let arguments = ["--test", "--test-reporter=spec", "javascript/all.test.js"];
-    run_on_stage("target/node/bin/node", &arguments);
+    let world = World::start().unwrap();
+    run_on_stage(&Gateway::start(&world), "target/node/bin/node", &JAVASCRIPT);
+}
+
+#[test]
+#[ignore = "slow: make test-full"]
+fn the_javascript_sdk_works_through_a_node_that_has_no_sandbox() {
+    let world = World::start().unwrap();
+    let site = Site::with_folder(&world, "30s");
+    let _others = site.nodes::<2>();
+    let mut entry = site.stopped("entry");
+    site.up(&mut entry);
+    entry.run("node drain entry");
+    run_on_stage(&entry, "target/node/bin/node", &JAVASCRIPT);
+    assert!(entry.entries("versions").is_empty());
 }
 
 fn pytest(markers: &str) {
     let arguments = ["-B", "-m", "pytest", "python", "-m", markers];
-    run_on_stage("target/python/bin/python", &arguments);
+    let world = World::start().unwrap();
+    run_on_stage(
+        &Gateway::start(&world),
+        "target/python/bin/python",
+        &arguments,
+    );
 }
 
-fn run_on_stage(program: &str, arguments: &[&str]) {
+fn run_on_stage(gateway: &Gateway, program: &str, arguments: &[&str]) {
     let root = Path::new(env!("CARGO_MANIFEST_DIR"));
     let program = root.join(program);
     assert!(program.exists(), "run scripts/test-clients");
 
-    let world = World::start().unwrap();
+    let world = gateway.world();
     let ledger = world.dir().join("requests.jsonl");
-    let _origins = witnesses(&world, &ledger);
+    let _origins = witnesses(world, &ledger);
     let _git = world.git_server("git.example.test", Some(LOGIN)).unwrap();
-    let _images = image_registry(&world);
-    let _packages = Registries::start(&world, None);
-    let gateway = Gateway::start(&world);
+    let _images = image_registry(world);
+    let _packages = Registries::start(world, None);
     // A template's first boot may outlast an SDK's request timeout on a busy machine.
     gateway.run(&format!("kill {}", gateway.run("create")));
 
@@ -70,7 +88,7 @@ fn run_on_stage(program: &str, arguments: &[&str]) {
     let address = world.address_of("other.example.test").unwrap();
     tests.env("STAGE_OTHER_ADDRESS", address.to_string());
     tests.env("STAGE_LEDGER", ledger);
-    tests.env("STAGE_SERVER_PEM", server_identity(&world));
+    tests.env("STAGE_SERVER_PEM", server_identity(world));
     println!("{}", tests.succeed());
 }
 

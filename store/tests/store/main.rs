@@ -1,3 +1,4 @@
+mod cluster;
 mod fixtures;
 mod moving;
 mod rows;

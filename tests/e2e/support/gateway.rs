@@ -8,7 +8,7 @@ use std::process::Command;
 use std::time::Duration;
 
 use http_body_util::Full;
-use postern_harness::World;
+use postern_harness::{Namespace, World};
 use serde_json::Value;
 use tempfile::TempDir;
 
@@ -21,6 +21,7 @@ const REQUEST_PATIENCE: Duration = Duration::from_secs(300);
 
 pub struct Gateway<'world> {
     world: &'world World,
+    host: Namespace,
     folder: TempDir,
     flags: Vec<String>,
     running: Option<Started>,
@@ -46,6 +47,7 @@ impl<'world> Gateway<'world> {
         let readable = std::os::unix::fs::PermissionsExt::from_mode(0o755);
         Gateway {
             world,
+            host: world.host().clone(),
             folder: folder
                 .prefix("test-")
                 .permissions(readable)
@@ -54,6 +56,16 @@ impl<'world> Gateway<'world> {
             flags: flags.iter().map(|flag| (*flag).to_owned()).collect(),
             running: None,
         }
+    }
+
+    /// In place of the world's first host.
+    pub fn on(mut self, host: Namespace) -> Self {
+        self.host = host;
+        self
+    }
+
+    pub fn host(&self) -> &Namespace {
+        &self.host
     }
 
     pub fn up_command(&self) -> Command {
@@ -95,6 +107,20 @@ impl<'world> Gateway<'world> {
         running.finish();
     }
 
+    pub fn kill_workers(&self) {
+        let runs = fs::read_dir(self.home().join("runs"))
+            .into_iter()
+            .flatten()
+            .flatten();
+        self.world.run(async {
+            for run in runs {
+                if let Ok(Some(vm)) = postern_vmm_worker::Vm::adopt(&run.path()).await {
+                    vm.kill().await;
+                }
+            }
+        });
+    }
+
     pub fn world(&self) -> &'world World {
         self.world
     }
@@ -125,7 +151,7 @@ impl<'world> Gateway<'world> {
     }
 
     fn command_of(&self, program: &Path, arguments: &[&str]) -> Command {
-        let mut command = self.world.host().command(program);
+        let mut command = self.host.command(program);
         for (name, _) in std::env::vars() {
             if name.starts_with("SUDO_")
                 || (name.starts_with("POSTERN_") && name != "POSTERN_CACHE")
@@ -333,7 +359,7 @@ impl<'world> Gateway<'world> {
 
     fn send(&self, requests: Vec<::http::Request<Full<bytes::Bytes>>>) -> Vec<Answer> {
         let address: SocketAddr = ADDRESS.parse().unwrap();
-        self.world.run(async {
+        self.host.run(async {
             let send = |request| tokio::spawn(http::send(address, request));
             let mut answers = Vec::new();
             for task in requests.into_iter().map(send).collect::<Vec<_>>() {
@@ -351,16 +377,6 @@ impl Drop for Gateway<'_> {
         if let Some(running) = self.running.take().filter(|_| std::thread::panicking()) {
             eprintln!("--- the gateway said:\n{}", running.stderr_so_far());
         }
-        let runs = fs::read_dir(self.home().join("runs"))
-            .into_iter()
-            .flatten()
-            .flatten();
-        self.world.run(async {
-            for run in runs {
-                if let Ok(Some(vm)) = postern_vmm_worker::Vm::adopt(&run.path()).await {
-                    vm.kill().await;
-                }
-            }
-        });
+        self.kill_workers();
     }
 }

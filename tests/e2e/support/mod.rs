@@ -5,6 +5,7 @@ mod http;
 mod registries;
 mod run;
 mod s3;
+mod site;
 mod visitor;
 
 pub use counter::{COUNTER, Counter};
@@ -13,7 +14,8 @@ pub use guarded::Guarded;
 pub use http::Answer;
 pub use registries::Registries;
 pub use run::{Finished, Run, Started};
-pub use s3::{S3_KEY_ID, start_s3};
+pub use s3::{make_bucket, start_s3, use_s3};
+pub use site::{NODES, Site};
 pub use visitor::Visitor;
 
 use std::path::PathBuf;

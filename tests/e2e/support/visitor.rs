@@ -22,7 +22,7 @@ impl Visitor {
     pub fn with(gateway: &Gateway, headers: &[(&str, &str)]) -> Visitor {
         let line = |(name, value): &(&str, &str)| format!("{name}: {value}\r\n");
         Visitor {
-            from: gateway.world().host().clone(),
+            from: gateway.host().clone(),
             headers: headers.iter().map(line).collect(),
         }
     }

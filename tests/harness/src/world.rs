@@ -5,6 +5,7 @@ use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::path::Path;
 use std::process::Command;
 use std::sync::Mutex;
+use std::sync::atomic::{AtomicU8, Ordering};
 
 use anyhow::{Context, Result, ensure};
 use tempfile::TempDir;
@@ -34,6 +35,7 @@ pub struct World {
     dns: DnsServer,
     ca: TestCa,
     allocated: Mutex<HashMap<String, IpAddr>>,
+    added_hosts: AtomicU8,
     dir: TempDir,
 }
 
@@ -50,6 +52,7 @@ impl World {
             dns: DnsServer::start(&internet, DNS_SERVER)?,
             ca: TestCa::new()?,
             allocated: Mutex::default(),
+            added_hosts: AtomicU8::new(0),
             host,
             internet,
             dir,
@@ -101,6 +104,40 @@ impl World {
             .ip(&format!("route replace local {address} dev lo"))?;
         self.host
             .ip(&format!("route replace {address} {next_hop} dev uplink"))
+    }
+
+    /// One more host, which reaches the others through the internet. It has only IPv4.
+    pub fn add_host(&self) -> Result<(Namespace, Ipv4Addr)> {
+        let number = self.added_hosts.fetch_add(1, Ordering::Relaxed);
+        ensure!(number < 10, "too many hosts");
+        let (host, address) = (
+            Namespace::create()?,
+            Ipv4Addr::new(203, 0, 113, 240 + number),
+        );
+        let mut near = format!(
+            "link set lo up
+             link add uplink index 100 type veth peer name downlink{number} index 11{number} netns {}
+             link set uplink up
+             address add {address}/32 dev uplink",
+            self.internet().path()
+        );
+        for range in PUBLIC_V4 {
+            near += &format!(
+                "\nroute add {range} via {} dev uplink onlink",
+                DNS_SERVER.ip()
+            );
+        }
+        host.ip(&near)?;
+        self.internet().ip(&format!(
+            "link set downlink{number} up
+             route add unicast {address} dev downlink{number} table local"
+        ))?;
+        self.internet().set("ipv4/ip_forward", "1")?;
+        // The first host takes every address for a neighbour's.
+        self.internet().set("ipv4/conf/downlink/proxy_arp", "1")?;
+        self.internet()
+            .set("ipv4/neigh/downlink/proxy_delay", "0")?;
+        Ok((host, address))
     }
 
     /// The IPv4 address of `name`: chosen and put in DNS on first use, the same ever after.

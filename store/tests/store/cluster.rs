@@ -1,0 +1,143 @@
+//! Leases, claims, changes and places, with a store for each node.
+
+use std::time::Duration;
+
+use postern_store::{Claim, Holder, Keys, Store, StoreError};
+
+use crate::fixtures::{Place, former, sandbox, secret, version, with_root};
+
+const LEASE: Duration = Duration::from_secs(3600);
+const END_FIRST_LEASE: &str = "UPDATE nodes SET expires_at = 0 WHERE id = 'first'";
+const CLAIM: Claim = Claim {
+    sandbox: "a",
+    head: "root",
+    safe: "root",
+    recovery: "{}",
+};
+
+/// The first has the running sandbox `a`.
+async fn three_nodes(place: &Place) -> [Store; 3] {
+    let first = with_root(place).await;
+    first.insert_sandbox(&sandbox("a", None)).await.unwrap();
+    first.found_cluster("cluster", "first").await.unwrap();
+    let stores = [first, place.open().await, place.open().await];
+    for (store, id) in stores.iter().zip(["first", "second", "third"]) {
+        store.join(id, id, "{}", LEASE).await.unwrap();
+    }
+    stores
+}
+
+#[tokio::test]
+async fn only_one_node_gets_a_sandbox_and_only_after_the_lease() {
+    let place = Place::postgres();
+    let [first, second, third] = three_nodes(&place).await;
+    assert!(!second.claim(&CLAIM).await.unwrap());
+    assert!(matches!(
+        second.set_running("a", false).await,
+        Err(StoreError::NotHere)
+    ));
+
+    place.edit(END_FIRST_LEASE).await;
+    let (one, other) = tokio::join!(second.claim(&CLAIM), third.claim(&CLAIM));
+    assert_ne!(one.unwrap(), other.unwrap());
+    let owned = first.owned_sandboxes(&Keys::All).await.unwrap().remove(0);
+    assert!(owned.recovery.is_some() && !owned.row.running);
+    assert!(first.strandings().await.unwrap()[0].was_running);
+
+    let saved = version("late", Some("root"));
+    let holder = Holder::Sandbox {
+        id: "a",
+        running: false,
+    };
+    assert!(matches!(
+        first.add_version(&saved, holder).await,
+        Err(StoreError::NotHere)
+    ));
+    assert!(matches!(
+        first.delete_sandbox(&former("a")).await,
+        Err(StoreError::NotHere)
+    ));
+}
+
+#[tokio::test]
+async fn a_restart_ousts_the_last_process_and_a_twin_is_refused() {
+    let place = Place::postgres();
+    let store = place.open().await;
+    store.found_cluster("cluster", "first").await.unwrap();
+    let mut heartbeat = store.join("first", "here", "{}", LEASE).await.unwrap();
+    assert_eq!(heartbeat.renew(LEASE, 7).await.unwrap()[0].free_memory, 7);
+    let twin = place.open().await.join("first", "there", "{}", LEASE).await;
+    assert!(matches!(twin, Err(StoreError::TwinNode)));
+    place
+        .open()
+        .await
+        .join("first", "here", "{}", LEASE)
+        .await
+        .unwrap();
+    assert!(matches!(
+        heartbeat.renew(LEASE, 7).await,
+        Err(StoreError::Ousted)
+    ));
+}
+
+#[tokio::test]
+async fn a_change_that_commits_after_a_later_one_is_not_missed() {
+    let place = Place::postgres();
+    let [first, second, _] = three_nodes(&place).await;
+    let pool = sqlx::AnyPool::connect(&place.url()).await.unwrap();
+    let mut slow = pool.begin().await.unwrap();
+    let start = second.cursor().await.unwrap();
+    sqlx::query("UPDATE versions SET listed = 1")
+        .execute(&mut *slow)
+        .await
+        .unwrap();
+    first.set_running("a", false).await.unwrap();
+
+    let early = second.changes(&start).await.unwrap();
+    assert!(early.sandboxes.contains("a") && early.versions.is_empty());
+    slow.commit().await.unwrap();
+    let late = second.changes(&early.cursor).await.unwrap();
+    assert!(late.versions.contains("root") && late.sandboxes.is_empty());
+}
+
+#[tokio::test]
+async fn a_place_is_never_both_collected_and_given_to_a_version() {
+    let place = Place::postgres();
+    let [first, second, _] = three_nodes(&place).await;
+    let garbage = async || {
+        second.take_garbage(LEASE).await.unwrap();
+        place.edit("UPDATE loose_places SET since = 0").await;
+        second.take_garbage(LEASE).await.unwrap()
+    };
+    let [kept, overdue] = [
+        first.begin_upload().await.unwrap(),
+        first.begin_upload().await.unwrap(),
+    ];
+    assert!(garbage().await.is_empty());
+    first.finish_upload("root", "{}", &kept).await.unwrap();
+
+    place.edit(END_FIRST_LEASE).await;
+    assert_eq!(garbage().await, [overdue.as_str()]);
+    let finished = first.finish_upload("root", "{}", &overdue).await;
+    assert!(matches!(finished, Err(StoreError::Outdated)));
+    second.forget_place(&overdue).await.unwrap();
+
+    let replacement = second.begin_upload().await.unwrap();
+    second
+        .finish_upload("root", "{}", &replacement)
+        .await
+        .unwrap();
+    assert_eq!(garbage().await, [kept]);
+}
+
+#[tokio::test]
+async fn a_renewal_does_not_bring_back_a_secret_that_another_node_deleted() {
+    let place = Place::postgres();
+    let [first, second, _] = three_nodes(&place).await;
+    let known = secret();
+    first.put_secret(&known).await.unwrap();
+    assert!(second.renew_secret(&known, known.updated_at).await.unwrap());
+    first.delete_secret(&known.name).await.unwrap();
+    assert!(!second.renew_secret(&known, known.updated_at).await.unwrap());
+    assert!(first.secrets().await.unwrap().is_empty());
+}
