@@ -140,8 +140,9 @@ impl Exchange<'_> {
             &self.entry.finish(),
             &self.head.headers,
         ));
-        // Many clients read no answer until they have sent everything.
-        if !self.head.headers.contains_key(EXPECT) && self.session.version == Version::Http1 {
+        // Many clients read no answer until they have sent everything. Over HTTP/2, an unread body
+        // resets the stream, and curl then reports that in place of the answer.
+        if !self.head.headers.contains_key(EXPECT) {
             self.discard_body(UPLOAD_GRACE).await;
         }
     }
