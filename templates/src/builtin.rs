@@ -7,7 +7,7 @@ use postern_store::hex;
 use ring::digest::{SHA256, digest};
 use tokio::sync::OnceCell;
 
-use crate::catalog::{DEFAULT_DISK_MIB, DEFAULT_MACHINE, Definition, Template};
+use crate::catalog::{DEFAULT_DISK_MIB, DEFAULT_MACHINE, Definition, Template, no_template};
 use crate::image::InterpreterImage;
 use crate::{BaseImage, Templates};
 
@@ -72,24 +72,36 @@ impl Builtins {
 }
 
 impl Templates {
-    /// Stores the built-in template under `name`, which is as [`named`] spells it.
-    pub(crate) async fn ensure_builtin(&self, name: &str) -> Result<()> {
+    /// The built-in template under `name`, which is as [`named`] spells it.
+    pub(crate) async fn builtin(&self, name: &str) -> Result<Template> {
         let base = self.base().await?;
         if name == CODE_INTERPRETER {
             let import = || self.progress.during(self.import_interpreter(base));
             self.builtins.interpreter.get_or_try_init(import).await?;
         }
-        Ok(())
+        let stored = || async { self.stored(name).await?.ok_or_else(|| no_template(name)) };
+        let template = stored().await?;
+        if self.host.is_within_reach(&template.version).await? {
+            return Ok(template);
+        }
+        // The node that imported it was lost before it had uploaded it.
+        let turn = self.turn(name.into());
+        let _importing = turn.lock().await;
+        match name {
+            BASE => self.progress.during(self.import_base(base)).await?,
+            _ => self.progress.during(self.import_interpreter(base)).await?,
+        }
+        stored().await
     }
 
     pub(crate) async fn base(&self) -> Result<&Base> {
         self.builtins
             .base
-            .get_or_try_init(|| self.progress.during(self.import_base()))
+            .get_or_try_init(|| self.progress.during(self.prepare_base()))
             .await
     }
 
-    async fn import_base(&self) -> Result<Base> {
+    async fn prepare_base(&self) -> Result<Base> {
         let (cache, progress) = (self.builtins.cache.clone(), self.progress.clone());
         let prepare = move || -> Result<_> {
             const STEP: &str = "cannot build the base image";
@@ -109,6 +121,11 @@ impl Templates {
             initramfs,
             fingerprint,
         };
+        self.import_base(&base).await?;
+        Ok(base)
+    }
+
+    async fn import_base(&self, base: &Base) -> Result<()> {
         let template = Template {
             name: BASE.into(),
             fingerprint: base.fingerprint.clone(),
@@ -122,7 +139,7 @@ impl Templates {
                 .import_root(&row, base.boot_files(base.image.disk.clone()))
                 .await?;
         }
-        Ok(base)
+        Ok(())
     }
 }
 

@@ -232,8 +232,7 @@ impl Templates {
     pub(crate) async fn find(&self, name: &str) -> Result<Template> {
         let (plain, tag) = split_tag(name);
         if let Some(name) = builtin::named(owner_and_name(plain).1).filter(|_| tag == DEFAULT_TAG) {
-            self.ensure_builtin(name).await?;
-            return self.stored(name).await?.ok_or_else(|| no_template(name));
+            return self.builtin(name).await;
         }
         let mut found = self.stored(&with_tag(name, tag)).await?;
         if found.is_none()
@@ -273,7 +272,7 @@ impl Templates {
             .admit_template(owner, count_builds(&others, owner))
     }
 
-    async fn stored(&self, name: &str) -> Result<Option<Template>> {
+    pub(crate) async fn stored(&self, name: &str) -> Result<Option<Template>> {
         let mut rows = self.host.store.templates(Some(name)).await?.into_iter();
         let own = rows.find(|stored| stored.row.name == name && stored.row.variant.is_empty());
         if let Some(own) = &own {

@@ -90,14 +90,14 @@ impl Templates {
         self.progress.during(boot).await
     }
 
-    fn turn(&self, variant: String) -> Arc<tokio::sync::Mutex<()>> {
+    pub(crate) fn turn(&self, subject: String) -> Arc<tokio::sync::Mutex<()>> {
         let mut turns = self.booting.lock().unwrap_or_else(PoisonError::into_inner);
         turns.retain(|_, turn| turn.strong_count() > 0);
         let turn = turns
-            .get(&variant)
+            .get(&subject)
             .and_then(Weak::upgrade)
             .unwrap_or_default();
-        turns.insert(variant, Arc::downgrade(&turn));
+        turns.insert(subject, Arc::downgrade(&turn));
         turn
     }
 }

@@ -218,6 +218,35 @@ fn the_safe_version_outlasts_retention_while_the_store_is_away() {
 }
 
 #[test]
+#[ignore = "slow: make test-full"]
+fn a_built_in_template_that_is_lost_before_its_upload_is_imported_again() {
+    let world = World::start().unwrap();
+    let site = Site::with_folder(&world, LEASE);
+    let [mut lost, left] = site.nodes();
+    let layers = site.folder().join("cluster");
+    let _ = fs::remove_dir_all(&layers);
+    fs::write(&layers, "").unwrap();
+    // Each node in turn looks at `base`: the first imports it, and the second finds it there.
+    for other in [NODES[1], NODES[0]] {
+        left.run(&format!("node drain {other}"));
+        left.refuses("create --disk 1G", "a disk can only grow");
+        left.run(&format!("node undrain {other}"));
+    }
+    assert_eq!(
+        [&lost, &left].map(|node| node.entries("versions").len()),
+        [1, 0]
+    );
+
+    lost.crash();
+    wait_until("its lease has ended", || {
+        listed(&left, NODES[0])["state"] == "lost"
+    });
+    fs::remove_file(&layers).unwrap();
+    left.run("create --name web");
+    left.shell("web", "true").succeed();
+}
+
+#[test]
 fn a_node_that_cannot_read_changes_stops_serving_although_it_has_the_database() {
     let world = World::start().unwrap();
     let site = Site::with_folder(&world, "5s");
