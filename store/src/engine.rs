@@ -5,12 +5,15 @@ use std::time::Duration;
 
 use sqlx::any::AnyPoolOptions;
 use sqlx::{Any, AnyConnection, AnyPool, Connection, Executor};
+use tokio::time::error::Elapsed;
 
 use crate::{Result, StoreError};
 
 const POSTGRES_CONNECTIONS: u32 = 8;
 /// How long a query waits for a server that is restarting.
 const POSTGRES_PATIENCE: Duration = Duration::from_secs(10);
+/// Less than that, so that a query which waits for a connection gets the one that this frees.
+const LONGEST_ABANDONED: Duration = Duration::from_secs(5);
 const BETWEEN_INQUIRIES: Duration = Duration::from_millis(200);
 /// "PSTN", so that another program's advisory locks are not taken for ours.
 const FIRST_LOCK: i64 = 0x5053_544e << 32;
@@ -54,7 +57,6 @@ impl Engine {
             return Ok(());
         }
         let connecting = tokio::time::timeout(POSTGRES_PATIENCE, AnyConnection::connect(url));
-        let timed_out = |_| sqlx::Error::Io(std::io::ErrorKind::TimedOut.into());
         let connection = connecting.await.map_err(timed_out).flatten();
         Ok(connection.map_err(StoreError::Unreachable)?.close().await?)
     }
@@ -67,7 +69,8 @@ impl Engine {
                 self.probe(url).await?;
                 let options = AnyPoolOptions::new()
                     .max_connections(POSTGRES_CONNECTIONS)
-                    .acquire_timeout(POSTGRES_PATIENCE);
+                    .acquire_timeout(POSTGRES_PATIENCE)
+                    .after_release(|connection, _| Box::pin(check_answers(connection)));
                 Ok(options.connect_lazy(url)?)
             }
         }
@@ -106,6 +109,16 @@ impl Engine {
             number,
         })
     }
+}
+
+/// The pool would wait without end for the answer to an abandoned query, with one connection less.
+async fn check_answers(connection: &mut AnyConnection) -> sqlx::Result<bool> {
+    let pinged = tokio::time::timeout(LONGEST_ABANDONED, connection.ping()).await;
+    pinged.map_err(timed_out).flatten().map(|()| true)
+}
+
+fn timed_out(_: Elapsed) -> sqlx::Error {
+    sqlx::Error::Io(std::io::ErrorKind::TimedOut.into())
 }
 
 async fn connect_sqlite(url: &str) -> Result<AnyPool> {

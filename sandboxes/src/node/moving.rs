@@ -2,6 +2,7 @@
 
 use std::collections::HashMap;
 use std::sync::{Arc, Mutex, Weak};
+use std::time::Duration;
 
 use chrono::Utc;
 use postern_store::{Claim, Keys, OwnedSandbox};
@@ -10,6 +11,8 @@ use tokio::sync::OwnedMutexGuard;
 use super::Recovery;
 use crate::sandbox::Request;
 use crate::{Context, Error, Keep, Result, Sandbox, Sandboxes, VersionKind, lock};
+
+const DATABASE_PATIENCE: Duration = Duration::from_secs(20);
 
 #[derive(Default)]
 pub(crate) struct Moves {
@@ -55,8 +58,13 @@ impl Sandboxes {
 
     async fn take_in_turn(self: &Arc<Self>, id: &str) -> Result<bool> {
         let _turn = self.moves.turns.of(id).await;
-        self.catch_up().await?;
+        before_halting(self.catch_up()).await?;
         self.clear_departed(id).await?;
+        // If this is cut short after the claim, the next reading shows it, and it is taken anew.
+        before_halting(self.claim_and_install(id)).await
+    }
+
+    async fn claim_and_install(self: &Arc<Self>, id: &str) -> Result<bool> {
         // A reading from before the claim would look like another node's claim.
         let _no_reading = self.progress.lock().await;
         if self.by_id(id).is_some_and(|known| known.is_here()) {
@@ -110,6 +118,13 @@ impl Sandboxes {
         }
         Ok(is_claimed)
     }
+}
+
+/// For work that holds up the reading of changes, without which the node halts. A query that a
+/// partition has cut may never return.
+async fn before_halting<T>(work: impl Future<Output = Result<T>>) -> Result<T> {
+    let done = tokio::time::timeout(DATABASE_PATIENCE, work).await;
+    done.map_err(|_| Error::Unavailable("the database is slow; try again shortly".into()))?
 }
 
 impl Sandbox {

@@ -2,7 +2,9 @@
 
 use std::path::PathBuf;
 use std::sync::{Arc, Mutex};
+use std::time::Duration;
 
+use postern_harness::Postgres;
 use postern_store::{Holder, Store, StoreError};
 use tempfile::TempDir;
 use tokio::io::{self, AsyncReadExt, AsyncWriteExt};
@@ -16,7 +18,11 @@ const SOCKET: &str = ".s.PGSQL.5432";
 enum Lost {
     Commit,
     Answer,
+    /// The connection stays open, and says no more.
+    Everything,
 }
+
+type NextLoss = Arc<Mutex<Option<Lost>>>;
 
 #[tokio::test]
 async fn gateways_that_start_together_migrate_once_and_only_one_home_gets_the_database() {
@@ -44,18 +50,7 @@ async fn a_restart_of_the_server_fails_no_later_query() {
 #[tokio::test]
 async fn a_commit_whose_connection_breaks_reports_what_became_of_it() {
     let (server, folder) = (postgres(), TempDir::new().unwrap());
-    let listener = UnixListener::bind(folder.path().join(SOCKET)).unwrap();
-    let (next_loss, socket) = (Arc::new(Mutex::new(None)), server.folder().join(SOCKET));
-    let shared = next_loss.clone();
-    tokio::spawn(async move {
-        while let Ok((client, _)) = listener.accept().await {
-            tokio::spawn(relay(client, socket.clone(), shared.clone()));
-        }
-    });
-    let [theirs, ours] = [server.folder(), folder.path()].map(|it| it.to_str().unwrap());
-    let store = open(&server.url().replace(theirs, ours), "a").await;
-    let store = store.unwrap();
-
+    let (store, next_loss) = open_through_relay(&server, &folder).await;
     for (lost, is_stored) in [(Lost::Commit, false), (Lost::Answer, true)] {
         *next_loss.lock().unwrap() = Some(lost);
         let (root, template) = (version("root", None), template("1"));
@@ -66,11 +61,41 @@ async fn a_commit_whose_connection_breaks_reports_what_became_of_it() {
     }
 }
 
-async fn relay(
-    mut client: UnixStream,
-    server: PathBuf,
-    next_loss: Arc<Mutex<Option<Lost>>>,
-) -> io::Result<()> {
+#[tokio::test]
+async fn queries_abandoned_on_silent_connections_do_not_use_up_the_pool() {
+    const CONNECTIONS: usize = 8;
+    let (server, folder) = (postgres(), TempDir::new().unwrap());
+    let (store, next_loss) = open_through_relay(&server, &folder).await;
+    for _ in 0..CONNECTIONS {
+        *next_loss.lock().unwrap() = Some(Lost::Everything);
+        let is_swallowed = async {
+            while next_loss.lock().unwrap().is_some() {
+                tokio::time::sleep(Duration::from_millis(5)).await;
+            }
+        };
+        tokio::select! {
+            _ = store.versions() => panic!("the query was answered"),
+            () = is_swallowed => {}
+        }
+    }
+    assert!(store.versions().await.unwrap().is_empty());
+}
+
+async fn open_through_relay(server: &Postgres, folder: &TempDir) -> (Store, NextLoss) {
+    let listener = UnixListener::bind(folder.path().join(SOCKET)).unwrap();
+    let (next_loss, socket) = (NextLoss::default(), server.folder().join(SOCKET));
+    let shared = next_loss.clone();
+    tokio::spawn(async move {
+        while let Ok((client, _)) = listener.accept().await {
+            tokio::spawn(relay(client, socket.clone(), shared.clone()));
+        }
+    });
+    let [theirs, ours] = [server.folder(), folder.path()].map(|it| it.to_str().unwrap());
+    let store = open(&server.url().replace(theirs, ours), "a").await;
+    (store.unwrap(), next_loss)
+}
+
+async fn relay(mut client: UnixStream, server: PathBuf, next_loss: NextLoss) -> io::Result<()> {
     let mut server = UnixStream::connect(server).await?;
     let ((mut asked, mut answer), (mut answered, mut ask)) = (client.split(), server.split());
     let mut buffer = [0; 4096];
@@ -83,8 +108,14 @@ async fn relay(
             }
         };
         let message = &buffer[..length];
-        let is_commit = message.ends_with(b"COMMIT\0");
-        let lost = next_loss.lock().unwrap().take_if(|_| is_commit);
+        let is_due = |lost: &mut Lost| match lost {
+            Lost::Commit | Lost::Answer => message.ends_with(b"COMMIT\0"),
+            Lost::Everything => String::from_utf8_lossy(message).contains("FROM versions"),
+        };
+        let lost = next_loss.lock().unwrap().take_if(is_due);
+        if lost == Some(Lost::Everything) {
+            return io::copy(&mut asked, &mut io::sink()).await.map(drop);
+        }
         if length == 0 || lost == Some(Lost::Commit) {
             return Ok(());
         }
