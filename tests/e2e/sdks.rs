@@ -22,8 +22,14 @@ const JAVASCRIPT: [&str; 3] = ["--test", "--test-reporter=spec", "javascript/all
 
 #[test]
 #[ignore = "slow: make test-full"]
-fn the_python_sdk_works_both_sync_and_async() {
-    pytest("not slow");
+fn the_python_sdk_works_sync() {
+    pytest("not slow and not asynchronous");
+}
+
+#[test]
+#[ignore = "slow: make test-full"]
+fn the_python_sdk_works_async() {
+    pytest("not slow and asynchronous");
 }
 
 #[test]

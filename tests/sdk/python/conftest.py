@@ -19,7 +19,9 @@ def both_clients():
     return {"sync": clients.Sync(), "async": clients.Async()}
 
 
-@pytest.fixture(scope="session", params=["sync", "async"])
+@pytest.fixture(
+    scope="session", params=["sync", pytest.param("async", marks=pytest.mark.asynchronous)]
+)
 def client(request, both_clients):
     return both_clients[request.param]
 
