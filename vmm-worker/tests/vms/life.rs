@@ -23,8 +23,9 @@ const SMALL: Machine = Machine {
     memory_mib: 256,
 };
 
-/// `/run` is in memory. The disk is read past the guest's cache.
-const HASHES: &str = "cat /run/data* | md5sum; \
+/// `/run` is in memory. The disk is read past the guest's cache. Little goes through a pipe, whose
+/// buffers dirty more or fewer fresh pages as its ends move between CPUs.
+const HASHES: &str = "md5sum /run/data* | md5sum; \
     for file in /data*; do dd if=$file iflag=direct bs=1M status=none; done | md5sum";
 
 /// Prints how many pages of a file in memory lie above 4 GiB.
