@@ -228,7 +228,7 @@ fn a_built_in_template_that_is_lost_before_its_upload_is_imported_again() {
     fs::write(&layers, "").unwrap();
     // Each node in turn looks at `base`: the first imports it, and the second finds it there.
     for other in [NODES[1], NODES[0]] {
-        left.run(&format!("node drain {other}"));
+        left.run(&format!("node drain {other} --no-wait"));
         left.refuses("create --disk 1G", "a disk can only grow");
         left.run(&format!("node undrain {other}"));
     }
