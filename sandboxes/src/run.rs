@@ -78,11 +78,11 @@ impl Run {
         version: &str,
         machine: Machine,
     ) -> Result<Run> {
-        let is_boot = host.versions.memory_worker(version).is_none();
         match Run::launch_once(host, plan, version, machine).await {
-            // On several software CPUs, nested ones too, a kernel now and then dies as it starts.
-            Err(Error::Failed(cause)) if is_boot && cause.starts_with(VM_ENDED) => {
-                tracing::warn!("sandbox {}: booting again, since {cause}", plan.id);
+            // On several software CPUs, nested ones too, a kernel now and then dies as it starts
+            // or resumes. No request has reached it yet, and the version is as it was.
+            Err(Error::Failed(cause)) if cause.starts_with(VM_ENDED) => {
+                tracing::warn!("sandbox {}: starting again, since {cause}", plan.id);
                 Run::launch_once(host, plan, version, machine).await
             }
             launched => launched,

@@ -136,6 +136,33 @@ fn the_worker_is_killed_at_each_step_of_a_freeze() {
 }
 
 #[test]
+fn a_vm_that_dies_while_it_wakes_gets_a_second_try() {
+    let world = World::start().unwrap();
+    let gateway = Gateway::start(&world);
+    let id = gateway.run("create --name box");
+    let counter = Counter::start(&gateway, "box");
+    assert_eq!(counter.count(&gateway, 1), [1]);
+    let run_has = |file: &str, text: &str| {
+        let file = gateway.home().join("runs").join(&id).join(file);
+        std::fs::read_to_string(file).is_ok_and(|content| content.contains(text))
+    };
+    // Frozen while it cannot answer, so that its wake takes long enough to be interrupted.
+    let fall_silent = "sleep 3; ip rule add blackhole pref 1; echo silent >/dev/console; \
+                       sleep 8; ip rule del pref 1";
+    gateway.detach("box", &["sudo", "sh", "-c", fall_silent]);
+    wait_until("it is silent", || run_has("serial.log", "silent"));
+    gateway.run("freeze box");
+
+    let waking = gateway.command(&["wake", "box"]).start();
+    wait_until("it runs", || run_has("worker.json", "memory_address"));
+    let first = gateway.worker_pid(&id);
+    send(first, Signal::SIGKILL);
+    waking.finish().expect_code(0);
+    assert_ne!(gateway.worker_pid(&id), first);
+    assert_eq!(counter.count(&gateway, 1), [2]);
+}
+
+#[test]
 fn a_corrupt_layer_is_reported_and_never_booted() {
     let world = World::start().unwrap();
     let mut gateway = Gateway::start(&world);
