@@ -85,8 +85,7 @@ impl Templates {
             return Ok(template);
         }
         // The node that imported it was lost before it had uploaded it.
-        let turn = self.turn(name.into());
-        let _importing = turn.lock().await;
+        let _importing = self.turns.of(name).await;
         match name {
             BASE => self.progress.during(self.import_base(base)).await?,
             _ => self.progress.during(self.import_interpreter(base)).await?,

@@ -1,13 +1,12 @@
 //! Template names into versions.
 
-use std::collections::HashMap;
 use std::path::PathBuf;
-use std::sync::{Arc, Mutex, PoisonError, Weak};
+use std::sync::{Arc, Mutex, PoisonError};
 
 use chrono::{DateTime, Utc};
 use postern_sandboxes::{
-    Context, Defaults, Error, Host, Keep, Machine, PolicyChoice, Result, Sandbox, VmSettings,
-    check_name, owner_and_name,
+    Context, Defaults, Error, Host, Keep, Machine, PolicyChoice, Result, Sandbox, Turns,
+    VmSettings, check_name, owner_and_name,
 };
 use postern_store::{StoredTemplate, TemplateRow};
 use serde::{Deserialize, Serialize};
@@ -26,8 +25,8 @@ pub(crate) const DEFAULT_DISK_MIB: u32 = 10 << 10;
 pub struct Templates {
     pub(crate) host: Arc<Host>,
     pub(crate) builtins: Builtins,
-    /// One turn for each variant that is being booted.
-    pub(crate) booting: Mutex<HashMap<String, Weak<tokio::sync::Mutex<()>>>>,
+    /// One turn for each variant that is being booted, and each built-in that is imported again.
+    pub(crate) turns: Turns,
     /// Held from the count of an owner's templates until the next one is stored.
     naming: tokio::sync::Mutex<()>,
     /// Shared by the builds that are running.
@@ -93,7 +92,7 @@ impl Templates {
         Templates {
             host,
             builtins: Builtins::new(cache),
-            booting: Mutex::default(),
+            turns: Turns::default(),
             naming: tokio::sync::Mutex::new(()),
             building: tokio::sync::RwLock::new(()),
             progress: Progress::default(),

@@ -1,6 +1,5 @@
 //! Boots a template once for each worker and size, and saves it when its app is ready.
 
-use std::sync::{Arc, PoisonError, Weak};
 use std::time::Duration;
 
 use postern_netpolicy::Rules;
@@ -44,8 +43,8 @@ impl Templates {
         if let Some(version) = self.version_of(&row).await? {
             return Ok(version);
         }
-        let turn = self.turn(format!("{} {} {}", row.name, row.fingerprint, row.variant));
-        let _booting = turn.lock().await;
+        let variant = format!("{} {} {}", row.name, row.fingerprint, row.variant);
+        let _booting = self.turns.of(&variant).await;
         if let Some(version) = self.version_of(&row).await? {
             return Ok(version);
         }
@@ -88,17 +87,6 @@ impl Templates {
             saved
         };
         self.progress.during(boot).await
-    }
-
-    pub(crate) fn turn(&self, subject: String) -> Arc<tokio::sync::Mutex<()>> {
-        let mut turns = self.booting.lock().unwrap_or_else(PoisonError::into_inner);
-        turns.retain(|_, turn| turn.strong_count() > 0);
-        let turn = turns
-            .get(&subject)
-            .and_then(Weak::upgrade)
-            .unwrap_or_default();
-        turns.insert(subject, Arc::downgrade(&turn));
-        turn
     }
 }
 
