@@ -27,7 +27,7 @@ use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
 use std::time::Duration;
 
 use postern_netpolicy::DecisionLog;
-use postern_sandboxes::{Context, Error, Host, Result, Sandboxes, Turns};
+use postern_sandboxes::{Context, Host, Result, Sandboxes, Turns, unless_database_hangs};
 use prometheus::Registry;
 use tokio::runtime::Handle;
 use tokio::time::{sleep, timeout};
@@ -122,10 +122,8 @@ impl Cluster {
         &self.sandboxes.host
     }
 
-    /// A query that a partition has cut hangs, and would hold up every other reading.
     async fn catch_up(&self) -> Result<()> {
-        let reading = timeout(self.lease.length / 3, self.sandboxes.catch_up()).await;
-        reading.map_err(|_| Error::Unavailable("the database is slow; try again shortly".into()))?
+        unless_database_hangs(self.lease.length / 3, self.sandboxes.catch_up()).await
     }
 
     /// Runs `work` to its end on the gateway's own runtime.

@@ -40,7 +40,7 @@ pub use host::{Host, HostConfig};
 pub use imaging::BootFiles;
 pub use names::{DEFAULT_OWNER, check_name, new_id, owner_and_name, qualify};
 pub use network::{HeaderSettings, Narrowing};
-pub use node::{Bucket, Membership, Recovery, Tenure, Turns, uptime};
+pub use node::{Bucket, Membership, Recovery, Tenure, Turns, unless_database_hangs, uptime};
 pub use owner::Retention;
 pub use policies::{GatewayPolicy, Policies, PolicyChoice, PolicyListing, no_policy};
 pub use postern_broker::{SecretSource, VaultSource};

@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeSet, HashSet};
 use std::sync::{Arc, LazyLock, Mutex};
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use postern_store::{Cursor, Keys, OwnedSandbox};
 use tokio::sync::mpsc;
@@ -11,7 +11,7 @@ use tokio_util::sync::CancellationToken;
 use super::{Recovery, Whereabouts};
 use crate::registry::{decode, for_each};
 use crate::sandbox::Request;
-use crate::{Amounts, Context, Result, Sandbox, Sandboxes, Settings, State, lock};
+use crate::{Amounts, Context, Error, Result, Sandbox, Sandboxes, Settings, State, lock};
 
 /// Nobody reads it.
 static NO_OWNER: LazyLock<mpsc::Sender<Request>> = LazyLock::new(|| mpsc::channel(1).0);
@@ -162,6 +162,16 @@ impl Sandbox {
         let status = lock(&self.status);
         !self.is_here() || status.version.is_some() || status.open_run.is_some()
     }
+}
+
+/// For work that holds up the reading of changes, without which the node halts. A query that a
+/// partition has cut may never return.
+pub async fn unless_database_hangs<T>(
+    patience: Duration,
+    work: impl Future<Output = Result<T>>,
+) -> Result<T> {
+    let done = tokio::time::timeout(patience, work).await;
+    done.map_err(|_| Error::Unavailable("the database is slow; try again shortly".into()))?
 }
 
 fn borrowers(sandbox: &Sandbox) -> Vec<String> {

@@ -18,6 +18,7 @@ use tokio_util::sync::CancellationToken;
 
 use crate::accounts::Share;
 use crate::{Error, Host, Layer, Result, Sandbox};
+pub use mirror::unless_database_hangs;
 pub(crate) use mirror::{Progress, recovery_of};
 pub(crate) use moving::Moves;
 pub use moving::Turns;

@@ -8,7 +8,7 @@ use chrono::Utc;
 use postern_store::{Claim, Keys, OwnedSandbox};
 use tokio::sync::OwnedMutexGuard;
 
-use super::Recovery;
+use super::{Recovery, unless_database_hangs};
 use crate::sandbox::Request;
 use crate::{Context, Error, Keep, Result, Sandbox, Sandboxes, VersionKind, lock};
 
@@ -21,7 +21,7 @@ pub(crate) struct Moves {
     pub departed: Mutex<HashMap<String, Option<Arc<Sandbox>>>>,
 }
 
-/// A lock for each sandbox, which lasts only while somebody wants it.
+/// A lock for each name, which lasts only while somebody wants it.
 #[derive(Default)]
 pub struct Turns(Mutex<HashMap<String, Weak<tokio::sync::Mutex<()>>>>);
 
@@ -58,10 +58,10 @@ impl Sandboxes {
 
     async fn take_in_turn(self: &Arc<Self>, id: &str) -> Result<bool> {
         let _turn = self.moves.turns.of(id).await;
-        before_halting(self.catch_up()).await?;
+        unless_database_hangs(DATABASE_PATIENCE, self.catch_up()).await?;
         self.clear_departed(id).await?;
         // If this is cut short after the claim, the next reading shows it, and it is taken anew.
-        before_halting(self.claim_and_install(id)).await
+        unless_database_hangs(DATABASE_PATIENCE, self.claim_and_install(id)).await
     }
 
     async fn claim_and_install(self: &Arc<Self>, id: &str) -> Result<bool> {
@@ -118,13 +118,6 @@ impl Sandboxes {
         }
         Ok(is_claimed)
     }
-}
-
-/// For work that holds up the reading of changes, without which the node halts. A query that a
-/// partition has cut may never return.
-async fn before_halting<T>(work: impl Future<Output = Result<T>>) -> Result<T> {
-    let done = tokio::time::timeout(DATABASE_PATIENCE, work).await;
-    done.map_err(|_| Error::Unavailable("the database is slow; try again shortly".into()))?
 }
 
 impl Sandbox {
