@@ -12,18 +12,30 @@ pub fn duration(text: &str) -> Result<Duration, String> {
     }
 }
 
-/// Rounded up to whole seconds.
-pub fn limit(text: &str) -> Result<Limit, String> {
+pub fn duration_or_never(text: &str) -> Result<Option<Duration>, String> {
     if text == "never" {
-        return Ok(Limit::NEVER);
+        return Ok(None);
     }
-    let seconds = duration(text)?.as_millis().div_ceil(1000);
-    let seconds = u32::try_from(seconds).map_err(|_| "that is too long; say never")?;
-    Ok(Limit::Seconds(seconds))
+    let duration = duration(text)?;
+    whole_seconds(duration).map_err(|problem| problem + "; say never")?;
+    Ok(Some(duration))
+}
+
+/// Rounded up to whole seconds, which is what the API takes.
+pub fn limit(text: &str) -> Result<Limit, String> {
+    match duration_or_never(text)? {
+        Some(duration) => whole_seconds(duration).map(Limit::Seconds),
+        None => Ok(Limit::NEVER),
+    }
 }
 
 pub fn seconds(text: &str) -> Result<u32, String> {
-    u32::try_from(duration(text)?.as_millis().div_ceil(1000)).map_err(|_| "that is too long".into())
+    whole_seconds(duration(text)?)
+}
+
+fn whole_seconds(duration: Duration) -> Result<u32, String> {
+    let seconds = duration.as_nanos().div_ceil(1_000_000_000);
+    u32::try_from(seconds).map_err(|_| "that is too long".into())
 }
 
 pub fn mebibytes(text: &str) -> Result<u32, String> {
@@ -75,6 +87,7 @@ mod tests {
     fn durations_need_a_unit_that_cannot_be_misread() {
         assert_eq!(duration("14d"), Ok(Duration::from_secs(14 * 86_400)));
         assert!(matches!(limit("1500ms"), Ok(Limit::Seconds(2))));
+        assert_eq!(seconds("1us"), Ok(1));
         for text in ["30", "0s", "10M", "soon"] {
             assert!(duration(text).is_err(), "{text}");
         }

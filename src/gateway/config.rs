@@ -179,10 +179,8 @@ pub fn origin(text: &str) -> Result<Uri> {
 }
 
 pub(super) fn period(flag: &str, given: Option<String>, default: &str) -> Result<Option<Duration>> {
-    let limit = units::limit(given.as_deref().unwrap_or(default));
-    Ok(limit
-        .map_err(|problem| anyhow!("{flag}: {problem}"))?
-        .duration())
+    units::duration_or_never(given.as_deref().unwrap_or(default))
+        .map_err(|problem| anyhow!("{flag}: {problem}"))
 }
 
 fn size(flag: &str, given: Option<String>, default: &str) -> Result<u64> {
@@ -210,6 +208,7 @@ fn resolver(text: &str) -> Result<SocketAddr> {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::gateway::door;
 
     fn with_file(text: &str, flags: Options) -> Result<Config> {
         let folder = tempfile::tempdir().unwrap();
@@ -274,6 +273,15 @@ mod tests {
     }
 
     #[test]
+    fn the_wait_before_the_waking_page_keeps_its_milliseconds() {
+        for (text, expected) in [("300ms", Some(Duration::from_millis(300))), ("never", None)] {
+            let text = format!("wake-page-after = '{text}'");
+            let config = with_file(&text, Options::default()).unwrap();
+            assert_eq!(door::settings(&config, None).waking.page_after, expected);
+        }
+    }
+
+    #[test]
     fn settings_that_cannot_work_name_their_flag() {
         for (text, expected) in [
             ("tls-cert = 'chain.pem'", "--tls-key"),
@@ -288,6 +296,7 @@ mod tests {
             ("no-wake-path = 'robots.txt'", "--no-wake-path"),
             ("no-wake-agent = ' '", "--no-wake-agent"),
             ("wake-page-after = 'soon'", "--wake-page-after"),
+            ("wake-page-after = '200years'", "say never"),
             ("wake-queue = 0", "nonzero"),
             ("lease = '1s'", "--lease"),
             ("lease = 'never'", "--lease"),
