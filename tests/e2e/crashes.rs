@@ -147,8 +147,9 @@ fn a_vm_that_dies_while_it_wakes_gets_a_second_try() {
         std::fs::read_to_string(file).is_ok_and(|content| content.contains(text))
     };
     // Frozen while it cannot answer, so that its wake takes long enough to be interrupted.
+    // The silence outlasts the 10 s that a freeze waits for the agent.
     let fall_silent = "sleep 3; ip rule add blackhole pref 1; echo silent >/dev/console; \
-                       sleep 8; ip rule del pref 1";
+                       sleep 18; ip rule del pref 1";
     gateway.detach("box", &["sudo", "sh", "-c", fall_silent]);
     wait_until("it is silent", || run_has("serial.log", "silent"));
     gateway.run("freeze box");

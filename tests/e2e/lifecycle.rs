@@ -157,11 +157,14 @@ fn many_freezes_keep_memory_and_disk_and_a_short_chain() {
     wait_until("its versions are merged", || version_count(&gateway) <= 7);
     assert_eq!(counter.count(&gateway, 1), [21]);
 
-    // Requests that race a freeze are each served exactly once.
-    let freezing = gateway.command(&["freeze", "box"]).start();
-    assert_eq!(counter.count(&gateway, 20), Vec::from_iter(22..42));
-    freezing.finish().expect_code(0);
-    assert_eq!(counter.count(&gateway, 1), [42]);
+    // Requests that race a freeze are each served exactly once. A few at a time, since those that
+    // reach the guest have only a second to finish.
+    for first in [22, 28, 34, 40] {
+        let freezing = gateway.command(&["freeze", "box"]).start();
+        assert_eq!(counter.count(&gateway, 5), Vec::from_iter(first..first + 5));
+        freezing.finish().expect_code(0);
+        assert_eq!(counter.count(&gateway, 1), [first + 5]);
+    }
 }
 
 #[test]
