@@ -6,6 +6,7 @@
 mod accounts;
 mod admission;
 mod agent;
+mod console;
 mod copies;
 mod directory;
 mod door;

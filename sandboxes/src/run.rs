@@ -3,7 +3,7 @@
 
 use std::collections::BTreeMap;
 use std::os::fd::AsFd;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
@@ -18,6 +18,7 @@ use tokio_util::sync::CancellationToken;
 
 use crate::accounts::Seat;
 use crate::agent::{self, Command, Greeting};
+use crate::console::last_console_lines;
 use crate::fence::Fence;
 use crate::imaging::boot_from;
 use crate::versions::remove_folder;
@@ -380,19 +381,4 @@ pub(crate) async fn discard(run_dir: PathBuf) {
         vm.kill().await;
     }
     let _ = blocking(move || remove_folder(&run_dir)).await;
-}
-
-/// The end of the guest's console, quoted so that it cannot steer a terminal.
-fn last_console_lines(run_dir: &Path) -> String {
-    const LINES: usize = 8;
-    const WIDTH: usize = 200;
-    let log = std::fs::read(run_dir.join("serial.log")).unwrap_or_default();
-    let log = String::from_utf8_lossy(&log);
-    let lines: Vec<_> = log.lines().filter(|line| !line.trim().is_empty()).collect();
-    let quote = |line: &&str| {
-        let line: String = line.trim_end().chars().take(WIDTH).collect();
-        format!("\n  console: {}", line.escape_debug())
-    };
-    let last = &lines[lines.len().saturating_sub(LINES)..];
-    last.iter().map(quote).collect()
 }

@@ -175,8 +175,18 @@ fn a_dead_worker_leaves_its_disk() {
     gateway
         .shell("box", "echo first > ~/file && sync")
         .succeed();
+    gateway
+        .shell("box", "echo farewell | sudo tee /dev/console")
+        .succeed();
+    let console = gateway.home().join("runs").join(&id).join("serial.log");
+    wait_until("its console has it", || {
+        std::fs::read_to_string(&console).is_ok_and(|log| log.contains("farewell"))
+    });
     send(gateway.worker_pid(&id), Signal::SIGKILL);
     wait_until("it is stopped", || gateway.state("box") == "stopped");
+    wait_until("the gateway logs its console", || {
+        gateway.output().contains("farewell")
+    });
     gateway
         .shell("box", "echo second >> ~/file && sync")
         .succeed();

@@ -13,6 +13,7 @@ use postern_store::{FormerSandbox, Holder};
 use postern_vmm_worker::Vm;
 
 use super::Owner;
+use crate::console::last_console_lines;
 use crate::metrics::Transition;
 use crate::run::{Plan, Run, discard};
 use crate::saving::Afterwards;
@@ -148,8 +149,9 @@ impl Owner {
 
     pub(super) async fn worker_died(&mut self) {
         tracing::warn!(
-            "sandbox {}: its VM ended; keeping the disk",
-            self.sandbox.id
+            "sandbox {}: its VM ended; keeping the disk{}",
+            self.sandbox.id,
+            last_console_lines(&self.run_dir())
         );
         self.end_run().await;
         self.unsettled = true;
