@@ -36,6 +36,9 @@ pub enum Place {
     At(u64),
 }
 
+/// A file and an offset, or `None` for zeros. Whatever lies past the end of the file is zero too.
+pub type Source<'a> = Option<(&'a File, u64)>;
+
 enum Layer {
     Raw(File),
     Qcow2(qcow2::Image),
@@ -87,9 +90,9 @@ impl Stack {
         let mut before = data.clone();
         let mut stored = 0;
         for cluster in clusters {
-            self.read(cluster, 0, &mut data)?;
+            self.read(cluster, &mut data)?;
             if let Some(parent) = &mut parent {
-                parent.read(cluster, 0, &mut before)?;
+                parent.read(cluster, &mut before)?;
                 if data == before {
                     continue;
                 }
@@ -105,19 +108,26 @@ impl Stack {
         Ok(stored)
     }
 
-    fn read(&mut self, cluster: u64, within: u64, buffer: &mut [u8]) -> io::Result<()> {
+    fn read(&mut self, cluster: u64, buffer: &mut [u8]) -> io::Result<()> {
+        match self.source(cluster)? {
+            Some((file, at)) => read_padded(file, buffer, at)?,
+            None => buffer.copy_from_slice(&ZERO_CLUSTER),
+        }
+        Ok(())
+    }
+
+    fn source(&mut self, cluster: u64) -> io::Result<Source<'_>> {
         for layer in self.layers.iter_mut().rev() {
             match layer {
-                Layer::Raw(file) => return read_padded(file, buffer, cluster * CLUSTER + within),
+                Layer::Raw(file) => return Ok(Some((file, cluster * CLUSTER))),
                 Layer::Qcow2(image) => match image.place(cluster)? {
-                    Place::At(at) => return read_padded(image.file(), buffer, at + within),
+                    Place::At(at) => return Ok(Some((image.file(), at))),
                     Place::Zero => break,
                     Place::Below => {}
                 },
             }
         }
-        buffer.copy_from_slice(&ZERO_CLUSTER[..buffer.len()]);
-        Ok(())
+        Ok(None)
     }
 }
 
@@ -137,13 +147,20 @@ impl Disk {
         self.below.size
     }
 
-    pub fn read(&mut self, offset: u64, buffer: &mut [u8]) -> io::Result<()> {
-        for (cluster, within, part) in pieces(offset, buffer.len(), self.size())? {
+    /// Tells `read` the length and the source of each piece of `range`, in order.
+    pub fn locate(
+        &mut self,
+        range: Range<u64>,
+        mut read: impl FnMut(usize, Source) -> io::Result<()>,
+    ) -> io::Result<()> {
+        let length = range.end.saturating_sub(range.start) as usize;
+        for (cluster, within, part) in pieces(range.start, length, self.size())? {
             let live = self.live.image();
-            match live.place(cluster)? {
-                Place::At(at) => read_padded(live.file(), &mut buffer[part], at + within)?,
-                _ => self.below.read(cluster, within, &mut buffer[part])?,
-            }
+            let source = match live.place(cluster)? {
+                Place::At(at) => Some((live.file(), at)),
+                _ => self.below.source(cluster)?,
+            };
+            read(part.len(), source.map(|(file, at)| (file, at + within)))?;
         }
         Ok(())
     }
@@ -157,7 +174,7 @@ impl Disk {
                 self.live.append(cluster, data)?;
             } else {
                 let mut whole = vec![0; CLUSTER as usize];
-                self.below.read(cluster, 0, &mut whole)?;
+                self.below.read(cluster, &mut whole)?;
                 whole[within as usize..][..data.len()].copy_from_slice(data);
                 self.live.append(cluster, &whole)?;
             }

@@ -14,11 +14,19 @@ fn stack(files: &[(Format, File)]) -> Stack {
 
 fn contents(files: &[(Format, File)]) -> [Vec<u8>; 2] {
     let mut disk = Disk::new(stack(files), tempfile::tempfile().unwrap()).unwrap();
-    WINDOWS.map(|start| {
-        let mut window = vec![1; WINDOW as usize];
-        disk.read(start, &mut window).unwrap();
-        window
-    })
+    WINDOWS.map(|start| read(&mut disk, start..start + WINDOW).unwrap())
+}
+
+fn read(disk: &mut Disk, range: Range<u64>) -> io::Result<Vec<u8>> {
+    let mut bytes = Vec::new();
+    disk.locate(range, |length, source| {
+        let start = bytes.len();
+        bytes.resize(start + length, 0);
+        source.map_or(Ok(()), |(file, at)| {
+            read_padded(file, &mut bytes[start..], at)
+        })
+    })?;
+    Ok(bytes)
 }
 
 #[test]
@@ -61,7 +69,8 @@ fn layers_and_their_merges_read_as_what_was_written() {
 fn a_request_past_the_end_is_refused() {
     let mut disk = Disk::new(stack(&[]), tempfile::tempfile().unwrap()).unwrap();
     for offset in [SIZE - 1, SIZE, u64::MAX] {
-        assert!(disk.write(offset, &[1, 2]).is_err() && disk.read(offset, &mut [0; 2]).is_err());
+        assert!(disk.write(offset, &[1, 2]).is_err());
+        assert!(read(&mut disk, offset..offset.saturating_add(2)).is_err());
     }
 }
 

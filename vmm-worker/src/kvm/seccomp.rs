@@ -13,7 +13,10 @@ const ANY_ARGUMENTS: &[i64] = &[
     // Disk, tap, console and event descriptors.
     libc::SYS_read,
     libc::SYS_write,
+    libc::SYS_readv,
+    libc::SYS_writev,
     libc::SYS_pread64,
+    libc::SYS_preadv,
     libc::SYS_pwrite64,
     libc::SYS_fdatasync,
     libc::SYS_ftruncate,

@@ -1,29 +1,31 @@
 //! virtio-blk on the disk's layers.
 
-use std::io::{self, Read, Write};
+use std::io::{self, Read};
+use std::ops::Range;
 
 use virtio_bindings::virtio_blk::{
     VIRTIO_BLK_F_FLUSH, VIRTIO_BLK_F_SEG_MAX, VIRTIO_BLK_F_SIZE_MAX, VIRTIO_BLK_S_IOERR,
     VIRTIO_BLK_S_OK, VIRTIO_BLK_S_UNSUPP, VIRTIO_BLK_T_FLUSH, VIRTIO_BLK_T_IN, VIRTIO_BLK_T_OUT,
 };
 use virtio_bindings::virtio_ids::VIRTIO_ID_BLOCK;
-use virtio_queue::{Queue, QueueT, Reader, Writer};
+use virtio_queue::{Queue, QueueT, Reader};
 use vm_memory::GuestMemoryMmap;
 
-use super::virtio::{
-    BUDGET, Backend, Description, QUEUE_SIZE, Request, Served, Wait, next_request,
-};
+use super::buffers::Buffers;
+use super::virtio::{Backend, Description, QUEUE_SIZE, Request, Served, Wait, next_request};
 use crate::disk::{Disk, SECTOR};
 
 /// A request also takes a descriptor for its header and one for its status.
 const MAX_SEGMENTS: u32 = QUEUE_SIZE as u32 - 2;
 const MAX_SEGMENT_BYTES: u32 = 128 * 1024;
+const BATCH: usize = 32;
 const BUFFER_BYTES: usize = 256 * 1024;
 
 pub struct Block {
     disk: Disk,
     /// For a driver that cannot ask for flushes.
     write_through: bool,
+    /// For writes. Reads go straight into guest memory.
     buffer: Vec<u8>,
 }
 
@@ -39,27 +41,33 @@ impl Block {
     /// Returns the bytes written to the guest, or `None` if there is nowhere to put a status.
     fn answer(&mut self, request: Request, memory: &GuestMemoryMmap) -> Option<usize> {
         let mut from_guest = request.clone().reader(memory).ok()?;
-        let mut to_guest = request.writer(memory).ok()?;
-        let data_length = to_guest.available_bytes().checked_sub(1)?;
-        let mut status_byte = to_guest.split_at(data_length).ok()?;
-        let status = self.execute(&mut from_guest, &mut to_guest);
-        let status = status.unwrap_or(VIRTIO_BLK_S_IOERR) as u8;
-        status_byte.write_all(&[status]).ok()?;
-        Some(to_guest.bytes_written() + 1)
+        let mut to_guest = Buffers::of(request.writable(), memory)?;
+        let room = to_guest.length().checked_sub(1)?;
+        let mut data = to_guest.take(room);
+        let status = self.execute(&mut from_guest, &mut data);
+        to_guest.fill(&[status.unwrap_or(VIRTIO_BLK_S_IOERR) as u8]);
+        Some(room - data.length() + 1)
     }
 
-    fn execute(&mut self, from_guest: &mut Reader, to_guest: &mut Writer) -> io::Result<u32> {
+    fn execute(&mut self, from_guest: &mut Reader, to_guest: &mut Buffers) -> io::Result<u32> {
         let [kind, _priority]: [u32; 2] = from_guest.read_obj()?;
         let sector: u64 = from_guest.read_obj()?;
         match kind {
             VIRTIO_BLK_T_IN => {
-                for (offset, length) in self.parts(sector, to_guest.available_bytes())? {
-                    self.disk.read(offset, &mut self.buffer[..length])?;
-                    to_guest.write_all(&self.buffer[..length])?;
-                }
+                let range = self.range(sector, to_guest.length())?;
+                self.disk.locate(range, |length, source| {
+                    let part = to_guest.take(length);
+                    match source {
+                        Some((file, at)) => part.fill_from(file, at)?,
+                        None => part.clear(),
+                    }
+                    Ok(())
+                })?;
             }
             VIRTIO_BLK_T_OUT => {
-                for (offset, length) in self.parts(sector, from_guest.available_bytes())? {
+                let range = self.range(sector, from_guest.available_bytes())?;
+                for offset in range.clone().step_by(BUFFER_BYTES) {
+                    let length = BUFFER_BYTES.min((range.end - offset) as usize);
                     from_guest.read_exact(&mut self.buffer[..length])?;
                     self.disk.write(offset, &self.buffer[..length])?;
                 }
@@ -73,12 +81,8 @@ impl Block {
         Ok(VIRTIO_BLK_S_OK)
     }
 
-    /// Checks a transfer and cuts it into offsets and lengths that fit the buffer.
-    fn parts(
-        &self,
-        sector: u64,
-        length: usize,
-    ) -> io::Result<impl Iterator<Item = (u64, usize)> + use<>> {
+    /// The bytes of the disk that a transfer covers, if it is allowed.
+    fn range(&self, sector: u64, length: usize) -> io::Result<Range<u64>> {
         let (size, length) = (self.disk.size(), length as u64);
         if !length.is_multiple_of(SECTOR)
             || length > u64::from(MAX_SEGMENTS * MAX_SEGMENT_BYTES)
@@ -87,9 +91,7 @@ impl Block {
         {
             return Err(io::ErrorKind::InvalidInput.into());
         }
-        let (start, end) = (sector * SECTOR, sector * SECTOR + length);
-        let offsets = (start..end).step_by(BUFFER_BYTES);
-        Ok(offsets.map(move |offset| (offset, BUFFER_BYTES.min((end - offset) as usize))))
+        Ok(sector * SECTOR..sector * SECTOR + length)
     }
 }
 
@@ -114,7 +116,7 @@ impl Backend for Block {
 
     fn serve(&mut self, queues: &mut [Queue], memory: &GuestMemoryMmap) -> Served<Wait> {
         let queue = &mut queues[0];
-        for _ in 0..BUDGET {
+        for _ in 0..BATCH {
             let Some(request) = next_request(queue, memory)? else {
                 return Ok(Wait::Doorbell);
             };

@@ -22,7 +22,7 @@ const RINGS: u32 = 0x100;
 const QUEUE: u32 = 4;
 
 /// A network card on a socket pair, which has no offloads to set.
-struct Unplugged(Net);
+pub(super) struct Unplugged(Net);
 
 /// The first byte chooses the device and its features. The rest are steps of eight bytes: a kind,
 /// an offset of two, a length and a value of four.
@@ -30,16 +30,14 @@ pub fn drive(script: &[u8]) -> io::Result<()> {
     let Some((&choice, steps)) = script.split_first() else {
         return Ok(());
     };
-    let (wire, tap) = UnixDatagram::pair()?;
-    wire.set_nonblocking(true)?;
-    tap.set_nonblocking(true)?;
+    let (card, wire) = Unplugged::with_wire()?;
     let live = scratch_file()?;
     let backend: Box<dyn Backend> = match choice & 1 {
         0 => {
             let disk = Disk::new(Stack::open(Vec::new(), DISK)?, live.try_clone()?)?;
             Box::new(Block::new(disk))
         }
-        _ => Box::new(Unplugged(Net::over(OwnedFd::from(tap).into(), [2; 6]))),
+        _ => Box::new(card),
     };
     let memory = GuestMemoryMmap::from_ranges(&[(GuestAddress(0), MEMORY)]);
     let memory = memory.map_err(io::Error::other)?;
@@ -93,6 +91,18 @@ fn set_up(device: &Virtio, features: u32) {
     }
     write((VIRTIO_MMIO_STATUS, 0xf));
     device.resume();
+}
+
+impl Unplugged {
+    pub(super) fn with_wire() -> io::Result<(Unplugged, UnixDatagram)> {
+        let (wire, tap) = UnixDatagram::pair()?;
+        wire.set_nonblocking(true)?;
+        tap.set_nonblocking(true)?;
+        Ok((
+            Unplugged(Net::over(OwnedFd::from(tap).into(), [2; 6])),
+            wire,
+        ))
+    }
 }
 
 impl Backend for Unplugged {

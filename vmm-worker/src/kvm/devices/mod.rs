@@ -4,6 +4,7 @@
 //! reads as all ones and writes nothing.
 
 mod block;
+mod buffers;
 pub mod fuzzing;
 mod net;
 mod serial;

@@ -2,7 +2,7 @@
 //! left to whichever kernel needs them.
 
 use std::fs::File;
-use std::io::{self, Read, Write};
+use std::io;
 use std::os::fd::AsRawFd;
 
 use nix::errno::Errno;
@@ -11,26 +11,26 @@ use virtio_bindings::virtio_net::{
     VIRTIO_NET_F_CSUM, VIRTIO_NET_F_GUEST_CSUM, VIRTIO_NET_F_GUEST_TSO4, VIRTIO_NET_F_GUEST_TSO6,
     VIRTIO_NET_F_HOST_TSO4, VIRTIO_NET_F_HOST_TSO6, VIRTIO_NET_F_MAC,
 };
-use virtio_queue::{Queue, QueueT};
-use vm_memory::{Bytes, GuestMemoryMmap};
+use virtio_queue::{Queue, QueueOwnedT, QueueT};
+use vm_memory::GuestMemoryMmap;
 
-use super::virtio::{BUDGET, Backend, Description, Request, Served, Wait, next_request};
+use super::buffers::Buffers;
+use super::virtio::{Backend, Description, Served, Wait, next_request};
 
 const HEADER: usize = 12;
 /// The header's last field, which the tap leaves alone.
-const BUFFER_COUNT: std::ops::Range<usize> = 10..HEADER;
+const BUFFER_COUNT_AT: usize = 10;
 /// The header, an Ethernet header with a VLAN tag, and the largest IPv6 packet.
 const MAX_FRAME: usize = HEADER + 18 + 40 + 65_535;
+/// Frames passed one way before the guest is told and the other way gets its turn. Few, so that the
+/// guest works on them while the next ones are copied.
+const BATCH: usize = 4;
 const RECEIVE: usize = 0;
 const TRANSMIT: usize = 1;
 
 pub struct Net {
     tap: File,
     mac: [u8; 6],
-    incoming: Vec<u8>,
-    /// The length of a frame in `incoming` that waits for a buffer. A snapshot drops it.
-    waiting: Option<usize>,
-    outgoing: Vec<u8>,
 }
 
 impl Net {
@@ -43,48 +43,49 @@ impl Net {
 
     /// `tap` is set up already.
     pub(super) fn over(tap: File, mac: [u8; 6]) -> Self {
-        Self {
-            tap,
-            mac,
-            incoming: vec![0; MAX_FRAME],
-            waiting: None,
-            outgoing: vec![0; MAX_FRAME],
-        }
+        Self { tap, mac }
     }
 
-    fn receive(&mut self, queue: &mut Queue, memory: &GuestMemoryMmap) -> Served<Wait> {
-        for _ in 0..BUDGET {
-            let frame = self.waiting.take();
-            let length = match frame.map_or_else(|| self.tap.read(&mut self.incoming), Ok) {
-                Ok(length) => length.min(MAX_FRAME),
-                Err(error) if error.kind() == io::ErrorKind::WouldBlock => {
-                    return Ok(Wait::DoorbellOrInput(self.tap.as_raw_fd()));
-                }
-                // The tap is gone, and polling it would spin.
-                Err(_) => return Ok(Wait::Doorbell),
-            };
-            let Some(buffer) = next_request(queue, memory)? else {
-                self.waiting = Some(length);
+    fn receive(&self, queue: &mut Queue, memory: &GuestMemoryMmap) -> Served<Wait> {
+        for _ in 0..BATCH {
+            let Some(request) = next_request(queue, memory)? else {
                 return Ok(Wait::Doorbell);
             };
-            self.incoming[BUFFER_COUNT].copy_from_slice(&1u16.to_le_bytes());
-            let head = buffer.head_index();
-            let delivered = scatter(&self.incoming[..length], buffer, memory);
-            queue.add_used(memory, head, if delivered { length as u32 } else { 0 })?;
+            let head = request.head_index();
+            let buffers = Buffers::of(request.writable(), memory).filter(|it| it.length() > HEADER);
+            match buffers.map_or(Ok(0), |buffers| self.read_frame(buffers)) {
+                Ok(length) => queue.add_used(memory, head, length as u32)?,
+                Err(error) => {
+                    queue.go_to_previous_position();
+                    return Ok(match error.kind() {
+                        io::ErrorKind::WouldBlock => Wait::DoorbellOrInput(self.tap.as_raw_fd()),
+                        // The tap is gone, and polling it would spin.
+                        _ => Wait::Doorbell,
+                    });
+                }
+            }
         }
         Ok(Wait::Nothing)
     }
 
+    fn read_frame(&self, mut buffers: Buffers) -> io::Result<usize> {
+        let length = buffers.receive(&self.tap)?;
+        buffers.take(BUFFER_COUNT_AT);
+        buffers.fill(&1u16.to_le_bytes());
+        Ok(length)
+    }
+
     /// Returns whether the queue is empty.
-    fn transmit(&mut self, queue: &mut Queue, memory: &GuestMemoryMmap) -> Served<bool> {
-        for _ in 0..BUDGET {
+    fn transmit(&self, queue: &mut Queue, memory: &GuestMemoryMmap) -> Served<bool> {
+        for _ in 0..BATCH {
             let Some(request) = next_request(queue, memory)? else {
                 return Ok(true);
             };
             let head = request.head_index();
-            if let Some(frame) = gather(request, memory, &mut self.outgoing) {
+            let frame = Buffers::of(request.readable(), memory);
+            if let Some(frame) = frame.filter(|frame| frame.length() <= MAX_FRAME) {
                 // The tap refuses a malformed frame, which is then lost as on any network.
-                let _ = self.tap.write(frame);
+                let _ = frame.send(&self.tap);
             }
             queue.add_used(memory, head, 0)?;
         }
@@ -129,33 +130,4 @@ impl Backend for Net {
         let wait = self.receive(&mut queues[RECEIVE], memory)?;
         Ok(if all_sent { wait } else { Wait::Nothing })
     }
-}
-
-/// Returns whether all of `frame` fitted. A short frame walks only the first descriptors.
-fn scatter(mut frame: &[u8], buffer: Request, memory: &GuestMemoryMmap) -> bool {
-    for descriptor in buffer.writable() {
-        let (part, rest) = frame.split_at(frame.len().min(descriptor.len() as usize));
-        if memory.write_slice(part, descriptor.addr()).is_err() {
-            return false;
-        }
-        if rest.is_empty() {
-            return true;
-        }
-        frame = rest;
-    }
-    false
-}
-
-fn gather<'a>(
-    request: Request,
-    memory: &GuestMemoryMmap,
-    buffer: &'a mut [u8],
-) -> Option<&'a [u8]> {
-    let mut length = 0;
-    for descriptor in request.readable() {
-        let part = buffer.get_mut(length..length + descriptor.len() as usize)?;
-        memory.read_slice(part, descriptor.addr()).ok()?;
-        length += part.len();
-    }
-    Some(&buffer[..length])
 }

@@ -21,8 +21,6 @@ use crate::kvm::vmm::lock;
 
 pub const DOORBELL: u64 = VIRTIO_MMIO_QUEUE_NOTIFY as u64;
 pub const QUEUE_SIZE: u16 = 256;
-/// Requests taken from a queue before the guest is told and a pause gets its turn.
-pub const BUDGET: usize = 32;
 
 const TRANSPORT_FEATURES: u64 =
     1 << VIRTIO_F_VERSION_1 | 1 << VIRTIO_RING_F_EVENT_IDX | 1 << VIRTIO_RING_F_INDIRECT_DESC;
@@ -49,7 +47,8 @@ pub enum Wait {
 pub trait Backend: Send {
     fn describe(&self) -> Description;
     fn activate(&mut self, features: u64) -> io::Result<()>;
-    /// Serves up to `BUDGET` requests a queue, each to its end.
+    /// Serves a few requests of each queue, each to its end. Then the guest is told, and a pause
+    /// gets its turn.
     fn serve(&mut self, queues: &mut [Queue], memory: &GuestMemoryMmap) -> Served<Wait>;
     fn flush(&mut self) -> io::Result<()> {
         Ok(())
