@@ -11,7 +11,9 @@ const FAULT_MARKS: [&str; 5] = ["BUG:", "Oops", "[#1]", "RIP:", "Kernel panic"];
 
 /// The end of the guest's console, and the lines before it that name a fault of its kernel.
 pub(crate) fn last_console_lines(run_dir: &Path) -> String {
-    let log = std::fs::read(run_dir.join("serial.log")).unwrap_or_default();
+    // The log may have been rotated in the middle of a fault's report.
+    let read = |name| std::fs::read(run_dir.join(name)).unwrap_or_default();
+    let log = ["serial.log.1", "serial.log"].map(read).concat();
     excerpt(&String::from_utf8_lossy(&log))
 }
 
@@ -45,6 +47,15 @@ mod tests {
             "\n  console: BUG: unable to handle page fault\n  console: RIP: 0010:schedule\n"
         ));
         assert!(said.ends_with("console: RAX: 0\n  console: the end"));
+    }
+
+    #[test]
+    fn a_fault_is_named_though_the_log_was_rotated_within_it() {
+        let run_dir = tempfile::tempdir().unwrap();
+        std::fs::write(run_dir.path().join("serial.log.1"), "Kernel pa").unwrap();
+        std::fs::write(run_dir.path().join("serial.log"), "nic\nthe end").unwrap();
+        let said = last_console_lines(run_dir.path());
+        assert_eq!(said, "\n  console: Kernel panic\n  console: the end");
     }
 
     #[test]
