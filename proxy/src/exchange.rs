@@ -18,7 +18,7 @@ use crate::visitor::Visitor;
 use crate::{Ingress, Lease, Listener, Sandboxes, framing};
 
 /// A body up to this size fits in socket buffers, so writing it cannot hold up the response.
-const LARGEST_POOLED_BODY: u64 = 32 * 1024;
+pub(crate) const LARGEST_POOLED_BODY: u64 = 32 * 1024;
 const LISTING_PATIENCE: Duration = Duration::from_secs(3);
 const MOST_LISTED: usize = 50;
 

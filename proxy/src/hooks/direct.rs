@@ -1,7 +1,7 @@
-//! The short way for a plain `GET` or `HEAD` to a running application, which is most of the traffic.
+//! The short way to a running application for a request that arrives whole, as most do.
 //!
 //! The same admission and the same header rules apply. Left out are pingora's sessions, channels
-//! and pool, which a request without a body has no use for. Every other request, every refusal and
+//! and pool, which such a request has no use for. Every other request, every refusal and
 //! every retry is handed to pingora, which reads it from its first byte.
 
 use std::future::pending;
@@ -23,7 +23,8 @@ use crate::client::{Client, Ending};
 use crate::connection::{ClientSocket, Shared};
 use crate::exchange::Exchange;
 use crate::host_check;
-use crate::wire::{request, response};
+use crate::wire::request::{self, Plain};
+use crate::wire::response;
 
 const SMALL_READ: usize = 8 * 1024;
 /// For a response that the first read did not hold.
@@ -89,12 +90,12 @@ impl<'shared> Direct<'shared> {
             }
             let request::Sighting { length, plain } = request::sight(&self.from_client);
             let mut exchange = Exchange::new(self.client.clone());
-            let admitted = plain.filter(|request| self.admits(request, &mut exchange));
-            let (Some(request), Some(size)) = (admitted, length) else {
+            let Some(plain) = plain.filter(|plain| self.admits(&plain.head, &mut exchange)) else {
                 return Some(self.hand_over(length, None));
             };
+            let size = plain.body.end;
             self.must_close = false;
-            let outcome = self.forward(request, size, &mut exchange).await;
+            let outcome = self.forward(plain, &mut exchange).await;
             self.is_first = false;
             shrink(&mut self.from_guest);
             shrink(&mut self.output);
@@ -134,14 +135,8 @@ impl<'shared> Direct<'shared> {
         }
     }
 
-    /// `size` is what the request takes of the client's input.
-    async fn forward(
-        &mut self,
-        mut request: RequestHeader,
-        size: usize,
-        exchange: &mut Exchange,
-    ) -> Result<()> {
-        let hooks = self.hooks;
+    async fn forward(&mut self, plain: Plain, exchange: &mut Exchange) -> Result<()> {
+        let (hooks, mut request, size) = (self.hooks, plain.head, plain.body.end);
         exchange.set_check(false, &hooks.sandboxes);
         let dialer = hooks.lease(&request, exchange).await?;
         let dialer = dialer.ok_or_else(|| Error::new_up(NOT_SENT))?;
@@ -162,15 +157,21 @@ impl<'shared> Direct<'shared> {
         let original = (request.headers.contains_key(ORIGIN)).then(|| request.clone());
         hooks.prepare_request(&mut request, exchange)?;
         request::write(&request, &mut self.output);
+        self.output.extend_from_slice(&self.from_client[plain.body]);
         let request = original.as_ref().unwrap_or(&request);
         let mut trip = Trip {
             guest: &mut guest,
             ended: &ended,
             size,
         };
+        let may_repeat = |error: &Error| match error.etype {
+            ErrorType::WriteError => true,
+            // The guest may have acted on the request.
+            ErrorType::ConnectionClosed => request.method.is_safe(),
+            _ => false,
+        };
         match self.ask(&mut trip).await {
-            // The guest may have seen the request, which is safe to repeat.
-            Err(error) if is_reused && error.etype == ErrorType::ConnectionClosed => {
+            Err(error) if is_reused && may_repeat(&error) => {
                 return Err(if ended.is_cancelled() {
                     error
                 } else {
@@ -193,7 +194,10 @@ impl<'shared> Direct<'shared> {
             () = trip.ended.cancelled() => return Err(Error::new_up(RUN_ENDED)),
         };
         self.output.clear();
-        match sent && self.hear(trip, SMALL_READ).await? {
+        if !sent {
+            return Err(Error::new_up(ErrorType::WriteError));
+        }
+        match self.hear(trip, SMALL_READ).await? {
             true => Ok(()),
             false => Err(Error::new_up(ErrorType::ConnectionClosed)),
         }
@@ -214,8 +218,9 @@ impl<'shared> Direct<'shared> {
                     false => return Err(Error::new_up(ErrorType::ConnectionClosed)),
                 }
             };
+            let can_repeat = request.method.is_safe();
             if host_check::may_be_about_host(response.head.status)
-                && Box::pin(hooks.is_worth_readdressing(request, true, exchange)).await
+                && Box::pin(hooks.is_worth_readdressing(request, can_repeat, exchange)).await
             {
                 return Err(Error::new_up(WRONG_HOST));
             }

@@ -1,6 +1,7 @@
 //! Tells a plain request from one that is pingora's to read.
 
 use std::mem::MaybeUninit;
+use std::ops::Range;
 
 use bytes::{BufMut, Bytes, BytesMut};
 use http::Method;
@@ -8,16 +9,16 @@ use pingora_core::protocols::http::authority::validate_request_authority;
 use pingora_http::RequestHeader;
 
 use super::{decimal, share};
+use crate::exchange::LARGEST_POOLED_BODY;
 use crate::framing::LARGEST_HEAD;
 
 const MOST_HEADERS: usize = 64;
 /// Room for the forwarding headers.
 const ADDED_HEADERS: usize = 3;
 
-/// Headers that frame a body or concern one hop, which pingora has rules for.
-const NOT_PLAIN: [&str; 12] = [
+/// Headers that stream a body or concern one hop, which pingora has rules for.
+const NOT_PLAIN: [&str; 11] = [
     "connection",
-    "content-length",
     "expect",
     "http2-settings",
     "keep-alive",
@@ -34,8 +35,15 @@ const NOT_PLAIN: [&str; 12] = [
 pub(crate) struct Sighting {
     /// Of the request with its body, where the head settles that beyond doubt.
     pub length: Option<usize>,
-    /// A whole `GET` or `HEAD` of HTTP/1.1, without its `Connection: keep-alive`.
-    pub plain: Option<RequestHeader>,
+    pub plain: Option<Plain>,
+}
+
+/// A request of HTTP/1.1 that has arrived whole.
+pub(crate) struct Plain {
+    /// Without its `Connection: keep-alive`.
+    pub head: RequestHeader,
+    /// Where it lies in the input. The request ends with it, even if it is empty.
+    pub body: Range<usize>,
 }
 
 /// Looks at the request that `input` starts with.
@@ -43,22 +51,21 @@ pub(crate) fn sight(input: &[u8]) -> Sighting {
     let mut headers = [const { MaybeUninit::uninit() }; MOST_HEADERS];
     let mut parsed = httparse::Request::new(&mut []);
     // A longer head is pingora's to refuse.
-    let input = &input[..input.len().min(LARGEST_HEAD)];
+    let start = &input[..input.len().min(LARGEST_HEAD)];
     let Ok(httparse::Status::Complete(size)) =
-        parsed.parse_with_uninit_headers(input, &mut headers)
+        parsed.parse_with_uninit_headers(start, &mut headers)
     else {
         return Sighting::default();
     };
-    match plain(&parsed, &input[..size]) {
-        Some(request) => Sighting {
-            length: Some(size),
-            plain: Some(request),
-        },
-        None => Sighting {
-            length: body_length(parsed.headers).and_then(|body| body.checked_add(size)),
-            plain: None,
-        },
-    }
+    let length = body_length(parsed.headers).and_then(|body| body.checked_add(size));
+    let plain = length
+        .map(|end| size..end)
+        .filter(|body| body.end <= input.len() && body.len() as u64 <= LARGEST_POOLED_BODY)
+        .and_then(|body| {
+            let head = plain_head(&parsed, &input[..size], body.len())?;
+            Some(Plain { head, body })
+        });
+    Sighting { length, plain }
 }
 
 pub(crate) fn write(request: &RequestHeader, output: &mut BytesMut) {
@@ -70,10 +77,14 @@ pub(crate) fn write(request: &RequestHeader, output: &mut BytesMut) {
     output.put_slice(b"\r\n");
 }
 
-fn plain(parsed: &httparse::Request, original: &[u8]) -> Option<RequestHeader> {
+fn plain_head(parsed: &httparse::Request, original: &[u8], body: usize) -> Option<RequestHeader> {
     let method = match (parsed.method?, parsed.version?) {
         ("GET", 1) => Method::GET,
         ("HEAD", 1) => Method::HEAD,
+        ("POST", 1) => Method::POST,
+        ("PUT", 1) => Method::PUT,
+        ("PATCH", 1) => Method::PATCH,
+        ("DELETE", 1) => Method::DELETE,
         _ => return None,
     };
     let path = parsed.path?.as_bytes();
@@ -82,12 +93,18 @@ fn plain(parsed: &httparse::Request, original: &[u8]) -> Option<RequestHeader> {
         return None;
     }
     let room = parsed.headers.len() + ADDED_HEADERS;
-    let mut request = RequestHeader::build(method, path, Some(room)).ok()?;
+    let mut request = RequestHeader::build(method.clone(), path, Some(room)).ok()?;
     let head = Bytes::copy_from_slice(original);
     for header in parsed.headers.iter() {
         let is = |name: &&str| header.name.eq_ignore_ascii_case(name);
         if !NOT_PLAIN.iter().any(is) {
-            let (name, value) = share(&head, original, header);
+            let (name, mut value) = share(&head, original, header);
+            if is(&"content-length") {
+                if method.is_safe() {
+                    return None;
+                }
+                value = body.into();
+            }
             request.append_header(name, value).ok()?;
         } else if !is(&"connection") || !header.value.eq_ignore_ascii_case(b"keep-alive") {
             return None;
@@ -118,8 +135,36 @@ mod tests {
         let sighting = sight(format!("{head}GET /next").as_bytes());
         assert_eq!(sighting.length, Some(head.len()));
         let mut output = BytesMut::new();
-        write(&sighting.plain.unwrap(), &mut output);
+        write(&sighting.plain.unwrap().head, &mut output);
         assert_eq!(output, "GET /a?b HTTP/1.1\r\nhOsT: a\r\nEmpty: \r\n\r\n");
+    }
+
+    #[test]
+    fn a_short_body_is_plain_once_it_is_whole_and_its_length_is_spelt_afresh() {
+        let head = "PUT / HTTP/1.1\r\nHost: a\r\ncontent-Length: 005\r\n\r\n";
+        assert!(sight(format!("{head}1234").as_bytes()).plain.is_none());
+        let plain = sight(format!("{head}12345GET /").as_bytes()).plain.unwrap();
+        assert_eq!(plain.body, head.len()..head.len() + 5);
+        let mut output = BytesMut::new();
+        write(&plain.head, &mut output);
+        assert_eq!(output, head.replace("005", "5"));
+
+        let is_plain = |method, length: u64, more| {
+            let head = format!("{method} / HTTP/1.1\r\nContent-Length: {length}\r\n{more}\r\n");
+            let request = head + &"x".repeat(length as usize);
+            sight(request.as_bytes()).plain.is_some()
+        };
+        assert!(is_plain("POST", LARGEST_POOLED_BODY, ""));
+        assert!(!is_plain("POST", LARGEST_POOLED_BODY + 1, ""));
+        assert!(!is_plain("GET", 1, ""));
+        for more in [
+            "Content-Length: 1\r\n",
+            "Transfer-Encoding: chunked\r\n",
+            "Expect: 100-continue\r\n",
+            "Connection: content-length\r\n",
+        ] {
+            assert!(!is_plain("POST", 1, more), "{more}");
+        }
     }
 
     #[test]

@@ -8,6 +8,7 @@ use postern_proxy::{PublicUrl, Settings};
 use tokio::io::AsyncWriteExt;
 use tokio_rustls::TlsAcceptor;
 
+use crate::direct::awake;
 use crate::links::OWN;
 use crate::support::{Door, PORT, Seen, all, converse, echo, read_head, with};
 
@@ -56,6 +57,19 @@ async fn a_server_that_answers_only_to_localhost_is_addressed_so() -> Result<()>
             "{head}"
         );
     }
+    Ok(())
+}
+
+#[tokio::test]
+async fn a_post_that_was_refused_for_its_host_is_not_repeated_but_the_next_passes() -> Result<()> {
+    let door = awake().await?;
+    let heads = picky_server(&door, |head| !head.contains("\nhost: localhost:3000\r")).await?;
+    for status in [403, 302] {
+        let answer = door.fetch(door.request("/").method("POST")).await?;
+        assert_eq!(answer.status(), status);
+    }
+    let heads = heads.lock().unwrap();
+    assert_eq!(heads.iter().filter(|it| it.starts_with("post")).count(), 2);
     Ok(())
 }
 

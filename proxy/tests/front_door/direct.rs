@@ -14,27 +14,70 @@ async fn both_ways_take_turns_on_one_connection_and_show_the_guest_the_same() ->
     // A body that looks like a request must stay a body.
     let rest = format!("{own}Content-Length: {}\r\n\r\n{get}", get.len());
     let post = door.raw_request("POST / HTTP/1.1", &rest);
+    // Only pingora takes this method.
+    let report = door.raw_request("REPORT / HTTP/1.1", &rest);
     let mut client = door.send_raw("").await?;
     for batch in [
         &[&get][..],
         &[&post],
+        &[&report],
         &[&get, &get],
-        &[&get, &post, &get],
+        &[&post, &get, &post, &report, &get],
         &[&get],
     ] {
         let text = String::from_iter(batch.iter().map(|it| it.as_str()));
         client.write_all(text.as_bytes()).await?;
         for request in batch {
             assert!(read_head(&mut client).await?.starts_with("http/1.1 200"));
-            if **request == post {
+            if **request != get {
                 assert_eq!(read_through(&mut client, "\r\n\r\n").await?, get);
             }
         }
     }
     let mut seen = app.requests();
-    assert_eq!(seen.len(), 8);
+    assert_eq!(seen.len(), 11);
+    assert_eq!(seen[1].headers, seen[2].headers);
     seen[1].headers.remove("content-length");
     assert_eq!(seen[0].headers, seen[1].headers);
+    Ok(())
+}
+
+#[tokio::test]
+async fn a_body_arrives_whole_wherever_its_request_is_cut() -> Result<()> {
+    let door = awake().await?;
+    let app = door.sandbox.serve_http(PORT, echo).await?;
+    let put = door.raw_request("PUT / HTTP/1.1", "Content-Length: 4\r\n\r\nbody");
+    for cut in put.len() - 6..=put.len() {
+        let mut client = door.send_raw("").await?;
+        // The answer to the first shows that the gateway has read the start of the second.
+        for part in [&format!("{put}{}", &put[..cut]), &put[cut..]] {
+            client.write_all(part.as_bytes()).await?;
+            let answer = read_through(&mut client, "\r\n\r\nbody").await?;
+            assert!(answer.starts_with("HTTP/1.1 200"), "{answer}");
+        }
+    }
+    assert_eq!(app.requests().len(), 14);
+    Ok(())
+}
+
+#[tokio::test]
+async fn an_unsafe_request_is_not_repeated_when_a_kept_connection_dies() -> Result<()> {
+    let door = awake().await?;
+    let listener = door.sandbox.listen(PORT).await?;
+    for method in ["POST", "PUT", "PATCH", "DELETE"] {
+        let line = format!("{method} / HTTP/1.1");
+        let request = door.raw_request(&line, "Content-Length: 4\r\n\r\nonce");
+        let leases = door.sandbox.state().leases_asked;
+        let mut client = door.send_raw(&request.repeat(2)).await?;
+        let (mut guest, _) = next_request(&listener).await?;
+        read_through(&mut guest, "once").await?;
+        guest.write_all(b"HTTP/1.1 204 No Content\r\n\r\n").await?;
+        read_through(&mut guest, "once").await?;
+        drop(guest);
+        assert!(read_head(&mut client).await?.starts_with("http/1.1 204"));
+        assert!(read_head(&mut client).await?.starts_with("http/1.1 502"));
+        assert_eq!(door.sandbox.state().leases_asked, leases + 2, "{method}");
+    }
     Ok(())
 }
 
@@ -92,7 +135,7 @@ async fn a_guest_cannot_answer_a_request_that_was_not_made() -> Result<()> {
 }
 
 /// Wakes the sandbox, since only a running one is reached the direct way.
-async fn awake() -> Result<Door> {
+pub async fn awake() -> Result<Door> {
     let door = Door::start().await?;
     door.sandbox.serve_http(80, echo).await?;
     let token = door.sandbox.traffic_token();
@@ -106,7 +149,7 @@ async fn awake() -> Result<Door> {
 async fn a_response_that_can_have_no_body_states_none() -> Result<()> {
     let door = awake().await?;
     let listener = door.sandbox.listen(PORT).await?;
-    for method in ["GET", "DELETE"] {
+    for method in ["GET", "REPORT"] {
         for framing in ["Content-Length: 5", "Transfer-Encoding: chunked"] {
             let request = door.raw_request(&format!("{method} / HTTP/1.1"), "\r\n");
             let mut client = door.send_raw(&request).await?;
