@@ -36,12 +36,10 @@ pub fn interleave<const N: usize>(
     all
 }
 
-/// Ratios are taken within each round, so that a slow moment of the host cancels out.
 pub fn report(what: &str, ours: &Samples, peers: &[(&str, &Samples, Target)]) {
     println!("{what}\n  {:<16}{ours}", "postern");
     for (peer, theirs, target) in peers {
-        let pairs = ours.0.iter().zip(&theirs.0);
-        let ratios = Samples(pairs.map(|(ours, theirs)| ours / theirs).collect());
+        let ratios = ours.over(theirs);
         let (theirs, verdict) = (theirs.to_string(), target.judge(ratios.median()));
         println!("  {peer:<16}{theirs:<32}ratio {ratios}{verdict}");
     }
@@ -63,6 +61,17 @@ pub fn median(samples: &[f64]) -> f64 {
 impl Samples {
     pub fn median(&self) -> f64 {
         median(&self.0)
+    }
+
+    /// Ratios are taken within each round, so that a slow moment of the host cancels out.
+    pub fn over(&self, theirs: &Samples) -> Samples {
+        let pairs = self.0.iter().zip(&theirs.0);
+        Samples(pairs.map(|(ours, theirs)| ours / theirs).collect())
+    }
+
+    /// For results that were noted on the side of `interleave`, in its first round too.
+    pub fn without_warm_up(&self) -> Samples {
+        Samples(self.0[1..].into())
     }
 }
 

@@ -6,7 +6,7 @@ use std::process::Command;
 
 use postern_harness::{HOST_V4, World};
 
-use crate::measure::{Target, interleave, report};
+use crate::measure::{Samples, Target, interleave, report};
 use crate::peers::{self, EVERY_CPU};
 use crate::support::{Gateway, Started};
 use crate::{ROUNDS, wrk};
@@ -17,6 +17,9 @@ const ORIGIN_ADDRESS: [u8; 4] = [198, 51, 100, 1];
 const PEER: &str = "peer.example.test";
 const KEY: &str = "made-up-key";
 const CONNECTIONS: u32 = 32;
+const BULK_CONNECTIONS: u32 = 16;
+/// The relays take a small part of the machine, so it takes many rounds to tell them apart.
+const BULK_ROUNDS: usize = 21;
 const CLOSE: &[&str] = &["Connection: close"];
 
 struct Stage<'world> {
@@ -26,7 +29,7 @@ struct Stage<'world> {
 }
 
 impl<'world> Stage<'world> {
-    fn new(world: &'world World, policy: &str) -> Stage<'world> {
+    fn new(world: &'world World, policy: &str, origin_workers: &str) -> Stage<'world> {
         world
             .dns()
             .set(ORIGIN, 3600, [IpAddr::from(ORIGIN_ADDRESS)]);
@@ -36,7 +39,7 @@ impl<'world> Stage<'world> {
         let (small, root) = (peers::kibibyte(), world.dir().display());
         let config = format!(
             "server {{
-               listen 443 ssl; {} root {root};
+               listen 443 ssl reuseport; {} root {root};
                location /open {{ {small} }}
                location /keyed {{
                  if ($http_authorization != 'Bearer {KEY}') {{ return 401; }} {small}
@@ -44,7 +47,8 @@ impl<'world> Stage<'world> {
              }}",
             peers::nginx_tls(&world.ca().leaf(&[ORIGIN]).unwrap())
         );
-        let _origin = peers::nginx(world, world.internet(), "1", &config, "127.0.0.1:443");
+        let (place, ready) = (world.internet(), "127.0.0.1:443");
+        let _origin = peers::nginx(world, place, origin_workers, &config, ready);
         let gateway = Gateway::start(world);
         gateway.set_secret("key", ORIGIN, KEY);
         gateway.write("policy.yaml", policy);
@@ -78,7 +82,7 @@ pub fn brokered() {
         "allow: [{{host: {ORIGIN}, credential: key}}]\n\
          credentials: {{key: {{secret: key, as: bearer}}}}"
     );
-    let stage = Stage::new(&world, &policy);
+    let stage = Stage::new(&world, &policy, "1");
     let (origin, roots) = (IpAddr::from(ORIGIN_ADDRESS), world.ca().file().display());
     // Like Postern, on 8444 it gives each new connection a new one to the origin.
     let config = format!(
@@ -141,7 +145,8 @@ pub fn brokered() {
 
 pub fn uninspected() {
     let world = World::start().unwrap();
-    let stage = Stage::new(&world, &format!("allow: [{ORIGIN}]"));
+    // A single worker would fill its core with encrypting, and set the pace for either relay.
+    let stage = Stage::new(&world, &format!("allow: [{ORIGIN}]"), EVERY_CPU);
     let config = format!(
         "frontend relay
            bind :9443
@@ -152,15 +157,24 @@ pub fn uninspected() {
            server origin {}:443",
         IpAddr::from(ORIGIN_ADDRESS)
     );
-    let _haproxy = peers::haproxy(&world, &config, "127.0.0.1:9443");
+    let relay = peers::haproxy(&world, &config, "127.0.0.1:9443");
     let client = |contender: usize, path| stage.client([None, Some(9443)][contender], path);
 
-    let [ours, haproxy] = interleave(ROUNDS, |contender| {
+    let groups = [stage.gateway.pid(), relay.process.id()];
+    let mut costs = [Samples::default(), Samples::default()];
+    let [ours, haproxy] = interleave(BULK_ROUNDS, |contender| {
         let (wrk, url) = client(contender, "/bulk");
-        wrk::load(wrk, 4, &[], &url).mib_per_second
+        let before = wrk::cpu_microseconds(groups[contender]);
+        let load = wrk::load(wrk, BULK_CONNECTIONS, &[], &url);
+        let spent = wrk::cpu_microseconds(groups[contender]) - before;
+        costs[contender].0.push(spent / load.mib);
+        load.mib_per_second
     });
     let peers = [("haproxy", &haproxy, Target::AtLeast(1.0))];
     report("Uninspected TLS, bulk: MiB a second", &ours, &peers);
+    let [ours, haproxy] = costs.each_ref().map(Samples::without_warm_up);
+    let peers = [("haproxy", &haproxy, Target::None)];
+    report("CPU of the relay: µs a MiB", &ours, &peers);
 
     let [ours, haproxy] = interleave(ROUNDS, |contender| {
         let (wrk, url) = client(contender, "/open");

@@ -11,6 +11,8 @@ use crate::{ROUNDS, wrk};
 
 const APP: &str = "198.51.100.1:8000";
 const CONNECTIONS: u32 = 64;
+/// For wrk.
+const POST: &str = "wrk.method = 'POST'; wrk.body = string.rep('x', 1024)";
 
 pub fn run() {
     let world = World::start().unwrap();
@@ -65,26 +67,26 @@ pub fn run() {
     let host = format!("Host: 8000-{}.localhost", id.as_str().unwrap());
     let token = format!("Postern-Traffic-Token: {token}");
     let groups = [gateway.pid(), nginx.process.id(), haproxy.process.id()];
-    for (scheme, ports) in [("http", [7070, 8080, 9080]), ("https", [7070, 8443, 9443])] {
-        let [ours, nginx, haproxy] = interleave(ROUNDS, |contender| {
-            let url = format!("{scheme}://127.0.0.1:{}/", ports[contender]);
-            let before = wrk::cpu_microseconds(groups[contender]);
-            let load = wrk::load(
-                world.host().command("wrk"),
-                CONNECTIONS,
-                &[&host, &token],
-                &url,
-            );
-            (wrk::cpu_microseconds(groups[contender]) - before) / load.requests
-        });
-        let peers = [
-            ("nginx", &nginx, Target::AtMost(1.5)),
-            ("haproxy", &haproxy, Target::None),
-        ];
-        report(
-            &format!("Front door, {scheme}: CPU µs a request"),
-            &ours,
-            &peers,
-        );
+    let post = peers::file(&world, POST);
+    let schemes = [("http", [7070, 8080, 9080]), ("https", [7070, 8443, 9443])];
+    for (method, script) in [("GET", None), ("POST", Some(&post))] {
+        for (scheme, ports) in schemes {
+            let [ours, nginx, haproxy] = interleave(ROUNDS, |contender| {
+                let url = format!("{scheme}://127.0.0.1:{}/", ports[contender]);
+                let mut wrk = world.host().command("wrk");
+                if let Some(script) = script {
+                    wrk.arg("--script").arg(script);
+                }
+                let before = wrk::cpu_microseconds(groups[contender]);
+                let load = wrk::load(wrk, CONNECTIONS, &[&host, &token], &url);
+                (wrk::cpu_microseconds(groups[contender]) - before) / load.requests
+            });
+            let peers = [
+                ("nginx", &nginx, Target::AtMost(1.5)),
+                ("haproxy", &haproxy, Target::None),
+            ];
+            let what = format!("Front door, {scheme}, {method}: CPU µs a request");
+            report(&what, &ours, &peers);
+        }
     }
 }

@@ -11,6 +11,7 @@ const MICROSECONDS_PER_TICK: f64 = 10_000.0;
 pub struct Load {
     pub requests: f64,
     pub per_second: f64,
+    pub mib: f64,
     pub mib_per_second: f64,
 }
 
@@ -31,14 +32,18 @@ pub fn load(mut wrk: Command, connections: u32, headers: &[&str], url: &str) -> 
         let at = words.iter().position(|it| *it == word).expect(&report);
         words[at.wrapping_add_signed(offset)]
     };
-    let transfer = beside("Transfer/sec:", 1).trim_end_matches('B');
-    let units = [("K", 1.0 / 1024.0), ("M", 1.0), ("G", 1024.0)];
-    let scaled = |(unit, mib)| Some(transfer.strip_suffix(unit)?.parse::<f64>().ok()? * mib);
     Load {
         requests: beside("requests", -1).parse().unwrap(),
         per_second: beside("Requests/sec:", 1).parse().unwrap(),
-        mib_per_second: units.into_iter().find_map(scaled).expect(&report),
+        mib: in_mib(beside("read", -1)).expect(&report),
+        mib_per_second: in_mib(beside("Transfer/sec:", 1)).expect(&report),
     }
+}
+
+fn in_mib(size: &str) -> Option<f64> {
+    let units = [("KB", 1.0 / 1024.0), ("MB", 1.0), ("GB", 1024.0)];
+    let scaled = |(unit, mib)| Some(size.strip_suffix(unit)?.parse::<f64>().ok()? * mib);
+    units.into_iter().find_map(scaled)
 }
 
 /// User and system time so far of a process group.

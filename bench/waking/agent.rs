@@ -35,6 +35,11 @@ pub fn greet(stream: TcpStream, mut greeting: Value) {
     );
 }
 
+/// The least that the agent can be asked.
+pub fn ping(stream: TcpStream) {
+    exchange(stream, "GET /health HTTP/1.1", b"", "HTTP/1.1 204");
+}
+
 /// Until the first bytes of the answer.
 pub fn get(stream: TcpStream, headers: &str) {
     exchange(

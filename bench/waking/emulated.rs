@@ -20,6 +20,8 @@ const MACHINE: Machine = Machine {
     memory_mib: 4096,
 };
 const ROUNDS: usize = 11;
+/// Without a gateway a round is short, and the steps of a greeting differ by little.
+const GREETING_ROUNDS: usize = 31;
 const CROWD: usize = 10;
 /// For merges, teardowns and write-back to end.
 const REST: Duration = Duration::from_millis(1500);
@@ -37,6 +39,7 @@ pub fn compare() {
     creates(&gateway, &Flat::of(&gateway, &id));
     Counter::start(&gateway, &id).count(&gateway, 1);
     wakes(&gateway, &id);
+    greetings(&gateway, &id);
     crowds(&gateway, &id);
 }
 
@@ -102,6 +105,38 @@ fn wakes(gateway: &Gateway, id: &str) {
         &ours,
         &peers,
     );
+}
+
+/// What a greeting adds to a bare restore, step by step.
+fn greetings(gateway: &Gateway, id: &str) {
+    let whole = greeting_of(gateway, id);
+    let mut keeping_connections = whole.clone();
+    keeping_connections["dropConnections"] = false.into();
+    gateway.run(&format!("freeze {id}"));
+    sleep(REST);
+    let flat = Flat::of(gateway, id);
+    let [none, empty, keeping, all] = interleave(GREETING_ROUNDS, |contender| {
+        sleep(REST / 5);
+        flat.time_until(|wire| {
+            match contender {
+                0 => {}
+                1 => agent::ping(wire.connect(agent::PORT)),
+                2 => agent::greet(wire.connect(agent::PORT), keeping_connections.clone()),
+                _ => agent::greet(wire.connect(agent::PORT), whole.clone()),
+            }
+            agent::get(wire.connect(8000), "");
+        })
+    });
+    println!("A bare QEMU to the first byte, with the steps of a greeting: ms");
+    println!("  {:<16}{none}", "no greeting");
+    for (step, samples) in [
+        ("an empty call", empty),
+        ("clock, entropy", keeping),
+        ("connections", all),
+    ] {
+        let (times, ratios) = (samples.to_string(), samples.over(&none));
+        println!("  {step:<16}{times:<32}ratio {ratios}");
+    }
 }
 
 /// The gateway's greeting: it repeats what the guest has, so the guest rewrites no file.

@@ -16,6 +16,7 @@ use tempfile::TempDir;
 use tokio::runtime::Runtime;
 
 use crate::bare::{self, QEMU, Wire};
+use crate::cost::Cost;
 use crate::measure::{Samples, Target, interleave, report, time};
 use crate::support::{COUNTER, Gateway, Run, wait_until};
 use crate::{agent, emulated};
@@ -26,12 +27,14 @@ const MACHINE: Machine = Machine {
     memory_mib: 1024,
 };
 const RESTORES: usize = 11;
-const ROUNDS: usize = 5;
+/// Many, since a shared host changes its pace from one second to the next.
+const ROUNDS: usize = 21;
 const TRANSFER: Duration = Duration::from_secs(2);
 const READ_MIB: u32 = 256;
 const FIRMWARE: [&str; 3] = ["bios-microvm.bin", "linuxboot_dma.bin", "kvmvapic.bin"];
 
-type Measure = fn(&Wire) -> f64;
+/// Returns the MiB that it moved.
+type Transfer = fn(&Wire) -> f64;
 
 /// What both saved, once their guests served.
 struct Saved {
@@ -44,7 +47,7 @@ struct Saved {
 /// Ends its VM when dropped.
 enum Running<'saved> {
     Postern(&'saved Runtime, Vm, PathBuf),
-    Qemu { _process: Process },
+    Qemu(Process),
 }
 
 pub fn compare_where_it_works() {
@@ -76,20 +79,25 @@ pub fn compare() {
     });
     let peers = [("QEMU", &qemu, Target::AtMost(0.5))];
     report("Restore to the first byte, kvm: ms", &ours, &peers);
-    let peers = [("QEMU", &launches[1], Target::None)];
-    report("Of that, until the guest runs", &launches[0], &peers);
+    let [ours, qemu] = launches.each_ref().map(Samples::without_warm_up);
+    let peers = [("QEMU", &qemu, Target::None)];
+    report("Of that, until the guest runs", &ours, &peers);
 
     let wires = [Wire::new(), Wire::new()];
     let running = [0, 1].map(|contender| saved.restore(contender, &wires[contender]));
-    let measures: [(&str, Measure); 3] = [
+    let transfers: [(&str, Transfer); 3] = [
         ("Tap, from the guest", |wire| transfer(wire, b'd')),
         ("Tap, to the guest", |wire| transfer(wire, b'u')),
         ("Disk reads", read_disk),
     ];
-    for (what, measure) in measures {
-        let [ours, qemu] = interleave(ROUNDS, |contender| measure(&wires[contender]));
+    for (what, transfer) in transfers {
+        let mut costs = running.each_ref().map(|vmm| Cost::of(vmm.pid()));
+        let [ours, qemu] = interleave(ROUNDS, |contender| {
+            costs[contender].rate_of(|| transfer(&wires[contender]))
+        });
         let peers = [("QEMU", &qemu, Target::AtLeast(1.0))];
         report(&format!("{what}, kvm: MiB a second"), &ours, &peers);
+        costs[0].report_beside("QEMU", &costs[1]);
     }
     if let Running::Postern(_, vm, run_dir) = &running[0] {
         report_memory(vm.pid(), run_dir);
@@ -185,6 +193,7 @@ impl Saved {
         let disk = format!("format=raw,file={folder}/disk,snapshot={snapshot},file.drop-cache=off");
         let mut qemu = wire.qemu(MACHINE, &memory, &disk);
         qemu.args(["-accel", "kvm", "-cpu", "host"]);
+        qemu.args(["-name", "peer,debug-threads=on"]);
         qemu
     }
 
@@ -193,8 +202,8 @@ impl Saved {
             return self.launch(wire, Start::Restore);
         }
         let state = self.scratch.path().join("state");
-        let _process = bare::restore(&mut self.qemu(wire, false), &state, Some(capabilities()));
-        Running::Qemu { _process }
+        let mut qemu = self.qemu(wire, false);
+        Running::Qemu(bare::restore(&mut qemu, &state, Some(capabilities())))
     }
 
     fn launch(&self, wire: &Wire, start: Start) -> Running<'_> {
@@ -216,6 +225,15 @@ impl Saved {
 
     fn folder(&self) -> PathBuf {
         TempDir::new_in(&self.scratch).unwrap().keep()
+    }
+}
+
+impl Running<'_> {
+    fn pid(&self) -> u32 {
+        match self {
+            Running::Postern(_, vm, _) => vm.pid(),
+            Running::Qemu(process) => process.id(),
+        }
     }
 }
 
@@ -261,15 +279,15 @@ fn transfer(wire: &Wire, direction: u8) -> f64 {
         stream.shutdown(std::net::Shutdown::Write).unwrap();
         assert_eq!(stream.read(&mut block).unwrap(), 0);
     }
-    bytes as f64 / f64::from(1 << 20) / began.elapsed().as_secs_f64()
+    bytes as f64 / f64::from(1 << 20)
 }
 
 fn read_disk(wire: &Wire) -> f64 {
     let dd = format!("dd if=/dev/vda of=/dev/null iflag=direct bs=1M count={READ_MIB}");
-    let (words, mut events) = (Vec::from_iter(dd.split(' ')), String::new());
-    let ms = time(|| events = agent::run(wire.connect(agent::PORT), "", &words, agent::ENDED));
+    let words = Vec::from_iter(dd.split(' '));
+    let events = agent::run(wire.connect(agent::PORT), "", &words, agent::ENDED);
     assert!(events.contains("exit status 0"), "{events}");
-    f64::from(READ_MIB) * 1000.0 / ms
+    READ_MIB.into()
 }
 
 /// Of every mapping but the guest's memory, after all that work.

@@ -2,6 +2,7 @@
 
 mod agent;
 mod bare;
+mod cost;
 mod emulated;
 mod kvm;
 
