@@ -18,6 +18,7 @@ use tokio::net::TcpStream;
 use tokio::time::timeout;
 use tokio_util::sync::CancellationToken;
 
+use super::pool::Key;
 use super::{Hooks, NOT_SENT, RUN_ENDED, WRONG_HOST};
 use crate::client::{Client, Ending};
 use crate::connection::{ClientSocket, Shared};
@@ -29,6 +30,7 @@ use crate::wire::response;
 const SMALL_READ: usize = 8 * 1024;
 /// For a response that the first read did not hold.
 const LARGE_READ: usize = 64 * 1024;
+const UNWRITTEN: ErrorType = ErrorType::Custom("the guest took no byte of the request");
 const STALE: ErrorType = ErrorType::Custom("the guest closed a kept connection");
 
 /// One HTTP/1 connection, between the requests that pingora serves.
@@ -140,7 +142,12 @@ impl<'shared> Direct<'shared> {
         exchange.set_check(false, &hooks.sandboxes);
         let dialer = hooks.lease(&request, exchange).await?;
         let dialer = dialer.ok_or_else(|| Error::new_up(NOT_SENT))?;
-        let (key, ended) = ((dialer.group(), dialer.port), dialer.lease.ended());
+        let key = Key {
+            group: dialer.group(),
+            port: dialer.port,
+            carries_bodies: !request.method.is_safe(),
+        };
+        let ended = dialer.lease.ended();
         let kept = hooks.pool.take(key, self.is_first);
         let is_reused = kept.is_some();
         let guest = match kept {
@@ -164,11 +171,10 @@ impl<'shared> Direct<'shared> {
             ended: &ended,
             size,
         };
-        let may_repeat = |error: &Error| match error.etype {
-            ErrorType::WriteError => true,
-            // The guest may have acted on the request.
-            ErrorType::ConnectionClosed => request.method.is_safe(),
-            _ => false,
+        let may_repeat = |error: &Error| {
+            // After any byte of it, the guest may have acted on the request.
+            error.etype == UNWRITTEN
+                || (error.etype == ErrorType::ConnectionClosed && request.method.is_safe())
         };
         match self.ask(&mut trip).await {
             Err(error) if is_reused && may_repeat(&error) => {
@@ -188,15 +194,18 @@ impl<'shared> Direct<'shared> {
 
     /// Until the first bytes of the response.
     async fn ask(&mut self, trip: &mut Trip<'_>) -> Result<()> {
+        let sending = async {
+            let first = trip.guest.write(&self.output).await.or(Err(UNWRITTEN))?;
+            let rest = trip.guest.write_all(&self.output[first..]).await;
+            rest.or(Err(ErrorType::ConnectionClosed))
+        };
         let sent = tokio::select! {
             biased;
-            sent = trip.guest.write_all(&self.output) => sent.is_ok(),
-            () = trip.ended.cancelled() => return Err(Error::new_up(RUN_ENDED)),
+            sent = sending => sent,
+            () = trip.ended.cancelled() => Err(RUN_ENDED),
         };
         self.output.clear();
-        if !sent {
-            return Err(Error::new_up(ErrorType::WriteError));
-        }
+        sent.map_err(Error::new_up)?;
         match self.hear(trip, SMALL_READ).await? {
             true => Ok(()),
             false => Err(Error::new_up(ErrorType::ConnectionClosed)),

@@ -13,8 +13,13 @@ use crate::lock;
 
 const MOST_IDLE: usize = 1024;
 
-/// A dialer's group, and a port.
-type Key = (u64, u16);
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub(super) struct Key {
+    pub group: u64,
+    pub port: u16,
+    /// A server that leaves a body unread must not spoil the pages of other visitors.
+    pub carries_bodies: bool,
+}
 
 #[derive(Default)]
 pub(super) struct Pool(Mutex<Idle>);

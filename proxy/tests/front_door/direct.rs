@@ -82,6 +82,20 @@ async fn an_unsafe_request_is_not_repeated_when_a_kept_connection_dies() -> Resu
 }
 
 #[tokio::test]
+async fn a_body_that_the_server_left_unread_spoils_no_page() -> Result<()> {
+    let door = awake().await?;
+    let listener = door.sandbox.listen(PORT).await?;
+    let requests = door.raw_request("POST / HTTP/1.1", "Content-Length: 4\r\n\r\nbody")
+        + &door.raw_request("GET / HTTP/1.1", "\r\n");
+    let _client = door.send_raw(&requests).await?;
+    let (mut guest, _) = next_request(&listener).await?;
+    guest.write_all(b"HTTP/1.1 204 No Content\r\n\r\n").await?;
+    let (_other, head) = next_request(&listener).await?;
+    assert!(head.starts_with("get / "), "{head}");
+    Ok(())
+}
+
+#[tokio::test]
 async fn each_request_of_a_connection_needs_the_current_token() -> Result<()> {
     let door = Door::start().await?;
     door.sandbox.serve_http(PORT, echo).await?;
