@@ -147,9 +147,12 @@ pub fn uninspected() {
     let world = World::start().unwrap();
     // A single worker would fill its core with encrypting, and set the pace for either relay.
     let stage = Stage::new(&world, &format!("allow: [{ORIGIN}]"), EVERY_CPU);
+    // Like Postern, it keeps the bytes in the kernel.
     let config = format!(
         "frontend relay
            bind :9443
+           option splice-request
+           option splice-response
            tcp-request inspect-delay 5s
            tcp-request content accept if {{ req.ssl_hello_type 1 }}
            use_backend origin if {{ req.ssl_sni -i {PEER} }}

@@ -11,8 +11,20 @@ use crate::{ROUNDS, wrk};
 
 const APP: &str = "198.51.100.1:8000";
 const CONNECTIONS: u32 = 64;
-/// For wrk.
-const POST: &str = "wrk.method = 'POST'; wrk.body = string.rep('x', 1024)";
+/// Each with its script for wrk. A header that concerns one hop keeps a request off the direct way.
+const REQUESTS: [(&str, &str, Target); 3] = [
+    ("GET", "", Target::AtMost(1.5)),
+    (
+        "POST",
+        "wrk.method = 'POST'; wrk.body = string.rep('x', 1024)",
+        Target::AtMost(1.5),
+    ),
+    (
+        "GET through pingora",
+        "wrk.headers['TE'] = 'trailers'",
+        Target::None,
+    ),
+];
 
 pub fn run() {
     let world = World::start().unwrap();
@@ -67,25 +79,23 @@ pub fn run() {
     let host = format!("Host: 8000-{}.localhost", id.as_str().unwrap());
     let token = format!("Postern-Traffic-Token: {token}");
     let groups = [gateway.pid(), nginx.process.id(), haproxy.process.id()];
-    let post = peers::file(&world, POST);
     let schemes = [("http", [7070, 8080, 9080]), ("https", [7070, 8443, 9443])];
-    for (method, script) in [("GET", None), ("POST", Some(&post))] {
+    for (kind, script, target) in REQUESTS {
+        let script = peers::file(&world, script);
         for (scheme, ports) in schemes {
             let [ours, nginx, haproxy] = interleave(ROUNDS, |contender| {
                 let url = format!("{scheme}://127.0.0.1:{}/", ports[contender]);
                 let mut wrk = world.host().command("wrk");
-                if let Some(script) = script {
-                    wrk.arg("--script").arg(script);
-                }
+                wrk.arg("--script").arg(&script);
                 let before = wrk::cpu_microseconds(groups[contender]);
                 let load = wrk::load(wrk, CONNECTIONS, &[&host, &token], &url);
                 (wrk::cpu_microseconds(groups[contender]) - before) / load.requests
             });
             let peers = [
-                ("nginx", &nginx, Target::AtMost(1.5)),
+                ("nginx", &nginx, target),
                 ("haproxy", &haproxy, Target::None),
             ];
-            let what = format!("Front door, {scheme}, {method}: CPU µs a request");
+            let what = format!("Front door, {scheme}, {kind}: CPU µs a request");
             report(&what, &ours, &peers);
         }
     }
