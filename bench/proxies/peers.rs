@@ -27,8 +27,10 @@ pub fn nginx_tls(leaf: &Leaf) -> String {
 }
 
 pub fn nginx(world: &World, place: &Namespace, workers: &str, http: &str, ready: &str) -> Started {
+    // Not /dev/null: nginx deletes this file when it is told to stop.
+    let pid = file(world, "").display().to_string();
     let config = format!(
-        "daemon off; user root; pid /dev/null; error_log stderr; worker_processes {workers};
+        "daemon off; user root; pid {pid}; error_log stderr; worker_processes {workers};
          events {{ worker_connections 4096; }}
          http {{ access_log off; keepalive_requests 1000000000; {http} }}"
     );
