@@ -57,7 +57,7 @@ pub(crate) fn admit(
 ) -> Result<Admission, Refusal> {
     let (target, path, headers) = (site.target, request.uri.path(), &request.headers);
     let access = sandboxes.access(&target.id).ok_or(Refusal::NotFound)?;
-    if target.port == AGENT_PORT && path == "/health" {
+    if asks_for_health(target.port, request) {
         return match sandboxes.is_reachable(&target.id) {
             true => Ok(Admission::Answer(Reply::new(StatusCode::NO_CONTENT))),
             false => Err(Refusal::Paused),
@@ -92,6 +92,11 @@ pub(crate) fn admit(
         return Err(Refusal::UnknownAgentPath);
     }
     Ok(Admission::Forward(Permit { access, proof }))
+}
+
+/// The gateway answers that itself, without waking the sandbox.
+pub(crate) fn asks_for_health(port: u16, request: &RequestHeader) -> bool {
+    port == AGENT_PORT && request.uri.path() == "/health"
 }
 
 fn prove_for_agent(request: &RequestHeader, port: u16, token: &Token) -> Result<Proof, Refusal> {

@@ -13,7 +13,7 @@ use pingora_proxy::Session;
 use tokio_util::sync::CancellationToken;
 
 use super::Hooks;
-use crate::admission::Admission;
+use crate::admission::{Admission, asks_for_health};
 use crate::connection::Peer;
 use crate::dial::unpooled_peer;
 use crate::duplex::Duplex;
@@ -49,6 +49,25 @@ impl Hooks {
                 self.screen.screen(session, exchange)
             }
             _ => Err(refusal),
+        }
+    }
+
+    /// A client whose stream broke asks for the sandbox's health, to learn whether it was killed.
+    /// The node that killed it may be the only one to know yet.
+    pub(super) async fn answer_afresh(
+        &self,
+        session: &mut Session,
+        exchange: &mut Exchange,
+        answer: Admission,
+    ) -> std::result::Result<Option<Admission>, Refusal> {
+        let target = exchange.target.as_ref();
+        let is_health = target.is_some_and(|it| asks_for_health(it.port, session.req_header()));
+        match self.elsewhere(exchange) {
+            Some(cluster) if is_health => {
+                cluster.clone().catch_up().await;
+                self.screen.screen(session, exchange)
+            }
+            _ => Ok(Some(answer)),
         }
     }
 

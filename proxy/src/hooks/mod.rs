@@ -252,6 +252,9 @@ impl ProxyHttp for Hooks {
         }
         let verdict = match self.screen.screen(session, exchange) {
             Err(refusal) => Box::pin(self.screen_afresh(session, exchange, refusal)).await,
+            Ok(Some(answer @ Admission::Answer(_))) => {
+                Box::pin(self.answer_afresh(session, exchange, answer)).await
+            }
             verdict => verdict,
         };
         match verdict {
