@@ -28,19 +28,24 @@ const MOST_HOPS: u8 = 4;
 struct Opened(Mutex<Option<Duplex>>);
 
 impl Hooks {
-    /// A sandbox or a token may be newer than what this node knows of the others' sandboxes.
+    /// Screens a request, and again after catching up if the verdict may rest on what this node
+    /// does not know yet of the others' sandboxes.
     pub(super) async fn screen_afresh(
         &self,
         session: &mut Session,
         exchange: &mut Exchange,
-        refusal: Refusal,
     ) -> std::result::Result<Option<Admission>, Refusal> {
         use Refusal::{AccessToken, BadLink, NotFound, Paused, Signature, TrafficToken};
-        let may_be_outdated = matches!(
-            refusal,
-            AccessToken | BadLink | NotFound | Paused | Signature | TrafficToken
-        );
+        let verdict = self.screen.screen(session, exchange);
         let target = exchange.target.as_ref();
+        let may_be_outdated = match &verdict {
+            Err(AccessToken | BadLink | NotFound | Paused | Signature | TrafficToken) => true,
+            // A client whose stream broke asks at once, to learn whether the sandbox was killed.
+            Ok(Some(Admission::Answer(_))) => {
+                target.is_some_and(|it| asks_for_health(it.port, session.req_header()))
+            }
+            _ => false,
+        };
         match &self.cluster {
             Some(cluster)
                 if may_be_outdated && !target.is_some_and(|it| cluster.serves(&it.id)) =>
@@ -48,26 +53,7 @@ impl Hooks {
                 cluster.clone().catch_up().await;
                 self.screen.screen(session, exchange)
             }
-            _ => Err(refusal),
-        }
-    }
-
-    /// A client whose stream broke asks for the sandbox's health, to learn whether it was killed.
-    /// The node that killed it may be the only one to know yet.
-    pub(super) async fn answer_afresh(
-        &self,
-        session: &mut Session,
-        exchange: &mut Exchange,
-        answer: Admission,
-    ) -> std::result::Result<Option<Admission>, Refusal> {
-        let target = exchange.target.as_ref();
-        let is_health = target.is_some_and(|it| asks_for_health(it.port, session.req_header()));
-        match self.elsewhere(exchange) {
-            Some(cluster) if is_health => {
-                cluster.clone().catch_up().await;
-                self.screen.screen(session, exchange)
-            }
-            _ => Ok(Some(answer)),
+            _ => verdict,
         }
     }
 

@@ -250,13 +250,7 @@ impl ProxyHttp for Hooks {
         if let Some(failure) = exchange.failure.take().filter(|_| !self.has_left(exchange)) {
             return Err(failure);
         }
-        let verdict = match self.screen.screen(session, exchange) {
-            Err(refusal) => Box::pin(self.screen_afresh(session, exchange, refusal)).await,
-            Ok(Some(answer @ Admission::Answer(_))) => {
-                Box::pin(self.answer_afresh(session, exchange, answer)).await
-            }
-            verdict => verdict,
-        };
+        let verdict = self.screen_afresh(session, exchange).await;
         match verdict {
             Ok(None) => {}
             Ok(Some(Admission::Forward(permit))) => exchange.permit = Some(permit),
