@@ -2,6 +2,8 @@
 
 use std::path::Path;
 
+use postern_vmm_worker::read_serial_log;
+
 const LAST_LINES: usize = 8;
 const FAULT_LINES: usize = 8;
 const WIDTH: usize = 200;
@@ -11,10 +13,7 @@ const FAULT_MARKS: [&str; 5] = ["BUG:", "Oops", "[#1]", "RIP:", "Kernel panic"];
 
 /// The end of the guest's console, and the lines before it that name a fault of its kernel.
 pub(crate) fn last_console_lines(run_dir: &Path) -> String {
-    // The log may have been rotated in the middle of a fault's report.
-    let read = |name| std::fs::read(run_dir.join(name)).unwrap_or_default();
-    let log = ["serial.log.1", "serial.log"].map(read).concat();
-    excerpt(&String::from_utf8_lossy(&log))
+    excerpt(&String::from_utf8_lossy(&read_serial_log(run_dir)))
 }
 
 fn excerpt(log: &str) -> String {
@@ -47,15 +46,6 @@ mod tests {
             "\n  console: BUG: unable to handle page fault\n  console: RIP: 0010:schedule\n"
         ));
         assert!(said.ends_with("console: RAX: 0\n  console: the end"));
-    }
-
-    #[test]
-    fn a_fault_is_named_though_the_log_was_rotated_within_it() {
-        let run_dir = tempfile::tempdir().unwrap();
-        std::fs::write(run_dir.path().join("serial.log.1"), "Kernel pa").unwrap();
-        std::fs::write(run_dir.path().join("serial.log"), "nic\nthe end").unwrap();
-        let said = last_console_lines(run_dir.path());
-        assert_eq!(said, "\n  console: Kernel panic\n  console: the end");
     }
 
     #[test]

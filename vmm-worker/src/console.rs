@@ -87,6 +87,12 @@ impl Console {
     }
 }
 
+/// All that is kept of a run's log, since a rotation can fall in the middle of a line.
+pub fn read_serial_log(run_dir: &Path) -> Vec<u8> {
+    let read = |name| fs::read(run_dir.join(name)).unwrap_or_default();
+    [OLD_LOG, LOG].map(read).concat()
+}
+
 fn nonblocking() -> fs::OpenOptions {
     let mut options = File::options();
     options.custom_flags(libc::O_NONBLOCK);
@@ -118,8 +124,22 @@ mod tests {
         guest.write_all(b"\x1b[2Jthe end\n").unwrap();
         assert_eq!(console.last_words(), " [2Jthe end");
 
-        let read = |name| fs::read(run_dir.path().join(name)).unwrap();
-        assert!(read(LOG).ends_with(b"the end\n"));
-        assert!((read(LOG).len() + read(OLD_LOG).len()) as u64 <= 2 * ROTATE_AT);
+        let log = read_serial_log(run_dir.path());
+        assert!(log.ends_with(b"the end\n"));
+        assert!(log.len() as u64 <= 2 * ROTATE_AT);
+    }
+
+    #[test]
+    fn a_line_that_a_rotation_cut_is_read_whole() {
+        let run_dir = tempfile::tempdir().unwrap();
+        for output in [
+            &vec![b'\n'; ROTATE_AT as usize - 9][..],
+            b"Kernel pa",
+            b"nic",
+        ] {
+            append(run_dir.path(), output).unwrap();
+        }
+        assert_eq!(fs::read(run_dir.path().join(LOG)).unwrap(), b"nic");
+        assert!(read_serial_log(run_dir.path()).ends_with(b"\nKernel panic"));
     }
 }

@@ -27,6 +27,7 @@ mod version;
 mod vm;
 
 pub use choose::{Choice, choose};
+pub use console::read_serial_log;
 pub use disk::data_ranges;
 pub use error::Error;
 pub use jail::{WORKER_ARGUMENT, worker_main};
