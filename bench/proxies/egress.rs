@@ -167,9 +167,8 @@ pub fn uninspected() {
     let mut costs = [Samples::default(), Samples::default()];
     let [ours, haproxy] = interleave(BULK_ROUNDS, |contender| {
         let (wrk, url) = client(contender, "/bulk");
-        let before = wrk::cpu_microseconds(groups[contender]);
-        let load = wrk::load(wrk, BULK_CONNECTIONS, &[], &url);
-        let spent = wrk::cpu_microseconds(groups[contender]) - before;
+        let transfer = || wrk::load(wrk, BULK_CONNECTIONS, &[], &url);
+        let (load, spent) = wrk::with_cpu(groups[contender], transfer);
         costs[contender].0.push(spent / load.mib);
         load.mib_per_second
     });

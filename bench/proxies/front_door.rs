@@ -7,26 +7,65 @@ use postern_harness::World;
 use crate::measure::{Target, interleave, report};
 use crate::peers::{self, EVERY_CPU};
 use crate::support::{Gateway, Guarded};
-use crate::{ROUNDS, wrk};
+use crate::{ROUNDS, h2load, wrk};
 
 const APP: &str = "198.51.100.1:8000";
-const CONNECTIONS: u32 = 64;
+const AT_ONCE: u32 = 64;
 /// Each with its script for wrk. A header that concerns one hop keeps a request off the direct way.
-const REQUESTS: [(&str, &str, Target); 3] = [
-    ("GET", "", Target::AtMost(1.5)),
+const REQUESTS: [(&str, &str); 3] = [
+    ("GET", ""),
     (
         "POST",
         "wrk.method = 'POST'; wrk.body = string.rep('x', 1024)",
-        Target::AtMost(1.5),
     ),
-    (
-        "GET through pingora",
-        "wrk.headers['TE'] = 'trailers'",
-        Target::None,
-    ),
+    ("GET through pingora", "wrk.headers['TE'] = 'trailers'"),
 ];
+/// Postern's, nginx's and haproxy's.
+const PLAIN_PORTS: [u16; 3] = [7070, 8080, 9080];
+const TLS_PORTS: [u16; 3] = [7070, 8443, 9443];
 
-pub fn run() {
+struct Stage<'world> {
+    world: &'world World,
+    host: String,
+    /// As a header.
+    token: String,
+    /// The process groups, in the order of the ports.
+    groups: [u32; 3],
+}
+
+pub fn http1() {
+    on_stage(|stage| {
+        let host = format!("Host: {}", stage.host);
+        for (kind, script) in REQUESTS {
+            let script = peers::file(stage.world, script);
+            for (scheme, ports) in [("http", PLAIN_PORTS), ("https", TLS_PORTS)] {
+                stage.compare(&format!("{scheme}, {kind}"), |contender| {
+                    let url = format!("{scheme}://127.0.0.1:{}/", ports[contender]);
+                    let mut wrk = stage.world.host().command("wrk");
+                    wrk.arg("--script").arg(&script);
+                    wrk::load(wrk, AT_ONCE, &[&host, &stage.token], &url).requests
+                });
+            }
+        }
+    });
+}
+
+pub fn http2() {
+    on_stage(|stage| {
+        let host = format!(":authority: {}", stage.host);
+        let body = peers::file(stage.world, &"x".repeat(1024));
+        for (kind, body) in [("GET", None), ("POST", Some(&body))] {
+            stage.compare(&format!("HTTP/2 over TLS, {kind}"), |contender| {
+                let url = format!("https://127.0.0.1:{}/", TLS_PORTS[contender]);
+                let mut h2load = stage.world.host().command("h2load");
+                h2load.args(body.map(|file| format!("--data={}", file.display())));
+                h2load::load(h2load, AT_ONCE, &[&host, &stage.token], &url)
+            });
+        }
+    });
+}
+
+fn on_stage(measure: impl FnOnce(&Stage)) {
     let world = World::start().unwrap();
     let leaf = world.ca().leaf(&["localhost", "*.localhost"]).unwrap();
     let files = [&leaf.certificate_file, &leaf.key_file].map(|file| file.to_str().unwrap());
@@ -46,7 +85,7 @@ pub fn run() {
     let config = format!(
         "upstream app {{ server {APP}; keepalive 128; keepalive_requests 1000000000; }}
          server {{
-           listen 127.0.0.1:8080 reuseport; listen 127.0.0.1:8443 ssl reuseport; {}
+           listen 127.0.0.1:8080 reuseport; listen 127.0.0.1:8443 ssl http2 reuseport; {}
            location / {{
              if ($http_postern_traffic_token != '{token}') {{ return 403; }}
              proxy_pass http://app; proxy_http_version 1.1;
@@ -64,7 +103,7 @@ pub fn run() {
         "listen door
            mode http
            bind 127.0.0.1:9080
-           bind 127.0.0.1:9443 ssl crt {}
+           bind 127.0.0.1:9443 ssl crt {} alpn h2,http/1.1
            option forwardfor
            http-request deny unless {{ req.hdr(postern-traffic-token) -m str {token} }}
            http-request del-header postern-traffic-token
@@ -76,27 +115,29 @@ pub fn run() {
     );
     let haproxy = peers::haproxy(&world, &config, "127.0.0.1:9080");
 
-    let host = format!("Host: 8000-{}.localhost", id.as_str().unwrap());
-    let token = format!("Postern-Traffic-Token: {token}");
-    let groups = [gateway.pid(), nginx.process.id(), haproxy.process.id()];
-    let schemes = [("http", [7070, 8080, 9080]), ("https", [7070, 8443, 9443])];
-    for (kind, script, target) in REQUESTS {
-        let script = peers::file(&world, script);
-        for (scheme, ports) in schemes {
-            let [ours, nginx, haproxy] = interleave(ROUNDS, |contender| {
-                let url = format!("{scheme}://127.0.0.1:{}/", ports[contender]);
-                let mut wrk = world.host().command("wrk");
-                wrk.arg("--script").arg(&script);
-                let before = wrk::cpu_microseconds(groups[contender]);
-                let load = wrk::load(wrk, CONNECTIONS, &[&host, &token], &url);
-                (wrk::cpu_microseconds(groups[contender]) - before) / load.requests
-            });
-            let peers = [
-                ("nginx", &nginx, target),
-                ("haproxy", &haproxy, Target::None),
-            ];
-            let what = format!("Front door, {scheme}, {kind}: CPU µs a request");
-            report(&what, &ours, &peers);
-        }
+    measure(&Stage {
+        world: &world,
+        host: format!("8000-{}.localhost", id.as_str().unwrap()),
+        token: format!("Postern-Traffic-Token: {token}"),
+        groups: [gateway.pid(), nginx.process.id(), haproxy.process.id()],
+    });
+}
+
+impl Stage<'_> {
+    /// `load` returns how many requests a contender has answered.
+    fn compare(&self, what: &str, load: impl Fn(usize) -> f64) {
+        let [ours, nginx, haproxy] = interleave(ROUNDS, |contender| {
+            let (requests, spent) = wrk::with_cpu(self.groups[contender], || load(contender));
+            spent / requests
+        });
+        let peers = [
+            ("nginx", &nginx, Target::AtMost(1.5)),
+            ("haproxy", &haproxy, Target::None),
+        ];
+        report(
+            &format!("Front door, {what}: CPU µs a request"),
+            &ours,
+            &peers,
+        );
     }
 }

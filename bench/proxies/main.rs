@@ -5,6 +5,7 @@
 mod dns;
 mod egress;
 mod front_door;
+mod h2load;
 
 #[path = "../measure.rs"]
 #[allow(dead_code, reason = "other benchmarks use the rest")]
@@ -29,8 +30,9 @@ fn report_lost_records(gateway: &support::Gateway) {
 }
 
 fn main() {
-    let parts: [(&str, fn()); 4] = [
-        ("door", front_door::run),
+    let parts: [(&str, fn()); 5] = [
+        ("door", front_door::http1),
+        ("http2", front_door::http2),
         ("broker", egress::brokered),
         ("relay", egress::uninspected),
         ("dns", dns::run),

@@ -46,6 +46,12 @@ fn in_mib(size: &str) -> Option<f64> {
     units.into_iter().find_map(scaled)
 }
 
+/// Also returns the microseconds that a process group spent meanwhile.
+pub fn with_cpu<T>(group: u32, work: impl FnOnce() -> T) -> (T, f64) {
+    let before = cpu_microseconds(group);
+    (work(), cpu_microseconds(group) - before)
+}
+
 /// User and system time so far of a process group.
 pub fn cpu_microseconds(group: u32) -> f64 {
     let ticks = |entry: fs::DirEntry| {
