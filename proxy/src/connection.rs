@@ -1,7 +1,8 @@
-//! One TCP connection: finds out what it speaks, and serves it if that is HTTP/1.
+//! One TCP connection: finds out what it speaks, and hands it to what serves that.
 
+use std::future::poll_fn;
 use std::net::{IpAddr, SocketAddr};
-use std::pin::Pin;
+use std::pin::{Pin, pin};
 use std::sync::{Arc, Mutex};
 use std::task::{Context, Poll, ready};
 use std::time::Duration;
@@ -13,7 +14,7 @@ use pingora_core::protocols::l4::virt::{VirtualSockOpt, VirtualSocket, VirtualSo
 use pingora_core::server::ShutdownWatch;
 use pingora_proxy::HttpProxy;
 use socket2::{SockRef, TcpKeepalive};
-use tokio::io::{AsyncRead, AsyncWrite, AsyncWriteExt, ReadBuf};
+use tokio::io::{AsyncRead, AsyncWrite, AsyncWriteExt, BufWriter, ReadBuf};
 use tokio::net::TcpStream;
 use tokio::time::{sleep, timeout};
 use tokio_rustls::TlsAcceptor;
@@ -36,6 +37,7 @@ pub(crate) const LAST_CALL: Duration = Duration::from_millis(500);
 const TLS_HANDSHAKE: u8 = 0x16;
 /// Enough of HTTP/2's preface to tell it from any HTTP/1 request.
 const HTTP2_START: &[u8] = b"PRI ";
+const GATHERED_OUTPUT: usize = 64 * 1024;
 const BETWEEN_PEEKS: Duration = Duration::from_millis(50);
 
 /// What all connections of a listener share.
@@ -118,17 +120,18 @@ pub(crate) async fn serve_http(
     peer: Peer,
     is_http2: bool,
 ) {
+    let socket = match is_http2 {
+        true => Box::new(BufWriter::with_capacity(GATHERED_OUTPUT, socket)),
+        false => socket,
+    };
     let mut socket = ClientSocket {
         socket: Arc::new(Mutex::new(socket)),
         client: Client::new(peer),
+        defers_flush: false,
     };
-    let stream = VirtualSocketStream::new(Box::new(socket.clone()));
-    let stream = Box::new(Stream::from(stream));
     match is_http2 {
-        true => http2::serve(shared, stream, peer).await,
-        false => serve_http1(shared, stream, &socket)
-            .await
-            .unwrap_or_default(),
+        true => serve_http2(shared, &mut socket).await,
+        false => serve_http1(shared, &socket).await.unwrap_or_default(),
     }
     let part = async {
         if socket.shutdown().await.is_ok() && !*shared.closing.borrow() {
@@ -161,12 +164,30 @@ async fn greet(shared: &Shared, socket: TcpStream, peer: &mut Peer) -> io::Resul
     Ok(Greeted::Client(Box::new(socket), is_http2))
 }
 
+/// The h2 crate flushes after each frame of data. Here all that is ready leaves in one write.
+async fn serve_http2(shared: &Arc<Shared>, socket: &mut ClientSocket) {
+    let gathering = ClientSocket {
+        defers_flush: true,
+        ..socket.clone()
+    };
+    let mut serving = pin!(http2::serve(
+        shared,
+        gathering.into_stream(),
+        socket.client.peer
+    ));
+    poll_fn(|context| {
+        let served = serving.as_mut().poll(context);
+        match Pin::new(&mut *socket).poll_flush(context) {
+            Poll::Ready(Err(_)) => Poll::Ready(()),
+            _ => served,
+        }
+    })
+    .await;
+}
+
 /// Passes the connection back and forth between the direct way and pingora.
-async fn serve_http1(
-    shared: &Shared,
-    mut stream: pingora_core::protocols::Stream,
-    socket: &ClientSocket,
-) -> Option<()> {
+async fn serve_http1(shared: &Shared, socket: &ClientSocket) -> Option<()> {
+    let mut stream = socket.clone().into_stream();
     let (client, mut direct) = (&socket.client, Direct::new(shared, socket.clone()));
     loop {
         let mut handover = client.watch(shared, direct.serve()).await?;
@@ -196,6 +217,14 @@ async fn serve_http1(
 pub(crate) struct ClientSocket {
     socket: Arc<Mutex<Box<dyn Socket>>>,
     pub client: Arc<Client>,
+    /// Its flushes do nothing, and the holder of another handle makes up for them.
+    defers_flush: bool,
+}
+
+impl ClientSocket {
+    fn into_stream(self) -> pingora_core::protocols::Stream {
+        Box::new(Stream::from(VirtualSocketStream::new(Box::new(self))))
+    }
 }
 
 impl AsyncRead for ClientSocket {
@@ -222,7 +251,10 @@ impl AsyncWrite for ClientSocket {
     }
 
     fn poll_flush(self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<io::Result<()>> {
-        Pin::new(&mut *lock(&self.socket)).poll_flush(context)
+        match self.defers_flush {
+            true => Poll::Ready(Ok(())),
+            false => Pin::new(&mut *lock(&self.socket)).poll_flush(context),
+        }
     }
 
     fn poll_shutdown(self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<io::Result<()>> {

@@ -13,7 +13,8 @@ pub(crate) const LARGEST_HEAD: usize = 64 * 1024;
 
 pub(crate) fn check(session: &mut Session) -> Result<(), Refusal> {
     if session.is_http2() {
-        return check_http2(session);
+        host_from_authority(session.req_header_mut())?;
+        return check_target(session.req_header());
     }
     let head = session.to_h1_raw();
     if head.len() > LARGEST_HEAD {
@@ -47,15 +48,14 @@ pub(crate) fn check(session: &mut Session) -> Result<(), Refusal> {
     Ok(())
 }
 
-/// Pingora has bounded the head and compared `:authority` with any `Host`. What follows reads
-/// only `Host`.
-fn check_http2(session: &mut Session) -> Result<(), Refusal> {
-    let request = session.req_header_mut();
+/// For HTTP/2, where pingora has bounded the head and compared `:authority` with any `Host`.
+/// What follows reads only `Host`.
+pub(crate) fn host_from_authority(request: &mut RequestHeader) -> Result<(), Refusal> {
     if let Some(authority) = request.uri.authority().map(ToString::to_string) {
         let inserted = request.insert_header(HOST, authority);
         inserted.map_err(|_| Refusal::Malformed("the authority is not a host name"))?;
     }
-    check_target(request)
+    Ok(())
 }
 
 fn check_target(request: &RequestHeader) -> Result<(), Refusal> {

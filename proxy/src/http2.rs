@@ -1,5 +1,7 @@
 //! One HTTP/2 connection, each of whose streams is a client of its own.
 
+use std::mem::take;
+use std::pin::pin;
 use std::sync::Arc;
 
 use pingora_core::protocols::http::ServerSession;
@@ -13,6 +15,7 @@ use tokio::time::{Instant, sleep_until, timeout};
 use crate::capacity::Place;
 use crate::client::Client;
 use crate::connection::{LINGER, Peer, Shared};
+use crate::hooks::{Outcome, try_direct_stream};
 
 const MOST_STREAMS: u32 = 256;
 /// A stream that its client has reset may still wait for a wake, and no longer counts above.
@@ -35,6 +38,7 @@ pub(crate) async fn serve(shared: &Arc<Shared>, stream: Stream, peer: Peer) {
     };
     let (digest, mut streams) = (Arc::new(Digest::default()), JoinSet::new());
     let (mut malformed, mut is_leaving, mut last_use) = (0, false, Instant::now());
+    let mut is_first = true;
     while malformed < MOST_MALFORMED_STREAMS {
         let patience = if is_leaving {
             LINGER
@@ -47,7 +51,10 @@ pub(crate) async fn serve(shared: &Arc<Shared>, stream: Stream, peer: Peer) {
                     Ok(Some(H2Accept::Session(mut session))) if streams.len() < MOST_TASKS => {
                         match shared.streams.admit(&peer) {
                             Some(place) => {
-                                streams.spawn(serve_stream(shared.clone(), session, peer, place));
+                                let (shared, is_first) = (shared.clone(), take(&mut is_first));
+                                let serving = serve_stream(shared, session, peer, is_first, place);
+                                // Tokio would copy the large future several times.
+                                streams.spawn(Box::pin(serving));
                             }
                             None => session.shutdown_with_reason(h2::Reason::REFUSED_STREAM),
                         }
@@ -71,7 +78,25 @@ pub(crate) async fn serve(shared: &Arc<Shared>, stream: Stream, peer: Peer) {
     }
 }
 
-async fn serve_stream(shared: Arc<Shared>, session: HttpSession, peer: Peer, _place: Place) {
-    let session = ServerSession::new_http2(session);
-    Client::new(peer).serve(&shared, session, None).await;
+async fn serve_stream(
+    shared: Arc<Shared>,
+    mut session: HttpSession,
+    peer: Peer,
+    is_first: bool,
+    _place: Place,
+) {
+    let client = Client::new(peer);
+    let outcome = {
+        // Pinned here, or `watch` would hold it twice.
+        let direct = pin!(try_direct_stream(&shared, &client, &mut session, is_first));
+        client.watch(&shared, direct).await
+    };
+    match outcome {
+        Some(Outcome::Answered) => {}
+        Some(Outcome::ForPingora(begun)) => {
+            let session = ServerSession::new_http2(session);
+            Box::pin(client.serve(&shared, session, begun.map(|it| *it))).await;
+        }
+        None => session.shutdown(),
+    }
 }

@@ -12,7 +12,7 @@
 //! | `visitor`, `route` | Find who asks, and the sandbox and port or else the API |
 //! | `admission`, `signed_files`, `browser` | Check tokens, signatures, links and cookies |
 //! | `hooks`, `exchange` | Drive pingora: pick a connection, decide on retries |
-//! | `hooks::direct`, `wire` | Pass a plain `GET` or `HEAD` on without pingora's sessions |
+//! | `hooks::direct`, `wire` | Pass a request that arrives whole on without pingora's phases |
 //! | `cluster` | Pass it on, if another node has the sandbox |
 //! | `waking` | Take a lease |
 //! | `dial`, `duplex` | Connect to the guest |

@@ -29,7 +29,7 @@ use crate::route::AGENT_PORT;
 use crate::screen::Screen;
 use crate::waking::Waker;
 use crate::{Cluster, FrontDoorConfig, Sandboxes, Settings, framing, headers};
-pub(crate) use direct::Direct;
+pub(crate) use direct::{Direct, Outcome, try_direct_stream};
 use pool::Pool;
 
 const RUN_ENDED: ErrorType = ErrorType::Custom("the run ended");

@@ -1,4 +1,4 @@
-//! A response's body: counted if the guest stated its length, and otherwise in chunks of our own.
+//! A response's body: counted if the guest stated its length, and otherwise in framing of our own.
 
 use std::fmt::Write;
 
@@ -9,6 +9,14 @@ use pingora_core::{Error, ErrorType, Result};
 const LARGEST_ASIDE: usize = 64 * 1024;
 const LAST_CHUNK: &[u8] = b"0\r\n\r\n";
 const BROKEN: ErrorType = ErrorType::Custom("the body is cut short or badly framed");
+
+/// How the client is told where a body without a length ends.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Framing {
+    Chunks,
+    /// By other means, as in HTTP/2.
+    Bare,
+}
 
 /// What the guest is to send next.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -29,9 +37,14 @@ impl Body {
     }
 
     /// Moves as much as has arrived. Bytes beyond the body's end stay in `input`.
-    pub fn pass(&mut self, input: &mut BytesMut, output: &mut BytesMut) -> Result<()> {
+    pub fn pass(
+        &mut self,
+        input: &mut BytesMut,
+        output: &mut BytesMut,
+        framing: Framing,
+    ) -> Result<()> {
         while !self.is_complete() && !input.is_empty() {
-            let Some((used, next)) = self.step(input, output)? else {
+            let Some((used, next)) = self.step(input, output, framing)? else {
                 break;
             };
             input.advance(used);
@@ -41,17 +54,22 @@ impl Body {
     }
 
     /// The guest has closed its connection.
-    pub fn close(&mut self, output: &mut BytesMut) -> Result<()> {
+    pub fn close(&mut self, output: &mut BytesMut, framing: Framing) -> Result<()> {
         if *self != Body::UntilClose {
             return Err(Error::new_up(BROKEN));
         }
-        output.put_slice(LAST_CHUNK);
+        framing.end(output);
         *self = Body::Counted(0);
         Ok(())
     }
 
     /// `None` asks for more input.
-    fn step(self, input: &[u8], output: &mut BytesMut) -> Result<Option<(usize, Body)>> {
+    fn step(
+        self,
+        input: &[u8],
+        output: &mut BytesMut,
+        framing: Framing,
+    ) -> Result<Option<(usize, Body)>> {
         let broken = || Err(Error::new_up(BROKEN));
         let up_to = |left: u64| &input[..left.min(input.len() as u64) as usize];
         Ok(Some(match self {
@@ -60,7 +78,7 @@ impl Body {
                 output.put_slice(data);
                 (data.len(), Body::Counted(left - data.len() as u64))
             }
-            Body::UntilClose => (put_chunk(input, output), self),
+            Body::UntilClose => (framing.put(input, output), self),
             Body::ChunkSize if !input.first().is_some_and(u8::is_ascii_hexdigit) => {
                 return broken();
             }
@@ -70,7 +88,7 @@ impl Body {
                 Ok(httparse::Status::Partial) if input.len() < LARGEST_ASIDE => return Ok(None),
                 _ => return broken(),
             },
-            Body::ChunkData(left) => match put_chunk(up_to(left), output) {
+            Body::ChunkData(left) => match framing.put(up_to(left), output) {
                 used if used as u64 == left => (used, Body::ChunkEnd),
                 used => (used, Body::ChunkData(left - used as u64)),
             },
@@ -82,7 +100,7 @@ impl Body {
             Body::Trailers(room) => {
                 match input.windows(2).take(room).position(|it| it == b"\r\n") {
                     Some(0) => {
-                        output.put_slice(LAST_CHUNK);
+                        framing.end(output);
                         (2, Body::Counted(0))
                     }
                     Some(end) => (end + 2, Body::Trailers(room.saturating_sub(end + 2))),
@@ -94,11 +112,24 @@ impl Body {
     }
 }
 
-fn put_chunk(data: &[u8], output: &mut BytesMut) -> usize {
-    let _ = write!(output, "{:x}\r\n", data.len());
-    output.put_slice(data);
-    output.put_slice(b"\r\n");
-    data.len()
+impl Framing {
+    fn put(self, data: &[u8], output: &mut BytesMut) -> usize {
+        match self {
+            Framing::Chunks => {
+                let _ = write!(output, "{:x}\r\n", data.len());
+                output.put_slice(data);
+                output.put_slice(b"\r\n");
+            }
+            Framing::Bare => output.put_slice(data),
+        }
+        data.len()
+    }
+
+    fn end(self, output: &mut BytesMut) {
+        if self == Framing::Chunks {
+            output.put_slice(LAST_CHUNK);
+        }
+    }
 }
 
 #[cfg(test)]
@@ -110,7 +141,7 @@ mod tests {
         let (mut input, mut output) = (BytesMut::new(), BytesMut::new());
         for piece in stream.chunks(piece) {
             input.put_slice(piece);
-            body.pass(&mut input, &mut output)?;
+            body.pass(&mut input, &mut output, Framing::Chunks)?;
         }
         Ok((output, input))
     }
@@ -154,7 +185,7 @@ mod tests {
         for mut body in [Body::Counted(9), Body::ChunkSize, Body::UntilClose] {
             let ends = body == Body::UntilClose;
             let (mut output, _) = feed(&mut body, b"1\r\na", 9).unwrap();
-            assert_eq!(body.close(&mut output).is_ok(), ends);
+            assert_eq!(body.close(&mut output, Framing::Chunks).is_ok(), ends);
             assert_eq!(output.ends_with(LAST_CHUNK), ends);
         }
     }

@@ -5,16 +5,26 @@ use std::ops::Range;
 
 use bytes::{BufMut, Bytes, BytesMut};
 use http::Method;
+use http::header::{CONTENT_LENGTH, TE};
 use pingora_core::protocols::http::authority::validate_request_authority;
 use pingora_http::RequestHeader;
 
 use super::{decimal, share};
 use crate::exchange::LARGEST_POOLED_BODY;
-use crate::framing::LARGEST_HEAD;
+use crate::framing::{self, LARGEST_HEAD};
 
 const MOST_HEADERS: usize = 64;
 /// Room for the forwarding headers.
 const ADDED_HEADERS: usize = 3;
+
+const METHODS: [Method; 6] = [
+    Method::GET,
+    Method::HEAD,
+    Method::POST,
+    Method::PUT,
+    Method::PATCH,
+    Method::DELETE,
+];
 
 /// Headers that stream a body or concern one hop, which pingora has rules for.
 const NOT_PLAIN: [&str; 11] = [
@@ -68,6 +78,28 @@ pub(crate) fn sight(input: &[u8]) -> Sighting {
     Sighting { length, plain }
 }
 
+/// The head that HTTP/1.1 would have brought, and the length of a body that is short enough.
+pub(crate) fn plain_from_http2(request: &RequestHeader) -> Option<(RequestHeader, usize)> {
+    // Firefox sends `TE: trailers`, the one value that HTTP/2 allows, with every request.
+    let mut names = request.headers.keys();
+    if names.any(|name| name != TE && NOT_PLAIN.contains(&name.as_str()))
+        || !METHODS.contains(&request.method)
+        || !is_plain_path(request.raw_path())
+        || framing::is_grpc(request)
+    {
+        return None;
+    }
+    let mut head = request.clone();
+    head.remove_header(&TE);
+    framing::host_from_authority(&mut head).ok()?;
+    let Some(stated) = request.headers.get(CONTENT_LENGTH) else {
+        return Some((head, 0));
+    };
+    let length = decimal(stated.as_bytes())?;
+    head.insert_header(CONTENT_LENGTH, length).ok()?;
+    (length <= LARGEST_POOLED_BODY && !request.method.is_safe()).then_some((head, length as usize))
+}
+
 pub(crate) fn write(request: &RequestHeader, output: &mut BytesMut) {
     output.put_slice(request.method.as_str().as_bytes());
     output.put_u8(b' ');
@@ -78,18 +110,9 @@ pub(crate) fn write(request: &RequestHeader, output: &mut BytesMut) {
 }
 
 fn plain_head(parsed: &httparse::Request, original: &[u8], body: usize) -> Option<RequestHeader> {
-    let method = match (parsed.method?, parsed.version?) {
-        ("GET", 1) => Method::GET,
-        ("HEAD", 1) => Method::HEAD,
-        ("POST", 1) => Method::POST,
-        ("PUT", 1) => Method::PUT,
-        ("PATCH", 1) => Method::PATCH,
-        ("DELETE", 1) => Method::DELETE,
-        _ => return None,
-    };
-    let path = parsed.path?.as_bytes();
-    let is_ordinary = |byte: &u8| byte.is_ascii_graphic() && *byte != b'#';
-    if !path.starts_with(b"/") || !path.iter().all(is_ordinary) {
+    let (method, path) = (parsed.method?, parsed.path?.as_bytes());
+    let method = METHODS.into_iter().find(|it| it == method)?;
+    if parsed.version != Some(1) || !is_plain_path(path) {
         return None;
     }
     let room = parsed.headers.len() + ADDED_HEADERS;
@@ -112,6 +135,11 @@ fn plain_head(parsed: &httparse::Request, original: &[u8], body: usize) -> Optio
     }
     validate_request_authority(&request).ok()?;
     Some(request)
+}
+
+fn is_plain_path(path: &[u8]) -> bool {
+    let is_ordinary = |byte: &u8| byte.is_ascii_graphic() && *byte != b'#';
+    path.starts_with(b"/") && path.iter().all(is_ordinary)
 }
 
 fn body_length(headers: &[httparse::Header]) -> Option<usize> {
@@ -164,6 +192,41 @@ mod tests {
             "Connection: content-length\r\n",
         ] {
             assert!(!is_plain("POST", 1, more), "{more}");
+        }
+    }
+
+    #[test]
+    fn a_stream_is_plain_if_its_head_asks_for_nothing_that_pingora_has_rules_for() {
+        let length_of = |method: &str, path: &str, (name, value): (&str, &str)| {
+            let request = http::Request::builder().version(http::Version::HTTP_2);
+            let request = request.method(method).uri(format!("https://a{path}"));
+            let (parts, ()) = request.header(name, value).body(()).unwrap().into_parts();
+            let (head, length) = plain_from_http2(&parts.into())?;
+            assert!(head.headers["host"] == "a" && !head.headers.contains_key(TE));
+            Some(length as u64)
+        };
+        let [largest, over] = [0, 1].map(|more| (LARGEST_POOLED_BODY + more).to_string());
+        for (method, path, header, length) in [
+            ("GET", "/a?b", ("te", "trailers"), Some(0)),
+            (
+                "PUT",
+                "/",
+                ("content-length", &largest),
+                Some(LARGEST_POOLED_BODY),
+            ),
+            ("PUT", "/", ("content-length", &over), None),
+            ("GET", "/", ("content-length", "1"), None),
+            ("GET", "/é", ("a", "b"), None),
+            ("OPTIONS", "/", ("a", "b"), None),
+            ("POST", "/", ("content-type", "application/grpc"), None),
+            ("POST", "/", ("expect", "100-continue"), None),
+            ("GET", "/", ("proxy-authorization", "a"), None),
+        ] {
+            assert_eq!(
+                length_of(method, path, header),
+                length,
+                "{method} {header:?}"
+            );
         }
     }
 

@@ -148,15 +148,20 @@ async fn a_guest_cannot_answer_a_request_that_was_not_made() -> Result<()> {
     Ok(())
 }
 
-/// Wakes the sandbox, since only a running one is reached the direct way.
+/// Only a running sandbox is reached the direct way.
 pub async fn awake() -> Result<Door> {
     let door = Door::start().await?;
+    wake(&door).await?;
+    Ok(door)
+}
+
+pub async fn wake(door: &Door) -> Result<()> {
     door.sandbox.serve_http(80, echo).await?;
     let token = door.sandbox.traffic_token();
     let waking = door.anonymous(80, "/");
     door.fetch(waking.header("postern-traffic-token", token))
         .await?;
-    Ok(door)
+    Ok(())
 }
 
 #[tokio::test]

@@ -33,13 +33,13 @@ impl Http2 {
         Ok(Self(sender))
     }
 
-    async fn to(door: &Door) -> Result<Self> {
+    pub async fn to(door: &Door) -> Result<Self> {
         let stream = TcpStream::connect(door.address).await?;
         stream.set_nodelay(true)?;
         Self::over(stream).await
     }
 
-    async fn open(&self, request: Builder, content: Body) -> Result<Response<Incoming>> {
+    pub async fn open(&self, request: Builder, content: Body) -> Result<Response<Incoming>> {
         let response = self.0.clone().send_request(request.body(content)?);
         Ok(within_deadline("the response", response).await??)
     }

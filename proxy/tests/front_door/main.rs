@@ -3,6 +3,7 @@
 mod access;
 mod apps;
 mod direct;
+mod direct_http2;
 mod fake;
 mod framing;
 mod http2;
