@@ -250,6 +250,8 @@ impl ProxyHttp for Hooks {
         if let Some(failure) = exchange.failure.take().filter(|_| !self.has_left(exchange)) {
             return Err(failure);
         }
+        // A body that the direct way has read rules out a retry, which a kept connection may need.
+        exchange.avoids_pool |= session.body_bytes_read() > 0;
         let verdict = self.screen_afresh(session, exchange).await;
         match verdict {
             Ok(None) => {}

@@ -3,8 +3,10 @@
 use std::time::Duration;
 
 use anyhow::Result;
-use http::Request;
+use bytes::Bytes;
+use h2::{RecvStream, SendStream};
 use http::request::Builder;
+use http::{Request, Response};
 use http_body_util::BodyExt;
 use postern_harness::{body, wait_until, within_deadline};
 use postern_proxy::{Limits, Settings, Token};
@@ -25,23 +27,37 @@ fn get(door: &Door) -> Builder {
     post(door).method("GET")
 }
 
-/// On a new connection, and in one write with its head, which hyper does not do.
-async fn submit_whole(door: &Door, request: Builder, content: &'static str) -> Result<String> {
+/// On a new connection. Unlike hyper, it sends `content` in one write with the head.
+async fn send(
+    door: &Door,
+    request: Builder,
+    content: &'static str,
+    is_all: bool,
+) -> Result<(Response<RecvStream>, SendStream<Bytes>)> {
     let socket = TcpStream::connect(door.address).await?;
     let (mut sender, connection) = h2::client::handshake(socket).await?;
     let (response, mut sending) = sender.send_request(request.body(())?, content.is_empty())?;
     if !content.is_empty() {
-        sending.send_data(content.into(), true)?;
+        sending.send_data(content.into(), is_all)?;
     }
     tokio::spawn(connection);
-    let mut answer = within_deadline("the response", response)
-        .await??
-        .into_body();
-    let mut text = Vec::new();
-    while let Some(data) = within_deadline("the body", answer.data()).await? {
+    Ok((within_deadline("the response", response).await??, sending))
+}
+
+async fn read(response: Response<RecvStream>) -> Result<Response<String>> {
+    let ((head, mut content), mut text) = (response.into_parts(), Vec::new());
+    while let Some(data) = within_deadline("the body", content.data()).await? {
         text.extend(data?);
     }
-    Ok(String::from_utf8(text)?)
+    Ok(Response::from_parts(head, String::from_utf8(text)?))
+}
+
+async fn submit_whole(
+    door: &Door,
+    request: Builder,
+    content: &'static str,
+) -> Result<Response<String>> {
+    read(send(door, request, content, true).await?.0).await
 }
 
 async fn nothing_is_held(door: &Door) -> Result<()> {
@@ -71,7 +87,7 @@ async fn a_stream_uses_the_connection_that_a_direct_http1_request_left() -> Resu
 
         // Pingora has a pool of its own, so this also shows which way the stream took.
         let request = with(post(&door).method(method), header).header("te", "trailers");
-        assert_eq!(submit_whole(&door, request, content).await?, content);
+        assert_eq!(submit_whole(&door, request, content).await?.body(), content);
         assert_eq!(app.connections(), connections, "{method}");
     }
     Ok(())
@@ -81,15 +97,17 @@ async fn a_stream_uses_the_connection_that_a_direct_http1_request_left() -> Resu
 async fn both_ways_show_the_guest_and_the_client_the_same() -> Result<()> {
     let door = Door::start().await?;
     let app = door.sandbox.serve_http(PORT, echo).await?;
-    let client = Http2::to(&door).await?;
     let own = "x-forwarded-for: 192.0.2.9 | cookie: postern-link-1=a | cookie: b=c | te: trailers";
     for (method, content) in [("GET", ""), ("HEAD", ""), ("DELETE", ""), ("PUT", "short")] {
         // A wake goes through pingora.
         door.sandbox.freeze();
         let mut answers = Vec::new();
         for _ in 0..2 {
-            let request = with(post(&door).method(method), own);
-            let mut answer = client.submit(request, content).await?;
+            let mut request = with(post(&door).method(method), own);
+            if !content.is_empty() {
+                request = request.header("content-length", content.len());
+            }
+            let mut answer = submit_whole(&door, request, content).await?;
             assert!(answer.headers_mut().remove("date").is_some());
             answers.push((
                 answer.status(),
@@ -131,7 +149,10 @@ async fn a_body_loses_its_framing_and_a_broken_one_resets_only_its_stream() -> R
         let server = async { respond(&listener, &text).await.map(drop) };
         let (answer, served) = tokio::join!(client.submit(get(&door), ""), server);
         served?;
-        let answer = answer.ok();
+        let answer = match answer {
+            Err(reset) if reset.is::<hyper::Error>() => None,
+            answer => Some(answer?),
+        };
         assert!(answer.iter().all(|it| it.status() == 200), "{response}");
         let content = answer.as_ref().map(|it| it.body().as_str());
         assert_eq!(content, expected, "{response}");
@@ -144,7 +165,7 @@ async fn a_long_response_arrives_whole() -> Result<()> {
     let door = awake().await?;
     let content = String::from_iter((0..1_000_000).map(|number| format!("{number},")));
     let served = content.clone();
-    let serve = move |_| http::Response::new(body::full(served.clone()));
+    let serve = move |_| Response::new(body::full(served.clone()));
     door.sandbox.serve_http(PORT, serve).await?;
     let answer = Http2::to(&door).await?.submit(get(&door), "").await?;
     assert!(answer.body() == &content);
@@ -162,18 +183,15 @@ async fn a_body_that_was_read_reaches_the_guest_once_when_pingora_takes_over() -
     ] {
         door.sandbox.state().mishaps = vec![mishap];
         let request = post(&door).header("content-length", 4);
-        assert_eq!(submit_whole(&door, request, "once").await?, "once");
+        assert_eq!(submit_whole(&door, request, "once").await?.body(), "once");
         assert!(door.sandbox.state().mishaps.is_empty());
     }
     assert_eq!(app.requests().len(), 3);
 
-    let (sender, content) = body::channel();
-    sender.send("half ").await?;
     let request = post(&door).header("content-length", 10);
-    let answer = Http2::to(&door).await?.open(request, content).await?;
-    sender.send("whole").await?;
-    drop(sender);
-    assert_eq!(answer.collect().await?.to_bytes(), "half whole");
+    let (answer, mut rest) = send(&door, request, "half ", false).await?;
+    rest.send_data("whole".into(), true)?;
+    assert_eq!(read(answer).await?.body(), "half whole");
     Ok(())
 }
 
@@ -272,5 +290,31 @@ async fn a_stream_that_is_not_read_loses_its_lease() -> Result<()> {
     let (_unread, mut guest) = tokio::try_join!(asking, begun)?;
     let flood = async { copy(&mut repeat(0).take(1 << 30), &mut guest).await };
     assert!(within_deadline("the cut", flood).await?.is_err());
+    nothing_is_held(&door).await
+}
+
+#[tokio::test]
+async fn endless_interim_responses_hold_up_no_other_stream_and_end_with_their_own() -> Result<()> {
+    let door = awake().await?;
+    let listener = door.sandbox.listen(PORT).await?;
+    let client = Http2::to(&door).await?;
+    // The long one makes room for many of the others in each read.
+    let first = format!("HTTP/1.1 103 \r\nA: {}\r\n\r\n", "a".repeat(900_000));
+    let hints = "HTTP/1.1 103 \r\n\r\n".repeat(100_000);
+    let mut asking = Box::pin(client.submit(get(&door), ""));
+    let mut guest = tokio::select! {
+        answer = &mut asking => panic!("{answer:?}"),
+        guest = respond(&listener, &first) => guest?,
+    };
+    let flood = async { while guest.write_all(hints.as_bytes()).await.is_ok() {} };
+    let others = async {
+        for _ in 0..20 {
+            let api = Request::post("http://sandboxes.test/");
+            assert_eq!(client.submit(api, "through").await?.body(), "through");
+        }
+        drop(asking);
+        Ok(())
+    };
+    tokio::try_join!(within_deadline("the cut", flood), others)?;
     nothing_is_held(&door).await
 }

@@ -4,9 +4,10 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::{Bytes, BytesMut};
-use pingora_core::Result;
 use pingora_core::protocols::http::v2::server::HttpSession;
+use pingora_core::{Error, ErrorType, Result};
 use pingora_http::ResponseHeader;
+use tokio::task::consume_budget;
 use tokio::time::timeout;
 
 use super::trip::{Buffers, Caller, Failure, forward};
@@ -105,8 +106,16 @@ impl Caller for Stream<'_> {
     }
 
     async fn tell(&mut self, output: &mut BytesMut, is_last: bool) -> Result<()> {
-        if self.has_ended || (output.is_empty() && !is_last) {
+        if self.has_ended {
             return Ok(());
+        }
+        if output.is_empty() && !is_last {
+            // A flood of interim responses causes no write, which would yield and notice a reset.
+            return tokio::select! {
+                biased;
+                () = self.leaves() => Err(Error::new_down(ErrorType::WriteError)),
+                () = consume_budget() => Ok(()),
+            };
         }
         let data = output.split().freeze();
         self.session.write_body(data, is_last).await
