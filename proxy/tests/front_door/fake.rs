@@ -69,7 +69,7 @@ impl Fleet {
         sandbox.freeze();
     }
 
-    fn get(&self, id: &str) -> Option<Arc<Sandbox>> {
+    pub fn get(&self, id: &str) -> Option<Arc<Sandbox>> {
         self.0.lock().unwrap().get(id).cloned()
     }
 }

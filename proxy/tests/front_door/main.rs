@@ -2,6 +2,7 @@
 
 mod access;
 mod apps;
+mod cluster;
 mod direct;
 mod direct_http2;
 mod fake;

@@ -14,7 +14,7 @@ use hyper::service::service_fn;
 use hyper_util::rt::{TokioExecutor, TokioIo};
 use postern_harness::body::{self, Body};
 use postern_harness::within_deadline;
-use postern_proxy::{FrontDoor, FrontDoorConfig, Settings, Timeouts, port_host};
+use postern_proxy::{Cluster, FrontDoor, FrontDoorConfig, Settings, Timeouts, port_host};
 use prometheus::{Registry, TextEncoder};
 use serde_json::Value;
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
@@ -53,6 +53,14 @@ impl Door {
     }
 
     pub async fn with(timeouts: Timeouts, settings: Settings) -> Result<Self> {
+        Self::adjusted(|door, _| door.with_timeouts(timeouts).with_settings(settings)).await
+    }
+
+    pub async fn in_cluster(cluster: impl FnOnce(Arc<Fleet>) -> Arc<dyn Cluster>) -> Result<Self> {
+        Self::adjusted(|door, fleet| door.with_cluster(Some(cluster(fleet)))).await
+    }
+
+    async fn adjusted(adjust: impl FnOnce(FrontDoor, Arc<Fleet>) -> FrontDoor) -> Result<Self> {
         let (fleet, api) = (Arc::<Fleet>::default(), Arc::<Seen>::default());
         let seen = api.clone();
         let config = FrontDoorConfig {
@@ -60,9 +68,10 @@ impl Door {
             api: Arc::new(move |stream| drop(tokio::spawn(converse(stream, seen.clone(), echo)))),
         };
         let (registry, shutdown) = (Registry::new(), CancellationToken::new());
-        let door = FrontDoor::new(config, fleet.clone(), &registry)
-            .with_timeouts(timeouts)
-            .with_settings(settings);
+        let door = adjust(
+            FrontDoor::new(config, fleet.clone(), &registry),
+            fleet.clone(),
+        );
         let listener = TcpListener::bind("127.0.0.1:0").await?;
         Ok(Self {
             address: listener.local_addr()?,
