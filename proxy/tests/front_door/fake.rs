@@ -137,7 +137,7 @@ impl Sandboxes for Fleet {
     async fn lease(&self, id: &str) -> Result<Box<dyn Lease>, WakeError> {
         let sandbox = self.get(id).ok_or(WakeError::NotFound)?;
         sandbox.state().leases_asked += 1;
-        drop(sandbox.transition.read().await);
+        let settled = sandbox.transition.read().await;
 
         let mut state = sandbox.state();
         if let Some(refusal) = &state.refusal {
@@ -147,7 +147,7 @@ impl Sandboxes for Fleet {
         state.leases_held += 1;
         let new_run = || (NEXT_RUN.fetch_add(1, SeqCst), CancellationToken::new());
         let (run, ended) = state.run.get_or_insert_with(new_run).clone();
-        drop(state);
+        drop((state, settled));
         sandbox.suffers(Mishap::OnLeasing);
         Ok(Box::new(FakeLease {
             sandbox,

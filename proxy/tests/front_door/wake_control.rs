@@ -77,14 +77,16 @@ async fn only_a_browsers_page_load_gets_the_waiting_page_and_the_wake_goes_on() 
         let page = door.fetch(with(door.request("/"), NAVIGATION)).await?;
         assert_eq!(page.status(), 503);
         assert!(page.body().contains("http-equiv=\"refresh\""));
+        wait_until("its wake waits", || door.sandbox.state().leases_asked == 4).await?;
         drop(waking);
         Ok(())
     };
     let (answers, ()) = tokio::try_join!(patient, browse)?;
     assert!(answers.iter().all(|answer| answer.status() == 200));
 
-    door.sandbox.freeze();
+    // In this order, so that the first page's wake cannot undo the freeze.
     let waking = door.sandbox.transition.write().await;
+    door.sandbox.freeze();
     door.fetch(with(door.request("/"), NAVIGATION)).await?;
     drop(waking);
     wait_until("it wakes", || door.sandbox.state().wakes == 2).await?;
