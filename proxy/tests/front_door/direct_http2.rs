@@ -9,19 +9,20 @@ use http::request::Builder;
 use http::{Request, Response};
 use http_body_util::BodyExt;
 use postern_harness::{body, wait_until, within_deadline};
-use postern_proxy::{Limits, Settings, Token};
+use postern_proxy::{Limits, Token};
 use tokio::io::{AsyncReadExt, AsyncWriteExt, copy, repeat};
 use tokio::net::{TcpListener, TcpStream};
 
 use crate::direct::{awake, wake};
 use crate::fake::Mishap;
 use crate::http2::{Http2, post};
+use crate::limits::door_with;
 use crate::links::OWN;
 use crate::support::{
     Door, PORT, all, echo, next_request, read_head, read_through, read_until_closed, with,
 };
 
-const NO_CONTENT: &[u8] = b"HTTP/1.1 204 No Content\r\n\r\n";
+const NO_CONTENT: &str = "HTTP/1.1 204 No Content\r\n\r\n";
 
 fn get(door: &Door) -> Builder {
     post(door).method("GET")
@@ -206,16 +207,11 @@ async fn only_a_safe_request_is_repeated_when_a_kept_connection_dies() -> Result
             client.submit(post(&door).method(method), "").await
         };
         let server = async {
-            let (mut guest, _) = next_request(&listener).await?;
-            guest.write_all(NO_CONTENT).await?;
+            let mut guest = respond(&listener, NO_CONTENT).await?;
             read_head(&mut guest).await?;
             drop(guest);
             if method == "GET" {
-                next_request(&listener)
-                    .await?
-                    .0
-                    .write_all(NO_CONTENT)
-                    .await?;
+                respond(&listener, NO_CONTENT).await?;
             }
             Ok(())
         };
@@ -277,11 +273,7 @@ async fn a_stream_that_is_not_read_loses_its_lease() -> Result<()> {
         stall: Duration::from_millis(300),
         ..Limits::default()
     };
-    let door = Door::with_settings(Settings {
-        limits,
-        ..Settings::default()
-    })
-    .await?;
+    let door = door_with(limits).await?;
     wake(&door).await?;
     let listener = door.sandbox.listen(PORT).await?;
     let client = Http2::to(&door).await?;

@@ -13,7 +13,7 @@ use crate::support::{Door, PORT, next_request, read_head, read_until_closed};
 
 const STALL: Duration = Duration::from_millis(300);
 
-async fn door_with(limits: Limits) -> Result<Door> {
+pub async fn door_with(limits: Limits) -> Result<Door> {
     Door::with_settings(Settings {
         limits,
         ..Settings::default()
