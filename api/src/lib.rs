@@ -12,6 +12,7 @@ mod creating;
 mod error;
 mod gateway;
 pub mod guard;
+mod jobs;
 mod keys;
 mod lifecycle;
 mod log;
@@ -99,6 +100,7 @@ fn all_routes() -> Vec<Route> {
         creating::routes(),
         sandboxes::routes(),
         lifecycle::routes(),
+        jobs::routes(),
         ports::routes(),
         tunnel::routes(),
         network::routes(),

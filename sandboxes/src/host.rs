@@ -5,6 +5,7 @@ use std::path::PathBuf;
 use std::sync::{Arc, OnceLock};
 
 use postern_broker::{Authority, Broker, BrokerConfig, UpstreamProxy};
+use postern_common::Clock;
 use postern_netpolicy::Services;
 use postern_store::Store;
 use postern_vmm_worker::WorkerKind;
@@ -32,6 +33,7 @@ pub struct HostConfig {
     pub ceiling: Option<GatewayPolicy>,
     pub retention: Retention,
     pub reserves: Reserves,
+    pub clock: Clock,
 }
 
 pub struct Host {
@@ -39,6 +41,8 @@ pub struct Host {
     pub policies: Policies,
     pub secrets: Arc<Secrets>,
     pub accounts: Accounts,
+    /// For every rule that deletes by age.
+    pub clock: Clock,
     pub(crate) broker: Arc<Broker>,
     pub(crate) versions: Versions,
     pub(crate) metrics: Metrics,
@@ -83,6 +87,7 @@ impl Host {
         Ok(Arc::new(Host {
             policies: Policies::load(store.clone(), config.default_policy, config.ceiling).await?,
             accounts: Accounts::load(store.clone()).await?,
+            clock: config.clock,
             secrets,
             broker: broker.context("cannot start the broker")?,
             versions: Versions::open(home.join("versions"), store.clone(), member.as_ref()).await?,

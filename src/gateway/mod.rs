@@ -21,6 +21,7 @@ use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use postern_api::{Api, wire};
 use postern_backup::Backups;
 use postern_cluster::Cluster;
+use postern_common::Clock;
 use postern_netpolicy::{DecisionLog, HostAddresses, LogConfig, Resolver, Services};
 use postern_proxy::{FrontDoor, FrontDoorConfig};
 use postern_sandboxes::{Host, HostConfig, Sandboxes};
@@ -194,7 +195,9 @@ async fn assemble(
     let open_backups = |url: &String| Backups::open(url, &config.upstream_ca);
     let backups = config.backup_store.as_ref().map(open_backups).transpose()?;
     let metrics = Registry::new();
+    let clock = Clock::open(home.path().join("clock.json"));
     let log_config = LogConfig {
+        clock: clock.clone(),
         siem_file: config.log_file.clone(),
         ..LogConfig::default()
     };
@@ -246,6 +249,7 @@ async fn assemble(
         ceiling,
         retention: config.retention,
         reserves: config.reserves,
+        clock,
     };
     let host = Host::open_as(membership, host_config, &metrics).await?;
     let templates = Templates::new(host.clone(), home::cache());

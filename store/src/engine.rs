@@ -7,6 +7,7 @@ use sqlx::any::AnyPoolOptions;
 use sqlx::{Any, AnyConnection, AnyPool, Connection, Executor};
 use tokio::time::error::Elapsed;
 
+use crate::generation::Generation;
 use crate::{Result, StoreError};
 
 const POSTGRES_CONNECTIONS: u32 = 8;
@@ -39,6 +40,8 @@ pub(crate) struct Transaction<'pool> {
     inner: sqlx::Transaction<'static, Any>,
     /// PostgreSQL's number for it.
     number: Option<String>,
+    /// The home's counter, and what this transaction makes of it.
+    pub raised: Option<(&'pool Generation, i64)>,
 }
 
 impl Engine {
@@ -107,6 +110,7 @@ impl Engine {
             pool,
             inner,
             number,
+            raised: None,
         })
     }
 }
@@ -144,13 +148,16 @@ impl Transaction<'_> {
     /// An error means that nothing changed. Callers delete files on the strength of that, so if
     /// the server's answer is lost, this waits until the server can say what happened.
     pub async fn commit(self) -> Result<()> {
-        let Err(error) = self.inner.commit().await else {
-            return Ok(());
-        };
-        match self.number {
-            Some(number) if was_committed(self.pool, &number).await => Ok(()),
-            _ => Err(error.into()),
+        if let Err(error) = self.inner.commit().await {
+            match self.number {
+                Some(number) if was_committed(self.pool, &number).await => {}
+                _ => return Err(error.into()),
+            }
         }
+        if let Some((generation, raised)) = self.raised {
+            generation.note(raised);
+        }
+        Ok(())
     }
 }
 

@@ -7,8 +7,10 @@ mod accounts;
 mod api_keys;
 mod audit;
 mod cluster;
+mod damage;
 mod engine;
 mod former;
+mod generation;
 mod master_key;
 mod migrations;
 mod moving;
@@ -61,6 +63,12 @@ pub enum StoreError {
     OtherHome,
     #[error("the database was moved by `postern database move`; give --database its new URL")]
     Moved,
+    #[error(
+        "the database lacks the last {0} changes to this home's VMs, so it is an old copy or a \
+         standby that lagged; bring back the current one or, if that is lost, delete the home's \
+         file `generation` and start again, which sets aside what this one does not know"
+    )]
+    OlderThanHome(i64),
     #[error("the new database is in use; give an empty one")]
     Occupied,
     #[error("a master key is 64 hex digits; make one with `openssl rand -hex 32`")]
@@ -96,6 +104,8 @@ pub struct Store {
     engine: Engine,
     master_key: MasterKey,
     member: OnceLock<cluster::Member>,
+    generation: OnceLock<generation::Generation>,
+    damage: damage::Damage,
 }
 
 impl Store {
@@ -107,6 +117,8 @@ impl Store {
             engine,
             master_key,
             member: OnceLock::new(),
+            generation: OnceLock::new(),
+            damage: Default::default(),
         };
         migrations::apply(store.begin(Subject::Schema).await?).await?;
         store.check_not_moved().await?;
@@ -147,7 +159,11 @@ impl Store {
 
     async fn begin(&self, subject: Subject) -> Result<Transaction<'_>> {
         let is_shared = self.member.get().is_some();
-        self.engine.begin(&self.pool, subject, is_shared).await
+        let mut transaction = self.engine.begin(&self.pool, subject, is_shared).await?;
+        if let (Subject::Versions, Some(generation)) = (subject, self.generation.get()) {
+            transaction.raised = Some((generation, generation.raise(&mut transaction).await?));
+        }
+        Ok(transaction)
     }
 }
 

@@ -18,6 +18,7 @@ use std::thread::JoinHandle;
 use std::time::Duration;
 
 use chrono::{DateTime, Utc};
+use postern_common::Clock;
 use prometheus::Registry;
 use tokio::sync::{broadcast, oneshot};
 
@@ -44,6 +45,8 @@ pub struct LogConfig {
     /// Past this many, the sandbox that has been quiet longest loses its records.
     pub max_sandboxes: usize,
     pub max_age: Duration,
+    /// Says how old records are.
+    pub clock: Clock,
 }
 
 impl Default for LogConfig {
@@ -55,6 +58,7 @@ impl Default for LogConfig {
             sandbox_bytes: 16 << 20,
             max_sandboxes: 10_000,
             max_age: Duration::from_secs(30 * 24 * 60 * 60),
+            clock: Clock::default(),
         }
     }
 }

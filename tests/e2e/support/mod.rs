@@ -7,6 +7,7 @@ mod run;
 mod s3;
 mod site;
 mod visitor;
+mod volume;
 
 pub use counter::{COUNTER, Counter};
 pub use gateway::Gateway;
@@ -17,6 +18,7 @@ pub use run::{Finished, Run, Started};
 pub use s3::{make_bucket, start_s3, use_s3};
 pub use site::{NODES, Site};
 pub use visitor::Visitor;
+pub use volume::Volume;
 
 use std::path::PathBuf;
 

@@ -1,0 +1,38 @@
+//! Rows that cannot be read. Each harms only what uses it, and stays as it is for `doctor` to report.
+
+use std::collections::BTreeMap;
+use std::fmt::Display;
+
+use crate::Store;
+
+/// The cause, by the kind of row and its name.
+pub(crate) type Damage = parking_lot::Mutex<BTreeMap<(&'static str, String), String>>;
+
+impl Store {
+    /// `cause` must quote no secret. It is logged once.
+    pub fn report_damage(&self, kind: &'static str, name: &str, cause: impl Display) {
+        let cause = cause.to_string();
+        let mut damage = self.damage.lock();
+        if damage.insert((kind, name.into()), cause.clone()).is_none() {
+            tracing::error!("the stored {kind} {name:?} cannot be used: {cause}");
+        }
+    }
+
+    /// Call when a row is replaced or deleted.
+    pub fn clear_damage(&self, kind: &'static str, name: &str) {
+        self.damage.lock().remove(&(kind, name.into()));
+    }
+
+    /// Why this row cannot be used, if it was reported.
+    pub fn damage_of(&self, kind: &'static str, name: &str) -> Option<String> {
+        self.damage.lock().get(&(kind, name.into())).cloned()
+    }
+
+    /// A sentence for each row.
+    pub fn damage(&self) -> Vec<String> {
+        let damage = self.damage.lock();
+        let rows = damage.iter();
+        rows.map(|((kind, name), cause)| format!("the {kind} {name:?} cannot be used: {cause}"))
+            .collect()
+    }
+}

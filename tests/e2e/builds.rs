@@ -1,0 +1,1 @@
+//! Builds under enforcement, their uploads, and cached boots.

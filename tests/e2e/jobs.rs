@@ -1,0 +1,1 @@
+//! Detached commands, and a guest that has filled its own disk.

@@ -1,0 +1,1 @@
+//! The database on a bad day: full, damaged, pooled or silent.

@@ -1,0 +1,1 @@
+//! A host whose disk or memory is full.

@@ -1,0 +1,1 @@
+//! What is deleted, and what never is.

@@ -1,0 +1,1 @@
+//! One tenant's policies, and what they cannot do to another's.
