@@ -6,6 +6,7 @@
 mod accounts;
 mod admission;
 mod agent;
+mod builds;
 mod console;
 mod copies;
 mod directory;
@@ -34,6 +35,7 @@ mod workbench;
 pub use accounts::{Accounts, Amounts, Caps, Limits, Prices, Statement, Usage};
 pub use admission::Reserves;
 pub use agent::{Command, Event, Events, Failure, Upload, envelope, upload_bytes, upload_file};
+pub use builds::Builds;
 pub use copies::{MOST_FORKS, Portable};
 pub use directory::{Direction, Position};
 pub use error::{Context, Error, Result};

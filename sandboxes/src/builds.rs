@@ -1,0 +1,4 @@
+//! The builds that are running on this node.
+
+#[derive(Default)]
+pub struct Builds {}
