@@ -38,6 +38,14 @@ pub(super) async fn run(config: &Config, sources: &PolicySources) -> Result<()> 
     door::check(config).await
 }
 
+/// Refuses a start that cannot succeed, before it writes anything.
+pub(super) async fn before_start(config: &Config, _home: &Home) -> Result<()> {
+    if let Some(url) = &config.backup_store {
+        Backups::open(url, &config.upstream_ca)?;
+    }
+    Ok(())
+}
+
 fn can_append(file: &Path) -> io::Result<()> {
     let mut options = OpenOptions::new();
     options.read(true).append(true);

@@ -22,6 +22,7 @@ impl<'world> Site<'world> {
 
     pub fn with_folder(world: &'world World, lease: &'static str) -> Self {
         let postgres = Postgres::start(world.internet(), None).unwrap();
+        std::fs::create_dir_all(world.dir().join("store")).unwrap();
         Site {
             world,
             postgres,
@@ -50,7 +51,7 @@ impl<'world> Site<'world> {
 
     pub fn database_url(&self) -> String {
         format!(
-            "postgres://postgres:{}@{}/postgres",
+            "postgres://postgres:{}@{}/postgres?sslmode=disable",
             Postgres::PASSWORD,
             Site::DATABASE
         )
