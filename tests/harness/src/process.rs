@@ -1,9 +1,11 @@
 //! Child processes that cannot outlive their test.
 
 use std::ffi::CString;
+use std::fs::{self, File};
 use std::io;
 use std::ops::{Deref, DerefMut};
 use std::os::unix::ffi::OsStrExt;
+use std::os::unix::fs::MetadataExt;
 use std::os::unix::process::CommandExt;
 use std::path::Path;
 use std::process::{Child, Command};
@@ -11,10 +13,12 @@ use std::sync::{LazyLock, mpsc};
 
 use anyhow::{Context, Result};
 use nix::mount::{MsFlags, mount};
-use nix::sched::{CloneFlags, unshare};
+use nix::sched::{CloneFlags, setns, unshare};
 use nix::sys::prctl::set_pdeathsig;
 use nix::sys::signal::{Signal, kill, killpg};
 use nix::unistd::Pid;
+
+const OWN_MOUNTS: &str = "/proc/thread-self/ns/mnt";
 
 type Job = Box<dyn FnOnce() + Send>;
 
@@ -29,15 +33,20 @@ static SPAWNER: LazyLock<mpsc::Sender<Job>> = LazyLock::new(|| {
 pub struct Process(Child);
 
 impl Process {
-    /// Starts a command made by [`Namespace::command`](crate::Namespace::command).
+    /// Starts a command made by [`Namespace::command`](crate::Namespace::command). It sees the
+    /// mounts that this thread sees.
     pub fn spawn(command: &mut Command) -> Result<Self> {
         command.process_group(0);
         // SAFETY: the hook makes one system call and does not allocate.
         unsafe { command.pre_exec(|| Ok(set_pdeathsig(Signal::SIGKILL)?)) };
 
+        let mounts = File::open(OWN_MOUNTS)?;
         let mut lent = std::mem::replace(command, Command::new(""));
         let (done, outcome) = mpsc::channel();
-        let job = move || drop(done.send((lent.spawn(), lent)));
+        let job = move || {
+            let child = enter_mounts(&mounts).and_then(|()| lent.spawn());
+            drop(done.send((child, lent)));
+        };
         SPAWNER.send(Box::new(job)).ok().context("no spawner")?;
         let (child, returned) = outcome.recv()?;
         *command = returned;
@@ -81,6 +90,17 @@ impl Drop for Process {
             let _ = self.0.wait();
         }
     }
+}
+
+/// Moves this thread into a mount namespace, unless it is there.
+fn enter_mounts(namespace: &File) -> io::Result<()> {
+    if fs::metadata(OWN_MOUNTS)?.ino() == namespace.metadata()?.ino() {
+        return Ok(());
+    }
+    let folder = std::env::current_dir()?;
+    unshare(CloneFlags::CLONE_FS)?;
+    setns(namespace, CloneFlags::CLONE_NEWNS)?;
+    std::env::set_current_dir(folder)
 }
 
 /// Shows `file` to the command, and to nothing else, as `/etc/resolv.conf`.
