@@ -13,7 +13,6 @@ const IN_TURN: [&str; 2] = ["--test-threads=1", "--nocapture"];
 const CHECKOUT: &str = env!("CARGO_MANIFEST_DIR");
 
 #[test]
-#[ignore = "slow: make test-full"]
 fn the_story_on_the_kvm_worker() {
     expect_passes(on_kvm(&binary(), &[STORY]), STORY_TESTS);
 }
