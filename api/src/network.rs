@@ -154,6 +154,7 @@ impl Api {
             deny_out: asked.deny_out.clone().unwrap_or_default(),
             allow_internet: allow_internet.or(asked.allow_internet_access),
             headers,
+            ..Narrowing::default()
         })
     }
 

@@ -1,5 +1,7 @@
 //! A sandbox's own network settings. They narrow its policy and set headers; they never admit.
 
+mod restrictions;
+
 use std::collections::BTreeMap;
 use std::net::IpAddr;
 use std::sync::Arc;
@@ -11,6 +13,7 @@ use serde_json::{Value, json};
 use zeroize::Zeroizing;
 
 use crate::{Context, Error, Host, PolicyChoice, Result, Settings, qualify};
+pub use restrictions::Restrictions;
 
 const MOST_ENTRIES: usize = 1000;
 
@@ -19,6 +22,13 @@ const MOST_ENTRIES: usize = 1000;
 pub struct Narrowing {
     /// From a key that is bound to the sandbox's policy.
     pub policy: Option<PolicyChoice>,
+    /// What its sources were under, if it is a copy under another policy than theirs.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub inherited: Vec<PolicyChoice>,
+    /// The policy of the bound key that made it. Keys bound to that keep the sandbox when an
+    /// admin applies another.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub binding: Option<String>,
     /// These three are E2B's fields.
     pub allow_out: Vec<String>,
     pub deny_out: Vec<String>,
@@ -87,6 +97,7 @@ fn header_rules(owner: &str, settings: &HeaderSettings) -> Result<HeaderRules> {
 impl Narrowing {
     pub fn is_empty(&self) -> bool {
         self.policy.is_none()
+            && self.inherited.is_empty()
             && self.allow_out.is_empty()
             && self.deny_out.is_empty()
             && self.allow_internet != Some(false)

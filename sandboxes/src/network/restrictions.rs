@@ -1,0 +1,67 @@
+//! All that limits a sandbox's traffic, in and out. Its copies inherit it.
+
+use postern_proxy::Ingress;
+use serde::{Deserialize, Serialize};
+
+use super::Narrowing;
+use crate::{PolicyChoice, Sandbox, lock};
+
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Restrictions {
+    pub policy: PolicyChoice,
+    /// Without header rules, which may hold keys.
+    pub narrowing: Narrowing,
+    /// `None` if it was not recorded.
+    pub public: Option<bool>,
+    pub ingress: Ingress,
+}
+
+impl Sandbox {
+    pub fn restrictions(&self) -> Restrictions {
+        let status = lock(&self.status);
+        Restrictions {
+            policy: status.policy.clone(),
+            narrowing: Narrowing {
+                headers: None,
+                ..status.settings.narrowing.clone()
+            },
+            public: Some(status.settings.public),
+            ingress: status.settings.ingress.clone(),
+        }
+    }
+
+    /// Whether it is within the reach of a key that is bound to this policy.
+    pub fn is_bound_to(&self, policy: &str) -> bool {
+        let status = lock(&self.status);
+        status.policy.name() == Some(policy)
+            || status.settings.narrowing.binding.as_deref() == Some(policy)
+    }
+}
+
+impl Restrictions {
+    pub fn of_policy(policy: PolicyChoice) -> Restrictions {
+        Restrictions {
+            policy,
+            narrowing: Narrowing::default(),
+            public: None,
+            ingress: Ingress::default(),
+        }
+    }
+
+    /// The policy whose bound keys may use a snapshot.
+    pub fn made_under(&self) -> Option<&str> {
+        self.narrowing.binding.as_deref().or(self.policy.name())
+    }
+
+    /// For a VM of a build or a template, which takes no narrowing: `wanted` if that is known to
+    /// stay within these restrictions, and else no network.
+    pub fn confine(&self, wanted: PolicyChoice) -> PolicyChoice {
+        // An admin's exception is for the one sandbox.
+        let is_own = wanted == self.policy && self.made_under() == self.policy.name();
+        if self.narrowing.is_empty() && (is_own || self.policy.name() == Some("open")) {
+            wanted
+        } else {
+            PolicyChoice::Named("none".into())
+        }
+    }
+}
