@@ -59,7 +59,7 @@ impl From<Error> for ApiError {
             Error::Invalid(_) => StatusCode::BAD_REQUEST,
             Error::Conflict(_) | Error::Incompatible(_) => StatusCode::CONFLICT,
             Error::Unavailable(_) => StatusCode::SERVICE_UNAVAILABLE,
-            Error::Failed(_) => StatusCode::INTERNAL_SERVER_ERROR,
+            Error::Failed(_) | Error::Damaged(_) => StatusCode::INTERNAL_SERVER_ERROR,
             Error::OverLimit { code, message } => {
                 let status = match code {
                     "budget_exhausted" => StatusCode::PAYMENT_REQUIRED,

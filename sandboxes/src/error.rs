@@ -22,6 +22,9 @@ pub enum Error {
     /// Nothing was done, and the node that has it now can be asked.
     #[error("the sandbox is moving to another node; try again shortly")]
     Moved,
+    /// A saved layer is missing, or is not as it was written.
+    #[error("{0}")]
+    Damaged(String),
     #[error("{0}")]
     Failed(String),
 }
