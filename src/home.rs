@@ -3,7 +3,7 @@
 use std::fs::{self, DirBuilder, File, OpenOptions, Permissions, TryLockError};
 use std::io::{self, ErrorKind, Write};
 use std::os::fd::AsRawFd;
-use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt, PermissionsExt};
+use std::os::unix::fs::{DirBuilderExt, FileExt, OpenOptionsExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail};
@@ -19,6 +19,7 @@ const LOCK: &str = "gateway.lock";
 /// Folders in which the gateway deletes whatever it does not know.
 const SWEPT: [&str; 4] = ["versions", "runs", "scratch", "log"];
 const STICKY: u32 = 0o1000;
+const SECTOR: usize = 512;
 
 pub struct Home(PathBuf);
 
@@ -116,7 +117,28 @@ impl Home {
             fs::rename(&draft, &path)?;
             File::open(&self.0)?.sync_all()
         };
-        write().with_context(|| format!("cannot write {}", path.display()))
+        // On a full disk, the old file's own block takes a line that is written all at once.
+        let overwrite = || -> io::Result<()> {
+            let file = OpenOptions::new().write(true).open(&path)?;
+            let width = usize::try_from(file.metadata()?.len()).unwrap_or(usize::MAX);
+            if width.max(line.len()) >= SECTOR {
+                return Err(ErrorKind::StorageFull.into());
+            }
+            let padded = format!(
+                "{line}{}",
+                "\n".repeat(width.saturating_sub(line.len()).max(1))
+            );
+            file.write_all_at(padded.as_bytes(), 0)?;
+            file.sync_data()
+        };
+        let written = write().or_else(|error| {
+            let _ = fs::remove_file(&draft);
+            match error.kind() {
+                ErrorKind::StorageFull | ErrorKind::QuotaExceeded => overwrite().or(Err(error)),
+                _ => Err(error),
+            }
+        });
+        written.with_context(|| format!("cannot write {}", path.display()))
     }
 
     /// Calls `act` with a path of the guard socket that is short enough for a socket address.

@@ -82,7 +82,6 @@ impl NodeSettings {
             _ => tracing::warn!("the backup store does not answer; uploads wait for it"),
         }
         check_home_is_of(store, home, id).await?;
-        share_authority(store, home).await?;
         let address = self.address(store, bound).await?;
         let applicant = Applicant {
             id: id.into(),
@@ -95,6 +94,7 @@ impl NodeSettings {
             lease: self.lease,
         };
         let lease = Lease::take(store.clone(), applicant).await?;
+        share_authority(store, home).await?;
         let membership = lease.membership(Arc::new(layers)).await?;
         Ok(Joined {
             lease,

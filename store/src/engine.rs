@@ -1,6 +1,7 @@
 //! The little in which SQLite and PostgreSQL differ: connecting, and keeping writers apart.
 
 use std::ops::{Deref, DerefMut};
+use std::sync::Arc;
 use std::time::Duration;
 
 use sqlx::any::AnyPoolOptions;
@@ -8,6 +9,7 @@ use sqlx::{Any, AnyConnection, AnyPool, Connection, Executor};
 use tokio::time::error::Elapsed;
 
 use crate::generation::Generation;
+use crate::sqlite::{self, Reserve};
 use crate::{Result, StoreError};
 
 const POSTGRES_CONNECTIONS: u32 = 8;
@@ -64,9 +66,12 @@ impl Engine {
         Ok(connection.map_err(StoreError::Unreachable)?.close().await?)
     }
 
-    pub async fn connect(self, url: &str) -> Result<AnyPool> {
+    pub async fn connect(self, url: &str) -> Result<(AnyPool, Option<Arc<Reserve>>)> {
         match self {
-            Engine::Sqlite => connect_sqlite(url).await,
+            Engine::Sqlite => {
+                let (pool, reserve) = sqlite::connect(url).await?;
+                Ok((pool, Some(reserve)))
+            }
             Engine::Postgres => {
                 // A pool would try again and again, and then report only that time ran out.
                 self.probe(url).await?;
@@ -74,7 +79,7 @@ impl Engine {
                     .max_connections(POSTGRES_CONNECTIONS)
                     .acquire_timeout(POSTGRES_PATIENCE)
                     .after_release(|connection, _| Box::pin(check_answers(connection)));
-                Ok(options.connect_lazy(url)?)
+                Ok((options.connect_lazy(url)?, None))
             }
         }
     }
@@ -123,25 +128,6 @@ async fn check_answers(connection: &mut AnyConnection) -> sqlx::Result<bool> {
 
 fn timed_out(_: Elapsed) -> sqlx::Error {
     sqlx::Error::Io(std::io::ErrorKind::TimedOut.into())
-}
-
-async fn connect_sqlite(url: &str) -> Result<AnyPool> {
-    let separator = if url.contains('?') { '&' } else { '?' };
-    // SQLite has one writer anyway, and one connection never meets SQLITE_BUSY.
-    let pool = AnyPoolOptions::new()
-        .max_connections(1)
-        .idle_timeout(None)
-        .max_lifetime(None)
-        .after_connect(|connection, _| {
-            Box::pin(async move {
-                let durable = "PRAGMA journal_mode = WAL; PRAGMA synchronous = FULL; \
-                               PRAGMA foreign_keys = ON; PRAGMA secure_delete = ON";
-                connection.execute(durable).await.map(drop)
-            })
-        })
-        .connect(&format!("{url}{separator}mode=rwc"))
-        .await;
-    Ok(pool?)
 }
 
 impl Transaction<'_> {

@@ -18,16 +18,19 @@ mod policies;
 mod sandboxes;
 mod secrets;
 mod settings;
+mod sqlite;
 mod templates;
 mod versions;
 
 use std::fmt::Write as _;
+use std::io::ErrorKind;
 use std::path::Path;
 use std::sync::OnceLock;
 
 use chrono::{DateTime, Utc};
 use ring::rand::{SecureRandom, SystemRandom};
 use sqlx::AnyPool;
+use sqlx::postgres::PgDatabaseError;
 
 pub use api_keys::KeyHolder;
 pub use cluster::{
@@ -46,7 +49,13 @@ pub use versions::{Holder, VersionRow};
 #[derive(Debug, thiserror::Error)]
 pub enum StoreError {
     #[error("the database failed: {0}")]
-    Database(#[from] sqlx::Error),
+    Database(#[source] sqlx::Error),
+    #[error("the database's disk is full; free some space on it")]
+    DiskFull,
+    #[error("the database is truncated or corrupt ({0}); restore it from a backup")]
+    Corrupt(String),
+    #[error("the database does not answer; check that it is up, reachable and not overloaded")]
+    Unresponsive,
     #[error(
         "the database has schema {found}, but this release knows only up to {known}; \
          run the newer release that wrote it"
@@ -97,6 +106,27 @@ pub enum StoreError {
     Outdated,
 }
 
+impl From<sqlx::Error> for StoreError {
+    fn from(error: sqlx::Error) -> StoreError {
+        match &error {
+            sqlx::Error::PoolTimedOut => Some(StoreError::Unresponsive),
+            sqlx::Error::Io(cause) if cause.kind() == ErrorKind::TimedOut => {
+                Some(StoreError::Unresponsive)
+            }
+            sqlx::Error::Database(cause) => match cause.try_downcast_ref::<PgDatabaseError>() {
+                Some(cause) => match cause.code() {
+                    "53100" => Some(StoreError::DiskFull),
+                    "XX001" | "XX002" => Some(StoreError::Corrupt(cause.message().into())),
+                    _ => None,
+                },
+                None => sqlite::diagnose(&**cause),
+            },
+            _ => None,
+        }
+        .unwrap_or(StoreError::Database(error))
+    }
+}
+
 pub type Result<T> = std::result::Result<T, StoreError>;
 
 pub struct Store {
@@ -112,8 +142,9 @@ impl Store {
     /// Opens the database and brings its schema up to date. A SQLite file is made if need be.
     pub async fn open(url: &str, master_key: MasterKey) -> Result<Store> {
         let engine = Engine::of(url)?;
+        let (pool, reserve) = engine.connect(url).await?;
         let store = Store {
-            pool: engine.connect(url).await?,
+            pool,
             engine,
             master_key,
             member: OnceLock::new(),
@@ -123,6 +154,9 @@ impl Store {
         migrations::apply(store.begin(Subject::Schema).await?).await?;
         store.check_not_moved().await?;
         store.check_master_key().await?;
+        if let Some(reserve) = reserve {
+            reserve.start(&mut *store.pool.acquire().await?).await?;
+        }
         Ok(store)
     }
 

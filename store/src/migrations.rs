@@ -3,7 +3,7 @@
 use crate::engine::Transaction;
 use crate::{Result, StoreError};
 
-const MIGRATIONS: &[&str] = &[
+pub(crate) const MIGRATIONS: &[&str] = &[
     include_str!("../migrations/0001_first.sql"),
     include_str!("../migrations/0002_owners.sql"),
     include_str!("../migrations/0003_nodes.sql"),

@@ -4,7 +4,7 @@ use crate::engine::Engine;
 use crate::{Result, Store, StoreError};
 
 pub(crate) const MASTER_KEY_CHECK: &str = "master key check";
-const HOME: &str = "home";
+pub(crate) const HOME: &str = "home";
 pub(crate) const MOVED: &str = "moved";
 
 impl Store {

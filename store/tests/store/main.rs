@@ -1,5 +1,6 @@
 mod cluster;
 mod fixtures;
 mod moving;
+mod reserve;
 mod rows;
 mod server;

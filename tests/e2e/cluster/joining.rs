@@ -24,6 +24,7 @@ fn a_gateway_that_would_do_harm_is_refused() {
             .env("POSTERN_MASTER_KEY", other_key),
         "master key",
     );
+    fs::create_dir(world.dir().join("other")).unwrap();
     let other_store = format!("file://{}", world.dir().join("other").display());
     refused(
         site.up_command(&newcomer())
