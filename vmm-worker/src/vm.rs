@@ -2,7 +2,7 @@
 
 use std::fs::File;
 use std::io::Read;
-use std::os::unix::fs::OpenOptionsExt;
+use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
@@ -138,6 +138,22 @@ impl Vm {
     pub async fn resume(&self) -> Result<(), Error> {
         let worker = self.worker.clone();
         blocking(move || resume(worker.record.kind, &worker.run_dir)).await
+    }
+
+    /// Whether a write of the guest waits for room on the host's disk. [`Vm::resume`] repeats it.
+    pub async fn is_stalled(&self) -> Result<bool, Error> {
+        let worker = self.worker.clone();
+        blocking(move || match worker.record.kind {
+            WorkerKind::Kvm => kvm::is_stalled(&worker.run_dir),
+            WorkerKind::Emulated => emulated::is_stalled(&worker.run_dir),
+        })
+        .await
+    }
+
+    /// What the guest's writes since its launch take of the host's disk.
+    pub fn live_disk_bytes(&self) -> u64 {
+        let file = self.worker.run_dir.join(LIVE_DISK).metadata();
+        file.map_or(0, |file| file.blocks() * 512)
     }
 
     /// Returns once the process and its cgroup are gone.

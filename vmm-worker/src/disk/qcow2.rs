@@ -218,10 +218,16 @@ impl Writer {
     pub fn flush(&mut self) -> io::Result<()> {
         if !self.changed_tables.is_empty() {
             self.write_reference_counts()?;
-            self.image.file.sync_data()?;
+            self.sync()?;
             self.write_tables()?;
         }
-        self.image.file.sync_data()
+        self.sync()
+    }
+
+    /// The kernel drops what it failed to write back, so no failure here may pass for one that a
+    /// second try can mend.
+    fn sync(&self) -> io::Result<()> {
+        self.image.file.sync_data().map_err(io::Error::other)
     }
 
     /// Completes a file that nothing relies on yet, so one sync will do.

@@ -161,8 +161,8 @@ impl CommandLine<'_> {
             self.add("-blockdev", node);
             below = name.into();
         }
-        // By default a full host disk would pause the guest without telling anyone.
-        let errors = "werror=report,rerror=report";
+        // A guest drops the data of a write that fails. QEMU repeats it when it is resumed.
+        let errors = "werror=stop,rerror=report";
         let device = format!("virtio-blk-device,drive=layer{shared},{errors}");
         self.add("-device", device);
         Ok(())

@@ -104,6 +104,11 @@ pub fn resume(run_dir: &Path) -> Result<()> {
     Qmp::connect(run_dir)?.execute("cont", json!({})).map(drop)
 }
 
+pub fn is_stalled(run_dir: &Path) -> Result<bool> {
+    let status = Qmp::connect(run_dir)?.execute("query-status", json!({}))?;
+    Ok(status["status"] == "io-error")
+}
+
 pub fn installed_platform() -> Result<Platform> {
     let asked = std::process::Command::new(find_qemu()?)
         .arg("--version")

@@ -54,6 +54,7 @@ pub(super) enum Request {
     /// Lets the vCPUs run, also for the first time.
     Resume,
     PauseAndSave,
+    IsStalled,
 }
 
 pub(super) type Reply<T> = Result<T, String>;
@@ -115,6 +116,10 @@ pub fn pause_and_save(run_dir: &Path) -> Result<()> {
 
 pub fn resume(run_dir: &Path) -> Result<()> {
     ask(run_dir, &Request::Resume)
+}
+
+pub fn is_stalled(run_dir: &Path) -> Result<bool> {
+    ask(run_dir, &Request::IsStalled)
 }
 
 fn ask<T: serde::de::DeserializeOwned>(run_dir: &Path, request: &Request) -> Result<T> {

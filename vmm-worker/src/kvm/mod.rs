@@ -19,6 +19,6 @@ mod vcpu;
 mod vmm;
 
 pub use devices::fuzzing::drive;
-pub use driver::{Config, pause_and_save, prepare, resume, start};
+pub use driver::{Config, is_stalled, pause_and_save, prepare, resume, start};
 pub use host::{open, platform, probe};
 pub use vmm::run;

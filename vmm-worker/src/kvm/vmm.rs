@@ -136,6 +136,7 @@ impl Vmm {
         BufReader::new(stream).read_line(&mut line)?;
         let outcome = match serde_json::from_str(&line)? {
             Request::Describe => return write_line(stream, &Reply::Ok(&self.guest)),
+            Request::IsStalled => return write_line(stream, &Reply::Ok(self.devices.is_stalled())),
             Request::PauseAndSave => self.pause_and_save(),
             Request::Resume => {
                 self.devices.resume();

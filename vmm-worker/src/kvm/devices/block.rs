@@ -1,5 +1,6 @@
 //! virtio-blk on the disk's layers.
 
+use std::io::ErrorKind::{QuotaExceeded, StorageFull};
 use std::io::{self, Read};
 use std::ops::Range;
 
@@ -8,7 +9,7 @@ use virtio_bindings::virtio_blk::{
     VIRTIO_BLK_S_OK, VIRTIO_BLK_S_UNSUPP, VIRTIO_BLK_T_FLUSH, VIRTIO_BLK_T_IN, VIRTIO_BLK_T_OUT,
 };
 use virtio_bindings::virtio_ids::VIRTIO_ID_BLOCK;
-use virtio_queue::{Queue, QueueT, Reader};
+use virtio_queue::{Queue, QueueOwnedT, QueueT, Reader};
 use vm_memory::GuestMemoryMmap;
 
 use super::buffers::Buffers;
@@ -29,6 +30,14 @@ pub struct Block {
     buffer: Vec<u8>,
 }
 
+/// A request that has nowhere to put a status gets none.
+enum Answer {
+    /// This many bytes went to the guest.
+    Written(usize),
+    /// An error would make the guest drop the data, so it waits. Writes can be repeated.
+    Later,
+}
+
 impl Block {
     pub fn new(disk: Disk) -> Self {
         Self {
@@ -38,15 +47,20 @@ impl Block {
         }
     }
 
-    /// Returns the bytes written to the guest, or `None` if there is nowhere to put a status.
-    fn answer(&mut self, request: Request, memory: &GuestMemoryMmap) -> Option<usize> {
+    fn answer(&mut self, request: Request, memory: &GuestMemoryMmap) -> Option<Answer> {
         let mut from_guest = request.clone().reader(memory).ok()?;
         let mut to_guest = Buffers::of(request.writable(), memory)?;
         let room = to_guest.length().checked_sub(1)?;
         let mut data = to_guest.take(room);
-        let status = self.execute(&mut from_guest, &mut data);
-        to_guest.fill(&[status.unwrap_or(VIRTIO_BLK_S_IOERR) as u8]);
-        Some(room - data.length() + 1)
+        let status = match self.execute(&mut from_guest, &mut data) {
+            Ok(status) => status,
+            Err(error) if matches!(error.kind(), StorageFull | QuotaExceeded) => {
+                return Some(Answer::Later);
+            }
+            Err(_) => VIRTIO_BLK_S_IOERR,
+        };
+        to_guest.fill(&[status as u8]);
+        Some(Answer::Written(room - data.length() + 1))
     }
 
     fn execute(&mut self, from_guest: &mut Reader, to_guest: &mut Buffers) -> io::Result<u32> {
@@ -121,7 +135,14 @@ impl Backend for Block {
                 return Ok(Wait::Doorbell);
             };
             let head = request.head_index();
-            let written = self.answer(request, memory).unwrap_or(0);
+            let written = match self.answer(request, memory) {
+                Some(Answer::Written(bytes)) => bytes,
+                Some(Answer::Later) => {
+                    queue.go_to_previous_position();
+                    return Ok(Wait::Room);
+                }
+                None => 0,
+            };
             queue.add_used(memory, head, written as u32)?;
         }
         Ok(Wait::Nothing)

@@ -112,6 +112,10 @@ impl Devices {
         self.virtio.iter().for_each(|device| device.resume());
     }
 
+    pub fn is_stalled(&self) -> bool {
+        self.virtio.iter().any(|device| device.is_stalled())
+    }
+
     pub fn power_off(&self) -> ! {
         jail::exit(self.pause().map(drop))
     }

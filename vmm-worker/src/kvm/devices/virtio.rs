@@ -21,6 +21,7 @@ use crate::kvm::vmm::lock;
 
 pub const DOORBELL: u64 = VIRTIO_MMIO_QUEUE_NOTIFY as u64;
 pub const QUEUE_SIZE: u16 = 256;
+const ROOM_RETRY_MS: libc::c_int = 200;
 
 const TRANSPORT_FEATURES: u64 =
     1 << VIRTIO_F_VERSION_1 | 1 << VIRTIO_RING_F_EVENT_IDX | 1 << VIRTIO_RING_F_INDIRECT_DESC;
@@ -42,6 +43,8 @@ pub enum Wait {
     Nothing,
     Doorbell,
     DoorbellOrInput(RawFd),
+    /// The host's disk is full, and the request is back in its queue.
+    Room,
 }
 
 pub trait Backend: Send {
@@ -63,6 +66,7 @@ pub struct Virtio {
     /// Outside the lock, so an interrupt handler never waits for a slow disk.
     interrupt_status: AtomicU32,
     paused: AtomicBool,
+    stalled: AtomicBool,
     inner: Mutex<Inner>,
 }
 
@@ -133,6 +137,7 @@ impl Virtio {
             doorbell: EventFd::new(EFD_NONBLOCK)?,
             interrupt_status: AtomicU32::new(0),
             paused: AtomicBool::new(true),
+            stalled: AtomicBool::new(false),
             inner: Mutex::new(Inner {
                 registers: Registers::default(),
                 queues,
@@ -148,11 +153,14 @@ impl Virtio {
     /// The device's thread. Returns only on failure.
     pub fn run(&self) -> Result<()> {
         loop {
-            // `poll` ignores a negative descriptor.
-            let input = match self.serve() {
+            let wait = self.serve();
+            self.stalled.store(wait == Wait::Room, SeqCst);
+            // `poll` ignores a negative descriptor, and a negative timeout never ends.
+            let (input, timeout) = match wait {
                 Wait::Nothing => continue,
-                Wait::Doorbell => -1,
-                Wait::DoorbellOrInput(input) => input,
+                Wait::Doorbell => (-1, -1),
+                Wait::DoorbellOrInput(input) => (input, -1),
+                Wait::Room => (-1, ROOM_RETRY_MS),
             };
             let mut fds = [self.doorbell.as_raw_fd(), input].map(|fd| libc::pollfd {
                 fd,
@@ -160,7 +168,8 @@ impl Virtio {
                 revents: 0,
             });
             // SAFETY: the pointer and the count describe `fds`.
-            let polled = unsafe { libc::poll(fds.as_mut_ptr(), fds.len() as libc::nfds_t, -1) };
+            let polled =
+                unsafe { libc::poll(fds.as_mut_ptr(), fds.len() as libc::nfds_t, timeout) };
             if polled < 0 && nix::errno::Errno::last() != nix::errno::Errno::EINTR {
                 return Err(io::Error::last_os_error()).step("wait for the guest");
             }
@@ -168,6 +177,11 @@ impl Virtio {
                 self.doorbell.read().step("wait for the guest")?;
             }
         }
+    }
+
+    /// Whether a request waits for room on the host's disk.
+    pub fn is_stalled(&self) -> bool {
+        self.stalled.load(SeqCst)
     }
 
     pub(super) fn serve(&self) -> Wait {
