@@ -3,7 +3,9 @@
 use axum::Json;
 use axum::http::header;
 use axum::response::IntoResponse;
+use postern_sandboxes::{Error, Shortage};
 use prometheus::TextEncoder;
+use serde_json::json;
 
 use crate::{ApiError, Caller, Reply, Route, Scope, Shared, all_routes, openapi, wire};
 
@@ -25,6 +27,13 @@ pub(crate) fn routes() -> Vec<Route> {
         .for_any_key()
         .reply::<wire::Gateway>(200),
         Route::get(
+            "/gateway/damage",
+            Scope::Admin,
+            "List the stored rows that cannot be read",
+            damage,
+        )
+        .reply::<Vec<String>>(200),
+        Route::get(
             "/metrics",
             Scope::Read,
             "Prometheus metrics of the whole gateway",
@@ -41,7 +50,20 @@ pub(crate) fn routes() -> Vec<Route> {
 async fn health(api: Shared) -> Reply<Json<serde_json::Value>> {
     // So that a load balancer leaves out a node that is cut off.
     api.cluster().map_or(Ok(()), |it| it.lease().check())?;
-    Ok(Json(serde_json::json!({"status": "ok"})))
+    let degraded = |reason: &str| json!({"status": "degraded", "reason": reason});
+    Ok(Json(match api.sandboxes.host.shortage() {
+        None => json!({"status": "ok"}),
+        Some(Shortage::Disk) => degraded("the host has less disk free than --reserve-disk"),
+        Some(Shortage::Memory) => degraded("the host has less memory free than --reserve-memory"),
+        Some(Shortage::FullDisk) => {
+            let reason = "the host's disk is full, so guests that write wait; make room on it";
+            return Err(Error::Unavailable(reason.into()).into());
+        }
+    }))
+}
+
+async fn damage(api: Shared) -> Json<Vec<String>> {
+    Json(api.sandboxes.host.store.damage())
 }
 
 async fn info(api: Shared) -> Json<wire::Gateway> {
@@ -58,6 +80,7 @@ async fn metrics(api: Shared, caller: Caller) -> Reply<impl IntoResponse> {
     if let Some(cluster) = api.cluster() {
         cluster.update_gauges();
     }
+    api.sandboxes.update_gauges();
     let text = TextEncoder::new().encode_to_string(&api.metrics.gather());
     let text = text.map_err(|error| ApiError::internal(error.to_string()))?;
     Ok(([(header::CONTENT_TYPE, prometheus::TEXT_FORMAT)], text))

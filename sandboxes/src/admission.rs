@@ -2,15 +2,21 @@
 
 use std::path::PathBuf;
 use std::sync::atomic::{AtomicU64, Ordering};
+use std::time::Duration;
 
 use nix::sys::statvfs::statvfs;
 use postern_vmm_worker::Machine;
+use tokio::sync::watch;
 
-use crate::{Context, Error, Result};
+use crate::{Context, Error, Host, Result};
 
 const MIB: u64 = 1 << 20;
 /// What a VM is expected to take at once. Guests get the rest as they touch it.
 const STARTING_BYTES: u64 = 256 * MIB;
+/// With less than this free, writes are failing or about to.
+const FULL_BELOW: u64 = 4 * MIB;
+/// About as fast as guests can take memory, or fill the page cache.
+const FILL_BYTES_PER_SECOND: f64 = (4096 * MIB) as f64;
 
 /// What must stay free on the host, in bytes.
 #[derive(Clone, Copy)]
@@ -20,7 +26,9 @@ pub struct Reserves {
 }
 
 pub(crate) struct Admission {
-    reserves: Reserves,
+    pub reserves: Reserves,
+    /// While it is, every VM is held.
+    pub memory_is_critical: watch::Sender<bool>,
     home: PathBuf,
     /// For the VMs that are starting, whose memory the kernel does not count yet.
     promised: AtomicU64,
@@ -29,11 +37,34 @@ pub(crate) struct Admission {
 /// Held until its VM has started.
 pub(crate) struct Promise<'a>(&'a AtomicU64, u64);
 
+/// What the host lacks.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Shortage {
+    FullDisk,
+    Disk,
+    Memory,
+}
+
+impl Host {
+    pub fn shortage(&self) -> Option<Shortage> {
+        let admission = &self.admission;
+        if admission.is_disk_full() {
+            Some(Shortage::FullDisk)
+        } else if admission.spare_disk() < 0 {
+            Some(Shortage::Disk)
+        } else {
+            let is_short = admission.spare_memory().is_ok_and(|spare| spare < 0);
+            is_short.then_some(Shortage::Memory)
+        }
+    }
+}
+
 impl Admission {
     pub fn new(reserves: Reserves, home: PathBuf) -> Admission {
         let promised = AtomicU64::new(0);
         Admission {
             reserves,
+            memory_is_critical: watch::Sender::new(false),
             home,
             promised,
         }
@@ -82,6 +113,15 @@ impl Admission {
         Ok(volume.blocks_available() * volume.fragment_size())
     }
 
+    /// Beyond the reserve. A volume that cannot be examined has none.
+    pub fn spare_disk(&self) -> i64 {
+        self.free().unwrap_or(0).cast_signed() - self.reserves.disk.cast_signed()
+    }
+
+    pub fn is_disk_full(&self) -> bool {
+        self.free().unwrap_or(0) < FULL_BELOW
+    }
+
     pub fn room(&self) -> Result<u64> {
         Ok(self.free()?.saturating_sub(self.reserves.disk))
     }
@@ -99,6 +139,11 @@ impl Admission {
         }
         Ok(())
     }
+}
+
+/// How soon this much could be gone, and so how soon to look again.
+pub(crate) fn time_to_fill(bytes: i64) -> Duration {
+    Duration::from_secs_f64(bytes.max(0) as f64 / FILL_BYTES_PER_SECOND)
 }
 
 fn total_and_available_memory() -> Result<[u64; 2]> {

@@ -1,5 +1,6 @@
-//! Halting a run when its node's tenure lapses. A task of its own does that, since the run's
-//! owner may be waiting for the very database that is gone.
+//! Stopping a run from outside: a *halt* when its node's tenure lapses, and a *hold* while it may
+//! not grow. Tasks of their own do that, since the run's owner may be waiting for the very
+//! database or disk that is gone.
 
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -9,15 +10,18 @@ use postern_vmm_worker::{Keep, Saved, Vm};
 use tokio::sync::{Mutex, watch};
 use tokio_util::sync::CancellationToken;
 
+use crate::pressure::{self, WaitCause};
 use crate::run::Run;
 use crate::{Context, Host, Result};
 
-/// Two turns, so that a long save does not keep the network open.
+/// Separate locks for the network and the VM, so that closing the network never waits behind a save.
 #[derive(Default)]
 pub(crate) struct Fence {
     halted: watch::Sender<bool>,
+    held: watch::Sender<Option<WaitCause>>,
     network: Mutex<()>,
-    machine: Mutex<()>,
+    /// True from a save until the resume after it, when nothing else may touch the VM.
+    machine: Mutex<bool>,
     pub lifted: CancellationToken,
 }
 
@@ -30,6 +34,8 @@ impl Drop for Fence {
 impl Run {
     pub fn fenced(self, host: &Arc<Host>) -> Arc<Run> {
         let run = Arc::new(self);
+        let watching = pressure::watch(host.clone(), Arc::downgrade(&run));
+        tokio::spawn(run.fence.lifted.clone().run_until_cancelled_owned(watching));
         if host.member.is_none() {
             return run;
         }
@@ -54,6 +60,42 @@ impl Run {
 
     pub async fn halts(&self) {
         let _ = self.fence.halted.subscribe().wait_for(|it| *it).await;
+    }
+
+    pub fn held(&self) -> Option<WaitCause> {
+        *self.fence.held.borrow()
+    }
+
+    /// Returns once [`Run::held`] is something else.
+    pub async fn hold_differs_from(&self, known: Option<WaitCause>) {
+        let _ = self
+            .fence
+            .held
+            .subscribe()
+            .wait_for(|it| *it != known)
+            .await;
+    }
+
+    /// Pauses its VM, or with `None` lets it go on.
+    pub async fn hold(&self, cause: Option<WaitCause>) {
+        let is_saved = self.fence.machine.lock().await;
+        let before = self.fence.held.send_replace(cause);
+        let Some(vm) = self.vm.as_ref().filter(|_| !*is_saved && !self.is_halted()) else {
+            return;
+        };
+        let outcome = match cause {
+            Some(_) if before.is_some() => Ok(()),
+            Some(_) => vm.pause().await,
+            None => vm.resume().await,
+        };
+        match cause {
+            Some(cause) => tracing::warn!("sandbox {}: paused, since {cause}", self.id),
+            None => tracing::info!("sandbox {}: there is room again, and it goes on", self.id),
+        }
+        // On a full disk the guest is paused all the same, and only the flush fails.
+        if let Err(error) = outcome {
+            tracing::warn!("sandbox {}: {error}", self.id);
+        }
     }
 
     /// Stops its traffic both ways and pauses its VM. What cannot be stopped is ended.
@@ -83,14 +125,13 @@ impl Run {
 
     /// Ends a halt.
     pub async fn go_on(&self, rules: Arc<Rules>) -> Result<()> {
-        let _turns = (
-            self.fence.network.lock().await,
-            self.fence.machine.lock().await,
-        );
+        let _network = self.fence.network.lock().await;
+        let mut is_saved = self.fence.machine.lock().await;
         let applied = self.egress.apply(rules).await;
         applied.context("cannot open the sandbox's network")?;
         if let Some(vm) = &self.vm {
-            vm.resume().await.context("cannot resume the VM")?;
+            *is_saved = false;
+            self.resume_unless_held(vm).await?;
         }
         self.fence.halted.send_replace(false);
         Ok(())
@@ -108,7 +149,7 @@ impl Run {
         }
     }
 
-    /// As [`Vm::save`], but a halted VM never runs on.
+    /// As [`Vm::save`], but a halted or held VM never runs on.
     pub async fn save_vm(
         &self,
         vm: &Vm,
@@ -116,21 +157,34 @@ impl Run {
         keep: Keep,
         into: &Path,
     ) -> Result<Saved> {
-        let _turn = self.fence.machine.lock().await;
+        let mut is_saved = self.fence.machine.lock().await;
         let saved = vm.save(parent, keep, into).await;
+        *is_saved = saved.is_ok();
         if saved.is_err() && self.is_halted() {
             pause_or_kill(vm).await;
+        } else if saved.is_err() && self.held().is_some() {
+            let _ = vm.pause().await;
         }
         saved.context("cannot save the VM")
     }
 
     /// After a save, unless it has been halted since.
     pub async fn resume_vm(&self, vm: &Vm) -> Result<()> {
-        let _turn = self.fence.machine.lock().await;
-        match self.is_halted() {
-            true => Ok(()),
-            false => vm.resume().await.context("cannot resume the VM"),
+        let mut is_saved = self.fence.machine.lock().await;
+        *is_saved = false;
+        if self.is_halted() {
+            return Ok(());
         }
+        self.resume_unless_held(vm).await
+    }
+
+    /// A held VM runs for a moment too, since QEMU cannot be saved twice without that.
+    async fn resume_unless_held(&self, vm: &Vm) -> Result<()> {
+        vm.resume().await.context("cannot resume the VM")?;
+        if self.held().is_some() {
+            let _ = vm.pause().await;
+        }
+        Ok(())
     }
 }
 

@@ -3,6 +3,7 @@
 use std::net::SocketAddr;
 use std::path::PathBuf;
 use std::sync::{Arc, OnceLock};
+use std::time::Duration;
 
 use postern_broker::{Authority, Broker, BrokerConfig, UpstreamProxy};
 use postern_common::Clock;
@@ -16,8 +17,8 @@ use crate::admission::Admission;
 use crate::metrics::Metrics;
 use crate::versions::{Versions, remove_folder};
 use crate::{
-    Accounts, Context, Error, GatewayPolicy, Membership, Policies, Reserves, Result, Retention,
-    Secrets,
+    Accounts, Builds, Context, Error, GatewayPolicy, Membership, Policies, Reserves, Result,
+    Retention, Secrets,
 };
 
 pub struct HostConfig {
@@ -34,6 +35,11 @@ pub struct HostConfig {
     pub retention: Retention,
     pub reserves: Reserves,
     pub clock: Clock,
+    /// For the sandboxes that were not given a period.
+    pub snapshot_every: Option<Duration>,
+    /// Whether the database surely has all that the home has committed to it. Only then is a
+    /// folder that it does not know the debris of a crash.
+    pub is_database_current: bool,
 }
 
 pub struct Host {
@@ -41,6 +47,7 @@ pub struct Host {
     pub policies: Policies,
     pub secrets: Arc<Secrets>,
     pub accounts: Accounts,
+    pub builds: Builds,
     /// For every rule that deletes by age.
     pub clock: Clock,
     pub(crate) broker: Arc<Broker>,
@@ -50,6 +57,8 @@ pub struct Host {
     pub(crate) runs: PathBuf,
     pub(crate) scratch: PathBuf,
     pub(crate) retention: Retention,
+    pub(crate) snapshot_every: Option<Duration>,
+    pub(crate) is_database_current: bool,
     pub(crate) admission: Admission,
     pub(crate) member: Option<Membership>,
     pub(crate) closing: CancellationToken,
@@ -82,20 +91,29 @@ impl Host {
         let runs = home.join("runs");
         std::fs::create_dir_all(&runs).context("cannot make the folder for running VMs")?;
         let scratch = home.join("scratch");
-        remove_folder(&scratch);
         std::fs::create_dir_all(&scratch).context("cannot make the folder for builds")?;
+        // The folder itself stays, since a full disk would have no room for a new one.
+        for entry in std::fs::read_dir(&scratch).into_iter().flatten().flatten() {
+            remove_folder(&entry.path());
+        }
+        let versions =
+            Versions::open(home.join("versions"), store.clone(), member.as_ref()).await?;
+        versions.sweep(config.is_database_current)?;
         Ok(Arc::new(Host {
             policies: Policies::load(store.clone(), config.default_policy, config.ceiling).await?,
             accounts: Accounts::load(store.clone()).await?,
+            builds: Builds::default(),
             clock: config.clock,
             secrets,
             broker: broker.context("cannot start the broker")?,
-            versions: Versions::open(home.join("versions"), store.clone(), member.as_ref()).await?,
+            versions,
             member,
             metrics: Metrics::register(registry).context("cannot register metrics")?,
             runs,
             scratch,
             retention: config.retention,
+            snapshot_every: config.snapshot_every,
+            is_database_current: config.is_database_current,
             admission: Admission::new(config.reserves, home),
             closing: CancellationToken::new(),
             agent: OnceLock::new(),

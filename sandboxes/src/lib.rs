@@ -21,19 +21,21 @@ mod network;
 mod node;
 mod owner;
 mod policies;
+mod pressure;
 mod reach;
 mod registry;
 mod run;
 mod sandbox;
 mod saving;
 mod secrets;
+mod set_aside;
 mod settings;
 mod versions;
 mod watching;
 mod workbench;
 
 pub use accounts::{Accounts, Amounts, Caps, Limits, Prices, Statement, Usage};
-pub use admission::Reserves;
+pub use admission::{Reserves, Shortage};
 pub use agent::{Command, Event, Events, Failure, Upload, envelope, upload_bytes, upload_file};
 pub use builds::Builds;
 pub use copies::{MOST_FORKS, Portable};
@@ -48,9 +50,11 @@ pub use owner::Retention;
 pub use policies::{GatewayPolicy, Policies, PolicyChoice, PolicyListing, no_policy};
 pub use postern_broker::{SecretSource, VaultSource};
 pub use postern_vmm_worker::{Keep, Machine, Platform, WorkerKind};
+pub use pressure::{WaitCause, Waiting};
 pub use registry::{Guarded, NewSandbox, Sandboxes};
 pub use sandbox::{Change, Sandbox, State};
 pub use secrets::{SecretChange, SecretListing, Secrets};
+pub use set_aside::set_aside_in;
 pub use settings::{Deadline, Defaults, Lifecycle, OnTimeout, Pausing, Settings, VmSettings};
 pub use versions::{
     Chain, Checksum, Checksums, Details, Layer, Version, VersionKind, for_each_block,

@@ -6,6 +6,7 @@ use prometheus::{
     HistogramOpts, HistogramVec, IntCounter, IntCounterVec, IntGauge, IntGaugeVec, Opts, Registry,
 };
 
+use crate::pressure::WaitCause;
 use crate::{Result, State};
 
 const BUCKETS: [f64; 11] = [0.025, 0.05, 0.1, 0.25, 0.5, 1.0, 2.5, 5.0, 10.0, 30.0, 60.0];
@@ -21,6 +22,8 @@ pub(crate) enum Transition {
 
 pub(crate) struct Metrics {
     sandboxes: IntGaugeVec,
+    waiting: IntGaugeVec,
+    shortage: IntGaugeVec,
     seconds: HistogramVec,
     failures: IntCounterVec,
     pub recoveries: IntCounter,
@@ -32,6 +35,20 @@ impl Metrics {
             sandboxes: IntGaugeVec::new(
                 Opts::new("postern_sandboxes", "Sandboxes by state"),
                 &["state"],
+            )?,
+            waiting: IntGaugeVec::new(
+                Opts::new(
+                    "postern_sandboxes_waiting",
+                    "Sandboxes that are kept from running",
+                ),
+                &["cause"],
+            )?,
+            shortage: IntGaugeVec::new(
+                Opts::new(
+                    "postern_host_shortage",
+                    "1 while less is free than the reserve",
+                ),
+                &["resource"],
             )?,
             seconds: HistogramVec::new(
                 HistogramOpts::new("postern_transition_seconds", "Completed transitions")
@@ -49,6 +66,8 @@ impl Metrics {
         };
         registry.register(Box::new(metrics.recoveries.clone()))?;
         registry.register(Box::new(metrics.sandboxes.clone()))?;
+        registry.register(Box::new(metrics.waiting.clone()))?;
+        registry.register(Box::new(metrics.shortage.clone()))?;
         registry.register(Box::new(metrics.seconds.clone()))?;
         registry.register(Box::new(metrics.failures.clone()))?;
         // Series that start at zero make `rate()` see the first event.
@@ -65,6 +84,14 @@ impl Metrics {
 
     pub fn in_state(&self, state: State) -> IntGauge {
         self.sandboxes.with_label_values(&[state.as_str()])
+    }
+
+    pub fn waiting(&self, cause: WaitCause) -> IntGauge {
+        self.waiting.with_label_values(&[cause.label()])
+    }
+
+    pub fn shortage(&self, resource: &str) -> IntGauge {
+        self.shortage.with_label_values(&[resource])
     }
 
     pub fn observe<T>(&self, transition: Transition, started: Instant, result: &Result<T>) {

@@ -1,10 +1,13 @@
 //! Ids, tokens, and the names that users choose.
 
+use std::path::Path;
+
 use postern_store::{hex, random_bytes};
 
 use crate::{Error, Result};
 
 const ID_LENGTH: usize = 20;
+const ALPHABET: &[u8; 32] = b"abcdefghijkmnpqrstuvwxyz23456789";
 const LONGEST_NAME: usize = 63;
 
 /// Owns what the gateway's own admin key makes.
@@ -26,9 +29,14 @@ pub fn owner_and_name(qualified: &str) -> (&str, &str) {
 
 /// 100 random bits that fit a DNS label beside a port.
 pub fn new_id() -> String {
-    const ALPHABET: &[u8; 32] = b"abcdefghijkmnpqrstuvwxyz23456789";
     let letter = |byte: u8| char::from(ALPHABET[usize::from(byte) % ALPHABET.len()]);
     random_bytes::<ID_LENGTH>().map(letter).iter().collect()
+}
+
+/// Whether [`new_id`] could have named this file.
+pub(crate) fn is_named_by_id(path: &Path) -> bool {
+    let name = path.file_name().unwrap_or_default().as_encoded_bytes();
+    name.len() == ID_LENGTH && name.iter().all(|byte| ALPHABET.contains(byte))
 }
 
 pub(crate) fn new_token() -> String {

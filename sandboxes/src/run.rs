@@ -21,6 +21,7 @@ use crate::agent::{self, Command, Greeting};
 use crate::console::last_console_lines;
 use crate::fence::Fence;
 use crate::imaging::boot_from;
+use crate::pressure::WaitCause;
 use crate::versions::remove_folder;
 use crate::{Context, Defaults, Error, Host, Result, blocking, lock};
 
@@ -42,6 +43,8 @@ pub(crate) struct Plan<'a> {
 }
 
 pub(crate) struct Run {
+    /// Its sandbox's, or its build's.
+    pub id: String,
     pub egress: Egress,
     pub vm: Option<Vm>,
     pub number: u64,
@@ -53,7 +56,10 @@ pub(crate) struct Run {
 
 struct Usage {
     leases: usize,
+    /// When a lease last ended.
     last: Instant,
+    /// When the guest was last seen at work.
+    worked: Instant,
     /// Shared by the leases given out so far.
     ended: CancellationToken,
 }
@@ -68,7 +74,12 @@ pub(crate) struct Lease {
 
 impl Run {
     pub async fn guarded(host: &Host, plan: &Plan<'_>) -> Result<Run> {
-        Ok(Run::new(plan.attach(host, Link::Veth).await?, None, None))
+        Ok(Run::new(
+            plan.id,
+            plan.attach(host, Link::Veth).await?,
+            None,
+            None,
+        ))
     }
 
     /// Resumes `version`, or boots it if it has only a disk. The policy is in force before the
@@ -141,7 +152,7 @@ impl Run {
         };
         let (run, outcome) = match launched.await {
             Ok(vm) => {
-                let run = Run::new(egress, Some(vm), Some(seat));
+                let run = Run::new(plan.id, egress, Some(vm), Some(seat));
                 let worker_time = began.elapsed() - network_time;
                 let greeted = run.greet(host, plan, true, patience).await;
                 tracing::debug!(
@@ -151,7 +162,7 @@ impl Run {
                 );
                 (run, greeted)
             }
-            Err(error) => (Run::new(egress, None, None), Err(error)),
+            Err(error) => (Run::new(plan.id, egress, None, None), Err(error)),
         };
         if let Err(error) = outcome {
             run.end().await;
@@ -199,7 +210,7 @@ impl Run {
             }
         };
         let seat = host.accounts.of(plan.owner).seat(machine, cpu_time(&vm));
-        let run = Run::new(egress, Some(vm), Some(seat));
+        let run = Run::new(plan.id, egress, Some(vm), Some(seat));
         // A guest too busy to answer keeps its memory; it was greeted when it woke.
         if let Err(error) = run.greet(host, plan, true, WAKE_PATIENCE).await {
             tracing::warn!("sandbox {}: {error}", plan.id);
@@ -207,9 +218,10 @@ impl Run {
         Ok(run)
     }
 
-    fn new(egress: Egress, vm: Option<Vm>, seat: Option<Seat>) -> Run {
+    fn new(id: &str, egress: Egress, vm: Option<Vm>, seat: Option<Seat>) -> Run {
         static NEXT_NUMBER: AtomicU64 = AtomicU64::new(1);
         Run {
+            id: id.to_owned(),
             egress,
             vm,
             number: NEXT_NUMBER.fetch_add(1, Ordering::Relaxed),
@@ -218,6 +230,7 @@ impl Run {
             usage: Mutex::new(Usage {
                 leases: 0,
                 last: Instant::now(),
+                worked: Instant::now(),
                 ended: CancellationToken::new(),
             }),
             released: Notify::new(),
@@ -286,10 +299,26 @@ impl Run {
     }
 
     /// `None` while a request, command or outbound connection is open.
-    pub fn idle_since(&self) -> Option<Instant> {
+    pub fn used_at(&self) -> Option<Instant> {
         let outbound = self.egress.idle_since()?;
         let usage = lock(&self.usage);
         (usage.leases == 0).then(|| usage.last.max(outbound))
+    }
+
+    /// As [`Run::used_at`], but the guest's own work counts too.
+    pub fn idle_since(&self) -> Option<Instant> {
+        Some(self.used_at()?.max(lock(&self.usage).worked))
+    }
+
+    pub fn note_work(&self) {
+        lock(&self.usage).worked = Instant::now();
+    }
+
+    /// Charges the live disk. Returns how much more its owner's cap allows, which can be negative.
+    pub fn count_live_disk(&self, bytes: u64) -> i64 {
+        let mut seat = lock(&self.seat);
+        seat.as_mut()
+            .map_or(i64::MAX, |it| it.count_live_disk(bytes))
     }
 
     pub async fn all_leases_released(&self) {
@@ -302,10 +331,18 @@ impl Run {
         }
     }
 
-    /// Charges the worker's CPU time. Fails once its owner's budget is used up.
+    /// Charges the worker's CPU time. Fails once its owner's budget is used up, or it is held at
+    /// its owner's cap on stored bytes.
     pub fn meter(&self) -> Result<()> {
-        match (&self.vm, &mut *lock(&self.seat)) {
-            (Some(vm), Some(seat)) => seat.meter(cpu_time(vm)),
+        let (Some(vm), Some(seat)) = (&self.vm, &mut *lock(&self.seat)) else {
+            return Ok(());
+        };
+        seat.meter(cpu_time(vm))?;
+        match self.held() {
+            Some(cause @ WaitCause::StoredCap) => Err(Error::OverLimit {
+                code: "cap_reached",
+                message: cause.to_string(),
+            }),
             _ => Ok(()),
         }
     }
@@ -367,7 +404,7 @@ impl Drop for Lease {
 }
 
 /// As the host counts it, so that a guest cannot understate it. Zero once the worker is gone.
-fn cpu_time(vm: &Vm) -> Duration {
+pub(crate) fn cpu_time(vm: &Vm) -> Duration {
     let clock = ClockId::pid_cpu_clock_id(Pid::from_raw(vm.pid().cast_signed()));
     clock
         .and_then(ClockId::now)

@@ -1,7 +1,7 @@
 //! The handle on one sandbox: what can be read at any time, and requests to its owner.
 
 use std::sync::{Arc, Mutex};
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use chrono::{DateTime, Utc};
 use postern_broker::EgressState;
@@ -10,6 +10,7 @@ use postern_vmm_worker::{Keep, WorkerKind};
 use tokio::sync::{mpsc, oneshot};
 
 use crate::node::Whereabouts;
+use crate::pressure::WaitCause;
 use crate::run::{Lease, Run};
 use crate::watching::Samples;
 use crate::{
@@ -18,6 +19,8 @@ use crate::{
 
 /// How many requests may wait for one transition.
 pub(crate) const QUEUE_LENGTH: usize = 1024;
+/// How long a request waits for a VM that is held.
+const HOLD_TIMEOUT: Duration = Duration::from_secs(60);
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum State {
@@ -69,6 +72,8 @@ pub(crate) enum Request {
         reply: Reply<Lease>,
     },
     Freeze(Keep, Reply<()>),
+    /// A freeze that nobody asked for.
+    FreezeFor(WaitCause, Reply<()>),
     Snapshot(VersionKind, Keep, Reply<Snapshot>),
     RollBack(String, Reply<()>),
     Forget(String, Reply<()>),
@@ -88,6 +93,9 @@ pub(crate) enum Request {
 }
 
 impl Sandbox {
+    /// As the record of damage calls its row.
+    pub(crate) const ROW: &str = "sandbox";
+
     pub fn state(&self) -> State {
         lock(&self.status).state
     }
@@ -111,10 +119,11 @@ impl Sandbox {
 
     /// The size of its own versions, without the template's.
     pub fn saved_bytes(&self, host: &Host) -> u64 {
-        let own = host.versions.made_by(&self.id);
-        own.iter()
-            .map(|version| version.details.layer.bytes())
-            .sum()
+        host.versions.bytes_made_by(&self.id)
+    }
+
+    pub(crate) fn waiting(&self) -> Option<WaitCause> {
+        Some(lock(&self.status).settings.lifecycle.waiting?.cause)
     }
 
     /// Those that it can be rolled back to, newest first.
@@ -244,7 +253,30 @@ impl Sandbox {
     fn lease_open_run(&self) -> Option<Lease> {
         // Taken first, so that a halt which comes just now ends it too.
         let lease = lock(&self.status).open_run.as_ref()?.lease();
-        (!lease.run.is_halted()).then_some(lease)
+        (!lease.run.is_halted() && lease.run.held().is_none()).then_some(lease)
+    }
+
+    /// Returns once its VM is not held, or has ended.
+    async fn outlast_hold(&self) -> Result<()> {
+        let Some(run) = lock(&self.status).open_run.clone() else {
+            return Ok(());
+        };
+        let released = async {
+            while let held @ Some(_) = run.held() {
+                run.hold_differs_from(held).await;
+            }
+        };
+        let released = run.fence.lifted.run_until_cancelled(released);
+        match (
+            tokio::time::timeout(HOLD_TIMEOUT, released).await,
+            run.held(),
+        ) {
+            (Err(_), Some(cause)) => Err(Error::Unavailable(format!(
+                "sandbox {} is paused, since {cause}",
+                self.id
+            ))),
+            _ => Ok(()),
+        }
     }
 
     fn without_owner(&self) -> Error {
@@ -259,6 +291,7 @@ impl Sandbox {
         if let Some(lease) = self.lease_open_run() {
             return Ok(lease);
         }
+        self.outlast_hold().await?;
         let (reply, answer) = oneshot::channel();
         let asked = Instant::now();
         if let Err(mpsc::error::TrySendError::Full(_)) = self.requests.try_send(Request::Lease {

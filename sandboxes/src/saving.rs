@@ -20,6 +20,28 @@ pub(crate) enum Afterwards {
     Resume,
 }
 
+impl Run {
+    /// Has the guest sync. Also before a save with memory, so that the disk is whole by itself
+    /// once that has expired.
+    pub async fn flush_guest(&self, keep: Keep) -> Result<()> {
+        let patience = match keep {
+            Keep::Everything => FLUSH_BEFORE_FULL_SAVE,
+            Keep::DiskOnly => FLUSH_BEFORE_DISK_SAVE,
+        };
+        tokio::select! {
+            _ = tokio::time::timeout(patience, agent::settle(self.egress.network(), false)) => {}
+            () = self.worker_exited() => {}
+            () = self.hold_differs_from(None) => {}
+        }
+        match (keep, self.held()) {
+            (Keep::DiskOnly, Some(cause)) => Err(Error::Unavailable(format!(
+                "only its memory has its latest writes, since {cause}"
+            ))),
+            _ => Ok(()),
+        }
+    }
+}
+
 impl Host {
     /// Saves the run's VM as a child of `origin.parent`. It runs on after any failure.
     pub(crate) async fn save(
@@ -36,15 +58,7 @@ impl Host {
             .chain(origin.parent.unwrap_or_default())
             .await?;
         let draft = self.versions.draft()?;
-        // Also with memory, so that the disk is whole by itself once that has expired.
-        let patience = match keep {
-            Keep::Everything => FLUSH_BEFORE_FULL_SAVE,
-            Keep::DiskOnly => FLUSH_BEFORE_DISK_SAVE,
-        };
-        tokio::select! {
-            _ = tokio::time::timeout(patience, agent::settle(run.egress.network(), false)) => {}
-            () = run.worker_exited() => {}
-        }
+        run.flush_guest(keep).await?;
         let saved = run
             .save_vm(vm, &parent.folders(), keep, draft.path())
             .await?;

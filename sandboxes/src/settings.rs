@@ -3,11 +3,13 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use chrono::{DateTime, Utc};
+use chrono::{DateTime, TimeDelta, Utc};
+use postern_common::Clock;
 use postern_proxy::{Ingress, Token};
 use postern_vmm_worker::Machine;
 use serde::{Deserialize, Serialize};
 
+use crate::pressure::Waiting;
 use crate::{DEFAULT_OWNER, Error, Narrowing, Result, check_name};
 
 const MOST_ENTRIES: usize = 256;
@@ -29,7 +31,7 @@ pub struct Settings {
     pub borrowers: BTreeMap<String, Option<DateTime<Utc>>>,
     pub idle: Option<Duration>,
     pub deadline: Option<Deadline>,
-    /// While it runs.
+    /// While it runs. `None` is the gateway's default, and `Duration::MAX` never.
     pub snapshot_every: Option<Duration>,
     pub labels: BTreeMap<String, String>,
     pub env: BTreeMap<String, String>,
@@ -73,6 +75,7 @@ pub struct Lifecycle {
     /// It is killed once it has been paused for this long.
     pub retention: Option<Duration>,
     pub paused_at: Option<DateTime<Utc>>,
+    pub waiting: Option<Waiting>,
 }
 
 #[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
@@ -137,14 +140,23 @@ impl Settings {
             action,
         });
         self.lifecycle.timeout = timeout.unwrap_or_default();
+        if let Some(waiting) = &mut self.lifecycle.waiting {
+            waiting.since = Utc::now();
+        }
     }
 
-    /// Ends a pause, and starts the deadline anew if there is one.
+    /// Ends a wait, and puts the deadline off by as long. Ends a pause, and starts the deadline anew.
     pub fn resume(&mut self) {
-        if self.lifecycle.paused_at.take().is_some()
-            && let Some(deadline) = &mut self.deadline
-        {
-            deadline.at = Utc::now() + self.lifecycle.timeout.max(SHORTEST_RESUME);
+        let lifecycle = &mut self.lifecycle;
+        let (waiting, paused_at) = (lifecycle.waiting.take(), lifecycle.paused_at.take());
+        let Some(deadline) = &mut self.deadline else {
+            return;
+        };
+        if paused_at.is_some() {
+            lifecycle.timeout = lifecycle.timeout.max(SHORTEST_RESUME);
+            deadline.at = Utc::now() + lifecycle.timeout;
+        } else if let Some(waiting) = waiting {
+            deadline.at += (Utc::now() - waiting.since).max(TimeDelta::zero());
         }
     }
 
@@ -161,8 +173,25 @@ impl Settings {
                 at,
                 action: OnTimeout::Kill,
             }),
-            None => self.deadline,
+            None => self.deadline.filter(|_| self.lifecycle.waiting.is_none()),
         }
+    }
+
+    /// The time until [`Settings::due`], of which a jump of the wall clock takes nothing.
+    pub(crate) fn due_in(&self, clock: &Clock) -> Option<(Duration, OnTimeout)> {
+        let due = self.due()?;
+        let length = match self.lifecycle.paused_at {
+            Some(_) => self.lifecycle.retention?,
+            None => self.lifecycle.timeout,
+        };
+        let began = due
+            .at
+            .checked_sub_signed(TimeDelta::from_std(length).ok()?)?;
+        let by_wall = (due.at - Utc::now()).to_std().unwrap_or_default();
+        Some((
+            by_wall.max(length.saturating_sub(clock.age(began))),
+            due.action,
+        ))
     }
 
     pub(crate) fn validate(&self) -> Result<()> {

@@ -17,6 +17,8 @@ use crate::{Error, Result, Sandbox, agent, lock};
 const SAMPLE_EVERY: Duration = Duration::from_secs(5);
 /// An hour of running.
 const SAMPLES_KEPT: usize = 720;
+/// Of one vCPU. The guest's own figure holds also on a host that has little time for it.
+const BUSY_PERCENT: f32 = 50.0;
 const LONGEST_ANSWER: usize = 256 << 10;
 const MOST_LISTENERS: usize = 256;
 const LONGEST_PROCESS_NAME: usize = 64;
@@ -85,7 +87,7 @@ impl Sandbox {
 
     /// None unless its VM runs.
     pub async fn ports(&self) -> Result<Vec<Listener>> {
-        match self.running_vm() {
+        match self.running_vm().filter(|run| run.held().is_none()) {
             Some(run) => run.ports().await,
             None => Ok(Vec::new()),
         }
@@ -106,6 +108,7 @@ impl Sandbox {
 
 /// Samples for as long as the run lasts.
 pub(crate) async fn keep_sampling(sandbox: Arc<Sandbox>, run: Weak<Run>) {
+    let cpus = sandbox.settings().vm.map_or(1, |vm| vm.machine.cpus);
     let mut ticks = tokio::time::interval(SAMPLE_EVERY);
     ticks.set_missed_tick_behavior(tokio::time::MissedTickBehavior::Delay);
     // Not at once, when the request that woke the guest is waiting.
@@ -119,6 +122,9 @@ pub(crate) async fn keep_sampling(sandbox: Arc<Sandbox>, run: Weak<Run>) {
             sample = run.report::<Sample>("/metrics") => sample,
         };
         if let Ok(sample) = sample {
+            if sample.cpu_used_pct * cpus as f32 >= BUSY_PERCENT {
+                run.note_work();
+            }
             let samples = &mut lock(&sandbox.status).samples;
             if samples.len() == SAMPLES_KEPT {
                 samples.pop_front();

@@ -11,6 +11,7 @@ use postern_netpolicy::{
     DecisionLog, HostAddresses, Link, LogConfig, Network, Policy, Resolver, Rules, SavedNames,
     Services,
 };
+use postern_sandboxes::set_aside_in;
 use postern_templates::BaseImage;
 use postern_vmm_worker::{WorkerKind, choose};
 use serde::Serialize;
@@ -22,6 +23,7 @@ use crate::home::{self, Home};
 
 /// The base image and one booted template.
 const LEAST_FREE_BYTES: u64 = 4 << 30;
+const MAX_SHOWN: usize = 10;
 
 #[derive(Serialize)]
 struct Finding {
@@ -48,7 +50,9 @@ pub async fn run(format: Format) -> Result<ExitCode> {
         ("base image", base_image()),
         ("home", free_space(Home::from_environment().path())),
         ("cache", free_space(&home::cache())),
+        ("set aside", Ok(set_aside())),
         ("gateway", Ok(gateway().await)),
+        ("database", rows().await),
     ];
     let findings = outcomes.map(|(check, outcome)| {
         let (status, detail) = outcome.unwrap_or_else(|error| (Status::Fail, format!("{error:#}")));
@@ -141,6 +145,47 @@ fn free_space(folder: &Path) -> Outcome {
         show_bytes(LEAST_FREE_BYTES)
     );
     Ok((Status::Ok, detail))
+}
+
+fn set_aside() -> (Status, String) {
+    let paths = set_aside_in(Home::from_environment().path());
+    if paths.is_empty() {
+        return (Status::Ok, "nothing is".into());
+    }
+    let names = Vec::from_iter(paths.iter().map(|path| path.display().to_string()));
+    let detail = format!(
+        "{}; the gateway's log says why. A start brings back what its database knows, and the rest is yours to delete",
+        first_few(&names)
+    );
+    (Status::Note, detail)
+}
+
+async fn rows() -> Outcome {
+    let asked = async {
+        Client::from_environment()?
+            .get::<Vec<String>>("/gateway/damage")
+            .await
+    };
+    let Ok(damage) = asked.await else {
+        return Ok((
+            Status::Note,
+            "only a running gateway can check it, for an admin".into(),
+        ));
+    };
+    ensure!(
+        damage.is_empty(),
+        "{}; replace or delete each",
+        first_few(&damage)
+    );
+    Ok((Status::Ok, "every row that was read is whole".into()))
+}
+
+fn first_few(items: &[String]) -> String {
+    let (shown, more) = items.split_at(items.len().min(MAX_SHOWN));
+    match more.len() {
+        0 => shown.join("; "),
+        more => format!("{}; and {more} more", shown.join("; ")),
+    }
 }
 
 async fn gateway() -> (Status, String) {

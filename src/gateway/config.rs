@@ -35,6 +35,7 @@ pub struct Config {
     pub backup_store: Option<String>,
     pub retention: Retention,
     pub reserves: Reserves,
+    pub snapshot_every: Option<Duration>,
     pub door: Door,
     pub(super) node: NodeSettings,
 }
@@ -72,7 +73,20 @@ impl Options {
         let resolvers = either(self.resolver, file.resolver);
         let upstream_ca = either(self.upstream_ca, file.upstream_ca);
         let upstream_proxy = self.upstream_proxy.or(file.upstream_proxy);
+        let database = self.database.or(file.database);
+        let backup_store = self.backup_store.or(file.backup_store);
+        let is_shared = database
+            .as_ref()
+            .is_some_and(|url| url.starts_with("postgres"));
+        // A lost node takes its running sandboxes back to their last version.
+        let usual_period = if is_shared && backup_store.is_some() {
+            "5m"
+        } else {
+            "never"
+        };
+        let snapshot_every = self.snapshot_every.or(file.snapshot_every);
         Ok(Config {
+            snapshot_every: period("--snapshot-every", snapshot_every, usual_period)?,
             door,
             node,
             listen: (listen.parse()).map_err(|_| {
@@ -104,8 +118,8 @@ impl Options {
             default_policy: (self.default_policy.or(file.default_policy)).unwrap_or("open".into()),
             ceiling: self.ceiling.or(file.ceiling),
             log_file: self.log_file.or(file.log_file).map(PathBuf::from),
-            database: self.database.or(file.database),
-            backup_store: self.backup_store.or(file.backup_store),
+            database,
+            backup_store,
             retention: Retention {
                 count: self.keep_versions.or(file.keep_versions).unwrap_or(10),
                 age: period("--keep-for", self.keep_for.or(file.keep_for), "30d")?,

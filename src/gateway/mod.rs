@@ -1,9 +1,11 @@
 //! `postern up`: joins the parts into a gateway, and takes them apart in the right order.
 
+mod backups;
 mod check;
 pub mod config;
 pub mod database;
 mod door;
+pub mod master_key;
 mod node;
 mod options;
 mod policy_files;
@@ -19,12 +21,11 @@ use anyhow::{Context, Result, ensure};
 use futures_util::FutureExt;
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use postern_api::{Api, wire};
-use postern_backup::Backups;
 use postern_cluster::Cluster;
 use postern_common::Clock;
 use postern_netpolicy::{DecisionLog, HostAddresses, LogConfig, Resolver, Services};
 use postern_proxy::{FrontDoor, FrontDoorConfig};
-use postern_sandboxes::{Host, HostConfig, Sandboxes};
+use postern_sandboxes::{Host, HostConfig, Sandboxes, set_aside_in};
 use postern_templates::Templates;
 use postern_vmm_worker::{WorkerKind, choose};
 use prometheus::Registry;
@@ -67,6 +68,7 @@ pub async fn run(options: Options) -> Result<()> {
     let successor = Successor::locate().context("cannot find this binary")?;
 
     let home = Home::from_environment();
+    check::before_start(&config, &home).await?;
     let _claim = home.claim()?;
     let listener = upgrade::listen(config.listen).with_context(|| cannot_listen(config.listen))?;
     let bound = listener.local_addr()?;
@@ -192,8 +194,6 @@ async fn assemble(
         Err(error) if config.worker.is_none() => (Err(error.to_string()), error.to_string()),
         Err(error) => return Err(error.into()),
     };
-    let open_backups = |url: &String| Backups::open(url, &config.upstream_ca);
-    let backups = config.backup_store.as_ref().map(open_backups).transpose()?;
     let metrics = Registry::new();
     let clock = Clock::open(home.path().join("clock.json"));
     let log_config = LogConfig {
@@ -219,6 +219,11 @@ async fn assemble(
         building: None,
     };
     let store = Arc::new(database::open(config.database.as_deref(), home).await?);
+    let generation = home.path().join("generation");
+    let is_database_current = store
+        .follow_home(&database::home_id(home)?, &generation)
+        .await?;
+    let backups = backups::open(config, home, &store).await?;
     let (lease, membership, advertised) = match backups.as_ref().filter(|_| store.can_be_shared()) {
         Some(backups) => {
             let worker = worker.as_ref().ok().copied();
@@ -250,11 +255,20 @@ async fn assemble(
         retention: config.retention,
         reserves: config.reserves,
         clock,
+        snapshot_every: config.snapshot_every,
+        is_database_current,
     };
+    let already_aside = set_aside_in(home.path()).len();
     let host = Host::open_as(membership, host_config, &metrics).await?;
     let templates = Templates::new(host.clone(), home::cache());
-    templates.tidy_cache().await?;
+    if let Err(error) = templates.tidy_cache().await {
+        tracing::warn!("cannot tidy the build cache: {error}");
+    }
     let sandboxes = Sandboxes::open(host).await?;
+    // This may be the wrong database, and the right one must not look older afterwards.
+    if !is_database_current && set_aside_in(home.path()).len() > already_aside {
+        std::fs::remove_file(generation)?;
+    }
     let cluster = match lease {
         Some(lease) => Some(Cluster::start(lease, sandboxes.clone(), log.clone(), &metrics).await?),
         None => None,

@@ -92,19 +92,23 @@ pub struct Options {
     #[arg(long, env = "POSTERN_KEEP_VERSIONS", value_name = "N")]
     #[serde(alias = "keep_versions")]
     pub(super) keep_versions: Option<usize>,
-    /// How long versions are kept, snapshots too [default: 30d]
+    /// How long automatic versions are kept [default: 30d]
     #[arg(long, env = "POSTERN_KEEP_FOR", value_name = "DUR|never")]
     #[serde(alias = "keep_for")]
     pub(super) keep_for: Option<String>,
-    /// A sandbox that has been frozen this long keeps only its disk [default: 14d]
+    /// A sandbox that has been frozen, not paused, this long keeps only its disk [default: 14d]
     #[arg(long, env = "POSTERN_MEMORY_EXPIRY", value_name = "DUR|never")]
     #[serde(alias = "memory_expiry")]
     pub(super) memory_expiry: Option<String>,
-    /// Start no VM that would leave the host less memory than this [default: 512M]
+    /// How often running sandboxes are saved, unless they were created with a period [default: 5m in a cluster, else never]
+    #[arg(long, env = "POSTERN_SNAPSHOT_EVERY", value_name = "DUR|never")]
+    #[serde(alias = "snapshot_every")]
+    pub(super) snapshot_every: Option<String>,
+    /// The memory that guests must leave the host; below it the idlest is frozen [default: 512M]
     #[arg(long, env = "POSTERN_RESERVE_MEMORY", value_name = "SIZE")]
     #[serde(alias = "reserve_memory")]
     pub(super) reserve_memory: Option<String>,
-    /// Start no VM, snapshot, build or restore with less disk free than this [default: 1G]
+    /// The disk that guests must leave the host; below it those that write wait [default: 1G]
     #[arg(long, env = "POSTERN_RESERVE_DISK", value_name = "SIZE")]
     #[serde(alias = "reserve_disk")]
     pub(super) reserve_disk: Option<String>,

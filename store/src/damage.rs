@@ -28,6 +28,10 @@ impl Store {
         self.damage.lock().get(&(kind, name.into())).cloned()
     }
 
+    pub fn has_damage(&self, kind: &'static str) -> bool {
+        self.damage.lock().keys().any(|(other, _)| *other == kind)
+    }
+
     /// A sentence for each row.
     pub fn damage(&self) -> Vec<String> {
         let damage = self.damage.lock();

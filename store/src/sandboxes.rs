@@ -25,7 +25,7 @@ pub struct SandboxRow {
     pub created_at: DateTime<Utc>,
 }
 
-/// Sealed at rest. Deliberately lacks `Debug`.
+/// Sealed at rest, and empty if that seal is broken. Deliberately lacks `Debug`.
 pub struct Tokens {
     pub traffic: Zeroizing<String>,
     pub access: Zeroizing<String>,
@@ -69,15 +69,18 @@ impl Store {
     }
 
     pub async fn set_running(&self, id: &str, running: bool) -> Result<()> {
+        // A change to versions, since it says whether a live disk counts.
+        let mut transaction = self.begin(Subject::Versions).await?;
         let updated = sqlx::query(
             "UPDATE sandboxes SET running = $2 WHERE id = $1 AND COALESCE(node, '') = $3",
         )
         .bind(id)
         .bind(i64::from(running))
         .bind(self.node().unwrap_or_default())
-        .execute(&self.pool)
+        .execute(&mut *transaction)
         .await?;
-        self.check_owned(updated.rows_affected())
+        self.check_owned(updated.rows_affected())?;
+        transaction.commit().await
     }
 
     pub async fn set_sandbox_policy(&self, id: &str, policy: &str) -> Result<()> {
@@ -167,25 +170,26 @@ impl Store {
         self.master_key.seal(&purpose(column, id), token.as_bytes())
     }
 
+    /// What cannot be read of a row is left empty.
     pub(crate) fn sandbox_from(&self, row: &AnyRow) -> Result<SandboxRow> {
         let id: String = row.try_get("id")?;
-        let token = |column: &str| -> Result<Zeroizing<String>> {
-            let sealed: String = row.try_get(column)?;
-            let plain = self.master_key.open(&purpose(column, &id), &sealed)?;
-            Ok(Zeroizing::new(String::from_utf8_lossy(&plain).into_owned()))
+        let text = |column: &str| row.try_get::<String, _>(column).unwrap_or_default();
+        let token = |column: &str| {
+            let plain = self.master_key.open(&purpose(column, &id), &text(column));
+            Zeroizing::new(String::from_utf8_lossy(&plain.unwrap_or_default()).into_owned())
         };
         Ok(SandboxRow {
-            name: row.try_get("name")?,
-            version: row.try_get("version")?,
-            running: row.try_get::<i64, _>("running")? != 0,
-            settings: row.try_get("settings")?,
-            policy: row.try_get("policy")?,
-            egress: row.try_get("egress")?,
+            name: row.try_get("name").unwrap_or_default(),
+            version: text("version"),
+            running: row.try_get::<i64, _>("running").ok() != Some(0),
+            settings: text("settings"),
+            policy: text("policy"),
+            egress: text("egress"),
             tokens: Tokens {
-                traffic: token("traffic_token")?,
-                access: token("access_token")?,
+                traffic: token("traffic_token"),
+                access: token("access_token"),
             },
-            created_at: time_from(row.try_get("created_at")?),
+            created_at: time_from(row.try_get("created_at").unwrap_or_default()),
             id,
         })
     }

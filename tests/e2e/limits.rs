@@ -43,10 +43,9 @@ fn caps_refuse_more_and_an_empty_budget_freezes_but_loses_nothing() {
         ]),
         json!([2, null, 2, 1024])
     );
-    assert_eq!(
-        now["current"]["storedBytes"],
-        gateway.inspect(&id)["saved_bytes"]
-    );
+    let saved = gateway.inspect(&id)["saved_bytes"].as_u64().unwrap();
+    let live = now["current"]["storedBytes"].as_u64().unwrap() - saved;
+    assert!((1..4 << 20).contains(&live), "the second's disk is {live}");
     gateway.refuses("limit team --cpu-price none", "not accepted");
 
     // CPU time alone drains it.

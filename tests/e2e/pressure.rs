@@ -1,1 +1,196 @@
-//! A host whose disk or memory is full.
+//! A host whose disk or memory is full, and guests that are at work or kept from it.
+
+use std::fs::{self, File};
+use std::os::unix::fs::FileExt;
+use std::time::{Duration, Instant};
+
+use nix::mount::{MsFlags, mount};
+use postern_harness::World;
+use serde_json::json;
+
+use crate::support::{
+    Counter, Gateway, Run, Volume, assert_contains, enter_own_mounts, wait_until,
+};
+
+/// Holds the base image and a few sandboxes.
+const VOLUME_MIB: u64 = 4096;
+const FLOOD: &str = "dd if=/dev/zero of=flood bs=1M count=600 oflag=direct && touch done";
+
+fn waiting(gateway: &Gateway, sandbox: &str) -> String {
+    let cause = &gateway.inspect(sandbox)["waiting"];
+    cause.as_str().unwrap_or_default().to_owned()
+}
+
+#[test]
+fn a_guest_that_floods_its_disk_is_stopped_and_its_neighbour_notices_nothing() {
+    let world = World::start().unwrap();
+    let mut gateway = Gateway::stopped(&world, &["--reserve-disk", "100M"]);
+    let volume = Volume::mount(&gateway.home(), VOLUME_MIB);
+    gateway.up();
+    let key = gateway.run("key create --owner team --scope read,create,exec");
+    gateway.run("create --name neighbour");
+    let neighbour_writes = |name: &str| {
+        let script = format!("head -c 2M /dev/urandom >{name} && sync {name}");
+        gateway.shell("neighbour", &script).succeed();
+    };
+
+    // Its owner's cap stops it.
+    let capped = gateway.run_as(&key, "create");
+    gateway.run("limit team --stored 20M");
+    volume.leave_mib(1000);
+    gateway.detach(&capped, &["sh", "-c", FLOOD]);
+    wait_until("it is frozen", || gateway.state(&capped) == "frozen");
+    assert_contains(&waiting(&gateway, &capped), "cap on stored bytes");
+    assert!(volume.free_mib() > 800, "{} MiB", volume.free_mib());
+    gateway.refuses(&format!("wake {capped}"), "stored bytes of disks");
+    neighbour_writes("first");
+
+    // Without a cap, the reserve does.
+    gateway.run("limit team --stored none");
+    volume.leave_mib(400);
+    gateway.run(&format!("wake {capped}"));
+    wait_until("it waits", || {
+        waiting(&gateway, &capped).contains("--reserve-disk")
+    });
+    neighbour_writes("second");
+    assert!(volume.free_mib() >= 100, "{} MiB", volume.free_mib());
+    assert_eq!(waiting(&gateway, "neighbour"), "");
+    assert_eq!(gateway.get("localhost", "/health", &[]).status, 200);
+    let used = gateway.api_as(&key, "GET", "/limits", "").json()["current"]["storedBytes"].as_u64();
+    assert!(used > Some(100 << 20), "the live disk counts: {used:?}");
+    gateway.refuses(&format!("reset {capped}"), "only its memory has");
+
+    volume.empty();
+    let finished = "until test -e done; do sleep 1; done; stat -c %s flood";
+    assert_eq!(
+        gateway.shell(&capped, finished).succeed(),
+        (600 << 20).to_string()
+    );
+}
+
+#[test]
+fn guests_wait_out_a_disk_that_something_else_has_filled() {
+    let world = World::start().unwrap();
+    let mut gateway = Gateway::stopped(&world, &["--reserve-disk", "100M"]);
+    let volume = Volume::mount(&gateway.home(), VOLUME_MIB);
+    gateway.up();
+    let id = gateway.run("create --name box");
+    let content = "every line counts\n".repeat(100_000);
+    gateway.write("sent", &content);
+    // Its deadline passes during the outage.
+    let (timeout, path) = (Duration::from_secs(40), format!("/sandboxes/{id}/timeout"));
+    let body = json!({"timeout": timeout.as_secs()}).to_string();
+    assert_eq!(gateway.api("POST", &path, &body).status, 204);
+    let deadline = Instant::now() + timeout;
+
+    volume.fill();
+    gateway.run("cp sent box:sent");
+    let mut syncing = gateway.shell("box", "sync sent").start();
+    wait_until("it waits", || waiting(&gateway, "box").contains("disk"));
+    let health = gateway.get("localhost", "/health", &[]);
+    assert_eq!(health.status, 503);
+    assert_contains(&health.body, "disk is full");
+    assert_contains(&gateway.output(), "paused, since the host's disk");
+    let gauges = [
+        r#"postern_host_shortage{resource="disk"}"#,
+        r#"postern_sandboxes_waiting{cause="host_disk"}"#,
+    ];
+    assert_eq!(gauges.map(|gauge| gateway.metric(gauge)), [1.0, 1.0]);
+    std::thread::sleep(deadline.saturating_duration_since(Instant::now()));
+    assert!(syncing.is_running());
+
+    volume.empty();
+    syncing.finish().expect_code(0);
+    let lifted = gateway.api("POST", &path, r#"{"timeout": "never"}"#);
+    assert_eq!(lifted.status, 204);
+    assert_eq!(gateway.get("localhost", "/health", &[]).status, 200);
+    let errors = "sudo dmesg | grep -c 'I/O error' || true";
+    assert_eq!(gateway.shell("box", errors).succeed(), "0");
+    gateway.run("reset box");
+    gateway.run("cp box:sent received");
+    assert!(fs::read_to_string(gateway.path("received")).unwrap() == content);
+}
+
+/// `/proc/meminfo` as the test's own processes see it.
+struct Meminfo(File);
+
+impl Meminfo {
+    fn replace(gateway: &Gateway) -> Meminfo {
+        let path = gateway.path("meminfo");
+        let meminfo = Meminfo(File::create(&path).unwrap());
+        meminfo.set_available(16_000);
+        enter_own_mounts();
+        let none = None::<&str>;
+        mount(Some(&path), "/proc/meminfo", none, MsFlags::MS_BIND, none).unwrap();
+        meminfo
+    }
+
+    fn set_available(&self, mib: u64) {
+        let text = format!("MemTotal: 16777216 kB\nMemAvailable: {:9} kB\n", mib << 10);
+        self.0.write_all_at(text.as_bytes(), 0).unwrap();
+    }
+}
+
+#[test]
+fn a_host_that_runs_out_of_memory_freezes_the_idlest_first() {
+    let world = World::start().unwrap();
+    let mut gateway = Gateway::stopped(&world, &[]);
+    let meminfo = Meminfo::replace(&gateway);
+    gateway.up();
+    let idle = gateway.run("create --name idle");
+    let used = gateway.run("create --name used");
+    let counters = ["idle", "used"].map(|name| Counter::start(&gateway, name));
+
+    // Half of the reserve is gone, so the one that is not being frozen must stop growing.
+    meminfo.set_available(100);
+    wait_until("both are frozen", || {
+        [&idle, &used]
+            .iter()
+            .all(|id| gateway.state(id) == "frozen")
+    });
+    let position = |id: &str, what: &str| {
+        let line = format!("sandbox {id}: {what}, since the host ran short of memory");
+        gateway.output().find(&line).expect(&line)
+    };
+    assert!(position(&idle, "frozen") < position(&used, "frozen"));
+    assert!(position(&used, "paused") < position(&idle, "frozen"));
+    assert_contains(&waiting(&gateway, "idle"), "--reserve-memory");
+    assert_contains(&gateway.get("localhost", "/health", &[]).body, "memory");
+
+    meminfo.set_available(16_000);
+    for counter in counters {
+        assert_eq!(counter.count(&gateway, 1), [1]);
+    }
+    assert_eq!(waiting(&gateway, "idle"), "");
+}
+
+#[test]
+fn the_deadline_of_a_sandbox_that_is_frozen_for_its_budget_waits() {
+    let world = World::start().unwrap();
+    let mut gateway = Gateway::start(&world);
+    gateway.run("create --name box --timeout 20s");
+    let deadline = Instant::now() + Duration::from_secs(22);
+    gateway.run("limit default --budget 0");
+    wait_until("it is frozen", || gateway.state("box") == "frozen");
+    gateway.stop();
+    gateway.up();
+    std::thread::sleep(deadline.saturating_duration_since(Instant::now()));
+    assert_contains(&gateway.run("inspect box"), "budget was used up");
+
+    gateway.run("limit default --budget none");
+    gateway.run("exec box -- true");
+    wait_until("the rest of its time is up", || {
+        gateway.attempt("inspect box").code != Some(0)
+    });
+}
+
+#[test]
+fn a_guest_that_computes_is_not_idle_and_one_that_sleeps_is() {
+    let world = World::start().unwrap();
+    let gateway = Gateway::start(&world);
+    gateway.run("create --name box --idle 5s");
+    let job = "timeout 20 sha1sum /dev/zero; touch computed; sleep 600";
+    gateway.detach("box", &["sh", "-c", job]);
+    wait_until("it is frozen", || gateway.state("box") == "frozen");
+    gateway.run("exec box -- test -e computed");
+}

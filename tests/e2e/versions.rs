@@ -249,11 +249,11 @@ fn old_versions_and_old_memory_are_let_go() {
     let kept = gateway.versions("box");
     assert_eq!((kept.len(), kept[2]["id"].as_str()), (3, Some(&*asked_for)));
 
-    wait_until("only disks are left", || {
-        gateway
-            .versions("box")
+    wait_until("only the snapshot has memory", || {
+        let versions = gateway.versions("box");
+        versions
             .iter()
-            .all(|version| version["memory"] == false)
+            .all(|it| it["memory"] == (it["id"] == *asked_for))
     });
     assert_eq!(gateway.state("box"), "stopped");
     let state = gateway
@@ -267,15 +267,13 @@ fn versions_expire_by_age_and_an_init_that_exits_stops_the_sandbox() {
     let world = World::start().unwrap();
     let gateway = Gateway::start_with(&world, &["--keep-for", "2s"]);
     gateway.run("create --name box");
-    gateway.run("snapshot box");
+    gateway.run("freeze box");
     gateway.detach(
         "box",
         &["sh", "-c", "echo unsynced >file; sleep 1; sudo kill 1"],
     );
     wait_until("it stops", || gateway.state("box") == "stopped");
-    wait_until("the snapshot expires", || {
-        gateway.versions("box").len() == 1
-    });
+    wait_until("the freeze expires", || gateway.versions("box").len() == 1);
     assert_eq!(gateway.run("exec box -- cat file"), "unsynced");
 }
 

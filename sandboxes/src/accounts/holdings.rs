@@ -7,7 +7,7 @@ use std::time::Duration;
 use postern_vmm_worker::Machine;
 
 use super::{Account, Amounts, Books, Usage};
-use crate::Result;
+use crate::{Layer, Result};
 
 /// One sandbox and its versions.
 pub(crate) struct Holding {
@@ -19,9 +19,16 @@ pub(crate) struct Holding {
 /// A version that some of an owner's sandboxes have, or build on.
 #[derive(Default)]
 pub(super) struct Stored {
-    bytes: u64,
+    size: Size,
     holders: usize,
     running_holders: usize,
+}
+
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Size {
+    pub bytes: u64,
+    /// The part that is not saved memory.
+    pub disk_bytes: u64,
 }
 
 /// One running VM.
@@ -30,21 +37,34 @@ pub(crate) struct Seat {
     machine: Machine,
     /// The worker's CPU time, as far as it is paid for.
     charged: Duration,
+    live_bytes: u64,
 }
 
 /// A sandbox on another node, which counts against the caps here and is metered there.
 pub(crate) struct Share {
     account: Arc<Account>,
     amounts: Amounts<u64>,
+    disk_bytes: u64,
+}
+
+impl From<&Layer> for Size {
+    fn from(layer: &Layer) -> Size {
+        Size {
+            bytes: layer.bytes(),
+            disk_bytes: layer.disk_bytes,
+        }
+    }
 }
 
 impl Account {
-    pub fn share(self: &Arc<Account>, amounts: Amounts<u64>) -> Share {
+    pub fn share(self: &Arc<Account>, amounts: Amounts<u64>, disk_bytes: u64) -> Share {
         let mut books = self.books();
+        books.disk_bytes += disk_bytes;
         books.elsewhere = books.elsewhere.combined(amounts, u64::saturating_add);
         Share {
             account: self.clone(),
             amounts,
+            disk_bytes,
         }
     }
 
@@ -85,6 +105,12 @@ impl Account {
         let (caps, used) = (books.lasting.limits.caps, books.used());
         let [vms, cpus, mib] = more.map_or([0; 3], |it| [1, it.cpus, it.memory_mib]);
         self.check_budget(books)?;
+        self.check_cap(
+            "stored bytes of disks",
+            caps.stored_bytes,
+            books.disk_bytes,
+            1,
+        )?;
         self.check_cap("running VMs", caps.running, used.running, vms.into())?;
         self.check_cap("running CPUs", caps.cpu_count, used.cpu_count, cpus.into())?;
         let what = "MiB of running memory";
@@ -109,13 +135,14 @@ impl Account {
             account: self.clone(),
             machine,
             charged,
+            live_bytes: 0,
         }
     }
 }
 
 impl Holding {
     /// Its versions from now on, with their sizes.
-    pub fn stores(&mut self, versions: BTreeMap<String, u64>, is_running: bool) {
+    pub fn stores(&mut self, versions: BTreeMap<String, Size>, is_running: bool) {
         let mut books = self.account.books();
         for id in std::mem::take(&mut self.versions) {
             books.edit_stored(id, |stored| {
@@ -123,10 +150,10 @@ impl Holding {
                 stored.running_holders -= usize::from(self.is_running);
             });
         }
-        for (id, bytes) in versions {
+        for (id, size) in versions {
             self.versions.push(id.clone());
             books.edit_stored(id, |stored| {
-                stored.bytes = bytes;
+                stored.size = size;
                 stored.holders += 1;
                 stored.running_holders += usize::from(is_running);
             });
@@ -139,17 +166,19 @@ impl Books {
     fn edit_stored(&mut self, id: String, edit: impl FnOnce(&mut Stored)) {
         let resting = |stored: &Stored| {
             if stored.running_holders == 0 {
-                stored.bytes
+                stored.size.bytes
             } else {
                 0
             }
         };
         let mut stored = self.versions.remove(&id).unwrap_or_default();
-        self.current.stored_bytes -= stored.bytes;
+        self.current.stored_bytes -= stored.size.bytes;
+        self.disk_bytes -= stored.size.disk_bytes;
         self.resting_bytes -= resting(&stored);
         edit(&mut stored);
         if stored.holders > 0 {
-            self.current.stored_bytes += stored.bytes;
+            self.current.stored_bytes += stored.size.bytes;
+            self.disk_bytes += stored.size.disk_bytes;
             self.resting_bytes += resting(&stored);
             self.versions.insert(id, stored);
         }
@@ -160,6 +189,7 @@ impl Drop for Share {
     fn drop(&mut self) {
         let mut books = self.account.books();
         books.elsewhere = books.elsewhere.combined(self.amounts, u64::saturating_sub);
+        books.disk_bytes -= self.disk_bytes;
     }
 }
 
@@ -171,6 +201,17 @@ impl Drop for Holding {
 }
 
 impl Seat {
+    /// Returns how much more the cap lets the owner's disks grow.
+    pub fn count_live_disk(&mut self, bytes: u64) -> i64 {
+        let before = std::mem::replace(&mut self.live_bytes, bytes);
+        let mut books = self.account.books();
+        books.current.stored_bytes = books.current.stored_bytes - before + bytes;
+        books.disk_bytes = books.disk_bytes - before + bytes;
+        let cap = books.lasting.limits.caps.stored_bytes;
+        let cap = cap.and_then(|cap| i64::try_from(cap).ok());
+        cap.unwrap_or(i64::MAX) - books.disk_bytes.cast_signed()
+    }
+
     /// Charges the worker's CPU time up to `cpu_time`. Fails if no budget is left.
     pub fn meter(&mut self, cpu_time: Duration) -> Result<()> {
         let more = cpu_time.saturating_sub(self.charged);
@@ -186,6 +227,7 @@ impl Seat {
 
 impl Drop for Seat {
     fn drop(&mut self) {
+        self.count_live_disk(0);
         let mut books = self.account.books();
         books.current.running -= 1;
         books.current.cpu_count -= u64::from(self.machine.cpus);

@@ -14,9 +14,10 @@ use postern_store::{Keys, Store};
 use serde::{Deserialize, Serialize};
 
 use crate::{Context, Error, Machine, Result, check_name, lock};
-pub(crate) use holdings::{Holding, Seat, Share};
+pub(crate) use holdings::{Holding, Seat, Share, Size};
 pub use terms::{Amounts, Caps, Limits, Prices, Statement, Usage};
 
+const ROW: &str = "account";
 const GIB: f64 = (1_u64 << 30) as f64;
 /// How much metering a crash can lose.
 const STORE_EVERY: Duration = Duration::from_secs(15);
@@ -44,6 +45,11 @@ struct Books {
     versions: BTreeMap<String, holdings::Stored>,
     /// The part of the stored bytes that no sandbox runs on.
     resting_bytes: u64,
+    /// The part that is disks, on all nodes. Only that stops a writer or a wake, so that a
+    /// sandbox is never locked in by the memory that its own freeze saved.
+    disk_bytes: u64,
+    /// Its row cannot be read, so its limits are unknown and nothing may run.
+    is_damaged: bool,
     settled: Instant,
 }
 
@@ -70,9 +76,21 @@ impl Accounts {
         }
         let _in_order = self.writing.lock().await;
         for (owner, details) in self.store.accounts_of(owners).await? {
-            self.of(&owner).books().rebase(Lasting::decode(&details)?);
+            self.take_row(&self.of(&owner), Lasting::decode(&details));
         }
         Ok(())
+    }
+
+    fn take_row(&self, account: &Account, row: Result<Lasting>) {
+        let mut books = account.books();
+        books.is_damaged = row.is_err();
+        match row {
+            Ok(lasting) => {
+                self.store.clear_damage(ROW, &account.owner);
+                books.rebase(lasting);
+            }
+            Err(error) => self.store.report_damage(ROW, &account.owner, error),
+        }
     }
 
     /// The size of all VMs that run on this node.
@@ -124,11 +142,13 @@ impl Accounts {
     ) -> Result<()> {
         check_name("owner", owner)?;
         let mut edit = Some(edit);
-        let change = |lasting: &mut Lasting| {
+        let change = |present: Result<Lasting>| {
+            // This is how a damaged row is replaced.
+            let mut lasting = present.unwrap_or_default();
             if let Some(edit) = edit.take() {
                 lasting.limits = edit(&lasting.limits)?;
             }
-            lasting.limits.validate()
+            lasting.limits.validate().map(|()| Ok(lasting))
         };
         self.write(&[self.of(owner)], change).await
     }
@@ -169,7 +189,7 @@ impl Accounts {
         accounts.retain(|account| account.books().unstored != Usage::default());
         match accounts.is_empty() {
             true => Ok(()),
-            false => self.write(&accounts, |_| Ok(())).await,
+            false => self.write(&accounts, Ok).await,
         }
     }
 
@@ -182,32 +202,36 @@ impl Accounts {
         }
     }
 
-    /// Adds their usage to what the database has, and edits the result.
+    /// Adds their usage to what the database has, and edits the result. A row that is still
+    /// damaged after `edit` stays as it is.
     async fn write(
         &self,
         accounts: &[Arc<Account>],
-        mut edit: impl FnMut(&mut Lasting) -> Result<()>,
+        mut edit: impl FnMut(Result<Lasting>) -> Result<Result<Lasting>>,
     ) -> Result<()> {
         let _in_order = self.writing.lock().await;
         let owners = Vec::from_iter(accounts.iter().map(|account| account.owner.as_str()));
         let mut outcomes = Vec::new();
         let add = |index: usize, present: Option<String>| {
-            let present = present.as_deref().map(Lasting::decode).transpose()?;
-            let (mut lasting, usage) = (
-                present.unwrap_or_default(),
-                accounts[index].books().unstored,
-            );
-            lasting.charge(usage);
-            edit(&mut lasting)?;
-            let text = serde_json::to_string(&lasting).context("cannot encode an account");
-            outcomes.push((usage, lasting));
+            let usage = accounts[index].books().unstored;
+            let row = present
+                .as_deref()
+                .map_or(Ok(Lasting::default()), Lasting::decode);
+            let row = edit(row.map(|mut lasting| {
+                lasting.charge(usage);
+                lasting
+            }))?;
+            let text = match &row {
+                Ok(lasting) => serde_json::to_string(lasting).context("cannot encode an account"),
+                Err(_) => Ok(present.unwrap_or_default()),
+            };
+            outcomes.push((usage, row));
             text
         };
         self.store.edit_accounts(&owners, add).await?;
-        for (account, (stored, lasting)) in accounts.iter().zip(outcomes) {
-            let mut books = account.books();
-            books.unstored.subtract(stored);
-            books.rebase(lasting);
+        for (account, (stored, row)) in accounts.iter().zip(outcomes) {
+            account.books().unstored.subtract(stored);
+            self.take_row(account, row);
         }
         Ok(())
     }
@@ -222,6 +246,8 @@ impl Account {
             elsewhere: Amounts::default(),
             versions: BTreeMap::new(),
             resting_bytes: 0,
+            disk_bytes: 0,
+            is_damaged: false,
             settled: Instant::now(),
         };
         Arc::new(Account {
@@ -246,6 +272,13 @@ impl Account {
 
     fn check_budget(&self, books: &Books) -> Result<()> {
         match books.lasting.limits.budget {
+            _ if books.is_damaged => Err(Error::OverLimit {
+                code: "budget_exhausted",
+                message: format!(
+                    "the stored limits of {0} are damaged, so nothing of theirs can run; an admin can set them anew with `postern limit {0}`",
+                    self.owner
+                ),
+            }),
             Some(..=0.0) => Err(Error::OverLimit {
                 code: "budget_exhausted",
                 message: format!(
@@ -290,7 +323,7 @@ impl Books {
 
 impl Lasting {
     fn decode(details: &str) -> Result<Lasting> {
-        serde_json::from_str(details).context("a stored account is damaged")
+        serde_json::from_str(details).context("its limits and usage cannot be read")
     }
 
     fn charge(&mut self, usage: Usage) {

@@ -32,7 +32,7 @@ pub struct Amounts<T: Default> {
     /// Of the running VMs together.
     #[serde(rename = "memoryMB")]
     pub memory_mib: T,
-    /// Of the sandboxes' versions, and the snapshots that they build on.
+    /// Of the sandboxes' live disks and versions, and the snapshots that they build on.
     pub stored_bytes: T,
     pub templates: T,
 }

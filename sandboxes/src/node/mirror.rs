@@ -9,9 +9,9 @@ use tokio::sync::mpsc;
 use tokio_util::sync::CancellationToken;
 
 use super::{Recovery, Whereabouts};
-use crate::registry::{decode, for_each};
+use crate::registry::for_each;
 use crate::sandbox::Request;
-use crate::{Amounts, Context, Error, Result, Sandbox, Sandboxes, Settings, State, lock};
+use crate::{Amounts, Error, Result, Sandbox, Sandboxes, Settings, State, lock};
 
 /// Nobody reads it.
 static NO_OWNER: LazyLock<mpsc::Sender<Request>> = LazyLock::new(|| mpsc::channel(1).0);
@@ -67,6 +67,8 @@ impl Sandboxes {
             }
         };
         let rows = self.host.store.owned_sandboxes(ids).await?;
+        // A standby that lagged lacks rows too, and its word must delete nothing.
+        self.host.store.check_generation().await?;
         for owned in rows {
             deleted.remove(&owned.row.id);
             let is_ours = self.is_ours(&owned);
@@ -78,6 +80,7 @@ impl Sandboxes {
             self.mirror(owned).await?;
         }
         for id in deleted {
+            self.host.store.clear_damage(Sandbox::ROW, &id);
             self.evict(&id);
             if let Some(known) = self.by_id(&id) {
                 self.directory.remove(&known);
@@ -90,28 +93,33 @@ impl Sandboxes {
         owned.node.as_ref() == self.host.member.as_ref().map(|member| &member.node)
     }
 
-    pub(crate) async fn mirror(self: &Arc<Self>, owned: OwnedSandbox) -> Result<()> {
+    pub(crate) async fn mirror(self: &Arc<Self>, mut owned: OwnedSandbox) -> Result<()> {
+        let (new, _) = self.decode(&mut owned.row);
         let (row, host) = (&owned.row, &self.host);
         self.evict(&row.id);
         let head = Some(row.version.clone()).filter(|head| !head.is_empty());
         if let Some(head) = &head {
             host.versions.learn(head).await?;
         }
-        let new = decode(row)?;
         let machine = new.settings.vm.as_ref().map(|vm| vm.machine);
         let running = machine.filter(|_| row.running);
         let own = host.versions.made_by(&row.id);
-        let share = host.accounts.of(&new.settings.owner).share(Amounts {
+        let amounts = Amounts {
             sandboxes: machine.is_some().into(),
             running: running.is_some().into(),
             cpu_count: running.map_or(0, |it| it.cpus.into()),
             memory_mib: running.map_or(0, |it| it.memory_mib.into()),
             stored_bytes: own.iter().map(|it| it.details.layer.bytes()).sum(),
             templates: 0,
-        });
+        };
+        let disk_bytes = own.iter().map(|it| it.details.layer.disk_bytes).sum();
+        let share = host
+            .accounts
+            .of(&new.settings.owner)
+            .share(amounts, disk_bytes);
         let whereabouts = Whereabouts {
             node: owned.node.clone(),
-            recovery: recovery_of(&owned)?,
+            recovery: recovery_of(&owned),
             left: CancellationToken::new(),
             tenure: None,
             share: Mutex::new(Some(share)),
@@ -179,7 +187,7 @@ fn borrowers(sandbox: &Sandbox) -> Vec<String> {
     status.settings.borrowers.keys().cloned().collect()
 }
 
-pub(crate) fn recovery_of(owned: &OwnedSandbox) -> Result<Option<Recovery>> {
-    let recovery = owned.recovery.as_deref().map(serde_json::from_str);
-    recovery.transpose().context("a stored recovery is damaged")
+/// It is only shown, so a damaged one is left out.
+pub(crate) fn recovery_of(owned: &OwnedSandbox) -> Option<Recovery> {
+    serde_json::from_str(owned.recovery.as_deref()?).ok()
 }

@@ -81,7 +81,7 @@ impl Sandboxes {
         let claimed = self.row_of(id).await?;
         let is_ours = self.is_ours(&claimed);
         if is_ours {
-            self.install(claimed, |key| keys.iter().any(|it| it == key))?;
+            self.install(claimed, |key| keys.iter().any(|it| it == key));
         }
         Ok(is_ours)
     }

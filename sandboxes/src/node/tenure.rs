@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use nix::time::ClockId;
+pub use postern_common::uptime;
 use tokio::sync::watch;
 
 use crate::{Error, Result};
@@ -12,13 +12,6 @@ const LONGEST_SLEEP: Duration = Duration::from_millis(250);
 
 /// Ends at an [`uptime`], well before the lease does.
 pub struct Tenure(watch::Sender<Duration>);
-
-/// A clock that cannot be set, and that runs on while the host is suspended.
-pub fn uptime() -> Duration {
-    // Past any tenure, should the kernel lack that clock.
-    let now = ClockId::CLOCK_BOOTTIME.now();
-    now.map_or(Duration::MAX, Duration::from)
-}
 
 pub(super) fn lapsed() -> Error {
     Error::Unavailable(

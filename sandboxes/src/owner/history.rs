@@ -2,27 +2,28 @@
 
 use std::time::Duration;
 
-use chrono::{DateTime, Utc};
 use postern_store::Holder;
 use postern_vmm_worker::Keep;
 
 use super::Owner;
+use crate::pressure::WaitCause;
 use crate::sandbox::Snapshot;
 use crate::saving::Afterwards;
 use crate::versions::Origin;
-use crate::{Error, Result, Version, VersionKind};
+use crate::{Error, Result, Version, VersionKind, lock};
 
 /// From this many layers, the next version waits for the merge that is under way.
 const INSIST_FROM: usize = 12;
+/// Nothing deletes a snapshot unasked, so their number needs a bound.
+const MAX_SNAPSHOTS: usize = 1000;
 const GREETING_PATIENCE: Duration = Duration::from_secs(5);
 
-/// How long versions are kept. A sandbox's current one always is, and its safe one.
+/// How long automatic versions are kept. A sandbox's current one always is, and its safe one.
 #[derive(Clone, Copy)]
 pub struct Retention {
-    /// Of the versions that nobody asked for by `snapshot`.
     pub count: usize,
     pub age: Option<Duration>,
-    /// After this long frozen, only disks are left.
+    /// After this long frozen, but not paused, only their disks are left.
     pub memory: Option<Duration>,
 }
 
@@ -33,6 +34,14 @@ impl Owner {
         let head = self.head()?;
         let id = self.sandbox.id.clone();
         let versions = &self.host.versions;
+        let kept = self.sandbox.versions(&self.host).into_iter();
+        if kind == VersionKind::Snapshot
+            && kept.filter(|it| !it.is_automatic()).count() >= MAX_SNAPSHOTS
+        {
+            return Err(Error::Conflict(format!(
+                "a sandbox keeps at most {MAX_SNAPSHOTS} snapshots; delete some with `postern versions {id} --rm`"
+            )));
+        }
         let is_own = versions
             .get(&head)
             .is_some_and(|head| head.listed && head.is_of(&id));
@@ -93,13 +102,8 @@ impl Owner {
                 self.put_away(VersionKind::Freeze, Keep::Everything).await?;
             }
             // Nothing can be saved on top of a damaged layer.
-            Err(damage) => {
-                tracing::warn!(
-                    "sandbox {}: leaving its state unsaved: {damage}",
-                    self.sandbox.id
-                );
-                self.abandon_run().await;
-            }
+            Err(Error::Damaged(damage)) => self.set_run_aside(&damage).await,
+            Err(error) => return Err(error),
         }
         let holder = Holder::Sandbox {
             id: &self.sandbox.id,
@@ -121,6 +125,12 @@ impl Owner {
             Some(_) => accounts.admit_restart(owner)?,
             None => accounts.admit_vm(owner, self.sandbox.settings().vm.map(|vm| vm.machine))?,
         }
+        if self.sandbox.waiting() == Some(WaitCause::Incompatible) {
+            let (versions, head) = (&self.host.versions, self.head()?);
+            if self.own_version(&head).is_ok() {
+                versions.relabel(&head, VersionKind::Snapshot).await?;
+            }
+        }
         self.put_away(VersionKind::Reset, Keep::DiskOnly).await?;
         self.tend(None).await;
         self.wake().await.map(drop)
@@ -133,7 +143,14 @@ impl Owner {
                 "that is the version which the sandbox is at; roll back or freeze first".into(),
             ));
         }
-        self.host.versions.unlist(&[version]).await?;
+        self.host
+            .versions
+            .unlist(std::slice::from_ref(&version))
+            .await?;
+        tracing::info!(
+            "sandbox {}: deleted version {version} on request",
+            self.sandbox.id
+        );
         self.count_storage();
         Ok(())
     }
@@ -149,26 +166,32 @@ impl Owner {
     }
 
     async fn prune(&self, spared: Option<&str>) -> Result<()> {
-        let head = self.head()?;
-        let (retention, safe) = (self.host.retention, self.host.versions.safe(&head));
-        let (now, mut automatic) = (Utc::now(), 0);
-        let mut outdated = self.sandbox.versions(&self.host);
-        outdated.retain(|version| {
-            let is_automatic = !matches!(
-                version.details.kind,
-                VersionKind::Snapshot | VersionKind::Stranded
-            );
-            automatic += usize::from(is_automatic);
-            let is_old = after(version, retention.age).is_some_and(|end| end <= now);
-            (is_old || (is_automatic && automatic > retention.count))
-                && version.id != head
-                && Some(&version.id) != safe.as_ref()
-                && Some(&*version.id) != spared
-        });
-        match Vec::from_iter(outdated.into_iter().map(|version| version.id)) {
-            ids if ids.is_empty() => Ok(()),
-            ids => self.host.versions.unlist(&ids).await,
+        let retention = self.host.retention;
+        let mut outdated = Vec::new();
+        for (newer, version) in self.prunable().filter(|(_, it)| Some(&*it.id) != spared) {
+            if newer >= retention.count {
+                outdated.push((version.id, "--keep-versions"));
+            } else if self.time_left(&version, retention.age) == Some(Duration::ZERO) {
+                outdated.push((version.id, "--keep-for"));
+            }
         }
+        if outdated.is_empty() {
+            return Ok(());
+        }
+        let ids = Vec::from_iter(outdated.iter().map(|(id, _)| id.clone()));
+        self.host.versions.unlist(&ids).await?;
+        for (id, rule) in outdated {
+            tracing::info!("sandbox {}: deleted version {id} ({rule})", self.sandbox.id);
+        }
+        Ok(())
+    }
+
+    /// The versions that retention may delete, each with how many automatic ones are newer.
+    fn prunable(&self) -> impl Iterator<Item = (usize, Version)> {
+        let needed = [self.version.clone(), self.sandbox.safe_version(&self.host)];
+        let listed = self.sandbox.versions(&self.host).into_iter();
+        let automatic = listed.filter(Version::is_automatic).enumerate();
+        automatic.filter(move |(_, it)| needed.iter().flatten().all(|id| *id != it.id))
     }
 
     async fn start_merge(&mut self, head: String) {
@@ -189,26 +212,25 @@ impl Owner {
                 host.admission.admit_bytes(0)?;
                 host.versions.merge(&head, plan).await
             };
-            if let Err(error @ (Error::Failed(_) | Error::Unavailable(_))) = merging.await {
+            if let Err(error @ (Error::Failed(_) | Error::Damaged(_) | Error::Unavailable(_))) =
+                merging.await
+            {
                 tracing::warn!("cannot merge the layers of version {head}: {error}");
             }
         }));
     }
 
-    /// When [`Owner::expire`] next has something to do.
-    pub(super) fn next_expiry(&self) -> Option<DateTime<Utc>> {
-        let own = self.sandbox.versions(&self.host);
-        let safe = self.sandbox.safe_version(&self.host);
-        let spared = [self.version.as_ref(), safe.as_ref()];
-        let older = own
-            .iter()
-            .filter(|version| !spared.contains(&Some(&version.id)));
-        let by_age = older.filter_map(|version| after(version, self.host.retention.age));
+    /// The time until [`Owner::expire`] has something to do.
+    pub(super) fn next_expiry(&self) -> Option<Duration> {
+        let age = self.host.retention.age;
+        let by_age = self
+            .prunable()
+            .filter_map(|(_, it)| self.time_left(&it, age));
         by_age.chain(self.memory_expiry()).min()
     }
 
     pub(super) async fn expire(&mut self) -> Result<()> {
-        if self.memory_expiry().is_some_and(|end| end <= Utc::now()) {
+        if self.memory_expiry() == Some(Duration::ZERO) {
             if let Some(merge) = self.merge.take() {
                 let _ = merge.await;
             }
@@ -217,22 +239,27 @@ impl Owner {
                 .drop_memory(&self.sandbox.id, &self.head()?)
                 .await?;
             self.rest_at(self.head()?);
-            // In case a fork or a template still needs the memory of the current version.
+            // In case a fork, a snapshot or a template still needs the memory of the current version.
             self.put_away(VersionKind::Expiry, Keep::DiskOnly).await?;
         }
         self.prune(None).await
     }
 
-    fn memory_expiry(&self) -> Option<DateTime<Utc>> {
-        let head = self
-            .version
-            .as_ref()
-            .filter(|_| self.run.is_none() && !self.unsettled)?;
-        self.host.versions.memory_worker(head)?;
-        after(
-            self.host.versions.made_by(&self.sandbox.id).first()?,
-            self.host.retention.memory,
-        )
+    fn memory_expiry(&self) -> Option<Duration> {
+        let lifecycle = lock(&self.sandbox.status).settings.lifecycle.clone();
+        let is_kept = lifecycle.paused_at.is_some() || lifecycle.waiting.is_some();
+        if is_kept || self.run.is_some() || self.unsettled {
+            return None;
+        }
+        self.host.versions.memory_worker(self.version.as_ref()?)?;
+        let own = self.host.versions.made_by(&self.sandbox.id);
+        self.time_left(own.first()?, self.host.retention.memory)
+    }
+
+    fn time_left(&self, version: &Version, period: Option<Duration>) -> Option<Duration> {
+        let details = &version.details;
+        let since = details.asked_for_at.unwrap_or(details.created_at);
+        Some(period?.saturating_sub(self.host.clock.age(since)))
     }
 
     pub(super) fn head(&self) -> Result<String> {
@@ -244,12 +271,4 @@ impl Owner {
     fn own_version(&self, id: &str) -> Result<()> {
         self.sandbox.check_version(&self.host, id)
     }
-}
-
-fn after(version: &Version, period: Option<Duration>) -> Option<DateTime<Utc>> {
-    let since = version
-        .details
-        .asked_for_at
-        .unwrap_or(version.details.created_at);
-    since.checked_add_signed(chrono::TimeDelta::from_std(period?).ok()?)
 }

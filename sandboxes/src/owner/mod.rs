@@ -5,12 +5,13 @@ mod history;
 mod leaving;
 mod pausing;
 mod policy;
+mod timers;
 mod transitions;
+mod waiting;
 
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
-use chrono::Utc;
 use postern_broker::EgressState;
 use postern_proxy::Token;
 use tokio::sync::mpsc;
@@ -21,17 +22,13 @@ use crate::accounts::Holding;
 use crate::directory::Directory;
 use crate::metrics::Transition;
 use crate::names::new_token;
+use crate::pressure::WaitCause;
 use crate::registry::Seed;
 use crate::run::{Lease, Run};
 use crate::sandbox::Request;
 use crate::watching::keep_sampling;
-use crate::{Context, Error, Host, Keep, OnTimeout, Result, Sandbox, State, VersionKind, lock};
+use crate::{Context, Error, Host, Result, Sandbox, State, lock};
 pub use history::Retention;
-
-/// How stale the stored DNS names and upload counters can be after a crash, and how long a VM
-/// can outrun its budget.
-const CHECKPOINT_EVERY: Duration = Duration::from_secs(5);
-const RETRY_AFTER: Duration = Duration::from_secs(60);
 
 pub(crate) struct Owner {
     host: Arc<Host>,
@@ -44,6 +41,8 @@ pub(crate) struct Owner {
     egress: EgressState,
     /// The run's folder holds a disk newer than `version`, but no worker is being served.
     unsettled: bool,
+    /// The hold of the run, as far as it has been followed.
+    held: Option<WaitCause>,
     first_start: Transition,
     failed_wake: Option<(Instant, Error)>,
     /// Set after a timer's action failed, so that it does not spin.
@@ -86,6 +85,7 @@ impl Owner {
             run: None,
             egress: EgressState::default(),
             unsettled: false,
+            held: None,
             first_start: Transition::Wake,
             failed_wake: None,
             timers_resume: None,
@@ -124,7 +124,7 @@ impl Owner {
         // Transitions are boxed so that a frozen sandbox's task stays small.
         Box::pin(self.recover()).await;
         while !self.killed && !left.is_cancelled() {
-            let (run, pause) = (self.run.clone(), self.next_timer());
+            let (run, held, pause) = (self.run.clone(), self.held, self.next_timer());
             tokio::select! {
                 () = left.cancelled() => {}
                 () = when(run.as_deref().map(|run| leaving::may_go_on(run, &host))) => Box::pin(self.recover()).await,
@@ -133,6 +133,7 @@ impl Owner {
                     None => break,
                 },
                 () = when(run.as_deref().map(Run::worker_exited)) => Box::pin(self.worker_died()).await,
+                () = when(run.as_deref().map(|run| run.hold_differs_from(held))) => Box::pin(self.follow_hold()).await,
                 () = when(pause.map(sleep)) => Box::pin(self.on_timer()).await,
             }
         }
@@ -142,12 +143,22 @@ impl Owner {
         self.host.metrics.in_state(self.sandbox.state()).dec();
     }
 
+    fn is_damaged(&self) -> bool {
+        self.sandbox.waiting() == Some(WaitCause::Damaged)
+    }
+
     async fn recover(&mut self) {
+        if self.is_damaged() {
+            return;
+        }
         let settled = self.settle().await;
         self.warn("cannot recover", settled);
     }
 
     async fn handle(&mut self, request: Request) {
+        if self.is_damaged() {
+            return self.handle_damaged(request).await;
+        }
         match request {
             Request::Lease {
                 asked,
@@ -155,6 +166,7 @@ impl Owner {
                 reply,
             } => drop(reply.send(self.lease(asked, is_traffic).await)),
             Request::Freeze(keep, reply) => drop(reply.send(self.freeze(keep).await)),
+            Request::FreezeFor(cause, reply) => drop(reply.send(self.freeze_for(cause).await)),
             Request::Snapshot(kind, keep, reply) => {
                 drop(reply.send(self.snapshot(kind, keep).await))
             }
@@ -163,7 +175,7 @@ impl Owner {
             Request::Reset(reply) => drop(reply.send(self.reset().await)),
             Request::EgressState(reply) => drop(reply.send(Ok(self.egress_state()))),
             Request::Checkpoint(reply) => drop(reply.send(self.checkpoint().await)),
-            Request::Kill(reply) => drop(reply.send(self.kill().await)),
+            Request::Kill(reply) => drop(reply.send(self.kill("on request").await)),
             Request::Leave(reply) => drop(reply.send(self.leave().await)),
             Request::Enforce(choice, reply) => drop(reply.send(self.enforce(choice).await)),
             Request::RotateToken(both, reply) => drop(reply.send(self.rotate_token(both).await)),
@@ -215,85 +227,10 @@ impl Owner {
         Ok(())
     }
 
-    fn next_timer(&self) -> Option<Duration> {
-        let (expiry, periodic) = (self.next_expiry(), self.until_periodic_snapshot());
-        let status = lock(&self.sandbox.status);
-        let until = |at: chrono::DateTime<Utc>| (at - Utc::now()).to_std().unwrap_or_default();
-        let deadline = status.settings.due().map(|deadline| until(deadline.at));
-        let idle = self
-            .run
-            .as_ref()
-            .zip(status.settings.idle)
-            .map(|(run, limit)| {
-                let idle_for = run.idle_since().map(|since| since.elapsed());
-                limit.saturating_sub(idle_for.unwrap_or_default())
-            });
-        let held = self
-            .timers_resume
-            .map(|at| at.saturating_duration_since(Instant::now()));
-        let action = [deadline, idle, expiry.map(until), periodic]
-            .into_iter()
-            .flatten()
-            .min();
-        let action = action.map(|due| due.max(held.unwrap_or_default()));
-        let checkpoint = self
-            .run
-            .as_ref()
-            .map(|_| CHECKPOINT_EVERY.saturating_sub(self.checkpointed.elapsed()));
-        action.into_iter().chain(checkpoint).min()
-    }
-
-    async fn on_timer(&mut self) {
-        self.checkpointed = Instant::now();
-        self.count_storage();
-        let stored = self.store_egress_state().await;
-        self.warn("cannot store its network state", stored);
-        let is_spent = self.run.as_ref().is_some_and(|run| run.meter().is_err());
-        if self.timers_resume.is_some_and(|at| Instant::now() < at) {
-            return;
-        }
-        let deadline = lock(&self.sandbox.status).settings.due();
-        let passed = deadline.filter(|deadline| deadline.at <= Utc::now());
-        let result = match passed.map(|deadline| deadline.action) {
-            Some(OnTimeout::Kill) => self.kill().await,
-            Some(OnTimeout::Freeze) => self.freeze_at_deadline().await,
-            None if is_spent || self.close_if_idle() => self.freeze(Keep::Everything).await,
-            None if self.until_periodic_snapshot() == Some(Duration::ZERO) => {
-                let taken = self.snapshot(VersionKind::Periodic, Keep::Everything).await;
-                self.period_began = Instant::now();
-                taken.map(drop)
-            }
-            None if self.next_expiry().is_some_and(|at| at <= Utc::now()) => self.expire().await,
-            None => Ok(()),
-        };
-        self.timers_resume = result.is_err().then(|| Instant::now() + RETRY_AFTER);
-        self.warn("cannot act on its timer", result);
-    }
-
-    fn until_periodic_snapshot(&self) -> Option<Duration> {
-        let period = self
-            .run
-            .as_ref()
-            .and(lock(&self.sandbox.status).settings.snapshot_every)?;
-        Some(period.saturating_sub(self.period_began.elapsed()))
-    }
-
     fn egress_state(&self) -> EgressState {
         self.run
             .as_ref()
             .map_or_else(|| self.egress.clone(), |run| run.egress.state())
-    }
-
-    /// Checks and closes under one lock, so that no request slips in before the freeze.
-    fn close_if_idle(&self) -> bool {
-        let mut status = lock(&self.sandbox.status);
-        let since = self.run.as_ref().and_then(|run| run.idle_since());
-        let idle = since.zip(status.settings.idle);
-        let idle = idle.is_some_and(|(since, limit)| since.elapsed() >= limit);
-        if idle {
-            status.open_run = None;
-        }
-        idle
     }
 
     async fn checkpoint(&mut self) -> Result<()> {

@@ -29,18 +29,6 @@ impl Owner {
         frozen.map(|()| true)
     }
 
-    /// Call once it runs again.
-    pub(super) async fn end_pause(&mut self) {
-        let mut settings = self.sandbox.settings();
-        if settings.lifecycle.paused_at.is_some() {
-            settings.resume();
-            // Whatever the database says, its retention must not end a sandbox that runs.
-            lock(&self.sandbox.status).settings = settings.clone();
-            let stored = self.store_settings(settings).await;
-            self.warn("cannot store the end of its pause", stored);
-        }
-    }
-
     pub(super) async fn freeze_at_deadline(&mut self) -> Result<()> {
         let mut settings = self.sandbox.settings();
         if let Some(pausing) = settings.lifecycle.auto_pause {
@@ -58,7 +46,7 @@ impl Owner {
         self.store_settings(settings).await
     }
 
-    async fn store_settings(&mut self, settings: Settings) -> Result<()> {
+    pub(super) async fn store_settings(&mut self, settings: Settings) -> Result<()> {
         let text = serde_json::to_string(&settings).context("cannot encode the settings")?;
         self.host
             .store

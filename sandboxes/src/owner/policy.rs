@@ -30,7 +30,7 @@ impl Owner {
         if self.freeze(Keep::Everything).await.is_err() {
             match self.version {
                 Some(_) => self.worker_died().await,
-                None => self.kill().await?,
+                None => self.kill("since its policy failed").await?,
             }
         }
         Err(Error::Failed(format!(
@@ -48,7 +48,7 @@ impl Owner {
         let plan = self.plan(&settings).await?;
         let rules = self.host.policies.under_ceiling(plan.rules.clone())?;
         run.apply(rules).await?;
-        if run.vm.is_some() && !run.is_halted() {
+        if run.vm.is_some() && !run.is_halted() && run.held().is_none() {
             // Only the placeholders depend on this, so a guest that stalls fails nothing.
             let greeted = run.greet(&self.host, &plan, false, GREETING_PATIENCE).await;
             self.warn("cannot update its variables", greeted);
@@ -59,7 +59,8 @@ impl Owner {
     /// For a guest that goes on running, whose connections stay as they are.
     pub(super) async fn greet_again(&self, patience: Duration) -> Result<()> {
         let settings = self.sandbox.settings();
-        match &self.run {
+        // A held guest is greeted when it goes on.
+        match self.run.as_ref().filter(|run| run.held().is_none()) {
             Some(run) => {
                 run.greet(&self.host, &self.plan(&settings).await?, false, patience)
                     .await

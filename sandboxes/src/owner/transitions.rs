@@ -15,10 +15,13 @@ use postern_vmm_worker::Vm;
 use super::Owner;
 use crate::console::last_console_lines;
 use crate::metrics::Transition;
+use crate::names::new_id;
+use crate::pressure::WaitCause;
 use crate::run::{Plan, Run, discard};
 use crate::saving::Afterwards;
+use crate::set_aside::set_aside;
 use crate::versions::Origin;
-use crate::{Context, Defaults, Error, Keep, Result, Settings, State, VersionKind, lock};
+use crate::{Context, Defaults, Error, Keep, Result, Sandbox, Settings, State, VersionKind, lock};
 
 /// How long a freeze waits for requests in flight before it cuts them off.
 const DRAIN: Duration = Duration::from_secs(1);
@@ -46,9 +49,12 @@ impl Owner {
         if !matches!(launched, Err(Error::OverLimit { .. })) {
             self.host.metrics.observe(transition, started, &launched);
         }
+        if matches!(launched, Err(Error::Incompatible(_))) {
+            self.begin_waiting(WaitCause::Incompatible).await;
+        }
         let run = launched?;
         self.open(run.clone());
-        self.end_pause().await;
+        self.note_running().await;
         Ok(run)
     }
 
@@ -121,7 +127,8 @@ impl Owner {
         saved.map(drop)
     }
 
-    pub(super) async fn kill(&mut self) -> Result<()> {
+    /// `why` is for the log.
+    pub(super) async fn kill(&mut self, why: &str) -> Result<()> {
         let former = FormerSandbox {
             id: self.sandbox.id.clone(),
             name: self.sandbox.qualified_name(),
@@ -134,6 +141,10 @@ impl Owner {
             Err(_) if self.version.is_none() => {}
             deleted => deleted?,
         }
+        if self.version.is_some() {
+            tracing::info!("sandbox {}: deleted with its versions, {why}", former.id);
+        }
+        self.host.store.clear_damage(Sandbox::ROW, &former.id);
         (self.version, self.holding) = (None, None);
         // First, so that a client whose stream breaks already finds the sandbox gone.
         self.directory.remove(&self.sandbox);
@@ -177,7 +188,7 @@ impl Owner {
                     .machine;
                 let run = Run::adopt(&self.host, &self.plan(&settings).await?, vm, machine).await?;
                 self.open(run.fenced(&self.host));
-                self.end_pause().await;
+                self.note_running().await;
             } else {
                 self.show(State::Stopped);
                 let started = Instant::now();
@@ -210,10 +221,21 @@ impl Owner {
         self.host.keep_disk(&self.run_dir(), origin, holder).await
     }
 
-    /// Ends the VM, adopted or not, and deletes its disk.
-    pub(super) async fn abandon_run(&mut self) {
+    /// Ends a VM that cannot be saved, and keeps its disk for whoever can mend what it rests on.
+    pub(super) async fn set_run_aside(&mut self, why: &str) {
+        let run_dir = self.run_dir();
+        if let Some(run) = &self.run {
+            let _ = run.flush_guest(Keep::Everything).await;
+        }
         self.end_run().await;
-        discard(self.run_dir()).await;
+        if let Ok(Some(vm)) = Vm::adopt(&run_dir).await {
+            vm.kill().await;
+        }
+        // Under another name, so that it is never taken for the disk of a later run.
+        let renamed = run_dir.with_extension(new_id());
+        if std::fs::rename(&run_dir, &renamed).is_ok() {
+            set_aside(&renamed, why);
+        }
         self.unsettled = false;
     }
 
@@ -224,7 +246,7 @@ impl Owner {
         }
         let stored = self.store_egress_state().await;
         self.warn("cannot store its network state", stored);
-        self.run = None;
+        (self.run, self.held) = (None, None);
     }
 
     pub(super) async fn plan<'a>(&'a self, settings: &'a Settings) -> Result<Plan<'a>> {

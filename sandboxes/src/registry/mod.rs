@@ -25,7 +25,6 @@ use crate::{
     Context, Defaults, Error, GatewayPolicy, Host, Keep, PolicyChoice, Result, Sandbox, Settings,
     State,
 };
-pub(crate) use rows::decode;
 use rows::row_of;
 
 /// How many sandboxes a gateway-wide change works on at a time.

@@ -1,22 +1,26 @@
 //! Sandboxes from their rows in the database, and back.
 
 use std::collections::HashSet;
+use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Instant;
 
 use postern_broker::EgressState;
 use postern_store::{Keys, OwnedSandbox, SandboxRow, StoreError, Tokens};
+use postern_vmm_worker::{Machine, Vm};
 use tokio::sync::mpsc;
 use tokio_util::task::TaskTracker;
 
-use super::{Identity, NewSandbox, Sandboxes, Seed};
+use super::{Identity, NewSandbox, Sandboxes, Seed, new_tokens};
 use crate::directory::name_taken;
-use crate::names::owner_and_name;
+use crate::names::{is_named_by_id, owner_and_name};
 use crate::node::{Moves, Whereabouts, recovery_of};
 use crate::owner::Origin;
+use crate::pressure::{WaitCause, Waiting};
 use crate::run::discard;
 use crate::sandbox::QUEUE_LENGTH;
-use crate::{Context, Host, Result, Sandbox, lock};
+use crate::set_aside::{bring_back, set_aside};
+use crate::{Context, Error, Host, PolicyChoice, Result, Sandbox, Settings, VmSettings, lock};
 
 impl Sandboxes {
     /// Loads the stored sandboxes. Workers that outlived the last gateway are adopted in the
@@ -64,28 +68,26 @@ impl Sandboxes {
             .map(|it| &it.row.id)
             .chain(stranded.iter().map(|it| &it.sandbox));
         let running: HashSet<_> = running.map(|id| host.runs.join(id)).collect();
-        const STEP: &str = "cannot list the running VMs";
-        for entry in std::fs::read_dir(&host.runs).context(STEP)? {
-            let run_dir = entry.context(STEP)?.path();
-            if !running.contains(&run_dir) {
-                discard(run_dir).await;
-            }
-        }
+        sweep_runs(&host, &running).await?;
         lock(&sandboxes.moves.departed).extend(stranded.into_iter().map(|it| (it.sandbox, None)));
         // What a restore that was cut short had fetched.
         let stored: HashSet<_> = rows.iter().map(|it| it.row.id.as_str()).collect();
-        host.versions
-            .unlist_sandboxes(|id| !stored.contains(id))
-            .await?;
+        let unlisted = host.versions.unlist_sandboxes(|id| !stored.contains(id));
+        if let Err(error) = unlisted.await {
+            tracing::warn!("cannot delete what an unfinished restore fetched: {error}");
+        }
         let keys: HashSet<_> = host.store.key_ids().await?.into_iter().collect();
         for owned in rows {
             match sandboxes.is_ours(&owned) {
-                true => sandboxes.install(owned, |key| keys.contains(key))?,
+                true => sandboxes.install(owned, |key| keys.contains(key)),
                 false => sandboxes.mirror(owned).await?,
             }
         }
         let uploader = host.clone();
         tokio::spawn(async move { uploader.versions.keep_uploading().await });
+        let monitored = sandboxes.clone();
+        let monitoring = async move { monitored.monitor_host().await };
+        tokio::spawn(host.closing.clone().run_until_cancelled_owned(monitoring));
         tokio::spawn(async move {
             host.closing
                 .run_until_cancelled(host.accounts.keep_storing_usage())
@@ -95,21 +97,48 @@ impl Sandboxes {
     }
 
     /// Gives a stored sandbox its owner. Keys may have been deleted while it had none.
-    pub(crate) fn install(&self, owned: OwnedSandbox, is_key: impl Fn(&str) -> bool) -> Result<()> {
-        let (row, mut new) = (&owned.row, decode(&owned.row)?);
+    pub(crate) fn install(&self, mut owned: OwnedSandbox, is_key: impl Fn(&str) -> bool) {
+        let (mut new, egress) = self.decode(&mut owned.row);
+        let row = &owned.row;
         new.settings.borrowers.retain(|key, _| is_key(key));
         let origin = Origin::Stored {
             holding: self.host.accounts.of(&new.settings.owner).hold(),
             version: row.version.clone(),
             running: row.running,
-            egress: serde_json::from_str(&row.egress).context(&damaged(row))?,
+            egress,
         };
         let (sender, requests) = mpsc::channel(QUEUE_LENGTH);
-        let whereabouts = Whereabouts::here(&self.host, recovery_of(&owned)?);
+        let whereabouts = Whereabouts::here(&self.host, recovery_of(&owned));
         let sandbox = self.assemble(row.into(), new, whereabouts, sender);
         self.hand_over((sandbox.clone(), requests), origin);
         self.directory.replace(&sandbox);
-        Ok(())
+    }
+
+    /// A damaged row is reported, and gives a sandbox that nobody can reach or wake.
+    pub(crate) fn decode(&self, row: &mut SandboxRow) -> (NewSandbox, EgressState) {
+        let store = &self.host.store;
+        let (policy, settings, egress) = match read_documents(row) {
+            Ok(documents) => {
+                store.clear_damage(Sandbox::ROW, &row.id);
+                documents
+            }
+            Err(error) => {
+                store.report_damage(Sandbox::ROW, &row.id, error);
+                row.tokens = new_tokens();
+                let nothing = PolicyChoice::Named("none".into());
+                (nothing, settings_of_damaged(row), EgressState::default())
+            }
+        };
+        let name = row
+            .name
+            .as_ref()
+            .map(|name| owner_and_name(name).1.to_owned());
+        let new = NewSandbox {
+            name,
+            policy: Some(policy),
+            settings,
+        };
+        (new, egress)
     }
 
     pub(super) async fn insert_row(
@@ -158,17 +187,80 @@ pub(super) fn row_of(
     })
 }
 
-pub(crate) fn decode(row: &SandboxRow) -> Result<NewSandbox> {
-    Ok(NewSandbox {
-        name: row
-            .name
-            .as_ref()
-            .map(|name| owner_and_name(name).1.to_owned()),
-        policy: Some(serde_json::from_str(&row.policy).context(&damaged(row))?),
-        settings: serde_json::from_str(&row.settings).context(&damaged(row))?,
-    })
+fn read_documents(row: &SandboxRow) -> Result<(PolicyChoice, Settings, EgressState)> {
+    // The parser's own message could quote a variable's value.
+    let unreadable = |what: &str| Error::Damaged(format!("its {what} cannot be read"));
+    if row.tokens.traffic.is_empty() || row.tokens.access.is_empty() {
+        return Err(unreadable("tokens"));
+    }
+    let is_guarded = row.version.is_empty();
+    let egress = serde_json::from_str(&row.egress).ok();
+    let egress = egress.or(is_guarded.then(EgressState::default));
+    let settings = serde_json::from_str::<Settings>(&row.settings).ok();
+    // Without a VM it would pass for a guarded command, which a stop of the gateway kills.
+    let settings = settings.filter(|it| it.vm.is_some() || is_guarded);
+    Ok((
+        serde_json::from_str(&row.policy).map_err(|_| unreadable("policy"))?,
+        settings.ok_or_else(|| unreadable("settings"))?,
+        egress.ok_or_else(|| unreadable("network state"))?,
+    ))
 }
 
-fn damaged(row: &SandboxRow) -> String {
-    format!("the stored sandbox {} is damaged", row.id)
+/// Enough for its owner, or else an admin, to see it and kill it.
+fn settings_of_damaged(row: &SandboxRow) -> Settings {
+    let readable = serde_json::from_str::<Settings>(&row.settings).ok();
+    let by_name = || {
+        owner_and_name(row.name.as_deref().unwrap_or_default())
+            .0
+            .to_owned()
+    };
+    let mut settings = Settings {
+        owner: readable.map_or_else(by_name, |it| it.owner),
+        vm: Some(VmSettings {
+            template: String::new(),
+            machine: Machine {
+                cpus: 0,
+                memory_mib: 0,
+            },
+            disk_mib: 0,
+            defaults: Default::default(),
+        }),
+        ..Settings::default()
+    };
+    settings.lifecycle.waiting = Some(Waiting {
+        cause: WaitCause::Damaged,
+        since: row.created_at,
+    });
+    settings
+}
+
+/// Clears the folders of `runs` in which the database says that nothing is `running`.
+async fn sweep_runs(host: &Host, running: &HashSet<PathBuf>) -> Result<()> {
+    const STEP: &str = "cannot list the running VMs";
+    if !host.is_database_current {
+        running.iter().for_each(|run_dir| bring_back(run_dir));
+    }
+    for entry in std::fs::read_dir(&host.runs).context(STEP)? {
+        let entry = entry.context(STEP)?;
+        let run_dir = entry.path();
+        if running.contains(&run_dir) {
+            continue;
+        }
+        let is_build = entry.file_name().as_encoded_bytes().starts_with(b"build-");
+        if is_build || (host.is_database_current && is_named_by_id(&run_dir)) {
+            tracing::info!(
+                "deleting {}, left by a VM that is no longer needed",
+                run_dir.display()
+            );
+            discard(run_dir).await;
+            continue;
+        }
+        let mut why = "the database does not know that it runs".to_owned();
+        if let Ok(Some(vm)) = Vm::adopt(&run_dir).await {
+            let _ = vm.pause().await;
+            why += &format!("; its VM is paused as process {}", vm.pid());
+        }
+        set_aside(&run_dir, &why);
+    }
+    Ok(())
 }

@@ -109,8 +109,8 @@ impl Versions {
         .await
     }
 
-    /// Leaves only the disk of this sandbox's versions, and of the forgotten ones beneath `tip`,
-    /// but for those whose memory others use.
+    /// Leaves only the disk of this sandbox's automatic versions, and of the forgotten ones
+    /// beneath `tip`, but for those whose memory others use.
     pub async fn drop_memory(&self, sandbox: &str, tip: &str) -> Result<()> {
         let beneath = self
             .unchecked_chain(tip)?
@@ -121,7 +121,8 @@ impl Versions {
         let inherited =
             beneath.filter(|it| !it.listed && it.sandbox.is_some() && !it.is_of(sandbox));
         let versions = Vec::from_iter(self.made_by(sandbox).into_iter().chain(inherited));
-        for version in versions.iter().filter(|version| version.has_memory()) {
+        let ages = |it: &&Version| it.has_memory() && (it.is_automatic() || !it.listed);
+        for version in versions.iter().filter(ages) {
             let id = &version.id;
             let (mut folders, draft) = (self.chain(id).await?.folders(), self.draft()?);
             let (from, into) = (folders.pop().unwrap_or_default(), draft.path().to_owned());
@@ -152,7 +153,10 @@ impl Versions {
                 Ok(())
             });
             match dropped.await {
-                Ok(()) | Err(Error::Conflict(_)) => {}
+                Ok(()) => tracing::info!(
+                    "sandbox {sandbox}: deleted the memory of version {id} (--memory-expiry)"
+                ),
+                Err(Error::Conflict(_)) => {}
                 failed => return failed,
             }
         }

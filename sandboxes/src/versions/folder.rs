@@ -83,9 +83,10 @@ impl Folder {
         if *verified != stamps {
             for (name, expected) in checksums {
                 if Checksum::of(&File::open(self.path.join(name))?)? != *expected {
-                    return Err(io::Error::other(format!(
-                        "{name} does not match its checksum"
-                    )));
+                    return Err(io::Error::new(
+                        io::ErrorKind::InvalidData,
+                        format!("{name} does not match its checksum"),
+                    ));
                 }
             }
             *verified = stamps;
@@ -112,7 +113,7 @@ impl Drop for Folder {
 }
 
 impl Checksum {
-    fn of(file: &File) -> io::Result<Checksum> {
+    pub(crate) fn of(file: &File) -> io::Result<Checksum> {
         let mut hasher = crc32fast::Hasher::new();
         for_each_block(file, |offset, block| {
             hasher.update(&offset.to_le_bytes());

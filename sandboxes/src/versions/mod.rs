@@ -1,13 +1,14 @@
-//! The tree of versions. A version exists once its files are synced and its row is committed; a
-//! folder without a row is a draft, and is deleted.
+//! The tree of versions. A version exists once its files are synced and its row is committed.
 
 mod compact;
 mod folder;
 mod shared;
+mod sweep;
 mod version;
 
 use std::collections::{BTreeMap, HashMap, HashSet};
 use std::fs;
+use std::io::ErrorKind;
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex};
 
@@ -16,6 +17,7 @@ use postern_store::{Holder, Keys, Store, StoreError};
 use postern_vmm_worker::{Saved, WorkerKind, keep_disk};
 use tokio::sync::mpsc;
 
+use crate::accounts::Size;
 use crate::names::new_id;
 use crate::{Context, Error, Membership, Result, blocking, lock};
 use folder::Folder;
@@ -23,6 +25,10 @@ pub(crate) use folder::remove_folder;
 pub use folder::{Checksum, Checksums, for_each_block};
 use shared::Shared;
 pub use version::{Details, Layer, Version, VersionKind};
+
+/// As the record of damage calls a row.
+const ROW: &str = "version";
+const DAMAGE_REMEDY: &str = "roll back to one that does not build on it, or restore a backup";
 
 pub(crate) struct Versions {
     root: PathBuf,
@@ -73,31 +79,15 @@ impl Versions {
             uploader: member.map(|member| (member.node.clone(), queue)),
             ..Tree::default()
         };
-        for row in store.placed_versions(&Keys::All).await? {
-            let version = Version::from_placed(row)?;
+        let rows = store.placed_versions(&Keys::All).await?;
+        for version in rows
+            .into_iter()
+            .filter_map(|row| Version::read(&store, row))
+        {
             let folder = Folder::new(root.join(&version.details.layer.folder), true);
             tree.insert(version, folder.into());
         }
-        let step = format!("cannot use {}", root.display());
-        fs::create_dir_all(&root).context(&step)?;
-        let known: HashSet<_> = tree
-            .by_id
-            .values()
-            .map(|(_, folder)| &folder.path)
-            .collect();
-        let mut drafts = Vec::new();
-        for entry in fs::read_dir(&root).context(&step)? {
-            drafts.extend(Some(entry.context(&step)?.path()).filter(|path| !known.contains(path)));
-        }
-        // One interrupted import is the most that a database without versions can explain.
-        if known.is_empty() && drafts.len() > 1 {
-            return Err(Error::Failed(format!(
-                "{} holds saved VMs that the database does not know; start with the database \
-                 that belongs to this home, or delete that folder",
-                root.display()
-            )));
-        }
-        drafts.iter().for_each(|draft| remove_folder(draft));
+        fs::create_dir_all(&root).context(&format!("cannot use {}", root.display()))?;
         Ok(Versions {
             root,
             store,
@@ -140,6 +130,9 @@ impl Versions {
         origin: Origin<'_>,
         holder: Holder<'_>,
     ) -> Result<String> {
+        let newest = origin
+            .sandbox
+            .and_then(|it| self.made_by(it).into_iter().next());
         let version = Version {
             id: new_id(),
             parent: origin.parent.map(str::to_owned),
@@ -150,6 +143,7 @@ impl Versions {
             details: Details {
                 kind: origin.kind,
                 created_at: Utc::now(),
+                sequence: newest.map_or(0, |it| it.details.sequence) + 1,
                 asked_for_at: None,
                 previous: origin.parent.map(str::to_owned),
                 changed_bytes: layer.bytes(),
@@ -241,6 +235,9 @@ impl Versions {
     ) -> Result<()> {
         let writing = self.writing.lock().await;
         let released = in_store.await?;
+        released
+            .iter()
+            .for_each(|id| self.store.clear_damage(ROW, id));
         let doomed = lock(&self.tree).apply(in_tree, &released);
         drop(writing);
         blocking(move || drop(doomed)).await
@@ -337,12 +334,17 @@ impl Versions {
         let tree = lock(&self.tree);
         let ids = tree.by_sandbox.get(sandbox).into_iter().flatten();
         let mut own: Vec<_> = ids.map(|id| tree.by_id[id].0.clone()).collect();
-        own.sort_by_key(|version| std::cmp::Reverse(version.details.created_at));
+        own.sort_by_key(|version| std::cmp::Reverse(version.order()));
         own
     }
 
+    pub fn bytes_made_by(&self, sandbox: &str) -> u64 {
+        let own = self.made_by(sandbox);
+        own.iter().map(|it| it.details.layer.bytes()).sum()
+    }
+
     /// The sizes of a sandbox's own versions, and of other sandboxes' that lie beneath `head`.
-    pub fn charged_to(&self, sandbox: &str, head: Option<&str>) -> BTreeMap<String, u64> {
+    pub fn charged_to(&self, sandbox: &str, head: Option<&str>) -> BTreeMap<String, Size> {
         let beneath = head
             .and_then(|head| self.unchecked_chain(head).ok())
             .into_iter();
@@ -353,7 +355,7 @@ impl Versions {
             .made_by(sandbox)
             .into_iter()
             .chain(beneath.filter(|version| version.sandbox.is_some()));
-        all.map(|version| (version.id, version.details.layer.bytes()))
+        all.map(|version| (version.id, Size::from(&version.details.layer)))
             .collect()
     }
 
@@ -361,14 +363,15 @@ impl Versions {
         let chain = self.gather(tip).await?;
         blocking(move || {
             for (version, folder) in &chain.0 {
-                folder.verify(&version.details.layer.files).map_err(|error| {
-                    Error::Failed(format!(
-                        "version {} is damaged ({error}, in {}); roll back to one that does not \
-                         build on it, or restore a backup",
-                        version.id,
-                        folder.path.display()
-                    ))
-                })?;
+                let (id, path) = (&version.id, folder.path.display());
+                folder
+                    .verify(&version.details.layer.files)
+                    .map_err(|error| match error.kind() {
+                        ErrorKind::InvalidData | ErrorKind::NotFound => Error::Damaged(format!(
+                            "version {id} is damaged ({error}, in {path}); {DAMAGE_REMEDY}"
+                        )),
+                        _ => Error::Failed(format!("cannot read version {id} in {path}: {error}")),
+                    })?;
             }
             Ok(chain)
         })
@@ -377,15 +380,24 @@ impl Versions {
 
     fn unchecked_chain(&self, tip: &str) -> Result<Chain> {
         let tree = lock(&self.tree);
-        let tip = tree.by_id.get(tip).ok_or_else(|| no_version(tip))?;
+        let tip = tree.by_id.get(tip).ok_or_else(|| self.missing(tip))?;
         let parent = |(version, _): &&(Version, _)| tree.by_id.get(version.parent.as_ref()?);
         let lineage = std::iter::successors(Some(tip), parent).take(tree.by_id.len());
         let mut lineage: Vec<_> = lineage.cloned().collect();
         lineage.reverse();
         // Another node has merged a layer away, and its news is half read.
         match &lineage[0].0.parent {
-            Some(missing) => Err(no_version(missing)),
+            Some(missing) => Err(self.missing(missing)),
             None => Ok(Chain(lineage)),
+        }
+    }
+
+    fn missing(&self, id: &str) -> Error {
+        match self.store.damage_of(ROW, id) {
+            Some(cause) => Error::Damaged(format!(
+                "version {id} is damaged ({cause}); {DAMAGE_REMEDY}"
+            )),
+            None => no_version(id),
         }
     }
 

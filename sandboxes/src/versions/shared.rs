@@ -1,14 +1,15 @@
 //! Versions in a cluster: every node has every row, and fetches a layer when it first needs it.
 
+use std::collections::HashSet;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use futures_util::{StreamExt, stream};
-use postern_store::{Keys, NewLayer, PlacedVersion, StoreError};
+use postern_store::{Keys, NewLayer, PlacedVersion, Store, StoreError};
 use postern_vmm_worker::Saved;
 use tokio::sync::{Mutex, Semaphore, mpsc};
 
-use super::{Chain, Folder, Layer, Version, Versions};
+use super::{Chain, Folder, Layer, ROW, Version, Versions};
 use crate::{Bucket, Context, Error, Result, VersionKind, blocking, lock};
 
 const UPLOADS_AT_ONCE: usize = 3;
@@ -37,19 +38,21 @@ impl Versions {
         }
         let writing = self.writing.lock().await;
         let rows = self.store.placed_versions(ids).await?;
-        let versions: Vec<_> = rows
+        // A standby that lagged lacks rows too, and its word must delete nothing.
+        self.store.check_generation().await?;
+        let present: HashSet<_> = rows.iter().map(|it| it.row.id.clone()).collect();
+        let versions = rows
             .into_iter()
-            .map(Version::from_placed)
-            .collect::<Result<_>>()?;
+            .filter_map(|row| Version::read(&self.store, row));
         let doomed = {
             let mut tree = lock(&self.tree);
             let mut deleted = match ids {
                 Keys::All => tree.by_id.keys().cloned().collect(),
                 Keys::Only(ids) => ids.clone(),
             };
+            deleted.retain(|id| !present.contains(id));
             let mut doomed = Vec::new();
             for version in versions {
-                deleted.remove(&version.id);
                 let path = self.root.join(&version.details.layer.folder);
                 let mut known = tree.by_id.get(&version.id).map(|(_, it)| it.clone());
                 doomed.extend(
@@ -121,10 +124,8 @@ impl Versions {
         let Some(previous) = &version.details.previous else {
             return parent();
         };
-        let is_earlier = |it: &Version| {
-            it.details.created_at < version.details.created_at
-                && it.details.kind != VersionKind::Stranded
-        };
+        let is_earlier =
+            |it: &Version| it.order() < version.order() && it.details.kind != VersionKind::Stranded;
         let stand_in = || {
             self.made_by(version.sandbox.as_ref()?)
                 .into_iter()
@@ -315,7 +316,7 @@ impl Versions {
         let (draft, layer) = (self.draft()?, &version.details.layer);
         shared.bucket.download(place, layer, draft.path()).await?;
         if draft.seal(None, Saved::default()).await?.files != layer.files {
-            return Err(Error::Failed(format!(
+            return Err(Error::Damaged(format!(
                 "version {} is damaged in the bucket; roll back to one that does not build on it",
                 version.id
             )));
@@ -347,7 +348,18 @@ impl Versions {
 }
 
 impl Version {
-    pub(super) fn from_placed(placed: PlacedVersion) -> Result<Version> {
+    /// `None` for a damaged row, which is reported.
+    pub(super) fn read(store: &Store, placed: PlacedVersion) -> Option<Version> {
+        let id = placed.row.id.clone();
+        let version = Version::from_placed(placed);
+        match &version {
+            Ok(_) => store.clear_damage(ROW, &id),
+            Err(error) => store.report_damage(ROW, &id, error),
+        }
+        version.ok()
+    }
+
+    fn from_placed(placed: PlacedVersion) -> Result<Version> {
         Ok(Version {
             node: placed.node,
             place: placed.place,

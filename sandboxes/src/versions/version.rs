@@ -7,7 +7,7 @@ use postern_vmm_worker::WorkerKind;
 use serde::{Deserialize, Serialize};
 
 use super::Checksums;
-use crate::{Context, Result};
+use crate::{Context, Result, check_name};
 
 #[derive(Clone, Debug)]
 pub struct Version {
@@ -26,7 +26,10 @@ pub struct Version {
 pub struct Details {
     pub kind: VersionKind,
     pub created_at: DateTime<Utc>,
-    /// When a snapshot took it as it was. It ages from then.
+    /// Orders a sandbox's versions, whatever the clock did.
+    #[serde(default)]
+    pub sequence: u64,
+    /// When a snapshot took it as it was.
     pub asked_for_at: Option<DateTime<Utc>>,
     /// The version that its sandbox was at before, which may be gone.
     pub previous: Option<String>,
@@ -76,14 +79,30 @@ impl Version {
         self.details.layer.worker.is_some()
     }
 
+    /// Whether retention may delete it.
+    pub(crate) fn is_automatic(&self) -> bool {
+        !matches!(
+            self.details.kind,
+            VersionKind::Snapshot | VersionKind::Stranded
+        )
+    }
+
+    /// Among its sandbox's versions, oldest first.
+    pub(super) fn order(&self) -> (u64, DateTime<Utc>) {
+        (self.details.sequence, self.details.created_at)
+    }
+
     pub(crate) fn is_of(&self, sandbox: &str) -> bool {
         self.sandbox.as_deref() == Some(sandbox)
     }
 
     pub(super) fn from_row(row: VersionRow) -> Result<Version> {
-        let damaged = format!("the stored version {} is damaged", row.id);
+        let details: Details =
+            serde_json::from_str(&row.details).context("its row cannot be read")?;
+        // Deleting the version deletes whatever this names.
+        check_name("layer", &details.layer.folder)?;
         Ok(Version {
-            details: serde_json::from_str(&row.details).context(&damaged)?,
+            details,
             id: row.id,
             parent: row.parent,
             sandbox: row.sandbox,

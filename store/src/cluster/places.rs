@@ -41,7 +41,8 @@ impl Store {
 
     /// Returns a place to upload to.
     pub async fn begin_upload(&self) -> Result<String> {
-        let place = hex(&random_bytes::<16>());
+        // The prefix tells the backup store that it must accept no plaintext layer at this place.
+        let place = format!("v2-{}", hex(&random_bytes::<16>()));
         sqlx::query(
             "INSERT INTO loose_places (place, uploader, since) VALUES ($1, $2, postern_now())",
         )

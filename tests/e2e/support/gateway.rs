@@ -91,7 +91,9 @@ impl<'world> Gateway<'world> {
             running.stderr_so_far().contains("Worker")
         });
         self.running = Some(running);
-        assert_eq!(self.get("localhost", "/health", &[]).status, 200);
+        let health = self.get("localhost", "/health", &[]);
+        let is_full = health.body.contains("disk is full");
+        assert_eq!(health.status, if is_full { 503 } else { 200 });
     }
 
     /// As a service manager would.
@@ -108,10 +110,8 @@ impl<'world> Gateway<'world> {
     }
 
     pub fn kill_workers(&self) {
-        let runs = fs::read_dir(self.home().join("runs"))
-            .into_iter()
-            .flatten()
-            .flatten();
+        let runs = ["runs", "set-aside/runs"].map(|folder| fs::read_dir(self.home().join(folder)));
+        let runs = runs.into_iter().flatten().flatten().flatten();
         self.world.run(async {
             for run in runs {
                 if let Ok(Some(vm)) = postern_vmm_worker::Vm::adopt(&run.path()).await {

@@ -18,7 +18,7 @@ pub use run::{Finished, Run, Started};
 pub use s3::{make_bucket, start_s3, use_s3};
 pub use site::{NODES, Site};
 pub use visitor::Visitor;
-pub use volume::Volume;
+pub use volume::{Volume, enter_own_mounts};
 
 use std::path::PathBuf;
 

@@ -11,15 +11,20 @@ use nix::sys::statvfs::statvfs;
 
 const FILLER: &str = "filler";
 
-/// An ext4 on a loop device. Only the thread that mounts it, and what that starts, can see it, so
-/// it vanishes with the test.
+/// What this thread mounts from now on is seen only by itself and what it starts, and so vanishes
+/// with the test.
+pub fn enter_own_mounts() {
+    const NONE: Option<&str> = None;
+    unshare(CloneFlags::CLONE_NEWNS).unwrap();
+    mount(NONE, "/", NONE, MsFlags::MS_REC | MsFlags::MS_SLAVE, NONE).unwrap();
+}
+
+/// An ext4 on a loop device, among the test's [own mounts](enter_own_mounts).
 pub struct Volume(PathBuf);
 
 impl Volume {
     pub fn mount(folder: &Path, mib: u64) -> Volume {
-        const NONE: Option<&str> = None;
-        unshare(CloneFlags::CLONE_NEWNS).unwrap();
-        mount(NONE, "/", NONE, MsFlags::MS_REC | MsFlags::MS_SLAVE, NONE).unwrap();
+        enter_own_mounts();
         fs::create_dir_all(folder).unwrap();
         let image = tempfile::NamedTempFile::new_in(folder.parent().unwrap()).unwrap();
         image.as_file().set_len(mib << 20).unwrap();

@@ -1,0 +1,104 @@
+//! While the gateway keeps a sandbox from running, its deadline waits and `inspect` says why.
+
+use std::time::Duration;
+
+use chrono::Utc;
+
+use super::Owner;
+use crate::pressure::{WaitCause, Waiting};
+use crate::sandbox::Request;
+use crate::{Error, Keep, Result, Settings, lock};
+
+const GREETING_TIMEOUT: Duration = Duration::from_secs(5);
+
+impl Owner {
+    /// Follows a hold of the VM that has begun or ended.
+    pub(super) async fn follow_hold(&mut self) {
+        let held = self.run.as_ref().and_then(|run| run.held());
+        if std::mem::replace(&mut self.held, held) == held {
+            return;
+        }
+        match held {
+            // The host's room can come back by itself, but a cap waits for a person.
+            Some(cause @ WaitCause::StoredCap) if self.host.admission.admit_bytes(0).is_ok() => {
+                let frozen = self.freeze_for(cause).await;
+                self.warn("cannot freeze at its owner's cap", frozen);
+            }
+            Some(cause) => self.begin_waiting(cause).await,
+            None => {
+                self.note_running().await;
+                let greeted = self.greet_again(GREETING_TIMEOUT).await;
+                self.warn("cannot set its clock", greeted);
+            }
+        }
+    }
+
+    pub(super) async fn freeze_for(&mut self, cause: WaitCause) -> Result<()> {
+        if self.run.is_none() {
+            return Ok(());
+        }
+        let was_waiting = self.sandbox.waiting().is_some();
+        // First, so that whoever finds it frozen also finds why.
+        self.begin_waiting(cause).await;
+        let frozen = self.freeze(Keep::Everything).await;
+        match &frozen {
+            Ok(()) => tracing::warn!("sandbox {}: frozen, since {cause}", self.sandbox.id),
+            Err(_) if was_waiting || self.held.is_some() => {}
+            Err(_) => self.note_running().await,
+        }
+        frozen
+    }
+
+    pub(super) async fn begin_waiting(&mut self, cause: WaitCause) {
+        let mut settings = self.sandbox.settings();
+        let waiting = &mut settings.lifecycle.waiting;
+        if waiting.is_none_or(|it| it.cause != cause) {
+            let since = waiting.map_or_else(Utc::now, |it| it.since);
+            *waiting = Some(Waiting { cause, since });
+            self.note(settings).await;
+        }
+    }
+
+    /// Ends a pause or a wait.
+    pub(super) async fn note_running(&mut self) {
+        let mut settings = self.sandbox.settings();
+        if settings.lifecycle.paused_at.is_some() || settings.lifecycle.waiting.is_some() {
+            settings.resume();
+            self.note(settings).await;
+        }
+    }
+
+    /// The timers follow these settings even if the database fails.
+    async fn note(&mut self, settings: Settings) {
+        lock(&self.sandbox.status).settings = settings.clone();
+        let stored = self.store_settings(settings).await;
+        self.warn("cannot store whether it waits", stored);
+    }
+
+    /// A sandbox whose row is damaged can only be killed. Nothing overwrites that row.
+    pub(super) async fn handle_damaged(&mut self, request: Request) {
+        fn refuse<T>() -> Result<T> {
+            Err(Error::Damaged(WaitCause::Damaged.to_string()))
+        }
+        match request {
+            Request::Kill(reply) => drop(reply.send(self.kill("on request").await)),
+            // These are asked of all sandboxes at once, and one that does not run needs none.
+            Request::Freeze(Keep::Everything, reply)
+            | Request::FreezeFor(_, reply)
+            | Request::Checkpoint(reply)
+            | Request::Enforce(None, reply) => drop(reply.send(Ok(()))),
+            Request::Freeze(_, reply)
+            | Request::RollBack(_, reply)
+            | Request::Forget(_, reply)
+            | Request::Reset(reply)
+            | Request::Enforce(_, reply)
+            | Request::RotateToken(_, reply)
+            | Request::Change(_, reply)
+            | Request::Narrow(_, reply) => drop(reply.send(refuse())),
+            Request::Leave(reply) | Request::Pause(_, reply) => drop(reply.send(refuse())),
+            Request::Lease { reply, .. } => drop(reply.send(refuse())),
+            Request::Snapshot(_, _, reply) => drop(reply.send(refuse())),
+            Request::EgressState(reply) => drop(reply.send(refuse())),
+        }
+    }
+}

@@ -1,0 +1,117 @@
+//! Watches the host: says when it is short of disk or memory, and frees memory.
+
+use std::cmp::Reverse;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use tokio::time::sleep;
+
+use super::WaitCause;
+use crate::admission::time_to_fill;
+use crate::sandbox::Request;
+use crate::{Sandbox, Sandboxes, lock};
+
+const MIN_TICK: Duration = Duration::from_millis(20);
+const MAX_TICK: Duration = Duration::from_millis(500);
+/// After every freeze has failed, as on a full disk.
+const RETRY_AFTER: Duration = Duration::from_secs(10);
+const SAVE_CLOCK_EVERY: Duration = Duration::from_secs(60);
+
+impl Sandboxes {
+    /// Never returns.
+    pub(crate) async fn monitor_host(&self) {
+        tokio::join!(
+            self.keep_measuring(),
+            self.keep_freeing_memory(),
+            self.keep_clock()
+        );
+    }
+
+    /// Call before the metrics are read.
+    pub fn update_gauges(&self) {
+        let waits = self.list().into_iter().filter(|it| it.is_here());
+        let waits = Vec::from_iter(waits.filter_map(|it| it.waiting()));
+        for cause in WaitCause::ALL {
+            let count = waits.iter().filter(|it| **it == cause).count();
+            self.host.metrics.waiting(cause).set(count as i64);
+        }
+    }
+
+    async fn keep_measuring(&self) {
+        let admission = &self.host.admission;
+        loop {
+            let spare_memory = admission.spare_memory().unwrap_or(i64::MAX);
+            self.report("disk", admission.spare_disk() < 0);
+            self.report("memory", spare_memory < 0);
+            // Guests can grow faster than they are frozen, so halfway into the reserve all stop.
+            let until_critical =
+                spare_memory.saturating_add(admission.reserves.memory.cast_signed() / 2);
+            admission
+                .memory_is_critical
+                .send_if_modified(|is_critical| {
+                    let is_now = until_critical < 0 || (*is_critical && spare_memory < 0);
+                    std::mem::replace(is_critical, is_now) != is_now
+                });
+            sleep(time_to_fill(until_critical).clamp(MIN_TICK, MAX_TICK)).await;
+        }
+    }
+
+    fn report(&self, resource: &str, is_short: bool) {
+        let gauge = self.host.metrics.shortage(resource);
+        if gauge.get() == i64::from(is_short) {
+            return;
+        }
+        gauge.set(is_short.into());
+        if is_short {
+            tracing::warn!(
+                "the host has less {resource} free than --reserve-{resource}; nothing new starts, \
+                 and guests that grow are stopped"
+            );
+        } else {
+            tracing::info!("the host has enough {resource} again");
+        }
+    }
+
+    async fn keep_freeing_memory(&self) {
+        let is_short = || self.host.admission.spare_memory().is_ok_and(|it| it < 0);
+        loop {
+            if !is_short() {
+                sleep(MAX_TICK).await;
+            } else if !self.freeze_idlest().await {
+                sleep(RETRY_AFTER).await;
+            }
+        }
+    }
+
+    /// Of those that are equally busy, the largest. False if none could be frozen.
+    async fn freeze_idlest(&self) -> bool {
+        let now = Instant::now();
+        let rank = |sandbox: Arc<Sandbox>| {
+            let run = lock(&sandbox.status).open_run.clone()?;
+            let size = sandbox.settings().vm?.machine.memory_mib;
+            Some(((run.used_at().unwrap_or(now), Reverse(size)), sandbox))
+        };
+        let mut running = Vec::from_iter(self.list().into_iter().filter_map(rank));
+        running.sort_by_key(|(rank, _)| *rank);
+        for (_, sandbox) in running {
+            let freezing = sandbox.ask(|reply| Request::FreezeFor(WaitCause::HostMemory, reply));
+            match freezing.await {
+                Ok(()) => return true,
+                Err(error) => {
+                    tracing::warn!("sandbox {}: cannot free its memory: {error}", sandbox.id)
+                }
+            }
+        }
+        false
+    }
+
+    async fn keep_clock(&self) {
+        loop {
+            let clock = self.host.clock.clone();
+            if let Ok(Err(error)) = crate::blocking(move || clock.save()).await {
+                tracing::warn!("cannot write the home's clock.json: {error}");
+            }
+            sleep(SAVE_CLOCK_EVERY).await;
+        }
+    }
+}
