@@ -3,17 +3,20 @@
 use axum::Json;
 use axum::extract::Query;
 use axum::http::StatusCode;
-use chrono::Utc;
+use chrono::{DateTime, Utc};
 use schemars::JsonSchema;
 use serde::Deserialize;
+use serde_json::{Map, Value};
 
-use crate::{Api, ApiError, Caller, Reply, Route, Scope, Shared, wire};
+use crate::{Api, Caller, Reply, Route, Scope, Shared, wire};
 
 const LONGEST_ACTION: usize = 512;
+/// Of each field of the detail, as JSON.
+const MAX_FIELD_BYTES: usize = 2048;
 
 /// What a handler adds to the record, as an extension of its response. It holds nothing secret.
 #[derive(Clone)]
-pub(crate) struct Detail(pub serde_json::Value);
+pub(crate) struct Detail(pub Value);
 
 #[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
@@ -42,10 +45,36 @@ async fn list(api: Shared, Query(asked): Query<Parameters>) -> Reply<Json<Vec<wi
     let entries = store
         .actions(asked.owner.as_deref(), asked.limit.unwrap_or(1000))
         .await?;
-    let decode = |entry: &String| {
-        serde_json::from_str(entry).map_err(|_| ApiError::internal("the audit is damaged"))
+    // A gap in the record must show.
+    let decode = |(number, entry): &(i64, Vec<u8>)| {
+        serde_json::from_slice(entry).unwrap_or_else(|_| {
+            store.report_damage("audit entry", &number.to_string(), "it cannot be read");
+            wire::Action {
+                time: DateTime::UNIX_EPOCH,
+                key: String::new(),
+                owner: String::new(),
+                action: format!("(entry {number} is damaged)"),
+                status: 0,
+                detail: None,
+            }
+        })
     };
-    entries.iter().map(decode).collect::<Reply<_>>().map(Json)
+    Ok(Json(entries.iter().map(decode).collect()))
+}
+
+impl Detail {
+    /// A long field becomes the start of its JSON, so that padding one hides no other.
+    fn shortened(&self) -> Value {
+        let mut detail = self.0.clone();
+        for field in detail.as_object_mut().into_iter().flat_map(Map::values_mut) {
+            let text = field.to_string();
+            if text.len() > MAX_FIELD_BYTES {
+                let start = &text[..text.floor_char_boundary(MAX_FIELD_BYTES)];
+                *field = format!("{start}… ({} bytes)", text.len()).into();
+            }
+        }
+        detail
+    }
 }
 
 impl Api {
@@ -63,7 +92,7 @@ impl Api {
             owner: caller.owner.clone(),
             action,
             status: status.as_u16(),
-            detail: detail.map(|detail| detail.0.clone()),
+            detail: detail.map(Detail::shortened),
         })
         .to_string();
         if let Err(error) = self

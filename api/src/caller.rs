@@ -1,25 +1,48 @@
 //! Who is calling, and what that key may see.
 
+use std::collections::HashSet;
 use std::ops::Deref;
-use std::sync::Arc;
-use std::time::Duration;
+use std::sync::{Arc, Mutex, MutexGuard};
+use std::time::{Duration, Instant};
 
 use axum::extract::FromRequestParts;
 use axum::http::request::Parts;
 use axum::http::{HeaderMap, StatusCode, header};
 use chrono::Utc;
+use futures_util::FutureExt;
 use postern_sandboxes::{DEFAULT_OWNER, Error, Sandbox, owner_and_name, qualify};
 use postern_store::KeyHolder;
+use tokio_util::task::AbortOnDropHandle;
 
-use crate::{Api, ApiError, Reply, Scope, wire};
+use crate::{Api, ApiError, Reply, Scope, lock, wire};
 
 /// The id of the gateway's own key.
 pub(crate) const ADMIN_KEY: &str = "admin";
-/// How long a stream can outlast its key.
-const RECHECK_EVERY: Duration = Duration::from_secs(2);
+/// A stream can outlast its key by twice this.
+const RECHECK_EVERY: Duration = Duration::from_secs(1);
 
 #[derive(Clone)]
 pub(crate) struct Caller(Arc<wire::Key>);
+
+/// The keys that were found to exist since a moment ago, so that a key's many streams ask the
+/// database once.
+pub(crate) struct LiveKeys(Mutex<(Instant, HashSet<String>)>);
+
+impl Default for LiveKeys {
+    fn default() -> LiveKeys {
+        LiveKeys(Mutex::new((Instant::now(), HashSet::new())))
+    }
+}
+
+impl LiveKeys {
+    fn recent(&self) -> MutexGuard<'_, (Instant, HashSet<String>)> {
+        let mut recent = lock(&self.0);
+        if recent.0.elapsed() >= RECHECK_EVERY {
+            *recent = (Instant::now(), HashSet::new());
+        }
+        recent
+    }
+}
 
 /// Whose things a list shows.
 pub(crate) enum Owners {
@@ -38,6 +61,7 @@ impl Caller {
             sandboxes: None,
             policy: None,
             created_at: None,
+            damaged: false,
         }))
     }
 
@@ -74,7 +98,7 @@ impl Caller {
             && self
                 .policy
                 .as_deref()
-                .is_none_or(|bound| sandbox.policy().name() == Some(bound))
+                .is_none_or(|bound| sandbox.is_bound_to(bound))
     }
 
     /// Whether a list of these owners' sandboxes shows it. A grant shows whoever owns it.
@@ -138,6 +162,12 @@ impl Owners {
     }
 }
 
+impl From<wire::Key> for Caller {
+    fn from(key: wire::Key) -> Caller {
+        Caller(Arc::new(key))
+    }
+}
+
 impl Deref for Caller {
     type Target = wire::Key;
 
@@ -170,13 +200,17 @@ impl Api {
         match holder? {
             None => refuse(format!("the API key is not valid for this gateway; {HINT}")),
             Some(KeyHolder::Admin) => Ok(Caller::admin()),
-            Some(KeyHolder::Scoped(details)) => {
-                let key = crate::keys::decode(&details)?;
+            Some(KeyHolder::Scoped((id, details))) => {
+                let Some(key) = self.decode_key(&id, &details) else {
+                    return refuse(
+                        "the API key's record is damaged; ask an admin for a new one".into(),
+                    );
+                };
                 match key.expires_at.filter(|end| *end <= Utc::now()) {
                     Some(end) => refuse(format!(
                         "the API key expired at {end}; ask an admin for a new one"
                     )),
-                    None => Ok(Caller(Arc::new(key))),
+                    None => Ok(key.into()),
                 }
             }
         }
@@ -194,6 +228,19 @@ impl Api {
             && (caller.id == ADMIN_KEY || exists.await)
     }
 
+    /// As [`Api::is_live`], but the answer may be a moment old.
+    async fn was_just_live(&self, caller: &Caller) -> bool {
+        let keys = &self.transient.live_keys;
+        if keys.recent().1.contains(&caller.id) {
+            return true;
+        }
+        let is_live = self.is_live(caller).await;
+        if is_live {
+            keys.recent().1.insert(caller.id.clone());
+        }
+        is_live
+    }
+
     /// A node waits for a database that has failed, for as long as its sandboxes may run.
     async fn outlasts_outage(&self) -> bool {
         match self.cluster() {
@@ -207,14 +254,26 @@ impl Api {
         if caller.id == ADMIN_KEY {
             return std::future::pending().await;
         }
-        while self.is_live(caller).await {
+        while self.was_just_live(caller).await {
             tokio::time::sleep(RECHECK_EVERY).await;
         }
     }
 
+    /// The same for a key that was just checked, so that a short request costs no query. It is a
+    /// task, since a stalled body is not polled, and would keep the database's connection.
+    pub(crate) fn watch_key(self: &Arc<Api>, caller: &Caller) -> impl Future<Output = ()> + use<> {
+        let api = self.clone();
+        let caller = caller.clone();
+        let watcher = tokio::spawn(async move {
+            tokio::time::sleep(RECHECK_EVERY).await;
+            api.revoked(&caller).await;
+        });
+        AbortOnDropHandle::new(watcher).map(drop)
+    }
+
     /// Returns once that has happened, or the sandbox has left the policy that the key is bound to.
     pub(crate) async fn shut_out(&self, caller: &Caller, sandbox: &Sandbox) {
-        while caller.sees(sandbox) && self.is_live(caller).await {
+        while caller.sees(sandbox) && self.was_just_live(caller).await {
             tokio::time::sleep(RECHECK_EVERY).await;
         }
     }

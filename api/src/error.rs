@@ -11,22 +11,33 @@ use crate::wire;
 /// On a reply which says that nothing was done, because the sandbox has left the node.
 pub(crate) const MOVED: &str = "postern-moved";
 
+/// A message may quote the request, which can be far larger.
+const MAX_MESSAGE_BYTES: usize = 64 << 10;
+
 pub(crate) struct ApiError {
     status: StatusCode,
     pub message: String,
     /// For programs, where the status says too little.
     code: Option<&'static str>,
     has_moved: bool,
+    is_busy: bool,
 }
 
 impl ApiError {
     pub fn new(status: StatusCode, message: impl Into<String>) -> ApiError {
-        let message = message.into();
+        let mut message = message.into();
+        if message.len() > MAX_MESSAGE_BYTES {
+            message = format!(
+                "{}…",
+                &message[..message.floor_char_boundary(MAX_MESSAGE_BYTES)]
+            );
+        }
         ApiError {
             status,
             message,
             code: None,
             has_moved: false,
+            is_busy: false,
         }
     }
 
@@ -36,6 +47,19 @@ impl ApiError {
 
     pub fn forbidden(message: impl Into<String>) -> ApiError {
         ApiError::new(StatusCode::FORBIDDEN, message)
+    }
+
+    /// The caller holds all that it may, until some of its requests end.
+    pub fn busy(message: String) -> ApiError {
+        ApiError {
+            is_busy: true,
+            ..ApiError::new(StatusCode::TOO_MANY_REQUESTS, message)
+        }
+    }
+
+    pub fn revoked() -> ApiError {
+        let message = "the API key was deleted or expired during this request";
+        ApiError::new(StatusCode::UNAUTHORIZED, message)
     }
 
     /// For a field of E2B's that asks for what this gateway cannot do.
@@ -95,7 +119,7 @@ impl IntoResponse for ApiError {
             error_code: self.code.map(str::to_owned),
         };
         let mut response = (self.status, Json(failure)).into_response();
-        if self.status == StatusCode::SERVICE_UNAVAILABLE {
+        if self.is_busy || self.status == StatusCode::SERVICE_UNAVAILABLE {
             let headers = response.headers_mut();
             headers.insert(header::RETRY_AFTER, HeaderValue::from_static("1"));
         }

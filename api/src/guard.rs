@@ -21,6 +21,8 @@ use crate::error::parse_body;
 use crate::wire::CreateSandbox;
 use crate::{Api, ApiError, Caller, LARGEST_BODY, Reply};
 
+const REQUEST_TIMEOUT: Duration = Duration::from_secs(30);
+
 pub type Answer = Result<Grant, String>;
 
 #[derive(Serialize, Deserialize)]
@@ -66,8 +68,8 @@ async fn attend(api: Arc<Api>, mut stream: UnixStream) {
 async fn admit(api: &Api, stream: &mut UnixStream) -> Reply<Guarded> {
     let mut line = Vec::new();
     let mut reader = BufReader::new(stream.take(LARGEST_BODY as u64));
-    let read = reader.read_until(b'\n', &mut line).await;
-    if read.is_err() || line.last() != Some(&b'\n') {
+    let read = tokio::time::timeout(REQUEST_TIMEOUT, reader.read_until(b'\n', &mut line)).await;
+    if !matches!(read, Ok(Ok(_))) || line.last() != Some(&b'\n') {
         return Err(ApiError::invalid("the request is cut short or too large"));
     }
     let request: CreateSandbox = parse_body(&line)?;

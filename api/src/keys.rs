@@ -15,6 +15,10 @@ use crate::error::parse_body;
 use crate::{Api, ApiError, Caller, Reply, Route, Scope, Shared, Venue, wire};
 
 const MOST_GRANTED: usize = 1000;
+const MAX_KEYS: usize = 100_000;
+/// How many expired keys go at once, when there is no room for a new one.
+const PURGE_BATCH: usize = 100;
+const KIND: &str = "API key";
 
 pub(crate) fn routes() -> Vec<Route> {
     vec![
@@ -39,7 +43,15 @@ async fn own(caller: Caller) -> Json<wire::Key> {
 }
 
 async fn list(api: Shared) -> Reply<Json<Vec<wire::Key>>> {
-    api.keys().await.map(Json)
+    let rows = api.sandboxes.host.store.keys().await?;
+    let describe = |(id, details): (String, Vec<u8>)| {
+        api.decode_key(&id, &details).unwrap_or_else(|| wire::Key {
+            id,
+            damaged: true,
+            ..wire::Key::default()
+        })
+    };
+    Ok(Json(rows.into_iter().map(describe).collect()))
 }
 
 async fn create(api: Shared, caller: Caller, body: Bytes) -> Reply<impl IntoResponse> {
@@ -92,7 +104,9 @@ async fn create(api: Shared, caller: Caller, body: Bytes) -> Reply<impl IntoResp
             .map(|name| api.policy_name(&caller, &name))
             .transpose()?,
         created_at: Some(Utc::now()),
+        damaged: false,
     };
+    api.make_room_for_key().await?;
     let (key, text) = (Store::generate_api_key(), serde_json::json!(details));
     api.sandboxes
         .host
@@ -115,6 +129,7 @@ async fn remove(api: Shared, Path(id): Path<String>) -> Reply<StatusCode> {
     // Before, in case of a crash; and after, in case it borrowed more meanwhile.
     api.recall_tokens(&id).await?;
     let existed = api.sandboxes.host.store.delete_key(&id).await?;
+    api.sandboxes.host.store.clear_damage(KIND, &id);
     api.recall_tokens(&id).await?;
     match existed {
         true => Ok(StatusCode::NO_CONTENT),
@@ -126,12 +141,66 @@ async fn remove(api: Shared, Path(id): Path<String>) -> Reply<StatusCode> {
 }
 
 impl Api {
+    /// Those that can be read.
     pub(crate) async fn keys(&self) -> Reply<Vec<wire::Key>> {
-        let stored = self.sandboxes.host.store.keys().await?;
-        stored.iter().map(|details| decode(details)).collect()
+        let rows = self.sandboxes.host.store.keys().await?;
+        let decode = |(id, details): &(String, Vec<u8>)| self.decode_key(id, details);
+        Ok(rows.iter().filter_map(decode).collect())
     }
-}
 
-pub(crate) fn decode(details: &str) -> Reply<wire::Key> {
-    serde_json::from_str(details).map_err(|_| ApiError::internal("a stored key is damaged"))
+    /// Reports a row that cannot be read.
+    pub(crate) fn decode_key(&self, id: &str, details: &[u8]) -> Option<wire::Key> {
+        let key = serde_json::from_slice::<wire::Key>(details).ok();
+        // Under another id, deleting it would not end its streams and tokens.
+        let key = key.filter(|key| key.id == id && key.id != ADMIN_KEY);
+        if key.is_none() {
+            let cause = "its record cannot be read; `postern key rm` deletes it";
+            self.sandboxes.host.store.report_damage(KIND, id, cause);
+        }
+        key
+    }
+
+    /// Reports them, and ends the tokens that they were lent.
+    pub(crate) async fn shut_out_damaged_keys(&self) -> Reply<()> {
+        for (id, details) in self.sandboxes.host.store.keys().await? {
+            if self.decode_key(&id, &details).is_none() {
+                self.recall_tokens(&id).await?;
+            }
+        }
+        Ok(())
+    }
+
+    async fn make_room_for_key(&self) -> Reply<()> {
+        let store = &self.sandboxes.host.store;
+        if store.count_keys().await? < MAX_KEYS {
+            return Ok(());
+        }
+        let mut expired = self.keys().await?;
+        expired.retain(|key| self.has_surely_expired(key));
+        if expired.is_empty() {
+            return Err(Error::OverLimit {
+                code: "cap_reached",
+                message: format!("there are {MAX_KEYS} keys already; `postern key rm` deletes one"),
+            }
+            .into());
+        }
+        for key in expired.iter().take(PURGE_BATCH) {
+            store.delete_key(&key.id).await?;
+            tracing::info!(
+                "deleted the expired key {}: there were {MAX_KEYS} keys",
+                key.id
+            );
+        }
+        Ok(())
+    }
+
+    /// By its age, so that a wall clock that is ahead deletes none.
+    fn has_surely_expired(&self, key: &wire::Key) -> bool {
+        key.created_at
+            .zip(key.expires_at)
+            .is_some_and(|(start, end)| {
+                let age = self.sandboxes.host.clock.age(start);
+                (end - start).to_std().is_ok_and(|lifetime| age > lifetime)
+            })
+    }
 }

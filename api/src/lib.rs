@@ -5,8 +5,10 @@
 mod accounts;
 mod audit;
 mod backups;
+mod body;
 mod builds;
 mod caller;
+mod connection;
 mod console;
 mod creating;
 mod error;
@@ -22,6 +24,7 @@ mod openapi;
 mod paging;
 mod policies;
 mod ports;
+mod quota;
 mod routes;
 mod sandboxes;
 mod secrets;
@@ -40,17 +43,15 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use axum::extract::DefaultBodyLimit;
 use axum::http::StatusCode;
 use axum::{Router, middleware};
-use hyper_util::rt::TokioIo;
-use hyper_util::service::TowerToHyperService;
 use postern_cluster::Cluster;
 use postern_netpolicy::{DecisionLog, Policy};
 use postern_sandboxes::Sandboxes;
 use postern_templates::Templates;
-use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::net::UnixStream;
 use tokio_util::sync::CancellationToken;
 
 use caller::Caller;
+use connection::serve;
 use error::ApiError;
 use routes::Route;
 use venue::Venue;
@@ -78,6 +79,8 @@ pub struct Transient {
     builds: builds::Builds,
     uploads: uploads::Uploads,
     creations: creating::Creations,
+    quotas: quota::Quotas,
+    live_keys: caller::LiveKeys,
     cluster: Option<Arc<Cluster>>,
 }
 
@@ -128,6 +131,15 @@ impl Api {
     /// A function that serves the API on each connection that the front door hands over.
     pub fn connection_handler(self: &Arc<Api>) -> Arc<dyn Fn(UnixStream) + Send + Sync> {
         let router = self.router();
+        if let Err(error) = self.transient.quotas.register(&self.metrics) {
+            tracing::warn!("cannot register the API's metrics: {error}");
+        }
+        let api = self.clone();
+        tokio::spawn(async move {
+            if let Err(error) = api.shut_out_damaged_keys().await {
+                tracing::warn!("cannot check the stored keys: {}", error.message);
+            }
+        });
         if let Some(cluster) = self.cluster() {
             let router = router.clone().layer(axum::Extension(venue::PassedOn));
             cluster.serve_api(move |tunnel| serve(&router, tunnel));
@@ -145,16 +157,10 @@ impl Api {
             .fold(Router::new(), |router, route| route.add_to(router, self))
             .fallback(async || ApiError::new(StatusCode::NOT_FOUND, "there is no such route"))
             .layer(middleware::map_response(error::as_json))
-            .layer(DefaultBodyLimit::max(LARGEST_BODY))
+            // Each route has a limit of its own.
+            .layer(DefaultBodyLimit::disable())
             .with_state(self.clone())
     }
-}
-
-fn serve(router: &Router, stream: impl AsyncRead + AsyncWrite + Send + Unpin + 'static) {
-    let service = TowerToHyperService::new(router.clone());
-    let http = hyper::server::conn::http1::Builder::new();
-    let serving = http.serve_connection(TokioIo::new(stream), service);
-    tokio::spawn(serving.with_upgrades());
 }
 
 /// Locks a mutex whose data stays valid even if a holder panicked.

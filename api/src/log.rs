@@ -1,22 +1,28 @@
 //! The decision log as JSON Lines, optionally followed as it grows.
 
-use std::convert::Infallible;
+use std::collections::VecDeque;
+use std::hash::{BuildHasher, RandomState};
 use std::sync::Arc;
 use std::time::Duration;
 
+use axum::Extension;
 use axum::body::{Body, Bytes};
 use axum::extract::Query;
 use axum::http::{HeaderValue, header};
 use axum::response::IntoResponse;
 use chrono::{DateTime, TimeDelta, Utc};
-use futures_util::{Stream, StreamExt, stream};
+use futures_util::stream::BoxStream;
+use futures_util::{Stream, TryStreamExt, stream};
 use postern_cluster::{Followed, LogSearch};
 use postern_netpolicy::Record;
+use postern_sandboxes::Error;
 use serde::Deserialize;
 use tokio::sync::broadcast::{self, error::RecvError};
 use tokio::sync::mpsc;
 
 use crate::caller::Owners;
+use crate::quota::Permit;
+use crate::routes::HungUp;
 use crate::{Api, Caller, Reply, Route, Scope, Shared, wire};
 
 /// An empty line this often keeps proxies from closing a quiet stream.
@@ -24,6 +30,22 @@ const KEEPALIVE: Duration = Duration::from_secs(20);
 
 /// How many of the other nodes' records may be on their way when the past has been read.
 const IN_TRANSIT: usize = 1024;
+/// More than a follower's backlog.
+const MAX_OVERLAP: usize = 32_768;
+const CHUNK_BYTES: usize = 16 << 10;
+
+/// The stored records, and then those to come.
+struct Reader {
+    past: Option<(BoxStream<'static, Result<Record, Error>>, Permit)>,
+    live: Option<Live>,
+    search: LogSearch,
+    api: Arc<Api>,
+    caller: Caller,
+    /// What arrived while the past was searched may be in both: hashes of its last lines.
+    overlap: VecDeque<u64>,
+    max_overlap: usize,
+    hasher: RandomState,
+}
 
 /// The records that come from now on.
 struct Live {
@@ -60,6 +82,7 @@ pub(crate) fn routes() -> Vec<Route> {
 async fn read(
     api: Shared,
     caller: Caller,
+    Extension(hung_up): Extension<HungUp>,
     Query(asked): Query<Parameters>,
 ) -> Reply<impl IntoResponse> {
     let within = |ms| Utc::now().checked_sub_signed(TimeDelta::try_milliseconds(ms)?);
@@ -74,22 +97,41 @@ async fn read(
         denied: asked.denied,
         since: asked.since.max(recently),
         limit: asked.limit,
+        ..LogSearch::default()
     };
+    let searches = api.transient.quotas.searches_of(&caller.owner);
+    let turn = hung_up.0.run_until_cancelled(searches.acquire()).await;
+    let turn = turn.ok_or_else(|| Error::Unavailable("the caller has left".into()))?;
     // Subscribed first, so that nothing falls between the past and the stream.
     let live = match asked.follow {
         true => Some(Live::subscribe(&api, &search).await),
         false => None,
     };
-    let (past, missing) = visible_past(&api, &caller, search.clone()).await?;
-    let (watcher, watching) = (api.0.clone(), caller.clone());
-    let is_visible =
-        move |id: &str| watching.has(Scope::Admin) || watcher.sandbox(&watching, id).is_ok();
-    let live = live.map(|live| follow(live, search, is_visible, &past));
-    let lines = stream::iter(past).map(|record| line(&record));
-    let lines = lines.chain(stream::iter(live).flatten());
-    let lines = lines
-        .take_until(async move { api.closing.run_until_cancelled(api.revoked(&caller)).await });
-    let body = Body::from_stream(lines.map(Ok::<_, Infallible>));
+    let visible = visible_part(&api, &caller, search.clone()).await?;
+    let found = visible
+        .open(&api.log, api.cluster().map(Arc::as_ref))
+        .await?;
+    let permit = api
+        .transient
+        .quotas
+        .take_for_reply(&caller, found.footprint)?;
+    drop(turn);
+    let missing = found.missing;
+    let reader = Reader {
+        past: Some((found.records, permit)),
+        max_overlap: live.as_ref().map_or(0, Live::arrived),
+        live,
+        search,
+        api: api.0.clone(),
+        caller: caller.clone(),
+        overlap: VecDeque::new(),
+        hasher: RandomState::new(),
+    };
+    let ended = api
+        .closing
+        .clone()
+        .run_until_cancelled_owned(api.watch_key(&caller));
+    let body = Body::from_stream(reader.until(ended));
     let missing = HeaderValue::try_from(missing.join(", "))
         .ok()
         .filter(|it| !it.is_empty());
@@ -101,11 +143,7 @@ async fn read(
     ))
 }
 
-async fn visible_past(
-    api: &Api,
-    caller: &Caller,
-    mut search: LogSearch,
-) -> Reply<(Vec<Record>, Vec<String>)> {
+async fn visible_part(api: &Api, caller: &Caller, mut search: LogSearch) -> Reply<LogSearch> {
     if search.sandboxes.is_none() && !caller.has(Scope::Admin) {
         let present = api.sandboxes_of(caller, &Owners::All);
         let mut ids = Vec::from_iter(present.iter().map(|sandbox| sandbox.id.clone()));
@@ -114,16 +152,15 @@ async fn visible_past(
         }
         search.sandboxes = Some(ids);
     }
-    api.search_log(&search).await
+    Ok(search)
 }
 
 impl Api {
-    /// Also returns the names of the nodes whose records are missing.
+    /// For a search with a small limit. Also returns the names of the nodes whose records are missing.
     pub(crate) async fn search_log(&self, search: &LogSearch) -> Reply<(Vec<Record>, Vec<String>)> {
-        Ok(match self.cluster() {
-            Some(cluster) => cluster.search_log(search).await?,
-            None => (search.run(&self.log).await?, Vec::new()),
-        })
+        let found = search.open(&self.log, self.cluster().map(Arc::as_ref));
+        let found = found.await?;
+        Ok((found.records.try_collect().await?, found.missing))
     }
 }
 
@@ -158,6 +195,11 @@ impl Live {
         Live { own, others }
     }
 
+    /// At most so many records have come since it subscribed.
+    fn arrived(&self) -> usize {
+        self.own.len().min(MAX_OVERLAP) + self.others.as_ref().map_or(0, |_| IN_TRANSIT)
+    }
+
     async fn next(&mut self) -> Option<Followed> {
         tokio::select! {
             own = self.own.recv() => match own {
@@ -170,39 +212,72 @@ impl Live {
     }
 }
 
-fn follow<V: Fn(&str) -> bool>(
-    live: Live,
-    search: LogSearch,
-    is_visible: V,
-    past: &[Record],
-) -> impl Stream<Item = Bytes> + use<V> {
-    // What arrived while the past was read may be in both.
-    let arrived = live.own.len() + live.others.as_ref().map_or(0, |_| IN_TRANSIT);
-    let mut overlap: Vec<_> = past.iter().rev().take(arrived).map(line).collect();
-    let events = stream::unfold(live, async |mut live| {
-        match tokio::time::timeout(KEEPALIVE, live.next()).await {
-            Ok(event) => Some((Some(event?), live)),
-            Err(_quiet) => Some((None, live)),
-        }
-    });
-    events.filter_map(move |event| {
-        std::future::ready(match event {
-            Some(Ok(record))
-                if search.matches(&record)
-                    && (search.sandboxes.is_some() || is_visible(&record.sandbox)) =>
-            {
-                let line = line(&record);
-                let repeated = overlap.iter().position(|sent| *sent == line);
-                repeated
-                    .map(|at| overlap.swap_remove(at))
-                    .is_none()
-                    .then_some(line)
+impl Reader {
+    /// If the past is not whole by then, the stream fails, so that it cannot pass for the whole.
+    fn until(self, ended: impl Future) -> impl Stream<Item = Result<Bytes, Error>> {
+        stream::try_unfold(
+            (self, Box::pin(ended)),
+            |(mut reader, mut ended)| async move {
+                let chunk = tokio::select! {
+                    biased;
+                    _ = &mut ended => match reader.past {
+                        Some(_) => Err(Error::Unavailable("the key or the gateway has ended".into())),
+                        None => Ok(None),
+                    },
+                    chunk = reader.next_chunk() => chunk,
+                };
+                Ok(chunk?.map(|chunk| (chunk, (reader, ended))))
+            },
+        )
+    }
+
+    async fn next_chunk(&mut self) -> Result<Option<Bytes>, Error> {
+        let mut chunk = Vec::new();
+        while chunk.len() < CHUNK_BYTES
+            && let Some((records, _)) = &mut self.past
+        {
+            let Some(record) = records.try_next().await? else {
+                self.past = None;
+                break;
+            };
+            let line = line(&record);
+            if self.max_overlap > 0 {
+                if self.overlap.len() == self.max_overlap {
+                    self.overlap.pop_front();
+                }
+                self.overlap.push_back(self.hasher.hash_one(&line));
             }
-            Some(Ok(_)) => None,
-            Some(Err(missed)) => Some(format!("{{\"missed\":{missed}}}\n").into()),
-            None => Some(Bytes::from_static(b"\n")),
-        })
-    })
+            chunk.extend_from_slice(&line);
+        }
+        if !chunk.is_empty() {
+            return Ok(Some(chunk.into()));
+        }
+        let next = tokio::time::timeout(KEEPALIVE, self.next_live()).await;
+        Ok(next.unwrap_or(Some(Bytes::from_static(b"\n"))))
+    }
+
+    async fn next_live(&mut self) -> Option<Bytes> {
+        loop {
+            let record = match self.live.as_mut()?.next().await? {
+                Ok(record) if self.is_wanted(&record) => record,
+                Ok(_) => continue,
+                Err(missed) => return Some(format!("{{\"missed\":{missed}}}\n").into()),
+            };
+            let line = line(&record);
+            let hash = self.hasher.hash_one(&line);
+            match self.overlap.iter().position(|sent| *sent == hash) {
+                Some(at) => _ = self.overlap.swap_remove_back(at),
+                None => return Some(line),
+            }
+        }
+    }
+
+    fn is_wanted(&self, record: &Record) -> bool {
+        self.search.matches(record)
+            && (self.search.sandboxes.is_some()
+                || self.caller.has(Scope::Admin)
+                || self.api.sandbox(&self.caller, &record.sandbox).is_ok())
+    }
 }
 
 fn line(record: &Record) -> Bytes {

@@ -1,12 +1,15 @@
-//! One table entry for each route. The router, the check of scopes, the audit and the OpenAPI
-//! document are all made from it, so no route can be missing from one of them.
+//! One table entry for each route. The router, the check of scopes, the bounds, the audit and the
+//! OpenAPI document are all made from it, so no route can be missing from one of them.
 
+use std::convert::Infallible;
 use std::sync::Arc;
+use std::time::Duration;
 
 use axum::Router;
+use axum::body::{Body, HttpBody};
 use axum::extract::Request;
 use axum::handler::Handler;
-use axum::http::Method;
+use axum::http::{Method, StatusCode, header};
 use axum::middleware::{self, Next};
 use axum::response::{IntoResponse, Response};
 use axum::routing::{self, MethodRouter};
@@ -14,10 +17,18 @@ use postern_cluster::Need;
 use schemars::{JsonSchema, Schema, SchemaGenerator};
 use tokio_util::sync::CancellationToken;
 
+use crate::body::{BodyKind, paced};
+use crate::connection::Connection;
+use crate::quota::Resource;
 use crate::venue::is_handled_elsewhere;
-use crate::{Api, ApiError, Reply, Scope, Venue};
+use crate::{Api, ApiError, Caller, Reply, Scope, Venue};
 
 pub(crate) const JSON: &str = "application/json";
+const JSON_LINES: &str = "application/x-ndjson";
+/// A reply up to this size is bounded by the count of requests.
+const SMALL_REPLY_BYTES: usize = 16 << 10;
+/// For a stream to end in its own way, before its connection is cut.
+const REVOKED_GRACE: Duration = Duration::from_secs(3);
 
 pub(crate) type Describe = fn(&mut SchemaGenerator) -> Schema;
 
@@ -31,6 +42,7 @@ pub(crate) struct Route {
     pub body: Option<Content>,
     /// None stands for a 204.
     pub replies: Vec<(u16, Option<Content>)>,
+    body_kind: BodyKind,
     handler: MethodRouter<Arc<Api>>,
 }
 
@@ -44,7 +56,14 @@ pub(crate) struct Gate {
     venue: Venue,
 }
 
-/// An extension of each request, cancelled if its caller stops waiting for the reply.
+/// What a request of a route may hold.
+#[derive(Clone, Copy)]
+struct Bounds {
+    counts_as: Resource,
+    body: BodyKind,
+}
+
+/// An extension of each request, cancelled if its caller stops waiting for the reply or loses its key.
 #[derive(Clone)]
 pub(crate) struct HungUp(pub CancellationToken);
 
@@ -167,6 +186,7 @@ impl Route {
             query: None,
             body: None,
             replies: Vec::new(),
+            body_kind: BodyKind::Unread,
             handler,
         }
     }
@@ -209,10 +229,18 @@ impl Route {
         }
     }
 
-    pub fn body<B: JsonSchema>(self) -> Route {
+    pub fn body<B: JsonSchema + 'static>(self) -> Route {
         Route {
             body: Some(Content::json::<B>()),
+            body_kind: BodyKind::of::<B>(),
             ..self
+        }
+    }
+
+    pub fn body_with_policy<B: JsonSchema + 'static>(self) -> Route {
+        Route {
+            body_kind: BodyKind::JsonWithPolicy,
+            ..self.body::<B>()
         }
     }
 
@@ -222,6 +250,7 @@ impl Route {
                 media_type,
                 schema: None,
             }),
+            body_kind: BodyKind::Streamed,
             ..self
         }
     }
@@ -246,8 +275,17 @@ impl Route {
     }
 
     pub fn add_to(self, router: Router<Arc<Api>>, api: &Arc<Api>) -> Router<Arc<Api>> {
+        let bounds = self.bounds();
         let Some(gate) = self.gate else {
-            return router.route(self.path, self.handler);
+            let admit = move |request: Request| async move {
+                request.map(|body| match bounds.body {
+                    BodyKind::Streamed => paced(body, std::future::pending()),
+                    // Without a key, there is nobody to count it against.
+                    _ => Body::empty(),
+                })
+            };
+            let handler = self.handler.route_layer(middleware::map_request(admit));
+            return router.route(self.path, handler);
         };
         let api = api.clone();
         // A caller that hangs up must not leave a change half made, so handlers run as tasks.
@@ -255,7 +293,7 @@ impl Route {
             let hung_up = CancellationToken::new();
             request.extensions_mut().insert(HungUp(hung_up.clone()));
             let waiting = hung_up.drop_guard();
-            let passing = tokio::spawn(gate.clone().pass(api.clone(), request, next));
+            let passing = tokio::spawn(gate.clone().pass(api.clone(), bounds, request, next));
             async {
                 let outcome = passing.await;
                 waiting.disarm();
@@ -270,6 +308,26 @@ impl Route {
             self.path,
             self.handler.route_layer(middleware::from_fn(guarded)),
         )
+    }
+
+    fn bounds(&self) -> Bounds {
+        let is_stream = self.replies.iter().any(|(status, content)| {
+            *status == 101
+                || content
+                    .as_ref()
+                    .is_some_and(|it| it.media_type == JSON_LINES)
+        });
+        let counts_as = if is_stream {
+            Resource::Streams
+        } else if self.method == Method::DELETE && self.body.is_none() {
+            Resource::Deletions
+        } else {
+            Resource::Requests
+        };
+        Bounds {
+            counts_as,
+            body: self.body_kind,
+        }
     }
 
     fn gated(mut self, edit: impl FnOnce(&mut Gate)) -> Route {
@@ -290,8 +348,19 @@ impl Content {
 }
 
 impl Gate {
-    async fn pass(self, api: Arc<Api>, mut request: Request, next: Next) -> Reply<Response> {
+    async fn pass(
+        self,
+        api: Arc<Api>,
+        bounds: Bounds,
+        mut request: Request,
+        next: Next,
+    ) -> Reply<Response> {
         let caller = api.identify(request.headers()).await?;
+        // Held here too, so that a handler whose caller has hung up still counts.
+        let connection = request.extensions_mut().remove::<Arc<Connection>>();
+        let connection = connection.unwrap_or_default();
+        connection.hold(api.transient.quotas.take(&caller, bounds.counts_as, 1)?);
+        let is_repeatable = request.method() == Method::GET;
         let action = format!("{} {}", request.method(), request.uri().path());
         let mut allowed = self
             .scopes
@@ -301,9 +370,29 @@ impl Gate {
             allowed = allowed.and_then(|()| caller.require_no_grant());
         }
         request.extensions_mut().insert(caller.clone());
-        let response = match allowed {
-            Ok(()) => api.handle_at(self.venue, &caller, request, next).await,
-            Err(refusal) => refusal.into_response(),
+        let hung_up = request.extensions().get::<HungUp>().cloned();
+        let watching = async {
+            api.watch_key(&caller).await;
+            if let Some(HungUp(token)) = hung_up {
+                token.cancel();
+            }
+            std::future::pending::<Infallible>().await
+        };
+        let handling = async {
+            allowed?;
+            let (mut head, body) = request.into_parts();
+            if bounds.body == BodyKind::Unread {
+                // Another node must not wait for it.
+                head.headers.remove(header::CONTENT_LENGTH);
+            }
+            let (body, _permit) = api.admit_body(&caller, bounds.body, body).await?;
+            let request = Request::from_parts(head, body);
+            Ok::<_, ApiError>(api.handle_at(self.venue, &caller, request, next).await)
+        };
+        let response = tokio::select! {
+            biased;
+            outcome = handling => outcome.into_response(),
+            never = watching => match never {},
         };
         if self.is_audited && !is_handled_elsewhere(&response) {
             api.record(
@@ -314,6 +403,39 @@ impl Gate {
             )
             .await;
         }
-        Ok(response)
+        match api.bound_reply(&caller, &connection, &response) {
+            // What was done must be told.
+            Err(refusal) if is_repeatable => Err(refusal),
+            _ => Ok(response),
+        }
+    }
+}
+
+impl Api {
+    /// Counts a large reply until it is read, and cuts off a long one when its key ends.
+    fn bound_reply(
+        self: &Arc<Api>,
+        caller: &Caller,
+        connection: &Connection,
+        response: &Response,
+    ) -> Reply<()> {
+        if response.status() == StatusCode::SWITCHING_PROTOCOLS {
+            connection.set_upgraded();
+            return Ok(());
+        }
+        let length = response.body().size_hint().exact();
+        let length = length.map(|length| length.try_into().unwrap_or(usize::MAX));
+        if length.is_some_and(|length| length <= SMALL_REPLY_BYTES) {
+            return Ok(());
+        }
+        let quotas = &self.transient.quotas;
+        let permit = quotas.take_for_reply(caller, length.unwrap_or(0));
+        let revoked = self.watch_key(caller);
+        connection.close_on(async move {
+            revoked.await;
+            tokio::time::sleep(REVOKED_GRACE).await;
+        });
+        connection.hold(permit?);
+        Ok(())
     }
 }

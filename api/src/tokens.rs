@@ -3,12 +3,14 @@
 //! Only the gateway's own key gets the real ones. Another is lent tokens that derive from those,
 //! and that the front door accepts only for as long as the key lasts.
 
+use std::collections::HashSet;
+
 use chrono::Utc;
 use postern_proxy::Token;
 use postern_sandboxes::{Error, Sandbox, Settings};
 
 use crate::caller::ADMIN_KEY;
-use crate::{Api, Caller, Reply, Scope};
+use crate::{Api, Caller, Reply, Scope, wire};
 
 pub(crate) struct Tokens {
     pub traffic: Token,
@@ -75,19 +77,20 @@ impl Api {
 
     /// Ends those of bound keys that no longer see the sandbox, since its policy has changed.
     pub(crate) async fn recall_tokens_of_unbound(&self, sandbox: &Sandbox) -> Reply<()> {
-        let (borrowers, policy) = (sandbox.settings().borrowers, sandbox.policy());
-        let mut keys = self.keys().await?;
-        keys.retain(|key| {
-            borrowers.contains_key(&key.id)
-                && key.policy.is_some()
-                && key.policy.as_deref() != policy.name()
-        });
-        match keys.is_empty() {
-            true => Ok(()),
-            false => {
-                Ok(forget_borrowers(sandbox, keys.into_iter().map(|key| key.id).collect()).await?)
-            }
+        let borrowers = sandbox.settings().borrowers;
+        let keys = self.keys().await?;
+        let sees = |key: &&wire::Key| {
+            key.policy
+                .as_ref()
+                .is_none_or(|bound| sandbox.is_bound_to(bound))
+        };
+        let seeing = HashSet::<&String>::from_iter(keys.iter().filter(sees).map(|key| &key.id));
+        // With them go keys that are damaged, whose binding is not known.
+        let unbound = Vec::from_iter(borrowers.into_keys().filter(|key| !seeing.contains(key)));
+        if !unbound.is_empty() {
+            forget_borrowers(sandbox, unbound).await?;
         }
+        Ok(())
     }
 }
 

@@ -1,15 +1,16 @@
 //! The decision log of the cluster. Each node keeps the decisions that it made.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 use std::time::Duration;
 
 use chrono::{DateTime, Utc};
 use futures_util::future::join_all;
+use futures_util::stream::{self, BoxStream, StreamExt, TryStreamExt};
 use postern_netpolicy::{DecisionLog, LogQuery, Record, Verdict};
-use postern_sandboxes::{Context, Result};
+use postern_sandboxes::{Context, Error, Result};
 use serde::{Deserialize, Serialize};
-use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader, Lines};
+use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader, BufWriter, Lines};
 use tokio::sync::broadcast::error::RecvError;
 use tokio::sync::mpsc;
 use tokio::task::{AbortHandle, JoinSet};
@@ -19,9 +20,13 @@ use crate::calls::{Call, line};
 use crate::roster::Node;
 use crate::{Cluster, Tunnel};
 
-const SEARCH_PATIENCE: Duration = Duration::from_secs(30);
+const SEARCH_TIMEOUT: Duration = Duration::from_secs(30);
 const FOLLOW_PATIENCE: Duration = Duration::from_secs(5);
 const BACKLOG: usize = 256;
+/// A usual record, and what a link buffers of a stream.
+const RECORD_BYTES: usize = 512;
+const IN_TRANSIT_BYTES: usize = 512 << 10;
+const STEP: &str = "cannot read the log";
 
 /// A record, or how many went by too fast.
 pub type Followed = std::result::Result<Arc<Record>, u64>;
@@ -33,31 +38,67 @@ pub struct LogSearch {
     pub denied: bool,
     pub since: Option<DateTime<Utc>>,
     pub limit: Option<usize>,
+    /// Between nodes: a `Call::Follow` for the stored records, in place of those to come.
+    #[serde(default)]
+    pub is_past: bool,
+}
+
+/// The first line of a node's stored records.
+#[derive(Serialize, Deserialize)]
+struct Header {
+    count: usize,
+    footprint: usize,
+}
+
+/// The outcome of a search. Its records are read as they are taken.
+pub struct Found {
+    /// Oldest first.
+    pub records: Records,
+    /// About how much memory it holds, on all nodes together.
+    pub footprint: usize,
+    /// The names of the nodes whose records are missing.
+    pub missing: Vec<String>,
+}
+
+type Records = BoxStream<'static, Result<Record>>;
+
+/// What one node has found.
+struct Part {
+    header: Header,
+    records: Records,
 }
 
 impl LogSearch {
-    /// In one node's log. Oldest first.
-    pub async fn run(&self, log: &DecisionLog) -> Result<Vec<Record>> {
-        let read = |sandbox| async move {
-            let (denied, since, limit) = (self.denied, self.since, self.limit);
-            let query = LogQuery {
-                sandbox,
-                denied,
-                since,
-                limit,
-            };
-            log.query(&query).await.context("cannot read the log")
-        };
-        let ids = match self.sandboxes.as_deref() {
-            None => return read(None).await,
-            Some([only]) => return read(Some(only.clone())).await,
-            Some(ids) => ids,
-        };
-        let mut records = Vec::new();
-        for id in ids {
-            self.merge(&mut records, read(Some(id.clone())).await?);
+    /// In this node's log, and those of the others if there is a cluster.
+    pub async fn open(&self, log: &DecisionLog, cluster: Option<&Cluster>) -> Result<Found> {
+        let mut parts = Vec::new();
+        let mut missing = Vec::new();
+        if let Some(cluster) = cluster {
+            cluster.lease.freshen_roster().await?;
+            let mut others = cluster.lease.roster().nodes.clone();
+            others.retain(|node| node.id() != cluster.lease.id);
+            let searches = others.iter().map(|node| cluster.search_node(node, self));
+            let answers = join_all(searches.map(|search| timeout(SEARCH_TIMEOUT, search))).await;
+            for (node, answer) in others.iter().zip(answers) {
+                match answer {
+                    Ok(Some(part)) => parts.push(part),
+                    _ => missing.push(node.details.name.clone()),
+                }
+            }
         }
-        Ok(records)
+        parts.push(self.open_here(log).await?);
+        let count: usize = parts.iter().map(|part| part.header.count).sum();
+        let limit = self.limit.unwrap_or(usize::MAX).min(LogQuery::MAX_RECORDS);
+        Ok(Found {
+            footprint: parts.iter().map(|part| part.header.footprint).sum(),
+            records: merge(parts, count.saturating_sub(limit)),
+            missing,
+        })
+    }
+
+    /// In one node's log, all at once, as nodes of the previous release ask for it.
+    pub(crate) async fn run(&self, log: &DecisionLog) -> Result<Vec<Record>> {
+        self.open_here(log).await?.records.try_collect().await
     }
 
     pub fn matches(&self, record: &Record) -> bool {
@@ -67,33 +108,71 @@ impl LogSearch {
             && (!self.denied || record.verdict == Verdict::Deny)
     }
 
-    fn merge(&self, records: &mut Vec<Record>, more: Vec<Record>) {
-        if !more.is_empty() {
-            let limit = self.limit.unwrap_or(usize::MAX).min(LogQuery::MAX_RECORDS);
-            records.extend(more);
-            records.sort_by_key(|record| record.time);
-            records.drain(..records.len().saturating_sub(limit));
-        }
+    async fn open_here(&self, log: &DecisionLog) -> Result<Part> {
+        let query = LogQuery {
+            sandboxes: self.sandboxes.clone().map(HashSet::from_iter),
+            denied: self.denied,
+            since: self.since,
+            limit: self.limit,
+        };
+        let cursor = log.search(query).await.context(STEP)?;
+        let header = Header {
+            count: cursor.remaining(),
+            footprint: cursor.footprint(),
+        };
+        let records = stream::try_unfold(cursor, |mut cursor| async {
+            let record = cursor.next_record().await.context(STEP)?;
+            Ok(record.map(|record| (record, cursor)))
+        });
+        let records = records.boxed();
+        Ok(Part { header, records })
     }
 }
 
-impl Cluster {
-    /// Also returns the names of the nodes whose records are missing.
-    pub async fn search_log(&self, search: &LogSearch) -> Result<(Vec<Record>, Vec<String>)> {
-        self.lease.freshen_roster().await?;
-        let mut others = self.lease.roster().nodes.clone();
-        others.retain(|node| node.id() != self.lease.id);
-        let answers = join_all(others.iter().map(|node| self.search_node(node, search))).await;
-        let (mut records, mut missing) = (search.run(&self.log).await?, Vec::new());
-        for (node, answer) in others.iter().zip(answers) {
-            match answer {
-                Some(more) => search.merge(&mut records, more),
-                None => missing.push(node.details.name.clone()),
+/// By time, without the oldest `surplus` records.
+fn merge(parts: Vec<Part>, surplus: usize) -> Records {
+    let sources = Vec::from_iter(parts.into_iter().map(|part| (None, part.records.fuse())));
+    let merged = stream::try_unfold(
+        (sources, surplus),
+        |(mut sources, mut surplus)| async move {
+            loop {
+                for (head, records) in &mut sources {
+                    if head.is_none() {
+                        *head = records.try_next().await?;
+                    }
+                }
+                let heads = sources.iter_mut().map(|(head, _)| head);
+                let oldest = heads
+                    .filter(|head| head.is_some())
+                    .min_by_key(|head| head.as_ref().map(|record: &Record| record.time));
+                match oldest.and_then(Option::take) {
+                    None => return Ok(None),
+                    Some(_) if surplus > 0 => surplus -= 1,
+                    Some(record) => return Ok(Some((record, (sources, surplus)))),
+                }
             }
-        }
-        Ok((records, missing))
-    }
+        },
+    );
+    merged.boxed()
+}
 
+/// Up to the empty line that ends them. A node that fails before it must not pass for complete.
+fn receive(lines: Lines<BufReader<Tunnel>>, node: String) -> Records {
+    let records = stream::try_unfold((lines, node), |(mut lines, node)| async {
+        let Ok(Ok(Some(line))) = timeout(SEARCH_TIMEOUT, lines.next_line()).await else {
+            let problem = format!("node {node} stopped sending its log; see `postern node ls`");
+            return Err(Error::Unavailable(problem));
+        };
+        if line.is_empty() {
+            return Ok(None);
+        }
+        let record = serde_json::from_str(&line).context(STEP)?;
+        Ok(Some((record, (lines, node))))
+    });
+    records.boxed()
+}
+
+impl Cluster {
     /// What the other nodes decide from now on, those that join later too.
     pub async fn follow_others(self: &Arc<Self>, search: LogSearch) -> mpsc::Receiver<Followed> {
         let (sink, followed) = mpsc::channel(BACKLOG);
@@ -119,6 +198,9 @@ impl Cluster {
 
     /// The first line is empty, and says that nothing from then on is missed.
     pub(crate) async fn feed(&self, search: LogSearch, mut tunnel: Tunnel) {
+        if search.is_past {
+            return self.send_past(&search, tunnel).await.unwrap_or(());
+        }
         let (mut records, mut next) = (self.log.subscribe(), b"\n".to_vec());
         while tunnel.write_all(&next).await.is_ok() {
             let event = tokio::select! {
@@ -135,11 +217,46 @@ impl Cluster {
         }
     }
 
-    async fn search_node(&self, node: &Node, search: &LogSearch) -> Option<Vec<Record>> {
-        let asking = node
-            .has_lease()
-            .then(|| self.call(node, Call::Search(search.clone())))?;
-        timeout(SEARCH_PATIENCE, asking).await.ok()?.ok()
+    async fn send_past(&self, search: &LogSearch, tunnel: Tunnel) -> Option<()> {
+        let mut part = search.open_here(&self.log).await.ok()?;
+        let mut tunnel = BufWriter::new(tunnel);
+        tunnel.write_all(&line(&part.header)).await.ok()?;
+        while let Some(record) = part.records.try_next().await.ok()? {
+            tunnel.write_all(&line(&record)).await.ok()?;
+        }
+        tunnel.write_all(b"\n").await.ok()?;
+        tunnel.shutdown().await.ok()
+    }
+
+    async fn search_node(&self, node: &Node, search: &LogSearch) -> Option<Part> {
+        if !node.has_lease() {
+            return None;
+        }
+        let call = Call::Follow(LogSearch {
+            is_past: true,
+            ..search.clone()
+        });
+        let mut lines = BufReader::new(self.send(node, &call).await.ok()?).lines();
+        let first = lines.next_line().await.ok()??;
+        // The previous release knows no `is_past`, and has begun to follow.
+        if first.is_empty() {
+            drop(lines);
+            return self.search_node_at_once(node, search).await;
+        }
+        let mut header: Header = serde_json::from_str(&first).ok()?;
+        header.footprint += (header.count * RECORD_BYTES).min(IN_TRANSIT_BYTES);
+        let records = receive(lines, node.details.name.clone());
+        Some(Part { header, records })
+    }
+
+    async fn search_node_at_once(&self, node: &Node, search: &LogSearch) -> Option<Part> {
+        let records: Vec<Record> = self.call(node, Call::Search(search.clone())).await.ok()?;
+        let header = Header {
+            count: records.len(),
+            footprint: records.len() * RECORD_BYTES,
+        };
+        let records = stream::iter(records).map(Ok).boxed();
+        Some(Part { header, records })
     }
 
     async fn subscribe_to(

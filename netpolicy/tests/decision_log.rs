@@ -8,6 +8,7 @@ use std::time::{Duration, SystemTime};
 
 use anyhow::Result;
 use chrono::Utc;
+use postern_common::Clock;
 use postern_netpolicy::{DecisionLog, Layer, LogConfig, LogQuery, Record, Verdict};
 use prometheus::Registry;
 use tempfile::TempDir;
@@ -44,9 +45,8 @@ impl Log {
     }
 
     async fn targets_of(&self, sandbox: &str) -> Result<Vec<String>> {
-        let sandbox = Some(sandbox.to_owned());
         self.targets(LogQuery {
-            sandbox,
+            sandboxes: Some([sandbox.to_owned()].into()),
             ..LogQuery::default()
         })
         .await
@@ -297,6 +297,87 @@ async fn old_records_and_surplus_sandboxes_are_removed() -> Result<()> {
     let log = Log::open(&dir, config)?;
     assert_eq!(log.targets(LogQuery::default()).await?, ["third"]);
     assert_eq!(fs::read_dir(dir.path().join("log"))?.count(), 1);
+    Ok(())
+}
+
+#[tokio::test]
+async fn time_that_the_clock_cannot_confirm_ages_no_record() -> Result<()> {
+    let dir = TempDir::new()?;
+    let config = LogConfig {
+        clock: Clock::open(dir.path().join("clock.json")),
+        ..LogConfig::default()
+    };
+    Log::open(&dir, config.clone())?.fill("a", 1, host).await;
+    let long_ago = SystemTime::now() - config.max_age * 2;
+    File::open(&files(&dir.path().join("log"))[0])?.set_modified(long_ago)?;
+    assert_eq!(Log::open(&dir, config)?.targets_of("a").await?, [host(0)]);
+    Ok(())
+}
+
+#[tokio::test]
+async fn many_sandboxes_displace_only_those_of_their_owner() -> Result<()> {
+    // Once the count is the tighter bound, once the size.
+    for (max_sandboxes, total_bytes) in [(10, 1024 * KIB), (1000, 128 * KIB)] {
+        let dir = TempDir::new()?;
+        let config = LogConfig {
+            max_sandboxes,
+            total_bytes,
+            ..LogConfig::default()
+        };
+        let mut log = Log::open(&dir, config.clone())?;
+        log.log.set_owner("neighbour", "ada");
+        log.fill("neighbour", 150, host).await;
+        for round in ["before", "after"] {
+            for sandbox in (0..50).map(|index| format!("{round}-{index}")) {
+                log.log.set_owner(&sandbox, "bob");
+                log.fill(&sandbox, 1, host).await;
+            }
+            assert!(log.dropped("evicted") > 0);
+            assert_eq!(log.targets_of("neighbour").await?.len(), 150);
+            drop(log);
+            log = Log::open(&dir, config.clone())?;
+        }
+        // An evicted sandbox leaves no folder.
+        assert!(fs::read_dir(dir.path().join("log"))?.count() <= 32);
+    }
+    Ok(())
+}
+
+#[tokio::test]
+async fn damaged_and_stray_files_harm_only_themselves_and_are_kept() -> Result<()> {
+    let dir = TempDir::new()?;
+    let config = LogConfig {
+        sandbox_bytes: 64 * KIB,
+        ..LogConfig::default()
+    };
+    let log = Log::open(&dir, config.clone())?;
+    log.fill("a", 1, host).await;
+    log.fill("b", 1, host).await;
+    drop(log);
+    let folder = dir.path().join("log/a");
+    let corrupt = files(&folder).remove(0);
+    fs::write(&corrupt, b"\xff\xfe not a record\n")?;
+    let strays = [
+        "../notes.txt",
+        "repeats-18446744073709551615.jsonl",
+        "repeats-000000000007.jsonl",
+        "repeats-000000000008.jsonl",
+    ]
+    .map(|name| folder.join(name));
+    fs::write(&strays[0], "mine")?;
+    fs::write(&strays[1], "mine")?;
+    fs::create_dir(&strays[2])?;
+    File::create(&strays[3])?.set_len(1 << 30)?;
+
+    let log = Log::open(&dir, config)?;
+    assert_eq!(log.targets(LogQuery::default()).await?, [host(0)]);
+    assert_eq!(log.log.damage().len(), strays.len());
+    log.fill("a", 2000, host).await;
+    assert_eq!(log.targets_of("a").await?.last(), Some(&host(1999)));
+    let aside = corrupt.with_added_extension("damaged");
+    assert_eq!(fs::read(aside)?, b"\xff\xfe not a record\n");
+    assert_eq!(log.log.damage().len(), strays.len() + 1);
+    assert!(strays.iter().all(|stray| stray.exists()));
     Ok(())
 }
 

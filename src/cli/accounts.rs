@@ -277,6 +277,9 @@ fn list_keys(keys: Vec<wire::Key>, format: Format) -> Result<()> {
         return output::print_listing(&keys);
     }
     let row = |key: wire::Key| {
+        if key.damaged {
+            return [&key.id, "(damaged)", "?", "-", "?", "?", "?"].map(str::to_owned);
+        }
         [
             key.id,
             key.name.unwrap_or("-".into()),

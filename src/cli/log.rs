@@ -49,11 +49,13 @@ impl Log {
             ),
             false => output::print(output::one_line(&describe(&record))),
         };
-        read(&Client::from_environment()?, &query, show).await?;
+        let client = Client::from_environment()?;
         if self.follow {
+            read(&client, &query, show).await?;
             bail!("the gateway stopped");
         }
-        Ok(())
+        // All of it first: a pager may pause for longer than the gateway waits for a reader.
+        fetch(&client, &query).await?.into_iter().try_for_each(show)
     }
 }
 

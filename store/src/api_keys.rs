@@ -2,17 +2,20 @@
 
 use chrono::Utc;
 use ring::digest::{SHA256, digest};
+use sqlx::AssertSqlSafe;
 use zeroize::Zeroizing;
 
-use crate::engine::{Subject, sought};
+use crate::engine::{Engine, Subject, sought};
 use crate::{Result, Store, hex, random_bytes};
 
 pub enum KeyHolder {
     /// It has the gateway's own key.
     Admin,
-    /// It has a key that was made with these details, which belong to the `api` crate.
-    Scoped(String),
+    Scoped(KeyRow),
 }
+
+/// A key's id, and its details, which belong to the `api` crate and may be damaged.
+type KeyRow = (String, Vec<u8>);
 
 impl Store {
     /// A new key, in the shape that older E2B SDKs insist on. It works once added.
@@ -46,12 +49,19 @@ impl Store {
     }
 
     pub async fn key_holder(&self, presented: &[u8]) -> Result<Option<KeyHolder>> {
-        let details: Option<Option<String>> =
-            sqlx::query_scalar("SELECT details FROM api_keys WHERE hash = $1")
-                .bind(hash(presented))
-                .fetch_optional(&self.pool)
-                .await?;
-        Ok(details.map(|details| details.map_or(KeyHolder::Admin, KeyHolder::Scoped)))
+        let query = format!(
+            "SELECT CAST(CASE WHEN id IS NULL AND details IS NULL THEN 1 ELSE 0 END AS BIGINT), {}, {}
+             FROM api_keys WHERE hash = $1",
+            self.as_bytes("id"),
+            self.as_bytes("details")
+        );
+        let query = sqlx::query_as(AssertSqlSafe(query)).bind(hash(presented));
+        let row: Option<(i64, _, _)> = query.fetch_optional(&self.pool).await?;
+        // A scoped key that has lost one column must not become the admin's.
+        Ok(row.map(|(is_admin, id, details)| match is_admin {
+            1 => KeyHolder::Admin,
+            _ => KeyHolder::Scoped(key_row((id, details))),
+        }))
     }
 
     pub async fn add_key(&self, key: &str, id: &str, details: &str) -> Result<()> {
@@ -65,17 +75,29 @@ impl Store {
         Ok(())
     }
 
-    /// The details of the scoped keys, oldest first.
-    pub async fn keys(&self) -> Result<Vec<String>> {
-        let query = sqlx::query_scalar(
-            "SELECT details FROM api_keys WHERE id IS NOT NULL ORDER BY created_at",
+    /// The scoped keys, oldest first.
+    pub async fn keys(&self) -> Result<Vec<KeyRow>> {
+        let query = format!(
+            "SELECT {}, {} FROM api_keys WHERE id IS NOT NULL ORDER BY created_at",
+            self.as_bytes("id"),
+            self.as_bytes("details")
         );
-        Ok(query.fetch_all(&self.pool).await?)
+        let rows = sqlx::query_as(AssertSqlSafe(query)).fetch_all(&self.pool);
+        Ok(rows.await?.into_iter().map(key_row).collect())
     }
 
     pub async fn key_ids(&self) -> Result<Vec<String>> {
-        let ids = sqlx::query_scalar("SELECT id FROM api_keys WHERE id IS NOT NULL");
-        Ok(ids.fetch_all(&self.pool).await?)
+        let id = self.as_bytes("id");
+        let query = format!("SELECT {id} FROM api_keys WHERE id IS NOT NULL");
+        let ids = sqlx::query_scalar(AssertSqlSafe(query)).fetch_all(&self.pool);
+        let text = |id: Vec<u8>| String::from_utf8_lossy(&id).into_owned();
+        Ok(ids.await?.into_iter().map(text).collect())
+    }
+
+    pub async fn count_keys(&self) -> Result<usize> {
+        let count = sqlx::query_scalar("SELECT COUNT(id) FROM api_keys");
+        let count: i64 = count.fetch_one(&self.pool).await?;
+        Ok(count.try_into().unwrap_or(usize::MAX))
     }
 
     pub async fn has_key(&self, id: &str) -> Result<bool> {
@@ -88,6 +110,19 @@ impl Store {
         let query = sqlx::query("DELETE FROM api_keys WHERE id = $1").bind(sought(id));
         Ok(query.execute(&self.pool).await?.rows_affected() > 0)
     }
+
+    /// SQL for a text column as bytes. SQLite stores anything, and one value that is not UTF-8
+    /// would fail a whole query for text.
+    pub(crate) fn as_bytes(&self, column: &'static str) -> String {
+        match self.engine {
+            Engine::Sqlite => format!("CAST(COALESCE({column}, '') AS BLOB)"),
+            Engine::Postgres => format!("convert_to(COALESCE({column}, ''), 'UTF8')"),
+        }
+    }
+}
+
+fn key_row((id, details): (Vec<u8>, Vec<u8>)) -> KeyRow {
+    (String::from_utf8_lossy(&id).into_owned(), details)
 }
 
 fn hash(key: &[u8]) -> String {

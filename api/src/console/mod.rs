@@ -20,7 +20,7 @@ pub(crate) fn routes() -> Vec<Route> {
             review::review,
         )
         .for_grants()
-        .body::<review::PolicyDraft>()
+        .body_with_policy::<review::PolicyDraft>()
         .reply::<review::PolicyReview>(200),
         Route::get(
             "/sandboxes/{id}/terminal",

@@ -21,6 +21,7 @@ use tokio::sync::{mpsc, watch};
 use tokio::time::{MissedTickBehavior, interval, sleep, timeout};
 
 use super::shell::{self, Output, Remote, Screen, Size};
+use crate::quota::{Permit, Resource};
 use crate::{ApiError, Caller, Reply, Shared};
 
 const USUAL_SIZE: Size = Size { cols: 80, rows: 24 };
@@ -59,7 +60,7 @@ enum News {
 }
 
 enum Input {
-    Keys(Bytes),
+    Keys(Bytes, Permit),
     Resize(Size),
 }
 
@@ -91,7 +92,8 @@ pub(super) async fn open(
                 () = api.closing.cancelled() => "the gateway is stopping",
             }
         };
-        attend(socket, &sandbox, options, dismissed).await;
+        let charge = |bytes| api.transient.quotas.take(&caller, Resource::Bytes, bytes);
+        attend(socket, &sandbox, options, dismissed, charge).await;
     }))
 }
 
@@ -100,6 +102,7 @@ async fn attend(
     sandbox: &Sandbox,
     options: TerminalOptions,
     dismissed: impl Future<Output = &'static str>,
+    charge: impl Fn(usize) -> Reply<Permit>,
 ) {
     let (mut sink, mut stream) = socket.split();
     let size = Size {
@@ -123,7 +126,7 @@ async fn attend(
         biased;
         () = halted.cancelled() => Err(Error::Conflict("the sandbox was frozen, rolled back or killed".into())),
         reason = dismissed => Err(Error::Unavailable(reason.into())),
-        Err(error) = listen(&mut stream, input, shown) => Err(error),
+        Err(error) = listen(&mut stream, input, shown, charge) => Err(error),
         Err(error) = passing => Err(error),
         exit = show(&mut sink, pid, &mut screen, options.window, progress) => exit,
     };
@@ -151,10 +154,15 @@ async fn listen(
     stream: &mut SplitStream<WebSocket>,
     input: mpsc::Sender<Input>,
     shown: watch::Sender<u64>,
+    charge: impl Fn(usize) -> Reply<Permit>,
 ) -> Result<Infallible> {
     loop {
         let next = match timeout(LONGEST_SILENCE, stream.next()).await {
-            Ok(Some(Ok(Message::Binary(keys)))) => Input::Keys(keys),
+            Ok(Some(Ok(Message::Binary(keys)))) => {
+                let permit = charge(keys.len()).map_err(|busy| Error::Unavailable(busy.message))?;
+                // A slice would keep the socket's whole buffer.
+                Input::Keys(Bytes::copy_from_slice(&keys), permit)
+            }
             Ok(Some(Ok(Message::Text(text)))) => match serde_json::from_str(&text) {
                 Ok(Control::Resize(size)) => Input::Resize(size),
                 Ok(Control::Shown(bytes)) => {
@@ -182,9 +190,13 @@ async fn pass_on(lease: &dyn Lease, pid: u32, mut waiting: mpsc::Receiver<Input>
     let mut batch = Vec::new();
     while waiting.recv_many(&mut batch, WAITING_INPUT).await > 0 {
         let mut keys = Vec::new();
+        let mut permits = Vec::new();
         for input in batch.drain(..) {
             match input {
-                Input::Keys(more) => keys.extend_from_slice(&more),
+                Input::Keys(more, permit) => {
+                    keys.extend_from_slice(&more);
+                    permits.push(permit);
+                }
                 Input::Resize(size) => remote.resize(size).await?,
             }
         }

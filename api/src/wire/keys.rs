@@ -35,7 +35,7 @@ impl fmt::Display for Scope {
 }
 
 /// Stored as it is, under the database's schema version.
-#[derive(Clone, Serialize, Deserialize, JsonSchema)]
+#[derive(Clone, Default, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 pub struct Key {
     pub id: String,
@@ -50,6 +50,9 @@ pub struct Key {
     pub policy: Option<String>,
     /// Null for the gateway's own key.
     pub created_at: Option<DateTime<Utc>>,
+    /// Its record cannot be read, so it opens nothing and only its id is known.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub damaged: bool,
 }
 
 #[derive(Serialize, Deserialize, JsonSchema)]

@@ -1,23 +1,37 @@
 //! The stored records, and the bounds on them.
 //!
 //! Each sandbox has a folder with a run of segment files for each [`Novelty`]. Room is always made
-//! at the cost of whoever holds the most: the largest sandbox, and in it the largest run.
+//! at the cost of whoever holds the most: the largest owner, its largest sandbox, and in that the
+//! largest run.
 
-use std::collections::{HashMap, VecDeque};
-use std::fs::{self, DirBuilder, OpenOptions};
-use std::io::{self, Write};
-use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt};
+use std::cmp::Reverse;
+use std::collections::{HashMap, HashSet, VecDeque};
+use std::fs::{self, DirBuilder, DirEntry, File, OpenOptions};
+use std::io::{self, Read, Write};
+use std::os::unix::fs::{DirBuilderExt, MetadataExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
 use chrono::{DateTime, TimeDelta, Utc};
+use nix::sys::statvfs::statvfs;
 
-use super::LogConfig;
+use super::damage::Damage;
+use super::deletions::{Bound, Deletions};
 use super::intake::Novelty;
 use super::metrics::{Loss, Metrics};
+use super::owners::{self, OWNER_FILE};
+use super::search::{Content, Source};
+use super::{LogConfig, is_shortage, line};
 
 /// Sizes are counted in whole blocks, as the disk does.
 const BLOCK: u64 = 4096;
 const SEGMENTS_PER_SANDBOX: u64 = 64;
+/// A larger file is not one of ours.
+const MAX_SEGMENT_BYTES: u64 = 4 << 20;
+const MAX_SEGMENT_NUMBER: u64 = 999_999_999_999;
+/// Once the disk was full, less room than this is left to the database.
+const RESUME_BYTES: u64 = 64 << 20;
+const NOT_OURS: &str = "it is not one of its files";
 /// A file's modification time comes from a coarser clock than its records' times.
 const CLOCK_SLACK: TimeDelta = TimeDelta::seconds(1);
 
@@ -26,11 +40,10 @@ pub(super) struct Line<'a> {
     pub bytes: &'a [u8],
 }
 
-#[derive(Clone)]
-pub(super) struct Segment {
-    pub path: PathBuf,
+struct Segment {
+    path: Arc<Path>,
     /// No record in it is later.
-    pub newest: DateTime<Utc>,
+    newest: DateTime<Utc>,
     bytes: u64,
     /// False if it may end in half a line.
     appendable: bool,
@@ -40,6 +53,8 @@ pub(super) struct Archive {
     root: PathBuf,
     config: LogConfig,
     metrics: Metrics,
+    damage: Damage,
+    pub deletions: Deletions,
     /// By folder name.
     shelves: HashMap<String, Shelf>,
     bytes: u64,
@@ -51,6 +66,8 @@ pub(super) struct Archive {
 struct Shelf {
     /// Known once this process has written to the shelf.
     sandbox: Option<String>,
+    /// As its owner file has it.
+    owner: Option<String>,
     /// By novelty, oldest first.
     runs: [VecDeque<Segment>; 3],
     bytes: u64,
@@ -58,11 +75,18 @@ struct Shelf {
 }
 
 impl Archive {
-    pub fn open(root: &Path, config: LogConfig, metrics: Metrics) -> io::Result<Archive> {
+    pub fn open(
+        root: &Path,
+        config: LogConfig,
+        metrics: Metrics,
+        damage: Damage,
+    ) -> io::Result<Archive> {
         let mut archive = Archive {
             root: root.to_owned(),
             config,
             metrics,
+            damage,
+            deletions: Deletions::default(),
             shelves: HashMap::new(),
             bytes: 0,
             next_number: 0,
@@ -79,63 +103,71 @@ impl Archive {
         for folder in Vec::from_iter(archive.shelves.keys().cloned()) {
             archive.make_room(&folder);
         }
+        archive.deletions.report_due();
         Ok(archive)
     }
 
+    /// On an error, `lines` is left with those that were not written.
     pub fn append(
         &mut self,
         sandbox: &str,
+        owner: Option<&str>,
         novelty: Novelty,
-        mut lines: &[Line],
+        lines: &mut &[Line],
     ) -> io::Result<()> {
         let folder = folder_name(sandbox);
         while !lines.is_empty() {
             let shelf = self.shelves.entry(folder.clone()).or_default();
             shelf.sandbox.get_or_insert_with(|| sandbox.to_owned());
-            let written = self.append_some(&folder, novelty, lines);
-            self.make_room(&folder);
-            match written {
-                Ok(count) => lines = &lines[count..],
+            let noted = self.note_owner(&folder, owner);
+            match noted.and_then(|()| self.append_some(&folder, novelty, lines)) {
+                Ok(count) => *lines = &lines[count..],
                 Err(error) => {
-                    self.metrics.count_lost(Loss::Disk, lines.len() as u64);
-                    if novelty == Novelty::NewDestination {
-                        self.lost_destinations.push(sandbox.to_owned());
+                    if self.shelves[&folder].bytes == 0 {
+                        self.evict(&folder, novelty, Bound::Sandboxes);
                     }
                     return Err(error);
                 }
             }
+            self.make_room(&folder);
         }
         Ok(())
     }
 
-    pub fn segments(&self, sandbox: Option<&str>) -> Vec<Segment> {
-        let shelves: Vec<&Shelf> = match sandbox {
-            Some(sandbox) => Vec::from_iter(self.shelves.get(&folder_name(sandbox))),
+    pub fn has_room(&self) -> bool {
+        let disk = self.root.ancestors().find_map(|path| statvfs(path).ok());
+        disk.is_none_or(|disk| disk.blocks_available() * disk.fragment_size() >= RESUME_BYTES)
+    }
+
+    pub fn sources(&self, sandboxes: Option<&HashSet<String>>) -> Vec<Source> {
+        let shelf_of = |sandbox: &String| self.shelves.get(&folder_name(sandbox));
+        let shelves: Vec<&Shelf> = match sandboxes {
+            Some(sandboxes) => sandboxes.iter().filter_map(shelf_of).collect(),
             None => self.shelves.values().collect(),
         };
         shelves
             .iter()
             .flat_map(|shelf| shelf.runs.iter().flatten())
             .filter(|segment| segment.bytes > 0)
-            .cloned()
+            .map(|segment| Source {
+                content: Content::File(segment.path.clone(), segment.bytes),
+                newest: segment.newest,
+            })
             .collect()
     }
 
     /// Removes the segments whose records are all past the age limit.
     pub fn expire(&mut self) {
-        let now = Utc::now();
-        let max_age = TimeDelta::from_std(self.config.max_age).unwrap_or(TimeDelta::MAX);
+        let cutoff = self.config.clock.cutoff(self.config.max_age);
         let mut expired = Vec::new();
         for (folder, shelf) in &self.shelves {
             for (novelty, run) in Novelty::ALL.into_iter().zip(&shelf.runs) {
-                let old = run
-                    .iter()
-                    .take_while(|segment| now - segment.newest > max_age);
+                let old = run.iter().take_while(|segment| segment.newest < cutoff);
                 expired.extend(old.map(|_| (folder.clone(), novelty)));
             }
         }
         for (folder, novelty) in expired {
-            self.evict(&folder, novelty);
+            self.evict(&folder, novelty, Bound::Age);
         }
         self.metrics.set_stored_bytes(self.bytes);
     }
@@ -146,36 +178,78 @@ impl Archive {
     }
 
     fn scan(&mut self) -> io::Result<()> {
-        private_folder(&self.root)?;
+        match private_folder(&self.root) {
+            // The first write makes it.
+            Err(error) if is_shortage(&error) => return Ok(()),
+            made => made?,
+        }
         for folder in fs::read_dir(&self.root)? {
             let folder = folder?;
-            let (true, Ok(name)) = (
-                folder.file_type()?.is_dir(),
-                folder.file_name().into_string(),
-            ) else {
-                continue;
-            };
-            let mut files = fs::read_dir(folder.path())?.collect::<io::Result<Vec<_>>>()?;
-            files.sort_by_key(fs::DirEntry::file_name);
-            for file in files {
-                let Some((novelty, number)) =
-                    file.file_name().to_str().and_then(parse_segment_name)
-                else {
-                    continue;
-                };
-                let metadata = file.metadata()?;
-                let segment = Segment {
-                    path: file.path(),
-                    newest: DateTime::from(metadata.modified()?) + CLOCK_SLACK,
-                    bytes: metadata.len(),
-                    appendable: false,
-                };
-                let shelf = self.shelves.entry(name.clone()).or_default();
-                shelf.newest = shelf.newest.max(segment.newest - CLOCK_SLACK);
-                shelf.bytes += segment.footprint();
-                self.bytes += segment.footprint();
-                self.next_number = self.next_number.max(number.saturating_add(1));
-                shelf.runs[novelty as usize].push_back(segment);
+            if let Err(error) = self.scan_folder(&folder) {
+                self.damage.report(&folder.path(), error);
+            }
+        }
+        Ok(())
+    }
+
+    fn scan_folder(&mut self, folder: &DirEntry) -> io::Result<()> {
+        let (true, Ok(name)) = (
+            folder.file_type()?.is_dir(),
+            folder.file_name().into_string(),
+        ) else {
+            return Err(io::Error::other(NOT_OURS));
+        };
+        let mut files = fs::read_dir(folder.path())?.collect::<io::Result<Vec<_>>>()?;
+        files.sort_by_key(DirEntry::file_name);
+        let mut shelf = Shelf::default();
+        for file in files {
+            if let Err(error) = self.scan_file(&file, &mut shelf) {
+                self.damage.report(&file.path(), error);
+            }
+        }
+        if shelf.runs.iter().any(|run| !run.is_empty()) {
+            self.bytes += shelf.bytes;
+            self.shelves.insert(name, shelf);
+        }
+        Ok(())
+    }
+
+    fn scan_file(&mut self, file: &DirEntry, shelf: &mut Shelf) -> io::Result<()> {
+        let not_ours = || io::Error::other(NOT_OURS);
+        let name = file.file_name();
+        if name == OWNER_FILE && file.file_type()?.is_file() {
+            shelf.owner = owners::read(&file.path());
+            return Ok(());
+        }
+        let parsed = name.to_str().and_then(parse_segment_name);
+        let (novelty, number) = parsed.ok_or_else(not_ours)?;
+        self.next_number = self.next_number.max(number + 1);
+        let metadata = file.metadata()?;
+        if !metadata.is_file() || metadata.len() > MAX_SEGMENT_BYTES {
+            return Err(not_ours());
+        }
+        let modified = DateTime::from_timestamp(metadata.mtime(), metadata.mtime_nsec() as u32);
+        let newest = modified.and_then(|time| time.checked_add_signed(CLOCK_SLACK));
+        let segment = Segment {
+            path: file.path().into(),
+            newest: newest.ok_or_else(not_ours)?,
+            bytes: metadata.len(),
+            appendable: false,
+        };
+        shelf.newest = shelf.newest.max(segment.newest - CLOCK_SLACK);
+        shelf.bytes += segment.footprint();
+        shelf.runs[novelty as usize].push_back(segment);
+        Ok(())
+    }
+
+    fn note_owner(&mut self, folder: &str, owner: Option<&str>) -> io::Result<()> {
+        let shelf = self.shelves.get_mut(folder);
+        if let (Some(shelf @ Shelf { owner: None, .. }), Some(owner)) = (shelf, owner) {
+            let path = self.root.join(folder);
+            let write = |()| owners::write(&path.join(OWNER_FILE), owner);
+            match private_folder(&path).and_then(write) {
+                Err(error) if is_shortage(&error) => return Err(error),
+                _ => shelf.owner = Some(owner.to_owned()),
             }
         }
         Ok(())
@@ -183,7 +257,8 @@ impl Archive {
 
     /// Writes at least one line, and as many more as fit the same segment.
     fn append_some(&mut self, folder: &str, novelty: Novelty, lines: &[Line]) -> io::Result<usize> {
-        let capacity = (self.config.sandbox_bytes / SEGMENTS_PER_SANDBOX).max(BLOCK);
+        let capacity = self.config.sandbox_bytes / SEGMENTS_PER_SANDBOX;
+        let capacity = capacity.clamp(BLOCK, MAX_SEGMENT_BYTES);
         let shelf = self
             .shelves
             .get_mut(folder)
@@ -202,7 +277,8 @@ impl Archive {
                 path: self
                     .root
                     .join(folder)
-                    .join(segment_name(novelty, self.next_number)),
+                    .join(segment_name(novelty, self.next_number))
+                    .into(),
                 newest: lines[0].time,
                 bytes: 0,
                 appendable: true,
@@ -235,56 +311,67 @@ impl Archive {
             .get(folder)
             .is_some_and(|shelf| shelf.bytes > limit)
         {
-            self.evict_from_largest_run(folder);
+            self.evict_from_largest_run(folder, Bound::SandboxSize);
         }
         while self.shelves.len() > self.config.max_sandboxes
-            && let Some(quietest) = self.folder_with_most(|shelf| std::cmp::Reverse(shelf.newest))
+            && let Some(quietest) = self.victim(|_| 1, |shelf| Reverse(shelf.newest))
         {
             while self.shelves.contains_key(&quietest) {
-                self.evict_from_largest_run(&quietest);
+                self.evict_from_largest_run(&quietest, Bound::Sandboxes);
             }
         }
         while self.bytes > self.config.total_bytes
-            && let Some(largest) =
-                self.folder_with_most(|shelf| (shelf.bytes, std::cmp::Reverse(shelf.newest)))
+            && let Some(largest) = self.victim(
+                |shelf| shelf.bytes,
+                |shelf| (shelf.bytes, Reverse(shelf.newest)),
+            )
         {
-            self.evict_from_largest_run(&largest);
+            self.evict_from_largest_run(&largest, Bound::TotalSize);
         }
         self.metrics.set_stored_bytes(self.bytes);
     }
 
-    fn folder_with_most<K: Ord>(&self, key: impl Fn(&Shelf) -> K) -> Option<String> {
-        let most = self.shelves.iter().max_by_key(|(_, shelf)| key(shelf));
-        most.map(|(folder, _)| folder.clone())
+    /// Of the owner whose `amount`s have the largest sum, the folder with the highest `rank`.
+    fn victim<K: Ord>(&self, amount: fn(&Shelf) -> u64, rank: fn(&Shelf) -> K) -> Option<String> {
+        let shelves = self.shelves.values();
+        let owner = owners::with_most(shelves.map(|shelf| (shelf.owner.as_deref(), amount(shelf))));
+        let shelves = self.shelves.iter();
+        let owned = shelves.filter(|(_, shelf)| shelf.owner.as_deref() == owner);
+        let (folder, _) = owned.max_by_key(|(_, shelf)| rank(shelf))?;
+        Some(folder.clone())
     }
 
-    fn evict_from_largest_run(&mut self, folder: &str) {
+    fn evict_from_largest_run(&mut self, folder: &str, bound: Bound) {
         let size = |novelty: &Novelty| {
             let run = &self.shelves[folder].runs[*novelty as usize];
             (run.iter().map(Segment::footprint).sum::<u64>(), run.len())
         };
         // Of equals this takes the last, which is the least novel.
         let largest = Novelty::ALL.into_iter().max_by_key(size);
-        self.evict(folder, largest.unwrap_or(Novelty::Repeat));
+        self.evict(folder, largest.unwrap_or(Novelty::Repeat), bound);
     }
 
     /// Removes the oldest segment of a run, and the shelf with its last segment.
-    fn evict(&mut self, folder: &str, novelty: Novelty) {
+    fn evict(&mut self, folder: &str, novelty: Novelty, bound: Bound) {
         let Some(shelf) = self.shelves.get_mut(folder) else {
             return;
         };
         if let Some(segment) = shelf.runs[novelty as usize].pop_front() {
             shelf.bytes -= segment.footprint();
             self.bytes -= segment.footprint();
-            self.metrics.count_lost(Loss::Evicted, segment.remove());
+            let records = segment.remove(&self.damage);
+            self.metrics.count_lost(Loss::Evicted, records);
+            self.deletions.note(bound, folder, records);
             if novelty == Novelty::NewDestination {
                 self.lost_destinations.extend(shelf.sandbox.clone());
             }
         }
         if shelf.runs.iter().all(VecDeque::is_empty) {
             self.shelves.remove(folder);
+            let path = self.root.join(folder);
+            drop(fs::remove_file(path.join(OWNER_FILE)));
             // It stays if someone has put other files in it.
-            drop(fs::remove_dir(self.root.join(folder)));
+            drop(fs::remove_dir(path));
         }
     }
 }
@@ -308,7 +395,7 @@ impl Segment {
             open()
         })?;
         if let Err(error) = file.write_all(batch) {
-            // The whole batch is counted as lost, so none of it should stay.
+            // The whole batch waits or is counted as lost, so none of it should stay.
             drop(file.set_len(self.bytes));
             return Err(error);
         }
@@ -317,16 +404,28 @@ impl Segment {
         Ok(())
     }
 
-    /// Returns how many records it held.
-    fn remove(self) -> u64 {
-        let content = fs::read(&self.path).unwrap_or_default();
-        match fs::remove_file(&self.path) {
-            Err(error) if error.kind() != io::ErrorKind::NotFound => {
-                tracing::warn!("cannot remove {}: {error}", self.path.display());
+    /// Returns how many records it held. One that holds anything else is set aside instead.
+    fn remove(self, damage: &Damage) -> u64 {
+        let mut text = Vec::new();
+        let read = |file: File| file.take(MAX_SEGMENT_BYTES).read_to_end(&mut text);
+        let records = match File::open(&self.path).and_then(read) {
+            Ok(_) => line::count(&text),
+            Err(error) if error.kind() == io::ErrorKind::NotFound => return 0,
+            // The next start takes it up again.
+            Err(error) if is_shortage(&error) => return 0,
+            Err(_) => None,
+        };
+        let outcome = match records {
+            Some(_) => fs::remove_file(&self.path),
+            None => {
+                let aside = self.path.with_added_extension("damaged");
+                fs::rename(&self.path, &aside).map(|()| damage.report(&aside, "it is damaged"))
             }
-            _ => {}
+        };
+        if let Err(error) = outcome {
+            damage.report(&self.path, error);
         }
-        content.iter().filter(|byte| **byte == b'\n').count() as u64
+        records.unwrap_or(0)
     }
 }
 
@@ -363,5 +462,6 @@ fn parse_segment_name(name: &str) -> Option<(Novelty, u64)> {
     let novelty = Novelty::ALL
         .into_iter()
         .find(|novelty| run_name(*novelty) == run)?;
-    Some((novelty, number.parse().ok()?))
+    let number = number.parse().ok()?;
+    (number < MAX_SEGMENT_NUMBER).then_some((novelty, number))
 }

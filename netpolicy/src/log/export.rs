@@ -4,33 +4,77 @@ use std::fs::{self, File, OpenOptions};
 use std::io::{self, Write};
 use std::os::unix::fs::{FileExt, OpenOptionsExt};
 use std::path::PathBuf;
+use std::time::{Duration, Instant};
+
+use super::is_shortage;
+use super::metrics::{Loss, Metrics};
+
+/// Of lines that wait for room on the disk.
+const MAX_WAITING_BYTES: usize = 16 << 20;
+const RETRY_EVERY: Duration = Duration::from_secs(1);
 
 pub(super) struct Export {
     path: PathBuf,
     file_bytes: u64,
+    metrics: Metrics,
+    waiting: Vec<u8>,
+    failed_at: Instant,
 }
 
 impl Export {
-    pub fn open(path: PathBuf, total_bytes: u64) -> io::Result<Export> {
+    pub fn open(path: PathBuf, total_bytes: u64, metrics: Metrics) -> io::Result<Export> {
         let export = Export {
             path,
             file_bytes: total_bytes / 2,
+            metrics,
+            waiting: Vec::new(),
+            failed_at: Instant::now(),
         };
-        if let Some(folder) = export.path.parent() {
-            fs::create_dir_all(folder).map_err(|error| export.naming_file(error))?;
+        match export.reopen() {
+            Err(error) if !is_shortage(&error) => Err(export.naming_file(error)),
+            _ => Ok(export),
         }
-        export.reopen().map_err(|error| export.naming_file(error))?;
-        Ok(export)
     }
 
-    pub fn append(&self, mut lines: &[&[u8]]) -> io::Result<()> {
+    pub fn is_behind(&self) -> bool {
+        !self.waiting.is_empty()
+    }
+
+    /// After those that wait.
+    pub fn append(&mut self, lines: &[&[u8]]) -> io::Result<()> {
+        if self.is_behind() && self.failed_at.elapsed() < RETRY_EVERY {
+            self.hold(lines);
+            return Ok(());
+        }
+        let waiting = std::mem::take(&mut self.waiting);
+        let earlier = waiting.split_inclusive(|byte| *byte == b'\n');
+        let lines = Vec::from_iter(earlier.chain(lines.iter().copied()));
+        let mut lines = &lines[..];
         while !lines.is_empty() {
-            let written = self
-                .append_some(lines)
-                .map_err(|error| self.naming_file(error))?;
-            lines = &lines[written..];
+            match self.append_some(lines) {
+                Ok(written) => lines = &lines[written..],
+                Err(error) => {
+                    if is_shortage(&error) {
+                        self.failed_at = Instant::now();
+                        self.hold(lines);
+                    } else {
+                        self.metrics.count_lost(Loss::Export, lines.len() as u64);
+                    }
+                    return Err(self.naming_file(error));
+                }
+            }
         }
         Ok(())
+    }
+
+    fn hold(&mut self, lines: &[&[u8]]) {
+        for line in lines {
+            if self.waiting.len() + line.len() <= MAX_WAITING_BYTES {
+                self.waiting.extend_from_slice(line);
+            } else {
+                self.metrics.count_lost(Loss::Export, 1);
+            }
+        }
     }
 
     /// Writes the lines that fit, or else rotates the file.
@@ -52,8 +96,10 @@ impl Export {
         }
         if count == 0 {
             fs::rename(&self.path, self.path.with_added_extension("1"))?;
-        } else {
-            file.write_all(&batch)?;
+        } else if let Err(error) = file.write_all(&batch) {
+            // The whole batch may be written again.
+            drop(file.set_len(size));
+            return Err(error);
         }
         Ok(count)
     }
@@ -63,7 +109,11 @@ impl Export {
         let mut options = OpenOptions::new();
         options.read(true).append(true).create(true).mode(0o640);
         // Opening a named pipe, or writing to one, would otherwise stall the whole log.
-        let file = options.custom_flags(libc::O_NONBLOCK).open(&self.path)?;
+        options.custom_flags(libc::O_NONBLOCK);
+        let file = options.open(&self.path).or_else(|_| {
+            self.path.parent().map_or(Ok(()), fs::create_dir_all)?;
+            options.open(&self.path)
+        })?;
         if !file.metadata()?.is_file() {
             return Err(io::Error::other("it is not a regular file"));
         }

@@ -7,9 +7,9 @@ use std::time::{Duration, Instant};
 use chrono::{DateTime, Utc};
 use tokio::sync::oneshot;
 
-use super::archive::Segment;
 use super::metrics::{Loss, Metrics};
 use super::prepared::Prepared;
+use super::search::Source;
 use crate::pace::Pace;
 use crate::{Record, Verdict};
 
@@ -29,7 +29,7 @@ const LINGER: Duration = Duration::from_millis(50);
 
 /// How much a record tells that earlier ones did not. Each kind is queued and stored apart, so
 /// that a flood of one kind leaves the rare destinations that `policy learn` needs.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(super) enum Novelty {
     NewDestination,
     /// A new method or path at a known destination.
@@ -56,12 +56,14 @@ pub(super) struct Queued {
 /// Answered once the records queued before it are written.
 pub(super) enum Request {
     Flush(oneshot::Sender<()>),
-    Segments(Option<String>, oneshot::Sender<Vec<Segment>>),
+    Sources(Option<HashSet<String>>, oneshot::Sender<Vec<Source>>),
     Stop,
 }
 
 #[derive(Default)]
 pub(super) struct Work {
+    /// Sandboxes, each with its owner.
+    pub owners: Vec<(String, String)>,
     pub records: Vec<Queued>,
     pub requests: Vec<Request>,
 }
@@ -158,6 +160,11 @@ impl Intake {
             self.arrived.notify_one();
         }
         export
+    }
+
+    pub fn set_owner(&self, sandbox: &str, owner: &str) {
+        let pair = (sandbox.to_owned(), owner.to_owned());
+        self.lock().work.owners.push(pair);
     }
 
     pub fn request(&self, request: Request) {

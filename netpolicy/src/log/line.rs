@@ -4,7 +4,7 @@ use chrono::{DateTime, Utc};
 use serde::{Deserialize, Serialize};
 
 use super::prepared::Prepared;
-use crate::Record;
+use crate::{Record, Verdict};
 
 const VERSION: u32 = 1;
 
@@ -15,6 +15,15 @@ struct Line {
     sequence: u64,
     #[serde(flatten)]
     record: Record,
+}
+
+/// What a search selects and orders by.
+#[derive(Deserialize)]
+pub(super) struct Head {
+    version: u32,
+    pub sequence: u64,
+    pub time: DateTime<Utc>,
+    pub verdict: Verdict,
 }
 
 /// Lines, one after the other.
@@ -66,6 +75,24 @@ fn put(bytes: &mut Vec<u8>, value: &impl Serialize) {
 pub(super) fn decode(bytes: &[u8]) -> Option<(u64, Record)> {
     let line: Line = serde_json::from_slice(bytes).ok()?;
     (line.version == VERSION).then_some((line.sequence, line.record))
+}
+
+/// As [`decode`], and cheaper.
+pub(super) fn decode_head(bytes: &[u8]) -> Option<Head> {
+    let head: Head = serde_json::from_slice(bytes).ok()?;
+    (head.version == VERSION).then_some(head)
+}
+
+/// `None` unless it has the outline of a segment. A crash may leave half a line, and zeros.
+pub(super) fn count(segment: &[u8]) -> Option<u64> {
+    const START: &[u8] = b"{\"version\":";
+    let mut lines = segment.split(|byte| *byte == b'\n');
+    let tail = lines.next_back()?;
+    let written = tail.iter().take_while(|byte| **byte != 0);
+    let is_torn_line = written.zip(START).all(|(byte, expected)| byte == expected);
+    let is_whole = |line: &[u8]| line.starts_with(START) && line.ends_with(b"}");
+    let count = lines.try_fold(0, |count, line| is_whole(line).then_some(count + 1));
+    count.filter(|_| is_torn_line)
 }
 
 #[cfg(test)]

@@ -24,7 +24,7 @@ pub(crate) enum Loss {
     Kernel,
     /// The sandbox's queue to the disk was full.
     Queue,
-    /// Writing it failed.
+    /// Writing it failed, and it could not wait.
     Disk,
     /// It was stored, and has made room for newer ones.
     Evicted,

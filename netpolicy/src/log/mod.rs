@@ -1,15 +1,20 @@
 //! The decision log: one record for each verdict of every layer, bounded in memory and on disk.
 
 mod archive;
+mod backlog;
 mod clean;
+mod damage;
+mod deletions;
 mod export;
 mod intake;
 mod line;
 mod metrics;
+mod owners;
 mod prepared;
 mod search;
 mod writer;
 
+use std::collections::HashSet;
 use std::hash::RandomState;
 use std::io;
 use std::path::{Path, PathBuf};
@@ -23,11 +28,14 @@ use prometheus::Registry;
 use tokio::sync::{broadcast, oneshot};
 
 use self::archive::Archive;
+use self::backlog::Backlog;
+use self::damage::Damage;
 use self::export::Export;
 use self::intake::{Intake, Request};
 pub(crate) use self::metrics::Loss;
 use self::metrics::Metrics;
 pub(crate) use self::prepared::Prepared;
+pub use self::search::LogCursor;
 use self::writer::Writer;
 use crate::{Layer, Record, Verdict};
 
@@ -42,8 +50,10 @@ pub struct LogConfig {
     pub siem_bytes: u64,
     pub total_bytes: u64,
     pub sandbox_bytes: u64,
-    /// Past this many, the sandbox that has been quiet longest loses its records.
+    /// Past this many, the owner with the most loses the records of its quietest sandbox.
     pub max_sandboxes: usize,
+    /// The memory for records that wait while the disk is full.
+    pub backlog_bytes: u64,
     pub max_age: Duration,
     /// Says how old records are.
     pub clock: Clock,
@@ -57,6 +67,7 @@ impl Default for LogConfig {
             total_bytes: 1 << 30,
             sandbox_bytes: 16 << 20,
             max_sandboxes: 10_000,
+            backlog_bytes: 64 << 20,
             max_age: Duration::from_secs(30 * 24 * 60 * 60),
             clock: Clock::default(),
         }
@@ -65,7 +76,8 @@ impl Default for LogConfig {
 
 #[derive(Clone, Debug, Default)]
 pub struct LogQuery {
-    pub sandbox: Option<String>,
+    /// `None` for all.
+    pub sandboxes: Option<HashSet<String>>,
     /// Only records whose verdict is `deny`.
     pub denied: bool,
     /// Only records of this time or later.
@@ -83,6 +95,7 @@ pub struct DecisionLog {
     intake: Arc<Intake>,
     hasher: RandomState,
     metrics: Metrics,
+    damage: Damage,
     followers: broadcast::Sender<Arc<Record>>,
     writer: Option<JoinHandle<()>>,
 }
@@ -98,12 +111,12 @@ impl DecisionLog {
         let export = config
             .siem_file
             .clone()
-            .map(|path| Export::open(path, config.siem_bytes));
-        let writer = Writer {
-            export: export.transpose()?,
-            archive: Archive::open(dir, config, metrics.clone())?,
-            metrics: metrics.clone(),
-        };
+            .map(|path| Export::open(path, config.siem_bytes, metrics.clone()))
+            .transpose()?;
+        let damage = Damage::default();
+        let backlog = Backlog::new(config.backlog_bytes);
+        let archive = Archive::open(dir, config, metrics.clone(), damage.clone())?;
+        let writer = Writer::new(archive, backlog, export, metrics.clone());
         let intake = Arc::new(Intake::new(metrics.clone()));
         let writer = std::thread::Builder::new()
             .name("decision-log".into())
@@ -115,9 +128,15 @@ impl DecisionLog {
             intake,
             hasher: RandomState::new(),
             metrics,
+            damage,
             followers: broadcast::Sender::new(FOLLOWER_BACKLOG),
             writer: Some(writer),
         }))
+    }
+
+    /// Call before its first record, so that other owners' sandboxes cannot displace them.
+    pub fn set_owner(&self, sandbox: &str, owner: &str) {
+        self.intake.set_owner(sandbox, owner);
     }
 
     /// Never waits for the disk. What does not fit the sandbox's own queue is counted as lost.
@@ -140,16 +159,31 @@ impl DecisionLog {
         }
     }
 
-    /// Oldest first. Sees whatever was recorded before the call.
-    pub async fn query(&self, query: &LogQuery) -> io::Result<Vec<Record>> {
-        let (reply, segments) = oneshot::channel();
+    /// Sees whatever was recorded before the call.
+    pub async fn search(&self, mut query: LogQuery) -> io::Result<LogCursor> {
+        let (reply, sources) = oneshot::channel();
         self.intake
-            .request(Request::Segments(query.sandbox.clone(), reply));
-        let segments = segments
+            .request(Request::Sources(query.sandboxes.take(), reply));
+        let sources = sources
             .await
             .map_err(|_| io::Error::other("the decision log has stopped"))?;
-        let query = query.clone();
-        tokio::task::spawn_blocking(move || search::run(segments, &query)).await?
+        let damage = self.damage.clone();
+        tokio::task::spawn_blocking(move || LogCursor::open(sources, &query, damage)).await?
+    }
+
+    /// All that [`DecisionLog::search`] finds, at once.
+    pub async fn query(&self, query: &LogQuery) -> io::Result<Vec<Record>> {
+        let mut cursor = self.search(query.clone()).await?;
+        let mut records = Vec::with_capacity(cursor.remaining());
+        while let Some(record) = cursor.next_record().await? {
+            records.push(record);
+        }
+        Ok(records)
+    }
+
+    /// A sentence for each file in the log's folder that it cannot use, and has left alone.
+    pub fn damage(&self) -> Vec<String> {
+        self.damage.list()
     }
 
     /// Every sandbox's records from now on.
@@ -162,7 +196,7 @@ impl DecisionLog {
         self.intake.recent_denials(sandbox)
     }
 
-    /// Returns once whatever was recorded before the call is in the files.
+    /// Returns once whatever was recorded before the call is in the files, unless the disk is full.
     pub async fn flush(&self) {
         let (reply, written) = oneshot::channel();
         self.intake.request(Request::Flush(reply));
@@ -179,6 +213,15 @@ impl Drop for DecisionLog {
         self.intake.request(Request::Stop);
         drop(self.writer.take().map(JoinHandle::join));
     }
+}
+
+/// Whether the host lacks something for now, and the file is not at fault.
+fn is_shortage(error: &io::Error) -> bool {
+    use libc::{EDQUOT, EMFILE, ENFILE, ENOMEM, ENOSPC};
+    matches!(
+        error.raw_os_error(),
+        Some(ENOSPC | EDQUOT | EMFILE | ENFILE | ENOMEM)
+    )
 }
 
 /// The record of a refusal that no [`crate::Target`] can express.

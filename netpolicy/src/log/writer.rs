@@ -1,57 +1,105 @@
 //! The one thread that changes the log's files.
 
 use std::collections::BTreeMap;
+use std::io;
 use std::time::{Duration, Instant};
 
 use super::archive::{Archive, Line};
+use super::backlog::Backlog;
 use super::export::Export;
 use super::intake::{Intake, Novelty, Queued, Request};
+use super::is_shortage;
 use super::line::Lines;
 use super::metrics::{Loss, Metrics};
+use super::owners::Owners;
 
 const TIDY_EVERY: Duration = Duration::from_secs(60);
+const RETRY_EVERY: Duration = Duration::from_secs(1);
 
 pub(super) struct Writer {
-    pub archive: Archive,
-    pub export: Option<Export>,
-    pub metrics: Metrics,
+    archive: Archive,
+    backlog: Backlog,
+    export: Option<Export>,
+    owners: Owners,
+    metrics: Metrics,
+    /// Set by a shortage. Records then go to the backlog, until a retry finds room.
+    is_waiting: bool,
+    /// A failing disk fails every write, and must not flood the gateway's own log.
+    warned: [Option<Instant>; 3],
+    lost_destinations: Vec<String>,
+}
+
+#[derive(Clone, Copy)]
+enum Warning {
+    Waiting,
+    Lost,
+    Export,
 }
 
 impl Writer {
+    pub fn new(
+        archive: Archive,
+        backlog: Backlog,
+        export: Option<Export>,
+        metrics: Metrics,
+    ) -> Writer {
+        Writer {
+            archive,
+            backlog,
+            export,
+            owners: Owners::default(),
+            metrics,
+            is_waiting: false,
+            warned: [None; 3],
+            lost_destinations: Vec::new(),
+        }
+    }
+
     pub fn run(mut self, intake: &Intake) {
         let mut tidied = Instant::now();
-        // A full disk fails every write, and must not flood the gateway's own log.
-        let mut warned = false;
+        let mut retried = Instant::now();
         loop {
-            let work = intake.take(TIDY_EVERY);
+            let is_behind = self.is_waiting || self.export.as_ref().is_some_and(Export::is_behind);
+            let work = intake.take(if is_behind { RETRY_EVERY } else { TIDY_EVERY });
+            for (sandbox, owner) in work.owners {
+                self.owners.insert(sandbox, owner);
+            }
             if tidied.elapsed() >= TIDY_EVERY {
                 self.archive.expire();
                 intake.forget_quiet_sandboxes();
-                (tidied, warned) = (Instant::now(), false);
+                tidied = Instant::now();
             }
-            if let (Err(error), false) = (self.write(&work.records), warned) {
-                tracing::warn!("decision records are being lost: {error}");
-                warned = true;
+            if self.is_waiting && retried.elapsed() >= RETRY_EVERY {
+                if self.archive.has_room() {
+                    self.retry();
+                }
+                retried = Instant::now();
             }
-            for sandbox in self.archive.take_lost_destinations() {
+            self.write(&work.records);
+            self.archive.deletions.report_due();
+            let evicted = self.archive.take_lost_destinations();
+            for sandbox in self.lost_destinations.drain(..).chain(evicted) {
                 intake.forget_destinations(&sandbox);
             }
             for request in work.requests {
                 // The one who asked may have stopped waiting.
                 match request {
-                    Request::Flush(reply) => reply.send(()).unwrap_or(()),
-                    Request::Segments(sandbox, reply) => {
-                        drop(reply.send(self.archive.segments(sandbox.as_deref())));
+                    Request::Flush(reply) => {
+                        self.retry();
+                        reply.send(()).unwrap_or(());
                     }
-                    Request::Stop => return,
+                    Request::Sources(sandboxes, reply) => {
+                        let mut sources = self.archive.sources(sandboxes.as_ref());
+                        sources.extend(self.backlog.sources(sandboxes.as_ref()));
+                        drop(reply.send(sources));
+                    }
+                    Request::Stop => return self.retry(),
                 }
             }
         }
     }
 
-    /// Writes all that it can, and returns the last failure.
-    fn write(&mut self, records: &[Queued]) -> std::io::Result<()> {
-        let mut result = Ok(());
+    fn write(&mut self, records: &[Queued]) {
         let mut lines = Lines::default();
         let encode = |queued: &Queued| {
             let start = lines.bytes.len();
@@ -72,13 +120,60 @@ impl Writer {
         }
         for (sandbox, streams) in by_sandbox {
             for (novelty, lines) in Novelty::ALL.into_iter().zip(streams) {
-                result = self.archive.append(sandbox, novelty, &lines).and(result);
+                self.store(sandbox, novelty, &lines);
             }
         }
-        if let Some(Err(error)) = self.export.as_ref().map(|export| export.append(&exported)) {
-            self.metrics.count_lost(Loss::Export, exported.len() as u64);
-            result = Err(error);
+        while let Some((sandbox, novelty, batch)) = self.backlog.pop_surplus(&self.owners) {
+            let cause = io::Error::other("too many wait for room on the disk");
+            self.lose(&sandbox, novelty, batch.records, &cause);
         }
-        result
+        if let Some(Err(error)) = self.export.as_mut().map(|export| export.append(&exported)) {
+            self.warn(Warning::Export, &error);
+        }
+    }
+
+    fn store(&mut self, sandbox: &str, novelty: Novelty, mut lines: &[Line]) {
+        if !self.is_waiting {
+            let owner = self.owners.of(sandbox);
+            let Err(error) = self.archive.append(sandbox, owner, novelty, &mut lines) else {
+                return;
+            };
+            if !is_shortage(&error) {
+                return self.lose(sandbox, novelty, lines.len() as u64, &error);
+            }
+            self.warn(Warning::Waiting, &error);
+            self.is_waiting = true;
+        }
+        self.backlog.push(sandbox, novelty, lines);
+    }
+
+    fn retry(&mut self) {
+        self.is_waiting = false;
+        for (sandbox, novelty, batches) in self.backlog.take_all() {
+            for batch in batches {
+                self.store(&sandbox, novelty, &Vec::from_iter(batch.lines()));
+            }
+        }
+    }
+
+    fn lose(&mut self, sandbox: &str, novelty: Novelty, records: u64, cause: &io::Error) {
+        self.metrics.count_lost(Loss::Disk, records);
+        if novelty == Novelty::NewDestination {
+            self.lost_destinations.push(sandbox.to_owned());
+        }
+        self.warn(Warning::Lost, cause);
+    }
+
+    fn warn(&mut self, warning: Warning, cause: &io::Error) {
+        let warned = &mut self.warned[warning as usize];
+        if warned.is_some_and(|at| at.elapsed() < TIDY_EVERY) {
+            return;
+        }
+        *warned = Some(Instant::now());
+        match warning {
+            Warning::Waiting => tracing::warn!("decision records wait in memory: {cause}"),
+            Warning::Lost => tracing::warn!("decision records are being lost: {cause}"),
+            Warning::Export => tracing::warn!("{cause}"),
+        }
     }
 }

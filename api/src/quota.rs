@@ -1,0 +1,246 @@
+//! What the API holds for its callers, counted for each key, for each owner and in all.
+//!
+//! A key gets only part of its owner's share, and an owner only part of the whole. Once the whole is
+//! taken, every owner still gets a small guaranteed share. Admin keys count only against themselves.
+
+use std::collections::HashMap;
+use std::collections::hash_map::Entry;
+use std::sync::{Arc, Mutex, Weak};
+
+use prometheus::{IntGauge, IntGaugeVec, Opts, Registry};
+use tokio::sync::Semaphore;
+
+use crate::{ApiError, Caller, Reply, Scope, lock};
+
+const MIB: usize = 1 << 20;
+/// So that a list of any size can be had by a key that holds little else.
+const MAX_REPLY_CHARGE: usize = 64 * MIB;
+const MAX_SEARCHES_PER_OWNER: usize = 4;
+
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub(crate) enum Resource {
+    Requests,
+    /// Apart from other requests, so that none of those can hold up a kill or a revocation.
+    Deletions,
+    Streams,
+    /// Of request bodies, of replies and of input that waits for a terminal.
+    Bytes,
+}
+
+struct Limits {
+    key: usize,
+    owner: usize,
+    all: usize,
+    guaranteed: usize,
+}
+
+#[derive(Clone, PartialEq, Eq, Hash)]
+enum Holder {
+    Key(String),
+    Owner(String),
+    All,
+}
+
+#[derive(Clone)]
+pub(crate) struct Quotas {
+    held: Arc<Mutex<Held>>,
+    metric: IntGaugeVec,
+}
+
+#[derive(Default)]
+struct Held {
+    /// None is zero.
+    amounts: HashMap<(Resource, Holder), usize>,
+    searches: HashMap<String, Weak<Semaphore>>,
+}
+
+/// Gives its amount back when it is dropped.
+pub(crate) struct Permit {
+    quotas: Quotas,
+    caller: Caller,
+    resource: Resource,
+    amount: usize,
+}
+
+impl Resource {
+    const ALL: [Resource; 4] = [
+        Resource::Requests,
+        Resource::Deletions,
+        Resource::Streams,
+        Resource::Bytes,
+    ];
+
+    fn label(self) -> &'static str {
+        match self {
+            Resource::Requests => "requests",
+            Resource::Deletions => "deletions",
+            Resource::Streams => "streams",
+            Resource::Bytes => "bytes",
+        }
+    }
+
+    fn limits(self) -> Limits {
+        let [key, owner, all, guaranteed] = match self {
+            Resource::Requests | Resource::Deletions => [1024, 2048, 8192, 128],
+            Resource::Streams => [512, 1024, 4096, 32],
+            Resource::Bytes => [128, 192, 512, 4].map(|mib| mib * MIB),
+        };
+        Limits {
+            key,
+            owner,
+            all,
+            guaranteed,
+        }
+    }
+
+    fn refusal(self, holder: &str, limit: usize) -> ApiError {
+        let what = match self {
+            Resource::Requests => format!("{limit} requests at once"),
+            Resource::Deletions => format!("{limit} deletions at once"),
+            Resource::Streams => format!("{limit} open streams"),
+            Resource::Bytes => format!("{} MiB of bodies in transit", limit / MIB),
+        };
+        ApiError::busy(format!(
+            "{holder} is at its limit of {what}; try again when some have ended"
+        ))
+    }
+}
+
+impl Default for Quotas {
+    fn default() -> Quotas {
+        let options = Opts::new("postern_api_held", "What the API holds for all keys");
+        let quotas = Quotas {
+            held: Arc::default(),
+            metric: IntGaugeVec::new(options, &["resource"]).expect("the names are valid"),
+        };
+        for resource in Resource::ALL {
+            quotas.gauge(resource).set(0);
+        }
+        quotas
+    }
+}
+
+impl Quotas {
+    pub fn register(&self, registry: &Registry) -> prometheus::Result<()> {
+        registry.register(Box::new(self.metric.clone()))
+    }
+
+    pub fn take(&self, caller: &Caller, resource: Resource, amount: usize) -> Reply<Permit> {
+        let mut permit = Permit {
+            quotas: self.clone(),
+            caller: caller.clone(),
+            resource,
+            amount: 0,
+        };
+        permit.grow_to(amount)?;
+        Ok(permit)
+    }
+
+    /// For the memory that a reply holds until its caller has read it.
+    pub fn take_for_reply(&self, caller: &Caller, bytes: usize) -> Reply<Permit> {
+        self.take(caller, Resource::Bytes, bytes.min(MAX_REPLY_CHARGE))
+    }
+
+    /// A search of the log takes a thread, so an owner's wait for each other.
+    pub fn searches_of(&self, owner: &str) -> Arc<Semaphore> {
+        let searches = &mut lock(&self.held).searches;
+        searches.retain(|_, turns| turns.strong_count() > 0);
+        let existing = searches.get(owner).and_then(Weak::upgrade);
+        existing.unwrap_or_else(|| {
+            let turns = Arc::new(Semaphore::new(MAX_SEARCHES_PER_OWNER));
+            searches.insert(owner.to_owned(), Arc::downgrade(&turns));
+            turns
+        })
+    }
+
+    fn gauge(&self, resource: Resource) -> IntGauge {
+        self.metric.with_label_values(&[resource.label()])
+    }
+}
+
+impl Permit {
+    pub fn grow_to(&mut self, amount: usize) -> Reply<()> {
+        let more = amount.saturating_sub(self.amount);
+        if more == 0 {
+            return Ok(());
+        }
+        let resource = self.resource;
+        let limits = resource.limits();
+        let amounts = &mut lock(&self.quotas.held).amounts;
+        let after = |holder| more.saturating_add(*amounts.get(&(resource, holder)).unwrap_or(&0));
+        if after(Holder::Key(self.caller.id.clone())) > limits.key {
+            return Err(resource.refusal("this key", limits.key));
+        }
+        if !self.caller.has(Scope::Admin) {
+            let of_owner = after(Holder::Owner(self.caller.owner.clone()));
+            if of_owner > limits.owner {
+                return Err(resource.refusal("this key's owner", limits.owner));
+            }
+            if of_owner > limits.guaranteed && after(Holder::All) > limits.all {
+                return Err(resource.refusal("the gateway", limits.all));
+            }
+        }
+        for holder in self.holders() {
+            *amounts.entry((resource, holder)).or_default() += more;
+        }
+        self.quotas.gauge(resource).add(more as i64);
+        self.amount = amount;
+        Ok(())
+    }
+
+    fn holders(&self) -> impl Iterator<Item = Holder> + use<> {
+        let shared = [Holder::Owner(self.caller.owner.clone()), Holder::All];
+        let shared = (!self.caller.has(Scope::Admin)).then_some(shared);
+        let key = Holder::Key(self.caller.id.clone());
+        shared.into_iter().flatten().chain([key])
+    }
+}
+
+impl Drop for Permit {
+    fn drop(&mut self) {
+        self.quotas.gauge(self.resource).sub(self.amount as i64);
+        let amounts = &mut lock(&self.quotas.held).amounts;
+        for holder in self.holders() {
+            if let Entry::Occupied(mut held) = amounts.entry((self.resource, holder)) {
+                *held.get_mut() -= self.amount;
+                if *held.get() == 0 {
+                    held.remove();
+                }
+            }
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::wire;
+
+    fn caller(id: &str, owner: &str) -> Caller {
+        Caller::from(wire::Key {
+            id: id.into(),
+            owner: owner.into(),
+            ..wire::Key::default()
+        })
+    }
+
+    #[test]
+    fn owners_who_take_everything_leave_the_others_a_share() {
+        let quotas = Quotas::default();
+        let take = |caller: &Caller, mib| quotas.take(caller, Resource::Bytes, mib * MIB);
+        let refusal = |caller: &Caller, mib| take(caller, mib).err().unwrap().message;
+        let mut held = Vec::new();
+        for (key, owner, mib) in [("a1", "a", 128), ("a2", "a", 64), ("b1", "b", 128)] {
+            held.push(take(&caller(key, owner), mib).ok().unwrap());
+        }
+        assert!(refusal(&caller("b1", "b"), 1).starts_with("this key is"));
+        assert!(refusal(&caller("a3", "a"), 1).starts_with("this key's owner"));
+        for (key, owner, mib) in [("b2", "b", 64), ("c1", "c", 128), ("d1", "d", 4)] {
+            held.push(take(&caller(key, owner), mib).ok().unwrap());
+        }
+        assert!(refusal(&caller("d1", "d"), 1).starts_with("the gateway"));
+        assert!(take(&Caller::admin(), 128).is_ok());
+        drop(held);
+        assert!(lock(&quotas.held).amounts.is_empty());
+    }
+}
