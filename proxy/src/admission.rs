@@ -68,9 +68,12 @@ pub(crate) fn admit(
         return browser::entry::open(site, request, &access).map(Admission::Answer);
     }
 
-    // The SDKs send no access token with their calls on interpreter contexts.
-    let is_context_call = target.port == INTERPRETER_PORT && is_contexts(path);
-    let proof = if target.is_agent() && !is_context_call {
+    // The SDKs send the traffic token with their calls on interpreter contexts, but no access token.
+    let proof = if target.port == INTERPRETER_PORT && is_contexts(path) {
+        let token = offered(headers, &TRAFFIC_TOKEN, &access.traffic_token)
+            .or_else(|| offered(headers, &[ACCESS_TOKEN], &access.access_token));
+        Proof::Token(token.ok_or(Refusal::ContextToken)?)
+    } else if target.is_agent() {
         prove_for_agent(request, target.port, &access.access_token)?
     } else if access.public {
         Proof::PublicPort

@@ -25,6 +25,10 @@ pub(crate) enum Refusal {
         "The sandbox is private; send its traffic token in the Postern-Traffic-Token header, or open a link from `postern url`"
     )]
     TrafficToken,
+    #[error(
+        "The interpreter's contexts are never public; send the sandbox's traffic token in the E2B-Traffic-Access-Token header, or upgrade the SDK"
+    )]
+    ContextToken,
     #[error("The link is not valid for this port; it may have been cut short or revoked")]
     BadLink,
     #[error("The link has expired; ask for a new one")]
@@ -87,9 +91,11 @@ impl Refusal {
         match self {
             Self::Malformed(_) | Self::NeedsTls => StatusCode::BAD_REQUEST,
             Self::HeadTooLarge => StatusCode::REQUEST_HEADER_FIELDS_TOO_LARGE,
-            Self::TrafficToken | Self::BadLink | Self::LinkExpired | Self::OtherSite => {
-                StatusCode::FORBIDDEN
-            }
+            Self::TrafficToken
+            | Self::ContextToken
+            | Self::BadLink
+            | Self::LinkExpired
+            | Self::OtherSite => StatusCode::FORBIDDEN,
             Self::AccessToken | Self::Signature | Self::SignatureExpired => {
                 StatusCode::UNAUTHORIZED
             }
@@ -111,7 +117,7 @@ impl Refusal {
     pub fn metric_label(&self) -> &'static str {
         match self {
             Self::Malformed(_) | Self::HeadTooLarge => "malformed",
-            Self::TrafficToken => "traffic_token",
+            Self::TrafficToken | Self::ContextToken => "traffic_token",
             Self::BadLink | Self::LinkExpired => "link",
             Self::OtherSite => "other_site",
             Self::NeedsTls => "needs_tls",

@@ -10,7 +10,7 @@ use pingora_http::RequestHeader;
 use tokio::sync::oneshot;
 use tokio::time::timeout;
 
-use crate::admission::{Permit, Proof};
+use crate::admission::Permit;
 use crate::rate::Buckets;
 use crate::refusal::Refusal;
 use crate::route::Target;
@@ -57,10 +57,10 @@ impl Waker {
     pub async fn lease(
         &self,
         target: &Target,
-        permit: &Permit,
+        _admitted: &Permit,
         request: &RequestHeader,
     ) -> Result<Box<dyn Lease>, Refusal> {
-        let is_for_app = is_for_app(target, permit);
+        let is_for_app = !target.is_agent();
         let id = &target.id;
         if is_for_app && self.ignores(request) {
             let lease = self.sandboxes.lease_if_running(id).await;
@@ -80,9 +80,8 @@ impl Waker {
         }
     }
 
-    pub fn may_wake(&self, target: &Target, permit: &Permit, request: &RequestHeader) -> bool {
-        self.sandboxes.is_reachable(&target.id)
-            && !(is_for_app(target, permit) && self.ignores(request))
+    pub fn may_wake(&self, target: &Target, _admitted: &Permit, request: &RequestHeader) -> bool {
+        self.sandboxes.is_reachable(&target.id) && (target.is_agent() || !self.ignores(request))
     }
 
     fn ignores(&self, request: &RequestHeader) -> bool {
@@ -149,11 +148,6 @@ impl Waker {
             _ => Err(Refusal::StillWaking),
         }
     }
-}
-
-/// Anyone can call a public sandbox's `/contexts`, so it gets no more than an application.
-fn is_for_app(target: &Target, permit: &Permit) -> bool {
-    !target.is_agent() || matches!(permit.proof(), Proof::PublicPort)
 }
 
 impl Drop for Place {

@@ -101,6 +101,37 @@ fn a_sandbox_without_an_interpreter_is_told_the_remedy() {
     gateway.refuses("prepare nonsense", "not a built-in template");
 }
 
+/// On a public sandbox too, the interpreter's contexts need the traffic token.
+#[test]
+fn a_public_sandboxs_contexts_are_not_public() {
+    let world = World::start().unwrap();
+    let gateway = Gateway::start(&world);
+    let server = "mkdir site; cd site; echo listed >contexts; exec python3 -m http.server 49999";
+    let _guarded = gateway.guard("--name open --public", server).start();
+    wait_until("it is listed", || gateway.run("ls").contains("open"));
+    let host = gateway.port_host("open", 49999);
+    let token = gateway.run("token open");
+    let as_the_sdks_ask = [("e2b-traffic-access-token", &*token)];
+    wait_until("the token opens them", || {
+        gateway.get(&host, "/contexts", &as_the_sdks_ask).body == "listed\n"
+    });
+    for (method, path) in [
+        ("GET", "/contexts"),
+        ("POST", "/contexts"),
+        ("POST", "/contexts/1/restart"),
+        ("DELETE", "/contexts/1"),
+    ] {
+        let id = gateway.inspect("open")["id"].take();
+        let target = [
+            ("e2b-sandbox-id", id.as_str().unwrap()),
+            ("e2b-sandbox-port", "49999"),
+        ];
+        let refused = gateway.api_with(&target, method, path, "");
+        assert_eq!(refused.status, 403, "{method} {path}");
+        assert_contains(&refused.body, "traffic token");
+    }
+}
+
 fn a_fork_plots_what_its_source_loaded(gateway: &Gateway) {
     let mut upload = gateway.shell("analyst", r#"printf %s "$0" >sales.csv"#);
     upload.arg(SALES).succeed();

@@ -35,11 +35,15 @@ impl Hooks {
         session: &mut Session,
         exchange: &mut Exchange,
     ) -> std::result::Result<Option<Admission>, Refusal> {
-        use Refusal::{AccessToken, BadLink, NotFound, Paused, Signature, TrafficToken};
+        use Refusal::{
+            AccessToken, BadLink, ContextToken, NotFound, Paused, Signature, TrafficToken,
+        };
         let verdict = self.screen.screen(session, exchange);
         let target = exchange.target.as_ref();
         let may_be_outdated = match &verdict {
-            Err(AccessToken | BadLink | NotFound | Paused | Signature | TrafficToken) => true,
+            Err(
+                AccessToken | BadLink | ContextToken | NotFound | Paused | Signature | TrafficToken,
+            ) => true,
             // A client whose stream broke asks at once, to learn whether the sandbox was killed.
             Ok(Some(Admission::Answer(_))) => {
                 target.is_some_and(|it| asks_for_health(it.port, session.req_header()))

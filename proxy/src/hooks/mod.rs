@@ -10,7 +10,7 @@ use std::time::Duration;
 
 use async_trait::async_trait;
 use bytes::Bytes;
-use http::header::{ACCESS_CONTROL_ALLOW_ORIGIN, CACHE_CONTROL, CONTENT_LENGTH, HOST};
+use http::header::{ACCESS_CONTROL_ALLOW_ORIGIN, CACHE_CONTROL, HOST};
 use pingora_core::protocols::Digest;
 use pingora_core::upstreams::peer::HttpPeer;
 use pingora_core::{Error, ErrorSource, ErrorType, OkOrErr, OrErr, Result, RetryType};
@@ -391,9 +391,8 @@ impl ProxyHttp for Hooks {
             headers::adapt_to_client(response, session.req_header().version);
             return Ok(());
         }
-        // The API streams only to a key that it has checked.
-        let is_stream = response.status == 101 || !response.headers.contains_key(CONTENT_LENGTH);
-        if is_stream && exchange.permit.is_none() {
+        // The API opens a WebSocket only for a key that it has checked.
+        if response.status == 101 && exchange.permit.is_none() {
             session.set_write_timeout(None);
         }
         self.prepare_response(response, session.req_header(), exchange)

@@ -81,6 +81,46 @@ async fn interpreter_contexts_follow_the_traffic_token() -> Result<()> {
 }
 
 #[tokio::test]
+async fn no_spelling_of_a_path_opens_a_public_sandboxs_interpreter_or_agent() -> Result<()> {
+    let door = Door::start().await?;
+    door.sandbox.state().public = true;
+    door.sandbox.serve_http(INTERPRETER_PORT, echo).await?;
+    let paths = "/contexts /contexts?x=1 /contexts/a /contexts/a/restart /contexts/ //contexts \
+                 /./contexts /x/../contexts /%63ontexts /contexts;x /Contexts /contexts%2fa \
+                 /execute /health?x /health/ / /.postern/open /jobs /init /ports /tunnel/49999";
+    for path in paths.split(' ') {
+        for port in [INTERPRETER_PORT, AGENT_PORT] {
+            // The gateway answers that itself.
+            if (port, path) == (AGENT_PORT, "/health?x") {
+                continue;
+            }
+            for method in ["GET", "HEAD", "POST", "DELETE", "OPTIONS"] {
+                for request in [door.anonymous(port, path), door.by_headers(port, path)] {
+                    let status = door.fetch(request.method(method)).await?.status().as_u16();
+                    assert!(
+                        matches!(status, 401 | 403),
+                        "{method} {port} {path}: {status}"
+                    );
+                }
+            }
+        }
+    }
+    assert_eq!(door.sandbox.state().leases_asked, 0);
+
+    for (header, token) in [
+        ("e2b-traffic-access-token", door.sandbox.traffic_token()),
+        ("x-access-token", door.sandbox.access_token()),
+    ] {
+        let request = door.by_headers(INTERPRETER_PORT, "/contexts");
+        assert_eq!(
+            door.fetch(request.header(header, token)).await?.status(),
+            200
+        );
+    }
+    Ok(())
+}
+
+#[tokio::test]
 async fn the_access_token_opens_the_agent_except_for_init() -> Result<()> {
     let door = Door::start().await?;
     let agent = door.sandbox.serve_http(AGENT_PORT, echo).await?;

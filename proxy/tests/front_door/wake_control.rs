@@ -156,7 +156,7 @@ async fn the_wake_rate_binds_applications_ports_but_not_the_agent() -> Result<()
     assert!((1..=31).contains(&all(&refused, "retry-after")[0].parse::<u32>()?));
     door.sandbox.state().public = true;
     let anyone = door.anonymous(INTERPRETER_PORT, "/contexts");
-    assert_eq!(door.fetch(anyone).await?.status(), 429);
+    assert_eq!(door.fetch(anyone).await?.status(), 403);
     assert_eq!(door.sandbox.state().wakes, 2);
 
     let owner = door.by_headers(AGENT_PORT, "/envs");
