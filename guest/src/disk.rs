@@ -4,6 +4,7 @@ use std::fs::File;
 use std::io::{self, BufReader, BufWriter, Seek, Write};
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::Path;
+use std::sync::Arc;
 
 use http_body_util::BodyExt;
 use nix::sys::signal::{Signal, kill};
@@ -13,6 +14,7 @@ use serde::Deserialize;
 use tokio::io::AsyncWriteExt;
 
 use crate::body::{self, PIECE};
+use crate::jobs::Jobs;
 use crate::rpc::{self, Code, Error, Messages, Request, Response};
 use crate::users::User;
 
@@ -30,12 +32,13 @@ struct Unpack {
     chown: Option<String>,
 }
 
-pub(crate) async fn settle(request: Request) -> Result<Response, Error> {
+pub(crate) async fn settle(jobs: Arc<Jobs>, request: Request) -> Result<Response, Error> {
     let Settle { end_processes } = Messages::new(request.into_body()).whole().await?;
     if end_processes && std::process::id() == 1 {
         let _ = kill(Pid::from_raw(-1), Signal::SIGKILL);
     }
-    blocking(|| {
+    blocking(move || {
+        jobs.save();
         nix::unistd::sync();
         Ok(())
     })

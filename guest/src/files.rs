@@ -12,27 +12,31 @@ const PAGE_BYTES: usize = 4096;
 
 /// The file's text; empty if there is no such file.
 pub(crate) fn read(path: &Path) -> io::Result<String> {
+    Ok(String::from_utf8_lossy(&read_bytes(path)?).into_owned())
+}
+
+pub(crate) fn read_bytes(path: &Path) -> io::Result<Vec<u8>> {
     let mut bytes = Vec::new();
     // Non-blocking and bounded, in case a pipe or a device has taken the file's place.
     let result = File::options()
         .read(true)
-        .custom_flags(libc::O_NONBLOCK)
+        .custom_flags(libc::O_NONBLOCK | libc::O_NOCTTY)
         .open(path)
         .and_then(|file| file.take(MAX_BYTES).read_to_end(&mut bytes));
     match result {
         Ok(length) if length as u64 == MAX_BYTES => Err(io::ErrorKind::FileTooLarge.into()),
         Err(error) if error.kind() != io::ErrorKind::NotFound => Err(error),
-        _ => Ok(String::from_utf8_lossy(&bytes).into_owned()),
+        _ => Ok(bytes),
     }
     .step(format_args!("read {}", path.display()))
 }
 
-/// Puts `text` at `path` in one step, unless it is there already.
-pub(crate) fn replace(path: &Path, text: &str, mode: u32) -> io::Result<()> {
-    if read(path).is_ok_and(|current| current == text) {
+/// Puts `content` at `path` in one step, unless it is there already.
+pub(crate) fn replace(path: &Path, content: impl AsRef<[u8]>, mode: u32) -> io::Result<()> {
+    if read_bytes(path).is_ok_and(|current| current == content.as_ref()) {
         return Ok(());
     }
-    write(path, text.as_bytes(), mode)
+    write(path, content.as_ref(), mode)
 }
 
 /// As [`replace`], but writes over a small file of the same length. A new file and its renaming

@@ -5,9 +5,11 @@
 
 mod body;
 mod boot;
+mod devices;
 mod disk;
 mod files;
 mod filesystem;
+mod jobs;
 mod netlink;
 mod observe;
 mod process;

@@ -17,6 +17,7 @@ use tokio::net::{TcpListener, TcpStream};
 use tokio::sync::{Semaphore, watch};
 
 use crate::filesystem::{self, Filesystem};
+use crate::jobs::{self, Jobs};
 use crate::observe::{self, Meter};
 use crate::process::{self, Processes};
 use crate::rpc::{self, Code, Error, Messages, Request, Response};
@@ -41,6 +42,7 @@ pub struct Config {
 pub(crate) struct Agent {
     pub config: Config,
     pub processes: Arc<Processes>,
+    pub jobs: Arc<Jobs>,
     pub filesystem: Filesystem,
     pub settings: Mutex<Settings>,
     meter: Mutex<Meter>,
@@ -54,6 +56,7 @@ pub(crate) struct Agent {
 pub async fn serve(listener: TcpListener, config: Config) -> io::Result<Infallible> {
     process::start_reaping()?;
     let agent = Arc::new(Agent {
+        jobs: Arc::new(Jobs::new(&config.root)),
         config,
         processes: Arc::new(Processes::new()),
         filesystem: Filesystem::new(),
@@ -136,8 +139,9 @@ async fn route(
         }
         ("GET" | "HEAD", "/files") => Ok(filesystem::download(agent, request).await),
         ("POST", "/files") => Ok(filesystem::upload(agent, request).await),
+        _ if path.split('/').nth(1) == Some("jobs") => jobs::route(agent, request).await,
         ("POST", "/init") => init(agent, id, request).await,
-        ("POST", "/settle") => disk::settle(request).await,
+        ("POST", "/settle") => disk::settle(agent.jobs.clone(), request).await,
         ("POST", "/unpack") => disk::unpack(&agent.config.root, request).await,
         ("POST", "/pack") => disk::pack(request).await,
         ("POST", _) if let Some(call) = process::Call::at(path) => {

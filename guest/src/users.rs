@@ -25,12 +25,20 @@ pub(crate) struct User {
 impl User {
     /// `USER[:GROUP]`, by name or number. With no name it is `user`, or root in an image without `user`.
     pub(crate) fn find(root: &Path, name: Option<&str>) -> Result<User, Error> {
-        let read = |file| files::read(&root.join(file)).map_err(|e| Error::new(Code::Internal, e));
-        let passwd = read("etc/passwd")?;
         let (name, group) = match name.and_then(|name| name.split_once(':')) {
             Some((name, group)) => (Some(name), Some(group)),
             None => (name, None),
         };
+        let passwd = match files::read(&root.join("etc/passwd")) {
+            Ok(passwd) => passwd,
+            // Root must be able to mend the file. Nobody else may become root through its loss.
+            Err(_) if matches!(name, Some("root" | "0")) => String::new(),
+            Err(error) => {
+                let message = format!("{error}; the user root works without it");
+                return Err(Error::new(Code::Internal, message));
+            }
+        };
+        let groups = files::read(&root.join("etc/group")).unwrap_or_default();
         let named = |name: &str| {
             // As in Docker, a number needs no account.
             let nameless = format!("{name}:x:{name}:0::/:");
@@ -50,7 +58,7 @@ impl User {
             Error::new(Code::Unauthenticated, message)
         })?;
         let mut chosen = group.and_then(|group| group.parse().ok());
-        for line in read("etc/group")?.lines().chain(["root:x:0:"]) {
+        for line in groups.lines().chain(["root:x:0:"]) {
             let [name, _, gid, members] = line.split(':').collect::<Vec<_>>()[..] else {
                 continue;
             };

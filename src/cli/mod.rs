@@ -38,7 +38,8 @@ use postern_netpolicy::{PolicyError, TargetError};
 pub use policy_source::names_a_file;
 
 const INVALID_INPUT: u8 = 2;
-/// `exec`, `shell` and `guard` pass on their command's code, so their own failure needs a rare one.
+/// These pass on their command's code, so their own failure needs a rare one.
+const RUN_A_COMMAND: [&str; 4] = ["attach", "exec", "guard", "shell"];
 const OWN_FAILURE: u8 = 125;
 
 /// A self-hosted gateway for AI-agent sandboxes
@@ -62,6 +63,10 @@ enum Command {
     Create(create::Create),
     /// Run a command in a sandbox
     Exec(exec::Exec),
+    /// List the commands that `exec -d` started, or stop one
+    Jobs(exec::Jobs),
+    /// Replay a job's output, follow it and exit with its code
+    Attach(exec::Attach),
     /// Open a terminal in a sandbox
     Shell(exec::Shell),
     /// Copy a file or a folder to or from a sandbox
@@ -108,7 +113,7 @@ enum Command {
 pub fn main() -> ExitCode {
     let runs_a_command = std::env::args_os()
         .nth(1)
-        .is_some_and(|a| a == "exec" || a == "shell" || a == "guard");
+        .is_some_and(|word| RUN_A_COMMAND.iter().any(|name| word == *name));
     let cli = match Cli::try_parse() {
         Ok(cli) => cli,
         Err(usage) if usage.use_stderr() && runs_a_command => {
@@ -151,6 +156,8 @@ async fn run(command: Command) -> Result<ExitCode> {
         Command::Env => setup::print_environment().await?,
         Command::Create(create) => create.run().await?,
         Command::Exec(exec) => return exec.run().await,
+        Command::Jobs(jobs) => jobs.run().await?,
+        Command::Attach(attach) => return attach.run().await,
         Command::Shell(shell) => return shell.run().await,
         Command::Cp(cp) => return cp.run().await,
         Command::RunCode(command) => return command.run().await,

@@ -53,6 +53,11 @@ POST   /sandboxes/{id}/connect                      exec+grant
 POST   /v2/sandboxes/{id}/connect                   exec+grant
 POST   /sandboxes/{id}/links                        exec+grant     {"port":80}
 POST   /sandboxes/{id}/token                        exec+grant
+GET    /sandboxes/{id}/jobs                         exec+grant
+POST   /sandboxes/{id}/jobs                         exec+grant     {"command":["true"]}
+GET    /sandboxes/{id}/jobs/{job}                   exec+grant
+GET    /sandboxes/{id}/jobs/{job}/output            exec+grant
+POST   /sandboxes/{id}/jobs/{job}/stop              exec+grant
 GET    /sandboxes/{id}/terminal                     exec+grant
 GET    /sandboxes/{id}/ports/{port}/tunnel          exec+grant
 PUT    /sandboxes/{id}/policy                       policy+grant   "none"

@@ -1,4 +1,7 @@
 //! From the initramfs to a usable system.
+//!
+//! Once the disk is mounted, nothing that depends on its content or free space is fatal: a machine
+//! must boot so that someone can mend it.
 
 mod network;
 
@@ -15,7 +18,7 @@ use nix::mount::{MntFlags, MsFlags, mount, umount2};
 use nix::sys::resource::{Resource, setrlimit};
 
 use crate::wake::{Kernel, Linux, hosts};
-use crate::{GATEWAY_V4, Step, files, log};
+use crate::{GATEWAY_V4, Step, devices, files, log};
 
 const DISK: &str = "/dev/vda";
 /// Container images keep folders in `/run`, which a tmpfs would hide.
@@ -30,7 +33,7 @@ const NO_PROGRAMS: MsFlags = MsFlags::MS_NOSUID.union(MsFlags::MS_NOEXEC);
 const DATA_ONLY: MsFlags = NO_DEVICES.union(NO_PROGRAMS);
 
 /// Type, mount point, flags and options.
-const FILESYSTEMS: [(&str, &str, MsFlags, &str); 8] = [
+const FILESYSTEMS: [(&str, &str, MsFlags, &str); 10] = [
     ("devtmpfs", "/dev", MsFlags::MS_NOSUID, "mode=755"),
     ("proc", "/proc", DATA_ONLY, ""),
     ("sysfs", "/sys", DATA_ONLY, ""),
@@ -38,6 +41,9 @@ const FILESYSTEMS: [(&str, &str, MsFlags, &str); 8] = [
     ("tmpfs", "/dev/shm", NO_DEVICES, "mode=1777"),
     ("mqueue", "/dev/mqueue", DATA_ONLY, ""),
     ("tmpfs", "/run", NO_DEVICES, "mode=755"),
+    ("tmpfs", "/run/lock", DATA_ONLY, "mode=1777"),
+    // The agent's own files, which must fit however full `/run` is.
+    ("tmpfs", "/run/postern", DATA_ONLY, "mode=755"),
     ("cgroup2", "/sys/fs/cgroup", DATA_ONLY, ""),
 ];
 
@@ -54,22 +60,22 @@ pub(crate) fn boot() -> io::Result<()> {
     let keeps_run = Path::new(IMAGE_MARK).exists();
     for (kind, target, flags, options) in FILESYSTEMS {
         if target != "/run" || !keeps_run {
-            mount_at(kind, kind, target, flags, options)?;
+            mount_at(kind, kind, target, flags, options).unwrap_or_else(log);
         }
     }
     fill_disk().step("grow the filesystem").unwrap_or_else(log);
     for (target, link) in DEVICE_LINKS {
-        symlink(target, link).step(format_args!("create {link}"))?;
+        symlink(target, link)
+            .step(format_args!("create {link}"))
+            .unwrap_or_else(log);
     }
-    mount_at("tmpfs", "tmpfs", "/run/lock", DATA_ONLY, "mode=1777")?;
     // Commands inherit this; the kernel's 1024 is too few for servers and package managers.
     setrlimit(Resource::RLIMIT_NOFILE, 65_536, 1_048_576).step("raise the open file limit")?;
     network::configure()?;
     Linux.set_hostname(HOSTNAME)?;
 
-    // A machine with a full disk must still boot, so that someone can clear it.
     let resolver = format!("nameserver {GATEWAY_V4}\n");
-    files::replace(Path::new("/etc/resolv.conf"), &resolver, 0o644).unwrap_or_else(log);
+    files::replace(Path::new("/etc/resolv.conf"), resolver, 0o644).unwrap_or_else(log);
     hosts::write(Path::new("/"), HOSTNAME).unwrap_or_else(log);
     Ok(())
 }
@@ -95,8 +101,9 @@ fn load_modules() -> io::Result<()> {
 fn switch_root() -> io::Result<()> {
     mount_at("devtmpfs", "devtmpfs", "/dev", MsFlags::empty(), "")?;
     wait_for(DISK, || fs::metadata(DISK).ok())?;
-    // Access times, and zeroing the inode tables of a grown disk, would only swell its layer.
-    mount_at(DISK, "ext4", "/disk", MsFlags::MS_NOATIME, "noinit_itable")?;
+    devices::NULL.file()?;
+    devices::RANDOM.file()?;
+    mount_disk()?;
     umount2("/dev", MntFlags::MNT_DETACH).step("unmount /dev")?;
 
     let none = None::<&str>;
@@ -105,6 +112,18 @@ fn switch_root() -> io::Result<()> {
     chroot(".").step("enter the disk")?;
     // Container runtimes expect shared propagation, as systemd sets it.
     mount(none, "/", none, MsFlags::MS_SHARED, none).step("share the root mount")
+}
+
+/// A disk that is too damaged to be written is mounted read-only, so that its files can be rescued.
+fn mount_disk() -> io::Result<()> {
+    // Access times, and zeroing the inode tables of a grown disk, would only swell its layer.
+    // The superblock, which root can change, may ask for a panic at the first error.
+    const OPTIONS: &str = "noinit_itable,errors=continue";
+    mount_at(DISK, "ext4", "/disk", MsFlags::MS_NOATIME, OPTIONS).or_else(|error| {
+        log(format_args!("{error}; trying read-only"));
+        let options = format!("{OPTIONS},noload");
+        mount_at(DISK, "ext4", "/disk", MsFlags::MS_RDONLY, &options)
+    })
 }
 
 /// Does nothing unless the disk has grown since the last boot.
@@ -118,6 +137,10 @@ fn fill_disk() -> io::Result<()> {
 }
 
 fn mount_at(from: &str, kind: &str, target: &str, flags: MsFlags, options: &str) -> io::Result<()> {
+    if fs::symlink_metadata(target).is_ok() && !Path::new(target).is_dir() {
+        let aside = format!("{target}.postern-old");
+        fs::rename(target, &aside).step(format_args!("move {target} to {aside}"))?;
+    }
     fs::create_dir_all(target).step(format_args!("create {target}"))?;
     mount(Some(from), target, Some(kind), flags, Some(options))
         .step(format_args!("mount {from} on {target} as {kind}"))

@@ -9,7 +9,7 @@ use nix::sys::socket::SockProtocol;
 
 use super::wait_for;
 use crate::netlink::Netlink;
-use crate::{GATEWAY_V4, GATEWAY_V6, GUEST_V4, GUEST_V6, Step};
+use crate::{GATEWAY_V4, GATEWAY_V6, GUEST_V4, GUEST_V6, Step, log};
 
 const INTERFACE: &str = "eth0";
 const CREATE: i32 = libc::NLM_F_CREATE | libc::NLM_F_EXCL;
@@ -19,7 +19,9 @@ pub(super) fn configure() -> io::Result<()> {
     // The link has no other hosts to collide with and no router to solicit.
     for setting in ["accept_dad", "accept_ra"] {
         let path = format!("/proc/sys/net/ipv6/conf/{INTERFACE}/{setting}");
-        fs::write(&path, "0").step(format_args!("write {path}"))?;
+        fs::write(&path, "0")
+            .step(format_args!("write {path}"))
+            .unwrap_or_else(log);
     }
     let netlink = &mut Netlink::open(SockProtocol::NetlinkRoute).step("open a netlink socket")?;
     raise(netlink, if_nametoindex("lo")?).step("bring up lo")?;

@@ -1,5 +1,7 @@
 //! The service's calls.
 
+use std::iter::once;
+
 use http::{HeaderMap, StatusCode};
 use http_body_util::Full;
 use serde::de::IgnoredAny;
@@ -70,6 +72,9 @@ impl Call {
 
 async fn start(agent: &Agent, headers: &HeaderMap, body: Messages) -> Result<Response, Error> {
     let mut request: Start = body.only().await?;
+    if request.job {
+        agent.jobs.load().await;
+    }
     let defaults = lock(&agent.settings).defaults.clone();
     request.process.cwd = request
         .process
@@ -81,12 +86,19 @@ async fn start(agent: &Agent, headers: &HeaderMap, body: Messages) -> Result<Res
     let subscription = agent.processes.subscribe(headers)?;
     agent.processes.check_room()?;
     let environment = lock(&agent.settings).environment();
-    let child = spawn::spawn(&request, &user, environment)?;
-    Ok(rpc::stream(agent.processes.adopt(
-        child,
-        request,
-        subscription,
-    )))
+    let taken_pids = if request.job {
+        agent.jobs.ids()
+    } else {
+        Vec::new()
+    };
+    let child = spawn::spawn(&request, &user, environment, taken_pids)?;
+    let job = request.job.then(|| {
+        let words = once(&request.process.cmd).chain(&request.process.args);
+        let words = Vec::from_iter(words.map(String::as_str));
+        agent.jobs.add(child.pid, &words, &user.name)
+    });
+    let events = agent.processes.adopt(child, request, subscription, job);
+    Ok(rpc::stream(events))
 }
 
 async fn connect(

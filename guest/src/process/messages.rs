@@ -24,6 +24,9 @@ pub(super) struct Start {
     /// Postern's own: the command gets SIGHUP when this call's stream goes away.
     #[serde(default)]
     pub hang_up: bool,
+    /// Postern's own: the command's output and end are kept, under its process id.
+    #[serde(default)]
+    pub job: bool,
 }
 
 #[derive(Default, Deserialize, Serialize)]

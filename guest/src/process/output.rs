@@ -11,6 +11,7 @@ use tokio::time::{Instant, timeout_at};
 use super::messages::{data_event, end_event};
 use super::pipe::Pipe;
 use super::stream::{Event, Reader};
+use crate::jobs::{Recorder, Stream};
 use crate::server::lock;
 
 /// How long a command's end waits for what it left behind to close its output, as `tee` in a
@@ -29,27 +30,48 @@ impl Source {
 }
 
 #[derive(Default)]
-pub(super) struct Readers(Mutex<Vec<Reader>>);
+pub(super) struct Exit {
+    /// `None` if the agent lost track of the command.
+    pub status: Option<ExitStatus>,
+    pub timed_out: bool,
+}
+
+pub(super) struct Readers {
+    streams: Mutex<Vec<Reader>>,
+    job: Option<Recorder>,
+}
 
 impl Readers {
+    pub(super) fn new(job: Option<Recorder>) -> Readers {
+        let streams = Mutex::default();
+        Readers { streams, job }
+    }
+
     pub(super) fn add(&self, reader: Reader) {
-        let mut readers = lock(&self.0);
+        let mut readers = lock(&self.streams);
         readers.retain(|reader| !reader.is_closed());
         readers.push(reader);
     }
 
     async fn send_data(&self, field: &str, chunk: &[u8]) {
+        if let Some(job) = &self.job {
+            let stream = match field {
+                "stderr" => Stream::Stderr,
+                _ => Stream::Stdout,
+            };
+            job.write(stream, chunk);
+        }
         self.send(|| Event::Data(data_event(field, chunk))).await;
     }
 
     /// With no reader, the event is not even made.
     async fn send(&self, event: impl FnOnce() -> Event) {
-        let readers = lock(&self.0).clone();
+        let readers = lock(&self.streams).clone();
         if !readers.is_empty() {
             let event = event();
             for reader in readers {
                 if reader.send(event.clone()).await.is_err() {
-                    lock(&self.0).retain(|other| !other.is_closed());
+                    lock(&self.streams).retain(|other| !other.is_closed());
                 }
             }
         }
@@ -62,13 +84,13 @@ impl Readers {
 pub(super) async fn forward(
     mut sources: Vec<Source>,
     readers: Arc<Readers>,
-    exit: impl Future<Output = Option<ExitStatus>>,
+    exit: impl Future<Output = Exit>,
 ) {
     let mut exit = std::pin::pin!(exit);
-    let status = loop {
+    let Exit { status, timed_out } = loop {
         tokio::select! {
             biased;
-            status = &mut exit => break status,
+            exit = &mut exit => break exit,
             Some((field, chunk)) = next_chunk(&mut sources) => readers.send_data(field, &chunk).await,
         }
     };
@@ -89,10 +111,13 @@ pub(super) async fn forward(
     {
         readers.send_data(field, &chunk).await;
     }
+    if let Some(job) = &readers.job {
+        job.end(status, timed_out);
+    }
     if let Some(status) = status {
         readers.send(|| Event::End(end_event(status))).await;
     }
-    lock(&readers.0).clear();
+    lock(&readers.streams).clear();
 
     // Closing the pipes would kill background processes with SIGPIPE.
     while next_chunk(&mut sources).await.is_some() {

@@ -12,10 +12,11 @@ use tokio::sync::{Semaphore, oneshot, watch};
 use tokio::time::{Instant, timeout_at};
 
 use super::messages::{Input, ProcessConfig, Selector, Size, Start};
-use super::output::{self, Readers};
+use super::output::{self, Exit, Readers};
 use super::pipe::Pipe;
 use super::spawn::Child;
 use super::stream::{EventStream, Reader, Subscription};
+use crate::jobs::Recorder;
 use crate::rpc::{self, Code, Error};
 use crate::server::lock;
 
@@ -61,6 +62,7 @@ impl Processes {
         child: Child,
         request: Start,
         first_reader: Subscription,
+        job: Option<Recorder>,
     ) -> EventStream {
         let process = Arc::new(Process {
             pid: child.pid,
@@ -68,7 +70,7 @@ impl Processes {
             config: request.process,
             input: child.ends.input.into(),
             terminal: child.ends.terminal,
-            readers: Arc::default(),
+            readers: Arc::new(Readers::new(job)),
             ended: watch::Sender::new(false),
         });
         let (deadline, readers) = (first_reader.deadline, process.readers.clone());
@@ -80,7 +82,7 @@ impl Processes {
         lock(&self.running).insert(process.pid, process.clone());
         // A task of its own, so that a stalled reader cannot put off the deadline.
         let exit = tokio::spawn(self.clone().supervise(process, child.exit, deadline));
-        let exit = async { exit.await.ok().flatten() };
+        let exit = async { exit.await.unwrap_or_default() };
         tokio::spawn(output::forward(child.ends.output, readers, exit));
         stream
     }
@@ -90,12 +92,14 @@ impl Processes {
         process: Arc<Process>,
         mut exit: oneshot::Receiver<ExitStatus>,
         deadline: Option<Instant>,
-    ) -> Option<ExitStatus> {
+    ) -> Exit {
+        let mut timed_out = false;
         let status = match deadline {
             None => exit.await,
             Some(deadline) => match timeout_at(deadline, &mut exit).await {
                 Ok(status) => status,
                 Err(_) => {
+                    timed_out = true;
                     process.signal(Signal::SIGKILL);
                     exit.await
                 }
@@ -103,7 +107,15 @@ impl Processes {
         };
         lock(&self.running).remove(&process.pid);
         process.ended.send_replace(true);
-        status.ok()
+        let status = status.ok();
+        Exit { status, timed_out }
+    }
+
+    /// Does nothing unless such a command is running.
+    pub(crate) fn signal(&self, pid: u32, signal: Signal) {
+        if let Some(process) = lock(&self.running).get(&pid) {
+            process.signal(signal);
+        }
     }
 
     pub(super) fn find(&self, selector: &Selector) -> Result<Arc<Process>, Error> {

@@ -8,7 +8,7 @@ use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::{OpenOptionsExt, fchown};
 use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
-use std::process::{Command, ExitStatus, Stdio};
+use std::process::{Command, ExitStatus};
 use std::sync::Arc;
 
 use nix::errno::Errno;
@@ -21,6 +21,7 @@ use super::messages::{Size, Start};
 use super::output::Source;
 use super::pipe::Pipe;
 use super::{Environment, check_environment, reaper};
+use crate::devices;
 use crate::rpc::{Code, Error};
 use crate::users::User;
 
@@ -39,7 +40,13 @@ pub(super) struct Ends {
     pub output: Vec<Source>,
 }
 
-pub(super) fn spawn(request: &Start, user: &User, shared: Environment) -> Result<Child, Error> {
+/// The command gets none of `taken_pids`, which are in ascending order.
+pub(super) fn spawn(
+    request: &Start,
+    user: &User,
+    shared: Environment,
+    taken_pids: Vec<u32>,
+) -> Result<Child, Error> {
     let config = &request.process;
     if config.cmd.is_empty() {
         return Err(Error::invalid("process.cmd must name a program"));
@@ -59,16 +66,37 @@ pub(super) fn spawn(request: &Start, user: &User, shared: Environment) -> Result
         .envs(shared)
         .envs(&config.envs);
 
-    let mut launch = || {
+    let launch = || {
         let ends = match &request.pty {
             Some(pty) => attach_terminal(&mut command, user, pty.size)?,
             None => attach_pipes(&mut command, user, request.stdin.unwrap_or(true))?,
         };
         enter_session(&mut command, user, &folder, request.pty.is_some())?;
-        let (pid, exit) = reaper::spawn(&mut command)?;
+        let (pid, exit) = spawn_avoiding(&mut command, taken_pids)?;
         Ok(Child { pid, exit, ends })
     };
     launch().map_err(|error| explain(&error, &config.cmd, user, &folder))
+}
+
+/// The kernel picks the process id, so a child that got a taken one gives up before it runs anything.
+fn spawn_avoiding(
+    command: &mut Command,
+    taken_pids: Vec<u32>,
+) -> io::Result<(u32, oneshot::Receiver<ExitStatus>)> {
+    let retries = taken_pids.len();
+    let check = move || match taken_pids.binary_search(&std::process::id()) {
+        Ok(_) => Err(Errno::EEXIST.into()),
+        Err(_) => Ok(()),
+    };
+    // SAFETY: the closure makes one system call and reads data prepared before the fork.
+    unsafe { command.pre_exec(check) };
+    for _ in 0..retries {
+        match reaper::spawn(command) {
+            Err(error) if error.kind() == io::ErrorKind::AlreadyExists => {}
+            outcome => return outcome,
+        }
+    }
+    reaper::spawn(command)
 }
 
 fn working_folder(asked: Option<&str>, user: &User) -> Result<PathBuf, Error> {
@@ -81,7 +109,7 @@ fn working_folder(asked: Option<&str>, user: &User) -> Result<PathBuf, Error> {
         Ok(metadata) if metadata.is_dir() => Ok(folder),
         Ok(_) => Err(Error::invalid(format!("cwd {folder:?} is not a directory"))),
         Err(error) => Err(Error::invalid(format!(
-            "cannot use cwd {folder:?}: {error}"
+            "cannot use cwd {folder:?}: {error}; name another, such as \"/\""
         ))),
     }
 }
@@ -89,7 +117,7 @@ fn working_folder(asked: Option<&str>, user: &User) -> Result<PathBuf, Error> {
 fn attach_pipes(command: &mut Command, user: &User, stdin: bool) -> io::Result<Ends> {
     let (stdout, child_stdout) = io::pipe()?;
     let (stderr, child_stderr) = io::pipe()?;
-    command.stdin(Stdio::null());
+    command.stdin(devices::NULL.file()?.try_clone()?);
     command.stdout(give(child_stdout, user)?);
     command.stderr(give(child_stderr, user)?);
     let mut input = None;

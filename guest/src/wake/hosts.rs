@@ -20,18 +20,21 @@ pub(super) fn check(name: &str) -> Result<(), Error> {
 }
 
 pub(crate) fn write(root: &Path, name: &str) -> io::Result<()> {
-    let path = root.join("etc/hosts");
+    let hostname = files::overwrite(&root.join("etc/hostname"), &format!("{name}\n"), 0o644);
+    write_hosts(&root.join("etc/hosts"), name).and(hostname)
+}
+
+fn write_hosts(path: &Path, name: &str) -> io::Result<()> {
     let mut hosts = format!(
         "127.0.0.1 localhost{MARK}\n\
          ::1 localhost ip6-localhost ip6-loopback{MARK}\n\
          127.0.1.1 {name}{MARK}\n\
          {GATEWAY_V4} postern.internal{MARK}\n"
     );
-    for line in files::read(&path)?.lines() {
+    for line in files::read(path)?.lines() {
         if !line.ends_with(MARK) {
             hosts.extend([line, "\n"]);
         }
     }
-    files::overwrite(&path, &hosts, 0o644)?;
-    files::overwrite(&root.join("etc/hostname"), &format!("{name}\n"), 0o644)
+    files::overwrite(path, &hosts, 0o644)
 }

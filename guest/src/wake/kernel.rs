@@ -1,6 +1,5 @@
 //! The machine-wide state that `/init` sets.
 
-use std::fs::File;
 use std::io;
 use std::os::fd::AsRawFd;
 use std::time::Duration;
@@ -8,7 +7,7 @@ use std::time::Duration;
 use nix::errno::Errno;
 use nix::time::{ClockId, clock_settime};
 
-use crate::Step;
+use crate::{Step, devices};
 
 // From linux/random.h.
 const RNDADDENTROPY: libc::Ioctl = 0x4008_5203;
@@ -32,7 +31,7 @@ impl Kernel for Linux {
     }
 
     fn reseed(&self, entropy: &[u8]) -> io::Result<()> {
-        let random = File::open("/dev/urandom").step("open /dev/urandom")?;
+        let random = devices::RANDOM.file()?;
         let bytes = i32::try_from(entropy.len()).map_err(io::Error::other)?;
         let bits = bytes.saturating_mul(8);
         let pool_info = [&bits.to_ne_bytes(), &bytes.to_ne_bytes(), entropy].concat();

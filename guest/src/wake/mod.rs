@@ -1,6 +1,8 @@
 //! `POST /init`: brings a booted or restored machine up to date.
 //!
-//! It is on the path of every wake, so it starts no process and skips what has not changed.
+//! It is on the path of every wake, so it starts no process and skips what has not changed. No
+//! file that it cannot read or write fails it, so that a full or damaged disk can be mended from
+//! within; the next call tries that file again.
 
 pub(crate) mod hosts;
 mod kernel;
@@ -19,6 +21,7 @@ pub(crate) use kernel::Linux;
 use crate::log;
 use crate::process::{Environment, check_environment};
 use crate::rpc::{Base64, Code, Error};
+use trust::Trust;
 
 const ENTROPY_BYTES: std::ops::RangeInclusive<usize> = 32..=4096;
 
@@ -51,16 +54,12 @@ pub(crate) struct Defaults {
 #[derive(Default)]
 pub(crate) struct Settings {
     hostname: String,
+    has_host_files: bool,
     trust: Option<Trust>,
     pub defaults: Defaults,
     env: Environment,
     /// The variables in the file, and its owner.
     published: Option<(Environment, Option<String>)>,
-}
-
-struct Trust {
-    certificates: Vec<String>,
-    variables: Environment,
 }
 
 impl Settings {
@@ -90,16 +89,14 @@ impl Settings {
         (self.env, self.defaults) = (init.env, init.defaults);
         if self.hostname != init.hostname {
             kernel.set_hostname(&init.hostname).map_err(failed)?;
-            // A full disk must not keep a fork from starting.
-            hosts::write(root, &init.hostname).unwrap_or_else(log);
             self.hostname = init.hostname;
+            self.has_host_files = false;
         }
-        if self.trust.as_ref().map(|trust| &trust.certificates) != Some(&certificates) {
-            let variables = trust::install(root, &certificates).map_err(failed)?;
-            self.trust = Some(Trust {
-                certificates,
-                variables,
-            });
+        if !self.has_host_files {
+            self.has_host_files = hosts::write(root, &self.hostname).map_err(log).is_ok();
+        }
+        if !(self.trust.as_ref()).is_some_and(|trust| trust.is_installed(&certificates)) {
+            self.trust = Some(Trust::install(root, certificates));
         }
         let current = (self.environment(), self.defaults.user.clone());
         if self.published.as_ref() != Some(&current) {

@@ -6,9 +6,9 @@ use std::path::Path;
 
 use postern_trust::{Files, java_keystore};
 
-use crate::files;
 use crate::process::Environment;
 use crate::rpc::Error;
+use crate::{files, log};
 
 const BEGIN: &str = "-----BEGIN CERTIFICATE-----";
 const END: &str = "-----END CERTIFICATE-----";
@@ -17,6 +17,8 @@ const END: &str = "-----END CERTIFICATE-----";
 const OURS: &str = "etc/postern/trusted.pem";
 const KEYSTORE: &str = "etc/postern/trusted.jks";
 const SUDOERS: &str = "etc/sudoers.d/postern-trust";
+/// In memory, for when the disk does not take the files.
+const FALLBACK: &str = "run/postern/trust";
 
 struct Store {
     /// Every trusted certificate, in one file.
@@ -56,11 +58,40 @@ pub(super) fn split(pem: &str) -> Result<Vec<String>, Error> {
     Ok(certificates)
 }
 
-/// Replaces the certificates installed before. Returns the variables that point clients at them.
-pub(super) fn install(root: &Path, certificates: &[String]) -> io::Result<Environment> {
+pub(super) struct Trust {
+    certificates: Vec<String>,
+    /// They point clients at the certificates.
+    pub variables: Environment,
+    is_on_disk: bool,
+}
+
+impl Trust {
+    /// Replaces the certificates installed before.
+    pub(super) fn install(root: &Path, certificates: Vec<String>) -> Trust {
+        let on_disk = install_on_disk(root, &certificates).map_err(log).ok();
+        // Programs that started while the disk was full go on reading the fallback.
+        let needs_fallback = on_disk.is_none() || root.join(FALLBACK).exists();
+        let in_memory = needs_fallback.then(|| install_fallback(root, &certificates).map_err(log));
+        Trust {
+            certificates,
+            is_on_disk: on_disk.is_some(),
+            variables: (on_disk.or(in_memory.and_then(Result::ok))).unwrap_or_default(),
+        }
+    }
+
+    pub(super) fn is_installed(&self, certificates: &[String]) -> bool {
+        self.is_on_disk && self.certificates == certificates
+    }
+}
+
+fn find_store(root: &Path) -> &'static Store {
     let [.., default] = &STORES;
     let exists = |store: &&Store| root.join(store.bundle).exists();
-    let store = STORES.iter().find(exists).unwrap_or(default);
+    STORES.iter().find(exists).unwrap_or(default)
+}
+
+fn install_on_disk(root: &Path, certificates: &[String]) -> io::Result<Environment> {
+    let store = find_store(root);
     let (ours, bundle) = (root.join(OURS), root.join(store.bundle));
     let previous = split(&files::read(&ours)?).unwrap_or_default();
 
@@ -73,33 +104,57 @@ pub(super) fn install(root: &Path, certificates: &[String]) -> io::Result<Enviro
         let _ = fs::remove_file(anchor(index));
     }
     update_bundle(&bundle, &previous, certificates)?;
-    files::replace(&ours, &certificates.concat(), 0o644)?;
+    files::replace(&ours, certificates.concat(), 0o644)?;
     if certificates.is_empty() {
         return Ok(Environment::new());
     }
 
-    let keystore = root.join(KEYSTORE);
-    files::write(&keystore, &java_keystore(&files::read(&bundle)?), 0o644)?;
-    let variables = Files {
-        bundle: &bundle,
-        ours: &ours,
-        keystore: &keystore,
-    }
-    .variables();
-    let names = Vec::from_iter(variables.iter().map(|(name, _)| *name)).join(" ");
+    let variables = publish(&bundle, &ours, &root.join(KEYSTORE))?;
+    let names = Vec::from_iter(variables.keys().map(String::as_str)).join(" ");
     let sudoers = format!("Defaults env_keep += \"{names}\"\n");
-    files::replace(&root.join(SUDOERS), &sudoers, 0o440)?;
+    files::replace(&root.join(SUDOERS), sudoers, 0o440)?;
+    Ok(variables)
+}
+
+fn install_fallback(root: &Path, certificates: &[String]) -> io::Result<Environment> {
+    let read = |path| files::read(&root.join(path)).unwrap_or_default();
+    let previous = split(&read(OURS)).unwrap_or_default();
+    let roots = read(find_store(root).bundle);
+    let folder = root.join(FALLBACK);
+    let (bundle, ours) = (folder.join("bundle.pem"), folder.join("trusted.pem"));
+    files::replace(&bundle, exchange(roots, &previous, certificates), 0o644)?;
+    files::replace(&ours, certificates.concat(), 0o644)?;
+    publish(&bundle, &ours, &folder.join("trusted.jks"))
+}
+
+/// Writes the bundle as a key store too, and returns the variables that name all three.
+fn publish(bundle: &Path, ours: &Path, keystore: &Path) -> io::Result<Environment> {
+    files::replace(keystore, java_keystore(&files::read(bundle)?), 0o644)?;
+    let files = Files {
+        bundle,
+        ours,
+        keystore,
+    };
+    let variables = files.variables().into_iter();
     Ok(variables
-        .into_iter()
         .map(|(name, value)| (name.into(), value))
         .collect())
 }
 
 fn update_bundle(path: &Path, previous: &[String], wanted: &[String]) -> io::Result<()> {
-    let mut bundle = files::read(path)?;
-    if previous == wanted && wanted.iter().all(|one| bundle.contains(one)) {
+    let bundle = files::read(path)?;
+    let is_unchanged = previous == wanted && wanted.iter().all(|one| bundle.contains(one));
+    // By an earlier attempt that got no further than this file.
+    let is_updated = bundle.ends_with(&wanted.concat())
+        && (previous.iter()).all(|one| wanted.contains(one) || !bundle.contains(one));
+    if is_unchanged || is_updated {
         return Ok(());
     }
+    let target = fs::canonicalize(path).unwrap_or_else(|_| path.to_owned());
+    files::replace(&target, exchange(bundle, previous, wanted), 0o644)
+}
+
+fn exchange(mut bundle: String, previous: &[String], wanted: &[String]) -> String {
     for certificate in previous {
         // Only our copy, the last: an operator's upstream CA may be a public root as well.
         if let Some(start) = bundle.rfind(certificate) {
@@ -109,7 +164,5 @@ fn update_bundle(path: &Path, previous: &[String], wanted: &[String]) -> io::Res
     if !bundle.is_empty() && !bundle.ends_with('\n') {
         bundle.push('\n');
     }
-    bundle.push_str(&wanted.concat());
-    let target = fs::canonicalize(path).unwrap_or_else(|_| path.to_owned());
-    files::replace(&target, &bundle, 0o644)
+    bundle + &wanted.concat()
 }

@@ -142,3 +142,50 @@ fn other_images_get_their_own_store_or_a_new_one() {
     let anchor = red_hat.read("etc/pki/ca-trust/source/anchors/postern-0.crt");
     assert_eq!(anchor, pem(&["ours"]));
 }
+
+#[test]
+fn certificates_that_the_disk_does_not_take_are_served_from_memory_until_it_does() {
+    let agent = Agent::new();
+    agent.write(BUNDLE, &pem(&["root"]));
+    let obstacle = agent.root.join("etc/postern/trusted.pem.postern-new");
+    fs::create_dir_all(&obstacle).unwrap();
+    for _ in 0..2 {
+        trust(&agent, &["ours"]);
+        assert!(
+            agent
+                .run("cat $SSL_CERT_FILE")
+                .text()
+                .starts_with(&pem(&["root", "ours"]))
+        );
+        assert_eq!(agent.run("cat $NODE_EXTRA_CA_CERTS").text(), pem(&["ours"]));
+        assert_eq!(agent.read(BUNDLE), pem(&["root", "ours"]));
+    }
+    let fallback = agent.sh("echo $NODE_EXTRA_CA_CERTS");
+
+    fs::remove_dir(obstacle).unwrap();
+    trust(&agent, &["ours"]);
+    assert!(agent.sh("echo $SSL_CERT_FILE").ends_with(BUNDLE));
+    trust(&agent, &["new"]);
+    assert_eq!(fs::read_to_string(fallback).unwrap(), pem(&["new"]));
+}
+
+#[test]
+fn folders_in_place_of_the_systems_files_stop_neither_the_call_nor_root() {
+    let agent = Agent::new();
+    for file in ["etc/hosts", "etc/passwd", "etc/group", BUNDLE] {
+        let _ = fs::remove_file(agent.root.join(file));
+        fs::create_dir_all(agent.root.join(file)).unwrap();
+    }
+    trust(&agent, &["ours"]);
+    assert_eq!(agent.read("etc/hostname"), "box\n");
+    agent
+        .run("id -u")
+        .assert_refused("internal", "the user root works");
+    let as_root = [("Authorization", "Basic cm9vdDo=")];
+    let outcome = agent.stream("Start", shell("cat $SSL_CERT_FILE"), &as_root);
+    assert_eq!(outcome.outcome().text(), pem(&["ours"]));
+
+    fs::remove_dir(agent.root.join("etc/hosts")).unwrap();
+    trust(&agent, &["ours"]);
+    assert!(agent.read("etc/hosts").contains("127.0.1.1 box"));
+}

@@ -7,6 +7,7 @@ mod entries;
 mod fixture;
 mod init;
 mod input;
+mod jobs;
 mod machine;
 mod protocol;
 mod streams;

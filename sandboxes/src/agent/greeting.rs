@@ -8,8 +8,8 @@ use base64::engine::general_purpose::STANDARD;
 use postern_netpolicy::Network;
 use postern_store::random_bytes;
 
-use super::{connect, send, upload_bytes};
-use crate::{Defaults, Result};
+use super::{REFUSED, connect, send, upload_bytes};
+use crate::{Defaults, Error, Result};
 
 pub(crate) struct Greeting<'a> {
     pub hostname: &'a str,
@@ -38,12 +38,24 @@ impl Greeting<'_> {
             "trustedPem": self.trusted_pem,
             "dropConnections": self.drop_connections,
         });
-        send(
-            stream,
-            http::Request::post("/init"),
-            upload_bytes(body.to_string()),
-        )
-        .await
-        .map(drop)
+        let request = http::Request::post("/init");
+        match send(stream, request, upload_bytes(body.to_string())).await {
+            Err(Error::Failed(cause)) if is_about_a_file(&cause) => {
+                let sandbox = self.hostname;
+                tracing::warn!(
+                    "sandbox {sandbox}: it runs without the gateway's current certificates, since \
+                     {cause}; `postern reset {sandbox}` mends that"
+                );
+                Ok(())
+            }
+            answer => answer.map(drop),
+        }
     }
+}
+
+/// An older agent, in saved memory, refuses when it cannot store the certificates, as on a full disk. It has
+/// set the clock, the randomness, the variables and the host name by then, and serves commands.
+fn is_about_a_file(cause: &str) -> bool {
+    let message = cause.strip_prefix(REFUSED).unwrap_or_default();
+    message.starts_with("cannot write /") || message.starts_with("cannot read /")
 }

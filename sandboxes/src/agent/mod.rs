@@ -32,6 +32,7 @@ pub(crate) use greeting::Greeting;
 const CONNECT_ATTEMPT: Duration = Duration::from_millis(500);
 const BETWEEN_ATTEMPTS: Duration = Duration::from_millis(20);
 const LONGEST_REFUSAL: usize = 1024;
+const REFUSED: &str = "the guest's agent refused: ";
 const STEP: &str = "cannot reach the guest's agent";
 
 pub type Upload = BoxBody<Bytes, io::Error>;
@@ -129,9 +130,7 @@ pub(crate) async fn send(
     let message = failure.map_or(status.to_string(), |failure| {
         failure.message.escape_debug().to_string()
     });
-    Err(Error::Failed(format!(
-        "the guest's agent refused: {message}"
-    )))
+    Err(Error::Failed(format!("{REFUSED}{message}")))
 }
 
 /// Tries until the agent listens; the caller bounds the wait.

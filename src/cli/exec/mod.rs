@@ -1,5 +1,6 @@
-//! `postern exec`, and its sibling `shell`.
+//! `postern exec`, and its siblings `shell`, `jobs` and `attach`.
 
+mod jobs;
 mod process;
 mod shell;
 mod terminal;
@@ -13,6 +14,7 @@ use serde_json::json;
 use tokio::io::AsyncReadExt;
 use tokio::signal::unix::{SignalKind, signal};
 
+pub use jobs::{Attach, Jobs};
 pub use process::Stopped;
 pub use shell::Shell;
 
@@ -27,7 +29,7 @@ const INPUT_CHUNK: usize = 256 * 1024;
 pub struct Exec {
     #[arg(value_name = "SB")]
     sandbox: String,
-    /// Leave it running, and print its process id
+    /// Leave it running as a job, and print the job's id, which is its process id
     #[arg(short, long)]
     detach: bool,
     #[command(flatten)]
@@ -49,6 +51,7 @@ impl Exec {
         let forwards_input = !self.detach && !stdin().is_terminal();
         let mut message = self.surroundings.describe(&self.command);
         message["stdin"] = forwards_input.into();
+        message["job"] = self.detach.into();
         let (process, mut events) = Process::start(&agent, &message, self.timeout).await?;
         if self.detach {
             output::print(process.pid)?;
