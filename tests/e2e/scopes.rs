@@ -65,6 +65,8 @@ PUT    /sandboxes/{id}/network                      policy+grant
 POST   /sandboxes/{id}/backups                      admin
 GET    /backups                                     admin
 POST   /backups/{id}/restore                        admin
+DELETE /backups/{id}                                admin
+POST   /backups/prune                               admin
 GET    /policies                                    read
 GET    /policies/{name}                             read
 PUT    /policies/{name}                             policy         {}
@@ -91,7 +93,11 @@ POST   /templates/{name}/builds                     create+exec    {}
 GET    /templates/{name}/files/{hash}               create+exec
 POST   /v3/templates                                create+exec    {"name":"alice/kept"}
 POST   /v2/templates/{name}/builds/{build}          create+exec    {"fromTemplate":"base"}
+GET    /builds                                      read
+DELETE /builds/{build}                              create
+GET    /build-cache                                 read
 DELETE /build-cache                                 admin
+DELETE /owners/{owner}/build-cache                  create
 GET    /volumes                                     read
 POST   /volumes                                     create
 GET    /volumes/{id}                                read
