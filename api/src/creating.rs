@@ -176,9 +176,9 @@ impl Api {
         let template = self
             .usable_template(caller, request.template.as_deref().unwrap_or(BASE))
             .await?;
-        let (version, vm) = self
+        let (prepared, vm, _) = self
             .templates
-            .prepare(&caller.owner, &template, shape)
+            .prepare(&caller.requester(), &template, shape)
             .await?;
         // Nobody would learn its id. The template is kept for the next try.
         if hung_up.0.is_cancelled() {
@@ -193,7 +193,7 @@ impl Api {
             request.timeout.or(Some(DEFAULT_TIMEOUT)),
             request,
         );
-        Ok(self.sandboxes.create(new, version).await?)
+        Ok(self.sandboxes.create(new, prepared.version).await?)
     }
 
     pub(crate) fn plain_settings(&self) -> Settings {

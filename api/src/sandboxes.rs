@@ -214,6 +214,7 @@ impl Api {
             template,
             state: e2b_state(state).into(),
             phase: state.as_str().into(),
+            waiting: lifecycle.waiting.map(|it| it.cause.to_string()),
             worker: sandbox.worker().map_or("none".into(), |w| w.to_string()),
             cpu_count: machine.map(|machine| machine.cpus),
             memory_mib: machine.map(|machine| machine.memory_mib),

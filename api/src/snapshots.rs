@@ -77,9 +77,9 @@ async fn create(api: Shared, caller: Caller, id: Path<String>, body: Bytes) -> C
             .name
             .unwrap_or_else(|| format!("{UNNAMED}{}", new_id())),
     )?;
-    api.changeable_template(&caller, &name).await?;
+    let (_, claim) = api.claim_template(&caller, &name).await?;
     api.templates
-        .put_snapshot(&name, &sandbox, keep(asked.memory == Some(false)))
+        .put_snapshot(&name, &claim, &sandbox, keep(asked.memory == Some(false)))
         .await?;
     Ok((StatusCode::CREATED, Json(describe(&caller, &name))))
 }

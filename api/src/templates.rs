@@ -1,23 +1,37 @@
 //! Routes for templates.
 
 use std::convert::Infallible;
+use std::fs::File;
 use std::io::{BufRead, BufReader, Read, Seek, SeekFrom};
-use std::time::Duration;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
 
 use axum::Json;
 use axum::body::Body;
-use axum::extract::{Path, Query};
+use axum::extract::{Path, Query, Request};
 use axum::http::{StatusCode, header};
 use axum::response::IntoResponse;
 use futures_util::{StreamExt, stream};
-use postern_sandboxes::{Context, PolicyChoice, new_id, owner_and_name};
-use postern_templates::{Listing, Log, Login, Recipe, Shape, Source, no_template};
+use postern_sandboxes::{Context, NewSandbox, PolicyChoice, Sandbox, new_id, owner_and_name};
+use postern_templates::{
+    Claim, DEFAULT_BUILD_TIMEOUT, Listing, Log, Login, MAX_BUILD_TIMEOUT, Prepared, Recipe, Shape,
+    Source, no_template,
+};
+use schemars::JsonSchema;
+use serde::Deserialize;
 
 use crate::error::parse_body;
+use crate::uploads::refuse_upload;
 use crate::wire::{self, BuildEvent};
 use crate::{Api, ApiError, Caller, Reply, Route, Scope, Shared, Venue, policies};
 
 const KEEPALIVE: Duration = Duration::from_secs(20);
+
+#[derive(Deserialize, JsonSchema)]
+struct BuildOptions {
+    /// In seconds, up to a day. 2 hours unless given.
+    timeout: Option<u32>,
+}
 
 pub(crate) fn routes() -> Vec<Route> {
     vec![
@@ -46,15 +60,9 @@ pub(crate) fn routes() -> Vec<Route> {
         .at(Venue::Builder)
         .also_needs(Scope::Exec)
         .audited()
+        .query::<BuildOptions>()
         .body_as("application/octet-stream")
         .reply_as(200, "application/x-ndjson"),
-        Route::delete(
-            "/build-cache",
-            Scope::Admin,
-            "Delete the cached steps of earlier builds",
-            clear_cache,
-        )
-        .at(Venue::Builder),
     ]
 }
 
@@ -88,32 +96,42 @@ async fn remove(api: Shared, caller: Caller, name: Path<String>) -> Reply<Status
     Ok(StatusCode::NO_CONTENT)
 }
 
-async fn clear_cache(api: Shared) -> Reply<StatusCode> {
-    api.templates.clear_cache().await?;
-    Ok(StatusCode::NO_CONTENT)
-}
-
 /// The body is one line of JSON and then a tar file. The reply is a line for each event.
 async fn build(
     api: Shared,
     caller: Caller,
     Path(name): Path<String>,
-    body: Body,
+    Query(options): Query<BuildOptions>,
+    request: Request,
 ) -> Reply<impl IntoResponse> {
-    // Read first, so that the client is listening when a refusal comes.
-    let mut upload = api.spool(body, |bytes| bytes).await?.1;
-    let name = api.changeable_template(&caller, &name).await?;
-    api.templates.admit(&name).await?;
+    let admitting = async {
+        let (name, claim) = api.claim_template(&caller, &name).await?;
+        api.templates.admit(&name).await?;
+        api.sandboxes.host.builds.admit(owner_and_name(&name).0)?;
+        Ok((name, claim, options.timeout()?))
+    };
+    let (name, claim, timeout) = match admitting.await {
+        Ok(admitted) => admitted,
+        Err(refusal) => return Err(refuse_upload(request.into_body(), refusal)),
+    };
+    let spooled = api.spool(&caller, request).await?;
+    const STEP: &str = "cannot read the upload";
+    let mut upload = File::open(spooled.path()).context(STEP)?;
     let mut line = Vec::new();
     let read =
         BufReader::new((&upload).take(crate::LARGEST_BODY as u64)).read_until(b'\n', &mut line);
     read.and_then(|length| upload.seek(SeekFrom::Start(length as u64)))
-        .context("cannot read the upload")?;
-    let recipe = recipe(&api, &caller, name, parse_body(&line)?).await?;
+        .context(STEP)?;
+    let recipe = recipe(&api, &caller, name, claim, timeout, parse_body(&line)?).await?;
+    let begun = api.templates.begin(&recipe, caller.requester()).await?;
 
     let (log, mut texts) = Log::channel();
     let api = api.0;
-    let building = tokio::spawn(async move { api.templates.build(&recipe, upload, &log).await });
+    let building = tokio::spawn(async move {
+        let built = api.templates.build(begun, &recipe, upload, &log).await;
+        drop(spooled);
+        built
+    });
     let texts = stream::poll_fn(move |context| texts.poll_recv(context));
     let events = stream::unfold(texts, async |mut texts| {
         let text = tokio::time::timeout(KEEPALIVE, texts.next()).await;
@@ -141,7 +159,42 @@ fn may_change(caller: &Caller, listing: &Listing) -> bool {
     caller.policy.is_none() || caller.policy == listing.made_under || listing.is_builtin
 }
 
+impl BuildOptions {
+    fn timeout(&self) -> Reply<Duration> {
+        let asked = self.timeout.map(|it| Duration::from_secs(it.into()));
+        let timeout = asked.unwrap_or(DEFAULT_BUILD_TIMEOUT);
+        if timeout.is_zero() || timeout > MAX_BUILD_TIMEOUT {
+            return Err(ApiError::invalid(
+                "a build's timeout is from 1 second to 24 hours",
+            ));
+        }
+        Ok(timeout)
+    }
+}
+
 impl Api {
+    /// Starts a sandbox, and first boots its template again if the cached boot proves stale.
+    pub(crate) async fn create_from(
+        &self,
+        caller: &Caller,
+        new: NewSandbox,
+        prepared: Prepared,
+    ) -> Reply<Arc<Sandbox>> {
+        let (requester, began) = (caller.requester(), Instant::now());
+        let start = |version| {
+            let mut new = new.clone();
+            // A boot takes nothing from the sandbox's time.
+            if let Some(deadline) = &mut new.settings.deadline {
+                deadline.at += began.elapsed();
+            }
+            Box::pin(self.sandboxes.create(new, version))
+        };
+        Ok(self
+            .templates
+            .start_from(&requester, prepared, start)
+            .await?)
+    }
+
     /// The stored name of a template that the caller may start from.
     pub(crate) async fn usable_template(&self, caller: &Caller, name: &str) -> Reply<String> {
         let name = caller.qualified(name)?;
@@ -160,19 +213,23 @@ impl Api {
 
     /// The stored name of a template that the caller may make, replace, tag or delete.
     pub(crate) async fn changeable_template(&self, caller: &Caller, name: &str) -> Reply<String> {
+        Ok(self.claim_template(caller, name).await?.0)
+    }
+
+    /// Likewise, with the builds that it was judged by, which alone the caller may then replace.
+    pub(crate) async fn claim_template(
+        &self,
+        caller: &Caller,
+        name: &str,
+    ) -> Reply<(String, Claim)> {
         let name = caller.qualified(name)?;
-        match self
-            .templates
-            .tags(&name)
-            .await?
-            .iter()
-            .all(|listing| may_change(caller, listing))
-        {
-            true => Ok(name),
-            false => Err(ApiError::forbidden(
+        let tags = self.templates.tags(&name).await?;
+        if !tags.iter().all(|listing| may_change(caller, listing)) {
+            return Err(ApiError::forbidden(
                 "this key is bound to a policy, and that template was made under another; choose another name",
-            )),
+            ));
         }
+        Ok((name, Claim::of(&tags)))
     }
 
     /// What a build's steps run under. `None` is the gateway's default.
@@ -198,6 +255,8 @@ async fn recipe(
     api: &Api,
     caller: &Caller,
     name: String,
+    claim: Claim,
+    timeout: Duration,
     asked: wire::BuildTemplate,
 ) -> Reply<Recipe> {
     let source = match (asked.image, asked.dockerfile, asked.target) {
@@ -225,6 +284,9 @@ async fn recipe(
     };
     Ok(Recipe {
         name,
+        tags: Vec::new(),
+        claim,
+        timeout,
         fingerprint: new_id(),
         source,
         shape: Shape {

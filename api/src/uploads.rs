@@ -1,46 +1,56 @@
 //! The files of builds. E2B's SDKs send those of each `COPY` ahead, to a URL that takes no key.
+//!
+//! An SDK names an upload by a hash that only it can compute. So the name means that content only
+//! to the key that sent it, and only for the template that it was sent for.
+
+mod spool;
 
 use std::collections::HashMap;
-use std::fs::File;
-use std::io::{Seek, Write};
-use std::path::PathBuf;
 use std::sync::{Arc, Mutex};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
-use axum::body::Body;
 use axum::extract::{Path, Request};
 use axum::http::{Method, StatusCode};
 use axum::response::{IntoResponse, Response};
 use axum::{Json, routing};
-use futures_util::StreamExt;
-use postern_sandboxes::{Context, Error, new_id};
+use postern_sandboxes::{Error, new_id};
+use postern_templates::split_tag;
 use schemars::JsonSchema;
 use serde::Serialize;
-use tempfile::TempDir;
 
 use crate::venue::PassedOn;
-use crate::{Api, ApiError, Caller, Created, Reply, Route, Scope, Shared, Venue, lock};
+use crate::{ApiError, Caller, Created, Reply, Route, Scope, Shared, Venue, lock};
+pub(crate) use spool::{Spooled, refuse_upload};
 
-const LARGEST_UPLOAD: u64 = 16 << 30;
-/// How much may be written before the room on the disk is checked again.
-const BETWEEN_CHECKS: u64 = 64 << 20;
 const KEPT_FOR: Duration = Duration::from_secs(3600);
-const MOST_PER_OWNER: usize = 2000;
-const FILE: &str = "upload";
-const STEP: &str = "cannot store the upload";
+const MAX_SLOTS_PER_OWNER: usize = 2000;
+const MAX_NAME_LENGTH: usize = 128;
 
-/// By the secret part of their URL.
 #[derive(Default)]
-pub(crate) struct Uploads(Mutex<HashMap<String, Slot>>);
+pub(crate) struct Uploads {
+    /// By the secret part of their URL.
+    slots: Mutex<HashMap<String, Slot>>,
+    ledger: Arc<spool::Ledger>,
+}
+
+#[derive(PartialEq)]
+struct Name {
+    key: String,
+    /// Qualified, without a tag.
+    template: String,
+    hash: String,
+}
 
 struct Slot {
+    name: Name,
     owner: String,
-    hash: String,
+    offered_at: Instant,
     /// The key that asked for it, until its one upload begins.
     offered_to: Option<Caller>,
-    bytes: u64,
     /// A build that uses it keeps it.
-    folder: Option<Arc<TempDir>>,
+    upload: Option<Arc<Spooled>>,
+    /// Ends with the slot.
+    _expiry: tokio_util::task::AbortOnDropHandle<()>,
 }
 
 #[derive(Serialize, JsonSchema)]
@@ -76,52 +86,48 @@ pub(crate) fn routes() -> Vec<Route> {
 async fn offer(
     api: Shared,
     caller: Caller,
-    Path((_, hash)): Path<(String, String)>,
+    Path((template, hash)): Path<(String, String)>,
 ) -> Created<UploadUrl> {
-    if hash.len() > 128 {
-        return Err(ApiError::invalid("a hash has at most 128 characters"));
+    if hash.len().max(split_tag(&template).0.len()) > MAX_NAME_LENGTH {
+        return Err(ApiError::invalid(
+            "a hash or a template's name has at most 128 characters",
+        ));
     }
+    let name = Name::of(&caller, &caller.qualified(&template)?, &hash);
     api.sandboxes.host.accounts.admit_storage(&caller.owner)?;
     let node = api.cluster().map(|it| format!("{}.", it.lease().node()));
     let token = node.unwrap_or_default() + &new_id() + &new_id();
-    let mut slots = lock(&api.transient.uploads.0);
+    let mut slots = lock(&api.transient.uploads.slots);
     // A new slot, so that the files last another hour.
-    let earlier = slots
-        .extract_if(|_, slot| {
-            slot.owner == caller.owner && slot.hash == hash && slot.folder.is_some()
-        })
-        .last();
-    let (folder, bytes) = earlier.map_or((None, 0), |(_, slot)| (slot.folder, slot.bytes));
-    if slots
-        .values()
-        .filter(|slot| slot.owner == caller.owner)
-        .count()
-        >= MOST_PER_OWNER
-    {
+    let earlier = slots.extract_if(|_, slot| slot.name == name && slot.upload.is_some());
+    let upload = newest(earlier.map(|(_, slot)| (slot.offered_at, slot.upload)));
+    let own = slots.values().filter(|slot| slot.owner == caller.owner);
+    if own.count() >= MAX_SLOTS_PER_OWNER {
         return Err(ApiError::new(
             StatusCode::TOO_MANY_REQUESTS,
-            "too many uploads are waiting; each is dropped after an hour",
+            "too many uploads are waiting; each is dropped after an hour, or by `postern template prune`",
         ));
     }
     let offer = UploadUrl {
-        present: folder.is_some(),
+        present: upload.is_some(),
         url: format!("{}/uploads/{token}", api.info.api_url),
     };
-    slots.insert(
-        token.clone(),
-        Slot {
-            owner: caller.owner.clone(),
-            hash,
-            offered_to: Some(caller.clone()),
-            bytes,
-            folder,
-        },
-    );
-    let api = api.0.clone();
-    tokio::spawn(async move {
+    let (api, expired) = (Arc::downgrade(&api.0), token.clone());
+    let expiry = tokio::spawn(async move {
         tokio::time::sleep(KEPT_FOR).await;
-        lock(&api.transient.uploads.0).remove(&token);
+        if let Some(api) = api.upgrade() {
+            lock(&api.transient.uploads.slots).remove(&expired);
+        }
     });
+    let slot = Slot {
+        name,
+        owner: caller.owner.clone(),
+        offered_at: Instant::now(),
+        offered_to: Some(caller.clone()),
+        upload,
+        _expiry: tokio_util::task::AbortOnDropHandle::new(expiry),
+    };
+    slots.insert(token, slot);
     Ok((StatusCode::CREATED, Json(offer)))
 }
 
@@ -133,77 +139,44 @@ async fn receive(api: Shared, Path(token): Path<String>, request: Request) -> Re
     {
         return api.pass_on(tunnel, request).await;
     }
-    let body = request.into_body();
-    let uploads = &api.transient.uploads;
-    let caller = lock(&uploads.0)
+    let slots = &api.transient.uploads.slots;
+    let caller = lock(slots)
         .get_mut(&token)
         .and_then(|slot| slot.offered_to.take());
-    if !api.is_live(&caller.ok_or_else(unknown)?).await {
+    let caller = caller.ok_or_else(unknown)?;
+    if !api.is_live(&caller).await {
         return Err(unknown().into());
     }
-    let (folder, _) = api.spool(body, |bytes| uploads.grow(&token, bytes)).await?;
-    lock(&api.transient.uploads.0)
-        .get_mut(&token)
-        .ok_or_else(unknown)?
-        .folder = Some(Arc::new(folder));
+    let upload = api.spool(&caller, request).await?;
+    lock(slots).get_mut(&token).ok_or_else(unknown)?.upload = Some(Arc::new(upload));
     Ok(StatusCode::OK.into_response())
 }
 
 impl Uploads {
-    /// Notes the size of a slot, and returns that of all of its owner's.
-    fn grow(&self, token: &str, bytes: u64) -> u64 {
-        let mut slots = lock(&self.0);
-        let Some(slot) = slots.get_mut(token) else {
-            return bytes;
-        };
-        slot.bytes = bytes;
-        let owner = slot.owner.clone();
-        slots
-            .values()
-            .filter(|slot| slot.owner == owner)
-            .map(|slot| slot.bytes)
-            .sum()
+    /// The last that this key sent under this hash, for this qualified template.
+    pub fn find(&self, caller: &Caller, template: &str, hash: &str) -> Option<Arc<Spooled>> {
+        let (name, slots) = (Name::of(caller, template, hash), lock(&self.slots));
+        let own = slots.values().filter(|slot| slot.name == name);
+        newest(own.map(|slot| (slot.offered_at, slot.upload.clone())))
     }
 
-    /// The file lasts as long as the folder is held.
-    pub fn find(&self, owner: &str, hash: &str) -> Option<(Arc<TempDir>, PathBuf)> {
-        let slots = lock(&self.0);
-        let mut own = slots
-            .values()
-            .filter(|slot| slot.owner == owner && slot.hash == hash);
-        let folder = own.find_map(|slot| slot.folder.clone())?;
-        let path = folder.path().join(FILE);
-        Some((folder, path))
+    /// Those of this owner, or with `None` all. A running build keeps its own.
+    pub fn clear(&self, owner: Option<&str>) {
+        lock(&self.slots).retain(|_, slot| owner.is_some_and(|owner| slot.owner != owner));
     }
 }
 
-impl Api {
-    /// Writes a body to a file in a new folder. The file stays readable once the folder is dropped.
-    /// `total` turns the size so far into what counts against the limit.
-    pub(crate) async fn spool(
-        &self,
-        body: Body,
-        total: impl Fn(u64) -> u64,
-    ) -> Reply<(TempDir, File)> {
-        let host = &self.sandboxes.host;
-        let folder = host.scratch(BETWEEN_CHECKS)?;
-        let mut file = File::create_new(folder.path().join(FILE)).context(STEP)?;
-        let (mut pieces, mut size) = (body.into_data_stream(), 0);
-        while let Some(piece) = pieces.next().await {
-            let piece = piece.map_err(|_| ApiError::invalid("the upload was cut off"))?;
-            let before = size;
-            size += piece.len() as u64;
-            if total(size) > LARGEST_UPLOAD {
-                return Err(ApiError::invalid(
-                    "a build's upload, or an owner's COPY uploads of the last hour, take at most 16 GiB; see .dockerignore",
-                ));
-            }
-            if size / BETWEEN_CHECKS != before / BETWEEN_CHECKS {
-                host.scratch(BETWEEN_CHECKS)?;
-            }
-            file.write_all(&piece).context(STEP)?;
+impl Name {
+    fn of(caller: &Caller, template: &str, hash: &str) -> Name {
+        Name {
+            key: caller.id.clone(),
+            template: split_tag(template).0.into(),
+            hash: hash.into(),
         }
-        file.rewind().context(STEP)?;
-        Ok((folder, file))
     }
+}
+
+fn newest(uploads: impl Iterator<Item = (Instant, Option<Arc<Spooled>>)>) -> Option<Arc<Spooled>> {
+    let sent = uploads.filter(|(_, upload)| upload.is_some());
+    sent.max_by_key(|(offered_at, _)| *offered_at)?.1
 }

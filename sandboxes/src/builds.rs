@@ -1,4 +1,325 @@
-//! The builds that are running on this node.
+//! The builds that are running on this node: those of templates, and cached boots.
+//!
+//! A build is registered before it reads its policy, and its VMs boot with no network at all. So a
+//! change of policy, key or budget either finds the build or is read by it, and never waits for a boot.
+
+use std::collections::BTreeMap;
+use std::ops::Deref;
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::{Arc, Mutex, OnceLock};
+use std::time::Duration;
+
+use chrono::{DateTime, SubsecRound, Utc};
+use futures_util::future::join_all;
+use postern_netpolicy::Rules;
+use postern_store::FormerSandbox;
+use postern_vmm_worker::Machine;
+use tokio_util::sync::CancellationToken;
+
+use crate::pulls::Dialled;
+use crate::run::{Run, discard};
+use crate::{Error, Host, PolicyChoice, Result, lock};
+
+/// Leads a build's id. No sandbox's id has a `-`.
+pub const BUILD_PREFIX: &str = "build-";
+/// On one node.
+const MAX_PER_OWNER: usize = 32;
+const METER_EVERY: Duration = Duration::from_secs(1);
+const REVIEW_EVERY: Duration = Duration::from_secs(2);
 
 #[derive(Default)]
-pub struct Builds {}
+pub struct Builds(Mutex<BTreeMap<String, Arc<Build>>>);
+
+/// Who pays for a build, and the key that it lasts no longer than.
+#[derive(Clone)]
+pub struct Requester {
+    pub owner: String,
+    /// `None` for the gateway's own.
+    pub key: Option<String>,
+    pub key_expires_at: Option<DateTime<Utc>>,
+}
+
+pub struct BuildSpec {
+    /// What lists and the decision log call it.
+    pub id: String,
+    /// Qualified. The secrets of a policy without an author are its owner's.
+    pub template: String,
+    /// Whether it only boots the template, for a `create`.
+    pub is_boot: bool,
+    pub requester: Requester,
+    pub policy: PolicyChoice,
+    pub machine: Machine,
+    pub timeout: Duration,
+}
+
+pub struct Build {
+    pub spec: BuildSpec,
+    pub started_at: DateTime<Utc>,
+    pub(crate) host: Arc<Host>,
+    /// Without the ceiling.
+    rules: Mutex<Rules>,
+    /// Counts the changes of policy and ceiling.
+    revision: AtomicU64,
+    /// Keeps the VMs' rules in the order of those changes.
+    enforcing: tokio::sync::Mutex<()>,
+    /// By the name of their folder.
+    pub(crate) vms: Mutex<BTreeMap<String, Arc<Run>>>,
+    pub(crate) dialled: Mutex<Vec<Dialled>>,
+    /// Why it has ended. Set before `ended` is cancelled.
+    outcome: OnceLock<Error>,
+    ended: CancellationToken,
+}
+
+/// Dropping it ends the build, and any VM that was left open.
+pub struct RunningBuild(Arc<Build>);
+
+impl Builds {
+    /// With those that were ended and have yet to notice.
+    pub fn list(&self) -> Vec<Arc<Build>> {
+        lock(&self.0).values().cloned().collect()
+    }
+
+    /// Whether the owner could begin another.
+    pub fn admit(&self, owner: &str) -> Result<()> {
+        check_count(&lock(&self.0), owner)
+    }
+
+    /// Returns once the builds under this stored policy, or with `None` all, enforce what is
+    /// stored now. One that cannot is ended.
+    pub(crate) async fn enforce(&self, policy: Option<&str>) {
+        let mut affected = self.list();
+        affected.retain(|build| policy.is_none() || build.spec.policy.name() == policy);
+        let enforce = async |build: Arc<Build>| {
+            if let Err(error) = build.enforce().await {
+                build.end_for_policy(&error).await;
+            }
+        };
+        join_all(affected.into_iter().map(enforce)).await;
+    }
+
+    /// Returns once every build that has lost its key, its policy or its budget has ended.
+    pub async fn review(&self) {
+        join_all(self.list().iter().map(|build| build.review())).await;
+    }
+}
+
+impl Host {
+    pub async fn begin_build(self: &Arc<Host>, spec: BuildSpec) -> Result<RunningBuild> {
+        let build = Arc::new(Build {
+            spec,
+            started_at: Utc::now().trunc_subsecs(3),
+            host: self.clone(),
+            rules: Mutex::new(self.closed_rules()?),
+            revision: AtomicU64::new(0),
+            enforcing: tokio::sync::Mutex::new(()),
+            vms: Mutex::default(),
+            dialled: Mutex::default(),
+            outcome: OnceLock::new(),
+            ended: CancellationToken::new(),
+        });
+        {
+            let mut all = lock(&self.builds.0);
+            check_count(&all, &build.spec.requester.owner)?;
+            all.insert(build.spec.id.clone(), build.clone());
+        }
+        let running = RunningBuild(build.clone());
+        tokio::spawn(build.supervise());
+        running.enforce().await?;
+        running.check_standing().await?;
+        running.remember(&running.spec.id).await?;
+        Ok(running)
+    }
+
+    /// They allow nothing.
+    pub(crate) fn closed_rules(&self) -> Result<Rules> {
+        Ok(Rules::new(self.policies.named("none")?, None))
+    }
+}
+
+impl Build {
+    /// Why it has ended, if it has.
+    pub fn check(&self) -> Result<()> {
+        self.outcome.get().cloned().map_or(Ok(()), Err)
+    }
+
+    /// Drops `work` if the build ends first, so it must not be a change to versions.
+    pub async fn unless_ended<T>(&self, work: impl Future<Output = Result<T>>) -> Result<T> {
+        let done = self.ended.run_until_cancelled(work).await;
+        self.check()?;
+        done.unwrap_or_else(|| Err(cancelled()))
+    }
+
+    /// Returns once its VMs and their networks are gone.
+    pub async fn cancel(&self) {
+        self.end(cancelled()).await;
+    }
+
+    /// As they are now, without the ceiling.
+    pub fn rules(&self) -> Rules {
+        lock(&self.rules).clone()
+    }
+
+    /// Differs once its policy or the ceiling has been changed.
+    pub fn revision(&self) -> u64 {
+        self.revision.load(Ordering::SeqCst)
+    }
+
+    /// Opens the network of a VM that has booted, unless the build has ended meanwhile.
+    pub(crate) async fn adopt(&self, id: &str, run: &Arc<Run>) -> Result<()> {
+        let _in_order = self.enforcing.lock().await;
+        lock(&self.vms).insert(id.into(), run.clone());
+        self.check()?;
+        run.apply(self.host.policies.under_ceiling(self.rules())?)
+            .await
+    }
+
+    /// So that its owner can read what was denied under this id.
+    pub(crate) async fn remember(&self, id: &str) -> Result<()> {
+        let former = FormerSandbox {
+            id: id.into(),
+            name: None,
+            policy: self.spec.policy.encode(),
+            owner: self.spec.requester.owner.clone(),
+        };
+        self.host.store.delete_sandbox(&former).await?;
+        Ok(())
+    }
+
+    async fn enforce(&self) -> Result<()> {
+        let _in_order = self.enforcing.lock().await;
+        let policies = &self.host.policies;
+        let (author, _) = crate::owner_and_name(&self.spec.template);
+        let rules = policies.rules(&self.spec.policy, author).await?;
+        *lock(&self.rules) = rules.clone();
+        self.revision.fetch_add(1, Ordering::SeqCst);
+        let rules = policies.under_ceiling(rules)?;
+        for run in self.runs() {
+            run.apply(rules.clone()).await?;
+        }
+        self.check_pull(&rules)
+    }
+
+    async fn supervise(self: Arc<Build>) {
+        let metering = async {
+            loop {
+                tokio::time::sleep(METER_EVERY).await;
+                if let Err(refusal) = self.runs().iter().try_for_each(|run| run.meter()) {
+                    return refusal;
+                }
+            }
+        };
+        // For expiry, and for whatever no caller of `review` has told of.
+        let reviewing = async {
+            loop {
+                tokio::time::sleep(REVIEW_EVERY).await;
+                if let Err(refusal) = self.check_standing().await {
+                    return refusal;
+                }
+            }
+        };
+        let overdue = || {
+            Error::Invalid(format!(
+                "the build did not finish within its {} s; `template build --timeout` allows more",
+                self.spec.timeout.as_secs()
+            ))
+        };
+        let reason = tokio::select! {
+            () = self.ended.cancelled() => cancelled(),
+            refusal = metering => refusal,
+            refusal = reviewing => refusal,
+            () = tokio::time::sleep(self.spec.timeout) => overdue(),
+            () = self.host.closing.cancelled() => Error::shutting_down(),
+            lapsed = self.host.loses_tenure() => lapsed,
+        };
+        self.end(reason).await;
+    }
+
+    async fn review(&self) {
+        if let Err(refusal) = self.check_standing().await {
+            self.end(refusal).await;
+        }
+    }
+
+    async fn check_standing(&self) -> Result<()> {
+        let (host, requester) = (&self.host, &self.spec.requester);
+        host.accounts.admit_storage(&requester.owner)?;
+        if let Some(name) = self.spec.policy.name()
+            && host.policies.named(name).is_err()
+        {
+            return Err(ended_since("its policy was removed, or cannot be read"));
+        }
+        if requester.key_expires_at.is_some_and(|at| at <= Utc::now()) {
+            return Err(ended_since("the key that started it has expired"));
+        }
+        // While the database fails no key can be deleted here, and a node loses its lease.
+        if let Some(key) = &requester.key
+            && matches!(host.store.has_key(key).await, Ok(false))
+        {
+            return Err(ended_since("the key that started it was deleted"));
+        }
+        Ok(())
+    }
+
+    async fn end_for_policy(&self, error: &Error) {
+        self.end(ended_since(&format!("its policy has changed: {error}")))
+            .await;
+    }
+
+    async fn end(&self, reason: Error) {
+        if self.outcome.set(reason.clone()).is_ok() {
+            tracing::info!("{}: {reason}", self.spec.id);
+        }
+        self.ended.cancel();
+        join_all(self.runs().iter().map(|run| run.end())).await;
+    }
+
+    fn runs(&self) -> Vec<Arc<Run>> {
+        lock(&self.vms).values().cloned().collect()
+    }
+}
+
+impl Deref for RunningBuild {
+    type Target = Arc<Build>;
+
+    fn deref(&self) -> &Arc<Build> {
+        &self.0
+    }
+}
+
+impl Drop for RunningBuild {
+    fn drop(&mut self) {
+        let build = &self.0;
+        lock(&build.host.builds.0).remove(&build.spec.id);
+        let _ = build.outcome.set(cancelled());
+        build.ended.cancel();
+        for (id, run) in std::mem::take(&mut *lock(&build.vms)) {
+            let folder = build.host.runs.join(id);
+            tokio::spawn(async move {
+                run.end().await;
+                discard(folder).await;
+            });
+        }
+    }
+}
+
+fn check_count(all: &BTreeMap<String, Arc<Build>>, owner: &str) -> Result<()> {
+    let own = all.values().filter(|it| it.spec.requester.owner == owner);
+    if own.count() < MAX_PER_OWNER {
+        return Ok(());
+    }
+    Err(Error::OverLimit {
+        code: "cap_reached",
+        message: format!(
+            "{owner} has {MAX_PER_OWNER} builds running, which is the most; wait, or end one that \
+             `postern ls` shows with `postern kill`"
+        ),
+    })
+}
+
+fn ended_since(cause: &str) -> Error {
+    Error::Conflict(format!("the build was ended, since {cause}"))
+}
+
+fn cancelled() -> Error {
+    Error::Conflict("the build was cancelled".into())
+}

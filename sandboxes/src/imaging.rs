@@ -2,19 +2,17 @@
 
 use std::fs;
 use std::io;
-use std::path::PathBuf;
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
 
 use chrono::{DateTime, Utc};
-use http::{Response, request};
-use hyper::body::Incoming;
-use postern_broker::Secret;
-use postern_netpolicy::Rules;
-use postern_store::{Holder, TemplateRow};
+use postern_store::{Holder, StoreError, StoredTemplate, TemplateRow};
 use postern_vmm_worker::{Saved, Start, WorkerKind, import_disk};
 use tempfile::TempDir;
 
+use crate::accounts::Share;
 use crate::versions::Origin;
-use crate::{Context, Error, Host, Result, VersionKind, blocking};
+use crate::{Amounts, Checksum, Context, Error, Host, Result, VersionKind, blocking};
 
 const VMLINUX: &str = "vmlinux";
 const VMLINUZ: &str = "vmlinuz";
@@ -26,6 +24,11 @@ pub struct BootFiles {
     pub vmlinux: PathBuf,
     pub vmlinuz: PathBuf,
     pub initramfs: Vec<u8>,
+}
+
+/// Counts among an owner's stored bytes until it is dropped.
+pub struct Charge {
+    _share: Share,
 }
 
 impl Host {
@@ -74,6 +77,23 @@ impl Host {
             .await
     }
 
+    /// Gives a version all of these names or none. Each comes with the fingerprint that it had when
+    /// the work began; false if one has been given to something else since.
+    pub async fn publish_version(
+        &self,
+        names: &[(TemplateRow, Option<String>)],
+        version: &str,
+    ) -> Result<bool> {
+        let mut is_published = false;
+        let publishing = async {
+            let released = self.store.publish_template(names, version).await?;
+            is_published = released.is_some();
+            Ok::<_, StoreError>(released.unwrap_or_default())
+        };
+        self.versions.release(publishing).await?;
+        Ok(is_published)
+    }
+
     /// Merges the steps that led to this version into one layer.
     pub async fn flatten(&self, version: &str) -> Result<()> {
         self.versions.flatten(version).await
@@ -91,6 +111,56 @@ impl Host {
         self.versions
             .release(self.store.delete_build(name, fingerprint))
             .await
+    }
+
+    /// Deletes those of these rows that still point at the same version.
+    pub async fn delete_variants(&self, rows: &[StoredTemplate]) -> Result<()> {
+        self.versions
+            .release(self.store.delete_variants(rows))
+            .await
+    }
+
+    /// The size of a version's own layer, and the version beneath it.
+    pub fn layer_of(&self, version: &str) -> Option<(u64, Option<String>)> {
+        let version = self.versions.get(version)?;
+        Some((version.details.layer.bytes(), version.parent))
+    }
+
+    /// Whether `disk`, which the root of `version` was imported from, may be a hard link to the
+    /// root's own and has changed since. Importing it again would take the damage for content.
+    pub async fn shares_damage(&self, version: &str, disk: &Path) -> Result<bool> {
+        let parent = |it: &crate::Version| self.versions.get(it.parent.as_ref()?);
+        let Some(root) = std::iter::successors(self.versions.get(version), parent).last() else {
+            return Ok(false);
+        };
+        let disk = disk.to_owned();
+        let compare = move || -> io::Result<bool> {
+            let file = fs::File::open(disk)?;
+            if file.metadata()?.nlink() == 1 {
+                return Ok(false);
+            }
+            let now = Checksum::of(&file)?;
+            Ok(!root.details.layer.files.values().any(|it| *it == now))
+        };
+        blocking(compare).await?.context("cannot read the image")
+    }
+
+    /// Whatever the owner's cap is.
+    pub fn charge(&self, owner: &str, stored_bytes: u64) -> Charge {
+        let amounts = Amounts {
+            stored_bytes,
+            ..Amounts::default()
+        };
+        Charge {
+            _share: self.accounts.of(owner).share(amounts, 0),
+        }
+    }
+
+    /// How many more bytes the owner may store, if it has a cap.
+    pub fn room_of(&self, owner: &str) -> Option<u64> {
+        let statement = self.accounts.statement(owner);
+        let cap = statement.caps.stored_bytes?;
+        Some(cap.saturating_sub(statement.current.stored_bytes))
     }
 
     /// The worker that can resume this version's memory; `None` if it has only a disk.
@@ -112,32 +182,6 @@ impl Host {
     /// How many bytes can be written to the home before its reserve is touched.
     pub fn room(&self) -> Result<u64> {
         self.admission.room()
-    }
-
-    /// A request to an image registry. Internal addresses are closed unless `rules` open them.
-    pub async fn ask_registry(
-        &self,
-        request: request::Builder,
-        rules: Rules,
-    ) -> Result<Response<Incoming>> {
-        let url = request.uri_ref().cloned().unwrap_or_default();
-        let name = url.host().unwrap_or_default();
-        let host: postern_netpolicy::Host =
-            name.parse().context("the registry's URL is not valid")?;
-        let port = url
-            .port_u16()
-            .unwrap_or(if url.scheme_str() == Some("http") {
-                80
-            } else {
-                443
-            });
-        let rules = self.policies.under_ceiling(rules)?;
-        let may_dial = |address| rules.opens_registry(host.clone(), port, address, Utc::now());
-        let fetched = self
-            .broker
-            .fetch(request, Secret::new(Vec::new().into()), may_dial)
-            .await;
-        fetched.context(&format!("cannot reach {name}"))
     }
 }
 

@@ -4,13 +4,14 @@ use std::collections::BTreeMap;
 use std::fs::File;
 use std::io::Write;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
 
 use http_body_util::BodyExt;
 use postern_archive::Placement;
 use postern_broker::EgressState;
 use postern_netpolicy::Rules;
-use postern_store::{FormerSandbox, Holder, TemplateRow};
+use postern_store::{Holder, TemplateRow};
 use postern_vmm_worker::{Keep, Machine};
 use serde_json::json;
 
@@ -19,24 +20,78 @@ use crate::imaging::of_template;
 use crate::names::new_id;
 use crate::run::{Plan, Run, discard};
 use crate::saving::Afterwards;
-use crate::{Context, Defaults, Error, Host, PolicyChoice, Result};
+use crate::{
+    BUILD_PREFIX, Build, BuildSpec, Context, Defaults, Error, Host, PolicyChoice, Requester,
+    Result, RunningBuild, lock,
+};
 
-/// For a copy or a flush, which a guest could otherwise hold up for ever.
-const PATIENCE: Duration = Duration::from_secs(3600);
-const METER_EVERY: Duration = Duration::from_secs(5);
+/// How many bytes may be written before the room on the disk is checked again.
+const BETWEEN_CHECKS: usize = 4 << 20;
+const GREETING_TIMEOUT: Duration = Duration::from_secs(60);
+/// For a build that its VM begins for itself.
+const OWN_BUILD_TIMEOUT: Duration = Duration::from_secs(3600);
 
-/// Call [`Workbench::close`] when done. A restart clears one that was left open.
+/// Call [`Workbench::close`] when done. The end of its build clears one that was left open.
 pub struct Workbench {
-    host: Arc<Host>,
+    build: Arc<Build>,
     /// What the decision log calls it.
     pub id: String,
-    run: Run,
+    run: Arc<Run>,
+    defaults: Defaults,
+    /// The build's revision when the guest last got its variables.
+    greeted: AtomicU64,
     /// What it booted from, or last saved.
     version: String,
+    own_build: Option<RunningBuild>,
+}
+
+impl Build {
+    /// Boots `version`, which has only a disk. The start command is left to the caller.
+    pub async fn boot(self: &Arc<Build>, version: &str, defaults: &Defaults) -> Result<Workbench> {
+        self.check()?;
+        let mut id = self.spec.id.clone();
+        // A second VM, which a step copies from.
+        if lock(&self.vms).contains_key(&id) {
+            id = format!("{BUILD_PREFIX}{}", new_id());
+            self.remember(&id).await?;
+        }
+        let defaults = Defaults {
+            start: None,
+            ..defaults.clone()
+        };
+        let plan = self.plan(&id, self.host.closed_rules()?, &defaults);
+        let run = Box::pin(Run::launch(&self.host, &plan, version, self.spec.machine)).await?;
+        let bench = Workbench {
+            build: self.clone(),
+            id,
+            run: run.fenced(&self.host),
+            defaults,
+            greeted: AtomicU64::new(0),
+            version: version.to_owned(),
+            own_build: None,
+        };
+        if let Err(error) = self.adopt(&bench.id, &bench.run).await {
+            bench.close().await;
+            return Err(error);
+        }
+        Ok(bench)
+    }
+
+    fn plan<'a>(&'a self, id: &'a str, rules: Rules, defaults: &'a Defaults) -> Plan<'a> {
+        static NO_VARIABLES: BTreeMap<String, String> = BTreeMap::new();
+        Plan {
+            id,
+            owner: &self.spec.requester.owner,
+            rules,
+            egress: EgressState::default(),
+            env: &NO_VARIABLES,
+            defaults,
+        }
+    }
 }
 
 impl Workbench {
-    /// Boots `version`, which has only a disk. The start command is left to the caller.
+    /// As [`Build::boot`], in a build of its own, for what the gateway installs in a built-in template.
     pub async fn open(
         host: &Arc<Host>,
         version: &str,
@@ -45,56 +100,40 @@ impl Workbench {
         rules: Rules,
         defaults: &Defaults,
     ) -> Result<Workbench> {
-        let id = format!("build-{}", new_id());
-        let defaults = Defaults {
-            start: None,
-            ..defaults.clone()
+        let spec = BuildSpec {
+            id: format!("{BUILD_PREFIX}{}", new_id()),
+            template: "(built in)".into(),
+            is_boot: false,
+            requester: Requester {
+                owner: owner.into(),
+                key: None,
+                key_expires_at: None,
+            },
+            policy: PolicyChoice::document(rules.policy()),
+            machine,
+            timeout: OWN_BUILD_TIMEOUT,
         };
-        // So that its owner can read what it was denied.
-        let former = FormerSandbox {
-            id: id.clone(),
-            name: None,
-            policy: PolicyChoice::document(rules.policy()).encode(),
-            owner: owner.into(),
-        };
-        host.store.delete_sandbox(&former).await?;
-        let plan = Plan {
-            id: &id,
-            owner,
-            rules,
-            egress: EgressState::default(),
-            env: &BTreeMap::new(),
-            defaults: &defaults,
-        };
-        Ok(Workbench {
-            run: Run::launch(host, &plan, version, machine).await?,
-            host: host.clone(),
-            id,
-            version: version.to_owned(),
-        })
+        let build = host.begin_build(spec).await?;
+        let mut bench = build.boot(version, defaults).await?;
+        bench.own_build = Some(build);
+        Ok(bench)
     }
 
     pub async fn start(&self, command: &Command) -> Result<Events> {
-        self.run
-            .ask(
-                &self.host,
-                PATIENCE,
-                agent::start(self.run.egress.network(), command),
-            )
+        let (build, revision) = (&self.build, self.build.revision());
+        // The placeholders for credentials follow the policy.
+        if self.greeted.swap(revision, Ordering::Relaxed) != revision {
+            let plan = build.plan(&self.id, build.rules(), &self.defaults);
+            let greeting = self.run.greet(&build.host, &plan, false, GREETING_TIMEOUT);
+            build.unless_ended(greeting).await?;
+        }
+        self.ask(agent::start(self.run.egress.network(), command))
             .await
     }
 
-    /// The next event of a command, unless the VM, the gateway or the budget ends first.
+    /// The next event of a command, unless the VM or the build ends first.
     pub async fn follow(&self, events: &mut Events) -> Result<crate::Event> {
-        let next = async {
-            loop {
-                self.run.meter()?;
-                if let Ok(event) = tokio::time::timeout(METER_EVERY, events.next()).await {
-                    return event;
-                }
-            }
-        };
-        self.run.ask(&self.host, Duration::MAX, next).await
+        self.ask(events.next()).await
     }
 
     pub async fn is_listening(&self, port: u16) -> bool {
@@ -120,7 +159,7 @@ impl Workbench {
                 .await
                 .map(drop)
         };
-        self.run.ask(&self.host, PATIENCE, sending).await
+        self.ask(sending).await
     }
 
     /// Writes at most `limit` bytes.
@@ -129,6 +168,7 @@ impl Workbench {
             let mut body =
                 agent::post_json(self.run.egress.network(), "/pack", &json!(patterns)).await?;
             let mut left = limit;
+            let mut unchecked = 0;
             while let Some(frame) = body.frame().await {
                 let data = frame
                     .context("the guest's files were cut off")?
@@ -136,22 +176,22 @@ impl Workbench {
                     .unwrap_or_default();
                 let too_large = || Error::Invalid("the files are larger than the disk".into());
                 left = left.checked_sub(data.len() as u64).ok_or_else(too_large)?;
+                unchecked += data.len();
+                if unchecked >= BETWEEN_CHECKS {
+                    self.build.host.admission.admit_bytes(unchecked as u64)?;
+                    unchecked = 0;
+                }
                 into.write_all(&data)
                     .context("cannot store the guest's files")?;
             }
             Ok(())
         };
-        self.run.ask(&self.host, PATIENCE, receiving).await
+        self.ask(receiving).await
     }
 
     /// Ends whatever still runs, and names the disk `template`. The VM goes on.
     pub async fn save_step(&mut self, template: &TemplateRow) -> Result<String> {
-        self.run
-            .ask(
-                &self.host,
-                PATIENCE,
-                agent::settle(self.run.egress.network(), true),
-            )
+        self.ask(agent::settle(self.run.egress.network(), true))
             .await?;
         self.save(template, Keep::DiskOnly, Afterwards::Resume)
             .await
@@ -169,17 +209,24 @@ impl Workbench {
         keep: Keep,
         afterwards: Afterwards,
     ) -> Result<String> {
-        self.host.admission.admit_bytes(0)?;
+        let host = &self.build.host;
+        self.build.check()?;
+        host.admission.admit_bytes(0)?;
         let (origin, holder) = (of_template(Some(&self.version)), Holder::Template(template));
-        self.version = self
-            .host
-            .save(&self.run, origin, holder, keep, afterwards)
-            .await?;
+        let saved = host.save(&self.run, origin, holder, keep, afterwards).await;
+        self.version = saved.or_else(|error| self.build.check().and(Err(error)))?;
         Ok(self.version.clone())
+    }
+
+    /// The build's deadline bounds the wait.
+    async fn ask<T>(&self, call: impl Future<Output = Result<T>>) -> Result<T> {
+        let asking = self.run.ask(&self.build.host, Duration::MAX, call);
+        self.build.unless_ended(asking).await
     }
 
     pub async fn close(self) {
         self.run.end().await;
-        discard(self.host.runs.join(&self.id)).await;
+        lock(&self.build.vms).remove(&self.id);
+        discard(self.build.host.runs.join(&self.id)).await;
     }
 }

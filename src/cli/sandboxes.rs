@@ -5,20 +5,21 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use chrono::{DateTime, Utc};
-use http::Method;
+use http::{Method, StatusCode};
 use postern_api::wire::{self, OnTimeout};
 use postern_proxy::port_host;
+use postern_sandboxes::BUILD_PREFIX;
 use serde::Serialize;
 
 use super::accounts::Owners;
-use super::client::{self, Client, sandbox_path};
+use super::client::{self, Client, Refused, encode, sandbox_path};
 use super::output::{self, Format};
 use super::units;
 use super::whereabouts::Whereabouts;
 
 #[derive(clap::Subcommand)]
 pub enum Command {
-    /// List sandboxes, newest first
+    /// List sandboxes, newest first, and then the builds that are running
     Ls {
         /// Only those with this label; repeatable
         #[arg(long, value_name = "K=V", value_parser = units::pair)]
@@ -78,7 +79,7 @@ pub enum Command {
         #[arg(value_name = "SB")]
         sandbox: String,
     },
-    /// Delete sandboxes and all that they hold
+    /// Delete sandboxes and all that they hold, or cancel builds
     Kill {
         #[arg(
             value_name = "SB",
@@ -101,6 +102,8 @@ struct Shown {
     state: String,
     /// When an SDK or its deadline paused it.
     paused: Option<DateTime<Utc>>,
+    /// Why it is kept from running.
+    waiting: Option<String>,
     worker: String,
     template: Option<String>,
     cpus: Option<u32>,
@@ -131,10 +134,14 @@ impl Command {
                 label,
                 owners,
                 format,
-            } => list(labelled(&client, &label, &owners).await?, format),
-            Command::Inspect { sandbox, format } => {
-                inspect(client.sandbox(&sandbox).await?.into(), format)
+            } => {
+                let mut all = labelled(&client, &label, &owners).await?;
+                if label.is_empty() {
+                    all.extend(builds(&client, &owners.added_to("/builds")).await?);
+                }
+                list(all, format)
             }
+            Command::Inspect { sandbox, format } => inspect(find(&client, &sandbox).await?, format),
             Command::Url {
                 sandbox,
                 port,
@@ -221,14 +228,52 @@ async fn labelled(
     Ok(all.into_iter().map(Shown::from).collect())
 }
 
+/// None for a key that is limited to sandboxes, or from a gateway of an earlier release.
+async fn builds(client: &Client, path: &str) -> Result<Vec<Shown>> {
+    match client.get::<Vec<wire::Build>>(path).await {
+        Ok(builds) => Ok(builds.into_iter().map(Shown::from).collect()),
+        Err(error) if has_status(&error, StatusCode::FORBIDDEN) => Ok(Vec::new()),
+        Err(error) if has_status(&error, StatusCode::NOT_FOUND) => Ok(Vec::new()),
+        Err(error) => Err(error),
+    }
+}
+
+async fn find(client: &Client, reference: &str) -> Result<Shown> {
+    match client.sandbox(reference).await {
+        Err(error) if may_be_build(reference, &error) => {
+            let mut all = builds(client, "/builds?owner=*").await?;
+            all.extend(builds(client, "/builds").await?);
+            all.into_iter().find(|it| it.id == reference).ok_or(error)
+        }
+        found => found.map(Shown::from),
+    }
+}
+
+/// A sandbox's name may look like a build's id, so sandboxes are tried first.
+fn may_be_build(reference: &str, error: &anyhow::Error) -> bool {
+    reference.starts_with(BUILD_PREFIX) && has_status(error, StatusCode::NOT_FOUND)
+}
+
+fn has_status(error: &anyhow::Error, status: StatusCode) -> bool {
+    let refused = error.downcast_ref::<Refused>();
+    refused.is_some_and(|it| it.status == status)
+}
+
 /// One that cannot be killed does not spare the others.
 async fn kill(client: &Client, sandboxes: Vec<String>) -> Result<()> {
     let mut failures = Vec::new();
     for sandbox in sandboxes {
-        if let Err(error) = client
+        let mut killed = client
             .act(Method::DELETE, &sandbox_path(&sandbox, ""))
-            .await
-        {
+            .await;
+        if killed.as_ref().is_err_and(|it| may_be_build(&sandbox, it)) {
+            let path = format!("/builds/{}", encode(&sandbox));
+            match client.act(Method::DELETE, &path).await {
+                Err(error) if has_status(&error, StatusCode::NOT_FOUND) => {}
+                cancelled => killed = cancelled,
+            }
+        }
+        if let Err(error) = killed {
             failures.push(format!("{error:#}"));
         }
     }
@@ -243,9 +288,12 @@ fn list(sandboxes: Vec<Shown>, format: Format) -> Result<()> {
     let row = |sandbox: Shown| {
         let (policy, state) = (sandbox.policy_text(), sandbox.state_text());
         let created = output::time(sandbox.created);
+        // A build has no name, and says most by its template.
+        let is_build = sandbox.id.starts_with(BUILD_PREFIX);
+        let template = sandbox.template.filter(|_| is_build);
         [
             sandbox.id,
-            or_dash(sandbox.name),
+            or_dash(sandbox.name.or(template.map(|it| format!("({it})")))),
             sandbox.owner,
             state,
             sandbox.worker,
@@ -302,7 +350,13 @@ fn inspect(sandbox: Shown, format: Format) -> Result<()> {
         .labels
         .iter()
         .map(|(key, value)| ("label", format!("{key}={value}")));
-    for (field, value) in fields.into_iter().chain(of_cluster).chain(labels) {
+    let waiting = sandbox.waiting.map(|cause| ("waiting", cause));
+    for (field, value) in fields
+        .into_iter()
+        .chain(waiting)
+        .chain(of_cluster)
+        .chain(labels)
+    {
         output::print(format!("{field:10}{}", output::one_line(&value)))?;
     }
     Ok(())
@@ -314,15 +368,12 @@ fn or_dash(text: Option<String>) -> String {
 
 impl Shown {
     fn state_text(&self) -> String {
-        format!(
-            "{}{}",
-            self.state,
-            if self.paused.is_some() {
-                " (paused)"
-            } else {
-                ""
-            }
-        )
+        let note = match (&self.waiting, self.paused) {
+            (Some(_), _) => " (waiting)",
+            (None, Some(_)) => " (paused)",
+            (None, None) => "",
+        };
+        format!("{}{note}", self.state)
     }
 
     fn policy_text(&self) -> String {
@@ -338,6 +389,7 @@ impl From<wire::Sandbox> for Shown {
             owner: sandbox.owner,
             state: sandbox.phase,
             paused: sandbox.paused_at,
+            waiting: sandbox.waiting,
             worker: sandbox.worker,
             template: sandbox.template,
             cpus: sandbox.cpu_count,
@@ -352,6 +404,33 @@ impl From<wire::Sandbox> for Shown {
             labels: sandbox.metadata,
             created: sandbox.started_at,
             cluster: sandbox.cluster.map(Whereabouts::from),
+        }
+    }
+}
+
+impl From<wire::Build> for Shown {
+    fn from(build: wire::Build) -> Shown {
+        Shown {
+            id: build.id,
+            name: None,
+            owner: build.owner,
+            state: "building".into(),
+            paused: None,
+            waiting: None,
+            worker: build.worker,
+            template: Some(build.template),
+            cpus: Some(build.cpu_count),
+            memory_mib: Some(build.memory_mib),
+            disk_mib: None,
+            saved_bytes: 0,
+            policy: build.policy,
+            public: false,
+            idle_seconds: None,
+            deadline: Some(build.deadline),
+            on_timeout: Some(OnTimeout::Kill),
+            labels: BTreeMap::new(),
+            created: build.started_at,
+            cluster: None,
         }
     }
 }

@@ -2,23 +2,36 @@
 
 use std::collections::BTreeMap;
 use std::fs::File;
-use std::io::Read;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::time::Duration;
 
 use postern_archive::{Placement, confined, unpack};
-use postern_netpolicy::Rules;
-use postern_sandboxes::{Defaults, Error, Machine, PolicyChoice, Result, blocking, owner_and_name};
+use postern_sandboxes::{
+    BUILD_PREFIX, BuildSpec, Defaults, Error, PolicyChoice, Requester, Restrictions, Result,
+    RunningBuild, blocking, owner_and_name,
+};
 use serde::{Deserialize, Serialize};
 use zeroize::Zeroizing;
 
 use crate::catalog::{DEFAULT_DISK_MIB, DEFAULT_MACHINE, Definition, Template};
 use crate::launching::Readiness;
+use crate::metered::Metered;
 use crate::oci::decompressed;
-use crate::{Log, Shape, StepList, Templates, split_tag, with_tag};
+use crate::{Claim, Log, Shape, StepList, Templates, split_tag, with_tag};
+
+pub const DEFAULT_BUILD_TIMEOUT: Duration = Duration::from_secs(2 * 3600);
+pub const MAX_BUILD_TIMEOUT: Duration = Duration::from_secs(24 * 3600);
+/// Of an upload, once it is decompressed.
+const MAX_CONTEXT_BYTES: u64 = 64 << 30;
 
 pub struct Recipe {
     /// Qualified, perhaps with a tag.
     pub name: String,
+    /// Further tags for the result.
+    pub tags: Vec<String>,
+    pub claim: Claim,
+    pub timeout: Duration,
     /// Unique to this build.
     pub fingerprint: String,
     pub source: Source,
@@ -86,12 +99,22 @@ pub(crate) struct Config {
     pub ready: Option<Readiness>,
 }
 
+/// A build that is listed, and under its policy.
+pub struct Begun {
+    running: RunningBuild,
+    /// The policy that was asked for, which `restrictions` may have ruled out.
+    wanted: PolicyChoice,
+    /// The template that an SDK's steps start from.
+    parent: Option<Template>,
+    restrictions: Option<Restrictions>,
+}
+
 pub(crate) struct Build<'a> {
+    pub parent: Option<&'a Template>,
     pub templates: &'a Templates,
     pub recipe: &'a Recipe,
     pub owner: &'a str,
-    pub rules: Rules,
-    pub machine: Machine,
+    pub running: &'a Arc<postern_sandboxes::Build>,
     pub disk_mib: u32,
     pub log: &'a Log,
     /// Holds the unpacked upload in `upload`.
@@ -99,38 +122,76 @@ pub(crate) struct Build<'a> {
 }
 
 impl Templates {
-    /// Replaces a template of the same name only once the new one is ready. `upload` is a tar file.
-    pub async fn build(&self, recipe: &Recipe, upload: File, log: &Log) -> Result<()> {
-        let building = self.building.read().await;
-        let built = self.make(recipe, upload, log).await;
-        drop(building);
-        built.and(self.tidy_cache().await)
-    }
-
-    async fn make(&self, recipe: &Recipe, upload: File, log: &Log) -> Result<()> {
+    /// Lists the build and starts its clock. The template's owner pays, whoever holds the key.
+    pub async fn begin(&self, recipe: &Recipe, requester: Requester) -> Result<Begun> {
         self.admit(&recipe.name).await?;
-        let (owner, _) = owner_and_name(&recipe.name);
         self.host.worker()?;
-        let choice = recipe
-            .policy
-            .clone()
-            .unwrap_or_else(|| self.host.policies.default_choice());
-        let scratch = self
-            .host
-            .scratch(upload.metadata().map_or(0, |file| file.len()))?;
-        let least_disk = match &recipe.source {
+        let wanted = recipe.policy.clone();
+        let wanted = wanted.unwrap_or_else(|| self.host.policies.default_choice());
+        let parent = match &recipe.source {
             Source::Steps(StepList {
                 template: Some(name),
                 ..
-            }) => self.find(name).await?.definition.disk_mib,
-            _ => DEFAULT_DISK_MIB,
+            }) => Some(self.find(name).await?),
+            _ => None,
         };
+        let restrictions = parent.as_ref().and_then(|it| self.restrictions_of(it));
+        let confined = restrictions.as_ref().map(|it| it.confine(wanted.clone()));
+        let spec = BuildSpec {
+            id: format!("{BUILD_PREFIX}{}", recipe.fingerprint),
+            template: recipe.name.clone(),
+            is_boot: false,
+            requester: Requester {
+                owner: owner_and_name(&recipe.name).0.into(),
+                ..requester
+            },
+            policy: confined.unwrap_or_else(|| wanted.clone()),
+            machine: recipe.shape.machine(DEFAULT_MACHINE)?,
+            timeout: recipe.timeout,
+        };
+        Ok(Begun {
+            running: self.host.begin_build(spec).await?,
+            wanted,
+            parent,
+            restrictions,
+        })
+    }
+
+    /// Replaces a template of the same name only once the new one is ready. `upload` is a tar file.
+    pub async fn build(
+        &self,
+        begun: Begun,
+        recipe: &Recipe,
+        upload: File,
+        log: &Log,
+    ) -> Result<()> {
+        // These futures are too large for a thread's stack.
+        let built = Box::pin(self.make(&begun, recipe, upload, log)).await;
+        let running = begun.running;
+        // Whatever a step then reports follows from that.
+        let built = built.or_else(|error| running.check().and(Err(error)));
+        self.cache.release(&running).await;
+        drop(running);
+        self.cache.tidy_or_warn().await;
+        built
+    }
+
+    async fn make(&self, begun: &Begun, recipe: &Recipe, upload: File, log: &Log) -> Result<()> {
+        let (running, parent) = (&begun.running, begun.parent.as_ref());
+        let (owner, _) = owner_and_name(&recipe.name);
+        if running.spec.policy != begun.wanted {
+            log.line("Building with no network, because the snapshot ran under other rules than this build would").await?;
+        }
+        let scratch = self
+            .host
+            .scratch(upload.metadata().map_or(0, |file| file.len()))?;
+        let least_disk = parent.map_or(DEFAULT_DISK_MIB, |it| it.definition.disk_mib);
         let build = Build {
+            parent,
             templates: self,
             recipe,
             owner,
-            rules: self.host.policies.rules(&choice, owner).await?,
-            machine: recipe.shape.machine(DEFAULT_MACHINE)?,
+            running,
             disk_mib: recipe.shape.disk_mib(least_disk)?,
             log,
             scratch: scratch.path(),
@@ -138,34 +199,36 @@ impl Templates {
         build.unpack_upload(upload).await?;
 
         let (stage, source) = match &recipe.source {
-            Source::Image(reference) => (build.pull(reference).await?, reference.clone()),
-            Source::Archive => (build.load_archive().await?, "an image archive".into()),
+            Source::Image(reference) => (Box::pin(build.pull(reference)).await?, reference.clone()),
+            Source::Archive => (
+                Box::pin(build.load_archive()).await?,
+                "an image archive".into(),
+            ),
             Source::Dockerfile { text, target } => (
-                build.run_dockerfile(text, target.as_deref()).await?,
+                Box::pin(build.run_dockerfile(text, target.as_deref())).await?,
                 "a Dockerfile".into(),
             ),
-            Source::Steps(list) => (build.run_steps(list).await?, "an SDK's steps".into()),
+            Source::Steps(list) => (
+                Box::pin(build.run_steps(list)).await?,
+                "an SDK's steps".into(),
+            ),
         };
         self.host.flatten(&stage.version).await?;
         let template = Template {
             name: with_tag(&recipe.name, split_tag(&recipe.name).1),
             fingerprint: recipe.fingerprint.clone(),
             version: stage.version,
-            definition: build.define(source, stage.config, choice),
+            definition: Definition {
+                made_under: begun.wanted.name().map(str::to_owned),
+                restrictions: begun.restrictions.clone(),
+                ..build.define(source, stage.config)
+            },
         };
-        self.variant(
-            owner,
-            &template,
-            &Shape::default().settings(&template)?,
-            log,
-        )
-        .await?;
-        if let Err(refusal) = self.publish(&template).await {
-            self.host
-                .delete_build(&template.name, &template.fingerprint)
-                .await?;
-            return Err(refusal);
-        }
+        self.boot(running, &template, template.definition.size(), log)
+            .await?;
+        running.check()?;
+        self.publish(&template, &recipe.tags, &recipe.claim).await?;
+        self.share_boots(&template, &recipe.tags).await?;
         blocking(move || drop(scratch)).await
     }
 }
@@ -177,7 +240,9 @@ impl Build<'_> {
 
     /// Makes this tar file, which may be compressed, the content of [`Build::upload`].
     pub async fn unpack_upload(&self, upload: File) -> Result<()> {
-        let (folder, room) = (self.upload(), self.templates.host.room()?);
+        self.running.check()?;
+        let folder = self.upload();
+        let mut meter = self.meter(MAX_CONTEXT_BYTES)?;
         let placement = Placement {
             destination: "/".into(),
             ..Placement::default()
@@ -188,8 +253,9 @@ impl Build<'_> {
             }
             std::fs::create_dir(&folder)?;
             confined(&folder, || {
-                unpack(decompressed(upload)?.take(room), &placement)
+                unpack(Metered(decompressed(upload)?, &mut meter), &placement)
             })
+            .map_err(|error| meter.explain(error))
         };
         let unpacked = blocking(unpacking).await?;
         unpacked.map_err(|error| Error::Invalid(format!("cannot read the upload: {error}")))
@@ -199,7 +265,10 @@ impl Build<'_> {
         u64::from(self.disk_mib) << 20
     }
 
-    fn define(&self, source: String, config: Config, policy: PolicyChoice) -> Definition {
+    fn define(&self, source: String, config: Config) -> Definition {
+        let BuildSpec {
+            policy, machine, ..
+        } = &self.running.spec;
         let words =
             |text: &String| serde_json::from_str(text).unwrap_or_else(|_| config.in_shell(text));
         let stated = [&config.entrypoint, &config.cmd]
@@ -218,7 +287,7 @@ impl Build<'_> {
             .map(Readiness::Command);
         Definition {
             source,
-            machine: self.machine,
+            machine: *machine,
             disk_mib: self.disk_mib,
             ready: ready.or(config.ready.clone().filter(|_| start.is_some())),
             defaults: Defaults {
@@ -227,8 +296,9 @@ impl Build<'_> {
                 workdir: config.working_dir,
                 start,
             },
-            made_under: policy.name().map(str::to_owned),
-            policy,
+            made_under: None,
+            restrictions: None,
+            policy: policy.clone(),
         }
     }
 }

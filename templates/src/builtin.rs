@@ -2,7 +2,10 @@
 
 use std::path::{Path, PathBuf};
 
-use postern_sandboxes::{BootFiles, Context, Defaults, Error, PolicyChoice, Result, blocking};
+use chrono::{DateTime, Utc};
+use postern_sandboxes::{
+    BootFiles, Context, Defaults, Error, PolicyChoice, Result, blocking, owner_and_name,
+};
 use postern_store::hex;
 use ring::digest::{SHA256, digest};
 use tokio::sync::OnceCell;
@@ -76,21 +79,72 @@ impl Templates {
     pub(crate) async fn builtin(&self, name: &str) -> Result<Template> {
         let base = self.base().await?;
         if name == CODE_INTERPRETER {
-            let import = || self.progress.during(self.import_interpreter(base));
+            let import = || {
+                self.progress
+                    .during(Box::pin(self.import_interpreter(base)))
+            };
             self.builtins.interpreter.get_or_try_init(import).await?;
         }
-        let stored = || async { self.stored(name).await?.ok_or_else(|| no_template(name)) };
-        let template = stored().await?;
-        if self.host.is_within_reach(&template.version).await? {
-            return Ok(template);
+        match self.stored(name).await {
+            Ok(Some(it)) if self.host.is_within_reach(&it.version).await? => Ok(it),
+            // Its row is damaged, or the node that imported it was lost before it had uploaded it.
+            Ok(_) | Err(Error::Damaged(_)) => Box::pin(self.import_again(name, None)).await,
+            Err(error) => Err(error),
         }
-        // The node that imported it was lost before it had uploaded it.
+    }
+
+    /// The template once its files are checked. A damaged built-in one is imported again.
+    pub(crate) async fn verified(&self, template: Template) -> Result<Template> {
+        let Err(Error::Damaged(cause)) = self.host.fetch(&template.version).await else {
+            return Ok(template);
+        };
+        let Some(name) = named(&template.name) else {
+            tracing::warn!("template {}: {cause}", template.name);
+            return Err(Error::Damaged(format!(
+                "the files of the template {:?} are damaged, and are kept; build it again, or take \
+                 another snapshot",
+                owner_and_name(&template.name).1
+            )));
+        };
+        let (cache, from) = (
+            self.builtins.cache.clone(),
+            self.base().await?.image.clone(),
+        );
+        let disk = if name == BASE {
+            from.disk
+        } else {
+            let image = blocking(move || InterpreterImage::ensure(&cache, &from, &|_| ())).await?;
+            image
+                .context("cannot build the code-interpreter image")?
+                .disk
+        };
+        if self.host.shares_damage(&template.version, &disk).await? {
+            return Err(Error::Damaged(format!(
+                "the image of the template {name:?} is damaged; delete the folder that holds {}, \
+                 and restart the gateway",
+                disk.display()
+            )));
+        }
+        tracing::warn!("importing the template {name} again: {cause}");
+        Box::pin(self.import_again(name, Some(&template.version))).await
+    }
+
+    async fn import_again(&self, name: &str, damaged: Option<&str>) -> Result<Template> {
+        let base = self.base().await?;
         let _importing = self.turns.of(name).await;
+        let is_damaged = match self.stored(name).await {
+            Err(Error::Damaged(_)) => true,
+            stored => stored?.is_some_and(|it| Some(&*it.version) == damaged),
+        };
+        if is_damaged {
+            let all = DateTime::<Utc>::MAX_UTC;
+            self.host.delete_templates(name, all).await?;
+        }
         match name {
             BASE => self.progress.during(self.import_base(base)).await?,
             _ => self.progress.during(self.import_interpreter(base)).await?,
         }
-        stored().await
+        self.stored(name).await?.ok_or_else(|| no_template(name))
     }
 
     pub(crate) async fn base(&self) -> Result<&Base> {
@@ -163,6 +217,7 @@ impl Definition {
             ready: None,
             policy: PolicyChoice::Named("none".into()),
             made_under: None,
+            restrictions: None,
         }
     }
 }

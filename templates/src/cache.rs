@@ -1,75 +1,489 @@
-//! The disks that builds have made, by a key that stands for all that went into them.
+//! Counts, bounds and collects what can be made again: cached boots and cached steps.
+//!
+//! Each is a row of the templates table with a variant, whose `created_at` is its last use. A
+//! template's boot in its own size is part of the template, and is neither charged nor evicted.
 
-use chrono::{DateTime, TimeDelta, Utc};
-use postern_sandboxes::Result;
-use postern_store::{TemplateRow, hex};
-use ring::digest::{SHA256, digest};
+use std::cmp::Reverse;
+use std::collections::{BTreeMap, HashMap, HashSet};
+use std::sync::{Arc, Mutex, PoisonError, Weak};
+use std::time::{Duration, Instant};
 
-use crate::Templates;
-use crate::build::Build;
+use chrono::{DateTime, Utc};
+use postern_sandboxes::{
+    BUILD_PREFIX, Build, Charge, DEFAULT_OWNER, Host, Machine, Result, new_id, owner_and_name,
+};
+use postern_store::{StoredTemplate, TemplateRow};
+use serde::{Deserialize, Serialize};
+
+use crate::catalog::Definition;
+use crate::{MAX_BUILD_TIMEOUT, Templates};
 
 // No template can have these names.
-const CACHED: &str = ".steps";
-/// What running builds use, since another build may replace it in the cache.
+pub(crate) const STEPS: &str = ".steps";
+/// What running builds use, since it may be replaced or evicted in the cache.
 const IN_USE: &str = ".building";
+
 /// Since its last use.
-const CACHED_FOR: TimeDelta = TimeDelta::days(7);
+const MAX_AGE: Duration = Duration::from_secs(7 * 86_400);
+// For each owner.
+const MAX_BOOTS_PER_TEMPLATE: usize = 8;
+const MAX_BOOTS: usize = 64;
+const MAX_STEPS: usize = 5000;
+const MAX_BYTES: u64 = 50 << 30;
+
+const TIDY_EVERY: Duration = Duration::from_secs(60);
+const LOOK_EVERY: Duration = Duration::from_secs(1);
+const NOTE_FORMAT: u32 = 1;
+
+pub(crate) struct Cache {
+    host: Arc<Host>,
+    /// By owner. Locked for a whole round of tidying.
+    charges: tokio::sync::Mutex<HashMap<String, Charged>>,
+    /// The boots that a `create` is about to start from.
+    pins: Mutex<Vec<Weak<TemplateRow>>>,
+}
+
+struct Charged {
+    bytes: u64,
+    /// The part that could be evicted.
+    cached_bytes: u64,
+    _charge: Charge,
+}
+
+/// Takes the place of the definition in a variant's row.
+#[derive(Serialize, Deserialize)]
+pub(crate) struct Note {
+    format: u32,
+    /// Who caused it. `None` for a template's boot in its own size.
+    owner: Option<String>,
+    node: Option<String>,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub struct BootSize {
+    pub machine: Machine,
+    pub disk_mib: u32,
+}
+
+pub struct CacheListing {
+    pub owner: String,
+    /// The qualified name of a boot's template and its size. `None` for a step.
+    pub boot: Option<(String, BootSize)>,
+    pub is_charged: bool,
+    /// Of its own layer.
+    pub bytes: u64,
+    pub used_at: DateTime<Utc>,
+}
+
+struct Entry {
+    stored: StoredTemplate,
+    owner: String,
+    kind: Kind,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum Kind {
+    Template,
+    OwnBoot(BootSize),
+    Boot(BootSize),
+    Step,
+    Held,
+    /// Its template or its build is gone.
+    Leftover,
+}
+
+/// What one owner's entries have taken so far, from the most recently used on.
+#[derive(Default)]
+struct Quota {
+    boots: HashMap<String, usize>,
+    steps: usize,
+    bytes: u64,
+}
 
 impl Templates {
-    /// Deletes the steps that have long gone unused, and what ended builds held.
+    /// Applies the cache's limits now. That also happens by itself, so a failure is only logged.
     pub async fn tidy_cache(&self) -> Result<()> {
-        if let Ok(_no_build_runs) = self.building.try_write() {
-            self.host
-                .delete_templates(IN_USE, DateTime::<Utc>::MAX_UTC)
-                .await?;
-        }
-        self.host
-            .delete_templates(CACHED, Utc::now() - CACHED_FOR)
-            .await
+        self.cache.tidy_or_warn().await;
+        Ok(())
     }
 
-    pub async fn clear_cache(&self) -> Result<()> {
-        self.host
-            .delete_templates(CACHED, DateTime::<Utc>::MAX_UTC)
-            .await
-    }
-}
-
-impl Build<'_> {
-    /// The disk that an earlier build made for this key.
-    pub async fn cached(&self, key: &str) -> Result<Option<String>> {
-        let row = cache_row(key);
-        let found = self
-            .templates
-            .version_of(&row)
-            .await?
-            .filter(|_| self.recipe.use_cache);
-        if let Some(version) = &found {
-            self.hold(version).await?;
-            self.templates.host.name_version(&row, version).await?;
-        }
-        Ok(found)
+    /// Deletes all that is charged to this owner, or with `None` to anyone.
+    pub async fn clear_cache(&self, owner: Option<&str>) -> Result<()> {
+        let mut entries = self.cache.entries().await?;
+        entries.retain(|it| it.is_evictable() && owner.is_none_or(|owner| it.owner == owner));
+        let doomed = entries.into_iter().map(|it| (it, "it was pruned"));
+        self.cache.delete(doomed.collect()).await?;
+        self.cache.tidy().await
     }
 
-    /// Keeps a version for as long as this build runs.
-    pub async fn hold(&self, version: &str) -> Result<()> {
-        let row = TemplateRow {
-            name: IN_USE.into(),
-            ..cache_row(version)
+    /// The most recently used first.
+    pub async fn list_cache(&self) -> Result<Vec<CacheListing>> {
+        let listing = |entry: Entry| {
+            let is_charged = entry.is_evictable();
+            let boot = match entry.kind {
+                Kind::OwnBoot(size) | Kind::Boot(size) => Some((entry.stored.row.name, size)),
+                Kind::Step => None,
+                Kind::Template | Kind::Held | Kind::Leftover => return None,
+            };
+            let layer = self.host.layer_of(&entry.stored.version);
+            Some(CacheListing {
+                owner: entry.owner,
+                boot,
+                is_charged,
+                bytes: layer.map_or(0, |(bytes, _)| bytes),
+                used_at: entry.stored.created_at,
+            })
         };
-        self.templates.host.name_version(&row, version).await
+        let entries = self.cache.entries().await?;
+        Ok(entries.into_iter().filter_map(listing).collect())
     }
 }
 
-pub(crate) fn cache_row(key: &str) -> TemplateRow {
+impl Cache {
+    pub fn start(host: Arc<Host>) -> Arc<Cache> {
+        let cache = Arc::new(Cache {
+            host,
+            charges: Default::default(),
+            pins: Mutex::default(),
+        });
+        tokio::spawn(Cache::keep_tidy(Arc::downgrade(&cache)));
+        cache
+    }
+
+    /// This node evicts no such row while the result lasts.
+    pub fn pin(&self, row: TemplateRow) -> Arc<TemplateRow> {
+        let pin = Arc::new(row);
+        let mut pins = self.pins.lock().unwrap_or_else(PoisonError::into_inner);
+        pins.retain(|it| it.strong_count() > 0);
+        pins.push(Arc::downgrade(&pin));
+        pin
+    }
+
+    /// For a build that is over.
+    pub async fn release(&self, build: &Build) {
+        if let Err(error) = self.host.delete_build(IN_USE, &build.spec.id).await {
+            tracing::warn!("{}: cannot release its disks: {error}", build.spec.id);
+        }
+    }
+
+    /// For callers whose own work stands either way. The next round tries again.
+    pub async fn tidy_or_warn(&self) {
+        if let Err(error) = self.tidy().await {
+            tracing::warn!("cannot tidy the cached boots and steps: {error}");
+        }
+    }
+
+    /// Deletes what is old, left over or beyond its owner's limits, and charges for the rest.
+    pub async fn tidy(&self) -> Result<()> {
+        let mut charges = self.charges.lock().await;
+        let (mut doomed, mut of_templates) = (Vec::new(), HashSet::new());
+        let mut by_owner = BTreeMap::<String, Vec<Entry>>::new();
+        for entry in self.entries().await? {
+            let is_old = self.host.clock.age(entry.stored.created_at) > MAX_AGE;
+            match entry.kind {
+                Kind::Leftover => doomed.push((entry, "its template or build is gone")),
+                Kind::Boot(_) | Kind::Step if is_old && !self.is_pinned(&entry) => {
+                    doomed.push((entry, "it has gone unused for 7 days"));
+                }
+                Kind::OwnBoot(_) if is_old && !self.is_for_this_host(&entry) => {
+                    doomed.push((entry, "no host of its kind has used it for 7 days"));
+                }
+                Kind::Template | Kind::OwnBoot(_) => {
+                    let (_, layers) = self.layers_beyond(&entry, [&of_templates]);
+                    of_templates.extend(layers);
+                }
+                _ => by_owner.entry(entry.owner.clone()).or_default().push(entry),
+            }
+        }
+        let mut fresh = HashMap::new();
+        for (owner, entries) in by_owner {
+            let (held, cached): (Vec<_>, Vec<_>) =
+                entries.into_iter().partition(|it| it.kind == Kind::Held);
+            let (mut counted, mut held_bytes) = (HashSet::new(), 0);
+            for entry in held {
+                let (bytes, layers) = self.layers_beyond(&entry, [&of_templates, &counted]);
+                held_bytes += bytes;
+                counted.extend(layers);
+            }
+            let charged = charges.get(&owner).map_or(0, |it| it.bytes);
+            let max_bytes = self.max_bytes(&owner, charged, held_bytes);
+            let mut quota = Quota::default();
+            for entry in cached {
+                let (bytes, layers) = self.layers_beyond(&entry, [&of_templates, &counted]);
+                let template = (entry.kind != Kind::Step).then_some(&*entry.stored.row.name);
+                match quota.take(template, bytes, max_bytes) {
+                    Ok(()) => counted.extend(layers),
+                    Err(_) if self.is_pinned(&entry) => {}
+                    Err(why) => doomed.push((entry, why)),
+                }
+            }
+            fresh.insert(owner, (held_bytes + quota.bytes, quota.bytes));
+        }
+        // The old ones first, since both together could pass a cap.
+        charges.clear();
+        for (owner, (bytes, cached_bytes)) in fresh {
+            let charged = Charged {
+                bytes,
+                cached_bytes,
+                _charge: self.host.charge(&owner, bytes),
+            };
+            charges.insert(owner, charged);
+        }
+        self.delete(doomed).await
+    }
+
+    async fn keep_tidy(cache: Weak<Cache>) {
+        let mut last = None::<Instant>;
+        while let Some(cache) = cache.upgrade() {
+            if last.is_none_or(|it| it.elapsed() >= TIDY_EVERY) || cache.is_in_the_way().await {
+                cache.tidy_or_warn().await;
+                last = Some(Instant::now());
+            }
+            drop(cache);
+            tokio::time::sleep(LOOK_EVERY).await;
+        }
+    }
+
+    /// Whether some owner's sandboxes have grown, or its cap has shrunk, into what its cache takes.
+    async fn is_in_the_way(&self) -> bool {
+        let charges = self.charges.lock().await;
+        charges.iter().any(|(owner, it)| {
+            it.cached_bytes > self.max_bytes(owner, it.bytes, it.bytes - it.cached_bytes)
+        })
+    }
+
+    /// Half of what all else leaves of the owner's cap, so that a cache never stops real work.
+    fn max_bytes(&self, owner: &str, charged: u64, held: u64) -> u64 {
+        let statement = self.host.accounts.statement(owner);
+        let others = statement.current.stored_bytes.saturating_sub(charged) + held;
+        let cap = statement.caps.stored_bytes;
+        cap.map_or(MAX_BYTES, |cap| {
+            MAX_BYTES.min(cap.saturating_sub(others) / 2)
+        })
+    }
+
+    /// The versions that an entry needs and that are not counted yet, and their size.
+    fn layers_beyond<const N: usize>(
+        &self,
+        entry: &Entry,
+        counted: [&HashSet<String>; N],
+    ) -> (u64, HashSet<String>) {
+        let (mut bytes, mut layers) = (0, HashSet::new());
+        let mut next = Some(entry.stored.version.clone());
+        while let Some(id) = next.filter(|id| counted.iter().all(|it| !it.contains(id))) {
+            let layer = self.host.layer_of(&id);
+            let Some((own, parent)) = layer.filter(|_| layers.insert(id)) else {
+                break;
+            };
+            bytes += own;
+            next = parent;
+        }
+        (bytes, layers)
+    }
+
+    async fn delete(&self, doomed: Vec<(Entry, &str)>) -> Result<()> {
+        if doomed.is_empty() {
+            return Ok(());
+        }
+        let rows = Vec::from_iter(doomed.iter().map(|(entry, _)| entry.stored.clone()));
+        self.host.delete_variants(&rows).await?;
+        for (Entry { stored, owner, .. }, why) in doomed {
+            let (name, variant) = (&stored.row.name, &stored.row.variant);
+            let what = match name.as_str() {
+                STEPS | IN_USE => format!("step {}", stored.version),
+                _ => format!("boot {variant} of {name}"),
+            };
+            tracing::info!("deleted {owner}'s cached {what}: {why}");
+        }
+        Ok(())
+    }
+
+    /// The most recently used first.
+    async fn entries(&self) -> Result<Vec<Entry>> {
+        // Before and after, for the builds that end or begin meanwhile.
+        let mut builds = self.host.builds.list();
+        let mut rows = self.host.store.template_variants().await?;
+        builds.extend(self.host.builds.list());
+        let running = HashSet::<&str>::from_iter(builds.iter().map(|it| &*it.spec.id));
+        rows.sort_by_key(|stored| Reverse(stored.created_at));
+        let templates = rows.iter().map(|it| &it.row);
+        let templates = templates.filter(|row| row.variant.is_empty());
+        let templates =
+            HashSet::<_>::from_iter(templates.map(|it| (it.name.clone(), it.fingerprint.clone())));
+        let here = self.host.membership().map(|it| it.node.clone());
+        let classify = |stored: StoredTemplate| {
+            let row = &stored.row;
+            let size = BootSize::of_variant(&row.variant);
+            let note = Note::of(row, size);
+            let is_over = |build: &str| {
+                if here.is_none() || note.node == here {
+                    return !running.contains(build);
+                }
+                self.host.clock.age(stored.created_at) > MAX_BUILD_TIMEOUT
+            };
+            // A build boots its template before it names it.
+            let is_orphan = || {
+                !templates.contains(&(row.name.clone(), row.fingerprint.clone()))
+                    && is_over(&format!("{BUILD_PREFIX}{}", row.fingerprint))
+            };
+            let kind = match (row.name.as_str(), size) {
+                (STEPS, _) => Kind::Step,
+                (IN_USE, _) if is_over(&row.fingerprint) => Kind::Leftover,
+                (IN_USE, _) => Kind::Held,
+                (_, Some(_)) if is_orphan() => Kind::Leftover,
+                (_, Some(size)) if note.owner.is_some() => Kind::Boot(size),
+                (_, Some(size)) => Kind::OwnBoot(size),
+                // An earlier release kept the disk beneath a boot in a row of its own.
+                _ if row.variant.starts_with("disk-") => Kind::Leftover,
+                _ => Kind::Template,
+            };
+            let owner = note.owner.clone();
+            Entry {
+                owner: owner.unwrap_or_else(|| owner_and_name(&row.name).0.into()),
+                kind,
+                stored,
+            }
+        };
+        Ok(rows.into_iter().map(classify).collect())
+    }
+
+    fn is_pinned(&self, entry: &Entry) -> bool {
+        let row = &entry.stored.row;
+        let pins = self.pins.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut pins = pins.iter().filter_map(Weak::upgrade);
+        pins.any(|pin| (&pin.name, &pin.variant) == (&row.name, &row.variant))
+    }
+
+    fn is_for_this_host(&self, entry: &Entry) -> bool {
+        let Kind::OwnBoot(size) = entry.kind else {
+            return false;
+        };
+        // Without a worker, a host cannot tell.
+        let own = size.variant(&self.host).ok();
+        own.is_none_or(|own| own == entry.stored.row.variant)
+    }
+}
+
+impl Entry {
+    fn is_evictable(&self) -> bool {
+        matches!(self.kind, Kind::Boot(_) | Kind::Step)
+    }
+}
+
+impl Quota {
+    /// Counts a boot of `template`, or a step, unless a limit is in the way.
+    fn take(
+        &mut self,
+        template: Option<&str>,
+        bytes: u64,
+        max_bytes: u64,
+    ) -> std::result::Result<(), &'static str> {
+        if self.bytes + bytes > max_bytes {
+            return Err("its owner's cache has no room for it");
+        }
+        if let Some(template) = template {
+            let all: usize = self.boots.values().sum();
+            let own = self.boots.entry(template.into()).or_default();
+            if all >= MAX_BOOTS || *own >= MAX_BOOTS_PER_TEMPLATE {
+                return Err("its owner has too many newer boots");
+            }
+            *own += 1;
+        } else if self.steps >= MAX_STEPS {
+            return Err("its owner has too many newer steps");
+        } else {
+            self.steps += 1;
+        }
+        self.bytes += bytes;
+        Ok(())
+    }
+}
+
+impl Note {
+    pub fn encode(host: &Host, owner: Option<&str>) -> String {
+        let note = Note {
+            format: NOTE_FORMAT,
+            owner: owner.map(str::to_owned),
+            node: host.membership().map(|it| it.node.clone()),
+        };
+        serde_json::json!(note).to_string()
+    }
+
+    /// Whether this variant is a template's boot in its own size.
+    pub fn is_own_boot(row: &TemplateRow) -> bool {
+        let size = BootSize::of_variant(&row.variant);
+        size.is_some() && Note::of(row, size).owner.is_none()
+    }
+
+    /// An earlier release wrote nothing for a step, and the template's definition for a boot.
+    fn of(row: &TemplateRow, size: Option<BootSize>) -> Note {
+        serde_json::from_str(&row.definition).unwrap_or_else(|_| {
+            let definition = serde_json::from_str::<Definition>(&row.definition);
+            let is_own = definition.is_ok_and(|it| Some(it.size()) == size);
+            let owner = size.map_or(DEFAULT_OWNER, |_| owner_and_name(&row.name).0);
+            Note {
+                format: NOTE_FORMAT,
+                owner: (!is_own).then(|| owner.into()),
+                node: None,
+            }
+        })
+    }
+}
+
+impl BootSize {
+    /// Saved memory fits one size and one kind of host.
+    pub(crate) fn variant(self, host: &Host) -> Result<String> {
+        let worker = host.worker()?;
+        // Nodes with one worker can still differ in CPU or release.
+        let member = host.membership();
+        let platform = member.map_or(worker.to_string(), |it| it.platform.clone());
+        let Machine { cpus, memory_mib } = self.machine;
+        Ok(format!("{platform}-{cpus}-{memory_mib}-{}", self.disk_mib))
+    }
+
+    fn of_variant(variant: &str) -> Option<BootSize> {
+        let mut parts = variant.rsplit('-');
+        let disk_mib = parts.next()?.parse().ok()?;
+        let memory_mib = parts.next()?.parse().ok()?;
+        let cpus = parts.next()?.parse().ok()?;
+        Some(BootSize {
+            machine: Machine { cpus, memory_mib },
+            disk_mib,
+        })
+    }
+}
+
+/// A new row that keeps its version until [`Cache::release`].
+pub(crate) fn hold_row(host: &Host, build: &Build) -> TemplateRow {
     TemplateRow {
-        name: CACHED.into(),
-        fingerprint: key.into(),
-        variant: "disk".into(),
-        definition: String::new(),
+        name: IN_USE.into(),
+        fingerprint: build.spec.id.clone(),
+        variant: new_id(),
+        definition: Note::encode(host, Some(&build.spec.requester.owner)),
     }
 }
 
-pub(crate) fn key_of(parts: serde_json::Value) -> String {
-    hex(digest(&SHA256, parts.to_string().as_bytes()).as_ref())
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_quota_bounds_boots_for_each_template_and_in_all() {
+        let mut quota = Quota::default();
+        let mut taken = |template: &str| {
+            let fits = |_: &usize| quota.take(Some(template), 1, MAX_BYTES).is_ok();
+            (0..100).filter(fits).count()
+        };
+        assert_eq!(taken("base"), MAX_BOOTS_PER_TEMPLATE);
+        let others: usize = (0..100).map(|it| taken(&it.to_string())).sum();
+        assert_eq!(others, MAX_BOOTS - MAX_BOOTS_PER_TEMPLATE);
+    }
+
+    #[test]
+    fn a_quota_bounds_steps_and_bytes() {
+        let mut quota = Quota::default();
+        assert!(quota.take(None, 11, 10).is_err());
+        assert!(quota.take(None, 10, 10).is_ok());
+        let fits = |_: &usize| quota.take(None, 0, 10).is_ok();
+        assert_eq!((0..2 * MAX_STEPS).filter(fits).count(), MAX_STEPS - 1);
+    }
 }

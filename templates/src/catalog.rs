@@ -1,18 +1,19 @@
 //! Template names into versions.
 
+use std::collections::BTreeMap;
 use std::path::PathBuf;
 use std::sync::{Arc, Mutex, PoisonError};
 
 use chrono::{DateTime, Utc};
 use postern_sandboxes::{
-    Context, Defaults, Error, Host, Keep, Machine, PolicyChoice, Result, Sandbox, Turns,
-    VmSettings, check_name, owner_and_name,
+    Context, Defaults, Error, Host, Keep, Machine, PolicyChoice, Restrictions, Result, Sandbox,
+    Turns, VmSettings, check_name, owner_and_name,
 };
 use postern_store::{StoredTemplate, TemplateRow};
 use serde::{Deserialize, Serialize};
 
-use crate::Log;
 use crate::builtin::{self, Builtins};
+use crate::cache::{BootSize, Cache};
 use crate::launching::Readiness;
 use crate::tags::{DEFAULT_TAG, build_id, count_builds, split_tag, with_tag};
 
@@ -22,6 +23,11 @@ pub(crate) const DEFAULT_MACHINE: Machine = Machine {
 };
 pub(crate) const DEFAULT_DISK_MIB: u32 = 10 << 10;
 
+/// Of one owner's templates together.
+const MAX_DEFINITION_BYTES: usize = 64 << 20;
+/// What `doctor` calls its rows.
+const KIND: &str = "template";
+
 pub struct Templates {
     pub(crate) host: Arc<Host>,
     pub(crate) builtins: Builtins,
@@ -29,8 +35,7 @@ pub struct Templates {
     pub(crate) turns: Turns,
     /// Held from the count of an owner's templates until the next one is stored.
     naming: tokio::sync::Mutex<()>,
-    /// Shared by the builds that are running.
-    pub(crate) building: tokio::sync::RwLock<()>,
+    pub(crate) cache: Arc<Cache>,
     pub(crate) progress: Progress,
 }
 
@@ -57,6 +62,9 @@ pub(crate) struct Definition {
     /// The stored policy or preset that its content came about under.
     #[serde(default)]
     pub made_under: Option<String>,
+    /// Those of the sandbox that its content came from.
+    #[serde(default)]
+    pub restrictions: Option<Restrictions>,
 }
 
 /// What is left out is the template's own.
@@ -80,7 +88,12 @@ pub struct Listing {
     pub disk_mib: u32,
     /// `None` for a `base` that has not been used yet.
     pub created_at: Option<DateTime<Utc>>,
+    fingerprint: String,
 }
+
+/// What the tags of a name meant when work on it began. That work replaces nothing else.
+#[derive(Clone)]
+pub struct Claim(BTreeMap<String, String>);
 
 /// The step that preparing a template has reached, while a `create` waits for it.
 #[derive(Clone, Default)]
@@ -90,29 +103,22 @@ impl Templates {
     pub fn new(host: Arc<Host>, cache: PathBuf) -> Templates {
         host.set_agent(crate::image::initramfs::agent_entries);
         Templates {
+            cache: Cache::start(host.clone()),
             host,
             builtins: Builtins::new(cache),
             turns: Turns::default(),
             naming: tokio::sync::Mutex::new(()),
-            building: tokio::sync::RwLock::new(()),
             progress: Progress::default(),
         }
     }
 
-    /// The version that a sandbox of this template and shape starts from, and its settings.
-    /// `owner` pays for the boot, if it needs one.
-    pub async fn prepare(
-        &self,
-        owner: &str,
-        name: &str,
-        shape: Shape,
-    ) -> Result<(String, VmSettings)> {
-        self.host.worker()?;
-        shape.machine(DEFAULT_MACHINE)?;
-        let template = self.find(name).await?;
-        let vm = shape.settings(&template)?;
-        let version = self.variant(owner, &template, &vm, &Log::default()).await?;
-        Ok((version, vm))
+    /// `None` unless its content came from a sandbox. An early snapshot recorded only a policy.
+    pub(crate) fn restrictions_of(&self, template: &Template) -> Option<Restrictions> {
+        let definition = &template.definition;
+        definition.restrictions.clone().or_else(|| {
+            let is_snapshot = self.host.maker(&template.version).is_some();
+            is_snapshot.then(|| Restrictions::of_policy(definition.policy.clone()))
+        })
     }
 
     /// The version that stands for a name, if one does yet. Nothing is built or booted.
@@ -120,7 +126,11 @@ impl Templates {
         let (plain, tag) = split_tag(name);
         let builtin = builtin::named(owner_and_name(plain).1).filter(|_| tag == DEFAULT_TAG);
         let name = builtin.map_or_else(|| with_tag(name, tag), str::to_owned);
-        Ok(self.stored(&name).await?.map(|template| template.version))
+        match self.stored(&name).await {
+            // The node that gets the request mends it, or says so.
+            Err(Error::Damaged(_)) => Ok(None),
+            stored => Ok(stored?.map(|template| template.version)),
+        }
     }
 
     /// What a `create` is waiting for, if anything.
@@ -141,18 +151,23 @@ impl Templates {
                     machine: definition.machine,
                     disk_mib: definition.disk_mib,
                     created_at,
+                    fingerprint: fingerprint.into(),
                 }
             };
         let mut listings = Vec::new();
         for stored in self.host.store.templates(None).await? {
-            let created_at = Some(stored.created_at);
-            let it = Template::from_stored(stored)?;
+            let row = stored.row;
+            // Listed all the same, so that it can be replaced or removed.
+            let definition = self.definition_of(&row).unwrap_or_else(|_| Definition {
+                source: "damaged; build it again, or remove it".into(),
+                ..Definition::of_base()
+            });
             listings.push(listing(
-                it.name,
-                &it.fingerprint,
-                &it.version,
-                it.definition,
-                created_at,
+                row.name,
+                &row.fingerprint,
+                &stored.version,
+                definition,
+                Some(stored.created_at),
             ));
         }
         for (name, definition) in builtin::definitions().into_iter().rev() {
@@ -177,22 +192,31 @@ impl Templates {
             self.host
                 .delete_templates(&listing.name, DateTime::<Utc>::MAX_UTC)
                 .await?;
+            self.host.store.clear_damage(KIND, &listing.name);
         }
+        self.cache.tidy_or_warn().await;
         Ok(())
     }
 
     /// Takes a snapshot that is a template too, and so outlives its sandbox. Returns the version.
     pub async fn name_snapshot(&self, name: &str, sandbox: &Sandbox, keep: Keep) -> Result<String> {
-        if self.stored(name).await?.is_some() {
+        let claim = Claim::of(&self.tags(name).await?);
+        if claim.0.contains_key(&with_tag(name, split_tag(name).1)) {
             return Err(Error::Conflict(format!(
                 "a template named {name:?} already exists; choose another name, or `postern template rm {name}`"
             )));
         }
-        self.put_snapshot(name, sandbox, keep).await
+        self.put_snapshot(name, &claim, sandbox, keep).await
     }
 
-    /// As [`Templates::name_snapshot`], in place of any template of that name.
-    pub async fn put_snapshot(&self, name: &str, sandbox: &Sandbox, keep: Keep) -> Result<String> {
+    /// As [`Templates::name_snapshot`], in place of the template that `claim` has under that name.
+    pub async fn put_snapshot(
+        &self,
+        name: &str,
+        claim: &Claim,
+        sandbox: &Sandbox,
+        keep: Keep,
+    ) -> Result<String> {
         let name = &with_tag(name, split_tag(name).1);
         self.admit(name).await?;
         let version = sandbox.snapshot(keep).await?;
@@ -200,6 +224,11 @@ impl Templates {
             .settings()
             .vm
             .ok_or_else(|| Error::Invalid("it has no VM".into()))?;
+        let ready = match self.stored(&vm.template).await {
+            Err(Error::Damaged(_)) => None,
+            source => source?.and_then(|its| its.definition.ready),
+        };
+        let restrictions = sandbox.restrictions();
         let template = Template {
             name: name.into(),
             fingerprint: version.clone(),
@@ -212,19 +241,14 @@ impl Templates {
                 machine: vm.machine,
                 disk_mib: vm.disk_mib,
                 defaults: vm.defaults,
-                ready: self
-                    .stored(&vm.template)
-                    .await?
-                    .and_then(|its| its.definition.ready),
-                made_under: sandbox.policy().name().map(str::to_owned),
+                ready,
+                made_under: restrictions.made_under().map(str::to_owned),
                 // Its disk must never boot under wider rules than it ran under.
-                policy: match sandbox.settings().narrowing.is_empty() {
-                    true => sandbox.policy(),
-                    false => PolicyChoice::Named("none".into()),
-                },
+                policy: restrictions.confine(sandbox.policy()),
+                restrictions: Some(restrictions),
             },
         };
-        self.publish(&template).await?;
+        self.publish(&template, &[], claim).await?;
         Ok(version)
     }
 
@@ -253,13 +277,67 @@ impl Templates {
         self.check_cap(name).await
     }
 
-    /// Makes it what its name means.
-    pub(crate) async fn publish(&self, template: &Template) -> Result<()> {
+    /// Makes it what its name and these further tags mean, unless one was named since `claim`.
+    pub(crate) async fn publish(
+        &self,
+        template: &Template,
+        tags: &[String],
+        claim: &Claim,
+    ) -> Result<()> {
+        let mut names = Vec::from_iter(tags.iter().map(|tag| with_tag(&template.name, tag)));
+        names.push(template.name.clone());
+        names.sort();
+        names.dedup();
         let _naming = self.naming.lock().await;
         self.check_cap(&template.name).await?;
-        self.host
-            .name_version(&template.row("")?, &template.version)
-            .await
+        self.check_tag_count(&template.name, names.clone()).await?;
+        let row = template.row("")?;
+        self.check_definition_bytes(&names, &row).await?;
+        let claimed = |name: &String| {
+            let row = TemplateRow {
+                name: name.clone(),
+                ..row.clone()
+            };
+            (row, claim.0.get(name).cloned())
+        };
+        let rows = Vec::from_iter(names.iter().map(claimed));
+        if !self.host.publish_version(&rows, &template.version).await? {
+            return Err(Error::Conflict(format!(
+                "the template {:?} was made or replaced meanwhile, and stays as it is; do this \
+                 again to replace it",
+                owner_and_name(&template.name).1
+            )));
+        }
+        for name in &names {
+            self.host.store.clear_damage(KIND, name);
+        }
+        Ok(())
+    }
+
+    /// Whether each of these names of one owner can have the row's definition. That holds its
+    /// policy's document, and every listing reads them all.
+    pub(crate) async fn check_definition_bytes(
+        &self,
+        names: &[String],
+        row: &TemplateRow,
+    ) -> Result<()> {
+        let (owner, _) = owner_and_name(&row.name);
+        let rows = self.host.store.templates(None).await?.into_iter();
+        let others = rows
+            .map(|it| it.row)
+            .filter(|it| !names.contains(&it.name) && owner_and_name(&it.name).0 == owner);
+        let present: usize = others.map(|it| it.definition.len()).sum();
+        if present + names.len() * row.definition.len() <= MAX_DEFINITION_BYTES {
+            return Ok(());
+        }
+        Err(Error::OverLimit {
+            code: "cap_reached",
+            message: format!(
+                "the templates of {owner} would hold more than {} MiB of policy documents and \
+                 variables; store the policy with `postern policy set` and give its name, or delete some",
+                MAX_DEFINITION_BYTES >> 20
+            ),
+        })
     }
 
     async fn check_cap(&self, name: &str) -> Result<()> {
@@ -274,28 +352,61 @@ impl Templates {
     pub(crate) async fn stored(&self, name: &str) -> Result<Option<Template>> {
         let mut rows = self.host.store.templates(Some(name)).await?.into_iter();
         let own = rows.find(|stored| stored.row.name == name && stored.row.variant.is_empty());
-        if let Some(own) = &own {
-            self.host.learn(&own.version).await?;
-        }
-        own.map(Template::from_stored).transpose()
+        let Some(own) = own else { return Ok(None) };
+        self.host.learn(&own.version).await?;
+        Ok(Some(Template {
+            definition: self.definition_of(&own.row)?,
+            name: own.row.name,
+            fingerprint: own.row.fingerprint,
+            version: own.version,
+        }))
+    }
+
+    fn definition_of(&self, row: &TemplateRow) -> Result<Definition> {
+        let store = &self.host.store;
+        let parsed = serde_json::from_str(&row.definition);
+        let parsed = parsed.inspect(|_| store.clear_damage(KIND, &row.name));
+        parsed.map_err(|error| {
+            // The parser's own message could quote a variable's value.
+            let cause = format!("its definition is not valid at column {}", error.column());
+            store.report_damage(KIND, &row.name, &cause);
+            Error::Damaged(format!(
+                "the template {0:?} is damaged ({cause}); build it again, or `postern template rm {0}`",
+                owner_and_name(&row.name).1
+            ))
+        })
     }
 
     /// The version that is stored under this very row, if one is.
     pub(crate) async fn version_of(&self, row: &TemplateRow) -> Result<Option<String>> {
-        let mut rows = self
-            .host
-            .store
-            .templates(Some(&row.name))
-            .await?
-            .into_iter();
-        let found = rows.find(|stored| {
-            stored.row.fingerprint == row.fingerprint && stored.row.variant == row.variant
-        });
-        let Some(found) = found else { return Ok(None) };
+        Ok(self.lookup(row).await?.map(|found| found.version))
+    }
+
+    pub(crate) async fn lookup(&self, row: &TemplateRow) -> Result<Option<StoredTemplate>> {
+        let Some(found) = self.host.store.template_variant(row).await? else {
+            return Ok(None);
+        };
         self.host.learn(&found.version).await?;
         // What was lost with its node is made again.
         let is_usable = self.host.is_within_reach(&found.version).await?;
-        Ok(is_usable.then_some(found.version))
+        Ok(is_usable.then_some(found))
+    }
+}
+
+impl Claim {
+    /// From [`Templates::tags`].
+    pub fn of(tags: &[Listing]) -> Claim {
+        let meaning = |it: &Listing| (it.name.clone(), it.fingerprint.clone());
+        Claim(tags.iter().map(meaning).collect())
+    }
+}
+
+impl Definition {
+    pub fn size(&self) -> BootSize {
+        BootSize {
+            machine: self.machine,
+            disk_mib: self.disk_mib,
+        }
     }
 }
 
@@ -321,16 +432,6 @@ pub fn no_template(name: &str) -> Error {
 }
 
 impl Template {
-    fn from_stored(stored: StoredTemplate) -> Result<Template> {
-        Ok(Template {
-            definition: serde_json::from_str(&stored.row.definition)
-                .context("a stored template is damaged")?,
-            name: stored.row.name,
-            fingerprint: stored.row.fingerprint,
-            version: stored.version,
-        })
-    }
-
     pub fn row(&self, variant: &str) -> Result<TemplateRow> {
         Ok(TemplateRow {
             name: self.name.clone(),

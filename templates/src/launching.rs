@@ -1,16 +1,38 @@
 //! Boots a template once for each worker and size, and saves it when its app is ready.
 
+use std::sync::Arc;
 use std::time::Duration;
 
-use postern_netpolicy::Rules;
-use postern_sandboxes::{Command, Error, Machine, Result, VmSettings, Workbench, owner_and_name};
+use chrono::{TimeDelta, Utc};
+use postern_sandboxes::{
+    BUILD_PREFIX, Build, BuildSpec, Command, Error, PolicyChoice, Requester, Restrictions, Result,
+    VmSettings, Workbench, new_id, owner_and_name,
+};
+use postern_store::TemplateRow;
 use serde::{Deserialize, Serialize};
 
-use crate::catalog::{Definition, Template};
-use crate::{Log, Templates, builtin};
+use crate::cache::{BootSize, Note, hold_row};
+use crate::catalog::{DEFAULT_MACHINE, Definition, Template};
+use crate::{Log, Shape, Templates, builtin};
 
 const READY_WITHIN: Duration = Duration::from_secs(600);
 const BETWEEN_CHECKS: Duration = Duration::from_millis(500);
+/// Room for a boot that is tried twice, the wait for its app, and the save.
+const BOOT_TIMEOUT: Duration = Duration::from_secs(1800);
+/// In one create: for a boot that is stale, and for one that is pruned just then.
+const MAX_REBOOTS: usize = 2;
+/// How exact a boot's last use is. Most creates so write nothing.
+const TOUCH_AFTER: TimeDelta = TimeDelta::seconds(60);
+
+/// What a new sandbox starts from. For [`Templates::start_from`].
+pub struct Prepared {
+    pub version: String,
+    template: Template,
+    size: BootSize,
+    /// `None` if the version is the template's own, which makes it a snapshot with memory.
+    boot: Option<Arc<TemplateRow>>,
+    is_new: bool,
+}
 
 #[derive(Clone, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
@@ -22,36 +44,188 @@ pub(crate) enum Readiness {
 }
 
 impl Templates {
-    /// The running version of the template in this shape.
-    pub(crate) async fn variant(
+    /// The running version of a template in this shape, its settings, and the restrictions that
+    /// its sandboxes inherit. `requester` pays for the boot, if it needs one.
+    pub async fn prepare(
         &self,
-        owner: &str,
-        template: &Template,
-        vm: &VmSettings,
-        log: &Log,
-    ) -> Result<String> {
-        let (worker, own) = (self.host.worker()?, &template.definition);
-        let saver = self.host.memory_worker(&template.version);
-        if saver == Some(worker) && (vm.machine, vm.disk_mib) == (own.machine, own.disk_mib) {
-            return Ok(template.version.clone());
+        requester: &Requester,
+        name: &str,
+        shape: Shape,
+    ) -> Result<(Prepared, VmSettings, Option<Restrictions>)> {
+        self.host.worker()?;
+        shape.machine(DEFAULT_MACHINE)?;
+        let template = self.find(name).await?;
+        let vm = shape.settings(&template)?;
+        let restrictions = self.restrictions_of(&template);
+        let size = BootSize {
+            machine: vm.machine,
+            disk_mib: vm.disk_mib,
+        };
+        let prepared = self.prepare_size(requester, template, size).await?;
+        Ok((prepared, vm, restrictions))
+    }
+
+    /// Has `start` make a sandbox of the prepared version. A cached boot that is damaged, or that
+    /// this host can no longer resume, is deleted and made again first.
+    pub async fn start_from<T, F: Future<Output = Result<T>>>(
+        &self,
+        requester: &Requester,
+        mut prepared: Prepared,
+        start: impl Fn(String) -> F,
+    ) -> Result<T> {
+        let (mut outcome, mut has_booted) =
+            (start(prepared.version.clone()).await, prepared.is_new);
+        for _ in 0..MAX_REBOOTS {
+            let Err(error) = &outcome else { break };
+            if !self.discard_if_stale(&prepared, error).await? {
+                break;
+            }
+            // The caller has judged that one build of the template, and no other.
+            let template = self.find(&prepared.template.name).await?;
+            if template.fingerprint != prepared.template.fingerprint {
+                return Err(Error::Unavailable(
+                    "the template was replaced a moment ago; try again".into(),
+                ));
+            }
+            prepared = self
+                .prepare_size(requester, template, prepared.size)
+                .await?;
+            has_booted |= prepared.is_new;
+            outcome = start(prepared.version.clone()).await;
         }
-        let Machine { cpus, memory_mib } = vm.machine;
-        // Nodes with one worker can still differ in CPU or release.
-        let member = self.host.membership();
-        let platform = member.map_or(worker.to_string(), |it| it.platform.clone());
-        let row = template.row(&format!("{platform}-{cpus}-{memory_mib}-{}", vm.disk_mib))?;
-        if let Some(version) = self.version_of(&row).await? {
-            return Ok(version);
+        let Prepared { template, boot, .. } = prepared;
+        let is_snapshot = boot.is_none();
+        // The sandbox holds what it needs by now, and the cache may let go of it.
+        drop(boot);
+        if has_booted {
+            self.cache.tidy_or_warn().await;
+        }
+        let name = owner_and_name(&template.name).1;
+        outcome.map_err(|error| match error {
+            Error::Incompatible(why) if is_snapshot => Error::Conflict(format!(
+                "the memory of the snapshot {name:?} cannot be resumed here: {why}. It is kept; a \
+                 sandbox with other --cpus or --memory boots its disk afresh"
+            )),
+            Error::Incompatible(why) => Error::Failed(format!(
+                "this host cannot resume the VM that it has just saved: {why}"
+            )),
+            other => other,
+        })
+    }
+
+    async fn prepare_size(
+        &self,
+        requester: &Requester,
+        template: Template,
+        size: BootSize,
+    ) -> Result<Prepared> {
+        if self.host.memory_worker(&template.version) == Some(self.host.worker()?)
+            && size == template.definition.size()
+        {
+            return Ok(Prepared {
+                version: template.version.clone(),
+                template,
+                size,
+                boot: None,
+                is_new: false,
+            });
+        }
+        let row = self
+            .cache
+            .pin(self.boot_row(&template, size, &requester.owner)?);
+        let prepared = |version, is_new| Prepared {
+            version,
+            template: template.clone(),
+            size,
+            boot: Some(row.clone()),
+            is_new,
+        };
+        if let Some(version) = self.cached_boot(&row).await? {
+            return Ok(prepared(version, false));
         }
         let variant = format!("{} {} {}", row.name, row.fingerprint, row.variant);
         let _booting = self.turns.of(&variant).await;
-        if let Some(version) = self.version_of(&row).await? {
-            return Ok(version);
+        if let Some(version) = self.cached_boot(&row).await? {
+            return Ok(prepared(version, false));
         }
+        let template = self.verified(template.clone()).await?;
+        let mut policy = template.definition.policy.clone();
+        // It may name a stored policy that has been removed since.
+        if self.host.policies.resolve(&policy).await.is_err() {
+            policy = PolicyChoice::Named("none".into());
+        }
+        let spec = BuildSpec {
+            id: format!("{BUILD_PREFIX}{}", new_id()),
+            template: template.name.clone(),
+            is_boot: true,
+            requester: requester.clone(),
+            policy,
+            machine: size.machine,
+            timeout: BOOT_TIMEOUT,
+        };
+        let build = self.host.begin_build(spec).await?;
+        let booted = self.boot(&build, &template, size, &Log::default()).await;
+        self.cache.release(&build).await;
+        Ok(prepared(booted?, true))
+    }
+
+    /// Whether the cached boot is why a sandbox did not start. If so it is gone afterwards.
+    async fn discard_if_stale(&self, prepared: &Prepared, error: &Error) -> Result<bool> {
+        let Some(row) = &prepared.boot else {
+            return Ok(false);
+        };
+        let stored = self.host.store.template_variant(row).await?;
+        // Otherwise it was pruned a moment ago, or another create has found it stale.
+        let Some(stored) = stored.filter(|it| it.version == prepared.version) else {
+            return Ok(true);
+        };
+        let (Error::Incompatible(cause) | Error::Damaged(cause)) = error else {
+            return Ok(false);
+        };
+        self.host.delete_variants(&[stored]).await?;
+        tracing::warn!(
+            "deleted the cached boot {} of {}, to boot it again: {cause}",
+            row.variant,
+            row.name
+        );
+        Ok(true)
+    }
+
+    async fn cached_boot(&self, row: &TemplateRow) -> Result<Option<String>> {
+        let Some(found) = self.lookup(row).await? else {
+            return Ok(None);
+        };
+        if (Utc::now() - found.created_at).abs() > TOUCH_AFTER {
+            self.host.store.touch_variant(row).await?;
+        }
+        Ok(Some(found.version))
+    }
+
+    fn boot_row(&self, template: &Template, size: BootSize, owner: &str) -> Result<TemplateRow> {
+        let payer = (size != template.definition.size()).then_some(owner);
+        Ok(TemplateRow {
+            name: template.name.clone(),
+            fingerprint: template.fingerprint.clone(),
+            variant: size.variant(&self.host)?,
+            definition: Note::encode(&self.host, payer),
+        })
+    }
+
+    /// Boots the template's disk, and stores the VM as its cached boot in this size.
+    pub(crate) async fn boot(
+        &self,
+        build: &Arc<Build>,
+        template: &Template,
+        size: BootSize,
+        log: &Log,
+    ) -> Result<String> {
+        let (host, own) = (&self.host, &template.definition);
+        let row = self.boot_row(template, size, &build.spec.requester.owner)?;
+        let worker = host.worker()?;
         let step = |name| {
             format!(
                 "Booting {name} once, with {} on the {worker} worker",
-                vm.machine
+                size.machine
             )
         };
         log.line(step(template.name.as_str())).await?;
@@ -60,33 +234,22 @@ impl Templates {
             builtin::named(&template.name).unwrap_or("a template"),
         ));
         let boot = async {
-            let mut disk = template.version.clone();
-            if saver.is_some() || vm.disk_mib != own.disk_mib {
-                let row = template.row(&format!("disk-{}", vm.disk_mib))?;
-                disk = self
-                    .host
-                    .derive_disk(&row, &disk, u64::from(vm.disk_mib) << 20)
-                    .await?;
+            let (mut disk, hold) = (template.version.clone(), hold_row(host, build));
+            if host.memory_worker(&disk).is_some() || size.disk_mib != own.disk_mib {
+                let bytes = u64::from(size.disk_mib) << 20;
+                disk = host.derive_disk(&hold, &disk, bytes).await?;
+            } else {
+                host.name_version(&hold, &disk).await?;
             }
-            // It may name a stored policy that has been removed since.
-            let policies = &self.host.policies;
-            let rules = match policies
-                .rules(&own.policy, owner_and_name(&template.name).0)
-                .await
-            {
-                Ok(rules) => rules,
-                Err(_) => Rules::new(policies.named("none")?, None),
-            };
-            let mut bench =
-                Workbench::open(&self.host, &disk, vm.machine, owner, rules, &own.defaults).await?;
-            let saved = match start_app(&bench, own, log).await {
+            let mut bench = build.boot(&disk, &own.defaults).await?;
+            let saved = match build.unless_ended(start_app(&bench, own, log)).await {
                 Ok(()) => bench.save_running(&row).await,
                 Err(error) => Err(error),
             };
             bench.close().await;
             saved
         };
-        self.progress.during(boot).await
+        self.progress.during(Box::pin(boot)).await
     }
 }
 

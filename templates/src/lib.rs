@@ -3,6 +3,7 @@
 mod build;
 mod builtin;
 mod cache;
+mod cached_steps;
 mod catalog;
 mod dockerfile;
 mod hashing;
@@ -10,14 +11,17 @@ mod image;
 mod interpreter;
 mod launching;
 mod log;
+mod metered;
 mod oci;
 mod tags;
 
-pub use build::{Login, Recipe, Source};
+pub use build::{Begun, DEFAULT_BUILD_TIMEOUT, Login, MAX_BUILD_TIMEOUT, Recipe, Source};
 pub use builtin::{BASE, CODE_INTERPRETER, prepare_image};
-pub use catalog::{Listing, Shape, Templates, no_template};
+pub use cache::{BootSize, CacheListing};
+pub use catalog::{Claim, Listing, Shape, Templates, no_template};
 pub use dockerfile::{Step, StepList};
 pub use image::{BaseImage, ImageError};
+pub use launching::Prepared;
 pub use log::Log;
 pub use oci::registry_of;
 pub use tags::{

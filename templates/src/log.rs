@@ -5,7 +5,6 @@ use base64::engine::general_purpose::STANDARD;
 use postern_sandboxes::{Error, Event, Events, Result, Workbench};
 use tokio::sync::mpsc;
 
-/// A build's VM runs, unmetered, while this waits.
 const READER_PATIENCE: std::time::Duration = std::time::Duration::from_secs(60);
 
 /// A build stops once its reader has gone or stalls. The default has no reader, and never stops one.

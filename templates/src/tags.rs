@@ -7,7 +7,8 @@ use postern_sandboxes::{Error, Result, check_name, owner_and_name};
 use postern_store::{TemplateRow, hex};
 use ring::digest::{SHA256, digest};
 
-use crate::catalog::check_own_name;
+use crate::cache::Note;
+use crate::catalog::{Template, check_own_name};
 use crate::{Listing, Templates, builtin};
 
 pub const DEFAULT_TAG: &str = "default";
@@ -72,36 +73,47 @@ impl Templates {
     /// Points `tags` at the build that `name` means, and returns its id.
     pub async fn assign_tags(&self, name: &str, tags: &[String]) -> Result<String> {
         check_tags(name, tags)?;
-        let existing = self
-            .tags(name)
-            .await?
-            .into_iter()
-            .map(|listing| listing.name);
-        if BTreeSet::from_iter(existing.chain(tags.iter().map(|tag| with_tag(name, tag)))).len()
-            > MOST_TAGS
-        {
+        let names = Vec::from_iter(tags.iter().map(|tag| with_tag(name, tag)));
+        self.check_tag_count(name, names.clone()).await?;
+        let source = self.find(name).await?;
+        self.check_definition_bytes(&names, &source.row("")?)
+            .await?;
+        for name in names.into_iter().filter(|name| *name != source.name) {
+            let row = TemplateRow {
+                name,
+                ..source.row("")?
+            };
+            self.host.name_version(&row, &source.version).await?;
+        }
+        self.share_boots(&source, tags).await?;
+        Ok(build_id(&source.fingerprint))
+    }
+
+    /// Gives tags that point at `source` its boots in its own size.
+    pub(crate) async fn share_boots(&self, source: &Template, tags: &[String]) -> Result<()> {
+        let mut boots = self.host.store.templates(Some(&source.name)).await?;
+        boots.retain(|it| it.row.fingerprint == source.fingerprint && Note::is_own_boot(&it.row));
+        let names = tags.iter().map(|tag| with_tag(&source.name, tag));
+        for name in names.filter(|name| *name != source.name) {
+            for boot in &boots {
+                let row = TemplateRow {
+                    name: name.clone(),
+                    ..boot.row.clone()
+                };
+                self.host.name_version(&row, &boot.version).await?;
+            }
+        }
+        Ok(())
+    }
+
+    /// Whether the template `name` can have these stored names beside its present ones.
+    pub(crate) async fn check_tag_count(&self, name: &str, more: Vec<String>) -> Result<()> {
+        let existing = self.tags(name).await?.into_iter().map(|it| it.name);
+        if BTreeSet::from_iter(existing.chain(more)).len() > MOST_TAGS {
             return Err(Error::Invalid(format!(
                 "a template has at most {MOST_TAGS} tags; remove some"
             )));
         }
-        let source = self.find(name).await?;
-        let mut variants = self.host.store.templates(Some(&source.name)).await?;
-        variants.retain(|stored| stored.row.fingerprint == source.fingerprint);
-        // The template itself comes last, since storing it retires what the tag meant before.
-        variants.sort_by_key(|stored| stored.row.variant.is_empty());
-        for name in tags
-            .iter()
-            .map(|tag| with_tag(name, tag))
-            .filter(|name| *name != source.name)
-        {
-            for stored in &variants {
-                let row = TemplateRow {
-                    name: name.clone(),
-                    ..stored.row.clone()
-                };
-                self.host.name_version(&row, &stored.version).await?;
-            }
-        }
-        Ok(build_id(&source.fingerprint))
+        Ok(())
     }
 }

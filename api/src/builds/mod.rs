@@ -1,6 +1,8 @@
 //! Template builds as E2B's SDKs ask for them: announced, started, then polled.
 
+mod cache;
 mod progress;
+mod running;
 mod shapes;
 
 use std::collections::HashMap;
@@ -14,8 +16,8 @@ use axum::http::StatusCode;
 use chrono::{DateTime, Utc};
 use postern_sandboxes::{Context, Error, new_id};
 use postern_templates::{
-    BASE, DEFAULT_TAG, Log, Login, Recipe, Shape, Source, Step, StepList, build_id, builtin_named,
-    registry_of, split_tag, with_tag,
+    BASE, Begun, Claim, DEFAULT_BUILD_TIMEOUT, DEFAULT_TAG, Log, Login, Recipe, Shape, Source,
+    Step, StepList, build_id, builtin_named, registry_of, split_tag, with_tag,
 };
 
 use crate::error::{parse_body, parse_secret_body};
@@ -27,6 +29,8 @@ use shapes::{Announce, Announced, Polling, Report, Start};
 /// After it was announced, or has ended.
 const KEPT_FOR: Duration = Duration::from_secs(3600);
 const MOST_PER_OWNER: usize = 200;
+/// Of the builds that have ended. Each log takes up to 1 MiB.
+const MAX_LOGS_PER_OWNER: usize = 32;
 /// What the SDKs' `from_base_image()` asks for.
 const SDK_BASE_IMAGE: &str = "e2bdev/base";
 /// A disk that is this much larger than the space asked for leaves room for the image.
@@ -43,13 +47,15 @@ pub(crate) struct Build {
     pub tags: Vec<String>,
     pub shape: Shape,
     pub created_at: DateTime<Utc>,
-    owner: String,
+    /// Only the key that announced it can start it.
+    announcer: Caller,
+    claim: Claim,
     fingerprint: String,
     progress: Mutex<Progress>,
 }
 
 pub(crate) fn routes() -> Vec<Route> {
-    vec![
+    let mut routes = vec![
         Route::post("/v3/templates", Scope::Create, "Announce a build", announce)
             .at(Venue::Builder)
             .also_needs(Scope::Exec)
@@ -75,7 +81,10 @@ pub(crate) fn routes() -> Vec<Route> {
         .at(Venue::Builder)
         .query::<Polling>()
         .reply::<Report>(200),
-    ]
+    ];
+    routes.extend(running::routes());
+    routes.extend(cache::routes());
+    routes
 }
 
 async fn announce(api: Shared, caller: Caller, body: Bytes) -> Created<Announced> {
@@ -92,7 +101,7 @@ async fn announce(api: Shared, caller: Caller, body: Bytes) -> Created<Announced
             .or(asked.alias)
             .ok_or_else(|| ApiError::invalid("a template needs a name"))?,
     )?;
-    api.changeable_template(&caller, &name).await?;
+    let (_, claim) = api.claim_template(&caller, &name).await?;
     let mut tags = Vec::from_iter(name.split_once(':').map(|(_, tag)| tag.to_owned()));
     tags.extend(asked.tags.into_iter().flatten());
     tags.dedup();
@@ -118,7 +127,8 @@ async fn announce(api: Shared, caller: Caller, body: Bytes) -> Created<Announced
         tags,
         shape,
         created_at: Utc::now(),
-        owner: caller.owner.clone(),
+        announcer: caller.clone(),
+        claim,
         fingerprint,
         progress: Mutex::new(Progress::new()),
     });
@@ -142,6 +152,11 @@ async fn start(
     body: Bytes,
 ) -> Reply<StatusCode> {
     let build = api.build(&caller, &name, &id)?;
+    if build.announcer.id != caller.id {
+        return Err(ApiError::forbidden(
+            "another key announced this build; announce one with this key",
+        ));
+    }
     api.changeable_template(&caller, &name).await?;
     let mut asked: Start = parse_secret_body(&body, "a fromImage or fromTemplate, with steps")?;
     let builtin = asked.from_image.as_deref().and_then(|image| {
@@ -160,11 +175,10 @@ async fn start(
     };
     let mut uploads = Vec::new();
     let steps = asked.steps.into_iter().map(|step| {
-        let upload = step
-            .files_hash
-            .and_then(|hash| api.transient.uploads.find(&caller.owner, &hash));
-        let (folder, upload) = upload.unzip();
-        uploads.extend(folder);
+        let find = |hash: String| api.transient.uploads.find(&caller, &build.template, &hash);
+        let spooled = step.files_hash.and_then(find);
+        let upload = spooled.as_ref().map(|it| it.path());
+        uploads.extend(spooled);
         Step {
             kind: step.kind,
             arguments: step.args,
@@ -203,6 +217,9 @@ async fn start(
     };
     let recipe = Recipe {
         name: with_tag(&build.template, &build.tags[0]),
+        tags: build.tags.clone(),
+        claim: build.claim.clone(),
+        timeout: DEFAULT_BUILD_TIMEOUT,
         fingerprint: build.fingerprint.clone(),
         source: Source::Steps(list),
         shape: build.shape,
@@ -218,11 +235,14 @@ async fn start(
             Error::Conflict("this build has started already; announce another".into()).into(),
         );
     }
+    let begun = api.templates.begin(&recipe, caller.requester()).await;
+    let begun = begun.inspect_err(|error| lock(&build.progress).end(Err(error.clone())))?;
     let api = api.0;
     tokio::spawn(async move {
-        let outcome = api.run_build(&build, &recipe).await;
-        lock(&build.progress).end(outcome);
+        let outcome = api.run_build(&build, begun, &recipe).await;
         drop(uploads);
+        lock(&build.progress).end(outcome);
+        api.transient.builds.trim_logs(&build.announcer.owner);
     });
     Ok(StatusCode::ACCEPTED)
 }
@@ -261,26 +281,29 @@ impl Api {
             .builds
             .of(&caller.qualified(name)?)
             .into_iter()
-            .find(|build| build.id == id);
+            .find(|build| build.id == id)
+            // Its output came about under a policy that a key bound to another must not read through.
+            .filter(|build| caller.policy.is_none() || caller.policy == build.announcer.policy);
         Ok(found.ok_or_else(|| Error::NotFound("the build was not found; one that has not succeeded is forgotten after an hour, or a restart".into()))?)
     }
 
-    async fn run_build(&self, build: &Build, recipe: &Recipe) -> postern_sandboxes::Result<()> {
+    async fn run_build(
+        &self,
+        build: &Build,
+        begun: Begun,
+        recipe: &Recipe,
+    ) -> postern_sandboxes::Result<()> {
         let (log, mut texts) = Log::channel();
         let building = async move {
             let nothing = std::fs::File::open("/dev/null").context("cannot start the build")?;
-            self.templates.build(recipe, nothing, &log).await
+            self.templates.build(begun, recipe, nothing, &log).await
         };
         let collecting = async {
             while let Some(text) = texts.recv().await {
                 lock(&build.progress).write(&text);
             }
         };
-        tokio::join!(building, collecting).0?;
-        self.templates
-            .assign_tags(&recipe.name, &build.tags)
-            .await
-            .map(drop)
+        tokio::join!(building, collecting).0
     }
 }
 
@@ -301,12 +324,24 @@ impl Builds {
         });
     }
 
+    fn trim_logs(&self, owner: &str) {
+        let builds = lock(&self.0);
+        let mut ended = Vec::from_iter(builds.values().filter(|build| {
+            build.announcer.owner == owner
+                && matches!(build.state().0, Status::Ready | Status::Error)
+        }));
+        ended.sort_by_key(|build| std::cmp::Reverse(build.state().1));
+        for build in ended.into_iter().skip(MAX_LOGS_PER_OWNER) {
+            lock(&build.progress).forget_output();
+        }
+    }
+
     fn add(&self, build: Arc<Build>) -> Reply<()> {
         let mut builds = lock(&self.0);
         builds.retain(|_, build| matches!(build.state(), (status, since) if status == Status::Building || Utc::now() < since + KEPT_FOR));
         if builds
             .values()
-            .filter(|other| other.owner == build.owner)
+            .filter(|other| other.announcer.owner == build.announcer.owner)
             .count()
             >= MOST_PER_OWNER
         {

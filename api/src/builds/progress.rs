@@ -59,7 +59,11 @@ impl Progress {
         if !self.pending.is_empty() {
             self.end_line();
         }
-        self.failure = outcome.err().map(|error| error.to_string());
+        // It may quote what the guest said.
+        let shorten = |error: postern_sandboxes::Error| {
+            error.to_string().chars().take(LONGEST_LINE).collect()
+        };
+        self.failure = outcome.err().map(shorten);
         self.status = self
             .failure
             .as_ref()
@@ -68,6 +72,11 @@ impl Progress {
         if let Some(failure) = self.failure.clone() {
             self.push(Level::Error, failure);
         }
+    }
+
+    /// Its status and the reason for a failure stay.
+    pub fn forget_output(&mut self) {
+        self.entries = Vec::new();
     }
 
     pub fn report(&self, template_id: String, build_id: String, asked: &Polling) -> Report {

@@ -145,6 +145,9 @@ pub struct Sandbox {
     pub state: String,
     /// `running`, `frozen` or `stopped`.
     pub phase: String,
+    /// Why it is kept from running, if it is. Its deadline waits too.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub waiting: Option<String>,
     /// `kvm`, `emulated`, or `none` for a guarded command.
     pub worker: String,
     pub cpu_count: Option<u32>,
@@ -279,4 +282,45 @@ pub struct NewLink {
 pub struct Link {
     pub url: String,
     pub expires_at: DateTime<Utc>,
+}
+
+/// A build that is running.
+#[derive(Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct Build {
+    /// The decision log knows it by this too.
+    pub id: String,
+    pub template: String,
+    /// Whether it only boots the template, for a create.
+    pub is_boot: bool,
+    pub owner: String,
+    pub worker: String,
+    pub cpu_count: u32,
+    #[serde(rename = "memoryMB")]
+    pub memory_mib: u32,
+    /// Null for a policy of its own.
+    pub policy: Option<String>,
+    pub started_at: DateTime<Utc>,
+    pub deadline: DateTime<Utc>,
+}
+
+/// A cached boot, or all cached steps of one owner.
+#[derive(Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct Cached {
+    /// Who caused it.
+    pub owner: String,
+    /// It and the size are null for steps.
+    pub template: Option<String>,
+    pub cpu_count: Option<u32>,
+    #[serde(rename = "memoryMB")]
+    pub memory_mib: Option<u32>,
+    #[serde(rename = "diskSizeMB")]
+    pub disk_mib: Option<u32>,
+    /// 0 for a boot.
+    pub steps: usize,
+    pub saved_bytes: u64,
+    /// False for a template's boot in its own size, which lasts as long as the template.
+    pub charged: bool,
+    pub used_at: DateTime<Utc>,
 }

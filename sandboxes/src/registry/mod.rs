@@ -194,11 +194,17 @@ impl Sandboxes {
     }
 
     pub(crate) async fn enforce_policy(&self, name: &str) -> Result<()> {
-        let affected = match self.host.policies.is_ceiling(name) {
-            true => self.list(),
-            false => self.following(name),
-        };
+        if self.host.policies.is_ceiling(name) {
+            return self.enforce_ceiling().await;
+        }
+        self.host.builds.enforce(Some(name)).await;
+        let affected = self.following(name);
         for_each(affected, async |sandbox| sandbox.refresh_policy().await).await
+    }
+
+    async fn enforce_ceiling(&self) -> Result<()> {
+        self.host.builds.enforce(None).await;
+        for_each(self.list(), async |sandbox| sandbox.refresh_policy().await).await
     }
 
     pub async fn remove_policy(&self, name: &str) -> Result<()> {
@@ -209,7 +215,9 @@ impl Sandboxes {
                 sandbox.id
             )));
         }
-        self.host.policies.remove(name).await
+        self.host.policies.remove(name).await?;
+        self.host.builds.review().await;
+        Ok(())
     }
 
     /// Replaces the default policy and the ceiling, and returns once the ceiling is enforced.
@@ -219,7 +227,7 @@ impl Sandboxes {
         ceiling: Option<GatewayPolicy>,
     ) -> Result<()> {
         self.host.policies.configure(default, ceiling)?;
-        for_each(self.list(), async |sandbox| sandbox.refresh_policy().await).await
+        self.enforce_ceiling().await
     }
 
     /// Refuses further wakes and freezes what runs. A VM that cannot be saved is left running

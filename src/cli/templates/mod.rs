@@ -33,7 +33,15 @@ pub enum Command {
     },
     /// Delete a template; its sandboxes are unharmed
     Rm { name: String },
-    /// Delete the cached steps of earlier builds
+    /// List cached boots and steps
+    Cache {
+        #[command(flatten)]
+        owners: Owners,
+        #[command(flatten)]
+        format: Format,
+    },
+    /// Delete cached steps, and boots in other sizes than their template's; an admin's key deletes
+    /// those of every owner
     Prune,
 }
 
@@ -75,6 +83,9 @@ pub struct Build {
     /// Pull and run every step again
     #[arg(long)]
     no_cache: bool,
+    /// End the build after this long, up to 24h [default: 2h]
+    #[arg(long, value_name = "DUR", value_parser = units::seconds)]
+    timeout: Option<u32>,
     #[command(flatten)]
     size: Size,
 }
@@ -88,7 +99,18 @@ impl Command {
                 .act(Method::DELETE, &format!("/templates/{}", encode(&name)))
                 .await
                 .map(drop),
-            Command::Prune => client.act(Method::DELETE, "/build-cache").await.map(drop),
+            Command::Prune => {
+                let key: wire::Key = client.get("/key").await?;
+                let path = if key.scopes.contains(&wire::Scope::Admin) {
+                    "/build-cache".into()
+                } else {
+                    format!("/owners/{}/build-cache", encode(&key.owner))
+                };
+                client.act(Method::DELETE, &path).await.map(drop)
+            }
+            Command::Cache { owners, format } => {
+                list_cache(client.get(&owners.added_to("/build-cache")).await?, format)
+            }
             Command::Ls { owners, format } => {
                 let templates: Vec<wire::Template> =
                     client.get(&owners.added_to("/templates")).await?;
@@ -117,10 +139,40 @@ impl Command {
     }
 }
 
+fn list_cache(entries: Vec<wire::Cached>, format: Format) -> Result<()> {
+    if format.json {
+        return output::print_listing(&entries);
+    }
+    let size =
+        |mib: Option<u32>| mib.map_or("-".into(), |it| units::show_bytes(u64::from(it) << 20));
+    let row = |it: wire::Cached| {
+        [
+            it.template
+                .unwrap_or_else(|| format!("({} steps)", it.steps)),
+            it.owner,
+            it.cpu_count.map_or("-".into(), |it| it.to_string()),
+            size(it.memory_mib),
+            size(it.disk_mib),
+            units::show_bytes(it.saved_bytes),
+            if it.charged { "yes" } else { "no" }.into(),
+            output::time(it.used_at),
+        ]
+    };
+    let header = [
+        "TEMPLATE", "OWNER", "CPUS", "MEMORY", "DISK", "SAVED", "CHARGED", "USED",
+    ];
+    output::print_table(header, entries.into_iter().map(row).collect())
+}
+
 impl Build {
     async fn run(self, client: &Client) -> Result<()> {
         let upload = self.upload(self.logins().await?)?;
-        let path = format!("/templates/{}/builds", encode(&self.name));
+        let query = self.timeout.map(|seconds| format!("?timeout={seconds}"));
+        let path = format!(
+            "/templates/{}/builds{}",
+            encode(&self.name),
+            query.unwrap_or_default()
+        );
         let mut body = client.post_file(&path, upload).await?.into_body();
         let mut pending = Vec::new();
         while let Some(chunk) = next_chunk(&mut body).await? {

@@ -83,8 +83,8 @@ impl Build<'_> {
     /// The error of a step starts with `step N: `.
     pub async fn run_steps(&self, list: &StepList) -> Result<Stage> {
         list.check()?;
-        let stage = match (&list.template, &list.image) {
-            (Some(template), _) => self.template_stage(template).await?,
+        let stage = match (self.parent, &list.image) {
+            (Some(template), _) => self.template_stage(template.clone()).await?,
             (None, image) => self.pull(image.as_deref().unwrap_or_default()).await?,
         };
         let mut steps = Steps::new(self, stage);

@@ -13,7 +13,8 @@ use serde_json::json;
 
 use crate::build::{Build, Config, Stage};
 use crate::builtin;
-use crate::cache::{cache_row, key_of};
+use crate::cached_steps::key_of;
+use crate::catalog::Template;
 use instructions::flag;
 pub use listed::{Step, StepList};
 use steps::Steps;
@@ -81,8 +82,8 @@ impl Build<'_> {
     }
 
     /// A template's disk, with its variables, user, folder and start command.
-    async fn template_stage(&self, name: &str) -> Result<Stage> {
-        let template = self.templates.find(name).await?;
+    async fn template_stage(&self, template: Template) -> Result<Stage> {
+        let template = self.templates.verified(template).await?;
         let (host, own) = (&self.templates.host, template.definition);
         let key = key_of(json!([template.fingerprint, self.disk_mib]));
         let version = match self.cached(&key).await? {
@@ -93,8 +94,11 @@ impl Build<'_> {
             }
             Some(version) => version,
             None => {
-                host.derive_disk(&cache_row(&key), &template.version, self.disk_bytes())
-                    .await?
+                let version = host
+                    .derive_disk(&self.hold_row(), &template.version, self.disk_bytes())
+                    .await?;
+                self.keep(&key, &version).await?;
+                version
             }
         };
         self.hold(&version).await?;
@@ -153,7 +157,10 @@ impl Run<'_, '_> {
         match (self.stage_named(name, index), name) {
             (Some(earlier), _) => Ok(self.built[&earlier].clone()),
             (None, "scratch") => self.build.empty_image().await,
-            (None, name) if builtin::named(name).is_some() => self.build.template_stage(name).await,
+            (None, name) if builtin::named(name).is_some() => {
+                let template = self.build.templates.find(name).await?;
+                self.build.template_stage(template).await
+            }
             (None, image) => self.build.pull(image).await,
         }
     }

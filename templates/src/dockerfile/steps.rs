@@ -5,13 +5,14 @@ use std::io::{self, BufReader, BufWriter, Seek, Write};
 use std::path::PathBuf;
 
 use postern_archive::{Placement, confined, pack, summarise};
-use postern_sandboxes::{Command, Context, Defaults, Error, Result, Workbench, blocking};
+use postern_sandboxes::{Command, Context, Defaults, Error, Result, Workbench, blocking, new_id};
 use serde_json::{Value, json};
 
 use super::words::Variables;
 use crate::build::{Build, Stage};
-use crate::cache::{cache_row, key_of};
+use crate::cached_steps::key_of;
 use crate::hashing::Hasher;
+use crate::metered::Metered;
 use crate::oci::decompressed;
 
 /// A chain may have 128 layers.
@@ -68,21 +69,28 @@ impl<'a> Steps<'a> {
     }
 
     pub async fn run_command(&mut self, command: Command) -> Result<()> {
-        let policy = self.build.rules.policy().document();
-        let log = self.build.log;
+        let (running, log) = (self.build.running, self.build.log);
+        let revision = running.revision();
+        let rules = running.rules();
         let what = json!([
             "run",
             command.words,
             command.env,
             command.user,
             command.workdir,
-            policy
+            rules.policy().document()
         ]);
         let Some(bench) = self.begin(what).await? else {
             return Ok(());
         };
         match log.follow(bench, bench.start(&command).await?).await? {
-            0 => self.save().await,
+            0 => {
+                // It did not run under the policy in its key, so no other build may take it for that.
+                if running.revision() != revision {
+                    self.stage.key = key_of(json!(new_id()));
+                }
+                self.save().await
+            }
             code => Err(Error::Invalid(format!(
                 "the command exited with {code}; `postern log {} --denied` shows what the policy blocked",
                 bench.id
@@ -142,17 +150,11 @@ impl<'a> Steps<'a> {
         let (archives, sources): (Vec<_>, Vec<_>) =
             copy.sources.iter().cloned().partition(is_archive);
         for archive in archives {
-            let (context, mut stream, limit) = (
-                self.build.upload(),
-                self.temporary()?,
-                self.build.disk_bytes(),
-            );
+            let (context, mut stream) = (self.build.upload(), self.temporary()?);
+            let mut meter = self.build.meter(self.build.disk_bytes())?;
             let inflate = move || {
-                let mut plain = io::Read::take(
-                    decompressed(confined(&context, || File::open(archive))?)?,
-                    limit,
-                );
-                io::copy(&mut plain, &mut stream)?;
+                let plain = decompressed(confined(&context, || File::open(archive))?)?;
+                io::copy(&mut Metered(plain, &mut meter), &mut stream)?;
                 digest(stream)
             };
             let (stream, hash, _) = blocking(inflate).await?.context(STEP)?;
@@ -179,16 +181,11 @@ impl<'a> Steps<'a> {
     async fn pack_context(&self, copy: &mut Copy) -> Result<(File, String)> {
         let (context, sources, stream) =
             (self.build.upload(), copy.sources.clone(), self.temporary()?);
-        let left = self
-            .build
-            .disk_bytes()
-            .min(self.build.templates.host.room()?);
+        // A sparse file in an upload takes its whole size once it is packed.
+        let mut meter = self.build.meter(self.build.disk_bytes())?;
         let packing = move || {
             confined(&context, || {
-                let mut writer = BufWriter::new(Bounded {
-                    file: &stream,
-                    left,
-                });
+                let mut writer = BufWriter::new(Metered(&stream, &mut meter));
                 pack(&sources, &mut writer).and_then(|()| writer.flush())
             })?;
             digest(stream)
@@ -215,6 +212,7 @@ impl<'a> Steps<'a> {
 
     /// Moves the stage's key on by `what`. `None` if the cache has the result.
     async fn begin(&mut self, what: Value) -> Result<Option<&Workbench>> {
+        self.build.running.check()?;
         // With the owner, whose secrets a step may have used.
         self.stage.key = key_of(json!([self.stage.key, self.build.owner, what]));
         self.taken += 1;
@@ -232,8 +230,10 @@ impl<'a> Steps<'a> {
 
     async fn save(&mut self) -> Result<()> {
         if let Some(bench) = &mut self.bench {
-            self.stage.version = bench.save_step(&cache_row(&self.stage.key)).await?;
-            self.build.hold(&self.stage.version).await?;
+            self.stage.version = bench.save_step(&self.build.hold_row()).await?;
+            self.build
+                .keep(&self.stage.key, &self.stage.version)
+                .await?;
         }
         if self.taken.is_multiple_of(FLATTEN_EVERY) {
             self.build
@@ -250,38 +250,8 @@ impl<'a> Steps<'a> {
     }
 }
 
-/// A sparse file in an upload takes its whole size once it is packed.
-struct Bounded<'a> {
-    file: &'a File,
-    left: u64,
-}
-
-impl Write for Bounded<'_> {
-    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
-        let too_large = || io::Error::other("the files are larger than the disk");
-        self.left = self
-            .left
-            .checked_sub(bytes.len() as u64)
-            .ok_or_else(too_large)?;
-        self.file.write_all(bytes).map(|()| bytes.len())
-    }
-
-    fn flush(&mut self) -> io::Result<()> {
-        Ok(())
-    }
-}
-
 async fn open(build: &Build<'_>, version: &str) -> Result<Workbench> {
-    let (host, rules) = (&build.templates.host, build.rules.clone());
-    Workbench::open(
-        host,
-        version,
-        build.machine,
-        build.owner,
-        rules,
-        &Defaults::default(),
-    )
-    .await
+    build.running.boot(version, &Defaults::default()).await
 }
 
 /// The stream from its start, its hash, and whether it is one file.

@@ -16,7 +16,8 @@ use serde_json::json;
 
 use crate::BaseImage;
 use crate::build::{Build, Config, Stage};
-use crate::cache::{cache_row, key_of};
+use crate::cached_steps::key_of;
+use crate::metered::{Meter, Metered};
 
 const MAX_LAYERS: usize = 256;
 const MAX_DOCUMENT: usize = 4 << 20;
@@ -135,7 +136,7 @@ impl Build<'_> {
                 config,
             });
         }
-        let layers = layers.await?;
+        let layers = self.running.unless_ended(Box::pin(layers)).await?;
         self.log.line("  writing the disk").await?;
         let packed: u64 = layers
             .iter()
@@ -146,19 +147,19 @@ impl Build<'_> {
         let scratch = self.templates.host.scratch(6 * packed)?;
         let (image, size) = (base.image.clone(), self.disk_bytes());
         let (tree, disk) = (scratch.path().join("tree"), scratch.path().join("disk.raw"));
-        let limit = size.min(self.templates.host.room()? / 2);
+        let meter = self.meter(size.min(self.templates.host.room()? / 2))?;
         let files = base.boot_files(disk.clone());
         blocking(move || {
-            fill_tree(&tree, layers, &image, limit).context("cannot unpack the image")?;
+            fill_tree(&tree, layers, &image, meter).context("cannot unpack the image")?;
             crate::image::write_disk(&tree, &disk, size).context("cannot write the disk")
         })
         .await??;
         let version = self
             .templates
             .host
-            .import_root(&cache_row(&key), files)
+            .import_root(&self.hold_row(), files)
             .await?;
-        self.hold(&version).await?;
+        self.keep(&key, &version).await?;
         blocking(move || drop(scratch)).await?;
         Ok(Stage {
             version,
@@ -168,7 +169,7 @@ impl Build<'_> {
     }
 }
 
-fn fill_tree(tree: &Path, layers: Vec<File>, base: &BaseImage, limit: u64) -> io::Result<()> {
+fn fill_tree(tree: &Path, layers: Vec<File>, base: &BaseImage, mut meter: Meter) -> io::Result<()> {
     fs::create_dir(tree)?;
     fs::set_permissions(tree, std::os::unix::fs::PermissionsExt::from_mode(0o755))?;
     let mut modules = tempfile::tempfile_in(tree)?;
@@ -176,16 +177,9 @@ fn fill_tree(tree: &Path, layers: Vec<File>, base: &BaseImage, limit: u64) -> io
     modules.rewind()?;
     let destination = Path::new("/lib/modules").join(base.kernel_release()?);
     confined(tree, || {
-        let mut left = limit;
         for layer in layers {
-            let mut stream = decompressed(layer)?.take(left);
-            let unpacked = unpack_layer(&mut stream);
-            left = Some(stream.limit())
-                .filter(|left| *left > 0)
-                .ok_or(io::Error::other(
-                    "it is larger than --disk, or than the host has room for",
-                ))?;
-            unpacked?;
+            let unpacked = unpack_layer(&mut Metered(decompressed(layer)?, &mut meter));
+            unpacked.map_err(|error| meter.explain(error))?;
         }
         // So that the guest can load what Docker or nftables need.
         unpack(

@@ -13,13 +13,14 @@ use http::{HeaderValue, Request, Response, StatusCode, Uri};
 use http_body_util::{BodyExt, Limited};
 use hyper::body::Incoming;
 use oci_spec::distribution::Reference;
-use postern_sandboxes::{Context, Error, Result};
+use postern_sandboxes::{Context, Error, Pull, Result};
 use tokio::time::timeout;
 
 use super::{Descriptor, MAX_DOCUMENT, Manifest};
 use crate::Login;
 use crate::build::{Build, Stage};
 use crate::hashing::Hasher;
+use crate::metered::Metered;
 
 const MANIFEST_TYPES: &str = "application/vnd.oci.image.index.v1+json, application/vnd.oci.image.manifest.v1+json, \
     application/vnd.docker.distribution.manifest.list.v2+json, application/vnd.docker.distribution.manifest.v2+json";
@@ -28,7 +29,7 @@ const SILENCE: Duration = Duration::from_secs(120);
 const STEP: &str = "cannot pull the image";
 
 struct Registry<'a> {
-    build: &'a Build<'a>,
+    pull: Pull<'a>,
     reference: &'a Reference,
     /// Up to the repository.
     url: String,
@@ -44,7 +45,7 @@ impl Build<'_> {
         let is_local = matches!(host.split(':').next(), Some("localhost" | "127.0.0.1"));
         let logins = &self.recipe.logins;
         let mut registry = Registry {
-            build: self,
+            pull: self.running.pull(),
             reference: &reference,
             url: format!(
                 "{}://{host}/v2/{}",
@@ -54,29 +55,17 @@ impl Build<'_> {
             login: logins.get(reference.registry()).or(logins.get(host)),
             authorization: None,
         };
-        let mut manifest = registry
-            .manifest(reference.digest().or(reference.tag()).unwrap_or("latest"))
-            .await?;
-        if manifest.config.is_none() {
-            manifest = registry
-                .manifest(&format!("sha256:{}", manifest.choose()?.hash()?))
-                .await?;
-        }
-        let config = manifest
-            .config
-            .as_ref()
-            .ok_or(Error::Invalid("the image has no configuration".into()))?;
-        let mut document = Vec::new();
-        registry
-            .blob(config, MAX_DOCUMENT as u64, &mut document)
-            .await?;
+        let (manifest, document) = self.running.unless_ended(registry.describe()).await?;
         let hashes = manifest
             .layers
             .iter()
             .map(|layer| layer.hash().map(String::from));
         let hashes = hashes.collect::<Result<Vec<_>>>()?;
         let fetching = async {
+            // Moved in, so that the pull ends with its last layer.
+            let mut registry = registry;
             let mut files = Vec::new();
+            let mut meter = self.meter(u64::MAX)?;
             for (number, layer) in (1..).zip(&manifest.layers) {
                 let (count, mib) = (manifest.layers.len(), layer.size.div_ceil(1 << 20));
                 self.log
@@ -84,7 +73,8 @@ impl Build<'_> {
                     .await?;
                 let mut file = tempfile::tempfile_in(self.templates.host.scratch(layer.size)?)
                     .context(STEP)?;
-                registry.blob(layer, self.disk_bytes(), &mut file).await?;
+                let mut into = Metered(&file, &mut meter);
+                registry.blob(layer, self.disk_bytes(), &mut into).await?;
                 files.push(file.rewind().map(|()| file).context(STEP)?);
             }
             Ok(files)
@@ -94,6 +84,24 @@ impl Build<'_> {
 }
 
 impl Registry<'_> {
+    /// The image's manifest and its configuration.
+    async fn describe(&mut self) -> Result<(Manifest, Vec<u8>)> {
+        let name = self.reference.digest().or(self.reference.tag());
+        let mut manifest = self.manifest(name.unwrap_or("latest")).await?;
+        if manifest.config.is_none() {
+            let name = format!("sha256:{}", manifest.choose()?.hash()?);
+            manifest = self.manifest(&name).await?;
+        }
+        let config = manifest
+            .config
+            .as_ref()
+            .ok_or(Error::Invalid("the image has no configuration".into()))?;
+        let mut document = Vec::new();
+        self.blob(config, MAX_DOCUMENT as u64, &mut document)
+            .await?;
+        Ok((manifest, document))
+    }
+
     async fn manifest(&mut self, name: &str) -> Result<Manifest> {
         let bytes = whole(self.get(&format!("manifests/{name}")).await?).await?;
         let mut hasher = Hasher::default();
@@ -212,12 +220,7 @@ impl Registry<'_> {
             if let Some(value) = authorization.filter(|_| url.authority() == first.authority()) {
                 request = request.header(AUTHORIZATION, value);
             }
-            let response = self
-                .build
-                .templates
-                .host
-                .ask_registry(request, self.build.rules.clone())
-                .await?;
+            let response = Box::pin(self.pull.ask(request)).await?;
             // Answering a stranger's challenge would hand it the login.
             if response.status() == StatusCode::UNAUTHORIZED && url.authority() != first.authority()
             {
