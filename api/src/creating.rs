@@ -193,7 +193,7 @@ impl Api {
             request.timeout.or(Some(DEFAULT_TIMEOUT)),
             request,
         );
-        Ok(self.sandboxes.create(new, prepared.version).await?)
+        self.create_from(caller, new, prepared).await
     }
 
     pub(crate) fn plain_settings(&self) -> Settings {

@@ -129,6 +129,7 @@ async fn remove(api: Shared, Path(id): Path<String>) -> Reply<StatusCode> {
     // Before, in case of a crash; and after, in case it borrowed more meanwhile.
     api.recall_tokens(&id).await?;
     let existed = api.sandboxes.host.store.delete_key(&id).await?;
+    api.sandboxes.host.builds.review().await;
     api.sandboxes.host.store.clear_damage(KIND, &id);
     api.recall_tokens(&id).await?;
     match existed {

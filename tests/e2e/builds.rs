@@ -534,6 +534,11 @@ fn cached_boots_are_charged_listed_and_collected() {
           version, created_at - CASE i WHEN 10 THEN 8 * 86400000 ELSE 1 + i END
         FROM templates, n WHERE variant LIKE '%-256-%'";
     sql(&gateway, copies);
+    // Time from before the home's first start counts for no age.
+    let path = gateway.home().join("clock.json");
+    let mut clock: Value = serde_json::from_slice(&fs::read(&path).unwrap()).unwrap();
+    clock["gaps"] = json!([]);
+    fs::write(path, clock.to_string()).unwrap();
     gateway.up();
     wait_until("eight are left", || {
         sizes(&gateway) == [256, 300, 301, 302, 303, 304, 305, 306]
