@@ -1,8 +1,10 @@
 //! From a request to a new sandbox.
 
-use std::collections::HashMap;
-use std::sync::{Arc, Mutex};
-use std::time::{Duration, Instant};
+mod copies;
+mod idempotency;
+
+use std::sync::Arc;
+use std::time::Duration;
 
 use axum::body::Bytes;
 use axum::http::{HeaderMap, StatusCode};
@@ -15,26 +17,15 @@ use crate::error::parse_body;
 use crate::lifecycle::retention;
 use crate::routes::HungUp;
 use crate::wire::{self, Limit};
-use crate::{
-    Api, ApiError, Caller, Created, Reply, Route, Scope, Shared, Venue, lock, policies, tokens,
-};
+use crate::{Api, ApiError, Caller, Created, Reply, Route, Scope, Shared, Venue, policies, tokens};
+pub(crate) use copies::CopyKind;
+pub(crate) use idempotency::Creations;
 
 const DEFAULT_IDLE: Limit = Limit::Seconds(600);
 /// E2B's default. The CLI asks for `"never"`.
 const DEFAULT_TIMEOUT: Limit = Limit::Seconds(300);
 /// For clients that can set metadata but no field of ours.
 const POLICY_LABEL: &str = "postern.policy";
-const REPEATS_WITHIN: Duration = Duration::from_secs(3600);
-const LONGEST_IDEMPOTENCY_KEY: usize = 255;
-
-/// The sandbox that each `Idempotency-Key` of each API key made.
-#[derive(Default)]
-pub(crate) struct Creations(Mutex<HashMap<CallerAndKey, (Instant, Arc<Creation>)>>);
-
-type CallerAndKey = (String, Vec<u8>);
-
-/// The sandbox's id, and a hash of the request.
-type Creation = tokio::sync::Mutex<Option<(String, String)>>;
 
 pub(crate) fn routes() -> Vec<Route> {
     let route = |path| {
@@ -56,7 +47,7 @@ async fn create(
 ) -> Created<wire::Sandbox> {
     let request: wire::CreateSandbox = parse_body(&body)?;
     let creation = match headers.get("idempotency-key") {
-        Some(key) => api.transient.creations.under(&caller, key.as_bytes())?,
+        Some(key) => api.transient.creations.under(&caller.id, key.as_bytes())?,
         None => Arc::default(),
     };
     let (mut earlier, hash) = (
@@ -75,26 +66,6 @@ async fn create(
     };
     *earlier = Some((sandbox.id.clone(), hash));
     Ok((status, Json(api.detail(&caller, &sandbox).await?)))
-}
-
-impl Creations {
-    fn under(&self, caller: &Caller, key: &[u8]) -> Reply<Arc<Creation>> {
-        if key.len() > LONGEST_IDEMPOTENCY_KEY {
-            return Err(ApiError::invalid(
-                "an Idempotency-Key has at most 255 characters",
-            ));
-        }
-        let mut all = lock(&self.0);
-        let is_of_use = |creation: &Arc<Creation>| {
-            Arc::strong_count(creation) > 1 || creation.try_lock().is_ok_and(|made| made.is_some())
-        };
-        all.retain(|_, (since, creation)| since.elapsed() < REPEATS_WITHIN && is_of_use(creation));
-        let entry = all.entry((caller.id.clone(), key.to_vec()));
-        Ok(entry
-            .or_insert_with(|| (Instant::now(), Arc::default()))
-            .1
-            .clone())
-    }
 }
 
 /// What is not given stays as it is.
@@ -166,7 +137,9 @@ impl Api {
             idle: DEFAULT_IDLE.duration(),
             ..self.plain_settings()
         };
-        let mut new = self.new_sandbox(caller, request, usual).await?;
+        let mut new = self.new_sandbox(caller, request, usual.clone()).await?;
+        // Before the wait for the template, during which the request holds its document.
+        let mut reservation = self.reserve_documents(&new, 1).await?;
         self.sandboxes.host.accounts.admit_storage(&caller.owner)?;
         let shape = Shape {
             cpus: request.cpu_count,
@@ -176,7 +149,7 @@ impl Api {
         let template = self
             .usable_template(caller, request.template.as_deref().unwrap_or(BASE))
             .await?;
-        let (prepared, vm, _) = self
+        let (prepared, vm, restrictions) = self
             .templates
             .prepare(&caller.requester(), &template, shape)
             .await?;
@@ -186,6 +159,13 @@ impl Api {
                 "the caller left while the template was being prepared",
             ));
         }
+        if let Some(source) = restrictions {
+            drop(reservation);
+            new = self
+                .new_copy(caller, request, usual, source, CopyKind::OfSnapshot)
+                .await?;
+            reservation = self.reserve_documents(&new, 1).await?;
+        }
         new.settings.vm = Some(vm);
         // Counted from here, since building the template may have taken minutes.
         set_deadline(
@@ -193,7 +173,22 @@ impl Api {
             request.timeout.or(Some(DEFAULT_TIMEOUT)),
             request,
         );
-        self.create_from(caller, new, prepared).await
+        let created = self.create_from(caller, new, prepared).await;
+        drop(reservation);
+        created
+    }
+
+    /// Keep the result until `count` such sandboxes have been made.
+    pub(crate) async fn reserve_documents(
+        &self,
+        new: &NewSandbox,
+        count: usize,
+    ) -> Reply<impl Send + use<>> {
+        let documents = (new.policy.as_ref(), &new.settings.narrowing);
+        let reserving =
+            self.sandboxes
+                .reserve_documents(&new.settings.owner, documents, count, None);
+        Ok(reserving.await?)
     }
 
     pub(crate) fn plain_settings(&self) -> Settings {
@@ -214,7 +209,9 @@ impl Api {
         let labels = request.metadata.clone().unwrap_or_default();
         let asked = match (&request.policy, labels.get(POLICY_LABEL)) {
             (None, None) => None,
-            (Some(raw), None) => Some(policies::choice_from(raw.get().to_owned().into()).await?),
+            (Some(raw), None) => {
+                Some(policies::choice_of(&caller.owner, raw.get().to_owned().into()).await?)
+            }
             (None, Some(name)) => Some(PolicyChoice::Named(name.clone())),
             (Some(_), Some(_)) => {
                 return Err(ApiError::invalid(format!(
@@ -227,12 +224,14 @@ impl Api {
             let chosen = self.choose_policy(caller, asked).await?;
             (policy, settings.narrowing.policy) = (Some(chosen.policy), chosen.narrowing);
         }
+        settings.narrowing.binding.clone_from(&caller.policy);
         self.set_network(caller, request, &mut settings)?;
         set_lifecycle(request, &mut settings)?;
         settings.idle = request.idle_timeout.map_or(settings.idle, Limit::duration);
-        settings.snapshot_every = request
-            .snapshot_every
-            .map_or(settings.snapshot_every, Limit::duration);
+        if let Some(period) = request.snapshot_every {
+            // `None` would take the gateway's default.
+            settings.snapshot_every = Some(period.duration().unwrap_or(Duration::MAX));
+        }
         settings.borrowers.clear();
         tokens::add_borrower(&mut settings, caller);
         settings.labels.extend(labels);

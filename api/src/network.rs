@@ -38,10 +38,8 @@ async fn update(api: Shared, caller: Caller, id: Path<String>, body: Bytes) -> R
     }
     let narrowing = api.narrowing(&caller, &sandbox.owner, &asked, None)?;
     let replace = move |settings: &mut Settings| {
-        settings.narrowing = Narrowing {
-            policy: settings.narrowing.policy.take(),
-            ..narrowing
-        };
+        settings.narrowing.set_lists(&narrowing);
+        settings.narrowing.headers = narrowing.headers;
         Ok(())
     };
     sandbox.narrow(Box::new(replace)).await?;
@@ -103,13 +101,8 @@ impl Api {
             || asked.rules.is_some()
             || narrowing.allow_internet.is_some()
         {
-            if !settings.narrowing.is_empty() && settings.vm.is_some() {
-                caller.require(Scope::Policy, "replacing the source's network settings")?;
-            }
-            settings.narrowing = Narrowing {
-                policy: settings.narrowing.policy.take(),
-                ..narrowing
-            };
+            settings.narrowing.set_lists(&narrowing);
+            settings.narrowing.headers = narrowing.headers;
         }
         Ok(())
     }
@@ -149,7 +142,6 @@ impl Api {
             caller.require(Scope::Secrets, "naming a secret in network.rules")?;
         }
         Ok(Narrowing {
-            policy: None,
             allow_out: asked.allow_out.clone().unwrap_or_default(),
             deny_out: asked.deny_out.clone().unwrap_or_default(),
             allow_internet: allow_internet.or(asked.allow_internet_access),

@@ -2,13 +2,16 @@
 //!
 //! A document may be YAML or JSON.
 
-use axum::body::Bytes;
+use std::convert::Infallible;
+use std::sync::Arc;
+
+use axum::body::{Body, Bytes};
 use axum::extract::{Path, Query};
-use axum::http::StatusCode;
+use axum::http::{StatusCode, header};
 use axum::response::IntoResponse;
 use axum::{Extension, Json};
-use postern_netpolicy::{Policy, Rules};
-use postern_sandboxes::{Error, PolicyChoice, Settings, owner_and_name};
+use postern_netpolicy::Policy;
+use postern_sandboxes::{Error, Policies, PolicyChoice, Sandbox, Settings, owner_and_name};
 use serde_json::{Value, json};
 
 use crate::audit::Detail;
@@ -18,7 +21,13 @@ use crate::{Api, ApiError, Caller, Reply, Route, Scope, Shared, Venue, wire};
 pub(crate) struct Chosen {
     pub policy: PolicyChoice,
     pub narrowing: Option<PolicyChoice>,
+    /// What the caller asked for.
+    parsed: Arc<Policy>,
 }
+
+/// No owner has this name.
+const BUILDS_TURN: &str = "/builds";
+const JSON: [(header::HeaderName, &str); 1] = [(header::CONTENT_TYPE, "application/json")];
 
 pub(crate) fn routes() -> Vec<Route> {
     vec![
@@ -91,9 +100,10 @@ async fn list(
     Ok(Json(listings.collect()))
 }
 
-async fn show(api: Shared, caller: Caller, name: Path<String>) -> Reply<Json<Value>> {
+async fn show(api: Shared, caller: Caller, name: Path<String>) -> Reply<impl IntoResponse> {
     let name = api.policy_name(&caller, &name)?;
-    Ok(Json(api.sandboxes.host.policies.named(&name)?.document()))
+    let policy = api.sandboxes.host.policies.named(&name)?;
+    Ok((JSON, text_of(&policy)))
 }
 
 async fn set(
@@ -103,7 +113,7 @@ async fn set(
     body: Bytes,
 ) -> Reply<impl IntoResponse> {
     let name = api.changeable(&caller, &name).await?;
-    let policy = parse(body).await?;
+    let policy = Policies::accept(&caller.owner, body).await?;
     check_rights(&caller, &policy)?;
     let detail = summary(&policy);
     api.sandboxes.set_policy(&name, policy).await?;
@@ -122,27 +132,42 @@ async fn remove(api: Shared, caller: Caller, name: Path<String>) -> Reply<Status
     Ok(StatusCode::NO_CONTENT)
 }
 
-async fn of_sandbox(
-    api: Shared,
-    caller: Caller,
-    id: Path<String>,
-) -> Reply<Json<wire::PolicyInForce>> {
+async fn of_sandbox(api: Shared, caller: Caller, id: Path<String>) -> Reply<impl IntoResponse> {
     let (choice, settings) = match api.sandbox(&caller, &id) {
         Ok(sandbox) => (sandbox.policy(), sandbox.settings()),
-        Err(_) => (api.former(&caller, &id).await?.2, Settings::default()),
+        Err(_) => {
+            let (_, owner, choice) = api.former(&caller, &id).await?;
+            let settings = Settings {
+                owner,
+                ..Settings::default()
+            };
+            (choice, settings)
+        }
     };
     let host = &api.sandboxes.host;
-    let rules: Rules = host.rules_of(&choice, &settings).await?;
-    Ok(Json(wire::PolicyInForce {
-        name: choice.name().map(|name| caller.shown(name)),
-        policy: rules.policy().document(),
-        narrowings: rules
-            .narrowings()
-            .iter()
-            .map(|policy| policy.document())
-            .collect(),
-        ceiling: host.policies.ceiling()?.map(|ceiling| ceiling.document()),
-    }))
+    let policy = host.policies.resolve_for(&settings.owner, &choice).await?;
+    let rules = host.rules_of(&choice, &settings).await?;
+    let name = json!(choice.name().map(|name| caller.shown(name)));
+    // A `wire::PolicyInForce`, from the texts that are in memory already: a tree of a large policy
+    // would take many times its size for each request.
+    let mut parts = vec![
+        Bytes::from(format!(r#"{{"name":{name},"policy":"#)),
+        text_of(&policy),
+        r#","narrowings":["#.into(),
+    ];
+    for (position, narrowing) in rules.narrowings().iter().enumerate() {
+        parts.extend((position > 0).then(|| Bytes::from(",")));
+        parts.push(text_of(narrowing));
+    }
+    let ceiling = host.policies.ceiling()?;
+    let ceiling = ceiling.map_or(Bytes::from("null"), |ceiling| text_of(&ceiling));
+    parts.extend([r#"],"ceiling":"#.into(), ceiling, "}".into()]);
+    let parts = futures_util::stream::iter(parts.into_iter().map(Ok::<_, Infallible>));
+    Ok((JSON, Body::from_stream(parts)))
+}
+
+fn text_of(policy: &Policy) -> Bytes {
+    Bytes::from_owner(Arc::<[u8]>::from(policy.text().clone()))
 }
 
 async fn apply(
@@ -152,20 +177,59 @@ async fn apply(
     body: Bytes,
 ) -> Reply<impl IntoResponse> {
     let sandbox = api.sandbox(&caller, &id)?;
-    let Chosen { policy, narrowing } = api.choose_policy(&caller, choice_from(body).await?).await?;
-    let applied = narrowing.as_ref().unwrap_or(&policy);
-    let mut detail = summary(&*api.sandboxes.host.policies.resolve(applied).await?);
-    detail.0["name"] = json!(applied.name());
-    if caller.policy.is_none() {
+    let asked = choice_of(&caller.owner, body).await?;
+    let name = asked.name().map(|name| api.policy_name(&caller, name));
+    let chosen = api.choose_policy(&caller, asked).await?;
+    let mut detail = summary(&chosen.parsed);
+    detail.0["name"] = json!(name.transpose()?);
+
+    let is_bound = caller.policy.is_some();
+    let before = sandbox.settings().narrowing;
+    let mut after = before.clone();
+    after.policy = chosen.narrowing;
+    let policy = if is_bound {
+        sandbox.policy()
+    } else {
+        after.inherited.clear();
+        // Only an admin can widen what a bound key reaches.
+        after.binding = api
+            .binding_of(&sandbox)
+            .filter(|_| caller.has(Scope::Admin));
+        chosen.policy
+    };
+    // An owner that has used up its room must not keep an admin from confining it.
+    let _reservation = if caller.has(Scope::Admin) {
+        None
+    } else {
+        let documents = (Some(&policy), &after);
+        let reserving =
+            api.sandboxes
+                .reserve_documents(&sandbox.owner, documents, 1, Some(&*sandbox));
+        reserving.await?
+    };
+    if !is_bound {
+        // First, so that a bound key never sees it under a policy that no admin gave it.
+        if after.binding != before.binding {
+            let binding = after.binding.clone();
+            let replace = |settings: &mut Settings| {
+                settings.narrowing.binding = binding;
+                Ok(())
+            };
+            sandbox.change(Box::new(replace)).await?;
+        }
         // A failure can still leave the policy stored.
         let applied = sandbox.apply(policy).await;
         api.recall_tokens_of_unbound(&sandbox).await?;
         applied?;
     }
     // Afterwards, so that the old policy is never in force without its narrowing.
-    if narrowing != sandbox.settings().narrowing.policy {
-        let replace = |settings: &mut Settings| {
-            settings.narrowing.policy = narrowing;
+    let current = sandbox.settings().narrowing;
+    if after.policy != current.policy || after.inherited != current.inherited {
+        let replace = move |settings: &mut Settings| {
+            settings.narrowing.policy = after.policy;
+            if !is_bound {
+                settings.narrowing.inherited.clear();
+            }
             Ok(())
         };
         sandbox.narrow(Box::new(replace)).await?;
@@ -185,32 +249,54 @@ impl Api {
         }
         let asked = match asked {
             PolicyChoice::Named(name) => PolicyChoice::Named(self.policy_name(caller, &name)?),
+            // An admin can act on another owner's sandbox, and names its own secrets there.
+            PolicyChoice::Document(text) if caller.has(Scope::Admin) => {
+                PolicyChoice::Authored(caller.owner.clone(), text)
+            }
             document => document,
         };
-        let policy = self.sandboxes.host.policies.resolve(&asked).await?;
-        match caller.policy.clone().map(PolicyChoice::Named) {
-            Some(bound) if bound == asked => Ok(Chosen {
-                policy: bound,
-                narrowing: None,
-            }),
-            Some(_) if policy.credentials().next().is_some() => Err(ApiError::forbidden(
-                "this key is bound to a policy, which it can only narrow; leave out the credentials",
-            )),
-            Some(bound) => Ok(Chosen {
-                policy: bound,
-                narrowing: Some(PolicyChoice::document(&policy)),
-            }),
+        let policies = &self.sandboxes.host.policies;
+        let parsed = policies.resolve_for(&caller.owner, &asked).await?;
+        let (policy, narrowing) = match caller.policy.clone().map(PolicyChoice::Named) {
+            Some(bound) if bound == asked => (bound, None),
+            Some(_) if parsed.credentials().next().is_some() => {
+                return Err(ApiError::forbidden(
+                    "this key is bound to a policy, which it can only narrow; leave out the credentials",
+                ));
+            }
+            Some(bound) => (bound, Some(PolicyChoice::document(&parsed))),
             None => {
                 // A stored policy carries its author's rights.
                 if asked.name().is_none() {
-                    check_rights(caller, &policy)?;
+                    check_rights(caller, &parsed)?;
                 }
-                Ok(Chosen {
-                    policy: asked,
-                    narrowing: None,
-                })
+                (asked, None)
             }
-        }
+        };
+        Ok(Chosen {
+            policy,
+            narrowing,
+            parsed,
+        })
+    }
+
+    /// The policy of the bound key that made the sandbox. Where none is recorded, another owner's
+    /// stored policy shows it too, since the sandbox's owner cannot have chosen that.
+    fn binding_of(&self, sandbox: &Sandbox) -> Option<String> {
+        let default = self.sandboxes.host.policies.default_choice();
+        let is_foreign = |name: &&str| {
+            owner_and_name(name).0 != sandbox.owner
+                && !Policy::preset_names().contains(name)
+                && default.name() != Some(*name)
+        };
+        let implied = || {
+            sandbox
+                .policy()
+                .name()
+                .filter(is_foreign)
+                .map(str::to_owned)
+        };
+        sandbox.settings().narrowing.binding.or_else(implied)
     }
 
     /// The stored name of a policy that the caller may use.
@@ -219,7 +305,7 @@ impl Api {
         let own = caller
             .qualified(name)
             .ok()
-            .filter(|own| caller.sandboxes.is_none() && policies.named(own).is_ok());
+            .filter(|own| caller.sandboxes.is_none() && policies.exists(own));
         let shared = || self.is_shared_with(caller, name).then(|| name.to_owned());
         let bound = caller
             .policy
@@ -276,23 +362,24 @@ fn check_rights(caller: &Caller, policy: &Policy) -> Reply<()> {
 
 fn summary(policy: &Policy) -> Detail {
     Detail(json!({
-        "default": policy.document()["default"],
+        "default": policy.stated_default(),
         "rules": policy.rule_count(),
         "secrets": Vec::from_iter(policy.credentials().map(|credential| &credential.secret).take(100)),
         "internal": policy.has_internal_rules(),
     }))
 }
 
-/// A JSON string names a policy; anything else is one.
+/// For a build's policy.
 pub(crate) async fn choice_from(body: Bytes) -> Reply<PolicyChoice> {
-    match serde_json::from_slice(&body) {
-        Ok(name) => Ok(PolicyChoice::Named(name)),
-        Err(_) => Ok(PolicyChoice::document(&parse(body).await?)),
-    }
+    choice_of(BUILDS_TURN, body).await
 }
 
-async fn parse(body: Bytes) -> Reply<Policy> {
-    let parsed = tokio::task::spawn_blocking(move || Policy::parse("policy", &body)).await;
-    let parsed = parsed.map_err(|error| ApiError::internal(error.to_string()))?;
-    Ok(parsed.map_err(Error::from)?)
+/// A JSON string names a policy; anything else is one.
+pub(crate) async fn choice_of(owner: &str, body: Bytes) -> Reply<PolicyChoice> {
+    match serde_json::from_slice(&body) {
+        Ok(name) => Ok(PolicyChoice::Named(name)),
+        Err(_) => Ok(PolicyChoice::document(
+            &Policies::accept(owner, body).await?,
+        )),
+    }
 }

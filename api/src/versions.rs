@@ -6,6 +6,7 @@ use axum::extract::Path;
 use axum::http::StatusCode;
 use postern_sandboxes::{Keep, MOST_FORKS, NewSandbox, Sandbox, qualify};
 
+use crate::creating::CopyKind;
 use crate::error::parse_body;
 use crate::{Api, ApiError, Caller, Created, Reply, Route, Scope, Shared, creating, wire};
 
@@ -204,17 +205,16 @@ impl Api {
             return Err(ApiError::invalid("ifMissing is for create, not for a fork"));
         }
         let mut settings = source.settings();
-        let narrowing = settings.narrowing.policy.clone();
-        settings.public &= !self.require_private;
         settings.resume();
-        let mut child = self.new_sandbox(caller, &asked, settings).await?;
-        if narrowing.is_some() && narrowing != child.settings.narrowing.policy {
-            caller.require(Scope::Policy, "replacing the source's policy")?;
-        }
-        child.policy = child.policy.or(Some(source.policy()));
+        let restrictions = source.restrictions();
+        let mut child = self
+            .new_copy(caller, &asked, settings, restrictions, CopyKind::Fork)
+            .await?;
         creating::set_deadline(&mut child.settings, asked.timeout, &asked);
         // One more than the most is enough for the refusal.
-        let children: Vec<NewSandbox> = vec![child; count.min(MOST_FORKS + 1)];
+        let count = count.min(MOST_FORKS + 1);
+        let _reservation = self.reserve_documents(&child, count).await?;
+        let children: Vec<NewSandbox> = vec![child; count];
         let mut described = Vec::new();
         for child in self
             .sandboxes

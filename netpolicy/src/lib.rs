@@ -29,7 +29,7 @@ pub use language::{
     Aws, Credential, CredentialKind, Grant, OAuth2, Origin, PLACEHOLDER, Policy, PolicyError,
     Position, SECRET_SLOT, TokenUrl,
 };
-pub use log::{DecisionLog, LogConfig, LogQuery};
+pub use log::{DecisionLog, LogConfig, LogCursor, LogQuery};
 pub use network::{
     GATEWAY_MAC, GATEWAY_V4, GATEWAY_V6, GUEST_MAC, GUEST_V4, GUEST_V6, HostAddresses, INFO_HOST,
     Link, Namespace, Network, NetworkError, SavedNames, Services,

@@ -16,6 +16,9 @@ use crate::{Context, Error, Host, PolicyChoice, Result, Settings, qualify};
 pub use restrictions::Restrictions;
 
 const MOST_ENTRIES: usize = 1000;
+/// Room for a full-length name in four-byte characters.
+const MAX_ENTRY_BYTES: usize = 1024;
+const MAX_HEADER_BYTES: usize = 1 << 20;
 
 #[derive(Clone, Default, Serialize, Deserialize)]
 #[serde(default)]
@@ -46,7 +49,10 @@ impl Host {
         let (narrowing, owner) = (&settings.narrowing, &settings.owner);
         let mut rules = self.policies.rules(choice, owner).await?;
         if let Some(choice) = &narrowing.policy {
-            rules = rules.narrowed_by(self.policies.resolve(choice).await?);
+            rules = rules.narrowed_by(self.policies.to_enforce(owner, choice).await?);
+        }
+        for choice in &narrowing.inherited {
+            rules = rules.inheriting(self.policies.to_enforce(owner, choice).await?);
         }
         if let Some(policy) = narrowing.lists_as_policy()? {
             rules = rules.narrowed_by(Arc::new(policy));
@@ -63,6 +69,12 @@ impl Host {
         let name_secrets = header_rules(owner, headers)?.name_secrets();
         let plain =
             Zeroizing::new(serde_json::to_vec(headers).context("cannot encode the header rules")?);
+        if plain.len() > MAX_HEADER_BYTES {
+            return Err(Error::Invalid(format!(
+                "network.rules takes at most {} MiB",
+                MAX_HEADER_BYTES >> 20
+            )));
+        }
         Ok((
             (!headers.is_empty()).then(|| self.store.seal(&purpose(owner), &plain)),
             name_secrets,
@@ -96,11 +108,30 @@ fn header_rules(owner: &str, settings: &HeaderSettings) -> Result<HeaderRules> {
 
 impl Narrowing {
     pub fn is_empty(&self) -> bool {
-        self.policy.is_none()
-            && self.inherited.is_empty()
-            && self.allow_out.is_empty()
-            && self.deny_out.is_empty()
-            && self.allow_internet != Some(false)
+        self.policy.is_none() && self.inherited.is_empty() && !self.has_lists()
+    }
+
+    pub fn has_lists(&self) -> bool {
+        !self.allow_out.is_empty()
+            || !self.deny_out.is_empty()
+            || self.allow_internet == Some(false)
+    }
+
+    /// Takes E2B's fields from `other`, but for its header rules.
+    pub fn set_lists(&mut self, other: &Narrowing) {
+        self.allow_out.clone_from(&other.allow_out);
+        self.deny_out.clone_from(&other.deny_out);
+        self.allow_internet = other.allow_internet;
+    }
+
+    /// Whether its lists are known to admit nothing that those of `other` forbid.
+    pub fn lists_stay_within(&self, other: &Narrowing) -> bool {
+        let is_offline = |narrowing: &Narrowing| narrowing.allow_internet == Some(false);
+        !other.has_lists()
+            || (is_offline(self) && self.allow_out.is_empty())
+            || (self.allow_out == other.allow_out
+                && self.deny_out == other.deny_out
+                && is_offline(self) == is_offline(other))
     }
 
     /// `None` if the lists forbid nothing.
@@ -140,6 +171,11 @@ impl Entries {
         }
         let (mut ranges, mut names) = (Vec::new(), Vec::new());
         for entry in entries {
+            if entry.len() > MAX_ENTRY_BYTES {
+                return Err(Error::Invalid(format!(
+                    "an entry of {field} has at most {MAX_ENTRY_BYTES} bytes"
+                )));
+            }
             let name = entry.trim_end_matches('.').to_ascii_lowercase();
             match entry
                 .parse::<IpNet>()

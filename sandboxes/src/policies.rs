@@ -1,16 +1,27 @@
 //! Which policy a sandbox is under: its own document, a stored policy or a preset, always
 //! together with the gateway's ceiling.
+//!
+//! A policy that cannot be read stays where it is. Nothing new can choose it, and what is under it
+//! already runs on with all traffic denied.
+
+mod parsing;
+mod quota;
 
 use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex};
 
 use chrono::{DateTime, Utc};
 use postern_netpolicy::{Policy, Rules};
-use postern_store::{Keys, PolicyRow, Store};
+use postern_store::{Keys, PolicyRow, Store, StoreError};
 use serde::{Deserialize, Serialize};
 
 use crate::names::{DEFAULT_OWNER, check_name, owner_and_name, qualify};
-use crate::{Context, Error, Result, blocking, lock};
+use crate::{Error, Result, lock};
+
+/// The kind of row, in reports of damage.
+const KIND: &str = "policy";
+/// No owner has this name, so reading the database never waits behind an owner's requests.
+const DATABASE_TURN: &str = "/database";
 
 /// A sandbox's policy as it is stored.
 #[derive(Clone, PartialEq, Serialize, Deserialize)]
@@ -43,19 +54,27 @@ pub struct Policies {
     current: Mutex<Current>,
     /// Keeps the database and `current` in the same order of changes.
     writing: tokio::sync::Mutex<()>,
+    documents: parsing::Documents,
+    reserved: quota::Reserved,
 }
 
-type Stored = BTreeMap<String, (Arc<Policy>, DateTime<Utc>)>;
+#[derive(Clone)]
+struct Stored {
+    /// A stand-in, if the row is damaged.
+    policy: Arc<Policy>,
+    updated_at: DateTime<Utc>,
+    size: usize,
+}
 
 struct Current {
-    stored: Stored,
+    stored: BTreeMap<String, Stored>,
     default: GatewayPolicy,
     ceiling: Option<GatewayPolicy>,
 }
 
 impl PolicyChoice {
     pub fn document(policy: &Policy) -> PolicyChoice {
-        PolicyChoice::Document(policy.document().to_string().into())
+        PolicyChoice::Document(policy.text().clone())
     }
 
     pub(crate) fn encode(&self) -> String {
@@ -66,6 +85,13 @@ impl PolicyChoice {
         match self {
             PolicyChoice::Named(name) => Some(name),
             PolicyChoice::Document(_) | PolicyChoice::Authored(..) => None,
+        }
+    }
+
+    pub fn text(&self) -> Option<&Arc<str>> {
+        match self {
+            PolicyChoice::Named(_) => None,
+            PolicyChoice::Document(text) | PolicyChoice::Authored(_, text) => Some(text),
         }
     }
 
@@ -85,17 +111,30 @@ impl Policies {
         default: GatewayPolicy,
         ceiling: Option<GatewayPolicy>,
     ) -> Result<Policies> {
-        let current = Current {
-            stored: parse_all(store.policies().await?)?,
-            default,
-            ceiling,
-        };
-        current.check(&current.default, current.ceiling.as_ref())?;
-        Ok(Policies {
+        let policies = Policies {
             store,
-            current: Mutex::new(current),
+            current: Mutex::new(Current {
+                stored: BTreeMap::new(),
+                default: default.clone(),
+                ceiling: ceiling.clone(),
+            }),
             writing: tokio::sync::Mutex::new(()),
+            documents: parsing::Documents::default(),
+            reserved: quota::Reserved::default(),
+        };
+        policies.refresh(&Keys::All).await?;
+        policies.configure(default, ceiling)?;
+        Ok(policies)
+    }
+
+    /// Reads a policy that `owner` sent. What this accepts can be stored and read again.
+    pub async fn accept(owner: &str, source: bytes::Bytes) -> Result<Policy> {
+        parsing::in_turn(owner, source.len(), move || -> Result<Policy> {
+            let policy = Policy::parse("policy", &source)?;
+            policy.check_storable()?;
+            Ok(policy)
         })
+        .await?
     }
 
     pub fn list(&self) -> Vec<PolicyListing> {
@@ -104,23 +143,42 @@ impl Policies {
             updated_at: None,
         });
         let current = lock(&self.current);
-        let stored = current.stored.iter().map(|(name, (_, at))| PolicyListing {
+        let stored = current.stored.iter().map(|(name, stored)| PolicyListing {
             name: name.clone(),
-            updated_at: Some(*at),
+            updated_at: Some(stored.updated_at),
         });
         stored.chain(presets).collect()
     }
 
+    /// Whether it is a preset or stored, even if damaged.
+    pub fn exists(&self, name: &str) -> bool {
+        Policy::preset_names().contains(&name) || lock(&self.current).stored.contains_key(name)
+    }
+
     pub fn named(&self, name: &str) -> Result<Arc<Policy>> {
-        lock(&self.current).named(name)
+        let policy = lock(&self.current).named(name)?;
+        intact(policy, Some(name))
     }
 
     pub async fn resolve(&self, choice: &PolicyChoice) -> Result<Arc<Policy>> {
-        match choice.clone() {
-            PolicyChoice::Named(name) => self.named(&name),
+        self.resolve_for(choice.author(DEFAULT_OWNER), choice).await
+    }
+
+    /// A document is parsed in the turn of `owner`.
+    pub async fn resolve_for(&self, owner: &str, choice: &PolicyChoice) -> Result<Arc<Policy>> {
+        intact(self.to_enforce(owner, choice).await?, choice.name())
+    }
+
+    /// The policy or, if that is damaged, a stand-in that denies everything.
+    pub(crate) async fn to_enforce(
+        &self,
+        owner: &str,
+        choice: &PolicyChoice,
+    ) -> Result<Arc<Policy>> {
+        match choice {
+            PolicyChoice::Named(name) => lock(&self.current).named(name),
             PolicyChoice::Document(text) | PolicyChoice::Authored(_, text) => {
-                let parsed = blocking(move || Policy::parse("policy", text.as_bytes())).await?;
-                Ok(Arc::new(parsed?))
+                self.documents.restore(owner, text.clone()).await
             }
         }
     }
@@ -136,7 +194,7 @@ impl Policies {
         let current = lock(&self.current);
         let describe = |policy: &GatewayPolicy| match policy {
             GatewayPolicy::Named(name) => name.clone(),
-            GatewayPolicy::Loaded(policy) => policy.document().to_string(),
+            GatewayPolicy::Loaded(policy) => policy.text().to_string(),
         };
         let ceiling = current.ceiling.as_ref().map(describe).unwrap_or_default();
         crc32fast::hash(format!("{}\n{ceiling}", describe(&current.default)).as_bytes())
@@ -144,7 +202,7 @@ impl Policies {
 
     /// The policy with its author's secrets, for something of `owner`. The ceiling is not in it.
     pub async fn rules(&self, choice: &PolicyChoice, owner: &str) -> Result<Rules> {
-        let rules = Rules::new(self.resolve(choice).await?, None);
+        let rules = Rules::new(self.to_enforce(owner, choice).await?, None);
         Ok(rules.with_secrets(|secret| qualify(choice.author(owner), secret)))
     }
 
@@ -156,7 +214,7 @@ impl Policies {
         match lock(&self.current).default.clone() {
             GatewayPolicy::Named(name) => PolicyChoice::Named(name),
             GatewayPolicy::Loaded(policy) => {
-                PolicyChoice::Authored(DEFAULT_OWNER.into(), policy.document().to_string().into())
+                PolicyChoice::Authored(DEFAULT_OWNER.into(), policy.text().clone())
             }
         }
     }
@@ -171,6 +229,10 @@ impl Policies {
         default: GatewayPolicy,
         ceiling: Option<GatewayPolicy>,
     ) -> Result<()> {
+        // Each sandbox under it stores its text.
+        if let GatewayPolicy::Loaded(policy) = &default {
+            policy.check_storable()?;
+        }
         let mut current = lock(&self.current);
         current.check(&default, ceiling.as_ref())?;
         current.default = default;
@@ -179,21 +241,23 @@ impl Policies {
     }
 
     pub(crate) async fn set(&self, name: &str, policy: Policy) -> Result<()> {
-        let (_, bare) = owner_and_name(name);
+        let (owner, bare) = owner_and_name(name);
         check_name("policy", bare)?;
         check_not_preset(bare)?;
         if self.is_ceiling(name) {
             policy.check_as_ceiling()?;
         }
+        let stored = Stored::new(policy, Utc::now());
+        let _writing = self.writing.lock().await;
+        lock(&self.current).admit(owner, name, stored.size)?;
         let row = PolicyRow {
             name: name.to_owned(),
-            document: policy.document().to_string(),
-            updated_at: Utc::now(),
+            document: stored.policy.text().to_string(),
+            updated_at: stored.updated_at,
         };
-        let _writing = self.writing.lock().await;
         self.store.put_policy(&row).await?;
-        let entry = (Arc::new(policy), row.updated_at);
-        lock(&self.current).stored.insert(row.name, entry);
+        self.store.clear_damage(KIND, name);
+        lock(&self.current).stored.insert(row.name, stored);
         Ok(())
     }
 
@@ -203,24 +267,64 @@ impl Policies {
             return Ok(Vec::new());
         }
         let _writing = self.writing.lock().await;
-        let rows = self.store.policies_named(names).await?;
-        let mut fresh = blocking(move || parse_all(rows)).await??;
+        let mut fresh = BTreeMap::new();
+        let mut changed = Vec::new();
+        for name in self.store.policy_names(names).await? {
+            let known = lock(&self.current).stored.get(&name).cloned();
+            let Some(stored) = self.read(&name, known.as_ref()).await? else {
+                continue;
+            };
+            if known.is_none_or(|known| !Arc::ptr_eq(&known.policy, &stored.policy)) {
+                changed.push(name.clone());
+            }
+            fresh.insert(name, stored);
+        }
+        // Only now that nothing can fail, or the next try would not report these as changed.
         let stored = &mut lock(&self.current).stored;
-        let differs = |name: &&String| {
-            stored
-                .get(*name)
-                .is_none_or(|(known, _)| known.document() != fresh[*name].0.document())
-        };
-        let changed = fresh.keys().filter(differs).cloned().collect();
-        stored.retain(|name, _| !names.contains(name));
+        for (name, _) in stored.extract_if(.., |name, _| names.contains(name)) {
+            self.store.clear_damage(KIND, &name);
+        }
+        for (name, Stored { policy, .. }) in &fresh {
+            if let Some(cause) = policy.damage() {
+                self.store.report_damage(KIND, name, cause);
+            }
+        }
         stored.append(&mut fresh);
         Ok(changed)
+    }
+
+    async fn read(&self, name: &str, known: Option<&Stored>) -> Result<Option<Stored>> {
+        let row = match self.store.policy(name).await {
+            Ok(Some(row)) => row,
+            Ok(None) => return Ok(None),
+            Err(StoreError::Damaged(_)) => {
+                let policy = Policy::damaged(name, "its row cannot be decoded".into());
+                return Ok(Some(Stored::new(policy, DateTime::UNIX_EPOCH)));
+            }
+            Err(error) => return Err(error.into()),
+        };
+        if let Some(known) = known
+            && known.policy.damage().is_none()
+            && **known.policy.text() == *row.document
+        {
+            return Ok(Some(Stored {
+                updated_at: row.updated_at,
+                ..known.clone()
+            }));
+        }
+        parsing::in_turn(DATABASE_TURN, row.document.len(), move || {
+            let policy = parsing::restore(&row.name, row.document.into());
+            Some(Stored::new(policy, row.updated_at))
+        })
+        .await
     }
 
     pub(crate) async fn remove(&self, name: &str) -> Result<()> {
         check_not_preset(name)?;
         let _writing = self.writing.lock().await;
-        self.named(name)?;
+        if !self.exists(name) {
+            return Err(no_policy(name));
+        }
         if self.is_ceiling(name) || lock(&self.current).default.is_named(name) {
             return Err(Error::Conflict(format!(
                 "policy {name:?} is the gateway's ceiling or default; restart the gateway with \
@@ -228,14 +332,33 @@ impl Policies {
             )));
         }
         self.store.delete_policy(name).await?;
+        self.store.clear_damage(KIND, name);
         lock(&self.current).stored.remove(name);
         Ok(())
     }
 }
 
+impl Stored {
+    fn new(policy: Policy, updated_at: DateTime<Utc>) -> Stored {
+        Stored {
+            size: quota::size_of(policy.text()),
+            policy: Arc::new(policy),
+            updated_at,
+        }
+    }
+}
+
 impl Current {
+    fn admit(&self, owner: &str, name: &str, size: usize) -> Result<()> {
+        let is_other = |other: &str| other != name && owner_and_name(other).0 == owner;
+        let others = self.stored.iter().filter(|(other, _)| is_other(other));
+        let others = Vec::from_iter(others.map(|(_, stored)| stored.size));
+        let replaced = self.stored.get(name).map(|stored| stored.size);
+        quota::admit_stored(owner, &others, replaced, size)
+    }
+
     fn named(&self, name: &str) -> Result<Arc<Policy>> {
-        let stored = self.stored.get(name).map(|(policy, _)| policy.clone());
+        let stored = self.stored.get(name).map(|stored| stored.policy.clone());
         let found = stored.or_else(|| Policy::preset(name).map(Arc::new));
         found.ok_or_else(|| no_policy(name))
     }
@@ -262,13 +385,20 @@ impl GatewayPolicy {
     }
 }
 
-fn parse_all(rows: Vec<PolicyRow>) -> Result<Stored> {
-    let parse = |row: PolicyRow| {
-        let policy = Policy::parse(&row.name, row.document.as_bytes());
-        let policy = policy.context("a stored policy is damaged")?;
-        Ok((row.name, (Arc::new(policy), row.updated_at)))
+fn intact(policy: Arc<Policy>, name: Option<&str>) -> Result<Arc<Policy>> {
+    let Some(cause) = policy.damage() else {
+        return Ok(policy);
     };
-    rows.into_iter().map(parse).collect()
+    Err(Error::Conflict(match name {
+        Some(name) => format!(
+            "the stored policy {name:?} is damaged ({cause}), and denies everything; replace it \
+             with `postern policy set`, or delete it"
+        ),
+        None => format!(
+            "the sandbox's policy is damaged ({cause}), and denies everything; replace it with \
+             `postern policy apply`"
+        ),
+    }))
 }
 
 pub fn no_policy(name: &str) -> Error {

@@ -116,7 +116,7 @@ async fn learn(client: &Client, sandbox: &str) -> Result<()> {
         "the log has no traffic of {sandbox}; run something in it first"
     );
     let document = in_force(client, sandbox).await?.policy.to_string();
-    let current = Rules::from(Policy::parse("the sandbox's policy", document.as_bytes())?);
+    let current = Rules::from(Policy::restore("the sandbox's policy", document.into())?);
     output::print(learn_from(&records, Some(&current)))
 }
 

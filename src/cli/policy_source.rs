@@ -42,5 +42,5 @@ pub async fn load(source: &str) -> Result<Policy> {
         return Ok(Policy::load(source.as_ref())?);
     };
     let document: Box<RawValue> = client.get(&format!("/policies/{}", encode(source))).await?;
-    Ok(Policy::parse(source, document.get().as_bytes())?)
+    Ok(Policy::restore(source, document.get().into())?)
 }

@@ -7,7 +7,9 @@ use sqlx::AnyConnection;
 use crate::engine::sought;
 use crate::{Result, Store};
 
-const KEPT: i64 = 1000;
+/// For each owner, so that none pushes out another's.
+const MAX_SANDBOXES: i64 = 1000;
+const MAX_POLICY_BYTES: i64 = 64 << 20;
 
 #[derive(Debug, Clone, PartialEq)]
 pub struct FormerSandbox {
@@ -56,12 +58,29 @@ pub(crate) async fn remember(
     .bind(&sandbox.owner)
     .execute(&mut *connection)
     .await?;
-    sqlx::query(
-        "DELETE FROM former_sandboxes WHERE ended_at <
-           (SELECT ended_at FROM former_sandboxes ORDER BY ended_at DESC LIMIT 1 OFFSET $1)",
+    // The new row is left out of the order, which a clock that was set back would put it last in.
+    let forgotten: Vec<String> = sqlx::query_scalar(
+        "DELETE FROM former_sandboxes WHERE id IN (
+           SELECT id FROM (
+             SELECT id, ROW_NUMBER() OVER newest AS place, SUM(size) OVER newest AS total
+             FROM (SELECT id, ended_at, octet_length(policy) AS size FROM former_sandboxes
+                   WHERE owner = $1 AND id <> $2) AS sized
+             WINDOW newest AS (ORDER BY ended_at DESC, id)
+           ) AS ranked WHERE place >= $3 OR total > $4
+         ) RETURNING id",
     )
-    .bind(KEPT)
-    .execute(connection)
+    .bind(&sandbox.owner)
+    .bind(&sandbox.id)
+    .bind(MAX_SANDBOXES)
+    .bind(MAX_POLICY_BYTES.saturating_sub_unsigned(sandbox.policy.len() as u64))
+    .fetch_all(connection)
     .await?;
+    for id in forgotten {
+        tracing::info!(
+            "forgot the ended sandbox {id}: {} keeps its latest {MAX_SANDBOXES}, with {} MiB of policies",
+            sandbox.owner,
+            MAX_POLICY_BYTES >> 20
+        );
+    }
     Ok(())
 }

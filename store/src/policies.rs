@@ -4,7 +4,7 @@ use chrono::{DateTime, Utc};
 use sqlx::AssertSqlSafe;
 
 use crate::engine::sought;
-use crate::{Keys, Result, Store, time_from};
+use crate::{Keys, Result, Store, StoreError, time_from};
 
 #[derive(Debug, Clone, PartialEq)]
 pub struct PolicyRow {
@@ -27,24 +27,36 @@ impl Store {
         Ok(())
     }
 
-    pub async fn policies(&self) -> Result<Vec<PolicyRow>> {
-        self.policies_named(&Keys::All).await
+    /// Those of these names that a policy has.
+    pub async fn policy_names(&self, names: &Keys) -> Result<Vec<String>> {
+        let (condition, names) = names.as_condition("name");
+        let query = format!("SELECT name FROM policies WHERE {condition} ORDER BY name");
+        let names = sqlx::query_scalar(AssertSqlSafe(query)).bind(names);
+        Ok(names.fetch_all(&self.pool).await?)
     }
 
-    pub async fn policies_named(&self, names: &Keys) -> Result<Vec<PolicyRow>> {
-        let (condition, names) = names.as_condition("name");
-        let rows: Vec<(String, String, i64)> = sqlx::query_as(AssertSqlSafe(format!(
-            "SELECT name, document, updated_at FROM policies WHERE {condition} ORDER BY name"
-        )))
-        .bind(names)
-        .fetch_all(&self.pool)
-        .await?;
-        let row = |(name, document, updated_at)| PolicyRow {
-            name,
-            document,
-            updated_at: time_from(updated_at),
-        };
-        Ok(rows.into_iter().map(row).collect())
+    /// One at a time, so that a row which is [damaged](StoreError::Damaged) fails alone.
+    pub async fn policy(&self, name: &str) -> Result<Option<PolicyRow>> {
+        let row = sqlx::query_as("SELECT document, updated_at FROM policies WHERE name = $1");
+        match row.bind(sought(name)).fetch_optional(&self.pool).await {
+            Ok(row) => Ok(row.map(|(document, updated_at)| PolicyRow {
+                name: name.to_owned(),
+                document,
+                updated_at: time_from(updated_at),
+            })),
+            Err(sqlx::Error::ColumnDecode { .. } | sqlx::Error::Decode(_)) => {
+                Err(StoreError::Damaged(format!("policy {name:?}")))
+            }
+            Err(error) => Err(error.into()),
+        }
+    }
+
+    pub async fn policies(&self) -> Result<Vec<PolicyRow>> {
+        let mut rows = Vec::new();
+        for name in self.policy_names(&Keys::All).await? {
+            rows.extend(self.policy(&name).await?);
+        }
+        Ok(rows)
     }
 
     pub async fn delete_policy(&self, name: &str) -> Result<()> {

@@ -1,6 +1,6 @@
 //! What `postern policy check`, `test`, `explain` and `diff` say about a draft. Nothing is changed.
 
-use std::sync::Arc;
+use std::sync::{Arc, LazyLock};
 
 use axum::Json;
 use axum::body::Bytes;
@@ -9,7 +9,7 @@ use postern_cluster::LogSearch;
 use postern_netpolicy::{
     Effect, Origin, Policy, PolicyError, Record, Rules, Verdict, diff, explain, replay, run_tests,
 };
-use postern_sandboxes::{Error, blocking};
+use postern_sandboxes::{Error, Turns, blocking};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use tokio::sync::Semaphore;
@@ -23,6 +23,8 @@ const RECORDS_REPLAYED: usize = 5000;
 
 /// A large policy takes seconds and much memory, and any key may ask.
 static REVIEWERS: Semaphore = Semaphore::const_new(2);
+/// So that one owner cannot take both places.
+static OWNERS: LazyLock<Turns> = LazyLock::new(Turns::default);
 
 #[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
@@ -47,7 +49,8 @@ pub(super) struct PolicyReview {
     tests: Vec<PolicyTest>,
     diff: Option<PolicyDiff>,
     trial: Option<PolicyTrial>,
-    /// Whether applying it to the sandbox would drop the narrowing that a bound key gave that.
+    /// Whether applying it to the sandbox would drop a narrowing that came from a bound key or
+    /// from its source.
     lifts_narrowing: bool,
 }
 
@@ -108,7 +111,7 @@ struct Setting {
 
 pub(super) async fn review(api: Shared, caller: Caller, body: Bytes) -> Reply<Json<PolicyReview>> {
     let draft: PolicyDraft = parse_body(&body)?;
-    let turn = REVIEWERS.acquire().await;
+    let turn = (OWNERS.of(&caller.owner).await, REVIEWERS.acquire().await);
     let host = &api.sandboxes.host;
     let mut setting = Setting {
         ceiling: host.policies.ceiling()?,
@@ -119,7 +122,11 @@ pub(super) async fn review(api: Shared, caller: Caller, body: Bytes) -> Reply<Js
     if let Some(reference) = &draft.sandbox {
         let sandbox = api.sandbox(&caller, reference)?;
         let mut settings = sandbox.settings();
-        lifts_narrowing = caller.policy.is_none() && settings.narrowing.policy.take().is_some();
+        if caller.policy.is_none() {
+            let narrowing = &mut settings.narrowing;
+            lifts_narrowing = narrowing.policy.take().is_some() || !narrowing.inherited.is_empty();
+            narrowing.inherited.clear();
+        }
         let in_force = host.rules_of(&sandbox.policy(), &settings).await?;
         setting.narrowings = in_force.narrowings().to_vec();
         if draft.base.is_some() {
@@ -144,7 +151,8 @@ pub(super) async fn review(api: Shared, caller: Caller, body: Bytes) -> Reply<Js
 impl Setting {
     fn review(&self, draft: &PolicyDraft) -> Result<PolicyReview, Error> {
         let now = Utc::now();
-        let rules = match self.rules(DRAFT, &draft.policy) {
+        let storable = |rules: Rules| rules.policy().check_storable().map(|()| rules);
+        let rules = match self.rules(DRAFT, &draft.policy).and_then(storable) {
             Ok(rules) => rules,
             Err(error) => {
                 return Ok(PolicyReview {

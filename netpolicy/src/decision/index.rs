@@ -8,7 +8,7 @@ use ipnet::IpNet;
 use smallvec::SmallVec;
 
 use crate::host::Hostname;
-use crate::language::{HostPattern, Rule};
+use crate::language::{HostPattern, Rule, prefixes};
 
 /// A host pattern with more rules than this is indexed by port and path too.
 const CROWDED: usize = 8;
@@ -54,13 +54,14 @@ struct Crowd {
     /// These two hold the rules without paths, and one stand-in for each kind of rule with paths.
     by_port: HashMap<u16, Vec<usize>>,
     many_ports: Vec<usize>,
-    by_stem: StemTree,
+    by_stem: StemIndex,
 }
 
 #[derive(Default)]
-struct StemTree {
-    rules: Vec<usize>,
-    children: HashMap<String, StemTree>,
+struct StemIndex {
+    rules: HashMap<Box<str>, Ids>,
+    /// Bit `n` is set if some stem has `n` segments.
+    depths: u32,
 }
 
 impl Index {
@@ -175,22 +176,17 @@ impl Bucket {
 
     /// Enough of the rules to decide a connection, or a request whose path has this stem.
     /// A rule may come twice.
-    pub fn for_port<'a>(
-        &'a self,
-        port: u16,
-        stem: &'a [String],
-    ) -> impl Iterator<Item = usize> + 'a {
+    pub fn for_port<'a>(&'a self, port: u16, stem: &'a str) -> impl Iterator<Item = usize> + 'a {
         let crowd = self.crowd.as_deref();
         let general = crowd.map_or(self.all(), |crowd| &crowd.many_ports);
         let by_port = crowd.and_then(|crowd| crowd.by_port.get(&port));
-        let mut segments = stem.iter();
-        let along_path = std::iter::successors(crowd.map(|crowd| &crowd.by_stem), move |tree| {
-            tree.children.get(segments.next()?)
-        });
+        let along_path = crowd
+            .into_iter()
+            .flat_map(move |crowd| crowd.by_stem.along(stem));
         let lists = [general]
             .into_iter()
             .chain(by_port.map(Vec::as_slice))
-            .chain(along_path.map(|tree| &tree.rules[..]));
+            .chain(along_path);
         lists.flatten().copied()
     }
 }
@@ -227,17 +223,25 @@ impl Crowd {
     }
 }
 
-impl StemTree {
-    /// Deeper segments are left to the pattern, which bounds the tree's depth.
+impl StemIndex {
+    /// Deeper segments are left to the pattern, which bounds the lookups for one request.
     const MAX_DEPTH: usize = 16;
 
-    fn insert(&mut self, stem: &[String], id: usize) {
-        let mut tree = self;
-        for segment in stem.iter().take(Self::MAX_DEPTH) {
-            tree = tree.children.entry(segment.clone()).or_default();
+    fn insert(&mut self, stem: &str, id: usize) {
+        let within_depth = prefixes(stem).take(Self::MAX_DEPTH + 1);
+        let (depth, stem) = within_depth.enumerate().last().unwrap_or_default();
+        self.depths |= 1 << depth;
+        let ids = self.rules.entry(stem.into()).or_default();
+        if ids.last() != Some(&id) {
+            ids.push(id);
         }
-        if tree.rules.last() != Some(&id) {
-            tree.rules.push(id);
-        }
+    }
+
+    /// The rules of each stem that this one starts with.
+    fn along<'a>(&'a self, stem: &'a str) -> impl Iterator<Item = &'a [usize]> {
+        let within_depth = prefixes(stem).take(Self::MAX_DEPTH + 1).enumerate();
+        within_depth
+            .filter(|(depth, _)| self.depths & (1 << depth) != 0)
+            .filter_map(|(_, prefix)| self.rules.get(prefix).map(Ids::as_slice))
     }
 }

@@ -38,6 +38,11 @@ pub(super) fn judge(
     target: &Target,
     now: DateTime<Utc>,
 ) -> Result<Permit, Denial> {
+    if policy.damage.is_some() {
+        return Err(Denial::Damaged {
+            policy: policy.name.clone(),
+        });
+    }
     match target {
         Target::Lookup(name) => judge_lookup(policy, name, now),
         Target::Connection {
@@ -54,7 +59,7 @@ pub(super) fn judge(
             } else {
                 Sight::Connection
             };
-            let rules = rules_for(policy, target, *port, &[]);
+            let rules = rules_for(policy, target, *port, "");
             judge_traffic(policy, role, target, &rules, *protocol, &sight, now)
         }
         Target::Request {
@@ -65,7 +70,7 @@ pub(super) fn judge(
                 policy,
                 target,
                 *port,
-                path.as_ref().map_or(&[], Readings::stem),
+                path.as_ref().map_or("", Readings::stem),
             );
             let sight = match &path {
                 Ok(path) => Sight::Request { method, path },
@@ -98,7 +103,7 @@ fn judge_lookup(policy: &Policy, name: &Hostname, now: DateTime<Utc>) -> Result<
 }
 
 /// The rules, live or not and of either protocol, that match the target's host and port.
-fn rules_for<'a>(policy: &'a Policy, target: &Target, port: u16, stem: &[String]) -> Vec<&'a Rule> {
+fn rules_for<'a>(policy: &'a Policy, target: &Target, port: u16, stem: &str) -> Vec<&'a Rule> {
     let index = &policy.index;
     let address = target.destination().map(|destination| destination.ip);
     let by_name = target

@@ -35,6 +35,8 @@ pub struct Rules {
     ceiling: Option<Arc<Policy>>,
     /// Each must also allow the traffic, and grants nothing.
     narrowings: Vec<Arc<Policy>>,
+    /// How many of the first narrowings are inherited.
+    inherited: usize,
     headers: Arc<HeaderRules>,
     /// In place of the policy's own of the same name.
     credentials: BTreeMap<String, Arc<Credential>>,
@@ -54,6 +56,7 @@ impl Rules {
             policy,
             ceiling,
             narrowings: Vec::new(),
+            inherited: 0,
             headers: Arc::default(),
             credentials: BTreeMap::new(),
         }
@@ -65,6 +68,14 @@ impl Rules {
 
     pub fn narrowed_by(mut self, narrowing: Arc<Policy>) -> Rules {
         self.narrowings.push(narrowing);
+        self
+    }
+
+    /// Narrows by the policy of the sandbox that this one is a copy of. It is judged as it was
+    /// there: it closes the internal addresses that it does not open, and may only observe.
+    pub fn inheriting(mut self, source: Arc<Policy>) -> Rules {
+        self.narrowings.insert(self.inherited, source);
+        self.inherited += 1;
         self
     }
 
@@ -115,11 +126,13 @@ impl Rules {
                 enforced(ceiling, Role::Guarding).map_err(Denial::by_ceiling)?,
             ));
         }
-        for narrowing in &self.narrowings {
-            caps.push((
-                "narrowing",
-                enforced(narrowing, Role::Narrowing).map_err(Denial::by_narrowing)?,
-            ));
+        for (position, narrowing) in self.narrowings.iter().enumerate() {
+            let cap = if position < self.inherited {
+                judge(narrowing, Role::Guarding, target, now)
+            } else {
+                enforced(narrowing, Role::Narrowing)
+            };
+            caps.push(("narrowing", cap.map_err(Denial::by_narrowing)?));
         }
         let mut permit = own?;
         for (source, cap) in caps {

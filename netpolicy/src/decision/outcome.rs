@@ -55,6 +55,8 @@ pub enum Denial {
     Internal { address: IpAddr },
     #[error("the path {reason}")]
     Malformed { reason: &'static str },
+    #[error("the policy `{policy}` is damaged, and denies everything until it is replaced")]
+    Damaged { policy: Arc<str> },
     #[error("the gateway's ceiling forbids it: {reason}")]
     Ceiling { rule: Arc<str>, reason: Box<Denial> },
     #[error("the sandbox's own network settings forbid it: {reason}")]
@@ -115,12 +117,14 @@ impl Permit {
 }
 
 impl Denial {
-    /// The rule's name, or `default`, `internal` or `malformed`. A ceiling's start with `ceiling: `.
+    /// The rule's name, or `default`, `internal`, `malformed` or `damaged policy`. A ceiling's
+    /// start with `ceiling: `.
     pub fn rule(&self) -> &str {
         match self {
             Denial::Default | Denial::Unnamed { .. } | Denial::Quic => DEFAULT_RULE,
             Denial::Internal { .. } => "internal",
             Denial::Malformed { .. } => "malformed",
+            Denial::Damaged { .. } => "damaged policy",
             Denial::Rule { rule }
             | Denial::Narrowed { rule }
             | Denial::Push { rule, .. }
@@ -149,6 +153,7 @@ impl Denial {
             Denial::Rule { .. }
             | Denial::NotHttp { .. }
             | Denial::Malformed { .. }
+            | Denial::Damaged { .. }
             | Denial::Ceiling { .. }
             | Denial::Narrowing { .. } => None,
         }

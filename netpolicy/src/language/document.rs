@@ -12,13 +12,7 @@ use super::{FORMAT_VERSION, Mode, Policy};
 impl Policy {
     /// Includes are inlined. Parsing it gives a policy that decides alike and names rules alike.
     pub fn document(&self) -> Value {
-        let rules = |action| {
-            let terms = self.rules.iter().map(|rule| &rule.terms);
-            terms
-                .filter(|terms| terms.action == action)
-                .map(Terms::document)
-                .collect()
-        };
+        let rules = |action| self.terms(action).map(Terms::document).collect();
         let credentials = self
             .credentials()
             .map(|each| (each.name.clone(), each.document()));
@@ -29,10 +23,7 @@ impl Policy {
         ]);
         object([
             ("version", json!(FORMAT_VERSION)),
-            (
-                "default",
-                json!(self.default.map(|action| action.to_string())),
-            ),
+            ("default", json!(self.stated_default())),
             (
                 "mode",
                 json!((self.mode == Mode::Observe).then_some("observe")),

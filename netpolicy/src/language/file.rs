@@ -9,7 +9,7 @@ use super::read_credential::read_credential;
 use super::read_rule::read_rule;
 use super::rule::{Action, Rule};
 use super::yaml::{self, Node, Value};
-use super::{FORMAT_VERSION, MAX_RULES, Mode};
+use super::{FORMAT_VERSION, MAX_PATHS, MAX_RULES, Mode};
 use crate::target::Target;
 use crate::text::quoted;
 
@@ -59,9 +59,10 @@ pub(crate) struct Test {
 
 impl File {
     pub fn read(name: &Arc<str>, text: &str) -> Result<File, Problem> {
-        let Some(root) = yaml::parse(text)? else {
-            return Ok(File::default());
-        };
+        yaml::parse(text)?.map_or(Ok(File::default()), |root| File::from_tree(name, root))
+    }
+
+    pub fn from_tree(name: &Arc<str>, root: Node) -> Result<File, Problem> {
         let origin = |node: &Node| Origin {
             file: name.clone(),
             position: node.position,
@@ -83,6 +84,7 @@ impl File {
             file.includes
                 .push((node.text("a preset or a file")?.into(), node.position));
         }
+        let mut paths = 0;
         for (key, action) in [("allow", Action::Allow), ("deny", Action::Deny)] {
             let nodes = fields.items(key);
             if let Some(excess) = nodes.get(MAX_RULES - file.rules.len()) {
@@ -90,8 +92,13 @@ impl File {
             }
             file.rules.reserve_exact(nodes.len());
             for node in nodes {
-                file.rules
-                    .push(Rule::new(read_rule(node, action)?, origin(node)));
+                let rule = Rule::new(read_rule(node, action)?, origin(node));
+                paths += rule.paths().len();
+                if paths > MAX_PATHS {
+                    let problem = node.problem(format!("the file has more than {MAX_PATHS} paths"));
+                    return Err(problem.help("a repository counts as six; merge some with `*`"));
+                }
+                file.rules.push(rule);
             }
         }
         if let Some(node) = fields.get("credentials") {

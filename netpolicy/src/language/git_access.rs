@@ -20,7 +20,7 @@ pub(crate) struct GitAccess {
     /// Each service of each repository, with and without `.git`.
     pub paths: Vec<PathPattern>,
     /// The segments of the full name of each pattern in `push`.
-    refs: Vec<Vec<String>>,
+    refs: Vec<String>,
 }
 
 impl GitAccess {
@@ -111,7 +111,7 @@ impl GitAccess {
 
     /// Whether it lets through every push that `other` does.
     pub fn pushes_all_of(&self, other: &GitAccess) -> bool {
-        let has = |inner: &Vec<String>| self.refs.iter().any(|outer| glob::covers(outer, inner));
+        let has = |inner: &String| self.refs.iter().any(|outer| glob::covers(outer, inner));
         other.refs.iter().all(has) && (self.delete || !other.delete)
     }
 
@@ -120,7 +120,7 @@ impl GitAccess {
     }
 
     pub fn document(&self) -> Value {
-        let mut document = json!({ "repos": self.repos });
+        let mut document = json!({ "repos": self.written_repos() });
         if !self.push.is_empty() {
             document["push"] = json!(self.push);
         }
@@ -130,11 +130,20 @@ impl GitAccess {
         document
     }
 
+    /// Reading takes one `.git` off, so a name that still ends in it needs it twice.
+    fn written_repos(&self) -> Vec<String> {
+        let write = |repo: &String| {
+            let suffix = if repo.ends_with(".git") { ".git" } else { "" };
+            format!("{repo}{suffix}")
+        };
+        self.repos.iter().map(write).collect()
+    }
+
     pub fn to_yaml(&self) -> String {
         let list = |items: &[String]| {
             Vec::from_iter(items.iter().map(|item| yaml_scalar(item))).join(", ")
         };
-        let mut text = format!("{{repos: [{}]", list(&self.repos));
+        let mut text = format!("{{repos: [{}]", list(&self.written_repos()));
         if !self.push.is_empty() {
             text += &format!(", push: [{}]", list(&self.push));
         }
@@ -142,8 +151,8 @@ impl GitAccess {
     }
 }
 
-fn segments(name: &str) -> Vec<String> {
-    name.split('/').map(String::from).collect()
+fn segments(name: &str) -> String {
+    format!("/{name}")
 }
 
 fn some_of(items: &[String], shown: usize) -> String {

@@ -1,78 +1,131 @@
 //! Globs over path segments: `**` is any number of segments, `*` any text within one.
 //! Every comparison takes at most the product of the two lengths.
+//!
+//! A list of segments is one string with a slash before each, so the empty string has none.
 
-pub(super) fn matches(pattern: &[String], path: &[String]) -> bool {
-    sequence_matches(pattern, path, is_any_depth, |glob, text| {
-        segment_matches(glob, text)
-    })
+#[derive(Clone, Copy)]
+struct Segments<'a>(&'a [u8]);
+
+pub(super) fn matches(pattern: &str, path: &str) -> bool {
+    sequence_matches(
+        segments(pattern),
+        segments(path),
+        is_any_depth,
+        segment_matches,
+    )
 }
 
 /// Whether `outer` matches all that `inner` does. May miss an exotic case, never invents one.
-pub(super) fn covers(outer: &[String], inner: &[String]) -> bool {
-    sequence_matches(outer, inner, is_any_depth, |outer, inner| {
-        !is_any_depth(inner) && segment_matches(outer, inner)
-    })
+pub(super) fn covers(outer: &str, inner: &str) -> bool {
+    sequence_matches(
+        segments(outer),
+        segments(inner),
+        is_any_depth,
+        |outer, inner| !is_any_depth(inner) && segment_matches(outer, inner),
+    )
 }
 
 /// Whether some path matches both.
-pub(super) fn overlap(left: &[String], right: &[String]) -> bool {
-    sequences_overlap(left, right, is_any_depth, |left, right| {
-        left.is_empty() == right.is_empty()
-            && sequences_overlap(left.as_bytes(), right.as_bytes(), is_star, u8::eq)
-    })
+pub(super) fn overlap(left: &str, right: &str) -> bool {
+    sequences_overlap(
+        segments(left),
+        segments(right),
+        is_any_depth,
+        |left, right| {
+            left.is_empty() == right.is_empty()
+                && sequences_overlap(left.iter(), right.iter(), is_star, u8::eq)
+        },
+    )
 }
 
-fn is_any_depth(segment: &impl AsRef<str>) -> bool {
-    segment.as_ref() == "**"
+/// The lists of the first zero, one, two and so on up to all of these segments.
+pub(crate) fn prefixes(segments: &str) -> impl Iterator<Item = &str> {
+    let bytes = segments.bytes().enumerate();
+    let shorter = bytes.filter(|(_, byte)| *byte == b'/');
+    shorter.map(|(end, _)| &segments[..end]).chain([segments])
+}
+
+fn segments(list: &str) -> Segments<'_> {
+    Segments(list.as_bytes())
+}
+
+impl<'a> Iterator for Segments<'a> {
+    type Item = &'a [u8];
+
+    fn next(&mut self) -> Option<&'a [u8]> {
+        let (_, rest) = self.0.split_first()?;
+        let end = rest.iter().position(|byte| *byte == b'/');
+        let (segment, later) = rest.split_at(end.unwrap_or(rest.len()));
+        self.0 = later;
+        Some(segment)
+    }
+}
+
+impl DoubleEndedIterator for Segments<'_> {
+    fn next_back(&mut self) -> Option<Self::Item> {
+        let slash = self.0.iter().rposition(|byte| *byte == b'/')?;
+        let (earlier, last) = self.0.split_at(slash);
+        self.0 = earlier;
+        Some(&last[1..])
+    }
+}
+
+fn is_any_depth(segment: &[u8]) -> bool {
+    segment == b"**"
 }
 
 fn is_star(byte: &u8) -> bool {
     *byte == b'*'
 }
 
-fn segment_matches(glob: &str, text: &str) -> bool {
+fn segment_matches(glob: &[u8], text: &[u8]) -> bool {
     // `/files/*` means a file, not the listing at `/files/`.
     glob.is_empty() == text.is_empty()
-        && sequence_matches(glob.as_bytes(), text.as_bytes(), is_star, u8::eq)
+        && sequence_matches(glob.iter(), text.iter(), is_star, u8::eq)
 }
 
-fn sequence_matches<T>(
-    pattern: &[T],
-    text: &[T],
-    is_wild: impl Fn(&T) -> bool,
-    fits: impl Fn(&T, &T) -> bool,
+fn sequence_matches<T: Copy, I: Iterator<Item = T> + Clone>(
+    mut pattern: I,
+    mut text: I,
+    is_wild: impl Fn(T) -> bool,
+    fits: impl Fn(T, T) -> bool,
 ) -> bool {
-    let (mut p, mut t) = (0, 0);
-    let mut retry = None;
-    while t < text.len() {
-        match (pattern.get(p), retry) {
-            (Some(item), _) if is_wild(item) => {
-                p += 1;
-                retry = Some((p, t));
+    let mut retry: Option<(I, I)> = None;
+    loop {
+        let unread = text.clone();
+        let Some(next) = text.next() else {
+            return pattern.all(is_wild);
+        };
+        match pattern.next() {
+            Some(item) if is_wild(item) => {
+                text = unread;
+                retry = Some((pattern.clone(), text.clone()));
             }
-            (Some(item), _) if fits(item, &text[t]) => (p, t) = (p + 1, t + 1),
-            (_, Some((after_wild, tried))) => {
-                (p, t) = (after_wild, tried + 1);
-                retry = Some((p, t));
+            Some(item) if fits(item, next) => {}
+            _ => {
+                let Some((after_wild, tried)) = &mut retry else {
+                    return false;
+                };
+                tried.next();
+                pattern = after_wild.clone();
+                text = tried.clone();
             }
-            (_, None) => return false,
         }
     }
-    pattern[p..].iter().all(is_wild)
 }
 
 /// With a wildcard on both sides, only the fixed heads and tails can disagree.
-fn sequences_overlap<T>(
-    left: &[T],
-    right: &[T],
-    is_wild: impl Fn(&T) -> bool + Copy,
-    agree: impl Fn(&T, &T) -> bool + Copy,
+fn sequences_overlap<T: Copy, I: DoubleEndedIterator<Item = T> + Clone>(
+    left: I,
+    right: I,
+    is_wild: impl Fn(T) -> bool + Copy,
+    agree: impl Fn(T, T) -> bool + Copy,
 ) -> bool {
-    match (left.iter().any(is_wild), right.iter().any(is_wild)) {
+    match (left.clone().any(is_wild), right.clone().any(is_wild)) {
         (true, true) => {
-            let fixed = |(a, b): &(&T, &T)| !is_wild(a) && !is_wild(b);
-            let heads = left.iter().zip(right).take_while(fixed);
-            let tails = left.iter().rev().zip(right.iter().rev()).take_while(fixed);
+            let fixed = |&(a, b): &(T, T)| !is_wild(a) && !is_wild(b);
+            let heads = left.clone().zip(right.clone()).take_while(fixed);
+            let tails = left.rev().zip(right.rev()).take_while(fixed);
             heads.chain(tails).all(|(a, b)| agree(a, b))
         }
         (true, false) => sequence_matches(left, right, is_wild, agree),

@@ -3,12 +3,13 @@
 use std::collections::{BTreeMap, HashMap, HashSet};
 use std::io::{self, Read};
 use std::path::{Path, PathBuf};
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use super::credential::Credential;
 use super::error::{Origin, PolicyError, Problem};
 use super::file::{File, StatedLimits, too_many_rules};
 use super::rule::{Action, Rule};
+use super::yaml::Node;
 use super::{MAX_BYTES, MAX_FILES, MAX_INCLUDE_DEPTH, MAX_RULES, Mode, Policy};
 use super::{encoding, overlap, presets};
 use crate::decision::Index;
@@ -76,6 +77,19 @@ impl<'a> Source<'a> {
 pub(super) fn load(source: &Source<'_>) -> Result<Policy, PolicyError> {
     let mut loader = Loader::default();
     let top = loader.add(source)?;
+    finish(loader, source, top)
+}
+
+/// For a source that has been read already.
+pub(super) fn load_tree(source: &Source<'_>, root: Node) -> Result<Policy, PolicyError> {
+    let file = File::from_tree(&source.name, root);
+    let file = file.map_err(|problem| problem.in_file(&source.name, ""))?;
+    let mut loader = Loader::default();
+    let top = loader.add_file(source, file)?;
+    finish(loader, source, top)
+}
+
+fn finish(mut loader: Loader, source: &Source<'_>, top: File) -> Result<Policy, PolicyError> {
     loader.drop_repeated_rules();
     loader.check_credential_names()?;
     overlap::check(&loader.rules).map_err(|(rule, problem)| loader.error(&rule.origin, problem))?;
@@ -95,6 +109,8 @@ pub(super) fn load(source: &Source<'_>) -> Result<Policy, PolicyError> {
         credentials: loader.credentials,
         limits: loader.limits,
         tests: top.tests,
+        text: OnceLock::new(),
+        damage: None,
     })
 }
 
@@ -111,8 +127,13 @@ impl Loader {
                 .in_file(name, ""));
         }
         let text = encoding::decode(name, &source.bytes)?;
-        let mut file = File::read(name, &text).map_err(|problem| problem.in_file(name, &text))?;
+        let file = File::read(name, &text).map_err(|problem| problem.in_file(name, &text))?;
         self.texts.insert(name.clone(), text);
+        self.add_file(source, file)
+    }
+
+    fn add_file(&mut self, source: &Source<'_>, mut file: File) -> Result<File, PolicyError> {
+        let name = &source.name;
         self.seen.insert(source.identity.clone());
 
         self.chain.push((source.identity.clone(), name.clone()));
@@ -237,6 +258,7 @@ impl Loader {
             .collect();
         let mut first = first.into_iter();
         self.rules.retain(|_| first.next().unwrap_or(true));
+        self.rules.shrink_to_fit();
     }
 
     fn check_credential_names(&self) -> Result<(), PolicyError> {

@@ -9,6 +9,7 @@ mod fields;
 mod file;
 mod git_access;
 mod glob;
+mod json;
 mod loader;
 mod overlap;
 mod path;
@@ -18,13 +19,14 @@ mod quantity;
 mod read_credential;
 mod read_rule;
 mod rule;
+mod stored;
 mod write;
 mod yaml;
 
 use std::collections::BTreeMap;
 use std::fmt;
 use std::path::Path;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 pub use credential::{
     Aws, Credential, CredentialKind, Grant, OAuth2, PLACEHOLDER, SECRET_SLOT, TokenUrl,
@@ -34,6 +36,7 @@ use error::Problem;
 pub use error::{Origin, PolicyError, Position};
 pub(crate) use file::{StatedLimits, Test};
 pub(crate) use git_access::GitAccess;
+pub(crate) use glob::prefixes;
 use loader::Source;
 pub(crate) use path::{PathPattern, Readings};
 pub(crate) use ports::Ports;
@@ -52,6 +55,9 @@ const MAX_FILES: usize = 256;
 const MAX_INCLUDE_DEPTH: usize = 8;
 /// Of one YAML file.
 const MAX_VALUES: usize = 4_000_000;
+const MAX_COMMAS: usize = MAX_VALUES / 2;
+/// A repository under `git` stands for up to six.
+const MAX_PATHS: usize = 4_000_000;
 const MAX_NESTING: usize = 16;
 const MAX_ALIASED_BYTES: usize = 4 << 20;
 /// Of the paths, or the ports, of one rule.
@@ -95,6 +101,10 @@ pub struct Policy {
     pub(crate) tests: Vec<Test>,
     /// Includes whose `default` or `mode` has no effect.
     pub(crate) overruled_includes: Vec<Origin>,
+    /// Its document, once that has been written or read.
+    text: OnceLock<Arc<str>>,
+    /// Why the policy that this one stands in for cannot be read.
+    pub(crate) damage: Option<String>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -138,6 +148,11 @@ impl Policy {
 
     pub fn rule_count(&self) -> usize {
         self.rules.len()
+    }
+
+    /// `allow` or `deny`, if it states one.
+    pub fn stated_default(&self) -> Option<String> {
+        self.default.map(|action| action.to_string())
     }
 
     /// Whether any rule or token URL opens internal addresses.

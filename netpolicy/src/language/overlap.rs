@@ -1,9 +1,11 @@
 //! Refuses rules that would give one request two different credentials.
 
 use std::collections::{BTreeMap, HashMap};
+use std::ops::Bound;
 
 use super::endpoint::HostPattern;
 use super::error::Problem;
+use super::glob::prefixes;
 use super::path::PathPattern;
 use super::rule::Rule;
 
@@ -14,7 +16,7 @@ const SPARE_COMPARISONS: usize = 1_000_000;
 /// One path of a rule that has a credential; `None` stands for all paths.
 type Grant<'a> = (&'a Rule, Option<&'a PathPattern>);
 /// The grants of one host pattern, by path stem and then by credential.
-type Grants<'a> = BTreeMap<&'a [String], BTreeMap<&'a str, Vec<Grant<'a>>>>;
+type Grants<'a> = BTreeMap<&'a str, BTreeMap<&'a str, Vec<Grant<'a>>>>;
 
 pub(super) fn check(rules: &[Rule]) -> Result<(), (&Rule, Problem)> {
     let mut by_host: HashMap<(bool, &str), Grants<'_>> = HashMap::new();
@@ -71,8 +73,8 @@ fn grants(rules: &[Rule]) -> impl Iterator<Item = (&str, Grant<'_>)> {
     })
 }
 
-fn stem<'a>((_, path): Grant<'a>) -> &'a [String] {
-    path.map_or(&[], PathPattern::stem)
+fn stem<'a>((_, path): Grant<'a>) -> &'a str {
+    path.map_or("", PathPattern::stem)
 }
 
 /// The rule's own pattern, then the wildcards above it, each as (is a wildcard, name).
@@ -89,13 +91,11 @@ fn host_keys(rule: &Rule) -> impl Iterator<Item = (bool, &str)> {
 }
 
 /// The entries whose stem is a prefix or an extension of this one.
-fn related<'a, 'b, T>(
-    by_stem: &'b BTreeMap<&'a [String], T>,
-    stem: &'a [String],
-) -> impl Iterator<Item = &'b T> {
-    let shorter = (0..stem.len()).filter_map(move |length| by_stem.get(&stem[..length]));
-    let longer = by_stem.range::<&[String], _>(stem..);
-    let longer = longer.take_while(move |(other, _)| other.starts_with(stem));
+fn related<'a, T>(by_stem: &'a BTreeMap<&'a str, T>, stem: &'a str) -> impl Iterator<Item = &'a T> {
+    let shorter = prefixes(stem).filter_map(move |prefix| by_stem.get(prefix));
+    let below = format!("{stem}/");
+    let longer = by_stem.range::<str, _>((Bound::Included(&*below), Bound::Unbounded));
+    let longer = longer.take_while(move |(other, _)| other.starts_with(&below));
     shorter.chain(longer.map(|(_, entry)| entry))
 }
 

@@ -11,20 +11,27 @@ const MAX_PATTERN: usize = 1024;
 /// How many layers of percent-encoding are searched for a dot segment.
 const MAX_DECODINGS: usize = 4;
 
-/// The readings of one path, each as its segments.
+/// The readings of one path, each as a list of segments in the form that [`glob`] takes.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub(crate) struct Readings {
-    /// Decoded, but split only at literal slashes.
-    kept: Vec<String>,
-    decoded: Vec<String>,
+    /// Decoded, but split only at literal slashes. An encoded one is held as a backslash, which no
+    /// path may contain.
+    kept: Box<str>,
+    /// `None` where it equals `kept`, as for `loose`.
+    decoded: Option<Box<str>>,
     /// As the most forgiving server sees it: no case, no `;parameters`, no empty segments.
-    loose: Vec<String>,
+    loose: Option<Box<str>>,
 }
 
+/// A policy can hold millions, so the usual one costs only its text.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
-pub(crate) struct PathPattern {
-    text: String,
-    readings: Readings,
+pub(crate) struct PathPattern(Spelling);
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+enum Spelling {
+    /// Every reading equals the text.
+    Plain(Box<str>),
+    Other(Box<(Box<str>, Readings)>),
 }
 
 impl Readings {
@@ -39,11 +46,18 @@ impl Readings {
         }
         let escapes_are_whole =
             (path.split('%').skip(1)).all(|rest| hex_pair(rest.as_bytes()).is_some());
-        let kept: Option<Vec<String>> = path.split('/').map(decode).collect();
-        let kept = kept
-            .filter(|_| escapes_are_whole)
-            .ok_or("has an invalid percent escape")?;
-        let decoded = kept.join("/");
+        const INVALID_ESCAPE: &str = "has an invalid percent escape";
+        if !escapes_are_whole {
+            return Err(INVALID_ESCAPE);
+        }
+        let mut kept = String::with_capacity(path.len() + 1);
+        let mut decoded = String::with_capacity(path.len() + 1);
+        for segment in path.split('/') {
+            let segment = decode(segment).ok_or(INVALID_ESCAPE)?;
+            kept.push('/');
+            kept.extend(segment.chars().map(|c| if c == '/' { '\\' } else { c }));
+            decoded.extend(["/", segment.as_str()]);
+        }
         let bare = decode_fully(decoded.clone()).ok_or("is percent-encoded too many times")?;
         if bare.contains('\\') {
             return Err("contains a backslash");
@@ -51,37 +65,37 @@ impl Readings {
         if bare.contains(char::is_control) {
             return Err("contains a control character");
         }
-        let loose: Vec<String> = (bare.split('/'))
-            .map(|segment| {
-                segment
-                    .split(';')
-                    .next()
-                    .unwrap_or_default()
-                    .trim()
-                    .to_lowercase()
-            })
-            .filter(|segment| !segment.is_empty())
-            .collect();
-        if loose
-            .iter()
-            .any(|segment| segment == "." || segment == "..")
-        {
-            return Err("contains a dot segment");
+        let mut loose = String::with_capacity(bare.len());
+        for segment in bare.split('/') {
+            let segment = segment.split(';').next().unwrap_or_default().trim();
+            match segment {
+                "" => {}
+                "." | ".." => return Err("contains a dot segment"),
+                _ => loose.extend(["/", segment.to_lowercase().as_str()]),
+            }
         }
         Ok(Readings {
-            decoded: decoded.split('/').map(String::from).collect(),
-            kept,
-            loose,
+            decoded: (decoded != kept).then(|| decoded.into()),
+            loose: (loose != kept).then(|| loose.into()),
+            kept: kept.into(),
         })
     }
 
     pub fn last(&self) -> &str {
-        self.decoded.last().map_or("", String::as_str)
+        self.decoded().rsplit('/').next().unwrap_or_default()
     }
 
     /// Every pattern that matches this path has a prefix of these segments for its `stem`.
-    pub fn stem(&self) -> &[String] {
-        &self.loose
+    pub fn stem(&self) -> &str {
+        self.loose()
+    }
+
+    fn decoded(&self) -> &str {
+        self.decoded.as_deref().unwrap_or(&self.kept)
+    }
+
+    fn loose(&self) -> &str {
+        self.loose.as_deref().unwrap_or(&self.kept)
     }
 }
 
@@ -132,29 +146,25 @@ impl PathPattern {
         let readings = Readings::of(text).map_err(|reason| {
             fail(reason).help("write it like \"/repos/acme/**\": * is one segment, ** any number")
         })?;
-        let stars = |segments: &[String]| {
-            segments
-                .iter()
-                .map(|s| s.matches('*').count())
-                .sum::<usize>()
-        };
-        let written = text.matches('*').count();
-        if stars(&readings.kept) > written || stars(&readings.loose) > written {
+        let stars = |text: &str| text.matches('*').count();
+        if stars(&readings.kept).max(stars(readings.loose())) > stars(text) {
             return Err(fail("has an encoded `*`").help("write `*`, which also matches a star"));
         }
         if readings
             .kept
-            .iter()
+            .split('/')
             .any(|segment| segment.contains("**") && segment != "**")
         {
             return Err(
                 fail("has `**` inside a segment").help("put `**` between slashes, or use `*`")
             );
         }
-        Ok(PathPattern {
-            text: text.into(),
-            readings,
-        })
+        let is_plain = [&*readings.kept, readings.decoded(), readings.loose()] == [text; 3];
+        Ok(PathPattern(if is_plain {
+            Spelling::Plain(text.into())
+        } else {
+            Spelling::Other(Box::new((text.into(), readings)))
+        }))
     }
 
     /// The narrowest pattern for a path that a guest sent, whose stars must not become `**`.
@@ -169,48 +179,65 @@ impl PathPattern {
     }
 
     pub fn as_str(&self) -> &str {
-        &self.text
+        match &self.0 {
+            Spelling::Plain(text) => text,
+            Spelling::Other(other) => &other.0,
+        }
     }
 
     /// The segments before the first wildcard, by which rules are indexed.
-    pub fn stem(&self) -> &[String] {
-        let loose = &self.readings.loose;
+    pub fn stem(&self) -> &str {
         // A `;*` vanishes from the loose reading, yet can match an encoded slash in another.
-        if self
-            .readings
-            .kept
-            .iter()
-            .any(|segment| segment.contains(';') && segment.contains('*'))
-        {
-            return &[];
+        let hides_star = |segment: &str| segment.contains(';') && segment.contains('*');
+        if self.kept().split('/').any(hides_star) {
+            return "";
         }
-        &loose[..loose
-            .iter()
-            .take_while(|segment| !segment.contains('*'))
-            .count()]
+        let loose = self.loose();
+        match loose.split_once('*') {
+            Some((fixed, _)) => fixed.rsplit_once('/').map_or("", |(stem, _)| stem),
+            None => loose,
+        }
     }
 
     /// Whether an allow rule with these patterns matches.
     pub fn admit(patterns: &[PathPattern], path: &Readings) -> bool {
-        (patterns.iter()).any(|own| glob::matches(&own.readings.kept, &path.kept))
-            && (patterns.iter()).any(|own| glob::matches(&own.readings.decoded, &path.decoded))
+        (patterns.iter()).any(|own| glob::matches(own.kept(), &path.kept))
+            && (patterns.iter()).any(|own| glob::matches(own.decoded(), path.decoded()))
     }
 
     /// Whether a deny rule with these patterns matches.
     pub fn catch(patterns: &[PathPattern], path: &Readings) -> bool {
-        patterns.iter().any(|PathPattern { readings, .. }| {
-            glob::matches(&readings.kept, &path.kept)
-                || glob::matches(&readings.decoded, &path.decoded)
-                || glob::matches(&readings.loose, &path.loose)
+        patterns.iter().any(|own| {
+            glob::matches(own.kept(), &path.kept)
+                || glob::matches(own.decoded(), path.decoded())
+                || glob::matches(own.loose(), path.loose())
         })
     }
 
     pub fn overlaps(&self, other: &PathPattern) -> bool {
-        glob::overlap(&self.readings.decoded, &other.readings.decoded)
+        glob::overlap(self.decoded(), other.decoded())
     }
 
     pub fn covers(&self, other: &PathPattern) -> bool {
-        glob::covers(&self.readings.kept, &other.readings.kept)
-            && glob::covers(&self.readings.decoded, &other.readings.decoded)
+        glob::covers(self.kept(), other.kept()) && glob::covers(self.decoded(), other.decoded())
+    }
+
+    fn kept(&self) -> &str {
+        self.reading(|readings| &readings.kept)
+    }
+
+    fn decoded(&self) -> &str {
+        self.reading(Readings::decoded)
+    }
+
+    fn loose(&self) -> &str {
+        self.reading(Readings::loose)
+    }
+
+    fn reading(&self, choose: impl Fn(&Readings) -> &str) -> &str {
+        match &self.0 {
+            Spelling::Plain(text) => text,
+            Spelling::Other(other) => choose(&other.1),
+        }
     }
 }

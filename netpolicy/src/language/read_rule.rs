@@ -114,6 +114,7 @@ fn read_long_form(node: &Node, action: Action) -> Result<Terms, Problem> {
     let mut paths = read_list(&fields, "paths", PathPattern::parse)?;
     paths.sort_unstable_by(|a, b| a.as_str().cmp(b.as_str()));
     paths.dedup();
+    paths.shrink_to_fit();
     Ok(Terms {
         action,
         name: fields.parse("name", parse_name)?,

@@ -6,7 +6,7 @@ use std::rc::Rc;
 use saphyr_parser::{Event, Marker, Parser, ScalarStyle, ScanError, StrInput};
 
 use super::error::{Position, Problem};
-use super::{MAX_ALIASED_BYTES, MAX_NESTING, MAX_VALUES};
+use super::{MAX_ALIASED_BYTES, MAX_COMMAS, MAX_NESTING, MAX_VALUES};
 use crate::text::quoted;
 
 /// What a value counts against the alias limit on top of its text.
@@ -41,8 +41,8 @@ struct Builder<'a> {
 /// The one document in `text`, or `None` if there are only comments.
 pub(super) fn parse(text: &str) -> Result<Option<Node>, Problem> {
     // The parser takes in a whole bracketed document before it yields the first value.
-    if text.matches(',').nth(MAX_VALUES / 2).is_some() {
-        let problem = Problem::new(format!("the file has more than {} commas", MAX_VALUES / 2));
+    if text.matches(',').nth(MAX_COMMAS).is_some() {
+        let problem = Problem::new(format!("the file has more than {} commas", MAX_COMMAS));
         return Err(problem.help("merge rules into wildcards or ranges"));
     }
     let joined = with_surrogates_joined(text);

@@ -105,7 +105,7 @@ impl Policy {
 
     /// Other rules for all of this rule's hosts and some of its ports.
     fn neighbours<'a>(&'a self, rule: &'a Rule) -> Vec<&'a Rule> {
-        let stem = rule.paths().first().map_or(&[][..], |path| path.stem());
+        let stem = rule.paths().first().map_or("", |path| path.stem());
         let ids = self.index.covering(rule.hosts()).flat_map(|bucket| {
             let ports = [rule.ports.first(), rule.ports.last()];
             ports

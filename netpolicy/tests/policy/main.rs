@@ -7,11 +7,13 @@ mod errors;
 mod git;
 mod includes;
 mod limits;
+mod memory;
 mod model;
 mod properties;
 mod requests;
 mod shipped;
 mod spellings;
+mod stored;
 mod tools;
 
 use std::sync::Arc;

@@ -4,7 +4,10 @@ use postern_proxy::Ingress;
 use serde::{Deserialize, Serialize};
 
 use super::Narrowing;
-use crate::{PolicyChoice, Sandbox, lock};
+use crate::{Error, Host, PolicyChoice, Result, Sandbox, Settings, lock};
+
+/// Each copy of a copy under yet another policy adds one.
+const MAX_INHERITED: usize = 8;
 
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Restrictions {
@@ -35,6 +38,51 @@ impl Sandbox {
         let status = lock(&self.status);
         status.policy.name() == Some(policy)
             || status.settings.narrowing.binding.as_deref() == Some(policy)
+    }
+}
+
+impl Host {
+    /// Keeps a copy that runs under `own` within `source`, the policy of what it is a copy of. It
+    /// does not get that policy itself, whose rights its maker may lack.
+    pub async fn inherit(
+        &self,
+        settings: &mut Settings,
+        own: &PolicyChoice,
+        source: &PolicyChoice,
+    ) -> Result<()> {
+        if own == source || own.name() == Some("none") {
+            return Ok(());
+        }
+        let owner = &settings.owner;
+        if source.name() == Some("open")
+            && !self
+                .policies
+                .resolve_for(owner, own)
+                .await?
+                .has_internal_rules()
+        {
+            return Ok(());
+        }
+        let policy = self.policies.resolve_for(owner, source).await;
+        let policy = policy.map_err(|error| match (&error, source.name()) {
+            (Error::NotFound(_), Some(name)) => Error::Conflict(format!(
+                "the snapshot ran under the policy {name:?}, which has been deleted; store that \
+                 again, or choose another with --policy"
+            )),
+            _ => error,
+        })?;
+        let document = PolicyChoice::document(&policy);
+        let inherited = &mut settings.narrowing.inherited;
+        if own.text() != document.text() && !inherited.contains(&document) {
+            inherited.push(document);
+        }
+        if inherited.len() > MAX_INHERITED {
+            return Err(Error::Conflict(format!(
+                "a copy inherits at most {MAX_INHERITED} policies from its sources; choose one \
+                 with --policy"
+            )));
+        }
+        Ok(())
     }
 }
 
