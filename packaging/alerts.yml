@@ -8,6 +8,18 @@ groups:
         labels: {severity: critical}
         annotations:
           summary: The gateway does not answer, so no sandbox has a network.
+      - alert: PosternHostIsShort
+        expr: postern_host_shortage == 1
+        for: 1m
+        labels: {severity: critical}
+        annotations:
+          summary: "The host is short of {{ $labels.resource }}; nothing new starts, and guests are being stopped."
+      - alert: PosternSandboxesWait
+        expr: postern_sandboxes_waiting{cause=~"host_disk|damaged"} > 0
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "Sandboxes cannot run ({{ $labels.cause }}); `postern ls --all` shows which."
       - alert: PosternTransitionsFail
         expr: increase(postern_transition_failures_total[10m]) > 2
         labels: {severity: critical}

@@ -2,10 +2,10 @@
 
 use std::fs;
 use std::path::{Path, PathBuf};
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
-use nix::mount::{MsFlags, mount, umount};
+use nix::mount::{MntFlags, MsFlags, mount, umount, umount2};
 use postern_vmm_worker::{Error, Keep, Machine, Saved, Start, Vm, WorkerKind, merge, salvage};
 use serde_json::{Value, json};
 use tokio::time::timeout;
@@ -53,8 +53,47 @@ pub fn run(kind: WorkerKind) -> Result<()> {
         survives_merges(&rig, &chain, &hashes).await?;
         foreign_saves_are_refused(&rig, &template).await?;
         the_jail_holds_from_inside(&rig, &template).await?;
+        writes_wait_for_room(&rig, &template).await?;
         a_crash_keeps_flushed_writes(&rig, &template).await
     })
+}
+
+/// Also across a save and a restore, in which the request that waits is part of the state.
+async fn writes_wait_for_room(rig: &Rig, chain: &[PathBuf]) -> Result<()> {
+    let launch = rig.request(LARGE, chain, Start::Restore)?;
+    let run_dir = launch.run_dir.clone();
+    let resize = |flags, size| mount(Some("small"), &run_dir, Some("tmpfs"), flags, Some(size));
+    resize(MsFlags::empty(), "size=3m")?;
+    let vm = rig.launch(launch).await?;
+    vm.sh("(dd if=/run/data of=/copy bs=1M oflag=direct; echo $? >/run/code) >/dev/null 2>&1 &")
+        .await?;
+    let stalls = async || {
+        while !vm.is_stalled().await? {
+            tokio::time::sleep(Duration::from_millis(100)).await;
+        }
+        anyhow::Ok(())
+    };
+    timeout(PATIENCE, stalls()).await??;
+    let _ = vm.pause().await;
+    resize(MsFlags::MS_REMOUNT, "size=6m")?;
+    vm.resume().await?;
+    tokio::time::sleep(Duration::from_secs(1)).await;
+    timeout(PATIENCE, stalls()).await??;
+    vm.pause().await.or_else(|error| {
+        ensure!(error.to_string().contains("No space left"), "{error}");
+        Ok(())
+    })?;
+
+    resize(MsFlags::MS_REMOUNT, "size=64m")?;
+    let mut chain = chain.to_vec();
+    freeze(rig, vm, &mut chain).await?;
+    umount2(&run_dir, MntFlags::MNT_DETACH)?;
+    let vm = rig.start(LARGE, &chain, Start::Restore).await?;
+    let check = "until test -s /run/code; do sleep 0.1; done; cat /run/code; \
+                 dd if=/copy bs=1M iflag=direct status=none | cmp - /run/data";
+    ensure!(vm.sh(check).await? == "0");
+    vm.kill().await;
+    Ok(())
 }
 
 async fn the_jail_holds_from_inside(rig: &Rig, chain: &[PathBuf]) -> Result<()> {

@@ -93,12 +93,16 @@ impl Rig {
         chain: &[PathBuf],
         start: Start,
     ) -> Result<Running> {
-        let verb = if let Start::Restore = start {
+        self.launch(self.request(machine, chain, start)?).await
+    }
+
+    pub async fn launch(&self, launch: Launch) -> Result<Running> {
+        let verb = if let Start::Restore = launch.start {
             "restore"
         } else {
             "boot"
         };
-        let launch = self.request(machine, chain, start)?;
+        let layers = launch.chain.len();
         let (run_dir, namespace) = (
             launch.run_dir.clone(),
             Namespace::from_fd(&launch.namespace)?,
@@ -112,7 +116,7 @@ impl Rig {
             namespace,
         };
         running.sh("true").await?;
-        let (kind, layers, answered) = (self.kind, chain.len(), began.elapsed());
+        let (kind, answered) = (self.kind, began.elapsed());
         println!(
             "{kind}: {verb} of {layers} layers: running {launched:.2?}, answer {answered:.2?}"
         );
