@@ -1,5 +1,7 @@
 //! Routes about the gateway itself.
 
+use std::sync::LazyLock;
+
 use axum::Json;
 use axum::http::header;
 use axum::response::IntoResponse;
@@ -7,10 +9,14 @@ use postern_sandboxes::{Error, Shortage};
 use prometheus::TextEncoder;
 use serde_json::json;
 
+use crate::routes::JSON;
 use crate::{ApiError, Caller, Reply, Route, Scope, Shared, all_routes, openapi, wire};
 
 pub(crate) fn routes() -> Vec<Route> {
-    let document = async || Json(openapi::document(&all_routes()));
+    // It needs no key, so it must cost little.
+    static DOCUMENT: LazyLock<String> =
+        LazyLock::new(|| openapi::document(&all_routes()).to_string());
+    let document = async || ([(header::CONTENT_TYPE, JSON)], DOCUMENT.as_str());
     let volumes =
         async || ApiError::unsupported("a volume", "keep files in a sandbox or a snapshot");
     const VOLUMES: &str = "Refused: there are no volumes";
@@ -29,7 +35,7 @@ pub(crate) fn routes() -> Vec<Route> {
         Route::get(
             "/gateway/damage",
             Scope::Admin,
-            "List the stored rows that cannot be read",
+            "List the stored rows and files that cannot be read",
             damage,
         )
         .reply::<Vec<String>>(200),
@@ -63,7 +69,7 @@ async fn health(api: Shared) -> Reply<Json<serde_json::Value>> {
 }
 
 async fn damage(api: Shared) -> Json<Vec<String>> {
-    Json(api.sandboxes.host.store.damage())
+    Json([api.sandboxes.host.store.damage(), api.log.damage()].concat())
 }
 
 async fn info(api: Shared) -> Json<wire::Gateway> {

@@ -54,7 +54,9 @@ impl From<StoreError> for Error {
         match error {
             StoreError::NotHere => Error::Moved,
             StoreError::Outdated => Error::Conflict(error.to_string()),
-            StoreError::DiskFull => Error::Unavailable(error.to_string()),
+            StoreError::DiskFull | StoreError::Unresponsive => {
+                Error::Unavailable(error.to_string())
+            }
             error => Error::Failed(error.to_string()),
         }
     }

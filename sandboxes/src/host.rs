@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use postern_broker::{Authority, Broker, BrokerConfig, UpstreamProxy};
 use postern_common::Clock;
-use postern_netpolicy::Services;
+use postern_netpolicy::{DecisionLog, Services};
 use postern_store::Store;
 use postern_vmm_worker::WorkerKind;
 use prometheus::Registry;
@@ -51,6 +51,7 @@ pub struct Host {
     /// For every rule that deletes by age.
     pub clock: Clock,
     pub(crate) broker: Arc<Broker>,
+    pub(crate) log: Arc<DecisionLog>,
     pub(crate) versions: Versions,
     pub(crate) metrics: Metrics,
     /// One folder per running VM, named after its sandbox.
@@ -80,6 +81,7 @@ impl Host {
         let HostConfig { home, store, .. } = config;
         let secrets = Arc::new(Secrets::load(store.clone()).await?);
         let authority = Authority::open(&home.join("ca"));
+        let log = config.services.log.clone();
         let broker = Broker::new(BrokerConfig {
             authority: authority.context("cannot open the certificate authority")?,
             upstream_ca: config.upstream_ca,
@@ -106,6 +108,7 @@ impl Host {
             clock: config.clock,
             secrets,
             broker: broker.context("cannot start the broker")?,
+            log,
             versions,
             member,
             metrics: Metrics::register(registry).context("cannot register metrics")?,

@@ -368,6 +368,7 @@ impl Run {
 
 impl Plan<'_> {
     async fn attach(&self, host: &Host, link: Link) -> Result<Egress> {
+        host.log.set_owner(self.id, self.owner);
         let rules = host.policies.under_ceiling(self.rules.clone())?;
         let egress = host
             .broker
