@@ -5,7 +5,7 @@ use axum::Json;
 use axum::body::Bytes;
 use axum::extract::Path;
 use axum::http::StatusCode;
-use postern_backup::{Backups, Listing};
+use postern_backup::{Backup, BackupRemoval, Backups};
 
 use crate::error::parse_body;
 use crate::versions::keep;
@@ -19,9 +19,9 @@ pub(crate) fn routes() -> Vec<Route> {
             "Copy a sandbox to the backup store",
             back_up,
         )
-        .reply::<wire::Backup>(201),
+        .reply::<Backup>(201),
         Route::get("/backups", Scope::Admin, "List backups, newest first", list)
-            .reply::<Vec<wire::Backup>>(200),
+            .reply::<Vec<Backup>>(200),
         Route::post(
             "/backups/{id}/restore",
             Scope::Admin,
@@ -31,24 +31,31 @@ pub(crate) fn routes() -> Vec<Route> {
         .at(Venue::WithRoom)
         .body::<wire::NewVersion>()
         .reply::<wire::Sandbox>(201),
+        Route::delete(
+            "/backups/{id}",
+            Scope::Admin,
+            "Remove a backup, and the chunks that no other backup shares",
+            remove,
+        )
+        .reply::<BackupRemoval>(200),
+        Route::post(
+            "/backups/prune",
+            Scope::Admin,
+            "Delete the chunks that no backup needs",
+            prune,
+        )
+        .reply::<BackupRemoval>(200),
     ]
 }
 
-async fn back_up(api: Shared, caller: Caller, id: Path<String>) -> Created<wire::Backup> {
+async fn back_up(api: Shared, caller: Caller, id: Path<String>) -> Created<Backup> {
     let sandbox = api.sandbox(&caller, &id)?;
     let made = api.backups()?.back_up(&api.sandboxes, &sandbox).await?;
-    Ok((StatusCode::CREATED, Json(describe(made))))
+    Ok((StatusCode::CREATED, Json(made)))
 }
 
-async fn list(api: Shared) -> Reply<Json<Vec<wire::Backup>>> {
-    Ok(Json(
-        api.backups()?
-            .list()
-            .await?
-            .into_iter()
-            .map(describe)
-            .collect(),
-    ))
+async fn list(api: Shared) -> Reply<Json<Vec<Backup>>> {
+    Ok(Json(api.backups()?.list().await?))
 }
 
 async fn restore(
@@ -71,14 +78,12 @@ async fn restore(
     ))
 }
 
-fn describe(listing: Listing) -> wire::Backup {
-    wire::Backup {
-        id: listing.id,
-        sandbox: listing.sandbox,
-        name: listing.name,
-        created_at: listing.created_at,
-        uploaded_bytes: listing.uploaded_bytes,
-    }
+async fn remove(api: Shared, id: Path<String>) -> Reply<Json<BackupRemoval>> {
+    Ok(Json(api.backups()?.remove(&id).await?))
+}
+
+async fn prune(api: Shared) -> Reply<Json<BackupRemoval>> {
+    Ok(Json(api.backups()?.prune().await?))
 }
 
 impl Api {

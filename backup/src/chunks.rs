@@ -1,8 +1,8 @@
 //! A sparse file as chunks that are named by their content.
 //!
 //! A chunk holds the blocks that are not zero from one 16 MiB window of a file, each as its offset
-//! (8 bytes) and length (4), little-endian, and its data. It is named by the SHA-256 of that, and
-//! stored under zstd.
+//! (8 bytes) and length (4), little-endian, and its data. It is named by a keyed hash of that, and
+//! stored under zstd and then sealed. Format 1 named it by its SHA-256 and did not seal it.
 
 use std::fs::File;
 use std::io;
@@ -11,14 +11,14 @@ use std::path::Path;
 use std::sync::Arc;
 
 use futures_util::{StreamExt, TryStreamExt, stream};
-use object_store::{ObjectStore, ObjectStoreExt};
 use postern_sandboxes::{Context, Error, Result, blocking, for_each_block};
 use postern_store::hex;
 use ring::digest::{SHA256, digest};
 use tokio::sync::mpsc;
 
-use crate::STEP;
+use crate::repository::Repository;
 
+pub const CHUNKS: &str = "chunks";
 const WINDOW: u64 = 16 << 20;
 const MAX_CHUNK: usize = 2 * WINDOW as usize;
 const AT_ONCE: usize = 4;
@@ -26,7 +26,7 @@ const ZSTD_LEVEL: i32 = 1;
 
 /// Returns the file's chunks, and adds the size of those that the store lacked to `uploaded`.
 pub async fn upload(
-    store: &Arc<dyn ObjectStore>,
+    repository: &Repository,
     path: &Path,
     uploaded: &mut u64,
 ) -> Result<Vec<String>> {
@@ -38,16 +38,16 @@ pub async fn upload(
         })
     });
     let sending = stream::poll_fn(move |context| chunks.poll_recv(context))
-        .map(|chunk| put(store.clone(), chunk));
+        .map(|chunk| put(repository.clone(), chunk));
     let (cut, sent) = tokio::join!(cutting, sending.buffered(AT_ONCE).try_collect::<Vec<_>>());
-    let (hashes, sizes): (_, Vec<u64>) = sent?.into_iter().unzip();
+    let (names, sizes): (_, Vec<u64>) = sent?.into_iter().unzip();
     cut?.context("cannot read a layer")?;
     *uploaded += sizes.iter().sum::<u64>();
-    Ok(hashes)
+    Ok(names)
 }
 
-pub async fn all_exist(store: &Arc<dyn ObjectStore>, hashes: Vec<String>) -> Result<bool> {
-    let checks = stream::iter(hashes).map(|hash| exists(store.clone(), hash));
+pub async fn all_exist(repository: &Repository, names: Vec<String>) -> Result<bool> {
+    let checks = stream::iter(names).map(|name| exists(repository.clone(), name));
     checks
         .buffered(4 * AT_ONCE)
         .try_all(std::future::ready)
@@ -55,8 +55,8 @@ pub async fn all_exist(store: &Arc<dyn ObjectStore>, hashes: Vec<String>) -> Res
 }
 
 pub async fn download(
-    store: &Arc<dyn ObjectStore>,
-    hashes: &[String],
+    repository: &Repository,
+    names: &[String],
     path: &Path,
     size: u64,
 ) -> Result<()> {
@@ -68,7 +68,7 @@ pub async fn download(
     let file = file.and_then(|file| file.set_len(size).map(|()| Arc::new(file)));
     let file = file.context("cannot write a layer")?;
     let fetches =
-        stream::iter(hashes.to_vec()).map(|hash| get(store.clone(), hash, file.clone(), size));
+        stream::iter(names.to_vec()).map(|name| get(repository.clone(), name, file.clone(), size));
     fetches.buffer_unordered(AT_ONCE).try_collect().await
 }
 
@@ -90,39 +90,50 @@ fn cut(file: &File, mut emit: impl FnMut(Vec<u8>) -> io::Result<()>) -> io::Resu
     }
 }
 
-async fn put(store: Arc<dyn ObjectStore>, chunk: Vec<u8>) -> Result<(String, u64)> {
-    let (hash, chunk) = blocking(move || (hash_of(&chunk), chunk)).await?;
-    if exists(store.clone(), hash.clone()).await? {
-        return Ok((hash, 0));
+async fn put(repository: Repository, chunk: Vec<u8>) -> Result<(String, u64)> {
+    let objects = repository.objects.clone();
+    let naming = repository.clone();
+    let (name, chunk) = blocking(move || (name_of(&naming, &chunk), chunk)).await?;
+    let key = key(&name);
+    if objects.exists(&key).await? {
+        return Ok((name, 0));
     }
-    let packed = blocking(move || zstd::bulk::compress(&chunk, ZSTD_LEVEL)).await?;
-    let packed = packed.context("cannot compress a layer")?;
-    let size = packed.len() as u64;
-    store.put(&key(&hash), packed.into()).await.context(STEP)?;
-    Ok((hash, size))
+    let path = objects.path(&key);
+    let sealing = blocking(move || {
+        let cipher = repository.cipher.ok_or(io::ErrorKind::Unsupported)?;
+        let packed = zstd::bulk::compress(&chunk, ZSTD_LEVEL)?;
+        io::Result::Ok(cipher.seal(&path, &packed))
+    });
+    let sealed = sealing.await?.context("cannot compress a layer")?;
+    let size = sealed.len() as u64;
+    objects.put(&key, sealed).await?;
+    Ok((name, size))
 }
 
-async fn exists(store: Arc<dyn ObjectStore>, hash: String) -> Result<bool> {
-    match store.head(&key(&hash)).await {
-        Err(object_store::Error::NotFound { .. }) => Ok(false),
-        found => found.map(|_| true).context(STEP),
-    }
+async fn exists(repository: Repository, name: String) -> Result<bool> {
+    repository.objects.exists(&key(&name)).await
 }
 
-async fn get(store: Arc<dyn ObjectStore>, hash: String, file: Arc<File>, size: u64) -> Result<()> {
-    let packed = store
-        .get(&key(&hash))
-        .await
-        .context(STEP)?
-        .bytes()
-        .await
-        .context(STEP)?;
+async fn get(repository: Repository, name: String, file: Arc<File>, size: u64) -> Result<()> {
+    let key = key(&name);
+    let path = repository.objects.path(&key);
+    let Some(stored) = repository.objects.get(&key, MAX_CHUNK as u64).await? else {
+        return Err(Error::Failed(format!(
+            "the backup store lacks {path}, so what needs it is damaged or has just been removed"
+        )));
+    };
     blocking(move || {
-        let damaged = || Error::Failed(format!("{} in the backup store is damaged", key(&hash)));
-        let chunk = zstd::bulk::decompress(&packed, MAX_CHUNK).ok();
-        let chunk = chunk
-            .filter(|chunk| hash_of(chunk) == hash)
-            .ok_or_else(damaged)?;
+        let damaged = || repository.objects.damaged(&key);
+        let mut stored = Vec::from(stored);
+        let packed = match &repository.cipher {
+            Some(cipher) => cipher.open(&path, &mut stored).ok_or_else(damaged)?,
+            None => &stored,
+        };
+        let chunk = zstd::bulk::decompress(packed, MAX_CHUNK).map_err(|_| damaged())?;
+        // A seal vouches for the name already.
+        if repository.cipher.is_none() && name_of(&repository, &chunk) != name {
+            return Err(damaged());
+        }
         let mut rest = &chunk[..];
         while !rest.is_empty() {
             let (offset, block) = next_block(&mut rest, size).ok_or_else(damaged)?;
@@ -141,10 +152,17 @@ fn next_block<'a>(rest: &mut &'a [u8], size: u64) -> Option<(u64, &'a [u8])> {
     (offset.checked_add(length.into())? <= size).then_some((offset, block))
 }
 
-fn hash_of(chunk: &[u8]) -> String {
-    hex(digest(&SHA256, chunk).as_ref())
+fn name_of(repository: &Repository, chunk: &[u8]) -> String {
+    match &repository.cipher {
+        Some(cipher) => cipher.name(&repository.objects.path(""), chunk),
+        None => hex(digest(&SHA256, chunk).as_ref()),
+    }
 }
 
-fn key(hash: &str) -> object_store::path::Path {
-    object_store::path::Path::from_iter(["chunks", hash])
+pub fn is_name(name: &str) -> bool {
+    name.len() == 64 && name.bytes().all(|byte| byte.is_ascii_hexdigit())
+}
+
+pub fn key(name: &str) -> String {
+    format!("{CHUNKS}/{name}")
 }

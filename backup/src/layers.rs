@@ -11,17 +11,19 @@ use std::path::Path;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
-use futures_util::{StreamExt, TryStreamExt};
-use object_store::prefix::PrefixStore;
-use postern_sandboxes::{Bucket, Context, Error, Layer, Result};
+use postern_sandboxes::{Bucket, Error, Layer, Result};
 
-use crate::{Backups, LayerChunks, STEP, index_key};
+use crate::cipher::Cipher;
+use crate::repository::{LAYERS, LayerChunks, Repository, is_plaintext, record_key};
+use crate::{Backups, ENCRYPTED_PREFIX};
 
 const MARKER: &str = "marker.json";
 
 pub struct Layers {
     cluster: String,
-    root: Backups,
+    /// Its one record is the marker, which holds no secret.
+    root: Repository,
+    cipher: Arc<Cipher>,
     is_verified: AtomicBool,
 }
 
@@ -29,14 +31,13 @@ impl Backups {
     pub fn layers_of(&self, cluster: &str) -> Layers {
         Layers {
             cluster: cluster.into(),
-            root: self.under(&format!("cluster/{cluster}")),
+            root: Repository {
+                objects: self.root.under(&format!("cluster/{cluster}")),
+                cipher: None,
+            },
+            cipher: self.cipher.clone(),
             is_verified: AtomicBool::new(false),
         }
-    }
-
-    fn under(&self, prefix: &str) -> Backups {
-        let store = Arc::new(PrefixStore::new(self.store.clone(), prefix));
-        Backups { store }
     }
 }
 
@@ -59,34 +60,39 @@ impl Layers {
         }
         Ok(())
     }
+
+    fn repository(&self, place: &str) -> Repository {
+        Repository {
+            objects: self.root.objects.under(place),
+            cipher: Some(self.cipher.clone()),
+        }
+    }
 }
 
 #[async_trait::async_trait]
 impl Bucket for Layers {
     async fn upload(&self, place: &str, layer: &Layer, folder: &Path) -> Result<()> {
         self.verify().await?;
-        let place = self.root.under(place);
+        let place = self.repository(place);
         place.upload_layer(layer, folder, &mut 0).await.map(drop)
     }
 
     async fn download(&self, place: &str, layer: &Layer, folder: &Path) -> Result<()> {
-        let place = self.root.under(place);
-        let chunks: Option<LayerChunks> = place.read(&index_key(layer)).await?;
+        let mut repository = self.repository(place);
+        let key = record_key(LAYERS, &layer.folder);
         let lost = || Error::Failed(format!("the backup store lacks layer {}", layer.folder));
-        let chunks = chunks.ok_or_else(lost)?;
-        place.download_layer(layer, Some(&chunks), folder).await
+        let record = repository.read_raw(&key).await?.ok_or_else(lost)?;
+        // The place's name comes from the database, so the store cannot ask for plaintext.
+        if !place.starts_with(ENCRYPTED_PREFIX) && is_plaintext(&record) {
+            repository.cipher = None;
+        }
+        let chunks: LayerChunks = repository.decode(&key, &record)?;
+        let download = repository.download_layer(layer, Some(&chunks), folder);
+        download.await
     }
 
     async fn delete(&self, place: &str) -> Result<()> {
         self.verify().await?;
-        let store = &self.root.store;
-        let keys = store.list(Some(&place.into())).map_ok(|it| it.location);
-        let mut deleted = store.delete_stream(keys.boxed());
-        while let Some(outcome) = deleted.next().await {
-            if !matches!(outcome, Err(object_store::Error::NotFound { .. })) {
-                outcome.context(STEP)?;
-            }
-        }
-        Ok(())
+        self.root.objects.delete_tree(place).await
     }
 }

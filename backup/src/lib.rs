@@ -1,45 +1,76 @@
 //! Copies versions to and from an object store.
 //!
-//! | Key | Holds |
+//! | Key, under `encrypted/KEY-ID/` | Holds |
 //! |---|---|
 //! | `backups/ID.json` | The sandbox and the chunks of each of its layers; written last |
 //! | `layers/FOLDER.json` | The chunks of one layer, so that a later backup can skip it |
-//! | `chunks/SHA256` | Blocks of one file, compressed; see `chunks` |
-//! | `cluster/ID/` | The layers of a cluster's versions; see `layers` |
+//! | `chunks/NAME` | Blocks of one file, compressed; see `chunks` |
+//! | `pending/ID.json`, `locks/` | Backups and removals in progress; see `removal` |
+//!
+//! Format 1 has the first three at the store's root, in plaintext; it is only read and removed.
+//! `cluster/ID/` holds the layers of a cluster's versions; see `layers`.
 
 mod chunks;
+mod cipher;
+mod folder;
 mod layers;
 mod location;
+mod locks;
+mod objects;
+mod removal;
+mod repository;
+mod s3;
 
-use std::collections::BTreeMap;
 use std::path::Path;
 use std::sync::Arc;
 
 use chrono::{DateTime, Utc};
-use futures_util::TryStreamExt;
-use object_store::{ObjectStore, ObjectStoreExt};
+use futures_util::{StreamExt, stream};
 use postern_sandboxes::{
-    Context, Error, Keep, Layer, Portable, Result, Sandbox, Sandboxes, check_name, new_id,
+    Error, Keep, Layer, Portable, Result, Sandbox, Sandboxes, check_name, new_id,
 };
-use serde::de::DeserializeOwned;
+use postern_store::MasterKey;
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
+use cipher::Cipher;
+pub use folder::Folder;
 pub use layers::Layers;
+pub use location::Location;
+use objects::{Entry, Objects};
+pub use removal::BackupRemoval;
+use removal::Needs;
+use repository::{BACKUPS, ChunksByLayer, PENDING, Repository, chunk_names, record_key};
 
-const FORMAT: u32 = 1;
 const STEP: &str = "the backup store failed";
+const ENCRYPTED: &str = "encrypted";
+/// Leads the id of every encrypted backup and the name of every new place of a cluster, so that
+/// whoever can write to the store cannot put a plaintext one in its stead.
+const ENCRYPTED_PREFIX: &str = "v2-";
+/// The second attempt is protected by the first one's pending record.
+const MAX_ATTEMPTS: usize = 4;
+const READS_AT_ONCE: usize = 8;
 
 pub struct Backups {
-    store: Arc<dyn ObjectStore>,
+    root: Objects,
+    cipher: Arc<Cipher>,
+    is_key_kept: Box<dyn Fn() -> bool + Send + Sync>,
 }
 
-pub struct Listing {
+#[derive(Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct Backup {
     pub id: String,
+    /// Empty if the backup cannot be read.
     pub sandbox: String,
     pub name: Option<String>,
     pub created_at: DateTime<Utc>,
     /// Compressed, and only of the chunks that the store lacked.
     pub uploaded_bytes: u64,
+    #[serde(default)]
+    pub encrypted: bool,
+    /// Why the backup cannot be read.
+    pub error: Option<String>,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -48,41 +79,73 @@ struct Manifest {
     created_at: DateTime<Utc>,
     uploaded_bytes: u64,
     sandbox: Portable,
-    /// By the layer's folder.
-    chunks: BTreeMap<String, LayerChunks>,
+    chunks: ChunksByLayer,
 }
 
-/// The hashes of each file's chunks.
-#[derive(Clone, Serialize, Deserialize)]
-struct LayerChunks {
-    files: BTreeMap<String, Vec<String>>,
-}
-
-#[derive(Serialize, Deserialize)]
-struct Numbered<T> {
-    format: u32,
-    content: T,
+/// A backup that has been found and read.
+pub struct Opened {
+    pub sandbox: Portable,
+    repository: Repository,
+    chunks: ChunksByLayer,
 }
 
 impl Backups {
-    pub async fn back_up(&self, sandboxes: &Sandboxes, sandbox: &Sandbox) -> Result<Listing> {
+    /// `is_key_kept` says whether the master key has a copy outside this host.
+    pub fn new(
+        location: Location,
+        master_key: &MasterKey,
+        is_key_kept: impl Fn() -> bool + Send + Sync + 'static,
+    ) -> Backups {
+        Backups {
+            root: Objects::new(location),
+            cipher: Arc::new(Cipher::new(master_key)),
+            is_key_kept: Box::new(is_key_kept),
+        }
+    }
+
+    pub async fn back_up(&self, sandboxes: &Sandboxes, sandbox: &Sandbox) -> Result<Backup> {
+        if !(self.is_key_kept)() {
+            return Err(Error::Conflict(
+                "backups are encrypted under the master key, whose only copy would be lost with \
+                 this host; run `sudo postern master-key export` on the sandbox's gateway and \
+                 keep the key elsewhere, or start the gateway with POSTERN_MASTER_KEY"
+                    .into(),
+            ));
+        }
         let (portable, chain) = sandboxes.export(sandbox).await?;
+        let folders = Vec::from_iter(chain.layers().map(|(_, folder)| folder));
+        self.save(&sandbox.id, portable, &folders).await
+    }
+
+    /// `folders` hold the files of the sandbox's layers, in the same order.
+    pub async fn save(&self, source: &str, sandbox: Portable, folders: &[&Path]) -> Result<Backup> {
+        let id = format!("{ENCRYPTED_PREFIX}{}", new_id());
         let mut manifest = Manifest {
-            source: sandbox.id.clone(),
+            source: source.into(),
             created_at: Utc::now(),
             uploaded_bytes: 0,
-            sandbox: portable,
-            chunks: BTreeMap::new(),
+            sandbox,
+            chunks: ChunksByLayer::new(),
         };
-        for (layer, folder) in Vec::from_iter(chain.layers()) {
-            let chunks = self
-                .upload_layer(layer, folder, &mut manifest.uploaded_bytes)
-                .await?;
-            manifest.chunks.insert(layer.folder.clone(), chunks);
+        let repository = self.own();
+        let pending = record_key(PENDING, &id);
+        repository.write(&pending, &Needs::default()).await?;
+        let saved = manifest.upload(&repository, &id, folders).await;
+        if let Err(error) = repository.objects.delete(&[pending]).await {
+            tracing::warn!("the pending record of backup {id} is left to expire: {error}");
         }
-        let id = new_id();
-        self.write(&format!("backups/{id}.json"), &manifest).await?;
-        Ok(manifest.listing(id))
+        saved.map(|()| manifest.describe(id, true))
+    }
+
+    pub async fn open(&self, id: &str) -> Result<Opened> {
+        let repository = self.find(id).await?;
+        let manifest = repository.read(&record_key(BACKUPS, id)).await?;
+        let manifest: Manifest = manifest.ok_or_else(|| no_backup(id))?;
+        Ok(Opened {
+            sandbox: manifest.sandbox,
+            repository,
+            chunks: manifest.chunks,
+        })
     }
 
     /// `name` replaces the sandbox's own, which is dropped if it is taken.
@@ -94,11 +157,8 @@ impl Backups {
         keep: Keep,
         must_be_private: bool,
     ) -> Result<Arc<Sandbox>> {
-        let Manifest {
-            mut sandbox,
-            chunks,
-            ..
-        } = self.manifest(id).await?;
+        let backup = &self.open(id).await?;
+        let mut sandbox = backup.sandbox.clone();
         let is_free = |own: &String| {
             sandboxes
                 .find(&postern_sandboxes::qualify(&sandbox.settings.owner, own))
@@ -113,129 +173,148 @@ impl Backups {
             .deadline
             .take_if(|deadline| deadline.at <= Utc::now());
         let fill = |layer: Layer, folder: &Path| {
-            let (folder, chunks) = (folder.to_owned(), chunks.get(&layer.folder));
-            async move { self.download_layer(&layer, chunks, &folder).await }
+            let folder = folder.to_owned();
+            async move { backup.download(&layer, &folder).await }
         };
         sandboxes.import(sandbox, keep, fill).await
     }
 
-    /// Newest first.
-    pub async fn list(&self) -> Result<Vec<Listing>> {
-        let objects: Vec<_> = self
-            .store
-            .list(Some(&"backups".into()))
-            .try_collect()
-            .await
-            .context(STEP)?;
-        let mut listings = Vec::new();
-        for object in objects {
-            if let Some(id) = object
-                .location
-                .filename()
-                .and_then(|name| name.strip_suffix(".json"))
-            {
-                listings.push(self.manifest(id).await?.listing(id.to_owned()));
+    /// Newest first, with those that cannot be read.
+    pub async fn list(&self) -> Result<Vec<Backup>> {
+        let mut repositories = self.encrypted().await?;
+        repositories.push(self.plaintext());
+        let mut reads = Vec::new();
+        for repository in &repositories {
+            for record in repository.records(BACKUPS).await? {
+                if repository.cipher.is_some() == record.name.starts_with(ENCRYPTED_PREFIX) {
+                    reads.push(describe(repository, record));
+                }
             }
         }
-        listings.sort_by_key(|listing| std::cmp::Reverse(listing.created_at));
-        Ok(listings)
+        let backups = stream::iter(reads).buffered(READS_AT_ONCE);
+        let backups: Vec<_> = backups.collect().await;
+        let mut backups = Vec::from_iter(backups.into_iter().flatten());
+        backups.sort_by_key(|backup| std::cmp::Reverse(backup.created_at));
+        Ok(backups)
     }
 
-    async fn upload_layer(
-        &self,
-        layer: &Layer,
-        folder: &Path,
-        uploaded: &mut u64,
-    ) -> Result<LayerChunks> {
-        let key = index_key(layer);
-        if let Some(known) = self.read::<LayerChunks>(&key).await?
-            && chunks::all_exist(
-                &self.store,
-                known.files.values().flatten().cloned().collect(),
-            )
-            .await?
-        {
-            return Ok(known);
-        }
-        let mut files = BTreeMap::new();
-        for name in layer.files.keys() {
-            files.insert(
-                name.clone(),
-                chunks::upload(&self.store, &folder.join(name), uploaded).await?,
-            );
-        }
-        let chunks = LayerChunks { files };
-        self.write(&key, &chunks).await.map(|()| chunks)
-    }
-
-    async fn download_layer(
-        &self,
-        layer: &Layer,
-        chunks: Option<&LayerChunks>,
-        folder: &Path,
-    ) -> Result<()> {
-        for (name, file) in &layer.files {
-            let hashes = chunks.and_then(|chunks| chunks.files.get(name));
-            let hashes = hashes
-                .ok_or_else(|| Error::Failed(format!("the backup is damaged: it lacks {name}")))?;
-            chunks::download(&self.store, hashes, &folder.join(name), file.size).await?;
-        }
-        Ok(())
-    }
-
-    async fn manifest(&self, id: &str) -> Result<Manifest> {
+    async fn find(&self, id: &str) -> Result<Repository> {
         check_name("backup", id)?;
-        let missing = || {
-            Error::NotFound(format!(
-                "backup {id:?} was not found; `postern backups` lists the ones that exist"
-            ))
+        let repositories = if id.starts_with(ENCRYPTED_PREFIX) {
+            self.encrypted().await?
+        } else {
+            vec![self.plaintext()]
         };
-        self.read(&format!("backups/{id}.json"))
-            .await?
-            .ok_or_else(missing)
-    }
-
-    async fn write(&self, key: &str, content: &(impl Serialize + Sync)) -> Result<()> {
-        let json = serde_json::to_vec(&Numbered {
-            format: FORMAT,
-            content,
-        })
-        .context(STEP)?;
-        self.store
-            .put(&key.into(), json.into())
-            .await
-            .map(drop)
-            .context(STEP)
-    }
-
-    async fn read<T: DeserializeOwned>(&self, key: &str) -> Result<Option<T>> {
-        let bytes = match self.store.get(&key.into()).await {
-            Err(object_store::Error::NotFound { .. }) => return Ok(None),
-            found => found.context(STEP)?.bytes().await.context(STEP)?,
-        };
-        let damaged = format!("{key} in the backup store is damaged");
-        let Numbered { format, content } = serde_json::from_slice(&bytes).context(&damaged)?;
-        if format != FORMAT {
-            return Err(Error::Invalid(format!(
-                "{key} has format {format} and this Postern reads format {FORMAT}; use a newer release"
-            )));
+        for repository in repositories {
+            if repository.objects.exists(&record_key(BACKUPS, id)).await? {
+                return Ok(repository);
+            }
         }
-        serde_json::from_value(content).context(&damaged)
+        Err(no_backup(id))
+    }
+
+    /// One for each master key that has used the store, this gateway's first.
+    async fn encrypted(&self) -> Result<Vec<Repository>> {
+        let is_other_key = |id: &String| {
+            *id != self.cipher.key_id && id.bytes().all(|byte| byte.is_ascii_hexdigit())
+        };
+        let entries = self.root.list(ENCRYPTED).await?;
+        let others = entries.into_iter().map(|it| it.name).filter(is_other_key);
+        let others = others.map(|key_id| self.of_key(&key_id));
+        Ok(std::iter::once(self.own()).chain(others).collect())
+    }
+
+    fn own(&self) -> Repository {
+        self.of_key(&self.cipher.key_id)
+    }
+
+    fn of_key(&self, key_id: &str) -> Repository {
+        Repository {
+            objects: self.root.under(&format!("{ENCRYPTED}/{key_id}")),
+            cipher: Some(self.cipher.clone()),
+        }
+    }
+
+    fn plaintext(&self) -> Repository {
+        Repository {
+            objects: self.root.clone(),
+            cipher: None,
+        }
     }
 }
 
-fn index_key(layer: &Layer) -> String {
-    format!("layers/{}.json", layer.folder)
+impl Opened {
+    /// Into an empty folder.
+    pub async fn download(&self, layer: &Layer, folder: &Path) -> Result<()> {
+        let chunks = self.chunks.get(&layer.folder);
+        self.repository.download_layer(layer, chunks, folder).await
+    }
 }
 
 impl Manifest {
-    fn listing(self, id: String) -> Listing {
-        Listing {
+    /// The order of the steps keeps a concurrent removal from harming the backup; see `removal`.
+    async fn upload(&mut self, repository: &Repository, id: &str, folders: &[&Path]) -> Result<()> {
+        let pending = record_key(PENDING, id);
+        let record = record_key(BACKUPS, id);
+        for _ in 0..MAX_ATTEMPTS {
+            for (layer, folder) in self.sandbox.layers.iter().zip(folders) {
+                let uploading = repository.upload_layer(layer, folder, &mut self.uploaded_bytes);
+                self.chunks.insert(layer.folder.clone(), uploading.await?);
+            }
+            let chunks = self.chunks.clone();
+            repository.write(&pending, &Needs { chunks }).await?;
+            locks::wait_for_removals(repository).await?;
+            if !chunks::all_exist(repository, chunk_names(self.chunks.values())).await? {
+                continue;
+            }
+            repository.write(&record, self).await?;
+            if repository.objects.exists(&pending).await? {
+                return Ok(());
+            }
+            // A removal took this backup for dead, as after a jump of the store's clock.
+            let record = std::slice::from_ref(&record);
+            repository.objects.delete(record).await?;
+        }
+        Err(Error::Failed(
+            "the backup's objects keep vanishing from the store; check that nothing else deletes \
+             or expires them"
+                .into(),
+        ))
+    }
+
+    fn describe(self, id: String, encrypted: bool) -> Backup {
+        Backup {
             id,
             sandbox: self.source,
             name: self.sandbox.name,
             created_at: self.created_at,
             uploaded_bytes: self.uploaded_bytes,
+            encrypted,
+            error: None,
         }
     }
+}
+
+/// `None` if it has been removed since it was listed.
+async fn describe(repository: &Repository, record: Entry) -> Option<Backup> {
+    let encrypted = repository.cipher.is_some();
+    let key = record_key(BACKUPS, &record.name);
+    match repository.read::<Manifest>(&key).await {
+        Ok(manifest) => Some(manifest?.describe(record.name, encrypted)),
+        Err(error) => Some(Backup {
+            id: record.name,
+            sandbox: String::new(),
+            name: None,
+            created_at: record.modified.unwrap_or_default(),
+            uploaded_bytes: 0,
+            encrypted,
+            error: Some(error.to_string()),
+        }),
+    }
+}
+
+fn no_backup(id: &str) -> Error {
+    Error::NotFound(format!(
+        "backup {id:?} was not found; `postern backups` lists the ones that exist"
+    ))
 }

@@ -1,75 +1,60 @@
 //! From `--backup-store` to an object store.
 
-use std::path::PathBuf;
-use std::sync::Arc;
-use std::time::Duration;
+use std::path::{Path, PathBuf};
 
-use object_store::aws::AmazonS3Builder;
-use object_store::local::LocalFileSystem;
-use object_store::prefix::PrefixStore;
-use object_store::{Certificate, ClientOptions, ObjectStore};
-use postern_sandboxes::{Context, Error, Result};
+use object_store::ObjectStore;
+use postern_sandboxes::{Error, Result};
 
-use crate::Backups;
+use crate::folder::Folder;
+use crate::s3::S3;
 
-const STEP: &str = "cannot use --backup-store";
-/// For one chunk, over a slow line.
-const REQUEST_TIMEOUT: Duration = Duration::from_secs(300);
+pub(crate) const CANNOT_USE: &str = "cannot use --backup-store";
 
-impl Backups {
+pub enum Location {
+    Folder(Folder),
+    S3(Box<S3>),
+}
+
+impl Location {
     /// `url` is `file:///FOLDER`, or `s3://BUCKET[/PREFIX]` with the usual `AWS_*` variables.
-    pub fn open(url: &str, upstream_ca: &[PathBuf]) -> Result<Backups> {
-        let store: Arc<dyn ObjectStore> = match url.split_once("://") {
+    /// Creates nothing and sends nothing.
+    pub fn parse(url: &str, upstream_ca: &[PathBuf]) -> Result<Location> {
+        match url.split_once("://") {
             Some(("file", folder)) if folder.starts_with('/') => {
-                let mut private = std::fs::DirBuilder::new();
-                std::os::unix::fs::DirBuilderExt::mode(&mut private, 0o700);
-                private.recursive(true).create(folder).context(STEP)?;
-                Arc::new(
-                    LocalFileSystem::new_with_prefix(folder)
-                        .context(STEP)?
-                        .with_fsync(true)
-                        .with_automatic_cleanup(true),
-                )
+                Folder::open(Path::new(folder)).map(Location::Folder)
             }
             Some(("s3", place)) if !place.is_empty() && !place.contains('@') => {
                 let (bucket, prefix) = place.split_once('/').unwrap_or((place, ""));
-                let builder = AmazonS3Builder::from_env().with_bucket_name(bucket);
-                let bucket = builder
-                    .with_client_options(client_options(upstream_ca)?)
-                    .build();
-                Arc::new(PrefixStore::new(bucket.context(STEP)?, prefix))
+                Ok(Location::S3(S3::new(bucket, prefix, upstream_ca)?.into()))
             }
-            _ => {
-                return Err(Error::Invalid(
-                    "--backup-store takes s3://BUCKET[/PREFIX] or file:///FOLDER".into(),
-                ));
-            }
-        };
-        Ok(Backups { store })
+            _ => Err(Error::Invalid(
+                "--backup-store takes s3://BUCKET[/PREFIX] or file:///FOLDER".into(),
+            )),
+        }
     }
-}
 
-fn client_options(upstream_ca: &[PathBuf]) -> Result<ClientOptions> {
-    #[expect(
-        deprecated,
-        reason = "ring is the provider that the front door builds on"
-    )]
-    let _ = rustls::crypto::ring::default_provider().install_default();
-    // Whoever spelt the endpoint with http:// has said so already.
-    let endpoints = ["AWS_ENDPOINT_URL", "AWS_ENDPOINT_URL_S3", "AWS_ENDPOINT"].map(std::env::var);
-    let is_plain = endpoints
-        .iter()
-        .flatten()
-        .any(|url| url.starts_with("http://"));
-    let mut options = ClientOptions::new()
-        .with_allow_http(is_plain)
-        .with_timeout(REQUEST_TIMEOUT);
-    for path in upstream_ca {
-        let certificates =
-            Certificate::from_pem_bundle(&std::fs::read(path).context(STEP)?).context(STEP)?;
-        options = certificates
-            .into_iter()
-            .fold(options, ClientOptions::with_root_certificate);
+    /// Refuses a store that is known to be missing. A server that is only down may come back.
+    pub async fn check(&self) -> Result<()> {
+        match self {
+            Location::Folder(folder) => folder.check_mounted().await,
+            Location::S3(s3) => s3.check_bucket().await,
+        }
     }
-    Ok(options)
+
+    /// For one request. Call [`Location::confirm`] before trusting that something is absent, or
+    /// is stored.
+    pub(crate) async fn store(&self) -> Result<&dyn ObjectStore> {
+        self.confirm().await?;
+        match self {
+            Location::Folder(folder) => Ok(folder.store()),
+            Location::S3(s3) => s3.store().await,
+        }
+    }
+
+    pub(crate) async fn confirm(&self) -> Result<()> {
+        match self {
+            Location::Folder(folder) => folder.check_mounted().await,
+            Location::S3(_) => Ok(()),
+        }
+    }
 }

@@ -1,13 +1,16 @@
-//! The commands for versions, forks and backups.
+//! The commands for versions, forks, backups and the master key.
 
 use anyhow::Result;
 use http::Method;
 use postern_api::wire;
+use postern_backup::{Backup, BackupRemoval};
 
 use super::client::{self, Client, encode, sandbox_path};
 use super::create::{Common, Lifecycle};
 use super::output::{self, Format};
 use super::units::show_bytes;
+use crate::gateway::master_key;
+use crate::home::Home;
 
 #[derive(clap::Subcommand)]
 pub enum Command {
@@ -51,8 +54,14 @@ pub enum Command {
         #[arg(value_name = "SB")]
         sandbox: String,
     },
-    /// List the backups in the store, newest first
-    Backups(Format),
+    /// List the backups in the store, newest first, or remove some
+    #[command(args_conflicts_with_subcommands = true)]
+    Backups {
+        #[command(subcommand)]
+        command: Option<BackupsCommand>,
+        #[command(flatten)]
+        format: Format,
+    },
     /// Start a sandbox from a backup and print its id
     Restore {
         backup: String,
@@ -63,6 +72,26 @@ pub enum Command {
         #[arg(long)]
         name: Option<String>,
     },
+    /// Export the key that encrypts secrets and backups
+    #[command(subcommand)]
+    MasterKey(MasterKeyCommand),
+}
+
+#[derive(clap::Subcommand)]
+pub enum BackupsCommand {
+    /// Remove backups, and the chunks that no other backup shares
+    Rm {
+        #[arg(value_name = "BACKUP", required = true)]
+        backups: Vec<String>,
+    },
+    /// Delete the chunks that no backup needs, as those of a backup that failed
+    Prune,
+}
+
+#[derive(clap::Subcommand)]
+pub enum MasterKeyCommand {
+    /// Print the master key, for keeping elsewhere. Run it as root on the gateway's host
+    Export,
 }
 
 /// What is not given is the source's.
@@ -84,6 +113,10 @@ pub struct Fork {
 
 impl Command {
     pub async fn run(self) -> Result<()> {
+        // It reads the home, and needs no running gateway.
+        if let Command::MasterKey(MasterKeyCommand::Export) = self {
+            return export_master_key();
+        }
         let client = Client::from_environment()?;
         let version_path = |sandbox: &str, version: &str| {
             sandbox_path(sandbox, &format!("/versions/{}", encode(version)))
@@ -131,11 +164,14 @@ impl Command {
                 let made = client
                     .act(Method::POST, &sandbox_path(&sandbox, "/backups"))
                     .await?;
-                let made: wire::Backup = client::json(made).await?;
+                let made: Backup = client::json(made).await?;
                 eprintln!("Uploaded {}.", show_bytes(made.uploaded_bytes));
                 output::print(made.id)
             }
-            Command::Backups(format) => list_backups(client.get("/backups").await?, format),
+            Command::Backups { command, format } => match command {
+                Some(command) => command.run(&client).await,
+                None => list_backups(client.get("/backups").await?, format),
+            },
             Command::Restore {
                 backup,
                 disk_only,
@@ -147,8 +183,58 @@ impl Command {
                     .await?;
                 output::print(client::json::<wire::Sandbox>(made).await?.id)
             }
+            Command::MasterKey(_) => unreachable!("handled above"),
         }
     }
+}
+
+impl BackupsCommand {
+    async fn run(self, client: &Client) -> Result<()> {
+        match self {
+            BackupsCommand::Rm { backups } => {
+                for backup in backups {
+                    let path = format!("/backups/{}", encode(&backup));
+                    let removal = client::json(client.act(Method::DELETE, &path).await?).await?;
+                    report_removal(&removal);
+                }
+            }
+            BackupsCommand::Prune => {
+                let pruned = client.act(Method::POST, "/backups/prune").await?;
+                let removal: BackupRemoval = client::json(pruned).await?;
+                report_removal(&removal);
+                if removal.unfinished > 0 {
+                    eprintln!(
+                        "A backup is being made, or died within the last day, so its chunks \
+                         cannot be told from unused ones. Prune again later."
+                    );
+                }
+            }
+        }
+        Ok(())
+    }
+}
+
+fn report_removal(removal: &BackupRemoval) {
+    eprintln!("Freed {}.", show_bytes(removal.freed_bytes));
+    if !removal.unreadable.is_empty() {
+        eprintln!(
+            "Chunks were kept for backups that cannot be read: {}. Remove those, or mend them \
+             and run `postern backups prune`.",
+            output::one_line(&removal.unreadable.join(", "))
+        );
+    }
+}
+
+fn export_master_key() -> Result<()> {
+    master_key::export(&Home::from_environment(), |hex| {
+        output::write_all(std::io::stdout().lock(), hex.as_bytes())?;
+        output::write_all(std::io::stdout().lock(), b"\n")
+    })?;
+    eprintln!(
+        "Keep this key away from this host and from the backup store. A new gateway needs it as \
+         POSTERN_MASTER_KEY to restore a backup."
+    );
+    Ok(())
 }
 
 impl Fork {
@@ -199,20 +285,29 @@ fn list_versions(versions: Vec<wire::Version>, format: Format) -> Result<()> {
     output::print_table(header, versions.into_iter().map(row).collect())
 }
 
-fn list_backups(backups: Vec<wire::Backup>, format: Format) -> Result<()> {
+fn list_backups(backups: Vec<Backup>, format: Format) -> Result<()> {
     if format.json {
         return output::print_listing(&backups);
     }
-    let row = |backup: wire::Backup| {
+    for error in backups.iter().filter_map(|backup| backup.error.as_ref()) {
+        eprintln!("{}", output::one_line(error));
+    }
+    let row = |backup: Backup| {
+        let state = match backup.error {
+            Some(_) => "unreadable",
+            None if backup.encrypted => "encrypted",
+            None => "plaintext",
+        };
         [
             backup.id,
             backup.name.unwrap_or(backup.sandbox),
             output::time(backup.created_at),
             show_bytes(backup.uploaded_bytes),
+            state.into(),
         ]
     };
     output::print_table(
-        ["ID", "SANDBOX", "CREATED", "UPLOADED"],
+        ["ID", "SANDBOX", "CREATED", "UPLOADED", "STATE"],
         backups.into_iter().map(row).collect(),
     )
 }

@@ -8,13 +8,12 @@ use std::path::Path;
 
 use anyhow::{Context, Result};
 use nix::fcntl::OFlag;
-use postern_backup::Backups;
 use postern_store::Store;
 use postern_vmm_worker::choose;
 
 use super::config::Config;
-use super::door;
 use super::policy_files::PolicySources;
+use super::{backups, database, door};
 use crate::home::{self, Home};
 
 pub(super) async fn run(config: &Config, sources: &PolicySources) -> Result<()> {
@@ -22,11 +21,17 @@ pub(super) async fn run(config: &Config, sources: &PolicySources) -> Result<()> 
     if config.worker.is_some() {
         choose(config.worker)?;
     }
-    if let Some(url) = &config.backup_store {
-        Backups::open(url, &config.upstream_ca)?;
-    }
-    if let Some(url) = &config.database {
+    let home = Home::from_environment();
+    backups::check(config, &home).await?;
+    let url = config.database.as_deref();
+    if let Some(url) = url {
         Store::probe(url).await?;
+    }
+    // Only root can read a home, and others may check their settings.
+    if !fs::read_dir(home.path()).is_err_and(|error| error.kind() == ErrorKind::PermissionDenied) {
+        let is_node = config.backup_store.is_some();
+        database::check_identity(url, &home, is_node).await?;
+        database::check(url, &home, is_node).await?;
     }
     for file in &config.upstream_ca {
         fs::read(file).with_context(|| format!("cannot read --upstream-ca {}", file.display()))?;
@@ -39,11 +44,10 @@ pub(super) async fn run(config: &Config, sources: &PolicySources) -> Result<()> 
 }
 
 /// Refuses a start that cannot succeed, before it writes anything.
-pub(super) async fn before_start(config: &Config, _home: &Home) -> Result<()> {
-    if let Some(url) = &config.backup_store {
-        Backups::open(url, &config.upstream_ca)?;
-    }
-    Ok(())
+pub(super) async fn before_start(config: &Config, home: &Home) -> Result<()> {
+    backups::check(config, home).await?;
+    let is_node = config.backup_store.is_some();
+    database::check_identity(config.database.as_deref(), home, is_node).await
 }
 
 fn can_append(file: &Path) -> io::Result<()> {

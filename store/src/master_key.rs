@@ -1,6 +1,9 @@
 //! Encryption at rest, under a key that the database never holds.
 
+mod inspection;
+
 use ring::aead::{AES_256_GCM, Aad, LessSafeKey, NONCE_LEN, Nonce, UnboundKey};
+use ring::hkdf::{HKDF_SHA256, Prk, Salt};
 use zeroize::Zeroizing;
 
 use crate::{Result, StoreError, hex, random_bytes, unhex};
@@ -9,7 +12,10 @@ use crate::{Result, StoreError, hex, random_bytes, unhex};
 const FORMAT: &str = "v1:";
 
 /// Deliberately lacks `Debug`, `Display` and `Clone`.
-pub struct MasterKey(LessSafeKey);
+pub struct MasterKey {
+    sealing: LessSafeKey,
+    deriving: Prk,
+}
 
 impl MasterKey {
     pub fn generate_hex() -> Zeroizing<String> {
@@ -20,7 +26,25 @@ impl MasterKey {
         let bytes = Zeroizing::new(unhex(text.trim()).ok_or(StoreError::MalformedMasterKey)?);
         let key =
             UnboundKey::new(&AES_256_GCM, &bytes).map_err(|_| StoreError::MalformedMasterKey)?;
-        Ok(MasterKey(LessSafeKey::new(key)))
+        Ok(MasterKey {
+            sealing: LessSafeKey::new(key),
+            deriving: Salt::new(HKDF_SHA256, b"postern master key").extract(&bytes),
+        })
+    }
+
+    /// A key for another use, which tells nothing of this one or of another purpose's.
+    pub fn derive(&self, purpose: &str) -> Zeroizing<[u8; 32]> {
+        let mut key = Zeroizing::new([0; 32]);
+        self.deriving
+            .expand(&[purpose.as_bytes()], HKDF_SHA256)
+            .and_then(|derived| derived.fill(&mut *key))
+            .expect("SHA-256 gives 32 bytes");
+        key
+    }
+
+    /// Tells this key from others, and is no secret.
+    pub fn id(&self) -> String {
+        hex(&self.derive("key id")[..8])
     }
 
     /// `purpose` is authenticated, so a sealed value cannot be moved to another row.
@@ -28,7 +52,7 @@ impl MasterKey {
         let nonce = random_bytes::<NONCE_LEN>();
         let mut buffer = Vec::with_capacity(plain.len() + AES_256_GCM.tag_len());
         buffer.extend_from_slice(plain);
-        self.0
+        self.sealing
             .seal_in_place_append_tag(
                 Nonce::assume_unique_for_key(nonce),
                 Aad::from(purpose),
@@ -43,7 +67,9 @@ impl MasterKey {
             let mut bytes = Zeroizing::new(unhex(sealed.strip_prefix(FORMAT)?)?);
             let (nonce, ciphertext) = bytes.split_at_mut_checked(NONCE_LEN)?;
             let nonce = Nonce::try_assume_unique_for_key(nonce).ok()?;
-            let plain = self.0.open_in_place(nonce, Aad::from(purpose), ciphertext);
+            let plain = self
+                .sealing
+                .open_in_place(nonce, Aad::from(purpose), ciphertext);
             Some(Zeroizing::new(plain.ok()?.to_vec()))
         };
         open().ok_or_else(|| StoreError::Damaged(purpose.to_owned()))
