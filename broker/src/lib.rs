@@ -31,6 +31,8 @@ mod upstream_proxy;
 
 pub use broker::{Broker, BrokerConfig, BrokerError};
 pub use egress::{Egress, EgressState};
-pub use secrets::{Secret, SecretError, SecretSource, Secrets, StoredSecret, VaultSource};
+pub use secrets::{
+    Secret, SecretError, SecretSource, Secrets, StoredSecret, StoredTokens, VaultSource,
+};
 pub use tls::Authority;
 pub use upstream_proxy::{InvalidProxy, UpstreamProxy};

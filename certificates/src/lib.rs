@@ -14,9 +14,12 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use anyhow::Result;
+use futures_util::future::BoxFuture;
 use rustls::server::{ClientHello, ResolvesServerCert};
 use rustls::sign::CertifiedKey;
+use tokio::sync::watch;
 use tokio::task::JoinHandle;
+use zeroize::Zeroizing;
 
 use served::Served;
 
@@ -51,10 +54,21 @@ pub enum Solver {
     Hook(PathBuf),
 }
 
+/// Where the nodes of a cluster keep the ACME certificate that they share, under a `name`.
+pub trait SharedStore: Send + Sync {
+    fn load<'a>(&'a self, name: &'a str) -> BoxFuture<'a, Result<Option<Zeroizing<Vec<u8>>>>>;
+
+    fn save<'a>(&'a self, name: &'a str, content: &'a [u8]) -> BoxFuture<'a, Result<()>>;
+
+    /// `None` while another node has the lock, which lasts until it is dropped.
+    fn try_lock<'a>(&'a self, name: &'a str) -> BoxFuture<'a, Result<Option<Box<dyn Send>>>>;
+}
+
 /// A certificate that keeps itself current until this is dropped.
 pub struct Certificates {
     served: Arc<Served>,
     upkeep: JoinHandle<()>,
+    shared: watch::Sender<Option<Arc<dyn SharedStore>>>,
 }
 
 impl Source {
@@ -75,13 +89,16 @@ impl Source {
 
 impl Certificates {
     /// Checks the settings and loads what is on disk, but never waits for the network: until a
-    /// first ACME order completes, handshakes fail. ACME's state is kept in `folder`.
+    /// first ACME order completes, handshakes fail. ACME's state is kept in `folder`. A node of a
+    /// cluster orders nothing before [`Certificates::share_through`].
     pub async fn start(
         source: Source,
         names: Vec<String>,
         folder: PathBuf,
+        is_node: bool,
     ) -> Result<Arc<Certificates>> {
         let served = Arc::new(Served::new(names)?);
+        let (shared, receiver) = watch::channel(None);
         let upkeep = match source {
             Source::Files { chain, key } => tokio::spawn(
                 files::Files::load(chain, key, served.clone())
@@ -89,10 +106,19 @@ impl Certificates {
                     .follow(),
             ),
             Source::Acme(settings) => {
-                tokio::spawn(acme::Renewer::open(settings, folder, served.clone())?.run())
+                let renewer = acme::Renewer::open(settings, folder, served.clone())?;
+                tokio::spawn(renewer.run(is_node.then_some(receiver)))
             }
         };
-        Ok(Arc::new(Certificates { served, upkeep }))
+        Ok(Arc::new(Certificates {
+            served,
+            upkeep,
+            shared,
+        }))
+    }
+
+    pub fn share_through(&self, store: Arc<dyn SharedStore>) {
+        self.shared.send_replace(Some(store));
     }
 
     pub fn register_metrics(&self, registry: &prometheus::Registry) -> prometheus::Result<()> {

@@ -11,7 +11,7 @@ use tokio::time::{sleep, timeout};
 use tokio_util::sync::CancellationToken;
 
 use crate::lock;
-use crate::roster::{Details, Roster};
+use crate::roster::{self, Details, Roster};
 
 const RENEWALS_PER_LEASE: u32 = 15;
 /// The rest of the lease is for halting the sandboxes, and for clocks that run at other rates.
@@ -39,6 +39,8 @@ pub struct Lease {
     unbroken_since: watch::Sender<Option<Instant>>,
     /// When the last whole reading of the changes began. `None` while the node starts.
     informed_at: Mutex<Option<Duration>>,
+    /// Why, while the database lacks changes that this node has made.
+    outdated: Mutex<Option<String>>,
     store: Arc<Store>,
     platform: Option<Platform>,
     host: OnceLock<Arc<Host>>,
@@ -67,11 +69,12 @@ impl Lease {
         let heartbeat = store.join(&id, &address, &text, length).await?;
         let lease = Arc::new(Lease {
             tenure: Arc::new(Tenure::until(end)),
-            roster: watch::Sender::new(Roster::new(store.nodes().await?, now).into()),
+            roster: watch::Sender::new(Roster::new(store.nodes().await?, now, &store).into()),
             renewals: watch::Sender::new(end),
             unbroken_since: watch::Sender::new(Some(now)),
             platform: details.platform,
             informed_at: Mutex::default(),
+            outdated: Mutex::default(),
             host: OnceLock::new(),
             reading: Default::default(),
             heartbeat: Mutex::default(),
@@ -80,7 +83,15 @@ impl Lease {
             length,
             store,
         });
-        *lock(&lease.heartbeat) = Some(tokio::spawn(lease.clone().keep(heartbeat)));
+        *lock(&lease.heartbeat) = Some(tokio::spawn({
+            let lease = lease.clone();
+            async move {
+                tokio::select! {
+                    () = lease.keep(heartbeat) => {}
+                    () = lease.watch_generation() => {}
+                }
+            }
+        }));
         Ok(lease)
     }
 
@@ -180,7 +191,12 @@ impl Lease {
     }
 
     fn publish(&self, rows: Vec<NodeRow>, asked: Instant) {
-        let fresh = Arc::new(Roster::new(rows, asked));
+        let fresh = Arc::new(Roster::new(rows, asked, &self.store));
+        for known in &self.roster().nodes {
+            if fresh.get(known.id()).is_none() {
+                self.store.clear_damage(roster::KIND, known.id());
+            }
+        }
         self.roster.send_if_modified(|known| {
             let is_newer = known.read_at < asked;
             if is_newer {
@@ -190,9 +206,30 @@ impl Lease {
         });
     }
 
-    async fn keep(self: Arc<Self>, mut heartbeat: Heartbeat) {
+    /// Apart from the renewals, which must not wait for the pool.
+    async fn watch_generation(&self) {
         loop {
             sleep(self.between_renewals()).await;
+            match self.store.check_generation().await {
+                Ok(()) => *lock(&self.outdated) = None,
+                Err(error @ StoreError::OlderThanHome(_)) => {
+                    if lock(&self.outdated).replace(error.to_string()).is_none() {
+                        tracing::error!("no longer renewing the lease: {error}");
+                    }
+                }
+                Err(_) => {}
+            }
+        }
+    }
+
+    async fn keep(&self, mut heartbeat: Heartbeat) {
+        loop {
+            sleep(self.between_renewals()).await;
+            let outdated = lock(&self.outdated).clone();
+            if let Some(problem) = outdated {
+                self.note_failure(&problem);
+                continue;
+            }
             let free_memory = self.host.get().and_then(|host| host.free_memory().ok());
             // From before the request, so that a slow answer cannot stretch the tenure.
             let (now, asked) = (uptime(), Instant::now());

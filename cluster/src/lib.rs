@@ -35,7 +35,7 @@ use tokio_util::sync::CancellationToken;
 
 pub use lease::{Applicant, Lease};
 pub use link::Tunnel;
-pub use log::{Followed, LogSearch};
+pub use log::{Followed, Found, LogSearch};
 pub use nodes::{Listing, Standing};
 pub use routing::Need;
 

@@ -4,8 +4,11 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use postern_sandboxes::{Error, Platform, Result};
-use postern_store::NodeRow;
+use postern_store::{NodeRow, Store};
 use serde::{Deserialize, Serialize};
+
+pub(crate) const KIND: &str = "node";
+const UNREADABLE: &str = "its details cannot be read; restart that node, or `postern node rm` it";
 
 /// Stored as JSON under the cluster's format number.
 #[derive(Default, Serialize, Deserialize)]
@@ -43,9 +46,18 @@ impl Node {
 }
 
 impl Roster {
-    pub fn new(rows: Vec<NodeRow>, read_at: Instant) -> Roster {
+    pub fn new(rows: Vec<NodeRow>, read_at: Instant, store: &Store) -> Roster {
         let node = |row: NodeRow| {
-            let details = serde_json::from_str(&row.details).unwrap_or_default();
+            let details = serde_json::from_str(&row.details);
+            match &details {
+                Ok(_) => store.clear_damage(KIND, &row.id),
+                Err(_) => store.report_damage(KIND, &row.id, UNREADABLE),
+            }
+            // Without a platform it is given no sandboxes.
+            let details = details.unwrap_or_else(|_| Details {
+                name: row.id.clone(),
+                ..Details::default()
+            });
             Arc::new(Node { row, details })
         };
         let nodes = rows.into_iter().map(node).collect();

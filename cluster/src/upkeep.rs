@@ -105,6 +105,8 @@ impl Cluster {
             if garbage.is_empty() {
                 break;
             }
+            // An older database takes for garbage what a later version has.
+            store.check_generation().await?;
             for place in garbage {
                 member.bucket.delete(&place).await?;
                 store.forget_place(&place).await?;

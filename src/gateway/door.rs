@@ -5,9 +5,12 @@ use std::num::{NonZeroU32, NonZeroUsize};
 use std::sync::Arc;
 
 use anyhow::{Result, anyhow, bail, ensure};
+use futures_util::future::BoxFuture;
 use http::Uri;
-use postern_certificates::{Acme, Certificates, Solver, Source};
+use postern_certificates::{Acme, Certificates, SharedStore, Solver, Source};
 use postern_proxy::{Limits, PublicUrl, Settings, WakeRules};
+use postern_store::{Store, StoreError};
+use zeroize::Zeroizing;
 
 use super::config::{Config, Options, period};
 use crate::home::Home;
@@ -154,9 +157,36 @@ pub(super) async fn certificates(
         acme.resolvers.clone_from(&config.resolvers);
     }
     let folder = home.path().join("certificates");
-    Certificates::start(source, certified_names(config), folder)
+    Certificates::start(source, certified_names(config), folder, config.node.is_node)
         .await
         .map(Some)
+}
+
+/// Call once the gateway has joined its cluster, if it has one.
+pub(super) fn share(certificates: &Certificates, store: &Arc<Store>) {
+    certificates.share_through(Arc::new(InDatabase(store.clone())));
+}
+
+struct InDatabase(Arc<Store>);
+
+impl SharedStore for InDatabase {
+    fn load<'a>(&'a self, name: &'a str) -> BoxFuture<'a, Result<Option<Zeroizing<Vec<u8>>>>> {
+        Box::pin(async move {
+            match self.0.shared(name).await {
+                // A node's own certificate, or the next order, replaces it.
+                Err(StoreError::Damaged(_)) => Ok(None),
+                loaded => Ok(loaded?),
+            }
+        })
+    }
+
+    fn save<'a>(&'a self, name: &'a str, content: &'a [u8]) -> BoxFuture<'a, Result<()>> {
+        Box::pin(async move { Ok(self.0.share(name, content).await?) })
+    }
+
+    fn try_lock<'a>(&'a self, name: &'a str) -> BoxFuture<'a, Result<Option<Box<dyn Send>>>> {
+        Box::pin(async move { Ok(self.0.try_lock(name).await?.map(|it| Box::new(it) as _)) })
+    }
 }
 
 pub(super) async fn check(config: &Config) -> Result<()> {

@@ -27,6 +27,7 @@ const BUCKET_PATIENCE: Duration = Duration::from_secs(5);
 const AUTHORITY: &str = "ca/authority.pem";
 
 pub(super) struct NodeSettings {
+    pub is_node: bool,
     advertise: Option<(String, Option<u16>)>,
     name: Option<String>,
     lease: Duration,
@@ -52,14 +53,15 @@ impl NodeSettings {
             check_name("node", name).context("--node-name")?;
         }
         let lease = period("--lease", lease, "30s")?.filter(|it| LEASES.contains(it));
+        let is_shared = given(|it| &it.database).is_some_and(|url| url.starts_with("postgres"));
         let settings = NodeSettings {
+            is_node: is_shared && given(|it| &it.backup_store).is_some(),
             advertise: advertise.as_deref().map(host_and_port).transpose()?,
             lease: lease.context("--lease takes a time from 5s to 10m")?,
             name,
         };
-        let is_shared = given(|it| &it.database).is_some_and(|url| url.starts_with("postgres"));
         ensure!(
-            !is_meant || (is_shared && given(|it| &it.backup_store).is_some()),
+            !is_meant || settings.is_node,
             "--advertise, --node-name and --lease are for a cluster, which needs --database postgres://… and --backup-store"
         );
         Ok(settings)
@@ -107,9 +109,10 @@ impl NodeSettings {
         if let Some((host, port)) = &self.advertise {
             return Ok(format!("{host}:{}", port.unwrap_or(bound.port())));
         }
-        let seen = match bound.ip().is_unspecified() {
-            true => store.own_address().await?.and_then(|it| it.parse().ok()),
-            false => Some(bound.ip()),
+        let seen = if bound.ip().is_unspecified() {
+            store.own_address().await?
+        } else {
+            Some(bound.ip())
         };
         let loopback = if bound.is_ipv4() {
             IpAddr::from([127, 0, 0, 1])

@@ -2,22 +2,14 @@
 
 use std::ops::{Deref, DerefMut};
 use std::sync::Arc;
-use std::time::Duration;
 
-use sqlx::any::AnyPoolOptions;
-use sqlx::{Any, AnyConnection, AnyPool, Connection, Executor};
-use tokio::time::error::Elapsed;
+use sqlx::{Any, AnyConnection, AnyPool, Executor};
 
 use crate::generation::Generation;
+use crate::postgres::{self, Receipt, Slots};
 use crate::sqlite::{self, Reserve};
 use crate::{Result, StoreError};
 
-const POSTGRES_CONNECTIONS: u32 = 8;
-/// How long a query waits for a server that is restarting.
-const POSTGRES_PATIENCE: Duration = Duration::from_secs(10);
-/// Less than that, so that a query which waits for a connection gets the one that this frees.
-const LONGEST_ABANDONED: Duration = Duration::from_secs(5);
-const BETWEEN_INQUIRIES: Duration = Duration::from_millis(200);
 /// "PSTN", so that another program's advisory locks are not taken for ours.
 const FIRST_LOCK: i64 = 0x5053_544e << 32;
 
@@ -35,20 +27,22 @@ pub(crate) enum Subject {
     Keys,
     Accounts,
     Audit,
+    Secrets,
+    Locks,
 }
 
 pub(crate) struct Transaction<'pool> {
     pool: &'pool AnyPool,
     inner: sqlx::Transaction<'static, Any>,
-    /// PostgreSQL's number for it.
-    number: Option<String>,
+    /// `None` on SQLite, whose answers are never lost.
+    receipt: Option<Receipt<'pool>>,
     /// The home's counter, and what this transaction makes of it.
     pub raised: Option<(&'pool Generation, i64)>,
 }
 
 impl Engine {
     pub fn of(url: &str) -> Result<Engine> {
-        sqlx::any::install_default_drivers();
+        postgres::install_drivers();
         match url.split_once(':') {
             Some(("sqlite", _)) => Ok(Engine::Sqlite),
             Some(("postgres" | "postgresql", _)) => Ok(Engine::Postgres),
@@ -58,12 +52,10 @@ impl Engine {
 
     /// Creates nothing.
     pub async fn probe(self, url: &str) -> Result<()> {
-        if self == Engine::Sqlite {
-            return Ok(());
+        match self {
+            Engine::Sqlite => Ok(()),
+            Engine::Postgres => postgres::probe(url).await,
         }
-        let connecting = tokio::time::timeout(POSTGRES_PATIENCE, AnyConnection::connect(url));
-        let connection = connecting.await.map_err(timed_out).flatten();
-        Ok(connection.map_err(StoreError::Unreachable)?.close().await?)
     }
 
     pub async fn connect(self, url: &str) -> Result<(AnyPool, Option<Arc<Reserve>>)> {
@@ -72,26 +64,20 @@ impl Engine {
                 let (pool, reserve) = sqlite::connect(url).await?;
                 Ok((pool, Some(reserve)))
             }
-            Engine::Postgres => {
-                // A pool would try again and again, and then report only that time ran out.
-                self.probe(url).await?;
-                let options = AnyPoolOptions::new()
-                    .max_connections(POSTGRES_CONNECTIONS)
-                    .acquire_timeout(POSTGRES_PATIENCE)
-                    .after_release(|connection, _| Box::pin(check_answers(connection)));
-                Ok((options.connect_lazy(url)?, None))
-            }
+            Engine::Postgres => Ok((postgres::connect(url).await?, None)),
         }
     }
 
-    pub async fn begin(
+    /// `node` is `None` for a gateway on its own.
+    pub async fn begin<'pool>(
         self,
-        pool: &AnyPool,
+        pool: &'pool AnyPool,
+        slots: &'pool Slots,
         subject: Subject,
-        is_shared: bool,
-    ) -> Result<Transaction<'_>> {
+        node: Option<&str>,
+    ) -> Result<Transaction<'pool>> {
         let mut inner = pool.begin().await?;
-        let number = match self {
+        let receipt = match self {
             // Its one connection keeps every transaction apart.
             Engine::Sqlite => None,
             Engine::Postgres => {
@@ -100,34 +86,27 @@ impl Engine {
                 // A node that is cut off while it has the lock must not hold up the others.
                 let fresh_and_brief = "SET TRANSACTION ISOLATION LEVEL READ COMMITTED; \
                                        SET LOCAL idle_in_transaction_session_timeout = '10s'";
-                let terms = if is_shared {
+                let terms = if node.is_some() {
                     fresh_and_brief
                 } else {
                     fresh_reads
                 };
                 inner.execute(terms).await?;
-                let lock = "SELECT pg_current_xact_id()::text FROM pg_advisory_xact_lock($1)";
-                let lock = sqlx::query_scalar(lock).bind(FIRST_LOCK + subject as i64);
-                Some(lock.fetch_one(&mut *inner).await?)
+                let lock = FIRST_LOCK + subject as i64;
+                Some(match subject {
+                    // The receipts' table may not be there yet.
+                    Subject::Schema => Receipt::bare(&mut inner, lock).await?,
+                    _ => Receipt::write(&mut inner, lock, slots, node.unwrap_or("-")).await?,
+                })
             }
         };
         Ok(Transaction {
             pool,
             inner,
-            number,
+            receipt,
             raised: None,
         })
     }
-}
-
-/// The pool would wait without end for the answer to an abandoned query, with one connection less.
-async fn check_answers(connection: &mut AnyConnection) -> sqlx::Result<bool> {
-    let pinged = tokio::time::timeout(LONGEST_ABANDONED, connection.ping()).await;
-    pinged.map_err(timed_out).flatten().map(|()| true)
-}
-
-fn timed_out(_: Elapsed) -> sqlx::Error {
-    sqlx::Error::Io(std::io::ErrorKind::TimedOut.into())
 }
 
 impl Transaction<'_> {
@@ -135,8 +114,8 @@ impl Transaction<'_> {
     /// the server's answer is lost, this waits until the server can say what happened.
     pub async fn commit(self) -> Result<()> {
         if let Err(error) = self.inner.commit().await {
-            match self.number {
-                Some(number) if was_committed(self.pool, &number).await => {}
+            match &self.receipt {
+                Some(receipt) if receipt.was_committed(self.pool).await => {}
                 _ => return Err(error.into()),
             }
         }
@@ -144,25 +123,6 @@ impl Transaction<'_> {
             generation.note(raised);
         }
         Ok(())
-    }
-}
-
-async fn was_committed(pool: &AnyPool, number: &str) -> bool {
-    /// For a number that a server which crashed had not yet written down.
-    const NEVER_BEGUN: &str = "22023";
-    loop {
-        let inquiry = sqlx::query_scalar("SELECT pg_xact_status($1::xid8)").bind(number);
-        let status: sqlx::Result<Option<String>> = inquiry.fetch_one(pool).await;
-        match status {
-            Ok(Some(status)) if status == "in progress" => {}
-            Ok(status) => return status.is_some_and(|status| status == "committed"),
-            Err(sqlx::Error::Database(error)) if error.code().as_deref() == Some(NEVER_BEGUN) => {
-                return false;
-            }
-            // Also once the pool is closed: the process is ending, and the next start sorts it out.
-            Err(_) => {}
-        }
-        tokio::time::sleep(BETWEEN_INQUIRIES).await;
     }
 }
 

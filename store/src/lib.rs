@@ -15,17 +15,19 @@ mod master_key;
 mod migrations;
 mod moving;
 mod policies;
+mod postgres;
 mod sandboxes;
 mod secrets;
 mod settings;
 mod sqlite;
 mod templates;
+mod tokens;
 mod versions;
 
 use std::fmt::Write as _;
 use std::io::ErrorKind;
 use std::path::Path;
-use std::sync::OnceLock;
+use std::sync::{Arc, OnceLock};
 
 use chrono::{DateTime, Utc};
 use ring::rand::{SecureRandom, SystemRandom};
@@ -34,7 +36,7 @@ use sqlx::postgres::PgDatabaseError;
 
 pub use api_keys::KeyHolder;
 pub use cluster::{
-    Changes, Claim, Cursor, Heartbeat, Keys, NewLayer, NodeRow, Notices, OwnedSandbox,
+    Changes, Claim, ClusterLock, Cursor, Heartbeat, Keys, NewLayer, NodeRow, Notices, OwnedSandbox,
     PlacedVersion, Stranding,
 };
 use engine::{Engine, Subject, Transaction};
@@ -42,8 +44,9 @@ pub use former::FormerSandbox;
 pub use master_key::MasterKey;
 pub use policies::PolicyRow;
 pub use sandboxes::{SandboxRow, Tokens};
-pub use secrets::SecretRow;
+pub use secrets::{DamagedSecret, SecretRow};
 pub use templates::{StoredTemplate, TemplateRow};
+pub use tokens::TokenRecord;
 pub use versions::{Holder, VersionRow};
 
 #[derive(Debug, thiserror::Error)]
@@ -65,6 +68,14 @@ pub enum StoreError {
     UnsupportedUrl,
     #[error("cannot connect to PostgreSQL ({0}); check the URL, and that the database exists")]
     Unreachable(sqlx::Error),
+    #[error(
+        "cannot verify the PostgreSQL server ({0}); give it a certificate for the URL's host and \
+         add sslrootcert=FILE to the URL if its authority is private, or, on a network that you \
+         trust, add sslmode=disable or sslmode=require"
+    )]
+    Unverified(sqlx::Error),
+    #[error("the owner's OAuth tokens take more than {0} MiB; delete some of its secrets")]
+    TooManyTokens(i64),
     #[error(
         "the database belongs to another POSTERN_HOME; to share it, give every gateway the same \
          --backup-store, and start the one in that home first"
@@ -132,10 +143,14 @@ pub type Result<T> = std::result::Result<T, StoreError>;
 pub struct Store {
     pool: AnyPool,
     engine: Engine,
+    reserve: Option<Arc<sqlite::Reserve>>,
     master_key: MasterKey,
     member: OnceLock<cluster::Member>,
     generation: OnceLock<generation::Generation>,
     damage: damage::Damage,
+    receipts: postgres::Slots,
+    /// Each renewal of an OAuth token holds it for reading.
+    renewals: Arc<tokio::sync::RwLock<()>>,
 }
 
 impl Store {
@@ -145,16 +160,19 @@ impl Store {
         let (pool, reserve) = engine.connect(url).await?;
         let store = Store {
             pool,
+            reserve,
             engine,
             master_key,
             member: OnceLock::new(),
             generation: OnceLock::new(),
             damage: Default::default(),
+            receipts: Default::default(),
+            renewals: Default::default(),
         };
         migrations::apply(store.begin(Subject::Schema).await?).await?;
         store.check_not_moved().await?;
         store.check_master_key().await?;
-        if let Some(reserve) = reserve {
+        if let Some(reserve) = &store.reserve {
             reserve.start(&mut *store.pool.acquire().await?).await?;
         }
         Ok(store)
@@ -188,12 +206,17 @@ impl Store {
     }
 
     pub async fn close(&self) {
+        let _no_renewals = self.finish_renewals().await;
         self.pool.close().await;
+        if let Some(reserve) = &self.reserve {
+            reserve.after_close();
+        }
     }
 
     async fn begin(&self, subject: Subject) -> Result<Transaction<'_>> {
-        let is_shared = self.member.get().is_some();
-        let mut transaction = self.engine.begin(&self.pool, subject, is_shared).await?;
+        let node = self.member.get().map(|member| member.id.as_str());
+        let begun = self.engine.begin(&self.pool, &self.receipts, subject, node);
+        let mut transaction = begun.await?;
         if let (Subject::Versions, Some(generation)) = (subject, self.generation.get()) {
             transaction.raised = Some((generation, generation.raise(&mut transaction).await?));
         }

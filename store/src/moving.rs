@@ -36,7 +36,7 @@ impl Store {
             return Err(StoreError::Clustered);
         }
         let mut transaction = target.begin(Subject::Schema).await?;
-        sqlx::query("DELETE FROM settings WHERE name = $1")
+        sqlx::query("DELETE FROM settings WHERE name = $1 OR name LIKE 'receipt %'")
             .bind(MASTER_KEY_CHECK)
             .execute(&mut *transaction)
             .await?;

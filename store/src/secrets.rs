@@ -4,8 +4,16 @@ use chrono::{DateTime, Utc};
 use sqlx::AssertSqlSafe;
 use zeroize::Zeroizing;
 
-use crate::engine::sought;
-use crate::{Keys, Result, Store, time_from};
+use crate::engine::{Subject, sought};
+use crate::{Keys, Result, Store, StoreError, time_from, tokens};
+
+type RawSecret = (Vec<u8>, Vec<u8>, Vec<u8>, Vec<u8>, Vec<u8>, i64);
+
+/// A row whose value, hosts or source are not what was sealed.
+pub struct DamagedSecret {
+    pub name: String,
+    pub updated_at: DateTime<Utc>,
+}
 
 /// Deliberately lacks `Debug`.
 pub struct SecretRow {
@@ -43,60 +51,57 @@ impl Store {
         Ok(())
     }
 
-    /// Gives it a new value, unless it has been changed or deleted since `last_updated`.
-    pub async fn renew_secret(
-        &self,
-        secret: &SecretRow,
-        last_updated: DateTime<Utc>,
-    ) -> Result<bool> {
-        let purpose = purpose(&secret.name, &secret.hosts.join(" "), &secret.source);
-        let renewed = sqlx::query(
-            "UPDATE secrets SET sealed = $2, updated_at = $3 WHERE name = $1 AND updated_at = $4",
-        )
-        .bind(&secret.name)
-        .bind(self.master_key.seal(&purpose, &secret.value))
-        .bind(secret.updated_at.timestamp_millis())
-        .bind(last_updated.timestamp_millis())
-        .execute(&self.pool)
-        .await?;
-        Ok(renewed.rows_affected() > 0)
-    }
-
+    /// Fails if any is damaged.
     pub async fn secrets(&self) -> Result<Vec<SecretRow>> {
-        self.secrets_named(&Keys::All).await
-    }
-
-    pub async fn secrets_named(&self, names: &Keys) -> Result<Vec<SecretRow>> {
-        let (condition, names) = names.as_condition("name");
-        let rows: Vec<(String, String, String, String, i64, String)> =
-            sqlx::query_as(AssertSqlSafe(format!(
-                "SELECT name, hosts, source, sealed, updated_at, details FROM secrets
-             WHERE {condition} ORDER BY name"
-            )))
-            .bind(names)
-            .fetch_all(&self.pool)
-            .await?;
-        rows.into_iter()
-            .map(|(name, hosts, source, sealed, updated_at, details)| {
-                Ok(SecretRow {
-                    value: self
-                        .master_key
-                        .open(&purpose(&name, &hosts, &source), &sealed)?,
-                    hosts: hosts.split_whitespace().map(str::to_owned).collect(),
-                    updated_at: time_from(updated_at),
-                    name,
-                    source,
-                    details,
-                })
-            })
+        let rows = self.secrets_named(&Keys::All).await?.into_iter();
+        rows.map(|row| row.map_err(|it| StoreError::Damaged(format!("secret {}", it.name))))
             .collect()
     }
 
+    pub async fn secrets_named(
+        &self,
+        names: &Keys,
+    ) -> Result<Vec<std::result::Result<SecretRow, DamagedSecret>>> {
+        let (condition, names) = names.as_condition("name");
+        let columns = ["name", "hosts", "source", "sealed", "details"].map(|it| self.as_bytes(it));
+        let rows: Vec<RawSecret> = sqlx::query_as(AssertSqlSafe(format!(
+            "SELECT {}, CAST(updated_at AS BIGINT) FROM secrets WHERE {condition} ORDER BY name",
+            columns.join(", ")
+        )))
+        .bind(names)
+        .fetch_all(&self.pool)
+        .await?;
+        let open = |(name, hosts, source, sealed, details, updated_at): RawSecret| {
+            let [name, hosts, source, sealed, details] = [name, hosts, source, sealed, details]
+                .map(|bytes| String::from_utf8_lossy(&bytes).into_owned());
+            let updated_at = time_from(updated_at);
+            let purpose = purpose(&name, &hosts, &source);
+            match self.master_key.open(&purpose, &sealed) {
+                Ok(value) => Ok(SecretRow {
+                    hosts: hosts.split_whitespace().map(str::to_owned).collect(),
+                    name,
+                    source,
+                    value,
+                    updated_at,
+                    details,
+                }),
+                Err(_) => Err(DamagedSecret { name, updated_at }),
+            }
+        };
+        Ok(rows.into_iter().map(open).collect())
+    }
+
+    /// With the tokens that it has bought.
     pub async fn delete_secret(&self, name: &str) -> Result<()> {
-        sqlx::query("DELETE FROM secrets WHERE name = $1")
-            .bind(sought(name))
-            .execute(&self.pool)
-            .await?;
+        let name = sought(name);
+        let mut transaction = self.begin(Subject::Secrets).await?;
+        let secret = sqlx::query("DELETE FROM secrets WHERE name = $1").bind(&name);
+        secret.execute(&mut *transaction).await?;
+        let tokens = sqlx::query("DELETE FROM settings WHERE name = $1");
+        let tokens = tokens.bind(tokens::row_name(&name));
+        tokens.execute(&mut *transaction).await?;
+        transaction.commit().await?;
+        self.clear_damage(tokens::KIND, &name);
         Ok(())
     }
 }

@@ -8,7 +8,7 @@ use http_body_util::BodyExt;
 use postern_harness::{Origin, World, body};
 use serde_json::json;
 
-use crate::support::{Gateway, Run, assert_contains, wait_until};
+use crate::support::{Gateway, Run, Site, Started, assert_contains, wait_until};
 
 const BOTH_HOSTS: &str = "api.example.test id.example.test";
 const CALL: &str = "curl -s https://api.example.test/";
@@ -97,6 +97,7 @@ fn call(gateway: &Gateway) -> String {
     gateway.guard("--policy policy.yaml", CALL).succeed()
 }
 
+const REFRESH: &str = "token_url: 'https://id.example.test/token', grant: refresh_token";
 const CLIENT: &str = "token_url: 'https://id.example.test/token', scopes: [read, write]";
 
 #[test]
@@ -133,10 +134,7 @@ fn a_refresh_token_that_rotates_is_kept_across_a_restart() {
     let (ledger, _issuer, _api) = servers(&world, 1);
     let mut gateway = Gateway::start(&world);
     gateway.set_secret("crm", BOTH_HOSTS, "refresh-0");
-    write_policy(
-        &gateway,
-        "token_url: 'https://id.example.test/token', grant: refresh_token",
-    );
+    write_policy(&gateway, REFRESH);
     wait_until("the token expires and is renewed", || {
         assert_eq!(call(&gateway), "ok ********");
         ledger.lock().unwrap().issued >= 2
@@ -184,4 +182,61 @@ fn a_policy_cannot_send_the_secret_or_its_token_elsewhere() {
         "token_url: 'https://inside.example.test/', internal: true",
     );
     assert_contains(&call(&gateway), "no usable access_token");
+}
+
+/// A refresh token from a file has its successor kept, for as long as the file stays the same.
+#[test]
+fn the_successor_of_a_file_s_refresh_token_outlasts_a_restart() {
+    let world = World::start().unwrap();
+    let (ledger, issuer, _api) = servers(&world, 3600);
+    let mut gateway = Gateway::start(&world);
+    gateway.write("token", "refresh-0");
+    let file = gateway.path("token");
+    gateway.run(&format!(
+        "secret set crm --file {} --host {BOTH_HOSTS}",
+        file.display()
+    ));
+    write_policy(&gateway, REFRESH);
+    assert_eq!(call(&gateway), "ok ********");
+    gateway.crash();
+    gateway.up();
+    assert_eq!(call(&gateway), "ok ********");
+    ledger.lock().unwrap().is_revoked = true;
+    assert_eq!([call(&gateway), call(&gateway)], ["no", "ok ********"]);
+    assert_eq!(issuer.requests().len(), 2);
+
+    // The user signs in anew.
+    ledger.lock().unwrap().issued = 5;
+    gateway.write("token", "refresh-5");
+    assert_eq!(call(&gateway), "ok ********");
+}
+
+/// Nodes share one renewal and its access token, which none uses before the successor is stored.
+#[test]
+fn a_cluster_renews_a_token_once() {
+    let world = World::start().unwrap();
+    let (ledger, issuer, api) = servers(&world, 3600);
+    let site = Site::with_folder(&world, "30s");
+    let nodes: [Gateway; 2] = site.nodes();
+    nodes[0].set_secret("crm", BOTH_HOSTS, "refresh-0");
+    nodes.iter().for_each(|node| write_policy(node, REFRESH));
+    let start_both = || (nodes.each_ref()).map(|it| it.guard("--policy policy.yaml", CALL).start());
+    let replies = |calls: [Started; 2]| calls.map(|it| it.finish().stdout.trim().to_owned());
+
+    assert_eq!(replies(start_both()), ["ok ********"; 2]);
+    assert_eq!(issuer.requests().len(), 1);
+    ledger.lock().unwrap().is_revoked = true;
+    assert_eq!(replies(start_both()), ["no"; 2]);
+
+    let sql = |statement: &str| site.postgres.sql(statement).unwrap();
+    sql("ALTER TABLE settings ADD CONSTRAINT away CHECK (name NOT LIKE 'tokens %') NOT VALID");
+    let (used, waiting) = (api.requests().len(), start_both());
+    wait_until("storing the successor has failed twice", || {
+        let output = nodes.each_ref().map(Gateway::output).concat();
+        output.matches("cannot keep the OAuth tokens").count() >= 2
+    });
+    assert_eq!(api.requests().len(), used);
+    sql("ALTER TABLE settings DROP CONSTRAINT away");
+    assert_eq!(replies(waiting), ["ok ********"; 2]);
+    assert_eq!(issuer.requests().len(), 2);
 }

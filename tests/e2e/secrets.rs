@@ -202,3 +202,24 @@ fn real_vault_serves_both_versions_of_its_kv_engine() {
     assert_contains(&call(&gateway), "cannot be read from Vault");
     assert_eq!(api.requests().len(), 3);
 }
+
+/// One owner's secrets take a bounded amount of memory, which is not another's to lack.
+#[test]
+fn an_owner_s_secrets_are_bounded_in_bytes() {
+    let world = World::start().unwrap();
+    let gateway = Gateway::start(&world);
+    let key = gateway.run("key create --scope secrets --owner team");
+    let create = |key: &str, number: usize| {
+        let (value, note) = ("v".repeat(16 << 10), "n".repeat(30 << 10));
+        let secret =
+            json!({"name": format!("s{number}"), "value": value, "metadata": {"note": note}});
+        gateway.api_as(key, "POST", "/secrets", &secret.to_string())
+    };
+    let mut answers = (0..800).map(|number| (number, create(&key, number)));
+    let (stored, refused) = answers.find(|(_, answer)| answer.status != 201).unwrap();
+    assert_contains(&refused.body, "at most 32 MiB");
+    assert!(stored > 700, "{stored}");
+    assert_eq!(create(&gateway.key(), stored).status, 201);
+    gateway.run_as(&key, "secret rm s0");
+    assert_eq!(create(&key, stored).status, 201);
+}

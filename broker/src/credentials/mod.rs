@@ -4,6 +4,7 @@ mod aws;
 mod headers;
 mod oauth;
 mod query;
+mod token_record;
 
 use std::sync::Arc;
 

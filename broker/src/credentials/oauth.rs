@@ -1,24 +1,31 @@
 //! OAuth 2 access tokens: minted outside the sandbox, and once however many requests wait.
+//!
+//! A renewal locks the secret's stored tokens for the whole cluster, takes another node's token if
+//! there is one, and else asks for one. A new refresh token is stored before anything is used.
 
 use std::collections::HashMap;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
 
+use base64::Engine;
+use base64::engine::general_purpose::STANDARD;
 use chrono::Utc;
 use http::Request;
 use http::header::{AUTHORIZATION, CONTENT_TYPE};
 use parking_lot::Mutex;
 use postern_netpolicy::{Credential, Destination, Grant, Hostname, OAuth2, Rules};
 use ring::digest::{SHA256, digest};
-use serde_json::Value;
+use serde_json::{Value, json};
 use tokio::sync::{Mutex as AsyncMutex, OwnedMutexGuard};
+use tokio::time::{sleep, timeout};
 use zeroize::Zeroizing;
 
+use super::token_record::{AccessToken, Record};
 use super::{basic, secret_for, sensitive, unavailable};
 use crate::gate::Reason;
 use crate::sandbox::Sandbox;
-use crate::{Broker, Secret};
+use crate::{Broker, Secret, StoredTokens};
 
 /// For a server that does not say.
 const USUAL_LIFETIME: u64 = 300;
@@ -27,6 +34,8 @@ const RENEW_AHEAD: Duration = Duration::from_secs(60);
 /// How long a failure is repeated, and the least time between two renewals that a 401 causes.
 /// A guest can provoke both, and must not flood the token server that way.
 const PAUSE: Duration = Duration::from_secs(2);
+/// For another node's renewal and then our own. The renewal itself goes on.
+const WAIT_TIMEOUT: Duration = Duration::from_secs(60);
 const MAX_TOKENS_PER_SECRET: usize = 64;
 /// RFC 6749, section 5.2. Anything else in a refusal could quote the request.
 const ERROR_CODES: [&str; 6] = [
@@ -50,15 +59,13 @@ pub(super) struct Token {
 #[derive(Default)]
 struct Account {
     /// Of the value that all this stems from. Another value starts the account afresh.
-    fingerprint: Vec<u8>,
-    /// The newest refresh token, if the secret's source could not take it.
-    successor: Option<Secret>,
+    fingerprint: String,
     minted: Vec<Minted>,
 }
 
 struct Minted {
     asked: OAuth2,
-    client_fingerprint: Option<Vec<u8>>,
+    client_fingerprint: Option<String>,
     /// The addresses that were asked. Each sandbox's own rules must open them.
     tried: Vec<Destination>,
     outcome: Result<Arc<Token>, String>,
@@ -77,6 +84,11 @@ struct Order {
 }
 
 impl Token {
+    fn new(value: Secret) -> Arc<Token> {
+        let is_rejected = AtomicBool::new(false);
+        Arc::new(Token { value, is_rejected })
+    }
+
     pub fn reject(&self) {
         self.is_rejected.store(true, Ordering::Relaxed);
     }
@@ -100,9 +112,15 @@ pub(super) async fn token(
         .entry(name.clone())
         .or_default()
         .clone();
-    let mut account = account.lock_owned().await;
+    let no_token = |cause: &str| {
+        let credential = &credential.name;
+        Reason::Token(format!("{issuer} gave no token for {credential}: {cause}"))
+    };
+    let is_slow = |_| no_token("its renewal is not finished; try again");
+    let mut account = timeout(WAIT_TIMEOUT, account.lock_owned())
+        .await
+        .map_err(is_slow)?;
     is_for_host()?;
-    // Only now, since the holder before may have replaced the refresh token.
     let secret = secret_for(broker, name, issuer).await?;
     let client_secret = match &oauth.grant {
         Grant::RefreshToken {
@@ -131,15 +149,11 @@ pub(super) async fn token(
         Some(minted) => minted.outcome.clone(),
         // In a task of its own: a client that hangs up must not lose the new refresh token.
         None => {
-            (tokio::spawn(order.fill(account)).await).unwrap_or_else(|error| Err(error.to_string()))
+            let filled = timeout(WAIT_TIMEOUT, tokio::spawn(order.fill(account))).await;
+            (filled.map_err(is_slow)?).unwrap_or_else(|error| Err(error.to_string()))
         }
     };
-    outcome.map_err(|cause| {
-        Reason::Token(format!(
-            "{issuer} gave no token for {}: {cause}",
-            credential.name
-        ))
-    })
+    outcome.map_err(|cause| no_token(&cause))
 }
 
 impl Minted {
@@ -163,7 +177,68 @@ impl Order {
         self.rules.opens_token_url(&self.oauth, address, Utc::now())
     }
 
+    /// Stays the same across releases and nodes.
+    fn request_fingerprint(&self) -> String {
+        let oauth = &self.oauth;
+        let request = json!([
+            oauth.token_url.to_string(),
+            oauth.client_id,
+            oauth.scopes,
+            oauth.audience,
+            oauth.grant == Grant::ClientCredentials,
+            self.client_secret.as_ref().map(fingerprint),
+        ]);
+        fingerprint(&Secret::of(request.to_string()))
+    }
+
     async fn fill(self, mut account: OwnedMutexGuard<Account>) -> Result<Arc<Token>, String> {
+        let (stored, record) = match self.lock_record(&account.fingerprint).await {
+            Ok((stored, record)) => (Some(stored), record),
+            // Asking twice costs no grant, so this one does without the database.
+            Err(_) if self.oauth.grant == Grant::ClientCredentials => {
+                (None, Record::read(None, &account.fingerprint)?)
+            }
+            Err(cause) => return Err(cause),
+        };
+        let last = account.minted.iter().find(|minted| self.is_for(minted));
+        let mut minted = match self.take_stored(&record, last) {
+            Some(minted) => minted,
+            None => self.renew(stored.as_deref(), record).await?,
+        };
+        if last.is_some_and(Minted::is_rejected) {
+            minted.safe_until = Instant::now() + PAUSE;
+        }
+        let outcome = minted.outcome.clone();
+        account.minted.retain(|minted| !self.is_for(minted));
+        account.minted.truncate(MAX_TOKENS_PER_SECRET - 1);
+        account.minted.insert(0, minted);
+        outcome
+    }
+
+    async fn lock_record(&self, origin: &str) -> Result<(Box<dyn StoredTokens>, Record), String> {
+        let stored = self.broker.secrets.lock_tokens(&self.name).await?;
+        let record = Record::read(stored.content(), origin)?;
+        Ok((stored, record))
+    }
+
+    /// The token of another node or an earlier start, unless it is the one that is being replaced.
+    fn take_stored(&self, record: &Record, last: Option<&Minted>) -> Option<Minted> {
+        let stored = record.token(&self.request_fingerprint())?;
+        let (value, tried) = (stored.value().expose(), stored.tried());
+        let last = last.and_then(|last| last.outcome.as_ref().ok());
+        let is_new = last.is_none_or(|last| last.value.expose() != value);
+        (is_new && tried.iter().all(|&address| self.may_dial(address))).then(|| {
+            let token = Token::new(Secret::of(value));
+            self.minted(tried, Ok(token), Instant::now() + stored.left())
+        })
+    }
+
+    /// The outer error is for this request alone, and the inner one is repeated for a while.
+    async fn renew(
+        &self,
+        stored: Option<&dyn StoredTokens>,
+        mut record: Record,
+    ) -> Result<Minted, String> {
         let asked_at = Instant::now();
         let tried = Mutex::new(Vec::new());
         let may_dial = |address| {
@@ -171,54 +246,57 @@ impl Order {
             tried.lock().extend(is_open.then_some(address));
             is_open
         };
-        let reply = self
-            .ask(account.successor.as_ref().unwrap_or(&self.secret), may_dial)
-            .await;
+        let is_refresh = self.oauth.grant != Grant::ClientCredentials;
+        let presented = record.successor().filter(|_| is_refresh);
+        let presented = presented.unwrap_or(&self.secret);
+        let reply = self.ask(presented, may_dial).await;
         let tried = tried.into_inner();
         // One sandbox's closed rules must not fail another's requests.
         if let (Err(cause), []) = (&reply, &tried[..]) {
             return Err(cause.clone());
         }
-        if let (Ok(reply), Grant::RefreshToken { .. }) = (&reply, &self.oauth.grant)
-            && let Some(next) = secret_in(&reply["refresh_token"])
-            && next.expose() != self.secret.expose()
-        {
-            if self
-                .broker
-                .secrets
-                .renew(&self.name, &self.secret, &next)
-                .await
-            {
-                (account.fingerprint, account.successor) = (fingerprint(&next), None);
-            } else {
-                account.successor = Some(next);
-            }
+        let successor = (reply.as_ref().ok())
+            .and_then(|reply| secret_in(&reply["refresh_token"]))
+            .filter(|next| is_refresh && next.expose() != presented.expose());
+        let has_rotated = successor.is_some();
+        if let Some(successor) = successor {
+            record.set_successor(successor);
         }
-        let (outcome, until) = match reply.and_then(|reply| access_token(&reply)) {
-            Ok((token, lifetime)) => (
-                Ok(token),
-                asked_at + lifetime - RENEW_AHEAD.min(lifetime / 4),
-            ),
-            Err(cause) => (Err(cause), Instant::now() + PAUSE),
+        let minted = match reply.and_then(|reply| access_token(&reply)) {
+            Ok((token, lifetime)) => {
+                let until = asked_at + lifetime - RENEW_AHEAD.min(lifetime / 4);
+                let lasts = until.saturating_duration_since(Instant::now());
+                let request = self.request_fingerprint();
+                record.add_token(AccessToken::new(request, &token.value, &tried, lasts));
+                self.minted(tried, Ok(token), until)
+            }
+            Err(cause) => self.minted(tried, Err(cause), Instant::now() + PAUSE),
         };
-        let follows_rejection =
-            (account.minted.iter()).any(|minted| self.is_for(minted) && minted.is_rejected());
-        account.minted.retain(|minted| !self.is_for(minted));
-        account.minted.truncate(MAX_TOKENS_PER_SECRET - 1);
-        let minted = Minted {
+        match stored {
+            Some(stored) if has_rotated => store_successor(stored, &record).await?,
+            // If this fails, another node only has to ask for itself.
+            Some(stored) if minted.outcome.is_ok() => {
+                let _ = stored.replace(&record.to_secret()).await;
+            }
+            _ => {}
+        }
+        Ok(minted)
+    }
+
+    fn minted(
+        &self,
+        tried: Vec<Destination>,
+        outcome: Result<Arc<Token>, String>,
+        until: Instant,
+    ) -> Minted {
+        Minted {
+            asked: self.oauth.clone(),
             client_fingerprint: self.client_secret.as_ref().map(fingerprint),
-            asked: self.oauth,
             tried,
-            outcome: outcome.clone(),
+            outcome,
             until,
-            safe_until: if follows_rejection {
-                Instant::now() + PAUSE
-            } else {
-                asked_at
-            },
-        };
-        account.minted.insert(0, minted);
-        outcome
+            safe_until: Instant::now(),
+        }
     }
 
     async fn ask(
@@ -282,16 +360,25 @@ impl Order {
     }
 }
 
+/// Tries for as long as the database fails: this is the grant's only copy, and while the lock is
+/// held nobody presents the spent token.
+async fn store_successor(stored: &dyn StoredTokens, record: &Record) -> Result<(), String> {
+    let content = record.to_secret();
+    loop {
+        match stored.replace(&content).await {
+            Ok(true) => return Ok(()),
+            Ok(false) => return Err("its secret changed meanwhile; try again".into()),
+            Err(_) => sleep(PAUSE).await,
+        }
+    }
+}
+
 fn access_token(reply: &Value) -> Result<(Arc<Token>, Duration), String> {
     let value = secret_in(&reply["access_token"]).ok_or("its reply has no usable access_token")?;
     let stated = &reply["expires_in"];
     let seconds = stated.as_u64().or_else(|| stated.as_str()?.parse().ok());
     let seconds = seconds.unwrap_or(USUAL_LIFETIME).clamp(1, LONGEST_LIFETIME);
-    let is_rejected = AtomicBool::new(false);
-    Ok((
-        Arc::new(Token { value, is_rejected }),
-        Duration::from_secs(seconds),
-    ))
+    Ok((Token::new(value), Duration::from_secs(seconds)))
 }
 
 fn secret_in(value: &Value) -> Option<Secret> {
@@ -302,6 +389,6 @@ fn encoded(value: &[u8]) -> Zeroizing<String> {
     Zeroizing::new(form_urlencoded::byte_serialize(value).collect())
 }
 
-fn fingerprint(secret: &Secret) -> Vec<u8> {
-    digest(&SHA256, secret.expose()).as_ref().to_vec()
+fn fingerprint(secret: &Secret) -> String {
+    STANDARD.encode(digest(&SHA256, secret.expose()))
 }

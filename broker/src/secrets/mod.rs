@@ -59,8 +59,19 @@ pub trait Secrets: Send + Sync {
         self.get(name, host)
     }
 
-    /// Stores the refresh token that replaces `old`. False if the store does not hold `old`.
-    fn renew<'a>(&'a self, name: &'a str, old: &'a Secret, new: &'a Secret) -> BoxFuture<'a, bool>;
+    /// Waits until no other node is renewing this secret's OAuth tokens. A guest reads the error.
+    fn lock_tokens<'a>(
+        &'a self,
+        name: &'a str,
+    ) -> BoxFuture<'a, Result<Box<dyn StoredTokens>, String>>;
+}
+
+/// What is stored of a secret's OAuth tokens. No other node renews them until this is dropped.
+pub trait StoredTokens: Send + Sync {
+    fn content(&self) -> Option<&[u8]>;
+
+    /// Durably. False if the secret was deleted, or the content replaced, meanwhile.
+    fn replace<'a>(&'a self, content: &'a Secret) -> BoxFuture<'a, Result<bool, String>>;
 }
 
 impl Secret {

@@ -18,6 +18,7 @@ use fastrand::Rng;
 use futures_util::future::BoxFuture;
 use postern_broker::{
     Authority, Broker, BrokerConfig, EgressState, Secret, SecretError, Secrets, StoredSecret,
+    StoredTokens,
 };
 use postern_harness::{DnsRecord, World, within_deadline};
 use postern_netpolicy::{
@@ -44,8 +45,11 @@ impl Secrets for AnySecret {
         })
     }
 
-    fn renew<'a>(&'a self, _: &'a str, _: &'a Secret, _: &'a Secret) -> BoxFuture<'a, bool> {
-        Box::pin(async { false })
+    fn lock_tokens<'a>(
+        &'a self,
+        _: &'a str,
+    ) -> BoxFuture<'a, Result<Box<dyn StoredTokens>, String>> {
+        Box::pin(async { Err("there is no database".into()) })
     }
 }
 

@@ -12,7 +12,7 @@ use futures_util::future::BoxFuture;
 use parking_lot::Mutex;
 use postern_broker::{
     Authority, Broker, BrokerConfig, Egress, EgressState, Secret, SecretError, Secrets,
-    StoredSecret,
+    StoredSecret, StoredTokens,
 };
 use postern_harness::{Namespace, PATIENCE, Process, World, wait_until_blocking, within_deadline};
 use postern_netpolicy::{
@@ -53,8 +53,11 @@ impl Secrets for Vault {
         })
     }
 
-    fn renew<'a>(&'a self, _: &'a str, _: &'a Secret, _: &'a Secret) -> BoxFuture<'a, bool> {
-        Box::pin(async { false })
+    fn lock_tokens<'a>(
+        &'a self,
+        _: &'a str,
+    ) -> BoxFuture<'a, Result<Box<dyn StoredTokens>, String>> {
+        Box::pin(async { Err("there is no database".into()) })
     }
 }
 

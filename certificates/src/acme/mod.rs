@@ -2,6 +2,7 @@
 
 mod account;
 mod order;
+mod sharing;
 mod state;
 mod transport;
 
@@ -14,11 +15,12 @@ use std::time::{Duration, SystemTime};
 use anyhow::{Context, Result, anyhow, ensure};
 use futures_util::FutureExt;
 use rustls::pki_types::DnsName;
+use tokio::sync::watch;
 
-use crate::Acme;
 use crate::certificate::Certificate;
 use crate::dns::Dns;
 use crate::served::Served;
+use crate::{Acme, SharedStore};
 use state::{Issued, State};
 use transport::Transport;
 
@@ -52,9 +54,8 @@ impl Renewer {
             due: SystemTime::now(),
         };
         if let Some((issued, certificate)) = renewer.state.certificate()? {
-            let covered = |name: &String| certificate.covers(name);
             // Otherwise it serves only until its successor arrives.
-            if issued.directory == renewer.directory && renewer.served.names.iter().all(covered) {
+            if renewer.fits(&issued, &certificate) {
                 renewer.due = certificate.renewal_time();
             }
             renewer.served.replace(certificate, "an earlier order");
@@ -62,15 +63,30 @@ impl Renewer {
         Ok(renewer)
     }
 
-    pub async fn run(mut self) {
+    /// A node of a cluster has `shared`, and waits for it.
+    pub async fn run(mut self, shared: Option<watch::Receiver<Option<Arc<dyn SharedStore>>>>) {
         self.withdraw_challenges().await;
+        let mut store = None;
+        if let Some(mut shared) = shared {
+            let Ok(given) = shared.wait_for(Option::is_some).await else {
+                return;
+            };
+            store.clone_from(&given);
+            self.due = SystemTime::now();
+        }
         let mut delay = FIRST_RETRY;
         loop {
             while let Ok(left) = self.due.duration_since(SystemTime::now()) {
                 tokio::time::sleep(left.min(LONGEST_NAP)).await;
             }
             // A panic over an odd reply must not be the end of all renewals.
-            let renewal = AssertUnwindSafe(self.renew()).catch_unwind().await;
+            let renewal = async {
+                match &store {
+                    Some(store) => self.renew_once_for_all(&**store).await,
+                    None => self.renew().await.map(|(_, due)| due),
+                }
+            };
+            let renewal = AssertUnwindSafe(renewal).catch_unwind().await;
             match renewal.unwrap_or_else(|_| Err(anyhow!("the order ended in a panic"))) {
                 Ok(due) => (self.due, delay) = (due, FIRST_RETRY),
                 Err(error) => {
@@ -85,14 +101,14 @@ impl Renewer {
         }
     }
 
-    /// Returns when the next renewal is due.
-    async fn renew(&self) -> Result<SystemTime> {
+    /// Also returns when the next renewal is due.
+    async fn renew(&self) -> Result<(Issued, SystemTime)> {
         let names = self.served.names.join(", ");
         tracing::info!("ordering a certificate for {names} from {}", self.directory);
         let issued = self.order().await;
-        let due = issued.and_then(|issued| self.adopt(&issued));
+        let adopted = issued.and_then(|issued| self.adopt(&issued).map(|due| (issued, due)));
         self.withdraw_challenges().await;
-        due
+        adopted
     }
 
     fn adopt(&self, issued: &Issued) -> Result<SystemTime> {
@@ -104,17 +120,26 @@ impl Renewer {
             certificate.not_after > SystemTime::now() && self.served.names.iter().all(covered),
             "the authority's certificate, valid {validity}, has expired or lacks a name"
         );
-        // Ordering again would only use up the authority's allowance.
-        if let Err(error) = self.state.save_certificate(issued) {
-            self.served.failures.inc();
-            tracing::error!("the new certificate will not outlast a restart: {error:#}");
-        }
-        self.served.replace(certificate, &self.directory);
+        self.serve(issued, certificate, &self.directory);
         ensure!(
             due > SystemTime::now(),
             "the new certificate, valid {validity}, is already due; check this host's clock"
         );
         Ok(due)
+    }
+
+    fn fits(&self, issued: &Issued, certificate: &Certificate) -> bool {
+        let covered = |name: &String| certificate.covers(name);
+        issued.directory == self.directory && self.served.names.iter().all(covered)
+    }
+
+    fn serve(&self, issued: &Issued, certificate: Certificate, origin: &str) {
+        // Ordering again would only use up the authority's allowance.
+        if let Err(error) = self.state.save_certificate(issued) {
+            self.served.failures.inc();
+            tracing::error!("the new certificate will not outlast a restart: {error:#}");
+        }
+        self.served.replace(certificate, origin);
     }
 }
 

@@ -45,6 +45,21 @@ struct Versioned<T> {
     content: T,
 }
 
+impl Issued {
+    pub fn to_bytes(&self) -> Result<Zeroizing<Vec<u8>>> {
+        let document = Versioned {
+            format: FORMAT,
+            content: self,
+        };
+        Ok(serde_json::to_vec(&document)?.into())
+    }
+
+    pub fn from_bytes(bytes: &[u8]) -> Option<Issued> {
+        let document: Versioned<Issued> = serde_json::from_slice(bytes).ok()?;
+        (document.format == FORMAT).then_some(document.content)
+    }
+}
+
 impl State {
     /// Fails now for a file that would fail a renewal in two months.
     pub fn open(folder: PathBuf) -> Result<State> {

@@ -1,15 +1,16 @@
 //! Secrets as the broker needs them: in memory, each bound to its hosts.
 
 mod reach;
+mod tokens;
 
 use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex};
 
 use chrono::{DateTime, Utc};
 use futures_util::future::BoxFuture;
-use postern_broker::{Secret, SecretError, SecretSource, StoredSecret};
+use postern_broker::{Secret, SecretError, SecretSource, StoredSecret, StoredTokens};
 use postern_netpolicy::Hostname;
-use postern_store::{Keys, SecretRow, Store, hex};
+use postern_store::{DamagedSecret, Keys, SecretRow, Store, hex};
 use ring::digest::{SHA256, digest};
 use serde::{Deserialize, Serialize};
 use zeroize::Zeroizing;
@@ -20,6 +21,10 @@ use reach::{canonical, check_source, covers};
 
 const MOST_HOSTS: usize = 100;
 const MOST_PER_OWNER: usize = 10_000;
+/// Of values, hosts, sources and metadata, all of which every node keeps in memory.
+const MAX_BYTES_PER_OWNER: usize = 32 << 20;
+const KIND: &str = "secret";
+const DAMAGED: &str = "is damaged in the database; set it again, or delete it";
 const ID_PREFIX: &str = "sec_";
 /// Leads the placeholder of a secret that header rules cannot use by its name.
 const RANDOMIZED: &str = "v2.";
@@ -36,6 +41,8 @@ struct Entry {
     row: SecretRow,
     source: Arc<SecretSource>,
     details: Details,
+    /// Its row cannot be read, so this has only its name.
+    is_damaged: bool,
 }
 
 /// Stored as JSON under the database's schema version.
@@ -104,21 +111,17 @@ impl Host {
         trial.map_err(|fault| Error::Invalid(format!("the secret's value {fault}")))?;
 
         let _writing = self.secrets.writing.lock().await;
-        let before = lock(&self.secrets.entries).get(name).map(Entry::listing);
+        let before = match (lock(&self.secrets.entries).get(name), &change) {
+            (Some(entry), SecretChange::Set { .. }) if entry.is_damaged => None,
+            // Its hosts are unknown, and without them it could go anywhere.
+            (Some(entry), _) if entry.is_damaged => {
+                return Err(Error::Conflict(format!("secret {bare:?} {DAMAGED}")));
+            }
+            (entry, _) => entry.map(Entry::listing),
+        };
         if before.is_none() && (bare.starts_with(ID_PREFIX) || bare.starts_with(RANDOMIZED)) {
             return Err(Error::Invalid(format!(
                 "a secret's name cannot start with {ID_PREFIX} or {RANDOMIZED}"
-            )));
-        }
-        if before.is_none()
-            && lock(&self.secrets.entries)
-                .keys()
-                .filter(|other| owner_and_name(other).0 == owner)
-                .count()
-                >= MOST_PER_OWNER
-        {
-            return Err(Error::Invalid(format!(
-                "an owner has at most {MOST_PER_OWNER} secrets; delete some"
             )));
         }
         let (hosts, details) = change.applied_to(bare, before)?;
@@ -131,13 +134,14 @@ impl Host {
             updated_at: Utc::now(),
             details: serde_json::to_string(&details).context("cannot describe the secret")?,
         };
-        self.secrets
-            .put(Entry {
-                row,
-                source,
-                details,
-            })
-            .await
+        let entry = Entry {
+            row,
+            source,
+            details,
+            is_damaged: false,
+        };
+        self.secrets.check_room(owner, &entry)?;
+        self.secrets.put(entry).await
     }
 }
 
@@ -209,6 +213,54 @@ impl SecretChange {
 }
 
 impl Entry {
+    fn read(row: std::result::Result<SecretRow, DamagedSecret>, store: &Store) -> Entry {
+        let (name, updated_at, cause) = match row {
+            Ok(row) => match (
+                serde_json::from_str(&row.source),
+                serde_json::from_str(&row.details),
+            ) {
+                (Ok(source), Ok(details)) => {
+                    store.clear_damage(KIND, &row.name);
+                    return Entry {
+                        row,
+                        source,
+                        details,
+                        is_damaged: false,
+                    };
+                }
+                _ => (
+                    row.name,
+                    row.updated_at,
+                    "it is damaged, or needs a newer Postern",
+                ),
+            },
+            Err(row) => (row.name, row.updated_at, "it is not what was sealed"),
+        };
+        store.report_damage(KIND, &name, format!("{cause}; set it again, or delete it"));
+        Entry {
+            row: SecretRow {
+                name,
+                hosts: Vec::new(),
+                source: String::new(),
+                value: Zeroizing::default(),
+                updated_at,
+                details: String::new(),
+            },
+            source: Arc::default(),
+            details: Details {
+                metadata: [("postern.error".into(), format!("it {DAMAGED}"))].into(),
+                ..Details::default()
+            },
+            is_damaged: true,
+        }
+    }
+
+    fn bytes(&self) -> usize {
+        let row = &self.row;
+        let hosts: usize = row.hosts.iter().map(String::len).sum();
+        hosts + row.source.len() + row.value.len() + row.details.len()
+    }
+
     fn listing(&self) -> SecretListing {
         SecretListing {
             id: format!(
@@ -227,6 +279,9 @@ impl Entry {
     }
 
     fn for_host(&self, host: &Hostname) -> std::result::Result<StoredSecret, SecretError> {
+        if self.is_damaged {
+            return Err(SecretError::Unavailable(DAMAGED.into()));
+        }
         match self.row.hosts.iter().any(|pattern| covers(pattern, host)) {
             true => Ok(self.stored()),
             false => Err(SecretError::NotForHost),
@@ -253,32 +308,50 @@ impl Secrets {
 
     /// Reads these rows anew.
     pub(crate) async fn refresh(&self, names: &Keys) -> Result<()> {
-        const STEP: &str = "a secret needs a newer Postern";
         if names.is_empty() {
             return Ok(());
         }
         let _writing = self.writing.lock().await;
         let mut fresh = BTreeMap::new();
         for row in self.store.secrets_named(names).await? {
-            let source = serde_json::from_str(&row.source).context(STEP)?;
-            let details = serde_json::from_str(&row.details).context(STEP)?;
-            fresh.insert(
-                row.name.clone(),
-                Entry {
-                    row,
-                    source,
-                    details,
-                },
-            );
+            let entry = Entry::read(row, &self.store);
+            fresh.insert(entry.row.name.clone(), entry);
         }
         let mut entries = lock(&self.entries);
-        entries.retain(|name, _| !names.contains(name));
+        for (name, _) in entries.extract_if(.., |name, _| names.contains(name)) {
+            if !fresh.contains_key(&name) {
+                self.store.clear_damage(KIND, &name);
+            }
+        }
         entries.append(&mut fresh);
+        Ok(())
+    }
+
+    /// An owner that is past a limit can still replace a secret with one that is no larger.
+    fn check_room(&self, owner: &str, new: &Entry) -> Result<()> {
+        let entries = lock(&self.entries);
+        let old = entries.get(&new.row.name).map(Entry::bytes);
+        let owned = entries
+            .values()
+            .filter(|it| owner_and_name(&it.row.name).0 == owner);
+        if old.is_none() && owned.clone().count() >= MOST_PER_OWNER {
+            return Err(Error::Invalid(format!(
+                "an owner has at most {MOST_PER_OWNER} secrets; delete some"
+            )));
+        }
+        let growth = new.bytes().saturating_sub(old.unwrap_or(0));
+        if growth > 0 && owned.map(Entry::bytes).sum::<usize>() + growth > MAX_BYTES_PER_OWNER {
+            return Err(Error::Invalid(format!(
+                "an owner's secrets take at most {} MiB with their metadata; delete some",
+                MAX_BYTES_PER_OWNER >> 20
+            )));
+        }
         Ok(())
     }
 
     async fn put(&self, entry: Entry) -> Result<SecretListing> {
         self.store.put_secret(&entry.row).await?;
+        self.store.clear_damage(KIND, &entry.row.name);
         let listing = entry.listing();
         lock(&self.entries).insert(listing.name.clone(), entry);
         Ok(listing)
@@ -287,6 +360,7 @@ impl Secrets {
     pub async fn remove(&self, name: &str) -> Result<()> {
         let _writing = self.writing.lock().await;
         self.store.delete_secret(name).await?;
+        self.store.clear_damage(KIND, name);
         lock(&self.entries)
             .remove(name)
             .map(drop)
@@ -317,27 +391,6 @@ impl Secrets {
     pub fn contains(&self, name: &str) -> bool {
         lock(&self.entries).contains_key(name)
     }
-
-    fn successor(&self, name: &str, old: &Secret, new: &Secret) -> Option<Entry> {
-        let entries = lock(&self.entries);
-        let Entry {
-            row,
-            source,
-            details,
-        } = entries.get(name)?;
-        (**source == SecretSource::Store && *row.value == old.expose()).then(|| Entry {
-            row: SecretRow {
-                name: row.name.clone(),
-                hosts: row.hosts.clone(),
-                source: row.source.clone(),
-                value: new.expose().to_vec().into(),
-                updated_at: Utc::now(),
-                details: row.details.clone(),
-            },
-            source: source.clone(),
-            details: details.clone(),
-        })
-    }
 }
 
 impl postern_broker::Secrets for Secrets {
@@ -363,32 +416,16 @@ impl postern_broker::Secrets for Secrets {
             false => by_name(&entries, name).filter(|entry| entry.details.randomized.is_none()),
         };
         match entry.ok_or(SecretError::Missing)? {
-            entry if entry.row.hosts.is_empty() => Ok(entry.stored()),
+            entry if entry.row.hosts.is_empty() && !entry.is_damaged => Ok(entry.stored()),
             entry => entry.for_host(host),
         }
     }
 
-    fn renew<'a>(&'a self, name: &'a str, old: &'a Secret, new: &'a Secret) -> BoxFuture<'a, bool> {
-        Box::pin(async move {
-            let _writing = self.writing.lock().await;
-            let Some(entry) = self.successor(name, old, new) else {
-                tracing::warn!("secret {name} has a new refresh token, which only memory holds");
-                return false;
-            };
-            // Another node may just have replaced or deleted it.
-            let last_updated = lock(&self.entries).get(name).map(|it| it.row.updated_at);
-            let kept = self
-                .store
-                .renew_secret(&entry.row, last_updated.unwrap_or_default())
-                .await;
-            let kept = kept
-                .inspect_err(|error| tracing::error!("cannot store secret {name} anew: {error}"));
-            let is_kept = kept.unwrap_or(false);
-            if is_kept {
-                lock(&self.entries).insert(name.into(), entry);
-            }
-            is_kept
-        })
+    fn lock_tokens<'a>(
+        &'a self,
+        name: &'a str,
+    ) -> BoxFuture<'a, std::result::Result<Box<dyn StoredTokens>, String>> {
+        Box::pin(tokens::lock(&self.store, name))
     }
 }
 

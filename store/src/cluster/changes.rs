@@ -1,11 +1,13 @@
 //! Which rows have changed, so that each node can keep its copy of them current.
 
 use std::collections::BTreeSet;
+use std::sync::Arc;
 use std::time::Duration;
 
-use sqlx::postgres::PgListener;
+use sqlx::any::AnyConnectOptions;
+use sqlx::postgres::{PgListener, PgPoolOptions};
 
-use crate::{Result, Store};
+use crate::{Result, Store, postgres};
 
 const KEPT_MS: i64 = 3_600_000;
 /// Leaves room for the transactions that were open when a cursor was taken.
@@ -38,7 +40,7 @@ pub struct Changes {
 
 /// Says when there are changes to read. It may miss some, so read them now and then anyway.
 pub struct Notices {
-    url: zeroize::Zeroizing<String>,
+    options: Arc<AnyConnectOptions>,
     listener: Option<PgListener>,
 }
 
@@ -82,7 +84,7 @@ impl Store {
 
     pub fn notices(&self) -> Notices {
         Notices {
-            url: self.pool.connect_options().database_url.to_string().into(),
+            options: self.pool.connect_options(),
             listener: None,
         }
     }
@@ -128,7 +130,12 @@ impl Notices {
         let known = self.listener.take();
         let listening = async {
             let Some(mut listener) = known else {
-                let mut listener = PgListener::connect(&self.url).await?;
+                let pool = PgPoolOptions::new()
+                    .max_connections(1)
+                    .max_lifetime(None)
+                    .idle_timeout(None)
+                    .connect_lazy_with(postgres::options(&self.options.database_url)?);
+                let mut listener = PgListener::connect_with(&pool).await?;
                 listener.listen("postern_changes").await?;
                 return Ok::<_, sqlx::Error>(listener);
             };

@@ -1,6 +1,7 @@
 //! What several gateways that share one database need. It runs on PostgreSQL alone.
 
 mod changes;
+mod locks;
 mod nodes;
 mod ownership;
 mod places;
@@ -10,6 +11,7 @@ use zeroize::Zeroizing;
 use crate::engine::{Engine, Subject};
 use crate::{Result, Store, StoreError};
 pub use changes::{Changes, Cursor, Keys, Notices};
+pub use locks::ClusterLock;
 pub use nodes::{Heartbeat, NodeRow};
 pub use ownership::{Claim, OwnedSandbox, Stranding};
 pub use places::{NewLayer, PlacedVersion};
@@ -69,6 +71,23 @@ impl Store {
     pub async fn agree_on(&self, name: &str, proposal: &[u8]) -> Result<Zeroizing<Vec<u8>>> {
         let sealed = self.set_once(name, &self.seal(name, proposal)).await?;
         self.unseal(name, &sealed)
+    }
+
+    /// What a node last gave to [`Store::share`].
+    pub async fn shared(&self, name: &str) -> Result<Option<Zeroizing<Vec<u8>>>> {
+        let sealed = self.setting(name).await?;
+        sealed.map(|sealed| self.unseal(name, &sealed)).transpose()
+    }
+
+    /// Stores a secret for all nodes, in place of the last of this name.
+    pub async fn share(&self, name: &str, plain: &[u8]) -> Result<()> {
+        let put = sqlx::query(
+            "INSERT INTO settings (name, value) VALUES ($1, $2)
+             ON CONFLICT (name) DO UPDATE SET value = $2",
+        );
+        let put = put.bind(name).bind(self.seal(name, plain));
+        put.execute(&self.pool).await?;
+        Ok(())
     }
 
     /// `None` for a gateway on its own.

@@ -1,5 +1,6 @@
 //! The nodes and their leases. Only the database's clock says when a lease ends.
 
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, UdpSocket};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -8,7 +9,7 @@ use sqlx::{AnyConnection, Connection, Executor};
 
 use super::Member;
 use crate::engine::{Subject, sought};
-use crate::{Result, Store, StoreError, hex, random_bytes, versions};
+use crate::{Result, Store, StoreError, hex, postgres, random_bytes, versions};
 
 /// How long an affinity lasts after its last use.
 const AFFINITY_MS: i64 = 2 * 3_600_000;
@@ -79,6 +80,8 @@ impl Store {
     /// Ends the lease now. Nothing may run here any more.
     pub async fn leave(&self) -> Result<()> {
         let Member { id, incarnation } = self.member()?;
+        // Its locks end with its lease.
+        let _no_renewals = self.finish_renewals().await;
         sqlx::query(
             "UPDATE nodes SET incarnation = '', expires_at = postern_now()
              WHERE id = $1 AND incarnation = $2",
@@ -127,6 +130,7 @@ impl Store {
         for forget in [
             "DELETE FROM guards WHERE node = $1",
             "DELETE FROM api_keys WHERE node = $1",
+            "DELETE FROM settings WHERE starts_with(name, 'receipt ' || $1 || ' ')",
             "UPDATE versions SET listed = 0 WHERE node = $1 AND place IS NULL",
             "DELETE FROM strandings WHERE node = $1",
         ] {
@@ -166,11 +170,37 @@ impl Store {
         self.forget_old_changes().await
     }
 
-    /// This host's address as the server sees it; `None` over a Unix socket.
-    pub async fn own_address(&self) -> Result<Option<String>> {
-        let address = sqlx::query_scalar("SELECT host(inet_client_addr())");
-        Ok(address.fetch_one(&self.pool).await?)
+    /// The address from which this host reaches the server; `None` over a Unix socket.
+    pub async fn own_address(&self) -> Result<Option<IpAddr>> {
+        let ends = sqlx::query_as(
+            "SELECT COALESCE(host(inet_client_addr()), ''), COALESCE(host(inet_server_addr()), ''),
+                    COALESCE(inet_server_port(), 0)::BIGINT",
+        );
+        let (client, server, port): (String, String, i64) = ends.fetch_one(&self.pool).await?;
+        let mut dialled = Vec::new();
+        if let Some(endpoint) = postgres::endpoint(&self.pool.connect_options().database_url) {
+            let found = tokio::net::lookup_host(endpoint).await;
+            dialled.extend(found.map_err(sqlx::Error::Io)?);
+        }
+        let is_direct = dialled
+            .iter()
+            .any(|it| server.parse() == Ok(it.ip()) && i64::from(it.port()) == port);
+        // Behind a pooler the server sees the pooler's address, which is ours only if that runs here.
+        let local = dialled.into_iter().find_map(source_address_for);
+        let local = local.filter(|it| !is_direct && !it.is_loopback());
+        Ok(local.or(client.parse().ok()))
     }
+}
+
+/// Asks the kernel's routes, and sends nothing.
+fn source_address_for(peer: SocketAddr) -> Option<IpAddr> {
+    let any: IpAddr = match peer {
+        SocketAddr::V4(_) => Ipv4Addr::UNSPECIFIED.into(),
+        SocketAddr::V6(_) => Ipv6Addr::UNSPECIFIED.into(),
+    };
+    let socket = UdpSocket::bind((any, 0)).ok()?;
+    socket.connect(peer).ok()?;
+    Some(socket.local_addr().ok()?.ip())
 }
 
 impl Heartbeat {
@@ -201,7 +231,8 @@ impl Heartbeat {
 
 async fn read_nodes(database: impl Executor<'_, Database = sqlx::Any>) -> Result<Vec<NodeRow>> {
     let rows: Vec<(String, String, i64, String, i64, i64, String)> = sqlx::query_as(
-        "SELECT id, address, expires_at - postern_now(), incarnation, draining, free_memory, details
+        "SELECT id, address, GREATEST(expires_at, 0) - postern_now(), incarnation, draining,
+                free_memory, details
          FROM nodes ORDER BY id",
     )
     .fetch_all(database)

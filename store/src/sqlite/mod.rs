@@ -48,16 +48,15 @@ pub(crate) async fn connect(url: &str) -> Result<(AnyPool, Arc<Reserve>)> {
             let reserve = on_release.clone();
             Box::pin(async move {
                 reserve.top_up(connection).await;
-                Ok(true)
+                Ok(!reserve.should_reopen())
             })
         });
     Ok((pool.connect_lazy(&url)?, reserve))
 }
 
 async fn prepare(connection: &mut AnyConnection, reserve: &Reserve) -> sqlx::Result<()> {
-    reserve.before_open();
-    if reserve.is_disk_short() {
-        // Keeps the log's index in memory. SQLite makes its `-shm` file anew at each start.
+    if reserve.before_open() {
+        // Keeps the log's index in memory.
         let exclusive = "PRAGMA locking_mode = EXCLUSIVE";
         connection.execute(exclusive).await?;
     }

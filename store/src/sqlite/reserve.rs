@@ -29,7 +29,9 @@ const TOP_UP_BELOW: i64 = 6 * MIB;
 /// What a new row, or a large one that grows, must leave free.
 const FLOOR_FOR_GROWTH: i64 = 4 * MIB;
 /// What a small row that grows must leave free: a stricter policy can be a longer one.
-const FLOOR_FOR_EDITS: i64 = MIB;
+const FLOOR_FOR_EDITS: i64 = 2 * MIB;
+/// Likewise for the default owner's policies, so that no other owner's edits can block them.
+const FLOOR_FOR_OWN_POLICIES: i64 = MIB;
 const MAX_SMALL_ROW: i64 = 64 << 10;
 const RETRY_INTERVAL: Duration = Duration::from_secs(1);
 const FREE_BYTES: &str =
@@ -55,6 +57,7 @@ pub(crate) struct Reserve {
     is_started: AtomicBool,
     holds_wal: AtomicBool,
     is_limited: AtomicBool,
+    is_exclusive: AtomicBool,
     failed_at: Mutex<Option<Instant>>,
 }
 
@@ -69,6 +72,7 @@ impl Reserve {
             is_started: false.into(),
             holds_wal: false.into(),
             is_limited: false.into(),
+            is_exclusive: false.into(),
             failed_at: Mutex::default(),
         }
     }
@@ -85,19 +89,34 @@ impl Reserve {
         self.wal.was_held() && self.path.metadata().is_ok_and(|file| file.len() == 0)
     }
 
-    pub(super) fn is_disk_short(&self) -> bool {
+    fn is_disk_short(&self) -> bool {
         statvfs(&self.path).is_ok_and(|disk| {
             disk.blocks_available().saturating_mul(disk.fragment_size()) < MIN_DISK_BYTES
         })
     }
 
-    /// Call for each new connection, before it reads.
-    pub(super) fn before_open(&self) {
+    pub fn after_close(&self) {
+        if let Err(error) = self.wal.wipe() {
+            tracing::warn!("cannot wipe the database's old log: {error}");
+        }
+    }
+
+    /// Whether the connection locks other programs out, although the disk has room again.
+    pub(super) fn should_reopen(&self) -> bool {
+        self.is_exclusive.load(Relaxed) && !self.is_disk_short()
+    }
+
+    /// Call for each new connection, before it reads. Returns whether it must do without the
+    /// `-shm` file, which SQLite makes anew at each start.
+    pub(super) fn before_open(&self) -> bool {
         self.holds_wal.store(false, Relaxed);
         self.is_limited.store(false, Relaxed);
         if let Err(error) = self.wal.restore() {
             tracing::warn!("cannot use the room that the database holds for its log: {error}");
         }
+        let is_short = self.is_disk_short();
+        self.is_exclusive.store(is_short, Relaxed);
+        is_short
     }
 
     /// Sets or lifts the limits, if the disk has filled or has room again.
@@ -212,9 +231,15 @@ fn limits(are_wanted: bool) -> String {
         triggers.push(format!(
             "AFTER INSERT ON {table} WHEN {rows} AND {FREE_BYTES} < {FLOOR_FOR_GROWTH} {refuse}"
         ));
+        let floor = match table {
+            "policies" => {
+                format!("iif(NEW.name LIKE '%/%', {FLOOR_FOR_EDITS}, {FLOOR_FOR_OWN_POLICIES})")
+            }
+            _ => FLOOR_FOR_EDITS.to_string(),
+        };
         triggers.push(format!(
             "AFTER UPDATE ON {table} WHEN {rows} AND {new} > {old} AND {FREE_BYTES} <
-             iif({new} > {MAX_SMALL_ROW}, {FLOOR_FOR_GROWTH}, {FLOOR_FOR_EDITS}) {refuse}"
+             iif({new} > {MAX_SMALL_ROW}, {FLOOR_FOR_GROWTH}, {floor}) {refuse}"
         ));
     }
     let statements = triggers.iter().enumerate().map(|(index, trigger)| {

@@ -4,7 +4,7 @@
 //! would be replayed over a database that was restored meanwhile.
 
 use std::fs::{self, File};
-use std::io::{self, ErrorKind};
+use std::io::{self, ErrorKind, Read};
 use std::os::unix::fs::{FileExt, MetadataExt};
 use std::path::{Path, PathBuf};
 
@@ -38,17 +38,34 @@ impl Wal {
 
     /// Gives the blocks back to SQLite, as an empty log. Call before it opens the database.
     pub fn restore(&self) -> io::Result<()> {
-        if self.log.try_exists()? || !self.was_held() {
+        let Some(spare) = self.open_spare()? else {
             return Ok(());
+        };
+        spare.write_all_at(&[0; HEADER_BYTES], 0)?;
+        spare.sync_data()?;
+        fs::hard_link(&self.spare, &self.log)
+    }
+
+    /// Call once the database is closed, so that what was deleted from it is left nowhere.
+    pub fn wipe(&self) -> io::Result<()> {
+        if let Some(mut spare) = self.open_spare()? {
+            let length = spare.metadata()?.len();
+            io::copy(&mut io::repeat(0).take(length), &mut spare)?;
+        }
+        Ok(())
+    }
+
+    /// `None` unless the blocks are nobody's log.
+    fn open_spare(&self) -> io::Result<Option<File>> {
+        if self.log.try_exists()? || !self.was_held() {
+            return Ok(None);
         }
         let spare = File::options().write(true).open(&self.spare)?;
         // Somebody moved the log away with its database, and may need it.
         if spare.metadata()?.nlink() > 1 {
-            return fs::remove_file(&self.spare);
+            return fs::remove_file(&self.spare).map(|()| None);
         }
-        spare.write_all_at(&[0; HEADER_BYTES], 0)?;
-        spare.sync_data()?;
-        fs::hard_link(&self.spare, &self.log)
+        Ok(Some(spare))
     }
 
     /// Call while the database is open.

@@ -136,8 +136,27 @@ async fn a_renewal_does_not_bring_back_a_secret_that_another_node_deleted() {
     let [first, second, _] = three_nodes(&place).await;
     let known = secret();
     first.put_secret(&known).await.unwrap();
-    assert!(second.renew_secret(&known, known.updated_at).await.unwrap());
+    let lock = async || second.try_lock_tokens(&known.name).await.unwrap().unwrap();
+    assert!(second.put_tokens(&lock().await, b"one").await.unwrap());
+    let renewing = lock().await;
     first.delete_secret(&known.name).await.unwrap();
-    assert!(!second.renew_secret(&known, known.updated_at).await.unwrap());
+    assert!(!second.put_tokens(&renewing, b"two").await.unwrap());
     assert!(first.secrets().await.unwrap().is_empty());
+    assert!(lock().await.content.is_none());
+}
+
+#[tokio::test]
+async fn a_renewal_s_lock_ends_with_the_lease_and_its_late_result_replaces_nothing() {
+    let place = Place::postgres();
+    let [first, second, _] = three_nodes(&place).await;
+    first.put_secret(&secret()).await.unwrap();
+    let lost = first.try_lock_tokens("api").await.unwrap().unwrap();
+    assert!(second.try_lock_tokens("api").await.unwrap().is_none());
+
+    place.edit(END_FIRST_LEASE).await;
+    let taken = second.try_lock_tokens("api").await.unwrap().unwrap();
+    assert!(second.put_tokens(&taken, b"newer").await.unwrap());
+    assert!(!first.put_tokens(&lost, b"older").await.unwrap());
+    drop(lost);
+    assert!(first.try_lock_tokens("api").await.unwrap().is_none());
 }

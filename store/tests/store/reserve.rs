@@ -1,11 +1,12 @@
 //! The blocks that SQLite's log keeps between two starts never bring back or destroy a change.
 
 use std::fs;
+use std::process::Command;
 
 use postern_store::Store;
 use tempfile::TempDir;
 
-use crate::fixtures::open;
+use crate::fixtures::{Place, open, secret};
 
 #[tokio::test]
 async fn a_restored_copy_gets_nothing_from_the_log_of_its_successor() {
@@ -37,4 +38,16 @@ async fn a_log_that_was_moved_away_with_its_database_stays_whole() {
     open(&Store::sqlite_url(&path("db")), "a").await.unwrap();
     let aside = open(&Store::sqlite_url(&path("aside")), "a").await.unwrap();
     assert!(aside.is_api_key(b"in the log").await.unwrap());
+}
+
+#[tokio::test]
+async fn a_deleted_secret_is_in_no_file_after_a_stop() {
+    let place = Place::sqlite();
+    let store = place.open().await;
+    store.put_secret(&secret()).await.unwrap();
+    store.delete_secret("api").await.unwrap();
+    store.close().await;
+    let mut grep = Command::new("grep");
+    let found = grep.args(["-q", "api.example.test"]).args(place.files());
+    assert_eq!(found.status().unwrap().code(), Some(1));
 }

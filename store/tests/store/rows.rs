@@ -4,7 +4,7 @@ use std::process::Command;
 use std::sync::Arc;
 
 use chrono::Utc;
-use postern_store::{Holder, StoreError};
+use postern_store::{Holder, Keys, StoreError};
 use tokio::task::JoinSet;
 
 use crate::fixtures::{Place, former, sandbox, secret, template, version, with_root};
@@ -34,6 +34,7 @@ on_both_engines!(
     a_database_of_the_first_schema_opens_whole,
     writers_at_once_lose_nothing,
     a_name_with_a_nul_is_just_not_found,
+    tokens_are_bounded_for_each_owner,
 );
 
 async fn secrets_tokens_and_keys_survive_a_reopen_and_are_never_stored_plain(place: Place) {
@@ -211,4 +212,31 @@ async fn a_name_with_a_nul_is_just_not_found(place: Place) {
     store.delete_secret(name).await.unwrap();
     store.delete_templates(name, Utc::now()).await.unwrap();
     assert_eq!(store.templates(Some("base")).await.unwrap().len(), 1);
+}
+
+async fn tokens_are_bounded_for_each_owner(place: Place) {
+    let store = place.open().await;
+    let fill = match place {
+        Place::Sqlite(_) => "INSERT INTO settings VALUES ('tokens a_b/big', zeroblob(135000000))",
+        Place::Postgres(_) => {
+            "INSERT INTO settings VALUES ('tokens a_b/big', repeat('x', 135000000))"
+        }
+    };
+    place.edit(fill).await;
+    let refused = store.try_lock_tokens("a_b/api").await;
+    assert!(matches!(refused, Err(StoreError::TooManyTokens(_))));
+    for other in ["api", "a-b/api", "a/api"] {
+        assert!(store.try_lock_tokens(other).await.unwrap().is_some());
+    }
+}
+
+#[tokio::test]
+async fn a_secret_with_columns_of_other_types_fails_no_other() {
+    let place = Place::sqlite();
+    let store = place.open().await;
+    store.put_secret(&secret()).await.unwrap();
+    let odd = "INSERT INTO secrets VALUES ('odd', x'ff', CAST(x'ff' AS TEXT), '', 'soon', '{}')";
+    place.edit(odd).await;
+    let rows = store.secrets_named(&Keys::All).await.unwrap();
+    assert!(matches!(&rows[..], [Ok(_), Err(damaged)] if damaged.name == "odd"));
 }

@@ -1,5 +1,6 @@
 //! What comes of the database being a server: sharing, restarts and lost answers.
 
+use std::os::unix::fs::symlink;
 use std::path::PathBuf;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
@@ -13,6 +14,8 @@ use tokio::net::{UnixListener, UnixStream};
 use crate::fixtures::{Place, open, postgres, template, version};
 
 const SOCKET: &str = ".s.PGSQL.5432";
+/// A link to the socket of the server that the relay leads to.
+const PRIMARY: &str = "primary";
 
 #[derive(Clone, Copy, PartialEq)]
 enum Lost {
@@ -20,6 +23,8 @@ enum Lost {
     Answer,
     /// The connection stays open, and says no more.
     Everything,
+    /// Likewise, from a commit on.
+    EverythingAtCommit,
 }
 
 type NextLoss = Arc<Mutex<Option<Lost>>>;
@@ -68,22 +73,67 @@ async fn queries_abandoned_on_silent_connections_do_not_use_up_the_pool() {
     let (store, next_loss) = open_through_relay(&server, &folder).await;
     for _ in 0..CONNECTIONS {
         *next_loss.lock().unwrap() = Some(Lost::Everything);
-        let is_swallowed = async {
-            while next_loss.lock().unwrap().is_some() {
-                tokio::time::sleep(Duration::from_millis(5)).await;
-            }
-        };
         tokio::select! {
             _ = store.versions() => panic!("the query was answered"),
-            () = is_swallowed => {}
+            () = is_swallowed(&next_loss) => {}
         }
     }
     assert!(store.versions().await.unwrap().is_empty());
 }
 
+#[tokio::test]
+async fn a_query_or_a_commit_on_a_silent_connection_ends_by_itself() {
+    let (server, folder) = (postgres(), TempDir::new().unwrap());
+    let (store, next_loss) = open_through_relay(&server, &folder).await;
+    *next_loss.lock().unwrap() = Some(Lost::Everything);
+    let commit = async {
+        is_swallowed(&next_loss).await;
+        *next_loss.lock().unwrap() = Some(Lost::EverythingAtCommit);
+        store.record_action("key", "default", "lost").await
+    };
+    let both = async { tokio::join!(store.versions(), commit) };
+    let (query, commit) = tokio::time::timeout(Duration::from_secs(120), both)
+        .await
+        .unwrap();
+    assert!(matches!(query, Err(StoreError::Unresponsive)));
+    assert!(matches!(commit, Err(StoreError::Unresponsive)));
+    store.record_action("key", "default", "kept").await.unwrap();
+    assert_eq!(store.actions(None, 10).await.unwrap(), ["kept"]);
+}
+
+#[tokio::test]
+async fn a_lost_commit_is_not_taken_for_another_with_its_number_after_a_failover() {
+    let (mut primary, standby, folder) = (postgres(), postgres(), TempDir::new().unwrap());
+    let other = open(&standby.url(), "a").await.unwrap();
+    for _ in 0..30 {
+        other
+            .record_action("key", "default", "other")
+            .await
+            .unwrap();
+    }
+    let (store, next_loss) = open_through_relay(&primary, &folder).await;
+    *next_loss.lock().unwrap() = Some(Lost::EverythingAtCommit);
+    let fail_over = async {
+        is_swallowed(&next_loss).await;
+        let link = folder.path().join(PRIMARY);
+        std::fs::remove_file(&link).unwrap();
+        symlink(standby.folder().join(SOCKET), link).unwrap();
+        primary.stop().unwrap();
+    };
+    let (commit, ()) = tokio::join!(store.record_action("key", "default", "lost"), fail_over);
+    assert!(commit.is_err());
+}
+
+async fn is_swallowed(next_loss: &NextLoss) {
+    while next_loss.lock().unwrap().is_some() {
+        tokio::time::sleep(Duration::from_millis(5)).await;
+    }
+}
+
 async fn open_through_relay(server: &Postgres, folder: &TempDir) -> (Store, NextLoss) {
     let listener = UnixListener::bind(folder.path().join(SOCKET)).unwrap();
-    let (next_loss, socket) = (NextLoss::default(), server.folder().join(SOCKET));
+    let (next_loss, socket) = (NextLoss::default(), folder.path().join(PRIMARY));
+    symlink(server.folder().join(SOCKET), &socket).unwrap();
     let shared = next_loss.clone();
     tokio::spawn(async move {
         while let Ok((client, _)) = listener.accept().await {
@@ -109,12 +159,17 @@ async fn relay(mut client: UnixStream, server: PathBuf, next_loss: NextLoss) -> 
         };
         let message = &buffer[..length];
         let is_due = |lost: &mut Lost| match lost {
-            Lost::Commit | Lost::Answer => message.ends_with(b"COMMIT\0"),
+            Lost::Commit | Lost::Answer | Lost::EverythingAtCommit => {
+                message.ends_with(b"COMMIT\0")
+            }
             Lost::Everything => String::from_utf8_lossy(message).contains("FROM versions"),
         };
         let lost = next_loss.lock().unwrap().take_if(is_due);
         if lost == Some(Lost::Everything) {
             return io::copy(&mut asked, &mut io::sink()).await.map(drop);
+        }
+        if lost == Some(Lost::EverythingAtCommit) {
+            return answered.read_u8().await.map(drop);
         }
         if length == 0 || lost == Some(Lost::Commit) {
             return Ok(());

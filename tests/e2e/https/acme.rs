@@ -9,7 +9,7 @@ use postern_harness::World;
 use super::bind::{self, Bind};
 use super::pebble::{DIRECTORY, Pebble};
 use super::{DOMAIN, EXPIRY, FAILURES, says, served, under_load};
-use crate::support::{Gateway, Run, assert_contains, wait_until, worker};
+use crate::support::{Gateway, Run, Site, assert_contains, wait_until, worker};
 
 const A_MONTH: u32 = 30 * 24 * 3600;
 const ISSUED: &str = "Issued certificate serial";
@@ -208,4 +208,44 @@ fn mistakes_in_the_settings_stop_the_start() {
         let finished = up(&world, &gateway, domain, flags).finish();
         assert_contains(&finished.expect_code(1).stderr, reason);
     }
+}
+
+/// A node that starts during an order, or after it, takes its certificate.
+#[test]
+fn a_cluster_orders_one_certificate() {
+    let world = World::start().unwrap();
+    let bind = Bind::start(&world);
+    let pebble = Pebble::start(&world, A_MONTH);
+    let site = Site::with_folder(&world, "30s");
+    let start = |node: &mut Gateway| {
+        fs::copy(bind.key_file(), node.path("tsig.key")).unwrap();
+        let mut up = up(
+            &world,
+            node,
+            DOMAIN,
+            &format!("{UPDATES} --listen 0.0.0.0:7070"),
+        );
+        up.env("POSTERN_DATABASE", site.database_url());
+        up.env("POSTERN_MASTER_KEY", Site::master_key());
+        up.arg(format!("--backup-store=file://{}", site.folder().display()));
+        node.up_as(up);
+    };
+    fs::create_dir_all(site.folder()).unwrap();
+    let mut early = [(); 2].map(|()| Gateway::stopped(&world, &[]).on(world.add_host().unwrap().0));
+    early.iter_mut().for_each(&start);
+    early
+        .iter()
+        .for_each(|node| says(node, "serving the certificate"));
+    let mut late = Gateway::stopped(&world, &[]);
+    start(&mut late);
+    says(&late, "serving the certificate");
+    served(&world, &pebble.root, DOMAIN).unwrap();
+    assert_eq!(pebble.count(ISSUED), 1);
+    assert!(
+        !site
+            .postgres
+            .sql("SELECT value FROM settings")
+            .unwrap()
+            .contains("PRIVATE KEY")
+    );
 }

@@ -72,6 +72,32 @@ impl Postgres {
         Ok(())
     }
 
+    /// Runs statements behind the gateways' backs, and returns the rows.
+    pub fn sql(&self, statements: &str) -> Result<String> {
+        let mut psql = self.command("$BIN/psql -XqAt -v ON_ERROR_STOP=1 -h \"$PWD\" -c \"$SQL\"");
+        let output = psql.env("SQL", statements).output()?;
+        ensure!(output.status.success(), "{output:?}");
+        Ok(String::from_utf8(output.stdout)?.trim().into())
+    }
+
+    /// PgBouncer with its default settings on port 6432, which reaches the server at `host`.
+    pub fn start_pgbouncer(&self, host: &str) -> Result<Process> {
+        let settings = format!(
+            "[databases]\n* = host={host}\n\
+             [pgbouncer]\nlisten_addr = *\nunix_socket_dir = {}\n\
+             auth_type = scram-sha-256\nauth_file = users\n",
+            self.folder().display()
+        );
+        let users = format!("\"postgres\" \"{}\"\n", Postgres::PASSWORD);
+        fs::write(self.folder().join("pgbouncer.ini"), settings)?;
+        fs::write(self.folder().join("users"), users)?;
+        let pooler =
+            Process::spawn(&mut self.command("exec /usr/sbin/pgbouncer -q pgbouncer.ini"))?;
+        let socket = self.folder().join(".s.PGSQL.6432");
+        wait_until_blocking("PgBouncer, from the package pgbouncer", || socket.exists())?;
+        Ok(pooler)
+    }
+
     /// Holds its socket and, under `data`, its files.
     pub fn folder(&self) -> &Path {
         self.folder.path()

@@ -1,0 +1,78 @@
+//! Work that only one node may do at a time.
+//!
+//! A lock is a row, not a session's, so that it outlasts a broken connection or a failover. It
+//! ends when it is dropped, or with its process's lease.
+
+use std::time::Duration;
+
+use sqlx::AnyPool;
+
+use crate::engine::Subject;
+use crate::{Result, Store, hex, random_bytes};
+
+/// Time for a holder to renew its lease, should the database have been away for all.
+const GRACE_MS: i64 = 10_000;
+const RETRY_INTERVAL: Duration = Duration::from_secs(1);
+
+pub struct ClusterLock(Option<Held>);
+
+struct Held {
+    pool: AnyPool,
+    name: String,
+    holder: String,
+}
+
+impl Store {
+    /// `None` while another node has it. It does not keep this process's own tasks apart, so a
+    /// gateway on its own always gets it. Do not cancel this.
+    pub async fn try_lock(&self, name: &str) -> Result<Option<ClusterLock>> {
+        let Some(member) = self.member.get() else {
+            return Ok(Some(ClusterLock(None)));
+        };
+        let held = Held {
+            pool: self.pool.clone(),
+            name: format!("lock {name}"),
+            holder: format!("{} {}", member.incarnation, hex(&random_bytes::<8>())),
+        };
+        // A transaction, since only that is sure to have failed if it says so.
+        let mut transaction = self.begin(Subject::Locks).await?;
+        let taken = sqlx::query(
+            "INSERT INTO settings AS held (name, value) VALUES ($1, $2)
+             ON CONFLICT (name) DO UPDATE SET value = $2 WHERE NOT EXISTS (
+                 SELECT 1 FROM nodes WHERE incarnation = split_part(held.value, ' ', 1)
+                    AND incarnation <> $3 AND expires_at > postern_now() - $4)",
+        )
+        .bind(&held.name)
+        .bind(&held.holder)
+        .bind(&member.incarnation)
+        .bind(GRACE_MS)
+        .execute(&mut *transaction)
+        .await?;
+        if taken.rows_affected() == 0 {
+            return Ok(None);
+        }
+        transaction.commit().await?;
+        Ok(Some(ClusterLock(Some(held))))
+    }
+}
+
+impl Held {
+    async fn release(self) {
+        while !self.pool.is_closed() {
+            let release = sqlx::query("DELETE FROM settings WHERE name = $1 AND value = $2");
+            let release = release.bind(&self.name).bind(&self.holder);
+            if release.execute(&self.pool).await.is_ok() {
+                return;
+            }
+            tokio::time::sleep(RETRY_INTERVAL).await;
+        }
+    }
+}
+
+impl Drop for ClusterLock {
+    fn drop(&mut self) {
+        if let (Some(held), Ok(runtime)) = (self.0.take(), tokio::runtime::Handle::try_current()) {
+            runtime.spawn(held.release());
+        }
+    }
+}
