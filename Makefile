@@ -8,7 +8,7 @@ PEERS := target/peers
 BENCH := *
 MINUTES := 30
 
-.PHONY: bench build deb install demo lint soak test test-full test-setup
+.PHONY: bench build deb install demo fixtures lint soak test test-full test-setup
 
 build:
 	scripts/packages build run
@@ -30,6 +30,7 @@ test: lint test-setup
 test-full: lint test-setup
 	scripts/packages full
 	scripts/test-tools
+	scripts/build-release
 	$(CARGO_TEST) -- --include-ignored
 
 bench: build
@@ -40,6 +41,11 @@ bench: build
 
 soak: test-setup
 	POSTERN_SOAK_MINUTES=$(MINUTES) $(CARGO_TEST) --test e2e soak:: -- --ignored --nocapture
+
+fixtures: test-setup
+	scripts/build-release
+	$(CARGO_TEST) --test e2e upgrade::fixtures::the_release_writes -- --ignored
+	cp target/tmp/released/*.tar.gz tests/e2e/fixtures/released/
 
 test-setup:
 	scripts/packages build run test

@@ -1,31 +1,49 @@
 //! Mixed traffic while things fail. `make soak` runs it for half an hour.
 //!
 //! Any request may fail during a fault. What was acknowledged must hold, and what was denied must
-//! not arrive.
+//! not arrive. One tenant takes all that it can, and its neighbour must not notice.
 
+pub mod clock;
 mod faults;
+mod greedy;
+mod http2;
 mod leftovers;
+mod neighbour;
 mod origins;
 mod tenant;
 
 use std::collections::BTreeMap;
-use std::sync::{Mutex, RwLock, RwLockReadGuard};
+use std::sync::{Arc, Mutex, OnceLock, RwLock, RwLockReadGuard};
 use std::time::{Duration, Instant};
 
 use postern_harness::World;
 
-use crate::support::{Gateway, Run, meanwhile};
+use crate::support::{Gateway, Run, Volume};
+use clock::FakeClock;
+use greedy::Greedy;
 use leftovers::Baseline;
+use neighbour::Neighbour;
 use origins::Origins;
 use tenant::Tenant;
 
 const TENANTS: u64 = 3;
 const USUAL_MINUTES: u64 = 3;
 const MOST_MINUTES: u64 = 24 * 60;
+const VOLUME_MIB: u64 = 8 << 10;
+/// For what a busy machine has not got round to when the faults end.
+const OVERTIME: Duration = Duration::from_secs(600);
+
+type Step<'a> = Box<dyn FnMut() + Send + 'a>;
 
 struct Soak<'world> {
+    /// Holds the home. First, so that it is unmounted before the gateway's folder is removed.
+    volume: Volume,
     /// Taken for writing only to restart it.
     gateway: RwLock<Gateway<'world>>,
+    clock: FakeClock,
+    faults: faults::History,
+    /// The id of its sandbox.
+    neighbour: OnceLock<String>,
     origins: Origins,
     tally: Mutex<BTreeMap<&'static str, usize>>,
     /// Of every sandbox that was acknowledged.
@@ -48,9 +66,46 @@ impl<'world> Soak<'world> {
         *self.tally.lock().unwrap().entry(what).or_default() += 1;
     }
 
+    fn lacks(&self) -> Vec<&'static str> {
+        let all: [&[&str]; 4] = [
+            &faults::KINDS,
+            &tenant::ACHIEVEMENTS,
+            &neighbour::ACHIEVEMENTS,
+            &greedy::ACHIEVEMENTS,
+        ];
+        let mut all = all.concat();
+        all.retain(|what| !self.tally.lock().unwrap().contains_key(what));
+        all
+    }
+
     fn kill_all(&self) {
         self.gateway().run("kill --label soak=yes");
     }
+}
+
+/// The workers' records vanish with the volume.
+impl Drop for Soak<'_> {
+    fn drop(&mut self) {
+        self.gateway.clear_poison();
+        self.gateway().kill_workers();
+    }
+}
+
+/// Repeats each step on a thread of its own while `work` runs, which can ask if one has panicked.
+fn repeat_during(steps: Vec<Step>, work: impl FnOnce(&dyn Fn() -> bool)) {
+    // Dropped also when `work` panics.
+    let working = Arc::new(());
+    std::thread::scope(move |scope| {
+        let threads = Vec::from_iter(steps.into_iter().map(|mut step| {
+            let working = Arc::downgrade(&working);
+            scope.spawn(move || {
+                while working.strong_count() > 0 {
+                    step();
+                }
+            })
+        }));
+        work(&|| threads.iter().any(|thread| thread.is_finished()));
+    });
 }
 
 #[test]
@@ -64,8 +119,16 @@ fn nothing_is_lost_leaked_or_let_through_while_things_fail() {
     );
     let seed = setting("POSTERN_TEST_SEED").unwrap_or(1);
     let world = World::start().unwrap();
-    let gateway = Gateway::start_with(&world, &["--keep-versions", "3", "--wake-rate", "0"]);
+    let mut gateway = Gateway::stopped(&world, &["--keep-versions", "3", "--wake-rate", "0"]);
+    let volume = Volume::mount(&gateway.home(), VOLUME_MIB);
+    let clock = FakeClock::new(&gateway);
+    let up = gateway.up_command();
+    clock.start(&mut gateway, up);
     let soak = Soak {
+        volume,
+        clock,
+        faults: faults::History::default(),
+        neighbour: OnceLock::new(),
         origins: Origins::start(&world, &gateway),
         gateway: RwLock::new(gateway),
         tally: Mutex::default(),
@@ -80,26 +143,32 @@ fn nothing_is_lost_leaked_or_let_through_while_things_fail() {
     let mut tenants = Vec::from_iter(tenants);
     let ids = Vec::from_iter(tenants.iter().map(|tenant| tenant.id().to_owned()));
     let length = Duration::from_secs(60 * minutes);
-    let end = Instant::now() + length;
-    std::thread::scope(|scope| {
-        for tenant in &mut tenants {
-            scope.spawn(move || {
-                let guest = tenant.guest();
-                meanwhile(move || guest.browse(), || tenant.live_until(end));
-            });
-        }
-        faults::inflict(&soak, &world, &ids, length, seed);
-    });
-
+    let mut neighbour = Neighbour::move_in(&soak, !seed);
+    let mut greedy = Greedy::move_in(&soak);
+    let mut steps: Vec<Step> = vec![Box::new(|| neighbour.step()), Box::new(|| greedy.step())];
     for tenant in &mut tenants {
+        let guest = tenant.guest();
+        steps.push(Box::new(move || guest.browse()));
+        steps.push(Box::new(|| tenant.step()));
+    }
+    repeat_during(steps, |has_failed| {
+        faults::inflict(&soak, &world, &ids, length, seed, has_failed);
+        let deadline = Instant::now() + OVERTIME;
+        while !soak.lacks().is_empty() && Instant::now() < deadline && !has_failed() {
+            std::thread::sleep(Duration::from_secs(1));
+        }
+    });
+    println!(
+        "{minutes} minutes, seed {seed}: {:#?}",
+        soak.tally.lock().unwrap()
+    );
+
+    greedy.move_out();
+    for tenant in tenants.iter_mut().chain([&mut neighbour.tenant]) {
         tenant.settle_up();
     }
     soak.origins.saw_nothing_denied(&world);
     soak.kill_all();
-    let tally = soak.tally.lock().unwrap();
-    println!("{minutes} minutes, seed {seed}: {tally:#?}");
     baseline.is_regained(&soak.gateway(), &soak.ids.lock().unwrap());
-    for what in tenant::ACHIEVEMENTS.iter().chain(&faults::KINDS) {
-        assert!(tally.contains_key(what), "the soak had no {what}");
-    }
+    assert!(soak.lacks().is_empty(), "it had no {:?}", soak.lacks());
 }

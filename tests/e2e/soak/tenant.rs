@@ -1,14 +1,17 @@
 //! One sandbox's user, who remembers all that was acknowledged and checks it.
 
 use std::collections::{BTreeMap, HashSet};
+use std::fmt::Debug;
+use std::process::Command;
+use std::sync::{Arc, Mutex};
 use std::thread::sleep;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use fastrand::Rng;
 
-use super::Soak;
 use super::origins::{API, TOGGLED};
-use crate::support::{Run, Visitor, wait_until};
+use super::{Soak, http2};
+use crate::support::{Answer, Run, Visitor, wait_until};
 
 const WRITES: &str = "writes";
 const AUDITS: &str = "audits of all writes";
@@ -17,15 +20,28 @@ const DENIALS: &str = "calls after a denial";
 const POLICIES: &str = "policy changes";
 const FREEZES: &str = "freezes";
 const FORKS: &str = "forks of a version, audited";
-pub const ACHIEVEMENTS: [&str; 7] = [WRITES, AUDITS, CALLS, DENIALS, POLICIES, FREEZES, FORKS];
+const MULTIPLEXED: &str = "visits over HTTP/2";
+pub const ACHIEVEMENTS: [&str; 8] = [
+    WRITES,
+    AUDITS,
+    CALLS,
+    DENIALS,
+    POLICIES,
+    FREEZES,
+    FORKS,
+    MULTIPLEXED,
+];
 const MOST_VERSIONS: usize = 3;
+const STREAMS: usize = 4;
 
 /// The server in a sandbox.
 #[derive(Clone)]
 pub struct Guest<'soak, 'world> {
     soak: &'soak Soak<'world>,
     id: String,
+    token: String,
     visitor: Visitor,
+    last_failure: Arc<Mutex<String>>,
 }
 
 pub struct Tenant<'soak, 'world> {
@@ -43,13 +59,54 @@ impl<'soak, 'world> Guest<'soak, 'world> {
         soak.ids.lock().unwrap().push(id.clone());
         let token = soak.attempt(&format!("token {id}"))?;
         let visitor = Visitor::of_port(&soak.gateway(), &id, 8000, &token);
-        Some(Guest { soak, id, visitor })
+        Some(Guest {
+            soak,
+            id,
+            token,
+            visitor,
+            last_failure: Arc::default(),
+        })
+    }
+
+    pub fn last_failure(&self) -> String {
+        self.last_failure.lock().unwrap().clone()
+    }
+
+    fn fail<T>(&self, cause: impl Debug) -> Option<T> {
+        *self.last_failure.lock().unwrap() = format!("{cause:?}");
+        None
+    }
+
+    /// What the command printed, if it succeeded.
+    fn finish(&self, mut command: Command) -> Option<String> {
+        let finished = command.finish();
+        if finished.code != Some(0) {
+            return self.fail((command.get_args(), finished.stderr));
+        }
+        Some(finished.stdout.trim().to_owned())
+    }
+
+    fn ask(&self, path: &str) -> Option<String> {
+        let path = format!("{path}?{}", fastrand::u64(..));
+        self.judge(&path, self.visitor.get(&path))
+    }
+
+    /// Over HTTP/2, where each stream must get its own answer.
+    pub fn multiplex(&self) -> Option<()> {
+        let path = |_| format!("/echo/{}", fastrand::u64(..));
+        let paths = Vec::from_iter((0..STREAMS).map(path));
+        let from = self.soak.gateway().host().clone();
+        let host = format!("8000-{}.localhost", self.id);
+        match http2::get_all(&from, &host, &self.token, &paths) {
+            Ok(answers) => std::iter::zip(&paths, answers)
+                .try_for_each(|(path, answer)| self.judge(path, Ok(answer)).map(drop)),
+            Err(error) => self.fail(error),
+        }
     }
 
     /// Also starts the server after a boot. Whoever answers must be this sandbox, to this request.
-    fn ask(&self, path: &str) -> Option<String> {
-        let path = format!("{path}?{}", fastrand::u64(..));
-        match self.visitor.get(&path) {
+    fn judge(&self, path: &str, outcome: anyhow::Result<Answer>) -> Option<String> {
+        match &outcome {
             Ok(answer) if answer.status == 200 => {
                 let (heading, rest) = answer.body.split_once('\n').unwrap();
                 assert_eq!(heading, format!("{} {path}", self.id));
@@ -64,7 +121,7 @@ impl<'soak, 'world> Guest<'soak, 'world> {
         }
         self.soak.count("failed requests");
         sleep(Duration::from_millis(500));
-        None
+        self.fail(outcome)
     }
 
     fn start_server(&self) {
@@ -79,6 +136,7 @@ impl<'soak, 'world> Guest<'soak, 'world> {
     pub fn browse(&self) {
         if self.visitor.get("/echo/0").is_ok_and(|it| it.status == 200) {
             self.ask("/echo/1").inspect(|_| self.soak.count("visits"));
+            self.multiplex().inspect(|()| self.soak.count(MULTIPLEXED));
         }
         sleep(Duration::from_millis(300));
     }
@@ -126,39 +184,43 @@ impl<'soak, 'world> Tenant<'soak, 'world> {
         self.settle_up();
     }
 
-    pub fn live_until(&mut self, end: Instant) {
-        while Instant::now() < end {
-            let scheme = if self.random.bool() { "http" } else { "https" };
-            let (what, outcome) = match self.random.u32(..100) {
-                0..45 => (WRITES, self.write()),
-                45..55 => (AUDITS, self.guest.holds(&self.writes)),
-                55..65 => (CALLS, self.call("https", API)),
-                65..80 if self.is_narrow => (DENIALS, self.call(scheme, TOGGLED)),
-                65..80 => (CALLS, self.call(scheme, TOGGLED)),
-                80..89 => (POLICIES, self.change_policy()),
-                89..94 => (FREEZES, self.freeze()),
-                94..97 if self.versions.len() < MOST_VERSIONS => ("snapshots", self.snapshot()),
-                _ => (FORKS, self.audit_a_version()),
-            };
-            outcome.inspect(|()| self.guest.soak.count(what));
-            sleep(Duration::from_millis(100));
-        }
+    pub fn step(&mut self) {
+        let scheme = if self.random.bool() { "http" } else { "https" };
+        let (what, outcome) = match self.random.u32(..100) {
+            0..45 => (WRITES, self.write()),
+            45..55 => (AUDITS, self.audit()),
+            55..65 => (CALLS, self.call("https", API)),
+            65..80 if self.is_narrow => (DENIALS, self.call(scheme, TOGGLED)),
+            65..80 => (CALLS, self.call(scheme, TOGGLED)),
+            80..89 => (POLICIES, self.change_policy()),
+            89..94 => (FREEZES, self.freeze()),
+            94..97 if self.versions.len() < MOST_VERSIONS => ("snapshots", self.snapshot()),
+            _ => (FORKS, self.audit_a_version()),
+        };
+        outcome.inspect(|()| self.guest.soak.count(what));
+        sleep(Duration::from_millis(100));
     }
 
     /// Once the faults are over, all must be there.
     pub fn settle_up(&mut self) {
-        wait_until("an audit", || self.guest.holds(&self.writes).is_some());
+        wait_until("an audit", || self.audit().is_some());
         while !self.versions.is_empty() {
             wait_until("a version's audit", || self.audit_a_version().is_some());
         }
     }
 
-    fn run(&self, verb: &str, rest: &str) -> Option<String> {
-        let line = format!("{verb} {} {rest}", self.id());
-        self.guest.soak.attempt(line.trim())
+    pub fn audit(&self) -> Option<()> {
+        self.guest.holds(&self.writes)
     }
 
-    fn write(&mut self) -> Option<()> {
+    pub fn run(&self, verb: &str, rest: &str) -> Option<String> {
+        let line = format!("{verb} {} {rest}", self.id());
+        let arguments = Vec::from_iter(line.split_whitespace());
+        let command = self.guest.soak.gateway().command(&arguments);
+        self.guest.finish(command)
+    }
+
+    pub fn write(&mut self) -> Option<()> {
         let entry = self.random.u64(..).to_string();
         self.guest.ask(&format!("/write/{entry}"))?;
         self.writes.push(entry);
@@ -166,7 +228,7 @@ impl<'soak, 'world> Tenant<'soak, 'world> {
     }
 
     /// Succeeds if the origin answered, or if a denial held.
-    fn call(&mut self, scheme: &str, host: &str) -> Option<()> {
+    pub fn call(&mut self, scheme: &str, host: &str) -> Option<()> {
         let mark = format!("/{}-{}", self.guest.id, self.random.u64(..));
         let is_denied = self.is_narrow && host == TOGGLED;
         if is_denied {
@@ -178,7 +240,19 @@ impl<'soak, 'world> Tenant<'soak, 'world> {
             reply == "failed" || (reply == mark && !is_denied),
             "{reply}"
         );
-        (is_denied || reply == mark).then_some(())
+        if reply != mark && !is_denied {
+            return self.guest.fail(format!("the call to {host}{mark}"));
+        }
+        Some(())
+    }
+
+    /// Over HTTP/2, which the guest's Python does not speak.
+    pub fn call_from_guard(&mut self) -> Option<()> {
+        let mark = format!("/{}", self.random.u64(..));
+        let curl = format!("curl -fsSm 30 --http2 -w ' %{{http_version}}' https://{API}{mark}");
+        let command = self.guest.soak.gateway().guard("--policy wide.yaml", &curl);
+        assert_eq!(self.guest.finish(command)?, format!("{mark} 2"));
+        Some(())
     }
 
     fn change_policy(&mut self) -> Option<()> {
@@ -189,7 +263,7 @@ impl<'soak, 'world> Tenant<'soak, 'world> {
         Some(())
     }
 
-    fn freeze(&self) -> Option<()> {
+    pub fn freeze(&self) -> Option<()> {
         self.run("freeze", "").map(drop)
     }
 
