@@ -78,6 +78,7 @@ async fn change(api: Shared, Path(owner): Path<String>, body: Bytes) -> Reply<im
         .accounts
         .change_limits(&owner, edit)
         .await?;
+    api.sandboxes.host.builds.review().await;
     let statement = api.statement(&owner, &api.templates.list().await?);
     Ok((Extension(Detail(changes)), Json(statement)))
 }

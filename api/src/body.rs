@@ -69,16 +69,7 @@ impl Api {
             BodyKind::JsonWithPolicy | BodyKind::Policy => LARGEST_BODY,
         };
         let (whole, mut permit) = self.buffer(caller, body, limit).await?;
-        if kind != BodyKind::Policy {
-            let has_policy = kind == BodyKind::JsonWithPolicy;
-            let policy = has_policy.then(|| policy_in(&whole)).flatten();
-            let parsed = parsed_bytes(&whole).saturating_sub(policy.map_or(0, parsed_bytes));
-            if parsed > MAX_PARSED_BYTES {
-                let problem = "the request body holds too many values";
-                return Err(ApiError::new(StatusCode::PAYLOAD_TOO_LARGE, problem));
-            }
-            permit.grow_to(whole.len() + parsed)?;
-        }
+        charge_values(&whole, kind, &mut permit)?;
         Ok((whole.into(), Some(permit)))
     }
 
@@ -129,6 +120,21 @@ impl Api {
             }
         }
     }
+}
+
+/// Grows the permit by what the body's values take once parsed.
+pub(crate) fn charge_values(json: &[u8], kind: BodyKind, permit: &mut Permit) -> Reply<()> {
+    if kind == BodyKind::Policy {
+        return Ok(());
+    }
+    let has_policy = kind == BodyKind::JsonWithPolicy;
+    let policy = has_policy.then(|| policy_in(json)).flatten();
+    let parsed = parsed_bytes(json).saturating_sub(policy.map_or(0, parsed_bytes));
+    if parsed > MAX_PARSED_BYTES {
+        let problem = "the request body holds too many values";
+        return Err(ApiError::new(StatusCode::PAYLOAD_TOO_LARGE, problem));
+    }
+    permit.grow_to(json.len() + parsed)
 }
 
 /// The same body, but that it fails if it comes too slowly or once `revoked` returns.

@@ -25,8 +25,6 @@ pub(crate) struct Chosen {
     parsed: Arc<Policy>,
 }
 
-/// No owner has this name.
-const BUILDS_TURN: &str = "/builds";
 const JSON: [(header::HeaderName, &str); 1] = [(header::CONTENT_TYPE, "application/json")];
 
 pub(crate) fn routes() -> Vec<Route> {
@@ -162,8 +160,12 @@ async fn of_sandbox(api: Shared, caller: Caller, id: Path<String>) -> Reply<impl
     let ceiling = host.policies.ceiling()?;
     let ceiling = ceiling.map_or(Bytes::from("null"), |ceiling| text_of(&ceiling));
     parts.extend([r#"],"ceiling":"#.into(), ceiling, "}".into()]);
+    let length = [(
+        header::CONTENT_LENGTH,
+        parts.iter().map(Bytes::len).sum::<usize>(),
+    )];
     let parts = futures_util::stream::iter(parts.into_iter().map(Ok::<_, Infallible>));
-    Ok((JSON, Body::from_stream(parts)))
+    Ok((JSON, length, Body::from_stream(parts)))
 }
 
 fn text_of(policy: &Policy) -> Bytes {
@@ -367,11 +369,6 @@ fn summary(policy: &Policy) -> Detail {
         "secrets": Vec::from_iter(policy.credentials().map(|credential| &credential.secret).take(100)),
         "internal": policy.has_internal_rules(),
     }))
-}
-
-/// For a build's policy.
-pub(crate) async fn choice_from(body: Bytes) -> Reply<PolicyChoice> {
-    choice_of(BUILDS_TURN, body).await
 }
 
 /// A JSON string names a policy; anything else is one.

@@ -423,7 +423,9 @@ impl Api {
             connection.set_upgraded();
             return Ok(());
         }
-        let length = response.body().size_hint().exact();
+        let stated = response.headers().get(axum::http::header::CONTENT_LENGTH);
+        let stated = stated.and_then(|value| value.to_str().ok()?.parse().ok());
+        let length = response.body().size_hint().exact().or(stated);
         let length = length.map(|length| length.try_into().unwrap_or(usize::MAX));
         if length.is_some_and(|length| length <= SMALL_REPLY_BYTES) {
             return Ok(());

@@ -2,7 +2,7 @@
 
 use std::convert::Infallible;
 use std::fs::File;
-use std::io::{BufRead, BufReader, Read, Seek, SeekFrom};
+use std::io::{BufRead, BufReader, Read, Seek};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -20,7 +20,9 @@ use postern_templates::{
 use schemars::JsonSchema;
 use serde::Deserialize;
 
+use crate::body::{BodyKind, charge_values};
 use crate::error::parse_body;
+use crate::quota::Resource;
 use crate::uploads::refuse_upload;
 use crate::wire::{self, BuildEvent};
 use crate::{Api, ApiError, Caller, Reply, Route, Scope, Shared, Venue, policies};
@@ -117,19 +119,24 @@ async fn build(
     let spooled = api.spool(&caller, request).await?;
     const STEP: &str = "cannot read the upload";
     let mut upload = File::open(spooled.path()).context(STEP)?;
-    let mut line = Vec::new();
-    let read =
-        BufReader::new((&upload).take(crate::LARGEST_BODY as u64)).read_until(b'\n', &mut line);
-    read.and_then(|length| upload.seek(SeekFrom::Start(length as u64)))
-        .context(STEP)?;
-    let recipe = recipe(&api, &caller, name, claim, timeout, parse_body(&line)?).await?;
+    let head = (&upload).take(crate::LARGEST_BODY as u64);
+    let length = BufReader::new(head).skip_until(b'\n').context(STEP)?;
+    // Held while the build runs, since that keeps the policy and the Dockerfile.
+    let mut permit = (api.transient.quotas).take(&caller, Resource::Bytes, length)?;
+    let mut line = vec![0; length];
+    let read = upload.rewind().and_then(|()| upload.read_exact(&mut line));
+    read.context(STEP)?;
+    charge_values(&line, BodyKind::JsonWithPolicy, &mut permit)?;
+    let asked = parse_body(&line)?;
+    drop(line);
+    let recipe = recipe(&api, &caller, name, claim, timeout, asked).await?;
     let begun = api.templates.begin(&recipe, caller.requester()).await?;
 
     let (log, mut texts) = Log::channel();
     let api = api.0;
     let building = tokio::spawn(async move {
         let built = api.templates.build(begun, &recipe, upload, &log).await;
-        drop(spooled);
+        drop((spooled, permit));
         built
     });
     let texts = stream::poll_fn(move |context| texts.poll_recv(context));
@@ -270,7 +277,7 @@ async fn recipe(
         }
     };
     let policy = match asked.policy {
-        Some(raw) => Some(policies::choice_from(raw.get().to_owned().into()).await?),
+        Some(raw) => Some(policies::choice_of(&caller.owner, raw.get().to_owned().into()).await?),
         None => None,
     };
     let login = |(host, wire::Login { user, password })| {

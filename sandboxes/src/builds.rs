@@ -89,7 +89,7 @@ impl Builds {
     pub(crate) async fn enforce(&self, policy: Option<&str>) {
         let mut affected = self.list();
         affected.retain(|build| policy.is_none() || build.spec.policy.name() == policy);
-        let enforce = async |build: Arc<Build>| {
+        let enforce = |build: Arc<Build>| async move {
             if let Err(error) = build.enforce().await {
                 build.end_for_policy(&error).await;
             }

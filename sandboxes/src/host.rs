@@ -100,7 +100,7 @@ impl Host {
         }
         let versions =
             Versions::open(home.join("versions"), store.clone(), member.as_ref()).await?;
-        versions.sweep(config.is_database_current)?;
+        let is_database_current = versions.sweep(config.is_database_current)?;
         Ok(Arc::new(Host {
             policies: Policies::load(store.clone(), config.default_policy, config.ceiling).await?,
             accounts: Accounts::load(store.clone()).await?,
@@ -116,7 +116,7 @@ impl Host {
             scratch,
             retention: config.retention,
             snapshot_every: config.snapshot_every,
-            is_database_current: config.is_database_current,
+            is_database_current,
             admission: Admission::new(config.reserves, home),
             closing: CancellationToken::new(),
             agent: OnceLock::new(),

@@ -22,6 +22,7 @@ use crate::console::last_console_lines;
 use crate::fence::Fence;
 use crate::imaging::boot_from;
 use crate::pressure::WaitCause;
+use crate::set_aside::note_base;
 use crate::versions::remove_folder;
 use crate::{Context, Defaults, Error, Host, Result, blocking, lock};
 
@@ -131,6 +132,7 @@ impl Run {
         let network_time = began.elapsed();
         let launched = async {
             std::fs::create_dir(&run_dir).context("cannot make the VM's folder")?;
+            note_base(&run_dir, version);
             let network = egress.network();
             let namespace = network.namespace().as_fd().try_clone_to_owned();
             let no_tap = || Error::Failed("the sandbox's network has no tap".into());

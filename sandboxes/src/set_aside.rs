@@ -2,11 +2,15 @@
 
 use std::fs;
 use std::io;
+use std::os::unix::fs::symlink;
 use std::path::{Path, PathBuf};
+
+use postern_vmm_worker::Vm;
 
 use crate::names::new_id;
 
 const FOLDER: &str = "set-aside";
+const BASE_LINK: &str = "base-version";
 const SOURCES: [&str; 2] = ["versions", "runs"];
 
 /// Moves `HOME/SOURCE/NAME` to `HOME/set-aside/SOURCE/NAME`. What cannot be moved stays.
@@ -25,12 +29,52 @@ pub(crate) fn set_aside(path: &Path, why: &str) {
     }
 }
 
-/// Undoes [`set_aside`] if `path` is missing.
-pub(crate) fn bring_back(path: &Path) {
+/// Undoes [`set_aside`] if `path` is missing. Returns whether it did.
+pub(crate) fn bring_back(path: &Path) -> bool {
     let aside = place_of(path).filter(|_| !path.exists());
-    if aside.is_some_and(|aside| fs::rename(aside, path).is_ok()) {
+    let is_back = aside.is_some_and(|aside| fs::rename(aside, path).is_ok());
+    if is_back {
         tracing::info!("brought {} back from {FOLDER}", path.display());
     }
+    is_back
+}
+
+/// Notes the version that a run's disk lies on. A symbolic link takes no block of a full disk.
+pub(crate) fn note_base(run_dir: &Path, version: &str) {
+    let link = run_dir.join(BASE_LINK);
+    let _ = fs::remove_file(&link);
+    if let Err(error) = symlink(version, &link) {
+        tracing::warn!("cannot write {}: {error}", link.display());
+    }
+}
+
+/// Leaves at `run_dir` only a run whose disk lies on `version`, as far as that is known.
+pub(crate) async fn match_run(run_dir: &Path, version: &str, is_database_current: bool) {
+    let fits = |folder: &Path| {
+        let base = fs::read_link(folder.join(BASE_LINK)).ok();
+        base.is_none_or(|base| base == Path::new(version))
+    };
+    // A crash between a snapshot's commit and its note also leaves another base.
+    if !is_database_current && !fits(run_dir) {
+        set_run_aside(
+            run_dir,
+            "its disk lies on another version than the database says",
+        )
+        .await;
+    }
+    if place_of(run_dir).is_some_and(|aside| fits(&aside)) {
+        bring_back(run_dir);
+    }
+}
+
+/// Its VM is paused, so that it can go on when the right database is back.
+pub(crate) async fn set_run_aside(run_dir: &Path, why: &str) {
+    let mut why = why.to_owned();
+    if let Ok(Some(vm)) = Vm::adopt(run_dir).await {
+        let _ = vm.pause().await;
+        why += &format!("; its VM is paused as process {}", vm.pid());
+    }
+    set_aside(run_dir, &why);
 }
 
 /// Everything that is set aside in this home.

@@ -88,6 +88,7 @@ pub async fn run(options: Options) -> Result<()> {
     };
     if let Some(certificates) = &certificates {
         certificates.register_metrics(&api.metrics)?;
+        door::share(certificates, &api.sandboxes.host.store);
     }
     let door = FrontDoor::new(door_config, api.sandboxes.clone(), &api.metrics)
         .with_settings(door::settings(&config, certificates))
@@ -261,9 +262,6 @@ async fn assemble(
     let already_aside = set_aside_in(home.path()).len();
     let host = Host::open_as(membership, host_config, &metrics).await?;
     let templates = Templates::new(host.clone(), home::cache());
-    if let Err(error) = templates.tidy_cache().await {
-        tracing::warn!("cannot tidy the build cache: {error}");
-    }
     let sandboxes = Sandboxes::open(host).await?;
     // This may be the wrong database, and the right one must not look older afterwards.
     if !is_database_current && set_aside_in(home.path()).len() > already_aside {

@@ -149,7 +149,7 @@ async fn find_or_found(
     }
 }
 
-/// Opening the host deletes every version that the database does not know.
+/// Opening the host sets aside every version that the database does not know.
 async fn check_home_is_of(store: &Store, home: &Home, id: &str) -> Result<()> {
     let versions = std::fs::read_dir(home.path().join("versions"));
     let is_in_use = versions.is_ok_and(|mut entries| entries.next().is_some());

@@ -2,6 +2,7 @@
 
 use sqlx::AssertSqlSafe;
 
+use crate::damage::text_or_empty;
 use crate::engine::Subject;
 use crate::{Keys, Result, Store, StoreError};
 
@@ -13,9 +14,17 @@ impl Store {
 
     pub async fn accounts_of(&self, owners: &Keys) -> Result<Vec<(String, String)>> {
         let (condition, owners) = owners.as_condition("owner");
-        let query = format!("SELECT owner, details FROM accounts WHERE {condition}");
+        let [owner, details] = ["owner", "details"].map(|column| self.as_bytes(column));
+        let query = format!("SELECT {owner}, {details} FROM accounts WHERE {condition}");
         let query = sqlx::query_as(AssertSqlSafe(query)).bind(owners);
-        Ok(query.fetch_all(&self.pool).await?)
+        let rows: Vec<(Vec<u8>, Vec<u8>)> = query.fetch_all(&self.pool).await?;
+        let rows = rows.into_iter().map(|(owner, details)| {
+            (
+                String::from_utf8_lossy(&owner).into_owned(),
+                text_or_empty(details),
+            )
+        });
+        Ok(rows.collect())
     }
 
     pub async fn put_accounts(&self, accounts: &[(String, String)]) -> Result<()> {
@@ -32,9 +41,18 @@ impl Store {
     ) -> std::result::Result<(), E> {
         let mut transaction = self.begin(Subject::Accounts).await?;
         for (index, owner) in owners.iter().copied().enumerate() {
-            let present = sqlx::query_scalar("SELECT details FROM accounts WHERE owner = $1");
-            let present = present.bind(owner).fetch_optional(&mut *transaction).await;
-            let details = edit(index, present.map_err(StoreError::from)?)?;
+            let query = format!(
+                "SELECT {} FROM accounts WHERE owner = $1",
+                self.as_bytes("details")
+            );
+            let present = sqlx::query_scalar(AssertSqlSafe(query)).bind(owner);
+            let present = present.fetch_optional(&mut *transaction).await;
+            let present = present.map_err(StoreError::from)?.map(text_or_empty);
+            let details = edit(index, present.clone())?;
+            // Which also leaves a damaged row as it is.
+            if present.as_ref() == Some(&details) {
+                continue;
+            }
             sqlx::query("INSERT INTO accounts (owner, details) VALUES ($1, $2) ON CONFLICT (owner) DO UPDATE SET details = $2")
                 .bind(owner)
                 .bind(details)

@@ -8,6 +8,15 @@ use crate::Store;
 /// The cause, by the kind of row and its name.
 pub(crate) type Damage = parking_lot::Mutex<BTreeMap<(&'static str, String), String>>;
 
+/// The kind of damage of a sandbox's row whose id cannot be read. Its files cannot be told apart
+/// from debris.
+pub const UNNAMED_SANDBOX: &str = "sandbox row";
+
+/// No document is empty, so its reader reports what is not text as damage.
+pub(crate) fn text_or_empty(bytes: Vec<u8>) -> String {
+    String::from_utf8(bytes).unwrap_or_default()
+}
+
 impl Store {
     /// `cause` must quote no secret. It is logged once.
     pub fn report_damage(&self, kind: &'static str, name: &str, cause: impl Display) {

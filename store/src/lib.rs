@@ -39,6 +39,7 @@ pub use cluster::{
     Changes, Claim, ClusterLock, Cursor, Heartbeat, Keys, NewLayer, NodeRow, Notices, OwnedSandbox,
     PlacedVersion, Stranding,
 };
+pub use damage::UNNAMED_SANDBOX;
 use engine::{Engine, Subject, Transaction};
 pub use former::FormerSandbox;
 pub use master_key::MasterKey;

@@ -7,6 +7,7 @@ pub(crate) const MIGRATIONS: &[&str] = &[
     include_str!("../migrations/0001_first.sql"),
     include_str!("../migrations/0002_owners.sql"),
     include_str!("../migrations/0003_nodes.sql"),
+    include_str!("../migrations/0004_template_heads.sql"),
 ];
 
 pub(crate) async fn apply(mut transaction: Transaction<'_>) -> Result<()> {

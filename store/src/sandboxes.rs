@@ -5,6 +5,7 @@ use sqlx::any::AnyRow;
 use sqlx::{AssertSqlSafe, Row};
 use zeroize::Zeroizing;
 
+use crate::damage::{UNNAMED_SANDBOX, text_or_empty};
 use crate::engine::Subject;
 use crate::{
     FormerSandbox, Result, Store, StoreError, former, outdated_if_dangling, time_from, versions,
@@ -62,10 +63,13 @@ impl Store {
     }
 
     pub async fn sandboxes(&self) -> Result<Vec<SandboxRow>> {
-        let rows = sqlx::query("SELECT * FROM sandboxes")
-            .fetch_all(&self.pool)
-            .await?;
-        rows.iter().map(|row| self.sandbox_from(row)).collect()
+        let columns = self.sandbox_columns();
+        let query = AssertSqlSafe(format!("SELECT {columns} FROM sandboxes"));
+        let rows = sqlx::query(query).fetch_all(&self.pool).await?;
+        Ok(rows
+            .iter()
+            .filter_map(|row| self.sandbox_from(row))
+            .collect())
     }
 
     pub async fn set_running(&self, id: &str, running: bool) -> Result<()> {
@@ -170,16 +174,37 @@ impl Store {
         self.master_key.seal(&purpose(column, id), token.as_bytes())
     }
 
-    /// What cannot be read of a row is left empty.
-    pub(crate) fn sandbox_from(&self, row: &AnyRow) -> Result<SandboxRow> {
-        let id: String = row.try_get("id")?;
-        let text = |column: &str| row.try_get::<String, _>(column).unwrap_or_default();
+    /// SQL for what [`Store::sandbox_from`] reads.
+    pub(crate) fn sandbox_columns(&self) -> String {
+        let texts = [
+            "id",
+            "name",
+            "version",
+            "settings",
+            "policy",
+            "egress",
+            "traffic_token",
+            "access_token",
+        ];
+        let texts = texts.map(|column| format!("{} AS {column}", self.as_bytes(column)));
+        let numbers = ["running", "created_at"].map(|it| format!("CAST({it} AS BIGINT) AS {it}"));
+        [texts.join(", "), numbers.join(", ")].join(", ")
+    }
+
+    /// What cannot be read of a row is left empty. `None` if that is its id.
+    pub(crate) fn sandbox_from(&self, row: &AnyRow) -> Option<SandboxRow> {
+        let text = |column: &str| text_or_empty(row.try_get(column).unwrap_or_default());
+        let id = text("id");
+        if id.is_empty() {
+            self.report_damage(UNNAMED_SANDBOX, &text("name"), "its id is not text");
+            return None;
+        }
         let token = |column: &str| {
             let plain = self.master_key.open(&purpose(column, &id), &text(column));
             Zeroizing::new(String::from_utf8_lossy(&plain.unwrap_or_default()).into_owned())
         };
-        Ok(SandboxRow {
-            name: row.try_get("name").unwrap_or_default(),
+        Some(SandboxRow {
+            name: Some(text("name")).filter(|name| !name.is_empty()),
             version: text("version"),
             running: row.try_get::<i64, _>("running").ok() != Some(0),
             settings: text("settings"),

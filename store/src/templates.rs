@@ -39,6 +39,29 @@ impl Store {
         Ok(rows.iter().filter_map(decode).collect())
     }
 
+    /// The empty variant of every name, without its definition.
+    pub async fn template_heads(&self) -> Result<Vec<StoredTemplate>> {
+        let rows = sqlx::query(
+            "SELECT name, fingerprint, variant, '', version, created_at FROM templates
+             WHERE variant = '' ORDER BY name",
+        );
+        let rows = rows.fetch_all(&self.pool).await?;
+        Ok(rows.iter().filter_map(decode).collect())
+    }
+
+    /// Every name, and the length of its definition.
+    pub async fn template_sizes(&self) -> Result<Vec<(String, usize)>> {
+        let rows = sqlx::query(
+            "SELECT name, CAST(octet_length(definition) AS BIGINT) FROM templates WHERE variant = ''",
+        );
+        let rows = rows.fetch_all(&self.pool).await?;
+        let size = |row: &AnyRow| {
+            let bytes: i64 = row.try_get(1).ok()?;
+            Some((row.try_get(0).ok()?, bytes.try_into().ok()?))
+        };
+        Ok(rows.iter().filter_map(size).collect())
+    }
+
     /// The one with this name, fingerprint and variant.
     pub async fn template_variant(&self, key: &TemplateRow) -> Result<Option<StoredTemplate>> {
         let row = sqlx::query(

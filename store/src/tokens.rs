@@ -17,7 +17,8 @@ const RENEWAL_TIMEOUT: Duration = Duration::from_secs(25);
 pub struct TokenRecord {
     pub content: Option<Zeroizing<Vec<u8>>>,
     secret: String,
-    sealed: String,
+    /// As the row has it.
+    sealed: parking_lot::Mutex<String>,
     _lock: ClusterLock,
     _renewal: OwnedRwLockReadGuard<()>,
 }
@@ -46,7 +47,7 @@ impl Store {
         Ok(Some(TokenRecord {
             content: content.inspect_err(report)?,
             secret: secret.into(),
-            sealed: sealed.unwrap_or_default(),
+            sealed: sealed.unwrap_or_default().into(),
             _lock: lock,
             _renewal: renewal,
         }))
@@ -55,15 +56,21 @@ impl Store {
     /// False, with no change, if the secret was deleted or the record replaced since it was read.
     pub async fn put_tokens(&self, record: &TokenRecord, content: &[u8]) -> Result<bool> {
         let name = row_name(&record.secret);
+        let sealed = self.seal(&name, content);
+        let expected = record.sealed.lock().clone();
         let put = sqlx::query(
             "INSERT INTO settings (name, value) SELECT $1, $2 FROM secrets WHERE name = $3
              ON CONFLICT (name) DO UPDATE SET value = $2 WHERE settings.value = $4",
         )
         .bind(&name)
-        .bind(self.seal(&name, content))
+        .bind(&sealed)
         .bind(&record.secret)
-        .bind(&record.sealed);
-        Ok(put.execute(&self.pool).await?.rows_affected() > 0)
+        .bind(expected);
+        let is_put = put.execute(&self.pool).await?.rows_affected() > 0;
+        if is_put {
+            *record.sealed.lock() = sealed;
+        }
+        Ok(is_put)
     }
 
     /// Lets those under way store their new refresh tokens, and holds back others.

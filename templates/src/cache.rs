@@ -1,7 +1,7 @@
 //! Counts, bounds and collects what can be made again: cached boots and cached steps.
 //!
 //! Each is a row of the templates table with a variant, whose `created_at` is its last use. A
-//! template's boot in its own size is part of the template, and is neither charged nor evicted.
+//! template's boot in its own size is part of the template: charged with it, and never evicted.
 
 use std::cmp::Reverse;
 use std::collections::{BTreeMap, HashMap, HashSet};
@@ -16,7 +16,7 @@ use postern_store::{StoredTemplate, TemplateRow};
 use serde::{Deserialize, Serialize};
 
 use crate::catalog::Definition;
-use crate::{MAX_BUILD_TIMEOUT, Templates};
+use crate::{MAX_BUILD_TIMEOUT, Templates, builtin};
 
 // No template can have these names.
 pub(crate) const STEPS: &str = ".steps";
@@ -101,12 +101,6 @@ struct Quota {
 }
 
 impl Templates {
-    /// Applies the cache's limits now. That also happens by itself, so a failure is only logged.
-    pub async fn tidy_cache(&self) -> Result<()> {
-        self.cache.tidy_or_warn().await;
-        Ok(())
-    }
-
     /// Deletes all that is charged to this owner, or with `None` to anyone.
     pub async fn clear_cache(&self, owner: Option<&str>) -> Result<()> {
         let mut entries = self.cache.entries().await?;
@@ -176,8 +170,9 @@ impl Cache {
     /// Deletes what is old, left over or beyond its owner's limits, and charges for the rest.
     pub async fn tidy(&self) -> Result<()> {
         let mut charges = self.charges.lock().await;
-        let (mut doomed, mut of_templates) = (Vec::new(), HashSet::new());
+        let mut doomed = Vec::new();
         let mut by_owner = BTreeMap::<String, Vec<Entry>>::new();
+        let mut templates = Vec::new();
         for entry in self.entries().await? {
             let is_old = self.host.clock.age(entry.stored.created_at) > MAX_AGE;
             match entry.kind {
@@ -188,13 +183,11 @@ impl Cache {
                 Kind::OwnBoot(_) if is_old && !self.is_for_this_host(&entry) => {
                     doomed.push((entry, "no host of its kind has used it for 7 days"));
                 }
-                Kind::Template | Kind::OwnBoot(_) => {
-                    let (_, layers) = self.layers_beyond(&entry, [&of_templates]);
-                    of_templates.extend(layers);
-                }
+                Kind::Template | Kind::OwnBoot(_) => templates.push(entry),
                 _ => by_owner.entry(entry.owner.clone()).or_default().push(entry),
             }
         }
+        let of_templates = self.charge_templates(templates);
         let mut fresh = HashMap::new();
         for (owner, entries) in by_owner {
             let (held, cached): (Vec<_>, Vec<_>) =
@@ -230,6 +223,25 @@ impl Cache {
             charges.insert(owner, charged);
         }
         self.delete(doomed).await
+    }
+
+    /// Returns the versions that they need. Those of the built-in templates are nobody's.
+    fn charge_templates(&self, mut entries: Vec<Entry>) -> HashSet<String> {
+        let is_own = |entry: &Entry| builtin::named(&entry.stored.row.name).is_none();
+        entries.sort_by_key(is_own);
+        let mut needed = HashSet::new();
+        let mut by_owner = HashMap::<String, HashMap<String, u64>>::new();
+        for entry in entries {
+            let (_, layers) = self.layers_beyond(&entry, [&needed]);
+            if is_own(&entry) {
+                let sized = |id: &String| Some((id.clone(), self.host.layer_of(id)?.0));
+                let charged = by_owner.entry(entry.owner).or_default();
+                charged.extend(layers.iter().filter_map(sized));
+            }
+            needed.extend(layers);
+        }
+        self.host.accounts.set_template_layers(by_owner);
+        needed
     }
 
     async fn keep_tidy(cache: Weak<Cache>) {

@@ -1,10 +1,11 @@
 //! Template names into versions.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashMap};
 use std::path::PathBuf;
 use std::sync::{Arc, Mutex, PoisonError};
 
 use chrono::{DateTime, Utc};
+use postern_netpolicy::Policy;
 use postern_sandboxes::{
     Context, Defaults, Error, Host, Keep, Machine, PolicyChoice, Restrictions, Result, Sandbox,
     Turns, VmSettings, check_name, owner_and_name,
@@ -35,6 +36,8 @@ pub struct Templates {
     pub(crate) turns: Turns,
     /// Held from the count of an owner's templates until the next one is stored.
     naming: tokio::sync::Mutex<()>,
+    /// As last listed, by name.
+    listings: tokio::sync::Mutex<HashMap<String, Listing>>,
     pub(crate) cache: Arc<Cache>,
     pub(crate) progress: Progress,
 }
@@ -75,6 +78,7 @@ pub struct Shape {
     pub disk_mib: Option<u32>,
 }
 
+#[derive(Clone)]
 pub struct Listing {
     /// Qualified, and with its tag unless that is the default.
     pub name: String,
@@ -99,6 +103,28 @@ pub struct Claim(BTreeMap<String, String>);
 #[derive(Clone, Default)]
 pub(crate) struct Progress(Arc<Mutex<Option<String>>>);
 
+impl Listing {
+    fn new(
+        name: &str,
+        fingerprint: &str,
+        definition: Definition,
+        created_at: Option<DateTime<Utc>>,
+    ) -> Listing {
+        Listing {
+            name: name.into(),
+            build_id: build_id(fingerprint),
+            is_builtin: builtin::named(name).is_some(),
+            snapshot_of: None,
+            made_under: definition.made_under,
+            source: definition.source,
+            machine: definition.machine,
+            disk_mib: definition.disk_mib,
+            created_at,
+            fingerprint: fingerprint.into(),
+        }
+    }
+}
+
 impl Templates {
     pub fn new(host: Arc<Host>, cache: PathBuf) -> Templates {
         host.set_agent(crate::image::initramfs::agent_entries);
@@ -108,6 +134,7 @@ impl Templates {
             builtins: Builtins::new(cache),
             turns: Turns::default(),
             naming: tokio::sync::Mutex::new(()),
+            listings: Default::default(),
             progress: Progress::default(),
         }
     }
@@ -138,44 +165,46 @@ impl Templates {
         self.progress.step().clone()
     }
 
+    /// Reads only the definitions that it has not seen, since one owner's can be very large.
     pub async fn list(&self) -> Result<Vec<Listing>> {
-        let listing =
-            |name: String, fingerprint: &str, version: &str, definition: Definition, created_at| {
-                Listing {
-                    build_id: build_id(fingerprint),
-                    is_builtin: builtin::named(&name).is_some(),
-                    snapshot_of: self.host.maker(version),
-                    name,
-                    made_under: definition.made_under,
-                    source: definition.source,
-                    machine: definition.machine,
-                    disk_mib: definition.disk_mib,
-                    created_at,
-                    fingerprint: fingerprint.into(),
-                }
-            };
+        let mut known = self.listings.lock().await;
         let mut listings = Vec::new();
-        for stored in self.host.store.templates(None).await? {
-            let row = stored.row;
-            // Listed all the same, so that it can be replaced or removed.
-            let definition = self.definition_of(&row).unwrap_or_else(|_| Definition {
-                source: "damaged; build it again, or remove it".into(),
-                ..Definition::of_base()
-            });
-            listings.push(listing(
-                row.name,
-                &row.fingerprint,
-                &stored.version,
-                definition,
-                Some(stored.created_at),
-            ));
+        for head in self.host.store.template_heads().await? {
+            let is_same = |it: &&Listing| {
+                it.fingerprint == head.row.fingerprint && it.created_at == Some(head.created_at)
+            };
+            let listing = match known.get(&head.row.name).filter(is_same) {
+                Some(listing) => Some(listing.clone()),
+                None => self.read_listing(&head.row).await?,
+            };
+            listings.extend(listing.map(|listing| Listing {
+                snapshot_of: self.host.maker(&head.version),
+                ..listing
+            }));
         }
+        *known = HashMap::from_iter(listings.iter().map(|it| (it.name.clone(), it.clone())));
         for (name, definition) in builtin::definitions().into_iter().rev() {
-            if listings.iter().all(|listing| listing.name != name) {
-                listings.insert(0, listing(name.into(), name, "", definition, None));
+            if !known.contains_key(name) {
+                listings.insert(0, Listing::new(name, name, definition, None));
             }
         }
         Ok(listings)
+    }
+
+    async fn read_listing(&self, key: &TemplateRow) -> Result<Option<Listing>> {
+        let stored = self.host.store.template_variant(key).await?;
+        Ok(stored.map(
+            |StoredTemplate {
+                 row, created_at, ..
+             }| {
+                // Listed all the same, so that it can be replaced or removed.
+                let definition = self.definition_of(&row).unwrap_or_else(|_| Definition {
+                    source: "damaged; build it again, or remove it".into(),
+                    ..Definition::of_base()
+                });
+                Listing::new(&row.name, &row.fingerprint, definition, Some(created_at))
+            },
+        ))
     }
 
     /// With every tag, unless the name gives one. Its sandboxes keep the layers that they need.
@@ -229,6 +258,19 @@ impl Templates {
             source => source?.and_then(|its| its.definition.ready),
         };
         let restrictions = sandbox.restrictions();
+        let policy = sandbox.policy();
+        // An admin's exception, with its credentials, is for the one sandbox and can be revoked.
+        let is_lent = policy.author(&sandbox.owner) != sandbox.owner
+            && policy != self.host.policies.default_choice()
+            && (policy.name()).is_none_or(|name| {
+                !Policy::preset_names().contains(&name)
+                    && restrictions.narrowing.binding.as_deref() != Some(name)
+            });
+        let policy = if is_lent {
+            PolicyChoice::Named("none".into())
+        } else {
+            policy
+        };
         let template = Template {
             name: name.into(),
             fingerprint: version.clone(),
@@ -244,11 +286,12 @@ impl Templates {
                 ready,
                 made_under: restrictions.made_under().map(str::to_owned),
                 // Its disk must never boot under wider rules than it ran under.
-                policy: restrictions.confine(sandbox.policy()),
+                policy: restrictions.confine(policy),
                 restrictions: Some(restrictions),
             },
         };
         self.publish(&template, &[], claim).await?;
+        self.cache.tidy_or_warn().await;
         Ok(version)
     }
 
@@ -315,18 +358,16 @@ impl Templates {
     }
 
     /// Whether each of these names of one owner can have the row's definition. That holds its
-    /// policy's document, and every listing reads them all.
+    /// policy's document.
     pub(crate) async fn check_definition_bytes(
         &self,
         names: &[String],
         row: &TemplateRow,
     ) -> Result<()> {
         let (owner, _) = owner_and_name(&row.name);
-        let rows = self.host.store.templates(None).await?.into_iter();
-        let others = rows
-            .map(|it| it.row)
-            .filter(|it| !names.contains(&it.name) && owner_and_name(&it.name).0 == owner);
-        let present: usize = others.map(|it| it.definition.len()).sum();
+        let sizes = self.host.store.template_sizes().await?.into_iter();
+        let others = sizes.filter(|(it, _)| !names.contains(it) && owner_and_name(it).0 == owner);
+        let present: usize = others.map(|(_, bytes)| bytes).sum();
         if present + names.len() * row.definition.len() <= MAX_DEFINITION_BYTES {
             return Ok(());
         }

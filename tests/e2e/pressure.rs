@@ -157,7 +157,15 @@ fn a_host_that_runs_out_of_memory_freezes_the_idlest_first() {
     assert_contains(&waiting(&gateway, "idle"), "--reserve-memory");
     assert_contains(&gateway.get("localhost", "/health", &[]).body, "memory");
 
+    // It was paused before it could sync.
+    gateway.refuses("reset used", "--reserve-memory");
+
     meminfo.set_available(16_000);
+    wait_until("they go on unasked", || {
+        ["idle", "used"]
+            .iter()
+            .all(|it| gateway.state(it) == "running")
+    });
     for counter in counters {
         assert_eq!(counter.count(&gateway, 1), [1]);
     }
@@ -178,7 +186,6 @@ fn the_deadline_of_a_sandbox_that_is_frozen_for_its_budget_waits() {
     assert_contains(&gateway.run("inspect box"), "budget was used up");
 
     gateway.run("limit default --budget none");
-    gateway.run("exec box -- true");
     wait_until("the rest of its time is up", || {
         gateway.attempt("inspect box").code != Some(0)
     });

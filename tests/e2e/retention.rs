@@ -84,6 +84,32 @@ fn an_older_database_deletes_nothing() {
 }
 
 #[test]
+fn a_live_disk_is_never_laid_on_an_older_databases_version() {
+    let world = World::start().unwrap();
+    let mut gateway = Gateway::start(&world);
+    gateway.run("create --name box");
+    copy_database(&gateway, "yesterday");
+    gateway.shell("box", "echo one >saved").succeed();
+    gateway.run("freeze box");
+    gateway.shell("box", "echo two >live; sync").succeed();
+    gateway.crash();
+    copy_database(&gateway, "today");
+
+    put_database_back(&gateway, "yesterday");
+    let _ = fs::remove_file(gateway.home().join("generation"));
+    for _ in 0..2 {
+        gateway.up();
+        assert_eq!(gateway.run("exec box -- ls"), "");
+        gateway.stop();
+    }
+
+    put_database_back(&gateway, "today");
+    let _ = fs::remove_file(gateway.home().join("generation"));
+    gateway.up();
+    assert_eq!(gateway.run("exec box -- cat saved live"), "one\ntwo");
+}
+
+#[test]
 fn a_standby_that_lags_deletes_nothing() {
     let world = World::start().unwrap();
     let mut site = Site::with_folder(&world, "10s");
@@ -190,6 +216,27 @@ fn only_automatic_versions_age_and_a_pause_keeps_its_memory() {
 }
 
 #[test]
+fn a_node_snapshots_what_runs_without_being_asked() {
+    let world = World::start().unwrap();
+    let site = Site::with_folder(&world, "30s");
+    let mut node = site.stopped("ash");
+    let mut up = site.up_command(&node);
+    up.args(["--snapshot-every", "2s", "--keep-versions", "1"]);
+    node.up_as(up);
+    node.run("create --name box");
+    node.run("create --name spared --snapshot-every never");
+    wait_until("one has replaced another", || {
+        node.output().contains("(--keep-versions)")
+    });
+    assert_eq!(node.versions("box")[0]["kind"], "periodic");
+    assert!(
+        node.versions("spared")
+            .iter()
+            .all(|it| it["kind"] != "periodic")
+    );
+}
+
+#[test]
 fn a_rollback_discards_no_live_disk() {
     let world = World::start().unwrap();
     let gateway = Gateway::start(&world);
@@ -283,9 +330,9 @@ fn a_damaged_sandbox_version_or_account_harms_only_itself() {
         &gateway,
         &format!(
             "db.execute(\"UPDATE sandboxes SET settings = '{{' WHERE id = '{settings}'\")
-db.execute(\"UPDATE sandboxes SET access_token = x'ff' WHERE id = '{token}'\")
-db.execute(\"UPDATE versions SET details = '' WHERE sandbox = '{version}'\")
-db.execute(\"UPDATE accounts SET details = '[]x' WHERE owner = 'team'\")"
+db.execute(\"UPDATE sandboxes SET access_token = CAST(x'ff' AS TEXT) WHERE id = '{token}'\")
+db.execute(\"UPDATE versions SET details = CAST(x'ff' AS TEXT) WHERE sandbox = '{version}'\")
+db.execute(\"UPDATE accounts SET details = x'ff' WHERE owner = 'team'\")"
         ),
     );
     gateway.up();
@@ -315,7 +362,7 @@ db.execute(\"UPDATE accounts SET details = '[]x' WHERE owner = 'team'\")"
         &format!(
             "db.execute('ATTACH ? AS whole', [str(home.parent / 'whole')])
 db.execute(\"UPDATE sandboxes SET settings = (SELECT settings FROM whole.sandboxes WHERE id = '{settings}') WHERE id = '{settings}'\")
-db.execute(\"UPDATE versions SET details = (SELECT details FROM whole.versions old WHERE old.id = versions.id) WHERE details = ''\")"
+db.execute(\"UPDATE versions SET details = (SELECT details FROM whole.versions old WHERE old.id = versions.id) WHERE details = CAST(x'ff' AS TEXT)\")"
         ),
     );
     gateway.up();

@@ -356,3 +356,43 @@ credentials: {api: {secret: token, as: bearer}}",
     gateway.run("policy apply dev/task exception.yaml");
     gateway.refuses_as(&bound, "inspect task", "not found");
 }
+
+#[test]
+fn a_snapshot_keeps_no_admins_credential_and_counts_once_its_sandbox_is_gone() {
+    let world = World::start().unwrap();
+    let gateway = Gateway::start(&world);
+    gateway.set_secret("token", "api.example.test", "the-admins");
+    gateway.write(
+        "exception.yaml",
+        "allow: [{host: api.example.test, credential: api}]
+credentials: {api: {secret: token, as: bearer}}",
+    );
+    gateway.run("policy set exception exception.yaml");
+    let key = gateway.run("key create --owner dev --scope read,create,exec");
+    gateway.run_as(&key, "create --name task");
+    gateway.run("policy apply dev/task exception");
+    gateway
+        .shell("dev/task", "head -c 30M /dev/urandom >data")
+        .succeed();
+    gateway.run_as(&key, "snapshot task --name saved");
+    gateway.run_as(&key, "kill task");
+
+    let mut resizing = gateway.command(&["create", "--template", "saved", "--memory", "512M"]);
+    let resizing = resizing.env("POSTERN_API_KEY", &key).start();
+    let mut boots = Vec::new();
+    wait_until("the snapshot boots", || {
+        boots =
+            serde_json::from_str::<Vec<Value>>(&gateway.api_as(&key, "GET", "/builds", "").body)
+                .unwrap();
+        !boots.is_empty()
+    });
+    assert_eq!(boots[0]["policy"], "none");
+    let id = resizing.finish().expect_code(0).stdout;
+    gateway.run_as(&key, &format!("kill {}", id.trim()));
+    gateway.run_as(&key, "template prune");
+
+    gateway.run("limit dev --stored 20M");
+    gateway.refuses_as(&key, "create", "stored bytes");
+    gateway.run_as(&key, "template rm saved");
+    gateway.run_as(&key, "create");
+}

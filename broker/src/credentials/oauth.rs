@@ -36,6 +36,7 @@ const RENEW_AHEAD: Duration = Duration::from_secs(60);
 const PAUSE: Duration = Duration::from_secs(2);
 /// For another node's renewal and then our own. The renewal itself goes on.
 const WAIT_TIMEOUT: Duration = Duration::from_secs(60);
+const SECRET_CHANGED: &str = "its secret changed meanwhile; try again";
 const MAX_TOKENS_PER_SECRET: usize = 64;
 /// RFC 6749, section 5.2. Anything else in a refusal could quote the request.
 const ERROR_CODES: [&str; 6] = [
@@ -247,6 +248,12 @@ impl Order {
             is_open
         };
         let is_refresh = self.oauth.grant != Grant::ClientCredentials;
+        // A full database must refuse now, and not once the refresh token is spent.
+        if let Some(stored) = stored.filter(|_| is_refresh)
+            && !stored.replace(&record.with_room()).await?
+        {
+            return Err(SECRET_CHANGED.into());
+        }
         let presented = record.successor().filter(|_| is_refresh);
         let presented = presented.unwrap_or(&self.secret);
         let reply = self.ask(presented, may_dial).await;
@@ -275,7 +282,7 @@ impl Order {
         match stored {
             Some(stored) if has_rotated => store_successor(stored, &record).await?,
             // If this fails, another node only has to ask for itself.
-            Some(stored) if minted.outcome.is_ok() => {
+            Some(stored) if is_refresh || minted.outcome.is_ok() => {
                 let _ = stored.replace(&record.to_secret()).await;
             }
             _ => {}
@@ -367,7 +374,7 @@ async fn store_successor(stored: &dyn StoredTokens, record: &Record) -> Result<(
     loop {
         match stored.replace(&content).await {
             Ok(true) => return Ok(()),
-            Ok(false) => return Err("its secret changed meanwhile; try again".into()),
+            Ok(false) => return Err(SECRET_CHANGED.into()),
             Err(_) => sleep(PAUSE).await,
         }
     }

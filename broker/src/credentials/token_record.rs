@@ -70,6 +70,13 @@ impl Record {
         })
     }
 
+    /// The same record, padded to the size that a new refresh token and access token can give it.
+    pub fn with_room(&self) -> Secret {
+        // JSON can double a token's length.
+        let padding = vec![b' '; 4 * Secret::MAX_BYTES + 2 * OVERHEAD_BYTES];
+        Secret::of([self.to_secret().expose(), &padding].concat())
+    }
+
     pub fn to_secret(&self) -> Secret {
         Secret::of(serde_json::to_vec(self).expect("it has no map"))
     }

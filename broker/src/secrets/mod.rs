@@ -16,8 +16,6 @@ use crate::Broker;
 pub(crate) use vault::VaultCache;
 pub use vault::VaultSource;
 
-const MAX_VALUE: usize = 16 * 1024;
-
 /// Deliberately lacks `Debug`, `Display`, `Clone` and `Serialize`.
 pub struct Secret(Zeroizing<Vec<u8>>);
 
@@ -75,6 +73,8 @@ pub trait StoredTokens: Send + Sync {
 }
 
 impl Secret {
+    pub const MAX_BYTES: usize = 16 * 1024;
+
     pub fn new(value: Zeroizing<Vec<u8>>) -> Secret {
         Secret(value)
     }
@@ -88,7 +88,7 @@ impl Secret {
     pub fn check(&self) -> Result<(), SecretError> {
         let fault = if self.0.is_empty() {
             "is empty"
-        } else if self.0.len() > MAX_VALUE {
+        } else if self.0.len() > Secret::MAX_BYTES {
             "is longer than 16 KiB"
         } else if self.0.iter().any(u8::is_ascii_control) {
             "has a line break or another control character, which no header can carry"
@@ -136,8 +136,9 @@ async fn read_file(path: &Path) -> io::Result<Secret> {
         if !file.metadata()?.is_file() {
             return Err(io::Error::other("it is not a regular file"));
         }
-        let mut bytes = Zeroizing::new(Vec::with_capacity(2 * MAX_VALUE));
-        file.take(2 * MAX_VALUE as u64).read_to_end(&mut bytes)?;
+        let mut bytes = Zeroizing::new(Vec::with_capacity(2 * Secret::MAX_BYTES));
+        file.take(2 * Secret::MAX_BYTES as u64)
+            .read_to_end(&mut bytes)?;
         // Editors add a line end, and some a byte-order mark.
         let text = bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&bytes);
         Ok(Secret::of(text.trim_ascii()))

@@ -9,6 +9,9 @@ use postern_vmm_worker::Machine;
 use super::{Account, Amounts, Books, Usage};
 use crate::{Layer, Result};
 
+/// Of an owner that has no cap on them.
+const MAX_SANDBOXES: u64 = 100_000;
+
 /// One sandbox and its versions.
 pub(crate) struct Holding {
     account: Arc<Account>,
@@ -82,7 +85,7 @@ impl Account {
         let mut books = self.books();
         self.check_cap(
             "sandboxes",
-            books.lasting.limits.caps.sandboxes,
+            books.lasting.limits.caps.sandboxes.or(Some(MAX_SANDBOXES)),
             books.used().sandboxes,
             1,
         )?;
@@ -171,7 +174,11 @@ impl Books {
                 0
             }
         };
+        let in_template = self.template_layers.get(&id).copied().unwrap_or(0);
         let mut stored = self.versions.remove(&id).unwrap_or_default();
+        if stored.holders > 0 {
+            self.template_bytes += in_template;
+        }
         self.current.stored_bytes -= stored.size.bytes;
         self.disk_bytes -= stored.size.disk_bytes;
         self.resting_bytes -= resting(&stored);
@@ -180,6 +187,7 @@ impl Books {
             self.current.stored_bytes += stored.size.bytes;
             self.disk_bytes += stored.size.disk_bytes;
             self.resting_bytes += resting(&stored);
+            self.template_bytes -= in_template;
             self.versions.insert(id, stored);
         }
     }

@@ -6,7 +6,7 @@
 mod holdings;
 mod terms;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::{Duration, Instant};
 
@@ -43,6 +43,10 @@ struct Books {
     current: Amounts<u64>,
     elsewhere: Amounts<u64>,
     versions: BTreeMap<String, holdings::Stored>,
+    /// The sizes of the layers of its templates, by version.
+    template_layers: HashMap<String, u64>,
+    /// The sum of those that are not among `versions`.
+    template_bytes: u64,
     /// The part of the stored bytes that no sandbox runs on.
     resting_bytes: u64,
     /// The part that is disks, on all nodes. Only that stops a writer or a wake, so that a
@@ -134,7 +138,7 @@ impl Accounts {
         }
     }
 
-    /// Edits the limits as they are at this moment. A lower cap ends nothing that runs.
+    /// Edits the limits as they are at this moment.
     pub async fn change_limits(
         &self,
         owner: &str,
@@ -164,6 +168,22 @@ impl Accounts {
             books.used().stored_bytes,
             1,
         )
+    }
+
+    /// Charges each owner for these layers, in place of those that its templates had before.
+    pub fn set_template_layers(&self, mut by_owner: HashMap<String, HashMap<String, u64>>) {
+        let mut owners = BTreeSet::from_iter(self.owners());
+        owners.extend(by_owner.keys().cloned());
+        for owner in owners {
+            let layers = by_owner.remove(&owner).unwrap_or_default();
+            let account = self.of(&owner);
+            let mut books = account.books();
+            let unheld = layers
+                .iter()
+                .filter(|(id, _)| !books.versions.contains_key(*id));
+            books.template_bytes = unheld.map(|(_, bytes)| bytes).sum();
+            books.template_layers = layers;
+        }
     }
 
     /// Whether the owner could start this now.
@@ -245,6 +265,8 @@ impl Account {
             current: Amounts::default(),
             elsewhere: Amounts::default(),
             versions: BTreeMap::new(),
+            template_layers: HashMap::new(),
+            template_bytes: 0,
             resting_bytes: 0,
             disk_bytes: 0,
             is_damaged: false,
@@ -317,7 +339,9 @@ impl Books {
 
     /// On all nodes.
     fn used(&self) -> Amounts<u64> {
-        self.current.combined(self.elsewhere, u64::saturating_add)
+        let mut used = self.current.combined(self.elsewhere, u64::saturating_add);
+        used.stored_bytes += self.template_bytes;
+        used
     }
 }
 

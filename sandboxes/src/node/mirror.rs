@@ -42,9 +42,10 @@ impl Sandboxes {
         Ok(())
     }
 
-    /// Returns once this node's sandboxes are under what it has learnt so far.
+    /// Returns once this node's sandboxes and builds are under what it has learnt so far.
     pub async fn enforced(&self) {
         self.acts.wait().await;
+        self.host.builds.review().await;
     }
 
     /// Apart from the reading, which one busy sandbox must not hold up.

@@ -9,6 +9,7 @@ use super::Owner;
 use crate::pressure::WaitCause;
 use crate::sandbox::Snapshot;
 use crate::saving::Afterwards;
+use crate::set_aside::note_base;
 use crate::versions::Origin;
 use crate::{Error, Result, Version, VersionKind, lock};
 
@@ -31,6 +32,7 @@ impl Owner {
     /// A version of the sandbox as it is now. It goes on as it was, running or not.
     pub(super) async fn snapshot(&mut self, kind: VersionKind, keep: Keep) -> Result<Snapshot> {
         self.settle().await?;
+        self.wake_for_sync(keep).await?;
         let head = self.head()?;
         let id = self.sandbox.id.clone();
         let versions = &self.host.versions;
@@ -66,6 +68,7 @@ impl Owner {
                     .save(&run, origin, holder, keep, Afterwards::Resume)
                     .await?;
                 if keep == Keep::Everything {
+                    note_base(&self.run_dir(), &version);
                     self.move_to(version.clone());
                 }
                 let caught_up = self.greet_again(GREETING_PATIENCE).await;

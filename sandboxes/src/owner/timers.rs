@@ -9,6 +9,7 @@ use crate::{Keep, OnTimeout, VersionKind, lock};
 /// How stale the stored DNS names and upload counters can be after a crash, and how long a VM
 /// can outrun its budget.
 const CHECKPOINT_EVERY: Duration = Duration::from_secs(5);
+const REVIEW_WAIT_EVERY: Duration = Duration::from_secs(10);
 const RETRY_AFTER: Duration = Duration::from_secs(60);
 
 impl Owner {
@@ -17,6 +18,7 @@ impl Owner {
             return None;
         }
         let (expiry, periodic) = (self.next_expiry(), self.until_periodic_snapshot());
+        let review = self.frozen_for().map(|_| REVIEW_WAIT_EVERY);
         let status = lock(&self.sandbox.status);
         let deadline = status
             .settings
@@ -33,7 +35,7 @@ impl Owner {
         let backoff = self
             .timers_resume
             .map(|at| at.saturating_duration_since(Instant::now()));
-        let action = [deadline, idle, expiry, periodic]
+        let action = [deadline, idle, expiry, periodic, review]
             .into_iter()
             .flatten()
             .min();
@@ -71,7 +73,7 @@ impl Owner {
                 Ok(())
             }
             _ if self.next_expiry() == Some(Duration::ZERO) => self.expire().await,
-            _ => Ok(()),
+            _ => self.end_wait_if_over().await,
         };
         self.timers_resume = result.is_err().then(|| Instant::now() + RETRY_AFTER);
         self.warn("cannot act on its timer", result);

@@ -88,6 +88,7 @@ impl Owner {
     /// Leaves the sandbox resting at a version that has no more than `keep`.
     pub(super) async fn put_away(&mut self, kind: VersionKind, keep: Keep) -> Result<()> {
         self.settle().await?;
+        self.wake_for_sync(keep).await?;
         let (parent, id) = (self.head()?, self.sandbox.id.clone());
         let origin = Origin {
             parent: Some(&parent),
@@ -261,7 +262,7 @@ impl Owner {
         })
     }
 
-    fn run_dir(&self) -> PathBuf {
+    pub(super) fn run_dir(&self) -> PathBuf {
         self.host.runs.join(&self.sandbox.id)
     }
 }

@@ -49,6 +49,48 @@ impl Owner {
         frozen
     }
 
+    /// A guest that was frozen while it was held could not sync, so its disk alone is not whole.
+    pub(super) async fn wake_for_sync(&mut self, keep: Keep) -> Result<()> {
+        if keep == Keep::DiskOnly && self.frozen_for().is_some_and(WaitCause::holds) {
+            self.wake().await?;
+        }
+        Ok(())
+    }
+
+    /// The cause of a freeze, if that can pass.
+    pub(super) fn frozen_for(&self) -> Option<WaitCause> {
+        let cause = self.sandbox.waiting().filter(|_| self.run.is_none())?;
+        (cause.holds() || cause == WaitCause::Budget).then_some(cause)
+    }
+
+    /// Goes on with a sandbox once what it was frozen for has passed.
+    pub(super) async fn end_wait_if_over(&mut self) -> Result<()> {
+        let settings = self.sandbox.settings();
+        let (Some(cause), Some(vm)) = (self.frozen_for(), &settings.vm) else {
+            return Ok(());
+        };
+        let (accounts, admission) = (&self.host.accounts, &self.host.admission);
+        if settings.lifecycle.paused_at.is_some()
+            || accounts.admit_restart(&settings.owner).is_err()
+        {
+            return Ok(());
+        }
+        if cause == WaitCause::Budget {
+            // New credits are spent only when someone asks.
+            self.note_running().await;
+            return Ok(());
+        }
+        // Room for its full size, so that it is not frozen again at once.
+        let size = i64::from(vm.machine.memory_mib) << 20;
+        if admission.has_room()
+            && admission.spare_memory()? >= size
+            && accounts.admit_vm(&settings.owner, Some(vm.machine)).is_ok()
+        {
+            self.wake().await?;
+        }
+        Ok(())
+    }
+
     pub(super) async fn begin_waiting(&mut self, cause: WaitCause) {
         let mut settings = self.sandbox.settings();
         let waiting = &mut settings.lifecycle.waiting;

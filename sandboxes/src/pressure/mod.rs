@@ -41,6 +41,14 @@ impl WaitCause {
         WaitCause::Damaged,
     ];
 
+    /// Whether it pauses a VM.
+    pub(crate) fn holds(self) -> bool {
+        matches!(
+            self,
+            WaitCause::HostDisk | WaitCause::HostMemory | WaitCause::StoredCap
+        )
+    }
+
     pub(crate) fn label(self) -> &'static str {
         match self {
             WaitCause::HostDisk => "host_disk",
@@ -60,7 +68,7 @@ impl fmt::Display for WaitCause {
                 "the host's disk has no room for its writes (--reserve-disk); it goes on once there is"
             }
             WaitCause::HostMemory => {
-                "the host ran short of memory (--reserve-memory); it can go on once there is enough"
+                "the host ran short of memory (--reserve-memory); it goes on once there is enough"
             }
             WaitCause::StoredCap => {
                 "its owner's disks have reached the cap on stored bytes; delete sandboxes or \

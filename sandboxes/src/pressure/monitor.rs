@@ -89,6 +89,11 @@ impl Sandboxes {
         let rank = |sandbox: Arc<Sandbox>| {
             let run = lock(&sandbox.status).open_run.clone()?;
             let size = sandbox.settings().vm?.machine.memory_mib;
+            // A freeze that fails has cut the sandbox's connections and filled the disk for nothing.
+            self.host
+                .admission
+                .admit_bytes(u64::from(size) << 20)
+                .ok()?;
             Some(((run.used_at().unwrap_or(now), Reverse(size)), sandbox))
         };
         let mut running = Vec::from_iter(self.list().into_iter().filter_map(rank));

@@ -1,13 +1,13 @@
 //! Sandboxes from their rows in the database, and back.
 
-use std::collections::HashSet;
+use std::collections::{HashMap, HashSet};
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Instant;
 
 use postern_broker::EgressState;
-use postern_store::{Keys, OwnedSandbox, SandboxRow, StoreError, Tokens};
-use postern_vmm_worker::{Machine, Vm};
+use postern_store::{Keys, OwnedSandbox, SandboxRow, StoreError, Tokens, UNNAMED_SANDBOX};
+use postern_vmm_worker::Machine;
 use tokio::sync::mpsc;
 use tokio_util::task::TaskTracker;
 
@@ -19,7 +19,7 @@ use crate::owner::Origin;
 use crate::pressure::{WaitCause, Waiting};
 use crate::run::discard;
 use crate::sandbox::QUEUE_LENGTH;
-use crate::set_aside::{bring_back, set_aside};
+use crate::set_aside::{match_run, set_run_aside};
 use crate::{Context, Error, Host, PolicyChoice, Result, Sandbox, Settings, VmSettings, lock};
 
 impl Sandboxes {
@@ -65,14 +65,16 @@ impl Sandboxes {
             .iter()
             .filter(|it| it.row.running && sandboxes.is_ours(it));
         let running = running
-            .map(|it| &it.row.id)
-            .chain(stranded.iter().map(|it| &it.sandbox));
-        let running: HashSet<_> = running.map(|id| host.runs.join(id)).collect();
+            .map(|it| (&it.row.id, &*it.row.version))
+            .chain(stranded.iter().map(|it| (&it.sandbox, &*it.version)));
+        let running = running.map(|(id, version)| (host.runs.join(id), version));
+        let running = running.collect();
         sweep_runs(&host, &running).await?;
         lock(&sandboxes.moves.departed).extend(stranded.into_iter().map(|it| (it.sandbox, None)));
         // What a restore that was cut short had fetched.
         let stored: HashSet<_> = rows.iter().map(|it| it.row.id.as_str()).collect();
-        let unlisted = host.versions.unlist_sandboxes(|id| !stored.contains(id));
+        let knows_all = !host.store.has_damage(UNNAMED_SANDBOX);
+        let unlisted = (host.versions).unlist_sandboxes(|id| knows_all && !stored.contains(id));
         if let Err(error) = unlisted.await {
             tracing::warn!("cannot delete what an unfinished restore fetched: {error}");
         }
@@ -234,20 +236,22 @@ fn settings_of_damaged(row: &SandboxRow) -> Settings {
     settings
 }
 
-/// Clears the folders of `runs` in which the database says that nothing is `running`.
-async fn sweep_runs(host: &Host, running: &HashSet<PathBuf>) -> Result<()> {
+/// Clears the folders of `runs` in which the database says that nothing is `running`, which
+/// has each run's version.
+async fn sweep_runs(host: &Host, running: &HashMap<PathBuf, &str>) -> Result<()> {
     const STEP: &str = "cannot list the running VMs";
-    if !host.is_database_current {
-        running.iter().for_each(|run_dir| bring_back(run_dir));
+    for (run_dir, version) in running {
+        match_run(run_dir, version, host.is_database_current).await;
     }
+    let knows_all = host.is_database_current && !host.store.has_damage(UNNAMED_SANDBOX);
     for entry in std::fs::read_dir(&host.runs).context(STEP)? {
         let entry = entry.context(STEP)?;
         let run_dir = entry.path();
-        if running.contains(&run_dir) {
+        if running.contains_key(&run_dir) {
             continue;
         }
         let is_build = entry.file_name().as_encoded_bytes().starts_with(b"build-");
-        if is_build || (host.is_database_current && is_named_by_id(&run_dir)) {
+        if is_build || (knows_all && is_named_by_id(&run_dir)) {
             tracing::info!(
                 "deleting {}, left by a VM that is no longer needed",
                 run_dir.display()
@@ -255,12 +259,7 @@ async fn sweep_runs(host: &Host, running: &HashSet<PathBuf>) -> Result<()> {
             discard(run_dir).await;
             continue;
         }
-        let mut why = "the database does not know that it runs".to_owned();
-        if let Ok(Some(vm)) = Vm::adopt(&run_dir).await {
-            let _ = vm.pause().await;
-            why += &format!("; its VM is paused as process {}", vm.pid());
-        }
-        set_aside(&run_dir, &why);
+        set_run_aside(&run_dir, "the database does not know that it runs").await;
     }
     Ok(())
 }

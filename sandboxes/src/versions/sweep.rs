@@ -10,13 +10,17 @@ use crate::{Context, Error, Result, lock};
 
 impl Versions {
     /// If the database is current, such a folder was a draft or a deleted version when the last
-    /// gateway ended, and is deleted. Anything else is set aside.
-    pub fn sweep(&self, is_database_current: bool) -> Result<()> {
+    /// gateway ended, and is deleted. Anything else is set aside. Returns whether the database
+    /// still counts as current.
+    pub fn sweep(&self, mut is_database_current: bool) -> Result<bool> {
         let known: HashSet<_> = {
             let tree = lock(&self.tree);
             tree.by_id.values().map(|(_, it)| it.path.clone()).collect()
         };
-        known.iter().for_each(|path| bring_back(path));
+        for path in &known {
+            // The last start had another database, whose versions this one lacks.
+            is_database_current &= !bring_back(path);
+        }
         let step = format!("cannot use {}", self.root.display());
         let mut unknown = Vec::new();
         for entry in fs::read_dir(&self.root).context(&step)? {
@@ -43,6 +47,6 @@ impl Versions {
                 set_aside(&path, "the database does not know it");
             }
         }
-        Ok(())
+        Ok(is_database_current)
     }
 }

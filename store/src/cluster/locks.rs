@@ -7,11 +7,12 @@ use std::time::Duration;
 
 use sqlx::AnyPool;
 
+use super::nodes::milliseconds;
 use crate::engine::Subject;
 use crate::{Result, Store, hex, random_bytes};
 
 /// Time for a holder to renew its lease, should the database have been away for all.
-const GRACE_MS: i64 = 10_000;
+const GRACE: Duration = Duration::from_secs(10);
 const RETRY_INTERVAL: Duration = Duration::from_secs(1);
 
 pub struct ClusterLock(Option<Held>);
@@ -34,6 +35,13 @@ impl Store {
             name: format!("lock {name}"),
             holder: format!("{} {}", member.incarnation, hex(&random_bytes::<8>())),
         };
+        // After an outage the holder's lease has ended through no fault of its own.
+        let is_steady = (*member.steady_since.lock()).is_some_and(|it| it.elapsed() >= GRACE);
+        let grace_ms = if is_steady {
+            milliseconds(GRACE)
+        } else {
+            i64::MAX / 2
+        };
         // A transaction, since only that is sure to have failed if it says so.
         let mut transaction = self.begin(Subject::Locks).await?;
         let taken = sqlx::query(
@@ -45,7 +53,7 @@ impl Store {
         .bind(&held.name)
         .bind(&held.holder)
         .bind(&member.incarnation)
-        .bind(GRACE_MS)
+        .bind(grace_ms)
         .execute(&mut *transaction)
         .await?;
         if taken.rows_affected() == 0 {

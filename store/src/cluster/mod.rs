@@ -6,6 +6,9 @@ mod nodes;
 mod ownership;
 mod places;
 
+use std::sync::Arc;
+use std::time::Instant;
+
 use zeroize::Zeroizing;
 
 use crate::engine::{Engine, Subject};
@@ -24,6 +27,8 @@ const KNOWN_FORMAT: i64 = 1;
 pub(crate) struct Member {
     pub id: String,
     pub incarnation: String,
+    /// Since when every renewal of its lease has worked.
+    pub steady_since: Arc<parking_lot::Mutex<Option<Instant>>>,
 }
 
 impl Store {

@@ -2,7 +2,7 @@
 
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, UdpSocket};
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use sqlx::any::AnyConnectOptions;
 use sqlx::{AnyConnection, Connection, Executor};
@@ -34,6 +34,7 @@ pub struct Heartbeat {
     connection: Option<AnyConnection>,
     id: String,
     incarnation: String,
+    steady_since: Arc<parking_lot::Mutex<Option<Instant>>>,
 }
 
 impl Store {
@@ -68,18 +69,22 @@ impl Store {
         let member = self.member.get_or_init(|| Member {
             id: id.into(),
             incarnation,
+            steady_since: Arc::new(Some(Instant::now()).into()),
         });
         Ok(Heartbeat {
             options: self.pool.connect_options(),
             connection: None,
             id: member.id.clone(),
             incarnation: member.incarnation.clone(),
+            steady_since: member.steady_since.clone(),
         })
     }
 
     /// Ends the lease now. Nothing may run here any more.
     pub async fn leave(&self) -> Result<()> {
-        let Member { id, incarnation } = self.member()?;
+        let Member {
+            id, incarnation, ..
+        } = self.member()?;
         // Its locks end with its lease.
         let _no_renewals = self.finish_renewals().await;
         sqlx::query(
@@ -206,6 +211,7 @@ fn source_address_for(peer: SocketAddr) -> Option<IpAddr> {
 impl Heartbeat {
     /// Returns all nodes. If it is cancelled or fails, the next call connects anew.
     pub async fn renew(&mut self, lease: Duration, free_memory: i64) -> Result<Vec<NodeRow>> {
+        let steady_since = self.steady_since.lock().take();
         let mut connection = match self.connection.take() {
             Some(connection) => connection,
             None => AnyConnection::connect_with(&self.options).await?,
@@ -225,6 +231,7 @@ impl Heartbeat {
         }
         let nodes = read_nodes(&mut connection).await?;
         self.connection = Some(connection);
+        *self.steady_since.lock() = steady_since.or_else(|| Some(Instant::now()));
         Ok(nodes)
     }
 }

@@ -37,19 +37,22 @@ impl Store {
         const SHARED: &str =
             "id, name, node, settings, policy, traffic_token, access_token, created_at";
         let (condition, ids) = ids.as_condition("id");
+        let columns = self.sandbox_columns();
         let rows = sqlx::query(AssertSqlSafe(format!(
-            "SELECT {SHARED}, version, running, egress, recovery FROM sandboxes WHERE {condition}
-             UNION ALL SELECT {SHARED}, '', 1, '', NULL FROM guards WHERE {condition}"
+            "SELECT {columns}, node, recovery FROM (
+                 SELECT {SHARED}, version, running, egress, recovery FROM sandboxes WHERE {condition}
+                 UNION ALL SELECT {SHARED}, '', 1, '', NULL FROM guards WHERE {condition}
+             ) AS both_kinds"
         )));
         let rows = rows.bind(ids).fetch_all(&self.pool).await?;
         let owned = |row| {
-            Ok(OwnedSandbox {
+            Some(OwnedSandbox {
                 row: self.sandbox_from(row)?,
-                node: row.try_get("node")?,
-                recovery: row.try_get("recovery")?,
+                node: row.try_get("node").ok()?,
+                recovery: row.try_get("recovery").ok()?,
             })
         };
-        rows.iter().map(owned).collect()
+        Ok(rows.iter().filter_map(owned).collect())
     }
 
     /// Makes a guarded command known to the other nodes, if there are any.

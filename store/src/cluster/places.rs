@@ -6,7 +6,8 @@
 
 use std::time::Duration;
 
-use sqlx::{AnyConnection, AssertSqlSafe};
+use sqlx::any::AnyRow;
+use sqlx::{AnyConnection, AssertSqlSafe, Row};
 
 use super::Keys;
 use super::nodes::milliseconds;
@@ -133,27 +134,36 @@ impl Store {
         &self,
         (condition, value): (String, String),
     ) -> Result<Vec<PlacedVersion>> {
-        type Nullable = Option<String>;
-        let rows: Vec<(String, Nullable, Nullable, i64, String, Nullable, Nullable)> =
-            sqlx::query_as(AssertSqlSafe(format!(
-                "SELECT id, parent, sandbox, listed, details, node, place FROM versions
-                 WHERE {condition}"
-            )))
-            .bind(value)
-            .fetch_all(&self.pool)
-            .await?;
-        let placed = |(id, parent, sandbox, listed, details, node, place)| PlacedVersion {
-            row: VersionRow {
-                id,
-                parent,
-                sandbox,
-                listed: listed != 0,
-                details,
-            },
-            node,
-            place,
+        let columns = ["id", "parent", "sandbox", "details", "node", "place"];
+        let columns = columns.map(|column| self.as_bytes(column)).join(", ");
+        let query =
+            format!("SELECT {columns}, CAST(listed AS BIGINT) FROM versions WHERE {condition}");
+        let rows = sqlx::query(AssertSqlSafe(query)).bind(value);
+        let placed = |row: &AnyRow| {
+            let texts: [_; 6] = std::array::from_fn(|index| {
+                String::from_utf8(row.try_get(index).unwrap_or_default())
+            });
+            let is_text = texts.iter().all(std::result::Result::is_ok);
+            let [id, parent, sandbox, details, node, place] =
+                texts.map(|text| text.ok().filter(|text| !text.is_empty()));
+            PlacedVersion {
+                row: VersionRow {
+                    id: id.unwrap_or_default(),
+                    parent,
+                    sandbox,
+                    listed: row.try_get::<i64, _>(6).ok() != Some(0),
+                    details: details.filter(|_| is_text).unwrap_or_default(),
+                },
+                node,
+                place,
+            }
         };
-        Ok(rows.into_iter().map(placed).collect())
+        Ok(rows
+            .fetch_all(&self.pool)
+            .await?
+            .iter()
+            .map(placed)
+            .collect())
     }
 }
 

@@ -93,6 +93,8 @@ async fn inspect(url: &str, home_id: &str) -> Result<Inspection> {
             (connection, count)
         }
         Engine::Postgres => {
+            // For its advice on a server that cannot be verified.
+            engine.probe(url).await?;
             let connection = AnyConnection::connect(url).await;
             let connection = connection.map_err(StoreError::Unreachable)?;
             (connection, "SELECT COUNT(to_regclass('settings'))")

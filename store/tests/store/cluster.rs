@@ -154,6 +154,9 @@ async fn a_renewal_s_lock_ends_with_the_lease_and_its_late_result_replaces_nothi
     assert!(second.try_lock_tokens("api").await.unwrap().is_none());
 
     place.edit(END_FIRST_LEASE).await;
+    // Until its own lease has been steady, the database may have been away for both.
+    assert!(second.try_lock_tokens("api").await.unwrap().is_none());
+    tokio::time::sleep(Duration::from_secs(10)).await;
     let taken = second.try_lock_tokens("api").await.unwrap().unwrap();
     assert!(second.put_tokens(&taken, b"newer").await.unwrap());
     assert!(!first.put_tokens(&lost, b"older").await.unwrap());

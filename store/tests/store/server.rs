@@ -98,7 +98,8 @@ async fn a_query_or_a_commit_on_a_silent_connection_ends_by_itself() {
     assert!(matches!(query, Err(StoreError::Unresponsive)));
     assert!(matches!(commit, Err(StoreError::Unresponsive)));
     store.record_action("key", "default", "kept").await.unwrap();
-    assert_eq!(store.actions(None, 10).await.unwrap(), ["kept"]);
+    let actions = store.actions(None, 10).await.unwrap();
+    assert!(actions.iter().map(|(_, entry)| entry).eq([b"kept"]));
 }
 
 #[tokio::test]
