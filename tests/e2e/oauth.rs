@@ -229,7 +229,9 @@ fn a_cluster_renews_a_token_once() {
     assert_eq!(replies(start_both()), ["no"; 2]);
 
     let sql = |statement: &str| site.postgres.sql(statement).unwrap();
-    sql("ALTER TABLE settings ADD CONSTRAINT away CHECK (name NOT LIKE 'tokens %') NOT VALID");
+    // The padded record that is written before a renewal passes; the successor does not.
+    sql("ALTER TABLE settings ADD CONSTRAINT away
+         CHECK (name NOT LIKE 'tokens %' OR length(value) > 16384) NOT VALID");
     let (used, waiting) = (api.requests().len(), start_both());
     wait_until("storing the successor has failed twice", || {
         let output = nodes.each_ref().map(Gateway::output).concat();

@@ -14,7 +14,8 @@ use crate::support::{
 
 /// Holds the base image and a few sandboxes.
 const VOLUME_MIB: u64 = 4096;
-const FLOOD: &str = "dd if=/dev/zero of=flood bs=1M count=600 oflag=direct && touch done";
+/// Not zeros, which a freeze does not store.
+const FLOOD: &str = "yes | dd of=flood bs=1M count=600 iflag=fullblock oflag=direct && touch done";
 
 fn waiting(gateway: &Gateway, sandbox: &str) -> String {
     let cause = &gateway.inspect(sandbox)["waiting"];

@@ -344,7 +344,7 @@ db.execute(\"UPDATE accounts SET details = x'ff' WHERE owner = 'team'\")"
         gateway
             .get(&format!("80-{token}.localhost"), "/", &[])
             .status,
-        401
+        403
     );
     gateway.refuses_as(&key, "create", "limits of team are damaged");
     let report = doctor_on(&gateway, "database");

@@ -102,6 +102,7 @@ GET    /volumes                                     read
 POST   /volumes                                     create
 GET    /volumes/{id}                                read
 DELETE /volumes/{id}                                create
+GET    /gateway/damage                              admin
 GET    /keys                                        admin
 POST   /keys                                        admin          {"scopes":["admin"]}
 DELETE /keys/{id}                                   admin

@@ -113,6 +113,8 @@ impl Owner {
             running: false,
         };
         self.host.versions.hold(&version, holder).await?;
+        let renewed = self.host.versions.renew(&version).await;
+        self.warn("cannot restart the retention of its version", renewed);
         self.rest_at(version);
         self.tend(None).await;
         if was_running {
@@ -254,9 +256,12 @@ impl Owner {
         if is_kept || self.run.is_some() || self.unsettled {
             return None;
         }
-        self.host.versions.memory_worker(self.version.as_ref()?)?;
-        let own = self.host.versions.made_by(&self.sandbox.id);
-        self.time_left(own.first()?, self.host.retention.memory)
+        let (versions, head) = (&self.host.versions, self.version.as_ref()?);
+        versions.memory_worker(head)?;
+        let left = |version: &Version| self.time_left(version, self.host.retention.memory);
+        // The head is the younger one after a rollback.
+        let since_freeze = left(versions.made_by(&self.sandbox.id).first()?)?;
+        Some(since_freeze.max(left(&versions.get(head)?)?))
     }
 
     fn time_left(&self, version: &Version, period: Option<Duration>) -> Option<Duration> {

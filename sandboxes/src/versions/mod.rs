@@ -220,6 +220,15 @@ impl Versions {
         .await
     }
 
+    /// Starts its retention periods again.
+    pub async fn renew(&self, id: &str) -> Result<()> {
+        self.rewrite(id, None, None, |version, _| {
+            version.details.asked_for_at = Some(Utc::now());
+            Ok(())
+        })
+        .await
+    }
+
     /// Runs a change to the database that returns the versions which are no longer needed.
     pub async fn release(
         &self,
