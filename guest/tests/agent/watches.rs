@@ -35,8 +35,13 @@ fn a_poll_returns_all_that_has_happened() {
     let expected = "CREATE a, WRITE a, CHMOD a, RENAME a, CREATE b, REMOVE b";
     assert_eq!(poll(&agent, &watcher), expected);
     assert_eq!(poll(&agent, &watcher), "");
-    for expected in ["CREATE up, WRITE up", "WRITE up"] {
-        agent.upload("path=up", &[RAW], b"content");
+    for (query, content, expected) in [
+        ("path=up", "content", "CREATE up, CHMOD up, WRITE up"),
+        ("path=up", "content", "CHMOD up, WRITE up, WRITE up"),
+        ("path=up", "", "CHMOD up, WRITE up"),
+        ("path=empty", "", "CREATE empty, CHMOD empty"),
+    ] {
+        agent.upload(query, &[RAW], content.as_bytes());
         assert_eq!(poll(&agent, &watcher), expected);
     }
     assert_eq!(agent.files("RemoveWatcher", watcher.clone()), json!({}));

@@ -171,8 +171,8 @@ impl Watcher {
         if kind != Kind::Create || !(is_announced || upload == Some(DraftKind::Replacement)) {
             self.pending.push(kind, &name)?;
         }
-        if upload.is_some() {
-            self.pending.push(Kind::Write, &name)?;
+        if let Some(draft) = upload {
+            self.pending.push_upload(draft, &name)?;
         }
         match kind {
             _ if !self.recursive || !is(Flags::IN_ISDIR) => {}
@@ -207,6 +207,19 @@ impl Watcher {
 }
 
 impl Pending {
+    /// E2B's agent uploads in place: it sets the owner, truncates an old file, and writes.
+    fn push_upload(&mut self, draft: DraftKind, name: &Path) -> Result<(), Error> {
+        self.push(Kind::Chmod, name)?;
+        if draft == DraftKind::Replacement {
+            self.push(Kind::Write, name)?;
+        }
+        let file = self.root.join(name).symlink_metadata();
+        if file.is_ok_and(|file| file.len() == 0) {
+            return Ok(());
+        }
+        self.push(Kind::Write, name)
+    }
+
     fn push(&mut self, kind: Kind, name: &Path) -> Result<(), Error> {
         let mut event = json!({ "name": name.to_string_lossy(), "type": kind.name() });
         if let Some(describer) = &self.describer
