@@ -47,6 +47,7 @@ impl Scene {
             name: name.map(AsRef::as_ref),
             owner: None,
             umask: 0o002,
+            admits: &mut |_, _| true,
             left_out: &mut |path: &Path| left_out.push(path.to_owned()),
         };
         receiver.receive(stream).map(|()| left_out)

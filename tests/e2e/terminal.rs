@@ -2,6 +2,7 @@
 
 mod copies;
 mod pty;
+mod repositories;
 mod shells;
 mod skill;
 

@@ -33,6 +33,13 @@ const WRITE_BYTES: u64 = 256 << 10;
 /// A user and a group.
 pub type Owner = (u32, u32);
 
+#[derive(Clone, Copy, PartialEq)]
+pub enum EntryKind {
+    File,
+    Folder,
+    Symlink,
+}
+
 /// Where a tree goes, by the rules of `cp -R`.
 pub struct Receiver<'a> {
     pub destination: &'a Path,
@@ -44,6 +51,8 @@ pub struct Receiver<'a> {
     pub umask: u32,
     /// Hears of each pipe, socket and device.
     pub left_out: &'a mut dyn FnMut(&Path),
+    /// Whether to write an entry, given its real, absolute path. A folder is skipped whole.
+    pub admits: &'a mut dyn FnMut(&Path, EntryKind) -> bool,
 }
 
 struct Folder {
@@ -64,6 +73,7 @@ impl Receiver<'_> {
     pub fn receive(mut self, mut stream: impl Read) -> io::Result<()> {
         let mut top: Option<PathBuf> = None;
         let mut open: Vec<Folder> = Vec::new();
+        let mut skipped: Option<PathBuf> = None;
         for_each_entry(&mut stream, |mut entry| {
             if entry.header().entry_type() == EntryType::new(FAILURE) {
                 let mut reason = Vec::new();
@@ -73,10 +83,16 @@ impl Receiver<'_> {
             let name = plain_name(&entry.path()?)?;
             let Some(top) = &top else {
                 let (path, folder) = self.place_top(&mut entry, &name)?;
+                if folder.is_none() && entry.header().entry_type().is_dir() {
+                    skipped = Some(name);
+                }
                 open.extend(folder);
                 top = Some(path);
                 return Ok(());
             };
+            if skipped.as_ref().is_some_and(|it| name.starts_with(it)) {
+                return Ok(());
+            }
             while let Some(done) = open.pop_if(|folder| Some(&*folder.name) != name.parent()) {
                 done.finish().map_err(at(top))?;
             }
@@ -86,7 +102,11 @@ impl Receiver<'_> {
             let path = top.join(&name);
             let placed = self.place(&mut entry, &parent.handle, leaf, &path);
             let folder = placed.map_err(at(&path))?;
-            open.extend(folder.map(|folder| Folder { name, ..folder }));
+            match folder {
+                Some(folder) => open.push(Folder { name, ..folder }),
+                None if entry.header().entry_type().is_dir() => skipped = Some(name),
+                None => {}
+            }
             match open.len() > DEEPEST {
                 true => Err(too_deep()),
                 false => Ok(()),
@@ -124,9 +144,9 @@ impl Receiver<'_> {
             (false, _, Some(parent), Some(name)) => (parent, name),
             (false, ..) => return Err(at(given)(Errno::ENOENT.into())),
         };
-        let path = folder.join(leaf);
         let folder = Path::new(".").join(folder);
         make_folders(&folder, self.owner).map_err(at(given))?;
+        let path = folder.canonicalize().map_err(at(given))?.join(leaf);
         let mut options = File::options();
         let flags = OFlag::O_PATH | OFlag::O_DIRECTORY;
         let parent = options.read(true).custom_flags(flags.bits()).open(&folder);
@@ -135,7 +155,7 @@ impl Receiver<'_> {
         Ok((path, folder))
     }
 
-    /// Returns the entry if it is a folder.
+    /// Returns the entry if it is a folder that was admitted.
     fn place(
         &mut self,
         entry: &mut Entry<'_, impl Read>,
@@ -144,12 +164,20 @@ impl Receiver<'_> {
         path: &Path,
     ) -> io::Result<Option<Folder>> {
         let kind = entry.header().entry_type();
+        let admitted = match kind {
+            EntryType::Directory => (self.admits)(path, EntryKind::Folder),
+            EntryType::Regular => (self.admits)(path, EntryKind::File),
+            EntryType::Symlink => (self.admits)(path, EntryKind::Symlink),
+            _ => {
+                (self.left_out)(path);
+                false
+            }
+        };
+        if !admitted {
+            return Ok(None);
+        }
         if kind.is_dir() {
             return self.enter(entry.header(), parent, leaf).map(Some);
-        }
-        if !kind.is_file() && !kind.is_symlink() {
-            (self.left_out)(path);
-            return Ok(None);
         }
         let draft = match fstatat(parent, leaf, AtFlags::AT_SYMLINK_NOFOLLOW) {
             Ok(found) if !REPLACEABLE.contains(&(found.st_mode & SFlag::S_IFMT.bits())) => {

@@ -14,9 +14,12 @@ use postern_sandboxes::Upload;
 use tokio::sync::mpsc;
 use tokio::task::{JoinHandle, spawn_blocking};
 
+use super::LeftOut;
+use super::git::GitFilter;
+
 const PIECE_BYTES: usize = 256 << 10;
 const WAITING_PIECES: usize = 4;
-const MOST_LEFT_OUT: usize = 100;
+const MAX_LEFT_OUT: usize = 100;
 
 /// The stream, and how the reading ended.
 pub fn read(source: PathBuf) -> (Upload, JoinHandle<io::Result<()>>) {
@@ -35,21 +38,28 @@ pub async fn write(
     mut stream: Upload,
     destination: PathBuf,
     name: Option<OsString>,
+    is_trusted: bool,
     stop: impl Future,
-) -> Result<Vec<PathBuf>> {
+) -> Result<LeftOut> {
     let (pieces, waiting) = mpsc::channel(WAITING_PIECES);
     // It can be read only by setting it.
     let mask = umask(Mode::S_IRWXG | Mode::S_IRWXO);
     umask(mask);
     let writing = spawn_blocking(move || {
-        let mut left_out = Vec::new();
+        let mut left_out = LeftOut::default();
+        let mut filter = (!is_trusted).then(GitFilter::new);
         let receiver = Receiver {
             destination: &destination,
             name: name.as_deref(),
             owner: None,
             umask: mask.bits(),
-            left_out: &mut |path: &Path| {
-                left_out.extend((left_out.len() < MOST_LEFT_OUT).then(|| path.to_owned()));
+            left_out: &mut |path| note(&mut left_out.special, path),
+            admits: &mut |path, kind| {
+                let is_admitted = filter.as_mut().is_none_or(|it| it.admits(path, kind));
+                if !is_admitted {
+                    note(&mut left_out.run_by_git, path);
+                }
+                is_admitted
             },
         };
         let piece = Bytes::new();
@@ -69,6 +79,12 @@ pub async fn write(
     }
     drop(pieces);
     Ok(writing.await??)
+}
+
+fn note(paths: &mut Vec<PathBuf>, path: &Path) {
+    if paths.len() < MAX_LEFT_OUT {
+        paths.push(path.to_owned());
+    }
 }
 
 struct Outgoing(mpsc::Sender<Bytes>);

@@ -1,5 +1,6 @@
 //! `postern cp`.
 
+mod git;
 mod guest;
 mod local;
 mod place;
@@ -39,6 +40,33 @@ pub struct Cp {
     /// Show no progress
     #[arg(short, long)]
     quiet: bool,
+    /// Also copy to this host what git would run, such as hooks and .git/config
+    #[arg(long)]
+    trust: bool,
+}
+
+#[derive(Default)]
+struct LeftOut {
+    /// Pipes, sockets and devices.
+    special: Vec<PathBuf>,
+    run_by_git: Vec<PathBuf>,
+}
+
+impl LeftOut {
+    fn report(&self) {
+        for (paths, reason) in [
+            (&self.special, "which is a pipe, a socket or a device"),
+            (
+                &self.run_by_git,
+                "which can make git run commands; --trust copies it",
+            ),
+        ] {
+            for path in paths {
+                let path = output::one_line(&path.to_string_lossy());
+                eprintln!("postern: left out {path}, {reason}");
+            }
+        }
+    }
 }
 
 impl Cp {
@@ -98,10 +126,7 @@ impl Cp {
         {
             bail!("cannot read {error}");
         }
-        for path in written? {
-            let path = output::one_line(&path.to_string_lossy());
-            eprintln!("postern: left out {path}, which is a pipe, a socket or a device");
-        }
+        written?.report();
         Ok(ExitCode::SUCCESS)
     }
 
@@ -112,15 +137,18 @@ impl Cp {
         destination: Place,
         name: Option<OsString>,
         stop: impl Future,
-    ) -> Result<Vec<PathBuf>> {
+    ) -> Result<LeftOut> {
         let (sandbox, path) = match destination {
-            Place::Here(path) => return local::write(stream, path, name, stop).await,
+            Place::Here(path) => return local::write(stream, path, name, self.trust, stop).await,
             Place::Guest { sandbox, path } => (sandbox, path),
         };
         let upload = async {
             let agent = Agent::of(client, &sandbox, self.user.as_deref()).await?;
             let written = guest::write(&agent, stream, &path, name).await;
-            written.with_context(|| format!("in {sandbox}"))
+            Ok(LeftOut {
+                special: written.with_context(|| format!("in {sandbox}"))?,
+                run_by_git: Vec::new(),
+            })
         };
         tokio::select! {
             written = upload => written,

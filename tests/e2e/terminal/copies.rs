@@ -14,7 +14,7 @@ const UNPRIVILEGED: u32 = 61_000;
 const DESCRIBE: &str = "find . -type l -printf '%p %l\\n' -o ! -type p -printf '%p %M %Ts\\n' \
                         | LC_ALL=C sort; cksum shut/data";
 
-fn on_host(gateway: &Gateway, script: &str) -> String {
+pub fn on_host(gateway: &Gateway, script: &str) -> String {
     let mut shell = Command::new("sh");
     shell
         .args(["-ec", script])

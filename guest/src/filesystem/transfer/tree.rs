@@ -83,6 +83,7 @@ pub(crate) async fn receive_tree(
         let mut left_out = Vec::new();
         let receiver = Receiver {
             umask: 0,
+            admits: &mut |_, _| true,
             destination: &destination,
             name,
             owner: Some(caller.user.owner()),
