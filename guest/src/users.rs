@@ -80,6 +80,12 @@ impl User {
         Ok(user)
     }
 
+    pub(crate) fn all(root: &Path) -> Vec<User> {
+        let passwd = files::read(&root.join("etc/passwd")).unwrap_or_default();
+        let lines = passwd.lines().chain([ROOT]);
+        lines.filter_map(User::parse).collect()
+    }
+
     /// `~` and relative paths start at the user's home.
     pub(crate) fn resolve(&self, path: &str) -> PathBuf {
         match path {

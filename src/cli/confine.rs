@@ -155,7 +155,7 @@ fn system_bundles() -> impl Iterator<Item = &'static str> {
         .filter(|path| Path::new(path).is_file())
 }
 
-fn sudo_user() -> Result<Option<User>> {
+pub fn sudo_user() -> Result<Option<User>> {
     let Some(uid) = home::variable("SUDO_UID") else {
         return Ok(None);
     };

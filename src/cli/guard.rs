@@ -48,10 +48,11 @@ impl Guard {
             .context("cannot reach a gateway on this host; is `postern up` running?")?;
         let (grant, namespace) = ask(&mut gateway, &request)?;
 
-        let (mut command, _files) = confine::command(&self.command, &grant)?;
+        let (mut command, files) = confine::command(&self.command, &grant)?;
         let runtime = tokio::runtime::Handle::current();
         let spawned = Namespace::from(namespace).run_blocking(|| {
             confine::arrange_files(home.path(), &grant.trusted_pem)?;
+            super::browser_trust::arrange(files.path(), &grant.trusted_pem);
             let _runtime = runtime.enter();
             Ok(command.spawn())
         });

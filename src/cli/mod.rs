@@ -3,6 +3,7 @@
 mod accounts;
 mod agent;
 mod blocked;
+mod browser_trust;
 mod client;
 mod confine;
 mod cp;

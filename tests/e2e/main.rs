@@ -10,6 +10,7 @@ mod api;
 mod backups;
 mod bounds;
 mod browser;
+mod browser_trust;
 mod builds;
 mod clients;
 mod cluster;

@@ -1,10 +1,16 @@
 //! The settings that make each runtime trust the gateway, in a VM and under `guard`.
 
+pub mod nss;
+pub mod policies;
+mod sqlite;
+
 use std::path::Path;
 
 use base64::Engine;
 use base64::engine::general_purpose::STANDARD;
 
+const BEGIN: &str = "-----BEGIN CERTIFICATE-----";
+const END: &str = "-----END CERTIFICATE-----";
 /// Each of these replaces a client's own roots, so it must name the whole bundle.
 const BUNDLE_VARIABLES: [&str; 9] = [
     "AWS_CA_BUNDLE",
@@ -68,10 +74,16 @@ pub fn java_keystore(bundle: &str) -> Vec<u8> {
     store
 }
 
+/// Each certificate of a bundle as PEM, without whatever else the bundle holds.
+pub fn pem_blocks(bundle: &str) -> impl Iterator<Item = String> {
+    let blocks = bundle.split(BEGIN).skip(1);
+    blocks.filter_map(|block| Some(format!("{BEGIN}{}{END}\n", block.split_once(END)?.0)))
+}
+
 fn certificates(bundle: &str) -> impl Iterator<Item = Vec<u8>> {
-    let blocks = bundle.split("-----BEGIN CERTIFICATE-----").skip(1);
+    let blocks = bundle.split(BEGIN).skip(1);
     blocks.filter_map(|block| {
-        let (body, _) = block.split_once("-----END CERTIFICATE-----")?;
+        let (body, _) = block.split_once(END)?;
         let encoded: String = body.split_ascii_whitespace().collect();
         STANDARD.decode(encoded).ok()
     })

@@ -4,6 +4,7 @@
 //! file that it cannot read or write fails it, so that a full or damaged disk can be mended from
 //! within; the next call tries that file again.
 
+mod browsers;
 pub(crate) mod hosts;
 mod kernel;
 mod published;

@@ -6,6 +6,7 @@ use std::path::Path;
 
 use postern_trust::{Files, java_keystore};
 
+use super::browsers;
 use crate::process::Environment;
 use crate::rpc::Error;
 use crate::{files, log};
@@ -105,6 +106,11 @@ fn install_on_disk(root: &Path, certificates: &[String]) -> io::Result<Environme
     }
     update_bundle(&bundle, &previous, certificates)?;
     files::replace(&ours, certificates.concat(), 0o644)?;
+    if !certificates.is_empty() || !previous.is_empty() {
+        let anchors = Vec::from_iter((0..certificates.len()).map(anchor));
+        // Other programs must get their variables whatever becomes of browsers.
+        browsers::install(root, &certificates.concat(), &anchors).unwrap_or_else(log);
+    }
     if certificates.is_empty() {
         return Ok(Environment::new());
     }

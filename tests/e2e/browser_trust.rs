@@ -1,0 +1,75 @@
+//! Real browsers load an intercepted host, with no flag that concerns certificates.
+
+use std::fs;
+use std::process::Command;
+
+use postern_harness::{Origin, World};
+
+use crate::support::{Gateway, Run, assert_contains};
+
+const KEY: &str = "made-up-key";
+const POLICY: &str = "allow: [{host: api.example.test, credential: api}]
+credentials: {api: {secret: key, as: bearer}}";
+const LOAD: &str = "--headless --no-sandbox --disable-gpu --dump-dom https://api.example.test/";
+const GREETING: &str = "hello from api.example.test";
+/// Puts the host's headless shell, which Playwright also uses, in one folder with its libraries.
+const GATHER: &str = r#"mkdir browser; cd /usr/lib/chromium
+cp chromium-headless-shell headless_* icudtl.dat *snapshot*.bin "$0"
+set -- /usr/lib/x86_64-linux-gnu/lib*softokn3.so /usr/lib/x86_64-linux-gnu/libfreebl*3.so
+cp "$@" $(ldd chromium-headless-shell "$@" | awk '/=>/ { print $3 }' | sort -u |
+    grep -Ev '/lib(c|m|dl|pthread|resolv)\.so') "$0""#;
+
+fn start(world: &World) -> (Gateway<'_>, Origin) {
+    let origin = world.https("api.example.test").requiring_key(KEY);
+    let origin = origin.start().unwrap();
+    let gateway = Gateway::start(world);
+    gateway.set_secret("key", "api.example.test", KEY);
+    gateway.write("policy.yaml", POLICY);
+    fs::create_dir(gateway.path("user")).unwrap();
+    (gateway, origin)
+}
+
+fn guarded(gateway: &Gateway, script: &str) -> String {
+    let mut command = gateway.guard("--policy policy.yaml", script);
+    command.env("HOME", gateway.path("user")).succeed()
+}
+
+#[test]
+fn chromium_under_guard_trusts_the_gateway_and_the_users_own_browser_does_not() {
+    let world = World::start().unwrap();
+    let (gateway, _origin) = start(&world);
+    // The second run finds the database that the first one made.
+    for _ in 0..2 {
+        assert_contains(&guarded(&gateway, &format!("chromium {LOAD}")), GREETING);
+    }
+    let modules = fs::read_to_string(gateway.path("user/.pki/nssdb/pkcs11.txt"));
+    assert_eq!(modules.unwrap(), "");
+}
+
+#[test]
+#[ignore = "slow: make test-full"]
+fn firefox_and_the_headless_shell_under_guard_trust_the_gateway() {
+    let world = World::start().unwrap();
+    let (gateway, origin) = start(&world);
+    let firefox = "firefox-esr --headless --screenshot $HOME/page.png https://api.example.test/";
+    guarded(&gateway, &format!("timeout 200 {firefox}"));
+    assert!(!origin.requests().is_empty());
+    let page = guarded(&gateway, &format!("chromium-headless-shell {LOAD}"));
+    assert_contains(&page, GREETING);
+}
+
+#[test]
+#[ignore = "slow: make test-full"]
+fn chromium_in_a_guest_trusts_the_gateway() {
+    let world = World::start().unwrap();
+    let (gateway, _origin) = start(&world);
+    let mut gather = Command::new("sh");
+    gather.args(["-ec", GATHER]).arg(gateway.path("browser"));
+    gather.current_dir(gateway.path("")).succeed();
+    gateway.run("create --name box --policy policy.yaml");
+    gateway.run("cp browser box:");
+    let load = format!(
+        "LD_LIBRARY_PATH=$PWD/browser browser/chromium-headless-shell --single-process {LOAD}"
+    );
+    assert_contains(&gateway.shell("box", &load).succeed(), GREETING);
+}
