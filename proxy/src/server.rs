@@ -110,10 +110,12 @@ impl FrontDoor {
         );
         let (announce_closing, closing) = watch::channel(false);
         let capacity = Capacity::new(settings.limits);
+        let certificates = settings.certificates.clone();
+        let fallback = settings.fallback_certificates.clone();
         let shared = Arc::new(Shared {
             proxy: Arc::new(http_proxy(&pingora, hooks.clone())),
             hooks,
-            tls: settings.certificates.clone().map(tls::acceptor),
+            tls: certificates.or(fallback).map(tls::acceptor),
             timeouts: self.timeouts,
             streams: Capacity::new(settings.limits),
             settings,

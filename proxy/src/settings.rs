@@ -14,6 +14,8 @@ use rustls::server::ResolvesServerCert;
 pub struct Settings {
     /// Turns TLS on. Plain HTTP is then only for the gateway's own host and trusted proxies.
     pub certificates: Option<Arc<dyn ResolvesServerCert>>,
+    /// Without `certificates`, these answer a client that starts TLS. Plain HTTP stays open to all.
+    pub fallback_certificates: Option<Arc<dyn ResolvesServerCert>>,
     /// How browsers reach port URLs, if not as they reach this listener.
     pub public_url: Option<PublicUrl>,
     /// Peers whose `X-Forwarded-*` headers are believed.

@@ -149,7 +149,7 @@ fn cover(folder: &Path) -> io::Result<()> {
     )?)
 }
 
-fn system_bundles() -> impl Iterator<Item = &'static str> {
+pub fn system_bundles() -> impl Iterator<Item = &'static str> {
     SYSTEM_BUNDLES
         .into_iter()
         .filter(|path| Path::new(path).is_file())

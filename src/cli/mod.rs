@@ -23,6 +23,7 @@ mod run_code;
 mod sandboxes;
 mod secrets;
 mod setup;
+mod shell_trust;
 mod signals;
 mod skill;
 mod templates;
@@ -59,7 +60,11 @@ enum Command {
     /// Run the gateway
     Up(Box<crate::gateway::config::Options>),
     /// Print the variables that let a shell use the gateway
-    Env,
+    Env {
+        /// Trust the gateway's certificate authority even if it arrives over plain HTTP
+        #[arg(long)]
+        trust: bool,
+    },
     /// Start a sandbox and print its id
     Create(create::Create),
     /// Run a command in a sandbox
@@ -154,7 +159,7 @@ fn block_on(command: Command) -> Result<ExitCode> {
 async fn run(command: Command) -> Result<ExitCode> {
     match command {
         Command::Up(options) => crate::gateway::run(*options).await?,
-        Command::Env => setup::print_environment().await?,
+        Command::Env { trust } => setup::print_environment(trust).await?,
         Command::Create(create) => create.run().await?,
         Command::Exec(exec) => return exec.run().await,
         Command::Jobs(jobs) => jobs.run().await?,

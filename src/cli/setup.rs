@@ -1,14 +1,14 @@
 //! `postern env` and `postern prepare`.
 
-use anyhow::Result;
+use anyhow::{Result, anyhow};
 use postern_api::wire;
 use postern_templates::{BASE, prepare_image};
 
 use super::client::Client;
-use super::output;
+use super::{output, shell_trust};
 use crate::home;
 
-pub async fn print_environment() -> Result<()> {
+pub async fn print_environment(trust: bool) -> Result<()> {
     let client = Client::from_environment()?;
     let gateway: wire::Gateway = client.get("/gateway").await?;
     let variables = [
@@ -19,8 +19,25 @@ pub async fn print_environment() -> Result<()> {
         ("E2B_API_KEY", client.key()),
         ("E2B_DOMAIN", &gateway.domain),
     ];
-    let export = |(name, value)| output::print(format!("export {name}={}", quoted(value)));
-    variables.into_iter().try_for_each(export)
+    let export =
+        |(name, value): (&str, &str)| output::print(format!("export {name}={}", quoted(value)));
+    variables.into_iter().try_for_each(export)?;
+    let Some(authority) = &gateway.port_authority else {
+        return Ok(());
+    };
+    let trusting = if trust || client.is_secure() {
+        shell_trust::variables(&gateway.domain, authority)
+    } else {
+        Err(anyhow!(
+            "their authority came over plain HTTP; on a safe network, add --trust"
+        ))
+    };
+    let trusting = trusting.unwrap_or_else(|error| {
+        eprintln!("postern: this shell will not trust https:// port URLs: {error:#}");
+        Vec::new()
+    });
+    let mut pairs = trusting.iter().map(|(name, path)| (*name, path.as_str()));
+    pairs.try_for_each(export)
 }
 
 /// The output is meant for `eval`, so a value is quoted unless it is plainly safe.

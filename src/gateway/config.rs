@@ -291,7 +291,10 @@ mod tests {
         for (text, expected) in [("300ms", Some(Duration::from_millis(300))), ("never", None)] {
             let text = format!("wake-page-after = '{text}'");
             let config = with_file(&text, Options::default()).unwrap();
-            assert_eq!(door::settings(&config, None).waking.page_after, expected);
+            assert_eq!(
+                door::settings(&config, None, None).waking.page_after,
+                expected
+            );
         }
     }
 

@@ -7,6 +7,7 @@ use std::sync::Arc;
 use anyhow::{Result, anyhow, bail, ensure};
 use futures_util::future::BoxFuture;
 use http::Uri;
+use postern_broker::Authority;
 use postern_certificates::{Acme, Certificates, SharedStore, Solver, Source};
 use postern_proxy::{Limits, PublicUrl, Settings, WakeRules};
 use postern_store::{Store, StoreError};
@@ -162,6 +163,14 @@ pub(super) async fn certificates(
         .map(Some)
 }
 
+/// What signs for port URLs, unless the gateway or a proxy before it has a certificate.
+pub(super) fn port_authority(config: &Config, home: &Home) -> Result<Option<Authority>> {
+    if config.door.has_tls() || config.public_url.as_ref().is_some_and(is_https) {
+        return Ok(None);
+    }
+    Ok(Some(Authority::open(&home.path().join("ca"))?))
+}
+
 /// Call once the gateway has joined its cluster, if it has one.
 pub(super) fn share(certificates: &Certificates, store: &Arc<Store>) {
     certificates.share_through(Arc::new(InDatabase(store.clone())));
@@ -211,8 +220,13 @@ fn certified_names(config: &Config) -> Vec<String> {
     names
 }
 
-pub(super) fn settings(config: &Config, certificates: Option<Arc<Certificates>>) -> Settings {
+pub(super) fn settings(
+    config: &Config,
+    certificates: Option<Arc<Certificates>>,
+    authority: Option<Authority>,
+) -> Settings {
     Settings {
+        fallback_certificates: authority.map(|it| it.into_resolver(&config.domain)),
         certificates: certificates.map(|certificates| certificates as _),
         public_url: config.public_url.as_ref().map(|url| PublicUrl {
             is_https: is_https(url),

@@ -74,7 +74,11 @@ pub async fn run(options: Options) -> Result<()> {
     let bound = listener.local_addr()?;
     let stamps = sources.stamps();
     let certificates = door::certificates(&config, &home).await?;
-    let (api, advertised) = assemble(&config, &home, bound, &sources).await?;
+    let authority = door::port_authority(&config, &home)?;
+    let root = authority
+        .as_ref()
+        .map(|it| it.constrained_pem(&config.domain));
+    let (api, advertised) = assemble(&config, &home, bound, &sources, root.transpose()?).await?;
     let guards = home.with_guard_socket(|path| {
         let _ = std::fs::remove_file(path);
         UnixListener::bind(path)
@@ -91,7 +95,7 @@ pub async fn run(options: Options) -> Result<()> {
         door::share(certificates, &api.sandboxes.host.store);
     }
     let door = FrontDoor::new(door_config, api.sandboxes.clone(), &api.metrics)
-        .with_settings(door::settings(&config, certificates))
+        .with_settings(door::settings(&config, certificates, authority))
         .with_cluster(api.cluster().map(|it| it.clone() as _));
     let accepting = TcpListener::from_std(listener.try_clone()?)?;
     let door = tokio::spawn(door.serve(accepting, api.closing.clone()));
@@ -187,6 +191,7 @@ async fn assemble(
     home: &Home,
     bound: SocketAddr,
     sources: &PolicySources,
+    port_authority: Option<String>,
 ) -> Result<(Arc<Api>, Option<String>)> {
     let (default_policy, ceiling) = sources.load()?;
     let (worker, worker_reason) = match choose(config.worker) {
@@ -217,6 +222,7 @@ async fn assemble(
         api_url: addresses.api_url,
         scheme: addresses.scheme,
         domain: addresses.domain,
+        port_authority,
         building: None,
     };
     let store = Arc::new(database::open(config.database.as_deref(), home).await?);

@@ -30,6 +30,7 @@ mod noise;
 mod oauth;
 mod operating;
 mod outages;
+mod own_authority;
 mod policy_changes;
 mod policy_commands;
 mod postgres;

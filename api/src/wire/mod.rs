@@ -28,6 +28,8 @@ pub struct Gateway {
     pub api_url: String,
     pub scheme: String,
     pub domain: String,
+    /// As PEM, the root under which port URLs answer TLS. Null if the gateway has a certificate.
+    pub port_authority: Option<String>,
     /// The step that a template build has reached, while one runs.
     pub building: Option<String>,
 }

@@ -6,8 +6,9 @@ use std::os::unix::fs::DirBuilderExt;
 use std::path::Path;
 
 use rcgen::{
-    BasicConstraints, CertificateParams, DistinguishedName, DnType, ExtendedKeyUsagePurpose, IsCa,
-    Issuer, KeyPair, KeyUsagePurpose,
+    BasicConstraints, CertificateParams, CidrSubnet, DistinguishedName, DnType,
+    ExtendedKeyUsagePurpose, GeneralSubtree, IsCa, Issuer, KeyPair, KeyUsagePurpose,
+    NameConstraints,
 };
 use rustls::pki_types::pem::PemObject;
 use rustls::pki_types::{CertificateDer, PrivateKeyDer, PrivatePkcs8KeyDer};
@@ -47,6 +48,26 @@ impl Authority {
 
     pub fn certificate_pem(&self) -> &str {
         &self.certificate_pem
+    }
+
+    /// A root with this authority's name and key, which vouches only for `domain` and below it.
+    pub fn constrained_pem(&self, domain: &str) -> io::Result<String> {
+        let key = self.issuer.key();
+        let mut params = authority_params(key);
+        let now = OffsetDateTime::now_utc();
+        params.not_before = now - BACKDATING;
+        params.not_after = now + AUTHORITY_LIFETIME;
+        // The default derives from the key, and NSS refuses two certificates with one number.
+        params.serial_number = Some(now.unix_timestamp().unsigned_abs().into());
+        let all_addresses = [
+            CidrSubnet::V4([0; 4], [0; 4]),
+            CidrSubnet::V6([0; 16], [0; 16]),
+        ];
+        params.name_constraints = Some(NameConstraints {
+            permitted_subtrees: vec![GeneralSubtree::DnsName(domain.to_owned())],
+            excluded_subtrees: all_addresses.map(GeneralSubtree::IpAddress).into(),
+        });
+        Ok(params.self_signed(key).map_err(io::Error::other)?.pem())
     }
 
     /// Issues a server certificate for a host name or an address.

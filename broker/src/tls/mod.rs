@@ -3,6 +3,7 @@
 mod authority;
 mod leaves;
 mod origins;
+mod port_urls;
 
 use std::sync::Arc;
 

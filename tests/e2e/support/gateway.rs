@@ -160,6 +160,10 @@ impl<'world> Gateway<'world> {
             }
         }
         command.env("POSTERN_HOME", self.home());
+        // It writes bundles by the gateway's address, which all tests share.
+        if arguments.first() == Some(&"env") {
+            command.env("POSTERN_CACHE", self.path("env-cache"));
+        }
         command.current_dir(self.folder.path()).args(arguments);
         command
     }
