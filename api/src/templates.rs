@@ -11,6 +11,8 @@ use axum::body::Body;
 use axum::extract::{Path, Query, Request};
 use axum::http::{StatusCode, header};
 use axum::response::IntoResponse;
+use base64::Engine;
+use base64::engine::general_purpose::STANDARD;
 use futures_util::{StreamExt, stream};
 use postern_sandboxes::{Context, NewSandbox, PolicyChoice, Sandbox, new_id, owner_and_name};
 use postern_templates::{
@@ -289,6 +291,10 @@ async fn recipe(
             },
         )
     };
+    let secret = |(id, value): (String, String)| match STANDARD.decode(value) {
+        Ok(value) => Ok((id, value.into())),
+        Err(_) => Err(ApiError::invalid("give each of `secrets` in base64")),
+    };
     Ok(Recipe {
         name,
         tags: Vec::new(),
@@ -305,6 +311,11 @@ async fn recipe(
         start: asked.start,
         ready: asked.ready,
         arguments: asked.build_args,
+        secrets: asked
+            .secrets
+            .into_iter()
+            .map(secret)
+            .collect::<Reply<_>>()?,
         logins: asked.logins.into_iter().map(login).collect(),
         use_cache: !asked.no_cache,
     })

@@ -14,7 +14,7 @@ use std::path::Path;
 use nix::sched::{CloneFlags, unshare};
 
 pub use pack::{Summary, pack, summarise};
-pub use unpack::{Placement, unpack, unpack_layer};
+pub use unpack::{MOUNT_STAGING, Mount, Placement, unpack, unpack_layer};
 
 /// Runs `work` on a thread whose root is `root`, so that no path or link can lead out of it.
 pub fn confined<T: Send>(

@@ -26,6 +26,18 @@ pub struct Placement {
     pub mode: Option<u32>,
 }
 
+/// Where the streams of a `RUN`'s mounts are unpacked. It is in the guest's memory.
+pub const MOUNT_STAGING: &str = "/dev/shm/.postern-mounts";
+
+/// Where a `RUN` sees such a stream.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Mount {
+    /// Within [`MOUNT_STAGING`]. `None` stands for an empty tmpfs.
+    pub source: Option<PathBuf>,
+    pub target: PathBuf,
+    pub is_read_only: bool,
+}
+
 pub fn unpack(stream: impl Read, placement: &Placement) -> io::Result<()> {
     let destination = &placement.destination;
     let renames = placement.may_rename && !destination.is_dir();

@@ -114,7 +114,7 @@ pub(crate) async fn pack(request: Request) -> Result<Response, Error> {
     Ok(response)
 }
 
-async fn blocking<T: Send + 'static>(
+pub(crate) async fn blocking<T: Send + 'static>(
     work: impl FnOnce() -> io::Result<T> + Send + 'static,
 ) -> Result<T, Error> {
     let outcome = tokio::task::spawn_blocking(work).await;

@@ -10,6 +10,7 @@ mod disk;
 mod files;
 mod filesystem;
 mod jobs;
+mod mounts;
 mod netlink;
 mod observe;
 mod process;

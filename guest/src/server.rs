@@ -18,6 +18,7 @@ use tokio::sync::{Semaphore, watch};
 
 use crate::filesystem::{self, Filesystem};
 use crate::jobs::{self, Jobs};
+use crate::mounts::{self, Mounts};
 use crate::observe::{self, Meter};
 use crate::process::{self, Processes};
 use crate::rpc::{self, Code, Error, Messages, Request, Response};
@@ -45,6 +46,7 @@ pub(crate) struct Agent {
     pub jobs: Arc<Jobs>,
     pub filesystem: Filesystem,
     pub settings: Mutex<Settings>,
+    mounts: Arc<Mutex<Mounts>>,
     meter: Mutex<Meter>,
     address: SocketAddr,
     /// When this changes, every connection but the one it names is closed. A dead reader would
@@ -61,6 +63,7 @@ pub async fn serve(listener: TcpListener, config: Config) -> io::Result<Infallib
         processes: Arc::new(Processes::new()),
         filesystem: Filesystem::new(),
         settings: Mutex::default(),
+        mounts: Arc::default(),
         meter: Mutex::default(),
         address: listener.local_addr()?,
         survivor: watch::Sender::new(0),
@@ -143,6 +146,8 @@ async fn route(
         ("POST", "/init") => init(agent, id, request).await,
         ("POST", "/settle") => disk::settle(agent.jobs.clone(), request).await,
         ("POST", "/unpack") => disk::unpack(&agent.config.root, request).await,
+        ("POST", "/mount") => mounts::attach(agent.mounts.clone(), request).await,
+        ("POST", "/unmount") => mounts::detach(agent.mounts.clone()).await,
         ("POST", "/pack") => disk::pack(request).await,
         ("POST", _) if let Some(call) = process::Call::at(path) => {
             Ok(match wrong_content_type(&request, call.content_type()) {

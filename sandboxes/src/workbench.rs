@@ -8,7 +8,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
 
 use http_body_util::BodyExt;
-use postern_archive::Placement;
+use postern_archive::{Mount, Placement};
 use postern_broker::EgressState;
 use postern_netpolicy::Rules;
 use postern_store::{Holder, TemplateRow};
@@ -160,6 +160,20 @@ impl Workbench {
                 .map(drop)
         };
         self.ask(sending).await
+    }
+
+    /// Their sources must have been unpacked.
+    pub async fn mount(&self, mounts: &[Mount]) -> Result<()> {
+        let asked = json!(mounts);
+        let mounting = agent::post_json(self.run.egress.network(), "/mount", &asked);
+        self.ask(mounting).await.map(drop)
+    }
+
+    /// Also removes their sources, and the mount points that were made for them.
+    pub async fn unmount(&self) -> Result<()> {
+        let asked = json!({});
+        let unmounting = agent::post_json(self.run.egress.network(), "/unmount", &asked);
+        self.ask(unmounting).await.map(drop)
     }
 
     /// Writes at most `limit` bytes.

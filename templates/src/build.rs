@@ -42,6 +42,8 @@ pub struct Recipe {
     pub start: Option<String>,
     pub ready: Option<String>,
     pub arguments: BTreeMap<String, String>,
+    /// For `RUN --mount=type=secret`, by id.
+    pub secrets: BTreeMap<String, Zeroizing<Vec<u8>>>,
     /// By the registry's host.
     pub logins: BTreeMap<String, Login>,
     pub use_cache: bool,

@@ -11,6 +11,7 @@ mod backups;
 mod bounds;
 mod browser;
 mod browser_trust;
+mod build_mounts;
 mod builds;
 mod clients;
 mod cluster;

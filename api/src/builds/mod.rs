@@ -227,6 +227,7 @@ async fn start(
         start: asked.start_cmd,
         ready: asked.ready_cmd,
         arguments: Default::default(),
+        secrets: Default::default(),
         logins: login.into_iter().collect(),
         use_cache: asked.force != Some(true),
     };

@@ -146,6 +146,9 @@ pub struct BuildTemplate {
     pub dockerfile: Option<String>,
     pub target: Option<String>,
     pub build_args: BTreeMap<String, String>,
+    /// For `RUN --mount=type=secret`: by id, in base64.
+    #[serde(skip_serializing_if = "BTreeMap::is_empty")]
+    pub secrets: BTreeMap<String, String>,
     pub policy: Option<Box<RawValue>>,
     pub start: Option<String>,
     pub ready: Option<String>,

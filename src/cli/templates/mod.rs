@@ -1,5 +1,6 @@
 //! `postern template`.
 
+mod build_secrets;
 mod context;
 
 use std::collections::BTreeMap;
@@ -68,6 +69,9 @@ pub struct Build {
     /// A value for an ARG; repeatable
     #[arg(long, value_name = "K=V", value_parser = units::pair, conflicts_with = "image")]
     build_arg: Vec<(String, String)>,
+    /// For RUN --mount=type=secret: id=NAME,src=FILE or id=NAME,env=VARIABLE; repeatable
+    #[arg(long, value_name = "SPEC", conflicts_with = "image")]
+    secret: Vec<String>,
     /// What RUN and the start command may reach [default: the gateway's]
     #[arg(long)]
     policy: Option<String>,
@@ -197,7 +201,9 @@ impl Build {
             fs::read_to_string(path)
                 .with_context(|| format!("cannot read {} as UTF-8 text", path.display()))
         };
+        let secrets = self.secret.iter().map(|flag| build_secrets::read(flag));
         let asked = wire::BuildTemplate {
+            secrets: secrets.collect::<Result<_>>()?,
             image: self.image.clone().filter(|_| archive.is_none()),
             dockerfile: self.dockerfile.as_ref().map(read).transpose()?,
             target: self.target.clone(),

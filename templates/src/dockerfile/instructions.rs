@@ -8,9 +8,9 @@ use parse_dockerfile::{
 use postern_archive::Placement;
 use postern_sandboxes::{Error, Result};
 
-use super::Run;
 use super::steps::{Copy, Steps};
-use super::words::{Variables, expand, split};
+use super::words::{Variables, expand, expand_document, split};
+use super::{Run, mounts};
 use crate::build::Config;
 use crate::launching::Readiness;
 
@@ -31,26 +31,15 @@ pub(super) fn check(instruction: &Instruction<'_>) -> std::result::Result<(), St
         Instruction::Onbuild(_) => return Err("ONBUILD is not supported".into()),
         _ => return Ok(()),
     };
-    for flag in flags {
-        let (name, value) = (
-            &*flag.name.value,
-            flag.value.as_ref().map_or("", |value| &value.value),
-        );
-        if !known.contains(&name) {
-            return Err(format!("--{name} is not supported"));
-        }
-        // A cache only saves time.
-        if name == "mount" && !value.split(',').any(|part| part == "type=cache") {
-            return Err("of the mounts only `type=cache` is supported; use COPY, or a credential in the policy".into());
-        }
+    if let Some(flag) = flags.iter().find(|it| !known.contains(&&*it.name.value)) {
+        return Err(format!("--{} is not supported", flag.name.value));
     }
-    match sources
-        .iter()
-        .all(|source| matches!(source, Source::Path(path) if !path.value.contains("://")))
-    {
-        true => Ok(()),
-        false => Err("the source must be a path; write or download other files with RUN".into()),
+    let is_url =
+        |source: &Source<'_>| matches!(source, Source::Path(it) if it.value.contains("://"));
+    if sources.iter().any(is_url) {
+        return Err("the source cannot be a URL; download it with RUN".into());
     }
+    mounts::check(flags)
 }
 
 pub(super) fn flag<'a>(flags: &'a [Flag<'_>], name: &str) -> Option<&'a str> {
@@ -156,7 +145,8 @@ impl Run<'_, '_> {
             }
             Instruction::Run(it) => {
                 let words = script_of(it, config);
-                steps.run(words, known).await?;
+                let mounts = self.mounts(&it.options, stage, config, &known).await?;
+                steps.run(words, known, mounts).await?;
             }
             Instruction::Copy(it) => {
                 let copy = copy_of(&it.options, &it.src, &it.dest.value, config, word)?;
@@ -167,11 +157,15 @@ impl Run<'_, '_> {
                     ),
                     None => None,
                 };
-                steps.copy(copy, from).await?;
+                if !copy.sources.is_empty() {
+                    steps.copy(copy.clone(), from).await?;
+                }
+                self.write_documents(&it.src, &known, copy, steps).await?;
             }
             Instruction::Add(it) => {
                 let copy = copy_of(&it.options, &it.src, &it.dest.value, config, word)?;
-                steps.add(copy).await?;
+                steps.add(copy.clone()).await?;
+                self.write_documents(&it.src, &known, copy, steps).await?;
             }
             // They describe a container, and change nothing in a VM.
             Instruction::Label(_)
@@ -179,6 +173,33 @@ impl Run<'_, '_> {
             | Instruction::Stopsignal(_)
             | Instruction::Volume(_) => {}
             _ => return Err(Error::Invalid("this instruction is not supported".into())),
+        }
+        Ok(())
+    }
+
+    /// Each here-document among `sources` is a file, named after its delimiter.
+    async fn write_documents(
+        &self,
+        sources: &[Source<'_>],
+        known: &Variables,
+        copy: Copy,
+        steps: &mut Steps<'_>,
+    ) -> Result<()> {
+        for source in sources {
+            let Source::HereDoc(document) = source else {
+                continue;
+            };
+            // The parser drops the delimiter, which is the line after the content.
+            let rest = self.text.get(document.span.end..).unwrap_or_default();
+            let name = rest.lines().next().unwrap_or_default();
+            let content = if document.expand {
+                expand_document(&document.value, known).map_err(Error::Invalid)?
+            } else {
+                document.value.to_string()
+            };
+            let mut copy = copy.clone();
+            copy.placement.may_rename &= sources.len() == 1;
+            steps.write_file(name, content.as_bytes(), copy).await?;
         }
         Ok(())
     }
@@ -278,7 +299,9 @@ pub(super) fn placement(
         let mode = u32::from_str_radix(text, 8)
             .ok()
             .filter(|mode| *mode <= 0o7777);
-        mode.ok_or_else(|| Error::Invalid("--chmod takes an octal mode, such as 755".into()))
+        mode.ok_or_else(|| {
+            Error::Invalid("--chmod and mode= take an octal mode, such as 755".into())
+        })
     };
     Ok(Placement {
         may_rename: !(destination.ends_with('/')

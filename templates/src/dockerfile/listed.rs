@@ -8,6 +8,7 @@ use postern_sandboxes::{Command, Context, Error, Result};
 
 use super::MAX_INSTRUCTIONS;
 use super::instructions::{MOST_VARIABLE_BYTES, USUAL_PATH, placement, within};
+use super::mounts::Mounts;
 use super::steps::{Copy, Steps};
 use super::words::Variables;
 use crate::build::{Build, Config, Stage};
@@ -92,7 +93,11 @@ impl Build<'_> {
             if list.image.is_some() {
                 steps.stage.config.user = None;
                 steps
-                    .run(Config::default().in_shell(ADD_USER), Variables::new())
+                    .run(
+                        Config::default().in_shell(ADD_USER),
+                        Variables::new(),
+                        Mounts::default(),
+                    )
                     .await?;
             }
             steps.stage.config.shell = Some(SHELL.map(String::from).into());
@@ -150,7 +155,7 @@ impl Build<'_> {
                     user: argument(1).or(Some(user)),
                     workdir: config.working_dir.clone(),
                 };
-                steps.run_command(command).await
+                steps.run_command(command, Mounts::default()).await
             }
             "COPY" => {
                 let upload = std::fs::File::open(step.upload.clone().unwrap_or_default());

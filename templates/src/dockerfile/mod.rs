@@ -2,6 +2,7 @@
 
 mod instructions;
 mod listed;
+mod mounts;
 mod steps;
 mod words;
 
@@ -185,9 +186,10 @@ impl Run<'_, '_> {
             let copied = stage
                 .instructions
                 .iter()
-                .filter_map(|instruction| match instruction {
-                    Instruction::Copy(copy) => flag(&copy.options, "from"),
-                    _ => None,
+                .flat_map(|instruction| match instruction {
+                    Instruction::Copy(copy) => Vec::from_iter(flag(&copy.options, "from")),
+                    Instruction::Run(run) => mounts::sources(&run.options),
+                    _ => Vec::new(),
                 });
             for name in copied.chain([&*stage.from.image.value]) {
                 let name = expand(name, &self.globals).map_err(Error::Invalid)?;

@@ -2,12 +2,14 @@
 
 use std::fs::File;
 use std::io::{self, BufReader, BufWriter, Seek, Write};
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
-use postern_archive::{Placement, confined, pack, summarise};
+use nix::sys::memfd::{MFdFlags, memfd_create};
+use postern_archive::{MOUNT_STAGING, Mount, Placement, confined, pack, summarise};
 use postern_sandboxes::{Command, Context, Defaults, Error, Result, Workbench, blocking, new_id};
 use serde_json::{Value, json};
 
+use super::mounts::{Content, Mounts};
 use super::words::Variables;
 use crate::build::{Build, Stage};
 use crate::cached_steps::key_of;
@@ -57,7 +59,12 @@ impl<'a> Steps<'a> {
         self.stage
     }
 
-    pub async fn run(&mut self, words: Vec<String>, env: Variables) -> Result<()> {
+    pub async fn run(
+        &mut self,
+        words: Vec<String>,
+        env: Variables,
+        mounts: Mounts<'_>,
+    ) -> Result<()> {
         let config = &self.stage.config;
         let command = Command {
             words,
@@ -65,14 +72,16 @@ impl<'a> Steps<'a> {
             user: config.user.clone().or(Some("root".into())),
             workdir: config.working_dir.clone().or(Some("/".into())),
         };
-        self.run_command(command).await
+        self.run_command(command, mounts).await
     }
 
-    pub async fn run_command(&mut self, command: Command) -> Result<()> {
-        let (running, log) = (self.build.running, self.build.log);
+    pub async fn run_command(&mut self, mut command: Command, mounts: Mounts<'_>) -> Result<()> {
+        let build = self.build;
+        let (running, log) = (build.running, build.log);
+        let mounted = self.describe(&mounts).await?;
         let revision = running.revision();
         let rules = running.rules();
-        let what = json!([
+        let mut what = json!([
             "run",
             command.words,
             command.env,
@@ -80,11 +89,22 @@ impl<'a> Steps<'a> {
             command.workdir,
             rules.policy().document()
         ]);
+        if !mounted.is_empty() {
+            what = json!([what, mounted]);
+        }
         let Some(bench) = self.begin(what).await? else {
             return Ok(());
         };
+        let has_mounts = !mounts.mounts.is_empty();
+        if has_mounts {
+            mount(build, bench, &mounts).await?;
+        }
+        command.env.extend(mounts.variables);
         match log.follow(bench, bench.start(&command).await?).await? {
             0 => {
+                if has_mounts {
+                    bench.unmount().await?;
+                }
                 // It did not run under the policy in its key, so no other build may take it for that.
                 if running.revision() != revision {
                     self.stage.key = key_of(json!(new_id()));
@@ -98,6 +118,35 @@ impl<'a> Steps<'a> {
         }
     }
 
+    /// For a step's key. As in Docker, the value of a secret is no part of it.
+    async fn describe(&self, mounts: &Mounts<'_>) -> Result<Vec<Value>> {
+        let mut parts = Vec::from_iter(mounts.variables.keys().map(|name| json!(name)));
+        for mount in &mounts.mounts {
+            let content = match &mount.content {
+                Content::Bind {
+                    source,
+                    from: Some(from),
+                } => json!(["stage", from.key, source]),
+                Content::Bind { source, from: None } => {
+                    let (_, hash, _) = pack_context(self.build, vec![source.clone()]).await?;
+                    json!(["context", hash])
+                }
+                Content::Secret {
+                    id, mode, chown, ..
+                } => json!(["secret", id, mode, chown]),
+                Content::Tmpfs => json!(["tmpfs"]),
+            };
+            parts.push(json!([mount.target, mount.is_read_only, content]));
+        }
+        Ok(parts)
+    }
+
+    pub async fn write_file(&mut self, name: &str, content: &[u8], mut copy: Copy) -> Result<()> {
+        copy.chown.get_or_insert("0".into());
+        let (stream, hash, _) = pack_file(name, content).and_then(digest).context(STEP)?;
+        self.place(stream, &hash, copy).await
+    }
+
     pub async fn make_folder(&mut self, destination: PathBuf) -> Result<()> {
         let copy = Copy {
             sources: Vec::new(),
@@ -107,16 +156,18 @@ impl<'a> Steps<'a> {
             },
             chown: self.stage.config.user.clone(),
         };
-        self.place(self.temporary()?, "", copy).await
+        self.place(temporary(self.build)?, "", copy).await
     }
 
     pub async fn copy(&mut self, mut copy: Copy, from: Option<Stage>) -> Result<()> {
         let Some(from) = from else {
             copy.chown.get_or_insert("0".into());
-            let (stream, hash) = self.pack_context(&mut copy).await?;
+            let (stream, hash, is_one_file) =
+                pack_context(self.build, copy.sources.clone()).await?;
+            copy.placement.may_rename &= is_one_file;
             return self.place(stream, &hash, copy).await;
         };
-        let (build, mut stream) = (self.build, self.temporary()?);
+        let build = self.build;
         let what = json!([
             "copy from",
             from.key,
@@ -127,17 +178,8 @@ impl<'a> Steps<'a> {
         let Some(bench) = self.begin(what).await? else {
             return Ok(());
         };
-        let source = open(build, &from.version).await?;
-        let packed = source
-            .pack(&copy.sources, build.disk_bytes(), &stream)
-            .await;
-        source.close().await;
-        packed?;
-        let summary = stream
-            .rewind()
-            .and_then(|()| summarise(BufReader::new(&stream), io::sink()));
-        copy.placement.may_rename &= summary.context(STEP)?.is_one_file;
-        stream.rewind().context(STEP)?;
+        let (stream, is_one_file) = pack_stage(build, &from, &copy.sources).await?;
+        copy.placement.may_rename &= is_one_file;
         bench
             .unpack(stream, &copy.placement, copy.chown.as_deref())
             .await?;
@@ -150,7 +192,7 @@ impl<'a> Steps<'a> {
         let (archives, sources): (Vec<_>, Vec<_>) =
             copy.sources.iter().cloned().partition(is_archive);
         for archive in archives {
-            let (context, mut stream) = (self.build.upload(), self.temporary()?);
+            let (context, mut stream) = (self.build.upload(), temporary(self.build)?);
             let mut meter = self.build.meter(self.build.disk_bytes())?;
             let inflate = move || {
                 let plain = decompressed(confined(&context, || File::open(archive))?)?;
@@ -176,25 +218,6 @@ impl<'a> Steps<'a> {
             true => Ok(()),
             false => self.copy(Copy { sources, ..copy }, None).await,
         }
-    }
-
-    async fn pack_context(&self, copy: &mut Copy) -> Result<(File, String)> {
-        let (context, sources, stream) =
-            (self.build.upload(), copy.sources.clone(), self.temporary()?);
-        // A sparse file in an upload takes its whole size once it is packed.
-        let mut meter = self.build.meter(self.build.disk_bytes())?;
-        let packing = move || {
-            confined(&context, || {
-                let mut writer = BufWriter::new(Metered(&stream, &mut meter));
-                pack(&sources, &mut writer).and_then(|()| writer.flush())
-            })?;
-            digest(stream)
-        };
-        let (stream, hash, is_one_file) = blocking(packing)
-            .await?
-            .context("cannot copy from the context")?;
-        copy.placement.may_rename &= is_one_file;
-        Ok((stream, hash))
     }
 
     async fn place(&mut self, stream: File, hash: &str, copy: Copy) -> Result<()> {
@@ -244,10 +267,106 @@ impl<'a> Steps<'a> {
         }
         Ok(())
     }
+}
 
-    fn temporary(&self) -> Result<File> {
-        tempfile::tempfile_in(self.build.scratch).context(STEP)
+fn temporary(build: &Build<'_>) -> Result<File> {
+    tempfile::tempfile_in(build.scratch).context(STEP)
+}
+
+/// Sends the guest the content of each mount, and has it attach them.
+async fn mount(build: &Build<'_>, bench: &Workbench, mounts: &Mounts<'_>) -> Result<()> {
+    let mut staged = Vec::new();
+    for (index, mount) in mounts.mounts.iter().enumerate() {
+        let mut placement = Placement {
+            destination: Path::new(MOUNT_STAGING).join(index.to_string()),
+            ..Placement::default()
+        };
+        let packed = match &mount.content {
+            Content::Bind {
+                source,
+                from: Some(from),
+            } => {
+                let sources = std::slice::from_ref(source);
+                let (stream, is_one_file) = pack_stage(build, from, sources).await?;
+                Some((stream, is_one_file, None))
+            }
+            Content::Bind { source, from: None } => {
+                let (stream, _, is_one_file) = pack_context(build, vec![source.clone()]).await?;
+                Some((stream, is_one_file, Some("0")))
+            }
+            Content::Secret {
+                value, mode, chown, ..
+            } => {
+                placement.mode = *mode;
+                let stream = pack_file("secret", value).context(STEP)?;
+                Some((stream, true, Some(chown.as_str())))
+            }
+            Content::Tmpfs => None,
+        };
+        let source = packed.is_some().then(|| placement.destination.clone());
+        if let Some((stream, is_one_file, chown)) = packed {
+            placement.may_rename = is_one_file;
+            let unpacked = bench.unpack(stream, &placement, chown).await;
+            unpacked.map_err(|error| {
+                Error::Invalid(format!(
+                    "cannot fill the mount at {}: {error}; mounts must fit in half of --memory",
+                    mount.target.display()
+                ))
+            })?;
+        }
+        staged.push(Mount {
+            source,
+            target: mount.target.clone(),
+            is_read_only: mount.is_read_only,
+        });
     }
+    bench.mount(&staged).await
+}
+
+/// As [`digest`] returns it.
+async fn pack_context(build: &Build<'_>, sources: Vec<String>) -> Result<(File, String, bool)> {
+    let context = build.upload();
+    let stream = temporary(build)?;
+    // A sparse file in an upload takes its whole size once it is packed.
+    let mut meter = build.meter(build.disk_bytes())?;
+    let packing = move || {
+        confined(&context, || {
+            let mut writer = BufWriter::new(Metered(&stream, &mut meter));
+            pack(&sources, &mut writer).and_then(|()| writer.flush())
+        })?;
+        digest(stream)
+    };
+    blocking(packing)
+        .await?
+        .context("cannot copy from the context")
+}
+
+/// The stream from its start, and whether it is one file.
+async fn pack_stage(build: &Build<'_>, from: &Stage, sources: &[String]) -> Result<(File, bool)> {
+    let mut stream = temporary(build)?;
+    let source = open(build, &from.version).await?;
+    let packed = source.pack(sources, build.disk_bytes(), &stream).await;
+    source.close().await;
+    packed?;
+    stream.rewind().context(STEP)?;
+    let summary = summarise(BufReader::new(&stream), io::sink()).context(STEP)?;
+    stream.rewind().context(STEP)?;
+    Ok((stream, summary.is_one_file))
+}
+
+/// In memory, since the content may be a secret.
+fn pack_file(name: &str, content: &[u8]) -> io::Result<File> {
+    let memory = memfd_create(c"stream", MFdFlags::MFD_CLOEXEC)?;
+    let mut builder = tar::Builder::new(File::from(memory));
+    let mut header = tar::Header::new_gnu();
+    header.set_size(content.len() as u64);
+    header.set_mode(0o644);
+    header.set_uid(0);
+    header.set_gid(0);
+    header.set_mtime(chrono::Utc::now().timestamp().unsigned_abs());
+    builder.append_data(&mut header, name, content)?;
+    let mut stream = builder.into_inner()?;
+    stream.rewind().map(|()| stream)
 }
 
 async fn open(build: &Build<'_>, version: &str) -> Result<Workbench> {

@@ -15,6 +15,23 @@ pub(super) fn expand(text: &str, variables: &Variables) -> Read<String> {
     Reader::new(text, variables).until(|_| false, 0)
 }
 
+/// As a shell reads a here-document: quotes stay, and a backslash escapes only `$` and itself.
+pub(super) fn expand_document(text: &str, variables: &Variables) -> Read<String> {
+    let mut reader = Reader::new(text, variables);
+    let mut document = String::new();
+    while let Some(next) = reader.rest.next() {
+        match next {
+            '\\' => document.push(reader.rest.next_if(|c| "$\\".contains(*c)).unwrap_or('\\')),
+            '$' => document += &reader.variable(0)?,
+            _ => document.push(next),
+        }
+        if document.len() > text.len() + MAX_BYTES {
+            return Err("its variables come to more than 128 KiB".into());
+        }
+    }
+    Ok(document)
+}
+
 /// Parted at the spaces that are not quoted. A variable's value is never parted.
 pub(super) fn split(text: &str, variables: &Variables) -> Read<Vec<String>> {
     let (mut reader, mut words) = (Reader::new(text, variables), Vec::new());
