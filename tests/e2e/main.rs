@@ -6,6 +6,7 @@
 mod support;
 
 mod access;
+mod agents;
 mod api;
 mod backups;
 mod bounds;
