@@ -97,7 +97,10 @@ allow:
     credential: github-git
   # A signed URL is the permission here. Anyone can get one for a repository of their own, so
   # this is also a way to send data out: deny the host if you do not use LFS.
-  - {name: github lfs uploads, with: push, host: "github-cloud.s3.amazonaws.com:443", methods: [PUT]}
+  - name: github lfs uploads
+    with: [repos, push]
+    host: github-cloud.s3.amazonaws.com:443
+    methods: [PUT]
   - name: github lfs verify
     with: push
     host: lfs.github.com:443

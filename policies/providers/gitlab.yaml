@@ -72,7 +72,7 @@ allow:
     paths: ["/api/v4/projects/${repos:encoded}/merge_requests"]
     credential: gitlab
   - name: gitlab merge requests by id
-    with: push
+    with: [repos, push]
     host: "${host}:443"
     methods: [POST]
     paths: ["/api/v4/projects/${repo_ids}/merge_requests"]
