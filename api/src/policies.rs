@@ -60,6 +60,13 @@ pub(crate) fn routes() -> Vec<Route> {
         )
         .at(Venue::Everywhere),
         Route::get(
+            "/ceiling",
+            Scope::Read,
+            "Show the gateway's ceiling, which is null if it has none",
+            show_ceiling,
+        )
+        .reply::<Value>(200),
+        Route::get(
             "/sandboxes/{id}/policy",
             Scope::Read,
             "Show what a sandbox is under",
@@ -102,6 +109,15 @@ async fn show(api: Shared, caller: Caller, name: Path<String>) -> Reply<impl Int
     let name = api.policy_name(&caller, &name)?;
     let policy = api.sandboxes.host.policies.named(&name)?;
     Ok((JSON, text_of(&policy)))
+}
+
+async fn show_ceiling(api: Shared) -> Reply<impl IntoResponse> {
+    Ok((JSON, ceiling_text(&api)?))
+}
+
+fn ceiling_text(api: &Api) -> Reply<Bytes> {
+    let ceiling = api.sandboxes.host.policies.ceiling()?;
+    Ok(ceiling.map_or(Bytes::from("null"), |ceiling| text_of(&ceiling)))
 }
 
 async fn set(
@@ -157,9 +173,8 @@ async fn of_sandbox(api: Shared, caller: Caller, id: Path<String>) -> Reply<impl
         parts.extend((position > 0).then(|| Bytes::from(",")));
         parts.push(text_of(narrowing));
     }
-    let ceiling = host.policies.ceiling()?;
-    let ceiling = ceiling.map_or(Bytes::from("null"), |ceiling| text_of(&ceiling));
-    parts.extend([r#"],"ceiling":"#.into(), ceiling, "}".into()]);
+    let rest = format!(r#"],"inherited":{},"ceiling":"#, rules.inherited_count());
+    parts.extend([rest.into(), ceiling_text(&api)?, "}".into()]);
     let length = [(
         header::CONTENT_LENGTH,
         parts.iter().map(Bytes::len).sum::<usize>(),

@@ -54,7 +54,10 @@ pub struct Broker {
 }
 
 impl Broker {
-    pub fn new(config: BrokerConfig) -> Result<Arc<Broker>, BrokerError> {
+    pub fn new(mut config: BrokerConfig) -> Result<Arc<Broker>, BrokerError> {
+        if (config.upstream_proxy.as_ref()).is_some_and(|proxy| proxy.is_asked_by_name) {
+            config.services.resolver = config.services.resolver.with_stand_ins();
+        }
         let origins = Origins::new(&config.upstream_ca)?;
         let trusted_pem = [
             config.authority.certificate_pem(),

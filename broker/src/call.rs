@@ -1,6 +1,7 @@
 //! The requests that the gateway makes for itself: to token URLs, Vault and image registries.
 
 use std::io;
+use std::net::IpAddr;
 use std::time::Duration;
 
 use bytes::Bytes;
@@ -10,9 +11,10 @@ use http::{Request, Response, StatusCode, request};
 use http_body_util::{BodyExt, Full, Limited};
 use hyper::body::Incoming;
 use hyper_util::rt::TokioIo;
-use postern_netpolicy::{Destination, Host};
+use postern_netpolicy::{Destination, Host, Hostname};
 use serde_json::Value;
 use tokio::io::{AsyncRead, AsyncWrite};
+use tokio::net::lookup_host;
 use tokio::time::timeout;
 use zeroize::Zeroizing;
 
@@ -25,17 +27,32 @@ const DEADLINE: Duration = Duration::from_secs(20);
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
 const MAX_REPLY: usize = 1 << 20;
 
+/// Who gave a URL.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Chooser {
+    /// Its name means what it does to the host's other programs.
+    Admin,
+    /// Its name means what it does to a guest.
+    Tenant,
+}
+
 impl Broker {
     /// The reply is null unless it is JSON. Redirects are not followed.
     pub(crate) async fn call(
         &self,
         request: request::Builder,
         body: Secret,
+        chooser: Chooser,
         may_dial: impl Fn(Destination) -> bool,
     ) -> io::Result<(StatusCode, Value)> {
         let calling = async {
             let response = self
-                .fetch(request.header(ACCEPT, "application/json"), body, may_dial)
+                .send(
+                    request.header(ACCEPT, "application/json"),
+                    body,
+                    chooser,
+                    may_dial,
+                )
                 .await?;
             let status = response.status();
             let body = Limited::new(response.into_body(), MAX_REPLY)
@@ -54,6 +71,16 @@ impl Broker {
         body: Secret,
         may_dial: impl Fn(Destination) -> bool,
     ) -> io::Result<Response<Incoming>> {
+        self.send(request, body, Chooser::Tenant, may_dial).await
+    }
+
+    async fn send(
+        &self,
+        request: request::Builder,
+        body: Secret,
+        chooser: Chooser,
+        may_dial: impl Fn(Destination) -> bool,
+    ) -> io::Result<Response<Incoming>> {
         let invalid = || io::Error::other("its URL or a header is not valid");
         let url = request.uri_ref().cloned().ok_or_else(invalid)?;
         let authority = url.authority().ok_or_else(invalid)?;
@@ -67,7 +94,7 @@ impl Broker {
             .header(USER_AGENT, concat!("postern/", env!("CARGO_PKG_VERSION")));
         let request = request.body(Full::new(body)).map_err(|_| invalid())?;
         let calling = async {
-            let socket = self.reach(&host, port, may_dial).await?;
+            let socket = self.reach(&host, port, chooser, may_dial).await?;
             if is_plain {
                 return exchange(socket, request).await;
             }
@@ -84,12 +111,12 @@ impl Broker {
         &self,
         host: &Host,
         port: u16,
+        chooser: Chooser,
         may_dial: impl Fn(Destination) -> bool,
     ) -> io::Result<Socket> {
-        let addresses = match host {
-            Host::Address(address) => vec![*address],
-            Host::Name(name) => (self.services.resolver.lookup(name).await)
-                .map_err(|_| io::Error::other("its name did not resolve"))?,
+        let (addresses, name) = match host {
+            Host::Address(address) => (vec![*address], None),
+            Host::Name(name) => (self.resolve(name, chooser).await?, Some(name)),
         };
         let mut failure = io::Error::other(
             "it is at an internal address, which `internal: true` in the policy can open",
@@ -99,7 +126,7 @@ impl Broker {
             if reaches_listener(address, port, &self.own_listeners) {
                 failure = io::Error::other("it is the gateway's own listener");
             } else if may_dial(address) {
-                match timeout(CONNECT_TIMEOUT, self.connect(address, port)).await {
+                match timeout(CONNECT_TIMEOUT, self.connect(address, port, name)).await {
                     Ok(Ok(socket)) => return Ok(socket),
                     Ok(Err(error)) => failure = error,
                     Err(elapsed) => failure = elapsed.into(),
@@ -107,6 +134,17 @@ impl Broker {
             }
         }
         Err(failure)
+    }
+
+    async fn resolve(&self, name: &Hostname, chooser: Chooser) -> io::Result<Vec<IpAddr>> {
+        // A name that only `--resolver` knows is looked up there next.
+        if chooser == Chooser::Admin
+            && let Ok(Ok(found)) = timeout(CONNECT_TIMEOUT, lookup_host((name.as_str(), 0))).await
+        {
+            return Ok(found.map(|address| address.ip()).collect());
+        }
+        let found = self.services.resolver.lookup(name).await;
+        found.map_err(|_| io::Error::other("its name did not resolve"))
     }
 }
 

@@ -10,10 +10,10 @@ use postern_netpolicy::{Destination, Hostname};
 use tokio::net::TcpStream;
 use tokio::time::{sleep, timeout};
 
-use crate::Broker;
 use crate::gate::{Claim, Pass, Provenance, Refusal, Route};
 use crate::sandbox::Sandbox;
 use crate::socket::Socket;
+use crate::{Broker, UpstreamProxy};
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(15);
 /// How long one address has before the next is tried beside it (RFC 8305).
@@ -49,12 +49,17 @@ pub(crate) async fn dial(
     sandbox: &Sandbox,
     claim: &Claim,
     route: &Route,
+    is_plain_http: bool,
 ) -> Result<(Pass, Socket), Failure> {
     let mut waiting = candidates(sandbox, claim, route).await?.into_iter();
     let mut attempts = FuturesUnordered::new();
     let mut failure = Failure::Broken(io::ErrorKind::HostUnreachable.into());
     loop {
-        attempts.extend(waiting.next().map(|claim| attempt(sandbox, claim)));
+        attempts.extend(
+            waiting
+                .next()
+                .map(|claim| attempt(sandbox, claim, is_plain_http)),
+        );
         tokio::select! {
             biased;
             finished = attempts.next() => match finished {
@@ -73,17 +78,28 @@ pub(crate) async fn candidates(
     claim: &Claim,
     route: &Route,
 ) -> Result<Vec<Claim>, Failure> {
+    let followed = || Claim {
+        address: sandbox.destination(claim.address.ip),
+        provenance: Provenance::Followed,
+        ..claim.clone()
+    };
+    let resolver = &sandbox.broker.services.resolver;
     let claims = match route {
-        Route::Address => vec![Claim {
-            address: sandbox.destination(claim.address.ip),
-            provenance: Provenance::Followed,
-            ..claim.clone()
-        }],
+        Route::Address => vec![followed()],
         Route::Name(name) => {
-            let found = sandbox.broker.services.resolver.lookup(name).await;
-            let addresses = order(found.map_err(io::Error::other)?, claim.address.ip);
+            let found = resolver.lookup(name).await.map_err(io::Error::other)?;
             let resolved = |address| resolved_claim(sandbox, claim, name, address);
-            addresses.into_iter().map(resolved).collect()
+            order(found, claim.address.ip)
+                .into_iter()
+                .map(resolved)
+                .collect()
+        }
+        Route::AddressThenName(name) => {
+            let found = resolver.lookup(name).await.unwrap_or_default();
+            let others = order(found, claim.address.ip).into_iter();
+            let others = others.filter(|address| *address != claim.address.ip);
+            let others = others.map(|address| resolved_claim(sandbox, claim, name, address));
+            [followed()].into_iter().chain(others).collect()
         }
     };
     let mut admitted = Vec::new();
@@ -128,26 +144,56 @@ fn order(mut addresses: Vec<IpAddr>, dialled: IpAddr) -> Vec<IpAddr> {
     ranked.into_iter().map(|(_, address)| address).collect()
 }
 
-async fn attempt(sandbox: &Sandbox, claim: Claim) -> Result<(Pass, Socket), Failure> {
+async fn attempt(
+    sandbox: &Sandbox,
+    claim: Claim,
+    is_plain_http: bool,
+) -> Result<(Pass, Socket), Failure> {
     let pass = sandbox.gate.admit(claim)?;
+    let (broker, claim) = (&sandbox.broker, pass.claim());
+    let connecting = async {
+        match broker.forwarder_for(claim).filter(|_| is_plain_http) {
+            Some(proxy) => proxy.open().await,
+            None => {
+                broker
+                    .connect(claim.address, claim.port(), claim.dialled_name())
+                    .await
+            }
+        }
+    };
     let socket = tokio::select! {
         biased;
         refusal = pass.revoked() => return Err(refusal.into()),
-        connected = timeout(CONNECT_TIMEOUT, sandbox.broker.connect(pass.claim().address, pass.claim().port())) => {
-            connected.map_err(io::Error::from)??
-        }
+        connected = timeout(CONNECT_TIMEOUT, connecting) => connected.map_err(io::Error::from)??,
     };
     Ok((pass, socket))
 }
 
 impl Broker {
-    pub(crate) async fn connect(&self, address: Destination, port: u16) -> io::Result<Socket> {
+    /// `name` is one that resolves to `address`.
+    pub(crate) async fn connect(
+        &self,
+        address: Destination,
+        port: u16,
+        name: Option<&Hostname>,
+    ) -> io::Result<Socket> {
         let peer = SocketAddr::new(address.ip, port);
-        match &self.upstream_proxy {
-            // Through a proxy, an internal address would mean some other machine than was judged.
-            Some(proxy) if !address.is_internal() => proxy.connect(peer).await,
-            _ => TcpStream::connect(peer).await.map(Socket::new),
+        match self.proxy_for(address) {
+            Some(proxy) => proxy.connect(peer, name).await,
+            None => TcpStream::connect(peer).await.map(Socket::new),
         }
+    }
+
+    /// The proxy that takes this claim's plain HTTP request by request. A URL cannot pin its name
+    /// to an address, so such a claim needs a tunnel.
+    pub(crate) fn forwarder_for(&self, claim: &Claim) -> Option<&UpstreamProxy> {
+        let fits_a_url = claim.target.name().is_none() || claim.dialled_name().is_some();
+        self.proxy_for(claim.address).filter(|_| fits_a_url)
+    }
+
+    /// Through a proxy, an internal address would mean some other machine than was judged.
+    fn proxy_for(&self, address: Destination) -> Option<&UpstreamProxy> {
+        (self.upstream_proxy.as_ref()).filter(|_| !address.is_internal())
     }
 }
 

@@ -18,6 +18,7 @@ use crate::sandbox::Sandbox;
 
 /// Traffic that lasts this long gets a first record, with the outcome `open`.
 const ANNOUNCE_AFTER: Duration = Duration::from_millis(500);
+const MAX_NAMED_KEYS: usize = 8;
 
 /// A record in the making. It is written when dropped, whatever became of the traffic.
 pub(crate) struct Entry {
@@ -29,6 +30,8 @@ pub(crate) struct Entry {
 
 struct Draft {
     record: Record,
+    /// Follows the outcome.
+    remark: String,
     is_written: bool,
 }
 
@@ -61,6 +64,7 @@ impl Entry {
             log: sandbox.broker.services.log.clone(),
             draft: Mutex::new(Draft {
                 record,
+                remark: String::new(),
                 is_written: false,
             }),
             bytes_up: AtomicU64::new(0),
@@ -85,6 +89,13 @@ impl Entry {
         self.draft.lock().record.credential = name.cloned().or_else(rule);
     }
 
+    pub fn removed_keys(&self, names: &[String]) {
+        if !names.is_empty() {
+            let names = names[..names.len().min(MAX_NAMED_KEYS)].join(", ");
+            self.draft.lock().remark = format!("; removed the guest's own {names}");
+        }
+    }
+
     pub fn answered(&self, status: StatusCode) {
         self.draft.lock().record.status = Some(status.as_u16());
     }
@@ -98,7 +109,8 @@ impl Entry {
     }
 
     pub fn ended(&self, outcome: &str) {
-        self.draft.lock().record.outcome = Some(outcome.to_owned());
+        let mut draft = self.draft.lock();
+        draft.record.outcome = Some([outcome, &draft.remark].concat());
     }
 
     pub fn failed(&self, failure: &Failure) {

@@ -2,16 +2,24 @@
 
 use std::net::SocketAddr;
 use std::str::FromStr;
+use std::sync::Arc;
 use std::{fmt, io};
 
 use base64::Engine;
 use base64::engine::general_purpose::STANDARD;
-use http::uri::Authority;
+use http::header::PROXY_AUTHORIZATION;
+use http::request;
+use http::uri::{Authority, PathAndQuery};
 use percent_encoding::percent_decode_str;
+use postern_netpolicy::{Host, Hostname};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::TcpStream;
 use zeroize::Zeroizing;
 
+use crate::credentials::sensitive;
+use crate::gate::Reason;
+use crate::http::head::may_act_as;
+use crate::mask::Needles;
 use crate::socket::Socket;
 
 const MAX_REPLY: usize = 16 * 1024;
@@ -21,6 +29,8 @@ const MAX_REPLY: usize = 16 * 1024;
 pub struct UpstreamProxy {
     host_and_port: String,
     basic_credentials: Option<Zeroizing<String>>,
+    /// Whether CONNECT asks for names, which the proxy then resolves by itself.
+    pub is_asked_by_name: bool,
 }
 
 /// Does not repeat the input, which may hold a password.
@@ -58,6 +68,7 @@ impl FromStr for UpstreamProxy {
         Ok(UpstreamProxy {
             host_and_port: format!("{}:{port}", authority.host()),
             basic_credentials,
+            is_asked_by_name: false,
         })
     }
 }
@@ -75,17 +86,64 @@ impl fmt::Debug for UpstreamProxy {
 }
 
 impl UpstreamProxy {
-    /// Asks for an address, never a name: the proxy's own lookup could lead somewhere that the
-    /// policy has not judged.
-    pub(crate) async fn connect(&self, address: SocketAddr) -> io::Result<Socket> {
-        // The guest reads this error, so it does not say where the proxy is.
-        self.tunnel(address)
+    /// Asks for the address unless told otherwise: the proxy's own lookup could lead somewhere
+    /// that the policy has not judged.
+    pub(crate) async fn connect(
+        &self,
+        address: SocketAddr,
+        name: Option<&Hostname>,
+    ) -> io::Result<Socket> {
+        let target = match name.filter(|_| self.is_asked_by_name) {
+            Some(name) => format!("{name}:{}", address.port()),
+            None => address.to_string(),
+        };
+        self.tunnel(self.open().await?, &target)
             .await
-            .map_err(|error| io::Error::new(error.kind(), format!("upstream proxy: {error}")))
+            .map_err(from_proxy)
     }
 
-    async fn tunnel(&self, address: SocketAddr) -> io::Result<Socket> {
-        let mut socket = Socket::new(TcpStream::connect(&self.host_and_port).await?);
+    pub(crate) async fn open(&self) -> io::Result<Socket> {
+        let connected = TcpStream::connect(&self.host_and_port).await;
+        connected.map(Socket::new).map_err(from_proxy)
+    }
+
+    /// Addresses a plain request to the proxy, for the host and port that were judged.
+    pub(crate) fn address(
+        &self,
+        head: &mut request::Parts,
+        host: &Host,
+        port: u16,
+    ) -> Result<(), Reason> {
+        let target = head.uri.path_and_query().map_or("/", PathAndQuery::as_str);
+        let url = format!("http://{host}:{port}{target}").parse().ok();
+        let url = url.filter(|_| target.starts_with('/'));
+        head.uri = url.ok_or(Reason::Malformed(
+            "the request's URL cannot go through a proxy",
+        ))?;
+        if let Some(basic) = &self.basic_credentials {
+            if may_act_as(head, "TRACE") {
+                return Err(Reason::Trace);
+            }
+            let value = sensitive(&[b"Basic ", basic.as_bytes()]);
+            head.headers
+                .extend(value.map(|value| (PROXY_AUTHORIZATION, value)));
+        }
+        Ok(())
+    }
+
+    /// A proxy's error page can quote the request, with the password.
+    pub(crate) fn needles(&self) -> Option<Arc<Needles>> {
+        let mut needles = Needles::default();
+        needles.add(
+            self.basic_credentials
+                .as_ref()?
+                .trim_end_matches('=')
+                .as_bytes(),
+        );
+        Some(Arc::new(needles))
+    }
+
+    async fn tunnel(&self, mut socket: Socket, address: &str) -> io::Result<Socket> {
         let start = format!("CONNECT {address} HTTP/1.1\r\nHost: {address}\r\n");
         let request = Zeroizing::new(match &self.basic_credentials {
             Some(basic) => [&start, "Proxy-Authorization: Basic ", basic, "\r\n\r\n"].concat(),
@@ -111,6 +169,11 @@ impl UpstreamProxy {
         }
         Err(io::Error::other("no complete answer to CONNECT"))
     }
+}
+
+/// The guest reads this error, so it does not say where the proxy is.
+fn from_proxy(error: io::Error) -> io::Error {
+    io::Error::new(error.kind(), format!("upstream proxy: {error}"))
 }
 
 #[cfg(test)]

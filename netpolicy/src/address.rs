@@ -5,6 +5,13 @@ use std::sync::LazyLock;
 
 use ipnet::{IpNet, Ipv4Net, Ipv4Subnets};
 
+/// The name under which a guest reaches the loopback of the gateway's host.
+pub const HOST_ALIAS: &str = "host.postern.internal";
+
+/// Stands in for the addresses of names that only an upstream proxy can resolve. It counts as
+/// public, and no host has been there since RFC 7526.
+pub(crate) const STAND_INS: Ipv4Net = net([192, 88, 99, 0], 24);
+
 /// In ascending order. The documentation ranges count as public.
 const INTERNAL_V4: [Ipv4Net; 11] = [
     net([0, 0, 0, 0], 8),
@@ -49,6 +56,10 @@ pub fn is_internal(address: IpAddr) -> bool {
         IpAddr::V4(address) => INTERNAL_V4.iter().any(|range| range.contains(&address)),
         IpAddr::V6(address) => address.segments()[0] & 0xe000 != 0x2000,
     }
+}
+
+pub fn is_stand_in(address: IpAddr) -> bool {
+    IpNet::V4(STAND_INS).contains(&address)
 }
 
 /// Link-local and cloud metadata addresses, which `internal: true` never opens.

@@ -46,6 +46,11 @@ impl Hostname {
         }
     }
 
+    /// A guest takes it for its own loopback, without a lookup.
+    pub(crate) fn is_localhost(&self) -> bool {
+        self.0 == "localhost"
+    }
+
     /// The domains above this name, nearest first.
     pub(crate) fn parents(&self) -> impl Iterator<Item = &str> {
         self.0.match_indices('.').map(|(dot, _)| &self.0[dot + 1..])

@@ -12,12 +12,13 @@ mod log;
 mod network;
 mod pace;
 mod record;
+mod suggestion;
 mod target;
 mod tasks;
 mod text;
 mod tools;
 
-pub use address::is_internal;
+pub use address::{HOST_ALIAS, is_internal, is_stand_in};
 pub use decision::{
     Denial, HeaderRule, HeaderRules, HeaderTemplate, KernelPlan, Limits, Permit, Piece, Rules,
     UploadLimit,
@@ -26,8 +27,8 @@ pub use dns::{ResolveError, Resolver};
 pub use git::{InvalidRef, RECEIVE_PACK, RefUpdate};
 pub use host::{Host, HostError, Hostname};
 pub use language::{
-    Aws, Credential, CredentialKind, Grant, OAuth2, Origin, PLACEHOLDER, Policy, PolicyError,
-    Position, SECRET_SLOT, TokenUrl,
+    Aws, Credential, CredentialKind, Grant, NamePattern, OAuth2, Origin, PLACEHOLDER, Policy,
+    PolicyError, Position, SECRET_SLOT, TokenUrl,
 };
 pub use log::{DecisionLog, LogConfig, LogCursor, LogQuery};
 pub use network::{

@@ -9,8 +9,7 @@ use serde::{Deserialize, Serialize};
 use crate::address::is_internal;
 use crate::git::{InvalidRef, RECEIVE_PACK, RefUpdate};
 use crate::host::{Host, HostError, Hostname};
-use crate::language::{GitAccess, METHODS, PathPattern};
-use crate::text::{quoted, yaml_scalar};
+use crate::text::quoted;
 
 /// Longer paths are cut in the text form, which bounds a log record.
 const MAX_SHOWN_PATH: usize = 2048;
@@ -158,30 +157,6 @@ impl Target {
         }
     }
 
-    /// The one-line `allow` entry that admits this target. It names no method or path, since
-    /// those would close the rest of the host.
-    pub fn suggested_rule(&self) -> Option<String> {
-        Some(yaml_scalar(&self.endpoint()?))
-    }
-
-    /// The entry that admits this request on a host that HTTP rules have narrowed already.
-    pub(crate) fn suggested_http_rule(&self) -> Option<String> {
-        let Target::Request { method, path, .. } = self else {
-            return None;
-        };
-        let (host, path) = (self.suggested_rule()?, shown_path(path));
-        // A rule for the path of a push would open every branch.
-        if path.ends_with(RECEIVE_PACK) {
-            let git = GitAccess::for_pushes(&path, &[self.push()?])?;
-            return Some(format!("{{host: {host}, git: {}}}", git.to_yaml()));
-        }
-        let path = PathPattern::for_request(&path)?;
-        METHODS.contains(&method.as_str()).then(|| {
-            let path = yaml_scalar(path.as_str());
-            format!("{{host: {host}, methods: [{method}], paths: [{path}]}}")
-        })
-    }
-
     pub(crate) fn host(&self) -> Option<Host> {
         let name = self.name().cloned().map(Host::Name);
         name.or_else(|| Some(Host::Address(self.destination()?.ip)))
@@ -312,7 +287,7 @@ fn is_method_byte(byte: u8) -> bool {
 }
 
 /// The path without its query, in printable ASCII and of bounded length.
-fn shown_path(path: &str) -> String {
+pub(crate) fn shown_path(path: &str) -> String {
     let mut shown = String::from(if path.starts_with('/') { "" } else { "/" });
     let before_query = path.bytes().take_while(|byte| !b"?#".contains(byte));
     for byte in before_query {

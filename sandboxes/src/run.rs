@@ -8,10 +8,11 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
+use chrono::Utc;
 use nix::time::ClockId;
 use nix::unistd::Pid;
 use postern_broker::{Egress, EgressState};
-use postern_netpolicy::{Credential, GUEST_MAC, Link, Namespace, Rules};
+use postern_netpolicy::{GUEST_MAC, Link, Namespace, Rules};
 use postern_vmm_worker::{Launch, Machine, Start, Vm};
 use tokio::sync::Notify;
 use tokio_util::sync::CancellationToken;
@@ -383,12 +384,7 @@ impl Plan<'_> {
         let mut env = self.defaults.env.clone();
         env.extend(self.env.clone());
         env.insert("POSTERN_SANDBOX".into(), self.id.into());
-        let placeholders = self
-            .rules
-            .policy()
-            .credentials()
-            .flat_map(Credential::guest_variables);
-        env.extend(placeholders.map(|(name, value)| (name.into(), value.into())));
+        self.rules.add_variables(&mut env, Utc::now());
         env
     }
 }

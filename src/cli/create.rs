@@ -80,6 +80,7 @@ pub struct Common {
 
 impl Create {
     pub async fn run(self) -> Result<()> {
+        let policy = self.common.policy.clone();
         let asked = self.lifecycle.added_to(self.common.request()?);
         let request = wire::CreateSandbox {
             template: self.template,
@@ -95,6 +96,7 @@ impl Create {
             response = client.submit(Method::POST, "/sandboxes", &request) => response?,
             never = show_progress(&client) => match never {},
         };
+        policy_source::warn_of_files_secrets(&client, policy.as_deref()).await;
         output::print(client::json::<wire::Sandbox>(response).await?.id)
     }
 }

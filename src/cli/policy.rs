@@ -5,7 +5,7 @@ use std::process::ExitCode;
 use anyhow::{Result, ensure};
 use http::Method;
 use postern_api::wire;
-use postern_netpolicy::{Policy, Rules, learn_from};
+use postern_netpolicy::learn_from;
 
 use super::accounts::Owners;
 use super::client::{Client, encode, sandbox_path};
@@ -72,22 +72,25 @@ impl Online {
         let stored = |name: &str| format!("/policies/{}", encode(name));
         match self {
             Online::Apply { sandbox, policy } => {
-                let (policy, path) = (
-                    policy_source::for_api(&policy)?,
-                    sandbox_path(&sandbox, "/policy"),
-                );
-                client()?
-                    .submit(Method::PUT, &path, &policy)
-                    .await
-                    .map(drop)
+                let document = policy_source::for_api(&policy)?;
+                let client = client()?;
+                let path = sandbox_path(&sandbox, "/policy");
+                client.submit(Method::PUT, &path, &document).await?;
+                policy_source::warn_of_files_secrets(&client, Some(&policy)).await;
+                Ok(())
             }
             Online::Learn { sandbox } => learn(&client()?, &sandbox).await,
             Online::Set { name, file } => {
-                let document = policy_source::load(&file).await?.document();
-                client()?
-                    .submit(Method::PUT, &stored(&name), &document)
-                    .await
-                    .map(drop)
+                let policy = policy_source::load(&file).await?;
+                let client = client()?;
+                client
+                    .submit(Method::PUT, &stored(&name), &policy.document())
+                    .await?;
+                // Another owner's policy names that owner's secrets.
+                if !name.contains('/') {
+                    policy_source::warn_of_missing_secrets(&client, &policy).await;
+                }
+                Ok(())
             }
             Online::Ls { owners, format } => {
                 list(client()?.get(&owners.added_to("/policies")).await?, format)
@@ -115,8 +118,7 @@ async fn learn(client: &Client, sandbox: &str) -> Result<()> {
         !records.is_empty(),
         "the log has no traffic of {sandbox}; run something in it first"
     );
-    let document = in_force(client, sandbox).await?.policy.to_string();
-    let current = Rules::from(Policy::restore("the sandbox's policy", document.into())?);
+    let current = policy_source::rules_of(client, sandbox).await?;
     output::print(learn_from(&records, Some(&current)))
 }
 

@@ -1,17 +1,22 @@
-//! The policy commands that need no gateway and no root.
+//! The policy commands that need no gateway and no root. Where there is a gateway, they judge under
+//! its ceiling.
 
 use std::process::ExitCode;
 use std::sync::Arc;
+use std::time::Duration;
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use chrono::Utc;
 use postern_netpolicy::{Policy, Rules, diff, explain, replay, run_tests};
 use serde::Serialize;
 use serde_json::json;
+use tokio::time::timeout;
 
 use super::client::{Client, encode};
 use super::output::{self, Format};
 use super::{log, policy_source};
+
+const CEILING_TIMEOUT: Duration = Duration::from_secs(3);
 
 #[derive(clap::Subcommand)]
 pub enum Command {
@@ -23,15 +28,22 @@ pub enum Command {
         #[arg(long)]
         strict: bool,
     },
-    /// Run a policy's `tests`. Exits 0 if all pass, 1 if not
+    /// Run a policy's `tests`. Exits 0 if all pass, 1 if not or if it has none
     Test(Subject),
     /// Say what a policy does with a target, and why. Exits 0 if allowed, 1 if denied
+    #[command(
+        override_usage = "postern policy explain [OPTIONS] <FILE> <TARGET>...\n       \
+                                postern policy explain [OPTIONS] --sandbox <SB> <TARGET>..."
+    )]
     Explain {
+        /// The policy, then host:port, ip:port, tcp://host:port, udp://host:port, a URL, METHOD URL or PUSH URL BRANCH
+        #[arg(required = true, num_args = 1..=4, value_name = "FILE TARGET")]
+        words: Vec<String>,
+        /// Judge as the gateway does for this sandbox, with its narrowings, in place of FILE
+        #[arg(long, value_name = "SB", conflicts_with_all = ["ceiling", "no_ceiling"])]
+        sandbox: Option<String>,
         #[command(flatten)]
-        subject: Subject,
-        /// host:port, ip:port, tcp://host:port, udp://host:port, a URL, METHOD URL or PUSH URL BRANCH
-        #[arg(required = true, num_args = 1..=3)]
-        target: Vec<String>,
+        setting: Setting,
     },
     /// Show what a change of policy opens and closes
     Diff {
@@ -55,9 +67,12 @@ pub struct Subject {
 
 #[derive(clap::Args)]
 pub struct Setting {
-    /// Judge under this ceiling
+    /// Judge under this ceiling [default: the gateway's, if one can be reached]
     #[arg(long, value_name = "FILE")]
     ceiling: Option<String>,
+    /// Judge under no ceiling
+    #[arg(long, conflicts_with = "ceiling")]
+    no_ceiling: bool,
     #[command(flatten)]
     format: Format,
 }
@@ -70,12 +85,29 @@ impl Command {
             Command::Test(Subject { policy, setting }) => {
                 let report = run_tests(&setting.rules(&policy).await?, now);
                 setting.print(&report)?;
+                ensure!(
+                    !report.tests.is_empty(),
+                    "{policy} has no tests; add `tests: [{{allow: TARGET}}, {{deny: TARGET}}]`"
+                );
                 report.failed == 0
             }
-            Command::Explain { subject, target } => {
-                let rules = subject.setting.rules(&subject.policy).await?;
+            Command::Explain {
+                words,
+                sandbox,
+                setting,
+            } => {
+                let (rules, target) = match sandbox {
+                    Some(sandbox) => {
+                        let client = Client::from_environment()?;
+                        (
+                            policy_source::rules_of(&client, &sandbox).await?,
+                            &words[..],
+                        )
+                    }
+                    None => (setting.rules(&words[0]).await?, &words[1..]),
+                };
                 let explanation = explain(&rules, &target.join(" "), now)?;
-                subject.setting.print(&explanation)?;
+                setting.print(&explanation)?;
                 explanation.allowed
             }
             Command::Diff {
@@ -84,7 +116,17 @@ impl Command {
                 replay,
                 setting,
             } => {
-                let (old, new) = (setting.rules(&old).await?, setting.rules(&new).await?);
+                let mut old = setting.rules(&old).await?;
+                if let Some(sandbox) = &replay {
+                    let own =
+                        policy_source::rules_of(&Client::from_environment()?, sandbox).await?;
+                    old = own
+                        .with_policy(old.policy().clone())
+                        .under(old.ceiling().cloned());
+                }
+                let new = old
+                    .clone()
+                    .with_policy(policy_source::load(&new).await?.into());
                 compare(&old, &new, replay, &setting).await?;
                 true
             }
@@ -137,12 +179,23 @@ async fn compare(
     }
 }
 
+/// A file or a preset is judged without one if no gateway answers.
+async fn ambient_ceiling(source: &str) -> Result<Option<Policy>> {
+    let asking = async { policy_source::gateways_ceiling(&Client::from_environment()?).await };
+    if policy_source::is_stored(source) {
+        return asking.await;
+    }
+    let ceiling = timeout(CEILING_TIMEOUT, asking).await;
+    Ok(ceiling.ok().and_then(Result::ok).flatten())
+}
+
 impl Setting {
     async fn rules(&self, source: &str) -> Result<Rules> {
         let policy = Arc::new(policy_source::load(source).await?);
         let ceiling = match &self.ceiling {
             Some(source) => Some(policy_source::load(source).await?),
-            None => None,
+            None if self.no_ceiling => None,
+            None => ambient_ceiling(source).await?,
         };
         ceiling.as_ref().map(Policy::check_as_ceiling).transpose()?;
         Ok(Rules::new(policy, ceiling.map(Arc::new)))

@@ -1,12 +1,17 @@
 //! `POLICY` on the command line: a file, a stored policy or a preset.
 
+use std::collections::BTreeSet;
 use std::path::Path;
+use std::sync::Arc;
 
 use anyhow::Result;
-use postern_netpolicy::Policy;
+use http::StatusCode;
+use postern_api::wire;
+use postern_netpolicy::{NamePattern, Policy, Rules};
 use serde_json::value::{RawValue, to_raw_value};
 
-use super::client::{Client, encode};
+use super::client::{Client, Refused, encode, sandbox_path};
+use super::output;
 
 /// Whether `source` is a path below `folder`, as opposed to a name.
 ///
@@ -43,4 +48,79 @@ pub async fn load(source: &str) -> Result<Policy> {
     };
     let document: Box<RawValue> = client.get(&format!("/policies/{}", encode(source))).await?;
     Ok(Policy::restore(source, document.get().into())?)
+}
+
+/// Whether `source` is the name of a policy that only a gateway has.
+pub fn is_stored(source: &str) -> bool {
+    !names_a_file(source, Path::new("")) && !Policy::preset_names().contains(&source)
+}
+
+pub async fn gateways_ceiling(client: &Client) -> Result<Option<Policy>> {
+    let document: Option<Box<RawValue>> = client.get("/ceiling").await?;
+    let ceiling = document.map(|it| Policy::restore("the gateway's ceiling", it.get().into()));
+    Ok(ceiling.transpose()?)
+}
+
+/// All that a sandbox's traffic is judged by.
+pub async fn rules_of(client: &Client, sandbox: &str) -> Result<Rules> {
+    let in_force: wire::PolicyInForce = client.get(&sandbox_path(sandbox, "/policy")).await?;
+    let restore = |name, document: &serde_json::Value| {
+        Policy::restore(name, document.to_string().into()).map(Arc::new)
+    };
+    let ceiling = in_force
+        .ceiling
+        .map(|it| restore("the gateway's ceiling", &it));
+    let mut rules = Rules::new(
+        restore("the sandbox's policy", &in_force.policy)?,
+        ceiling.transpose()?,
+    );
+    for (position, narrowing) in in_force.narrowings.iter().enumerate() {
+        let narrowing = restore("a narrowing", narrowing)?;
+        rules = if position < in_force.inherited {
+            rules.inheriting(narrowing)
+        } else {
+            rules.narrowed_by(narrowing)
+        };
+    }
+    Ok(rules)
+}
+
+/// Only a hint, since a secret may be set later, and not every key can list them.
+pub async fn warn_of_missing_secrets(client: &Client, policy: &Policy) {
+    for (name, hosts) in policy.hosts_by_secret() {
+        let path = format!("/secrets/{}", encode(&name));
+        let found = client.get::<wire::SecretListing>(&path);
+        let (fault, known) = match found.await {
+            Ok(secret) => (
+                "is not set for every host that the policy sends it to",
+                secret.hosts,
+            ),
+            Err(error) if is_not_found(&error) => ("is not set", Vec::new()),
+            Err(_) => return,
+        };
+        let is_covered = |host: &String| {
+            let wanted = NamePattern::parse(host);
+            let mut patterns = known.iter().filter_map(|it| NamePattern::parse(it));
+            patterns.any(|it| wanted.as_ref().is_some_and(|wanted| it.covers(wanted)))
+        };
+        if !hosts.iter().all(is_covered) {
+            let all = BTreeSet::from_iter(hosts.iter().chain(&known));
+            let all = Vec::from_iter(all.iter().map(|host| format!("'{host}'"))).join(" ");
+            let warning =
+                format!("the secret {name} {fault}; run: postern secret set {name} --host {all}");
+            eprintln!("Warning: {}", output::one_line(&warning));
+        }
+    }
+}
+
+/// As [`warn_of_missing_secrets`], if `source` is a file.
+pub async fn warn_of_files_secrets(client: &Client, source: Option<&str>) {
+    let file = source.filter(|it| names_a_file(it, Path::new("")) && Path::new(it).is_file());
+    if let Some(Ok(policy)) = file.map(|it| Policy::load(it.as_ref())) {
+        warn_of_missing_secrets(client, &policy).await;
+    }
+}
+
+fn is_not_found(error: &anyhow::Error) -> bool {
+    (error.downcast_ref::<Refused>()).is_some_and(|it| it.status == StatusCode::NOT_FOUND)
 }

@@ -8,7 +8,10 @@ use anyhow::{Context, Result};
 use http::Method;
 use nix::sys::termios::{LocalFlags, SetArg, tcgetattr, tcsetattr};
 use postern_api::wire::{self, SecretSource, VaultSource};
+use postern_broker::Secret;
+use postern_netpolicy::Policy;
 use serde::Serialize;
+use serde::de::IgnoredAny;
 use zeroize::Zeroizing;
 
 use super::accounts::Owners;
@@ -36,8 +39,8 @@ pub enum Command {
 #[derive(clap::Args)]
 pub struct Set {
     name: String,
-    /// A host that it may be sent to, or *.DOMAIN; repeatable
-    #[arg(long, required = true, num_args = 1..)]
+    /// A host that it may be sent to, or *.DOMAIN; repeatable [default, for a provider's name: its hosts]
+    #[arg(long, num_args = 1..)]
     host: Vec<String>,
     /// Read it from this file on the gateway's host, for every request
     #[arg(long, value_name = "PATH", conflicts_with = "vault")]
@@ -68,6 +71,7 @@ struct NewSecret<'a> {
 
 impl Set {
     async fn run(self, client: &Client) -> Result<()> {
+        let hosts = self.hosts()?;
         let source = self.source()?;
         let prompt = if self.vault.is_some() {
             "Vault's token"
@@ -78,21 +82,40 @@ impl Set {
             Some(_) => Zeroizing::default(),
             None => (read_value(prompt).await).context("cannot read the secret from stdin")?,
         };
+        let value = Secret::from_text(text.as_bytes());
         let secret = NewSecret {
-            // `echo` and editors add a line end, and some a byte-order mark.
-            value: text
-                .trim_start_matches('\u{feff}')
-                .trim_end_matches(['\r', '\n']),
-            hosts: &self.host,
+            value: str::from_utf8(value.expose())?,
+            hosts: &hosts,
             source,
         };
         client
             .submit(Method::PUT, &path(&self.name), &secret)
             .await?;
+        if secret.source == SecretSource::Store && value.is_short() {
+            eprintln!(
+                "Warning: the secret is so short that ordinary data could hold it, so replies are \
+                 masked only where they show the whole credential; prefer a long random one."
+            );
+        }
+        if secret.value.contains('\n') {
+            eprintln!("Note: the secret has several lines, so no header can carry it.");
+        }
         if self.vault.is_some_and(|url| url.starts_with("http://")) {
             eprintln!("Warning: Vault's token and the secret travel unencrypted; prefer https://.");
         }
         Ok(())
+    }
+
+    fn hosts(&self) -> Result<Vec<String>> {
+        if !self.host.is_empty() {
+            return Ok(self.host.clone());
+        }
+        let name = self.name.rsplit('/').next().unwrap_or_default();
+        let hosts = Policy::provider(name).and_then(|it| it.hosts_by_secret().remove(name));
+        hosts.map(Vec::from_iter).with_context(|| {
+            let providers = Policy::provider_names().join(", ");
+            format!("give the hosts that it may be sent to with --host; only {providers} need none")
+        })
     }
 
     fn source(&self) -> Result<SecretSource> {
@@ -177,7 +200,10 @@ pub async fn read_value(prompt: &str) -> Result<Zeroizing<String>> {
     eprint!("{prompt} (hidden): ");
     let typed = tokio::task::spawn_blocking(|| {
         let mut value = Zeroizing::new(String::new());
-        stdin().lock().read_line(&mut value).map(|_| value)
+        let mut input = stdin().lock().take(MOST_READ);
+        // The rest of a pasted key would otherwise go to the shell, and into its history.
+        while input.read_line(&mut value)? > 0 && is_unfinished(&value) {}
+        std::io::Result::Ok(value)
     });
     // Ctrl-C must not leave the terminal silent.
     let typed = tokio::select! {
@@ -187,4 +213,11 @@ pub async fn read_value(prompt: &str) -> Result<Zeroizing<String>> {
     tcsetattr(stdin(), SetArg::TCSANOW, &normal)?;
     eprintln!();
     Ok(typed.context("interrupted")???)
+}
+
+/// Whether it is the start of a PEM block or a JSON object.
+fn is_unfinished(text: &str) -> bool {
+    let is_open_json = || serde_json::from_str::<IgnoredAny>(text).is_err_and(|it| it.is_eof());
+    text.matches("-----BEGIN ").count() > text.matches("-----END ").count()
+        || (text.starts_with('{') && is_open_json())
 }

@@ -72,7 +72,10 @@ impl Options {
         let domain = domain.as_deref().unwrap_or("localhost");
         let resolvers = either(self.resolver, file.resolver);
         let upstream_ca = either(self.upstream_ca, file.upstream_ca);
-        let upstream_proxy = self.upstream_proxy.or(file.upstream_proxy);
+        let upstream_proxy = upstream_proxy(
+            self.upstream_proxy.or(file.upstream_proxy),
+            self.upstream_proxy_by_name.or(file.upstream_proxy_by_name) == Some(true),
+        )?;
         let database = self.database.or(file.database);
         let backup_store = self.backup_store.or(file.backup_store);
         let is_shared = database
@@ -113,8 +116,7 @@ impl Options {
                 .map(|r| resolver(r))
                 .collect::<Result<_>>()?,
             upstream_ca: upstream_ca.into_iter().map(PathBuf::from).collect(),
-            upstream_proxy: (upstream_proxy.map(|url| url.parse()).transpose())
-                .map_err(|error| anyhow!("--upstream-proxy: {error}"))?,
+            upstream_proxy,
             default_policy: (self.default_policy.or(file.default_policy)).unwrap_or("open".into()),
             ceiling: self.ceiling.or(file.ceiling),
             log_file: self.log_file.or(file.log_file).map(PathBuf::from),
@@ -210,6 +212,18 @@ fn worker(text: Option<&str>) -> Result<Option<WorkerKind>> {
             Err(_) => bail!("--worker takes auto, kvm or emulated, not {text:?}"),
         },
     }
+}
+
+fn upstream_proxy(url: Option<String>, by_name: bool) -> Result<Option<UpstreamProxy>> {
+    let Some(url) = url else {
+        anyhow::ensure!(!by_name, "--upstream-proxy-by-name needs --upstream-proxy");
+        return Ok(None);
+    };
+    let mut proxy: UpstreamProxy = url
+        .parse()
+        .map_err(|error| anyhow!("--upstream-proxy: {error}"))?;
+    proxy.is_asked_by_name = by_name;
+    Ok(Some(proxy))
 }
 
 fn resolver(text: &str) -> Result<SocketAddr> {

@@ -55,6 +55,12 @@ pub struct Options {
     )]
     #[serde(alias = "upstream_proxy")]
     pub(super) upstream_proxy: Option<String>,
+    /// Ask the upstream proxy for names and not addresses, and let it resolve what DNS here cannot
+    #[arg(long, env = "POSTERN_UPSTREAM_PROXY_BY_NAME", value_name = "BOOL", num_args = 0..=1,
+          require_equals = true, default_missing_value = "true",
+          value_parser = BoolishValueParser::new(), hide_possible_values = true)]
+    #[serde(alias = "upstream_proxy_by_name")]
+    pub(super) upstream_proxy_by_name: Option<bool>,
     /// The policy of sandboxes made without one [default: open]
     #[arg(long, env = "POSTERN_DEFAULT_POLICY", value_name = "POLICY")]
     #[serde(alias = "default_policy")]

@@ -33,6 +33,7 @@ mod oauth;
 mod operating;
 mod outages;
 mod own_authority;
+mod policy_answers;
 mod policy_changes;
 mod policy_commands;
 mod postgres;

@@ -67,6 +67,7 @@ GET    /backups                                     admin
 POST   /backups/{id}/restore                        admin
 DELETE /backups/{id}                                admin
 POST   /backups/prune                               admin
+GET    /ceiling                                     read
 GET    /policies                                    read
 GET    /policies/{name}                             read
 PUT    /policies/{name}                             policy         {}
@@ -269,8 +270,15 @@ fn no_route_shows_or_changes_what_another_owner_has() {
     };
 
     let is_about_things = |route: &Route| {
-        let is_about_gateway =
-            ["/gateway", "/key", "/metrics", "/limits", "/policy-reviews"].contains(&route.path);
+        let is_about_gateway = [
+            "/gateway",
+            "/ceiling",
+            "/key",
+            "/metrics",
+            "/limits",
+            "/policy-reviews",
+        ]
+        .contains(&route.path);
         route.needs != [OPEN]
             && !is_about_gateway
             && !route.path.contains("/volumes")

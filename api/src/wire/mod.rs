@@ -51,6 +51,10 @@ pub struct PolicyInForce {
     pub policy: serde_json::Value,
     /// From E2B's network fields, or from a key that is bound to the policy.
     pub narrowings: Vec<serde_json::Value>,
+    /// How many of the first narrowings are the policies of what the sandbox is a copy of. Those
+    /// also close the internal addresses that they do not open.
+    #[serde(default)]
+    pub inherited: usize,
     pub ceiling: Option<serde_json::Value>,
 }
 

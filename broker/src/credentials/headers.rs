@@ -4,7 +4,7 @@ use http::{HeaderMap, HeaderName, HeaderValue};
 use postern_netpolicy::{HeaderRule, Hostname, Piece};
 use zeroize::Zeroizing;
 
-use super::{remove_lookalikes, sensitive, unavailable};
+use super::{has_lines, remove_lookalikes, sensitive, unavailable};
 use crate::Broker;
 use crate::gate::Reason;
 use crate::http::head::has_override;
@@ -27,9 +27,13 @@ pub(super) async fn fill(
         let is_wanted = (template.only_replacing.as_ref())
             .is_none_or(|expected| sent.get_all(&name).iter().eq([expected]));
         let mut parts = Vec::new();
+        let mut before = "";
         for piece in &template.pieces {
             parts.push(Zeroizing::new(match piece {
-                Piece::Text(text) => text.clone().into_bytes(),
+                Piece::Text(text) => {
+                    before = text;
+                    text.clone().into_bytes()
+                }
                 Piece::Secret(secret) => {
                     let read = async {
                         broker
@@ -39,7 +43,10 @@ pub(super) async fn fill(
                     match read.await {
                         // Masked even if it is not sent: the origin may know it from another request.
                         Ok(value) => {
-                            needles.add(value.expose());
+                            if value.expose().contains(&b'\n') {
+                                return Err(has_lines(secret));
+                            }
+                            needles.add_in_header(&template.name, before, &value);
                             value.expose().to_vec()
                         }
                         Err(_) if !is_wanted => continue,

@@ -1,8 +1,11 @@
 //! Puts a credential on a request, in place of whatever the guest sent there.
 
 mod aws;
+mod filter;
+mod form;
 mod headers;
 mod oauth;
+mod other_keys;
 mod query;
 mod token_record;
 
@@ -23,7 +26,11 @@ use crate::http::head::may_act_as;
 use crate::mask::Needles;
 use crate::sandbox::Sandbox;
 use crate::{Broker, Secret, SecretError};
+pub(crate) use aws::MAX_CHUNK;
+pub(crate) use filter::RequestFilter;
+use form::{BodyKind, FormWatch};
 pub(crate) use oauth::Tokens;
+use other_keys::OtherKeys;
 
 /// A credential and the headers of a rule, with their secrets, ready for one request.
 #[derive(Default)]
@@ -33,11 +40,19 @@ pub(crate) struct Injection {
     /// Every form in which the origin learns something that the guest must not.
     pub needles: Option<Arc<Needles>>,
     token: Option<Arc<oauth::Token>>,
+    other_keys: Option<Arc<OtherKeys>>,
+    /// The credential's `form_field` and the secret for it, if the body can have that field.
+    form_field: Option<(String, Secret)>,
+    /// Whether the body is a form that streams.
+    watches_form: bool,
+    /// Whether the secret is in the body now, which must then go with no other credential.
+    pub has_filled_body: bool,
 }
 
 enum Place {
     Header(HeaderName, HeaderValue),
     Query { parameter: String, value: Secret },
+    Path { prefix: String, value: Secret },
     Signature(aws::Signer),
 }
 
@@ -115,13 +130,21 @@ impl Injection {
             Some(token) => Secret::of(token.value.expose()),
             None => secret_for(broker, &credential.secret, host).await?,
         };
-        // A signing key is not sent, so it cannot come back.
-        if !matches!(credential.kind, CredentialKind::Aws(_)) {
-            needles.add(secret.expose());
-        }
+        needles.add_credential(&credential.kind, &secret);
+        let body_kind = BodyKind::of(&head.headers)?;
+        let field = credential
+            .form_field
+            .clone()
+            .filter(|_| body_kind.is_some());
+        self.form_field = field.map(|field| (field, Secret::of(secret.expose())));
+        let is_aws = matches!(credential.kind, CredentialKind::Aws(_));
+        // AWS takes no key from a form, and its forms carry users' own names for things.
+        self.watches_form =
+            body_kind == Some(BodyKind::Form) && self.form_field.is_none() && !is_aws;
+        self.other_keys = Some(Arc::new(OtherKeys::new(credential, host)));
         let in_header = |name: &str, parts: &[&[u8]]| {
             let header = name.parse().ok().zip(sensitive(parts));
-            let (name, value) = header.ok_or(Reason::Malformed("the credential fits no header"))?;
+            let (name, value) = header.ok_or_else(|| has_lines(&credential.secret))?;
             Ok::<_, Reason>(Place::Header(name, value))
         };
         let place = match &credential.kind {
@@ -147,58 +170,100 @@ impl Injection {
                 parameter: parameter.clone(),
                 value: secret,
             },
+            CredentialKind::Path { prefix } => Place::Path {
+                prefix: prefix.clone(),
+                value: secret,
+            },
             CredentialKind::Aws(aws) => {
                 let mut session_token = None;
                 if let Some(name) = &aws.session_token {
                     let value = secret_for(broker, name, host).await?;
                     needles.add(session_token.insert(value).expose());
                 }
-                Place::Signature(aws::Signer::new(aws, secret, session_token, head)?)
+                Place::Signature(aws::Signer::new(
+                    aws,
+                    secret,
+                    session_token,
+                    host.as_str(),
+                    head,
+                )?)
             }
         };
         (self.credential, self.token) = (Some((credential.clone(), place)), token);
         Ok(())
     }
 
-    /// Whether the whole body must be given to [`Injection::cover`] first.
+    /// Whether [`Injection::cover`] must be given the whole body.
     pub fn needs_body(&self) -> bool {
-        matches!(&self.credential, Some((_, Place::Signature(signer))) if signer.needs_body())
+        self.form_field.is_some() || self.signer().is_some_and(aws::Signer::needs_body)
     }
 
-    pub fn cover(&mut self, body: &[u8]) {
+    pub fn signs_chunks(&self) -> bool {
+        self.signer().is_some_and(aws::Signer::signs_chunks)
+    }
+
+    fn signer(&self) -> Option<&aws::Signer> {
+        match &self.credential {
+            Some((_, Place::Signature(signer))) => Some(signer),
+            _ => None,
+        }
+    }
+
+    /// Returns another body, if one is to be sent. `body` is empty unless it is needed.
+    pub fn cover(
+        &mut self,
+        permit: &Permit,
+        head: &request::Parts,
+        body: &[u8],
+    ) -> Result<Option<Zeroizing<Vec<u8>>>, Reason> {
         if let Some((_, Place::Signature(signer))) = &mut self.credential {
-            signer.cover(body);
+            signer.check_action(permit, head, body)?;
+            if signer.needs_body() {
+                signer.cover(body);
+            }
         }
-    }
-
-    /// The headers that it sets, which the guest may not send as trailers either.
-    pub fn headers(&self) -> Vec<HeaderName> {
-        let mut names = Vec::from_iter(self.rule.iter().flat_map(|(_, filled)| filled.names()));
-        if let Some((_, Place::Header(name, _))) = &self.credential {
-            names.push(name.clone());
-        }
-        names
+        let Some(((field, secret), keys)) = self.form_field.as_ref().zip(self.other_keys.as_ref())
+        else {
+            return Ok(None);
+        };
+        let filled = form::fill(&head.headers, body, (field, secret), keys)?;
+        self.has_filled_body = filled.is_some();
+        Ok(filled)
     }
 
     /// `head` is in its final form, for `authority`. The policy's credential has the last word.
-    pub fn apply(&self, head: &mut request::Parts, authority: &str) -> Result<(), Reason> {
+    /// Also returns the names of the guest's own keys that were removed.
+    pub fn apply(
+        &self,
+        head: &mut request::Parts,
+        authority: &str,
+    ) -> Result<(RequestFilter, Vec<String>), Reason> {
+        let removed = self.other_keys.as_ref().map(|keys| keys.remove(head));
+        let removed = removed.transpose()?.unwrap_or_default();
+        let watched = self.other_keys.clone().filter(|_| self.watches_form);
+        let mut filter = RequestFilter {
+            other_keys: self.other_keys.clone(),
+            form: watched.map(FormWatch::new),
+            ..RequestFilter::default()
+        };
         if let Some((_, filled)) = &self.rule {
             filled.apply(&mut head.headers);
+            filter.headers.extend(filled.names());
         }
-        let Some((_, place)) = &self.credential else {
-            return Ok(());
-        };
-        match place {
-            Place::Header(name, value) => {
+        match self.credential.as_ref().map(|(_, place)| place) {
+            None => {}
+            Some(Place::Header(name, value)) => {
                 remove_lookalikes(&mut head.headers, name.as_str());
                 head.headers.insert(name, value.clone());
-                Ok(())
+                filter.headers.push(name.clone());
             }
-            Place::Query { parameter, value } => {
-                query::rewrite(&mut head.uri, &[parameter], Some((parameter, value)))
+            Some(Place::Query { parameter, value }) => {
+                query::rewrite(&mut head.uri, &[parameter], Some((parameter, value)))?;
             }
-            Place::Signature(signer) => signer.sign(head, authority),
+            Some(Place::Path { prefix, value }) => query::fill_path(&mut head.uri, prefix, value)?,
+            Some(Place::Signature(signer)) => filter.chunks = signer.sign(head, authority)?,
         }
+        Ok((filter, removed))
     }
 
     /// Hears the origin's verdict, so that a token which was revoked early is not used again.
@@ -209,7 +274,7 @@ impl Injection {
     }
 }
 
-/// For the fuzzer: the two kinds that parse what the guest sent.
+/// For the fuzzer: the kinds that parse what the guest sent.
 pub(crate) fn rewrite_every_way(mut head: request::Parts, authority: &str) {
     if query::rewrite(&mut head.uri, &["key"], Some(("key", &Secret::of("ours")))).is_ok() {
         let pairs = form_urlencoded::parse(head.uri.query().unwrap_or_default().as_bytes());
@@ -220,13 +285,14 @@ pub(crate) fn rewrite_every_way(mut head: request::Parts, authority: &str) {
                 .eq(["ours"])
         );
     }
+    let _ = query::fill_path(&mut head.uri.clone(), "/a{secret}b/", &Secret::of("ours"));
     let aws = postern_netpolicy::Aws {
         access_key_id: "id".into(),
         region: None,
         service: None,
         session_token: None,
     };
-    if let Ok(mut signer) = aws::Signer::new(&aws, Secret::of("ours"), None, &head) {
+    if let Ok(mut signer) = aws::Signer::new(&aws, Secret::of("ours"), None, authority, &head) {
         signer.cover(b"");
         let _ = signer.sign(&mut head, authority);
     }
@@ -235,6 +301,12 @@ pub(crate) fn rewrite_every_way(mut head: request::Parts, authority: &str) {
 async fn secret_for(broker: &Broker, name: &str, host: &Hostname) -> Result<Secret, Reason> {
     let read = async { broker.read_secret(broker.secrets.get(name, host)?).await };
     read.await.map_err(|error| unavailable(name, host, error))
+}
+
+fn has_lines(name: &str) -> Reason {
+    Reason::Secret(format!(
+        "secret {name} has several lines, which no header can carry; set it to the key alone"
+    ))
 }
 
 fn unavailable(name: &str, host: &Hostname, error: SecretError) -> Reason {

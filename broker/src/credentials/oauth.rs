@@ -23,6 +23,7 @@ use zeroize::Zeroizing;
 
 use super::token_record::{AccessToken, Record};
 use super::{basic, secret_for, sensitive, unavailable};
+use crate::call::Chooser;
 use crate::gate::Reason;
 use crate::sandbox::Sandbox;
 use crate::{Broker, Secret, StoredTokens};
@@ -357,7 +358,10 @@ impl Order {
             .iter()
             .map(|(name, value)| format!("{name}={}", *encoded(value)));
         let body = Secret::of(Zeroizing::new(Vec::from_iter(pairs)).join("&"));
-        let called = self.broker.call(request, body, may_dial).await;
+        let called = self
+            .broker
+            .call(request, body, Chooser::Tenant, may_dial)
+            .await;
         let (status, reply) = called.map_err(|error| error.to_string())?;
         match ERROR_CODES.iter().find(|code| reply["error"] == **code) {
             Some(code) => Err(format!("it answered {status}, {code}")),
@@ -389,7 +393,8 @@ fn access_token(reply: &Value) -> Result<(Arc<Token>, Duration), String> {
 }
 
 fn secret_in(value: &Value) -> Option<Secret> {
-    Some(Secret::of(value.as_str()?)).filter(|secret| secret.check().is_ok())
+    Some(Secret::of(value.as_str()?))
+        .filter(|secret| secret.check().is_ok() && !secret.expose().contains(&b'\n'))
 }
 
 fn encoded(value: &[u8]) -> Zeroizing<String> {

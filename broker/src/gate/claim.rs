@@ -6,6 +6,7 @@ use std::sync::Arc;
 use chrono::{DateTime, Utc};
 use postern_netpolicy::{
     Denial, Destination, Hostname, NameSource, Permit, Protocol, RefUpdate, Rules, Target,
+    is_stand_in,
 };
 
 use super::{Reason, Refusal};
@@ -57,11 +58,25 @@ pub(crate) enum Route {
     Name(Hostname),
     /// The claim's own address is admitted.
     Address,
+    /// So is the name that it was handed out for. The guest cannot tell that an address is
+    /// unreachable, so that name's others are tried next.
+    AddressThenName(Hostname),
 }
 
 impl Claim {
     pub fn port(&self) -> u16 {
         self.target.port().map_or(0, |(_, port)| port)
+    }
+
+    /// The name that leads to the claim's address, for a proxy that is asked by name.
+    pub fn dialled_name(&self) -> Option<&Hostname> {
+        match self.target.name() {
+            Some(name) => self.neighbours.contains(name).then_some(name),
+            None if self.provenance == Provenance::Resolved || is_stand_in(self.address.ip) => {
+                self.neighbours.first()
+            }
+            None => None,
+        }
     }
 
     /// The connection that carries this claim's request.
@@ -196,8 +211,17 @@ impl Hearing<'_> {
             return at_address();
         }
         let by_name = self.ask(claim.target.clone(), Route::Name(name.clone()));
-        if by_name.is_ok() && claim.provenance == Provenance::Dialled {
-            return by_name;
+        if let Ok(admission) = &by_name
+            && claim.provenance == Provenance::Dialled
+        {
+            let has_rule = admission.permit.needs_inspection() || self.rules.has_rule_for(name);
+            if has_rule || self.address_alone().is_err() {
+                return by_name;
+            }
+            if claim.neighbours.contains(name) {
+                let route = Route::AddressThenName(name.clone());
+                return by_name.map(|admission| Admission { route, ..admission });
+            }
         }
         // From here on the address is the guest's choice, for which its word is not enough.
         if !claim.neighbours.contains(name) {

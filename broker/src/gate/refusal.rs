@@ -49,6 +49,15 @@ pub(crate) enum Reason {
     Token(String),
     #[error("the request cannot be signed for AWS: {0}")]
     Signing(&'static str),
+    #[error("{0} answers with a key; to allow it, add `aws_actions: [\"{0}\"]` to the rule")]
+    IssuesKey(String),
+    #[error(
+        "the body has a key of its own in the field {0:?}; the credential's `form_field` fills that \
+         in, and its `keep` lets it pass"
+    )]
+    OtherKey(String),
+    #[error("the path must start with {0}, the credential's `prefix`")]
+    OtherPath(String),
     #[error("the push cannot be judged by its refs: {0}")]
     UnreadablePush(&'static str),
     #[error("the refs of this push get different credentials; push them separately")]
@@ -156,6 +165,9 @@ impl Refusal {
             | Reason::Quic
             | Reason::Connect
             | Reason::Trace
+            | Reason::IssuesKey(_)
+            | Reason::OtherKey(_)
+            | Reason::OtherPath(_)
             | Reason::UnreadablePush(_)
             | Reason::MixedPush
             | Reason::CredentialWithdrawn => forbidden("denied"),

@@ -9,16 +9,16 @@ use std::task::{Context, Poll, ready};
 use std::time::Duration;
 
 use bytes::Bytes;
-use http::{HeaderMap, HeaderName};
+use http::HeaderMap;
 use hyper::body::{Body, Frame, SizeHint};
 use tokio::sync::{mpsc, oneshot};
 use tokio::time::sleep;
 
 use super::head;
 use super::source::Source;
-use crate::credentials::remove_lookalikes;
+use crate::credentials::RequestFilter;
 use crate::dial::Failure;
-use crate::gate::{Direction, Pass};
+use crate::gate::{Direction, Pass, Refusal};
 use crate::journal::Entry;
 use crate::mask::Mask;
 
@@ -47,8 +47,7 @@ enum Piece {
 }
 
 pub(super) enum Side {
-    /// With the headers that the gateway sets.
-    Request(Vec<HeaderName>),
+    Request(Box<RequestFilter>),
     Response(Option<Box<Mask>>),
 }
 
@@ -123,7 +122,7 @@ impl Pump {
             {
                 return self.end_with(last, pass, entry).await;
             }
-            while let Some(piece) = self.side.step(&mut data)? {
+            while let Some(piece) = self.side.step(&mut data, pass)? {
                 if !self.send(piece, pass, entry).await? {
                     return Ok(Pumped::Abandoned);
                 }
@@ -204,11 +203,13 @@ impl Side {
         }
     }
 
-    fn step(&mut self, data: &mut Bytes) -> io::Result<Option<Bytes>> {
-        match self {
-            Side::Response(Some(mask)) => mask.step(data),
-            _ => Ok(Some(std::mem::take(data)).filter(|data| !data.is_empty())),
-        }
+    fn step(&mut self, data: &mut Bytes, pass: &Pass) -> Result<Option<Bytes>, Failure> {
+        let refused = |reason| Refusal::under(&pass.admission().permit, reason);
+        Ok(match self {
+            Side::Request(filter) => filter.step(data).map_err(refused)?,
+            Side::Response(Some(mask)) => mask.step(data)?,
+            Side::Response(None) => Some(std::mem::take(data)).filter(|data| !data.is_empty()),
+        })
     }
 
     fn last_step(&mut self, data: &Bytes) -> Option<Bytes> {
@@ -221,11 +222,9 @@ impl Side {
 
     fn clean(&self, trailers: &mut HeaderMap) {
         match self {
-            Side::Request(ours) => {
+            Side::Request(filter) => {
                 head::strip_request_trailers(trailers);
-                for name in ours {
-                    remove_lookalikes(trailers, name.as_str());
-                }
+                filter.clean(trailers);
             }
             Side::Response(Some(mask)) => mask.blank_trailers(trailers),
             Side::Response(None) => {}

@@ -25,7 +25,8 @@ use super::links::{Link, Need};
 use super::session::Session;
 use super::source::Source;
 use super::{Version, git, head};
-use crate::credentials::Injection;
+use crate::UpstreamProxy;
+use crate::credentials::{Injection, RequestFilter};
 use crate::dial::Failure;
 use crate::gate::{Claim, Direction, Pass, Refusal, Visibility};
 use crate::journal::Entry;
@@ -224,19 +225,14 @@ impl Exchange<'_> {
         let upgrade = head::upgrade(&self.head, permit.needs_inspection());
         // The policy may have changed while the link was opened.
         self.meet_terms(permit).await?;
-        let head = self.outgoing_head(permit, link.version(), upgrade.clone())?;
+        let (head, filter) = self.outgoing_head(permit, link, upgrade.clone())?;
         let size = head::size(&self.head);
         pass.carry(Direction::Up, size).await?;
         entry.count(Direction::Up, size);
 
         self.log_other_refs();
 
-        let side = Side::Request(
-            self.injection
-                .as_ref()
-                .map(Injection::headers)
-                .unwrap_or_default(),
-        );
+        let side = Side::Request(filter.into());
         let (outgoing, mut pump) = match self.body.take().map(|body| body::pipe(body, side)) {
             Some((outgoing, pump)) => (outgoing, Some(pump)),
             None => (Outgoing::empty(), None),
@@ -254,7 +250,7 @@ impl Exchange<'_> {
                 if response.status() == StatusCode::SWITCHING_PROTOCOLS {
                     return Box::pin(self.tunnel(pass, link, upgrade, response)).await;
                 }
-                self.respond(pass, response).await
+                self.respond(pass, link, response).await
             });
             tokio::select! {
                 biased;
@@ -279,46 +275,72 @@ impl Exchange<'_> {
     fn outgoing_head(
         &self,
         permit: &Permit,
-        version: Version,
+        link: &Link,
         upgrade: Option<HeaderValue>,
-    ) -> Result<request::Parts, Refusal> {
+    ) -> Result<(request::Parts, RequestFilter), Refusal> {
         let scheme = match self.session.tls_host {
             Some(_) => Scheme::HTTPS,
             None => Scheme::HTTP,
         };
         let mut head = self.head.clone();
-        head::for_origin(&mut head, &self.authority, scheme, version, self.length())
-            .map_err(|_| Refusal::malformed("the request's URL is not valid"))?;
+        head::for_origin(
+            &mut head,
+            &self.authority,
+            scheme,
+            link.version(),
+            self.length(),
+        )
+        .map_err(|_| Refusal::malformed("the request's URL is not valid"))?;
         if let Some(protocol) = upgrade {
             head::ask_for_upgrade(&mut head.headers, protocol);
         }
-        // Last, so that no Connection header of the guest's can have it removed.
-        if let Some(injection) = &self.injection {
-            if injection.needles.is_some() {
-                mask::narrow_request(&mut head.headers);
-            }
-            let applied = injection.apply(&mut head, self.authority.as_str());
-            applied.map_err(|reason| Refusal::under(permit, reason))?;
-            self.entry.injected(permit);
+        // Last, so that no Connection header of the guest's can have them removed.
+        if self.needles(link).is_some() {
+            mask::narrow_request(&mut head.headers);
         }
-        Ok(head)
+        if let Some(proxy) = self.proxy_of(link) {
+            proxy
+                .address(&mut head, &self.host, self.claim.port())
+                .map_err(Refusal::new)?;
+        }
+        let Some(injection) = &self.injection else {
+            return Ok((head, RequestFilter::default()));
+        };
+        let applied = injection.apply(&mut head, self.authority.as_str());
+        let (filter, removed) = applied.map_err(|reason| Refusal::under(permit, reason))?;
+        self.entry.injected(permit);
+        self.entry.removed_keys(&removed);
+        Ok((head, filter))
     }
 
-    fn needles(&self) -> Option<Arc<mask::Needles>> {
-        self.injection.as_ref()?.needles.clone()
+    /// The upstream proxy, if it is what reads this link's requests.
+    fn proxy_of(&self, link: &Link) -> Option<&UpstreamProxy> {
+        let proxy = self.session.sandbox.broker.upstream_proxy.as_ref();
+        proxy.filter(|_| link.is_forwarded)
+    }
+
+    fn needles(&self, link: &Link) -> Option<Arc<mask::Needles>> {
+        match self.proxy_of(link) {
+            Some(proxy) => proxy.needles(),
+            None => self.injection.as_ref()?.needles.clone(),
+        }
     }
 
     async fn respond(
         &mut self,
         pass: &Pass,
+        link: &Link,
         response: Response<Incoming>,
     ) -> Result<Pumped, Failure> {
+        if link.is_forwarded && response.status() == StatusCode::PROXY_AUTHENTICATION_REQUIRED {
+            return Err(io::Error::other("upstream proxy: the request was answered 407").into());
+        }
         let (mut head, body) = response.into_parts();
         let (mut body, mut mask) = (Source::new(body), None);
         if let Some(injection) = &self.injection {
             injection.answered(head.status);
         }
-        if let Some(needles) = self.needles() {
+        if let Some(needles) = self.needles(link) {
             let room = &self.session.sandbox.room;
             let planning = async { Ok(Mask::new(needles, &mut head, &mut body, room).await?) };
             mask = Some(Box::new(unless_abandoned(&mut self.reply, planning).await?));
@@ -350,8 +372,13 @@ impl Exchange<'_> {
         };
         let origin = hyper::upgrade::on(&mut response).await?;
         let (mut head, _) = response.into_parts();
-        if let Some(needles) = self.needles() {
+        if let Some(needles) = self.needles(link) {
             mask::blank_head(&needles, &mut head);
+        }
+        let protocol = head.headers.get(UPGRADE).cloned();
+        head::strip_hop_by_hop(&mut head.headers);
+        if let Some(protocol) = protocol {
+            head::ask_for_upgrade(&mut head.headers, protocol);
         }
         self.answer(Response::from_parts(head, Outgoing::empty()));
         let (mut guest, mut origin) = (TokioIo::new(guest.await?), TokioIo::new(origin));

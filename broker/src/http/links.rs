@@ -43,6 +43,8 @@ pub(super) struct Link {
     carrier: Claim,
     sender: Sender,
     pub socket: SocketHandle,
+    /// It ends at the upstream proxy, which takes requests in absolute form.
+    pub is_forwarded: bool,
     pub is_reused: bool,
     /// The origin had said goodbye, so the request never left.
     pub took_nothing: bool,
@@ -106,7 +108,9 @@ impl Links {
                 None
             }
         };
-        let (pass, socket) = dial(&session.sandbox, need.claim, need.route).await?;
+        let is_plain =
+            session.tls_host.is_none() && session.version == Version::Http1 && !need.upgrades;
+        let (pass, socket) = dial(&session.sandbox, need.claim, need.route, is_plain).await?;
         let handle = socket.handle();
         let (sender, connection) = tokio::select! {
             biased;
@@ -121,6 +125,7 @@ impl Links {
             carrier: carrier.claim().clone(),
             sender,
             socket: handle.clone(),
+            is_forwarded: is_plain && session.sandbox.broker.forwarder_for(pass.claim()).is_some(),
             is_reused: false,
             took_nothing: false,
         };
@@ -149,6 +154,7 @@ impl Links {
                 carrier: link.carrier.clone(),
                 sender: Sender::Http2(sender.clone()),
                 socket: link.socket.clone(),
+                is_forwarded: false,
                 is_reused: true,
                 took_nothing: false,
             });
@@ -166,7 +172,8 @@ impl Links {
     fn take_idle(&self, need: &Need) -> Option<Link> {
         let mut idle = self.idle.lock();
         let position = idle.iter().rposition(|link| {
-            link.host == *need.host && !(need.upgrades && link.version() == Version::Http2)
+            let can_upgrade = link.version() == Version::Http1 && !link.is_forwarded;
+            link.host == *need.host && (can_upgrade || !need.upgrades)
         })?;
         Some(idle.remove(position))
     }

@@ -73,6 +73,11 @@ impl Source {
         Err(io::ErrorKind::FileTooLarge.into())
     }
 
+    /// In place of what [`Source::read_all`] has read.
+    pub fn replace(&mut self, whole: &[u8]) {
+        self.ahead = whole.into();
+    }
+
     pub async fn frame(&mut self) -> io::Result<Option<Frame<Bytes>>> {
         if !self.ahead.is_empty() {
             return Ok(Some(Frame::data(std::mem::take(&mut self.ahead).freeze())));

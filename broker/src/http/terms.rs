@@ -9,14 +9,14 @@ use tokio::time::timeout;
 use super::exchange::Exchange;
 use super::source::Source;
 use super::{git, head};
-use crate::credentials::Injection;
+use crate::credentials::{Injection, MAX_CHUNK};
 use crate::dial::Failure;
 use crate::gate::{Admission, Reason, Refusal};
 use crate::journal::Entry;
 use crate::sandbox::Room;
 
-/// Of a body that must be hashed before its request can be signed.
-const MAX_SIGNED_BODY: usize = 32 << 20;
+/// Of a body that must be hashed or filled in before its request is sent.
+const MAX_WHOLE_BODY: usize = 32 << 20;
 const READ_AHEAD_TIMEOUT: Duration = Duration::from_secs(120);
 
 impl Exchange<'_> {
@@ -71,18 +71,29 @@ impl Exchange<'_> {
         if Injection::serves(self.injection.as_ref(), permit) {
             return Ok(());
         }
-        self.injection = Injection::prepare(sandbox, permit, &self.host, &self.head).await?;
-        if !self.injection.as_ref().is_some_and(Injection::needs_body) {
-            return Ok(());
+        if self.injection.as_ref().is_some_and(|it| it.has_filled_body) {
+            return Err(Refusal::under(permit, Reason::CredentialWithdrawn).into());
         }
-        let whole = match &mut self.body {
-            Some(body) => Box::pin(read_to_sign(body, &sandbox.room, permit)).await?,
-            None => &[],
-        };
-        // Afresh, since the guest chose how long that took and the secret may be gone.
         self.injection = Injection::prepare(sandbox, permit, &self.host, &self.head).await?;
-        if let Some(injection) = &mut self.injection {
-            injection.cover(whole);
+        let mut whole = &[][..];
+        if self.injection.as_ref().is_some_and(Injection::signs_chunks) {
+            self.reserved = None;
+            self.reserved = Some(sandbox.room.reserve(2 * MAX_CHUNK).await);
+        }
+        if let Some(body) = &mut self.body
+            && self.injection.as_ref().is_some_and(Injection::needs_body)
+        {
+            whole = Box::pin(read_whole(body, &sandbox.room, permit)).await?;
+            // Afresh, since the guest chose how long that took and the secret may be gone.
+            self.injection = Injection::prepare(sandbox, permit, &self.host, &self.head).await?;
+        }
+        let Some(injection) = &mut self.injection else {
+            return Ok(());
+        };
+        let filled = injection.cover(permit, &self.head, whole);
+        let filled = filled.map_err(|reason| Refusal::under(permit, reason))?;
+        if let Some((filled, body)) = filled.zip(self.body.as_mut()) {
+            body.replace(&filled);
         }
         Ok(())
     }
@@ -102,22 +113,26 @@ impl Exchange<'_> {
     }
 }
 
-async fn read_to_sign<'a>(
+async fn read_whole<'a>(
     body: &'a mut Source,
     room: &Room,
     permit: &Permit,
 ) -> Result<&'a [u8], Failure> {
-    let limit = body
-        .length()
-        .unwrap_or(u64::MAX)
-        .min(MAX_SIGNED_BODY as u64) as usize;
+    let limit = body.length().unwrap_or(u64::MAX).min(MAX_WHOLE_BODY as u64) as usize;
     body.reserved = None;
     body.reserved = Some(room.reserve(limit).await);
     let read = timeout(READ_AHEAD_TIMEOUT, body.read_all(limit)).await;
     match read.map_err(io::Error::from)? {
         Err(error) if error.kind() == io::ErrorKind::FileTooLarge => {
-            let problem = "its body is over 32 MiB and it states no x-amz-content-sha256";
-            Err(Refusal::under(permit, Reason::Signing(problem)).into())
+            let reason = match permit.credential().and_then(|it| it.form_field.as_ref()) {
+                Some(_) => {
+                    Reason::Malformed("a body over 32 MiB cannot be checked for `form_field`")
+                }
+                None => {
+                    Reason::Signing("its body is over 32 MiB and it states no x-amz-content-sha256")
+                }
+            };
+            Err(Refusal::under(permit, reason).into())
         }
         read => Ok(read?),
     }

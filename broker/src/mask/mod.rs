@@ -21,7 +21,7 @@ use crate::sandbox::{Reserved, Room};
 pub(crate) use coding::{Coding, Decoder};
 use filter::Filter;
 use messages::Messages;
-pub(crate) use needles::{Masker, Needles, RESERVED};
+pub(crate) use needles::{Masker, NOT_IN_PATH, Needles, RESERVED};
 
 /// A compressed body up to this length is checked whole before any of it is passed on.
 const MAX_CHECKED_WHOLE: usize = 1 << 20;

@@ -8,6 +8,8 @@ use bytes::Bytes;
 use http::{HeaderMap, HeaderName, HeaderValue};
 use memchr::{memchr_iter, memmem};
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, percent_encode};
+use postern_netpolicy::{CredentialKind, SECRET_SLOT};
+use serde_json::Value;
 
 use crate::Secret;
 
@@ -17,27 +19,96 @@ pub(crate) const RESERVED: &AsciiSet = &NON_ALPHANUMERIC
     .remove(b'.')
     .remove(b'_')
     .remove(b'~');
+/// The same for a secret in a path, where a server may not decode these.
+pub(crate) const NOT_IN_PATH: &AsciiSet = &RESERVED
+    .remove(b'/')
+    .remove(b':')
+    .remove(b'@')
+    .remove(b'=')
+    .remove(b'+');
 /// One for each byte, so that lengths stated elsewhere stay true.
 const BLANK: u8 = b'*';
 const KEY_SYMBOLS: &[u8] = b"%+-./=\\_~";
 
 #[derive(Default)]
-pub(crate) struct Needles(Vec<Secret>);
+pub(crate) struct Needles(Vec<Needle>);
+
+struct Needle {
+    text: Secret,
+    /// How much of its start is only context, and stays.
+    kept: usize,
+}
 
 impl Needles {
+    /// Adds a credential's secret. A short one counts only where the credential has put it.
+    pub fn add_credential(&mut self, kind: &CredentialKind, secret: &Secret) {
+        let before_slot = |text: &'_ str| {
+            text.split(SECRET_SLOT)
+                .next()
+                .unwrap_or_default()
+                .to_owned()
+        };
+        let context = match kind {
+            CredentialKind::Header { header, value } => {
+                return self.add_in_header(header, &before_slot(value), secret);
+            }
+            // A signing key is not sent, so it cannot come back.
+            CredentialKind::Aws(_) => return,
+            _ if !secret.is_short() => String::new(),
+            // The encoded pair is added by itself.
+            CredentialKind::Basic { .. } => return,
+            CredentialKind::Bearer | CredentialKind::OAuth2(_) => "Bearer ".into(),
+            CredentialKind::Query { parameter } => format!("{parameter}="),
+            CredentialKind::Path { prefix } => before_slot(prefix),
+        };
+        self.add_after(&context, secret.expose());
+    }
+
+    /// Adds a secret that follows `before` in a header.
+    pub fn add_in_header(&mut self, header: &str, before: &str, secret: &Secret) {
+        if !secret.is_short() {
+            return self.add(secret.expose());
+        }
+        if !before.is_empty() {
+            return self.add_after(before, secret.expose());
+        }
+        // The ways in which servers list the headers that they got.
+        let capitalised = |word: &str| {
+            let (first, rest) = word.split_at(word.len().min(1));
+            first.to_uppercase() + rest
+        };
+        let title = Vec::from_iter(header.split('-').map(capitalised)).join("-");
+        for name in [header, &title] {
+            for link in [": ", "\":\"", "\": \"", "\":[\""] {
+                self.add_after(&format!("{name}{link}"), secret.expose());
+            }
+        }
+    }
+
     /// Adds the value as it is, and as a URL, a JSON string and base64 would hold it.
     pub fn add(&mut self, value: &[u8]) {
+        self.add_after("", value);
+    }
+
+    fn add_after(&mut self, context: &str, value: &[u8]) {
         // An origin drops the spaces around a header's value.
         let value = value.trim_ascii();
-        let in_url = percent_encode(value, RESERVED).to_string();
-        let in_json = String::from_utf8_lossy(value)
-            .replace('\\', r"\\")
-            .replace('"', "\\\"");
-        let in_base64 = STANDARD_NO_PAD.encode(value);
-        let forms = [in_json.replace('/', r"\/"), in_json, in_url, in_base64].map(Secret::of);
-        for form in forms.into_iter().chain([Secret::of(value)]) {
-            if !form.expose().is_empty() && self.all().all(|known| known != form.expose()) {
-                self.0.push(form);
+        let quoted = Value::from(String::from_utf8_lossy(value)).to_string();
+        let in_json = &quoted[1..quoted.len() - 1];
+        let [in_query, in_path] =
+            [RESERVED, NOT_IN_PATH].map(|set| percent_encode(value, set).to_string());
+        let forms = [
+            in_json.replace('/', r"\/"),
+            in_json.into(),
+            in_query,
+            in_path,
+            STANDARD_NO_PAD.encode(value),
+        ];
+        for form in forms.map(Secret::of).into_iter().chain([Secret::of(value)]) {
+            let text = Secret::of([context.as_bytes(), form.expose()].concat());
+            if !form.expose().is_empty() && self.all().all(|known| known != text.expose()) {
+                let kept = context.len();
+                self.0.push(Needle { text, kept });
             }
         }
     }
@@ -49,11 +120,11 @@ impl Needles {
 
     pub fn blank(&self, bytes: &[u8]) -> Vec<u8> {
         let mut blanked = bytes.to_vec();
-        for needle in self.all() {
-            let mut from = 0;
+        for Needle { text, kept } in &self.0 {
+            let (needle, mut from) = (text.expose(), 0);
             // Byte by byte, since one occurrence can begin inside another.
             while let Some(offset) = memmem::find(&bytes[from..], needle) {
-                blanked[from + offset..][..needle.len()].fill(BLANK);
+                blanked[from + offset..][*kept..needle.len()].fill(BLANK);
                 from += offset + 1;
             }
         }
@@ -107,11 +178,11 @@ impl Needles {
     }
 
     fn all(&self) -> impl Iterator<Item = &[u8]> {
-        self.0.iter().map(Secret::expose)
+        self.0.iter().map(|needle| needle.text.expose())
     }
 }
 
-/// Holds back an unfinished word. No secret has a line break, so lines pass at once.
+/// Holds back an unfinished word. Lines pass at once, unless a secret has several.
 pub(crate) struct Masker {
     needles: Arc<Needles>,
     held: Vec<u8>,

@@ -93,7 +93,7 @@ async fn connect(
     let admission = sandbox.gate.judge(claim)?;
     entry.admitted(&admission);
     sandbox.gate.uploads.check(&admission.permit, 1)?;
-    dial(sandbox, claim, &admission.route).await
+    dial(sandbox, claim, &admission.route, false).await
 }
 
 /// Leaves both sockets set to end with a reset, unless the connection ends in good order.

@@ -6,7 +6,7 @@ use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use postern_netpolicy::{Layer, Protocol, Target};
+use postern_netpolicy::{Layer, Protocol, Target, is_stand_in};
 use tokio::io::Interest;
 use tokio::net::UdpSocket;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore, mpsc};
@@ -181,6 +181,11 @@ impl Flow {
 }
 
 async fn open(pass: &Pass) -> io::Result<UdpSocket> {
+    if is_stand_in(pass.address().ip()) {
+        return Err(io::Error::other(
+            "only the upstream proxy can resolve this name, and it carries no UDP",
+        ));
+    }
     let any: IpAddr = match pass.address() {
         SocketAddr::V4(_) => Ipv4Addr::UNSPECIFIED.into(),
         SocketAddr::V6(_) => Ipv6Addr::UNSPECIFIED.into(),

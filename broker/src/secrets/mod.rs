@@ -84,19 +84,40 @@ impl Secret {
         &self.0
     }
 
-    /// Whether it can be sent in a request.
+    /// Whether it is text of a fitting size.
     pub fn check(&self) -> Result<(), SecretError> {
         let fault = if self.0.is_empty() {
             "is empty"
         } else if self.0.len() > Secret::MAX_BYTES {
             "is longer than 16 KiB"
-        } else if self.0.iter().any(u8::is_ascii_control) {
-            "has a line break or another control character, which no header can carry"
+        } else if (self.0.iter()).any(|byte| byte.is_ascii_control() && !b"\t\n".contains(byte)) {
+            "has a control character"
         } else {
             return Ok(());
         };
-        let remedy = "give the key alone, on one line";
+        let remedy = "give the key alone, as UTF-8 text";
         Err(SecretError::Unavailable(format!("{fault}; {remedy}")))
+    }
+
+    /// Whether ordinary data could hold it by chance, as it does a word or a number.
+    pub fn is_short(&self) -> bool {
+        let digits = self.0.iter().filter(|byte| byte.is_ascii_digit()).count();
+        self.0.len() < 8 || (self.0.len() < 16 && (digits == 0 || digits == self.0.len()))
+    }
+
+    /// Without the byte-order mark, the carriage returns and the last line end of an editor.
+    pub fn from_text(text: &[u8]) -> Secret {
+        let text = text.strip_prefix("\u{feff}".as_bytes()).unwrap_or(text);
+        let end = text.iter().rposition(|byte| !b"\r\n".contains(byte));
+        let text = &text[..end.map_or(0, |last| last + 1)];
+        let mut value = Zeroizing::new(Vec::with_capacity(text.len()));
+        for line in text.split_inclusive(|byte| *byte == b'\n') {
+            match line.strip_suffix(b"\r\n") {
+                Some(line) => value.extend(line.iter().chain(b"\n")),
+                None => value.extend(line),
+            }
+        }
+        Secret(value)
     }
 
     pub(crate) fn of(bytes: impl Into<Vec<u8>>) -> Secret {
@@ -139,9 +160,7 @@ async fn read_file(path: &Path) -> io::Result<Secret> {
         let mut bytes = Zeroizing::new(Vec::with_capacity(2 * Secret::MAX_BYTES));
         file.take(2 * Secret::MAX_BYTES as u64)
             .read_to_end(&mut bytes)?;
-        // Editors add a line end, and some a byte-order mark.
-        let text = bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&bytes);
-        Ok(Secret::of(text.trim_ascii()))
+        Ok(Secret::of(Secret::from_text(&bytes).expose().trim_ascii()))
     };
     tokio::task::spawn_blocking(read).await?
 }

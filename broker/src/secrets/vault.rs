@@ -11,6 +11,7 @@ use serde_json::Value;
 
 use super::{Secret, read_file};
 use crate::Broker;
+use crate::call::Chooser;
 use crate::credentials::sensitive;
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -71,9 +72,11 @@ impl VaultSource {
             request = request.header("x-vault-namespace", namespace);
         }
         // An admin chose the server, and it is usually an internal one.
-        let (status, reply) = broker.call(request, Secret::of(""), |_| true).await?;
+        let (status, reply) = broker
+            .call(request, Secret::of(""), Chooser::Admin, |_| true)
+            .await?;
         let problem = match (status, field_of(&reply, &self.field)) {
-            (StatusCode::OK, Some(value)) => return Ok(Secret::of(value)),
+            (StatusCode::OK, Some(value)) => return Ok(Secret::from_text(value.as_bytes())),
             (StatusCode::OK, None) => {
                 format!("the entry has no text in the field {:?}", self.field)
             }

@@ -81,6 +81,20 @@ impl Case {
     }
 }
 
+impl Case {
+    /// Adds an entry in YAML to the policy's `allow`.
+    pub fn allow(&mut self, entry: &str) -> Result<()> {
+        let alone = Policy::parse("suggested", format!("allow:\n- {entry}").as_bytes())?;
+        let allowed = self.documents.0["allow"]
+            .as_array_mut()
+            .context("no list")?;
+        allowed.push(alone.document()["allow"][0].clone());
+        let policy = Policy::parse("random", self.documents.0.to_string().as_bytes())?;
+        self.rules = Arc::new(Rules::new(policy.into(), self.rules.ceiling().cloned()));
+        Ok(())
+    }
+}
+
 impl fmt::Display for Case {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let (policy, ceiling) = &self.documents;

@@ -7,6 +7,7 @@ mod client;
 mod generate;
 mod model;
 mod servers;
+mod suggestions;
 
 use std::collections::BTreeMap;
 use std::net::{IpAddr, SocketAddr};
@@ -55,6 +56,18 @@ impl Secrets for AnySecret {
 
 #[test]
 fn what_passes_is_what_explain_allows() -> Result<()> {
+    in_trial(async |trial| {
+        for seed in seeds()? {
+            trial
+                .run(seed)
+                .await
+                .with_context(|| format!("seed {seed}"))?;
+        }
+        trial.conclude()
+    })
+}
+
+fn in_trial(test: impl AsyncFnOnce(&mut Trial<'_>) -> Result<()>) -> Result<()> {
     let world = World::start()?;
     let servers = Servers::start(&world)?;
     world.run(async {
@@ -84,13 +97,7 @@ fn what_passes_is_what_explain_allows() -> Result<()> {
             stopped: Vec::new(),
             tally: BTreeMap::new(),
         };
-        for seed in seeds()? {
-            trial
-                .run(seed)
-                .await
-                .with_context(|| format!("seed {seed}"))?;
-        }
-        trial.conclude()
+        test(&mut trial).await
     })
 }
 

@@ -44,6 +44,44 @@ fn pushes_seen(server: &GitServer) -> usize {
 }
 
 #[test]
+fn a_push_that_only_offers_options_passes() -> Result<()> {
+    let (scene, server) = cloned("push: 'agent/**'")?;
+    // As go-git sends it: the capability, and then an empty list.
+    let script = r#"line="$(printf %040d 0) $(git rev-parse HEAD) refs/heads/agent/go"
+        caps=' report-status push-options'
+        { printf '%04x%s\000%s00000000' $((${#line} + ${#caps} + 5)) "$line" "$caps"
+          echo HEAD | git pack-objects -q --revs --stdout; } >../push"#;
+    scene.run(&in_clone(&format!("true; {script}")))?;
+    let kind = "-H content-type:application/x-git-receive-pack-request";
+    let (_, report) = scene.curl(&format!(
+        "{kind} --data-binary @push {URL}/git-receive-pack"
+    ))?;
+    assert!(!report.contains("Postern"), "{report}");
+    assert_eq!(pushes_seen(&server), 1);
+    Ok(())
+}
+
+#[test]
+fn an_ssh_remote_is_fetched_over_https() -> Result<()> {
+    let (scene, _server) = cloned("")?;
+    let rules = postern_netpolicy::Policy::parse("policy", policy("").as_bytes())?;
+    let mut env = std::collections::BTreeMap::new();
+    postern_netpolicy::Rules::from(rules).add_variables(&mut env, chrono::Utc::now());
+    let env = String::from_iter(env.iter().map(|(name, value)| format!("{name}='{value}' ")));
+    for remote in [
+        "git@api.example.test:acme/app.git",
+        "ssh://git@api.example.test/acme/app.git",
+    ] {
+        assert!(
+            scene
+                .run(&format!("{GIT} {env} git ls-remote {remote}"))?
+                .contains("main")
+        );
+    }
+    Ok(())
+}
+
+#[test]
 fn a_push_reaches_only_the_branches_of_its_rule() -> Result<()> {
     let (scene, server) = cloned("push: 'agent/**'")?;
     scene.run(&in_clone("git push origin HEAD:agent/one HEAD:agent/two/x"))?;

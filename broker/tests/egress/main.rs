@@ -1,5 +1,6 @@
 //! The relay and the broker between real clients in a sandbox's namespace and mocks in the world.
 
+mod aws;
 mod bulk;
 mod changes;
 mod credentials;
@@ -10,9 +11,13 @@ mod limits;
 mod masking;
 mod nameless;
 mod names;
+mod other_keys;
+mod pinning;
+mod places;
 mod real_servers;
 mod requests;
 mod scene;
+mod squid;
 mod udp;
 mod upstream_proxy;
 mod wire;

@@ -49,33 +49,23 @@ fn proxy(scene: &Scene) -> Result<(TcpMock, Arc<Mutex<Vec<String>>>)> {
 }
 
 #[test]
-fn all_tcp_goes_through_the_proxy_to_the_address_that_was_judged() -> Result<()> {
+fn tunnels_go_through_the_proxy_to_the_address_that_was_judged() -> Result<()> {
     let rules = "a.example.test, 'a.example.test:22', {host: api.example.test, credential: api}";
     let scene = scene(&allowing(rules), "sesame")?;
     let (_proxy, targets) = proxy(&scene)?;
     let world = &scene.world;
     let spliced = world.https("a.example.test").start()?;
-    let plain = world.http("a.example.test").start()?;
     let api = world.https("api.example.test").requiring_key(KEY).start()?;
-    let ssh = world.tcp_greeter((plain.address().ip(), 22), b"hi\n")?;
+    let ssh = world.tcp_greeter((spliced.address().ip(), 22), b"hi\n")?;
 
-    for url in [
-        "https://a.example.test",
-        "http://a.example.test",
-        "https://api.example.test",
-    ] {
+    for url in ["https://a.example.test", "https://api.example.test"] {
         assert_eq!(scene.status(url)?, 200);
     }
     assert_eq!(
         read_through(&mut scene.connect("a.example.test", 22)?, "\n")?,
         "hi\n"
     );
-    let addresses = [
-        spliced.address(),
-        plain.address(),
-        api.address(),
-        ssh.address(),
-    ];
+    let addresses = [spliced.address(), api.address(), ssh.address()];
     assert_eq!(
         *targets.lock(),
         addresses.map(|address| address.to_string())

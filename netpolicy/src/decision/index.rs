@@ -8,7 +8,7 @@ use ipnet::IpNet;
 use smallvec::SmallVec;
 
 use crate::host::Hostname;
-use crate::language::{HostPattern, Rule, prefixes};
+use crate::language::{HostPattern, NameGlob, Rule, prefixes};
 
 /// A host pattern with more rules than this is indexed by port and path too.
 const CROWDED: usize = 8;
@@ -25,6 +25,8 @@ type Ids = SmallVec<[usize; 2]>;
 pub(crate) struct Index {
     exact: HashMap<Name, Bucket>,
     below: HashMap<Name, Bucket>,
+    /// By their domain. A policy has few enough to try each.
+    globs: HashMap<Name, Vec<(Box<NameGlob>, Bucket)>>,
     /// Sorted, so that a range precedes those inside it.
     ranges: Vec<RangeEntry>,
     /// The `rough_start` of each range: few enough bytes to be searched within the cache.
@@ -84,6 +86,11 @@ impl Index {
                 HostPattern::Below(name) => {
                     index.below.insert(name.as_str().as_bytes().into(), bucket)
                 }
+                HostPattern::Glob(glob) => {
+                    let globs = index.globs.entry(glob.domain.as_str().as_bytes().into());
+                    globs.or_default().push((glob.clone(), bucket));
+                    None
+                }
                 HostPattern::Range(range) => ranges.insert(*range, bucket),
             };
         }
@@ -99,11 +106,19 @@ impl Index {
         index
     }
 
+    pub fn has_names(&self) -> bool {
+        !(self.exact.is_empty() && self.below.is_empty() && self.globs.is_empty())
+    }
+
     pub fn for_name(&self, name: &Hostname) -> impl Iterator<Item = &Bucket> {
         self.exact
             .get(name.as_str().as_bytes())
             .into_iter()
             .chain(self.wildcards_over(name))
+            .chain(
+                (self.globs_under(name.parents()))
+                    .filter_map(|(glob, bucket)| glob.matches(name).then_some(bucket)),
+            )
     }
 
     /// The buckets of the ranges that contain this one, smallest first.
@@ -119,14 +134,35 @@ impl Index {
     ) -> Box<dyn Iterator<Item = &'a Bucket> + 'a> {
         match pattern {
             HostPattern::Exact(name) => Box::new(self.for_name(name)),
-            HostPattern::Below(name) => Box::new(
-                self.below
-                    .get(name.as_str().as_bytes())
-                    .into_iter()
-                    .chain(self.wildcards_over(name)),
-            ),
+            HostPattern::Below(domain) => Box::new(self.covering_wildcard(pattern, domain)),
+            HostPattern::Glob(glob) => Box::new(self.covering_wildcard(pattern, &glob.domain)),
             HostPattern::Range(range) => Box::new(self.for_range(*range)),
         }
+    }
+
+    fn covering_wildcard<'a>(
+        &'a self,
+        pattern: &'a HostPattern,
+        domain: &'a Hostname,
+    ) -> impl Iterator<Item = &'a Bucket> {
+        let domains = || [domain.as_str()].into_iter().chain(domain.parents());
+        let globs = self.globs_under(domains()).filter_map(|(glob, bucket)| {
+            HostPattern::Glob(glob.clone())
+                .covers(pattern)
+                .then_some(bucket)
+        });
+        let wildcards = domains().filter_map(|domain| self.below.get(domain.as_bytes()));
+        wildcards.chain(globs)
+    }
+
+    fn globs_under<'a>(
+        &self,
+        domains: impl Iterator<Item = &'a str>,
+    ) -> impl Iterator<Item = &(Box<NameGlob>, Bucket)> {
+        let domains = domains.take_while(|_| !self.globs.is_empty());
+        domains
+            .filter_map(|domain| self.globs.get(domain.as_bytes()))
+            .flatten()
     }
 
     fn wildcards_over(&self, name: &Hostname) -> impl Iterator<Item = &Bucket> {
@@ -207,7 +243,13 @@ impl Crowd {
             for path in rule.paths() {
                 crowd.by_stem.insert(path.stem(), id);
             }
-            let kind = (rule.terms.action, &rule.terms.endpoint, rule.terms.internal);
+            let terms = &rule.terms;
+            let kind = (
+                terms.action,
+                &terms.endpoint,
+                terms.internal,
+                rule.narrows(),
+            );
             if !rule.paths().is_empty() && !kinds.insert(kind) {
                 continue;
             }

@@ -1,9 +1,11 @@
 //! What one policy says about one target.
 
+use std::net::{IpAddr, Ipv4Addr};
+
 use chrono::{DateTime, Utc};
 
 use super::outcome::{Denial, Permit, UploadLimit};
-use crate::address::{embedded_v4, is_internal_range, is_link_local};
+use crate::address::{HOST_ALIAS, embedded_v4, is_internal_range, is_link_local};
 use crate::git::RECEIVE_PACK;
 use crate::host::{Host, Hostname};
 use crate::language::{HostPattern, Mode, Policy, Readings, Rule};
@@ -38,6 +40,16 @@ pub(super) fn judge(
     target: &Target,
     now: DateTime<Utc>,
 ) -> Result<Permit, Denial> {
+    // Known without a lookup, so that the tools answer as the wire does.
+    if target.destination().is_none()
+        && target.port().is_some()
+        && target
+            .name()
+            .is_some_and(|name| name.as_str() == HOST_ALIAS)
+    {
+        let loopback = IpAddr::from(Ipv4Addr::LOCALHOST);
+        return judge(policy, role, &target.clone().at(loopback.into()), now);
+    }
     if policy.damage.is_some() {
         return Err(Denial::Damaged {
             policy: policy.name.clone(),
@@ -177,7 +189,7 @@ fn judge_traffic(
             rule: rule.label.clone(),
         });
     }
-    let narrowing = best(rules, |rule| rule.is_http() && rule.allows());
+    let narrowing = best(rules, Rule::narrows);
     let narrowed = |rule: &Rule| {
         let rule = rule.label.clone();
         refused_push(rules, target, sight, now).unwrap_or(Denial::Narrowed { rule })
@@ -187,6 +199,16 @@ fn judge_traffic(
     let grants = |rule: &Rule| {
         would_grant(rule) && (!opaque || rule.names_ports() || rule.hosts().is_range())
     };
+
+    let has_credential = |rule: &Rule| would_grant(rule) && rule.terms.credential.is_some();
+    if opaque && let Some(rule) = best(rules, has_credential) {
+        return Err(Denial::NotHttp {
+            rule: rule.label.clone(),
+        });
+    }
+    let admitting = best(rules, |rule| {
+        grants(rule) && (narrowing.is_none() || rule.is_http())
+    });
 
     if let Some(destination) = target.destination()
         && destination.is_internal()
@@ -199,13 +221,11 @@ fn judge_traffic(
             (Some(rule), Some(_)) => narrowed(rule),
             _ => Denial::Internal {
                 address: destination.ip,
+                is_narrowed: narrowing.is_some() && admitting.is_none(),
             },
         });
     }
 
-    let admitting = best(rules, |rule| {
-        grants(rule) && (narrowing.is_none() || rule.is_http())
-    });
     if let (None, Some(rule)) = (admitting, narrowing) {
         return Err(narrowed(rule));
     }
@@ -221,19 +241,21 @@ fn judge_traffic(
 
     permit.http_rules = http_rule.is_some();
     let is_request = matches!(sight, Sight::Request { .. });
+    let withholds = |rule: &&Rule| {
+        rule.terms.withholds_credential && would_grant(rule) && (is_request || !rule.is_http())
+    };
+    let is_withheld = rules.iter().any(withholds);
     for rule in rules.iter().filter(|rule| would_grant(rule)) {
-        if let Some(name) = &rule.terms.credential {
-            if opaque {
-                return Err(Denial::NotHttp {
-                    rule: rule.label.clone(),
-                });
-            }
+        if let Some(name) = rule.terms.credential.as_ref().filter(|_| !is_withheld) {
             permit.host_has_credential = true;
             if matches!(target, Target::Request { tls: true, .. }) {
                 permit.credential = policy
                     .credentials
                     .get(name)
                     .map(|(credential, _)| credential.clone());
+                permit
+                    .aws_actions
+                    .extend_from_slice(&rule.terms.aws_actions);
             }
         }
         if let Some(bytes) = rule
@@ -291,6 +313,7 @@ fn permit(policy: &Policy, rule: Option<&Rule>) -> Option<Permit> {
         http_rules: false,
         host_has_credential: false,
         credential: None,
+        aws_actions: Vec::new(),
         headers: None,
         upload_limits: Vec::new(),
     })
@@ -300,7 +323,7 @@ fn permit(policy: &Policy, rule: Option<&Rule>) -> Option<Permit> {
 fn opens(rule: &Rule, destination: Destination) -> bool {
     let inside = matches!(rule.hosts(), HostPattern::Range(range)
         if *range == destination.ip.into() || is_internal_range(range));
-    inside || (rule.terms.internal && !is_link_local(destination.ip))
+    inside || (rule.opens_names_inside() && !is_link_local(destination.ip))
 }
 
 fn best<'a>(rules: &[&'a Rule], wanted: impl Fn(&Rule) -> bool) -> Option<&'a Rule> {

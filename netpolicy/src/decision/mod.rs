@@ -6,6 +6,7 @@ mod judge;
 mod kernel;
 mod outcome;
 mod summary;
+mod variables;
 
 use std::collections::{BTreeMap, HashSet};
 use std::ops::Bound;
@@ -79,6 +80,15 @@ impl Rules {
         self
     }
 
+    /// Another policy under the same ceiling and narrowings.
+    pub fn with_policy(self, policy: Arc<Policy>) -> Rules {
+        Rules {
+            policy,
+            credentials: BTreeMap::new(),
+            ..self
+        }
+    }
+
     pub fn setting(self, headers: HeaderRules) -> Rules {
         let headers = Arc::new(headers);
         Rules { headers, ..self }
@@ -101,6 +111,16 @@ impl Rules {
         &self.narrowings
     }
 
+    /// How many of the first narrowings are [inherited](Rules::inheriting).
+    pub fn inherited_count(&self) -> usize {
+        self.inherited
+    }
+
+    /// Whether any of the policies speaks of this name.
+    pub fn has_rule_for(&self, name: &Hostname) -> bool {
+        (self.policies()).any(|policy| policy.index.for_name(name).next().is_some())
+    }
+
     pub fn policy(&self) -> &Arc<Policy> {
         &self.policy
     }
@@ -111,7 +131,7 @@ impl Rules {
 
     pub fn decide(&self, target: &Target, now: DateTime<Utc>) -> Result<Permit, Denial> {
         let own = judge(&self.policy, Role::Guarding, target, now);
-        if let Err(Denial::Rule { .. } | Denial::Internal { .. }) = own {
+        if let Err(Denial::Rule { .. }) = own {
             return own;
         }
         // These denials come first, since no change to the policy would lift them.
@@ -268,6 +288,17 @@ impl Rules {
             .into_iter()
             .chain(caps)
             .map(|policy| &**policy)
+    }
+}
+
+impl Policy {
+    /// Its own verdict, under no ceiling.
+    pub(crate) fn judge_alone(
+        &self,
+        target: &Target,
+        now: DateTime<Utc>,
+    ) -> Result<Permit, Denial> {
+        judge(self, Role::Guarding, target, now)
     }
 }
 

@@ -4,9 +4,7 @@ use std::net::IpAddr;
 use std::sync::Arc;
 
 use super::HeaderRule;
-use crate::address::is_link_local;
 use crate::language::Credential;
-use crate::target::Target;
 
 /// The rule that is reported when none matches.
 pub(super) const DEFAULT_RULE: &str = "default";
@@ -19,6 +17,7 @@ pub struct Permit {
     pub(super) http_rules: bool,
     pub(super) host_has_credential: bool,
     pub(super) credential: Option<Arc<Credential>>,
+    pub(super) aws_actions: Vec<String>,
     pub(super) headers: Option<Arc<HeaderRule>>,
     pub(super) upload_limits: Vec<UploadLimit>,
 }
@@ -52,7 +51,11 @@ pub enum Denial {
     #[error("QUIC would bypass the rules on names; clients fall back to TCP")]
     Quic,
     #[error("{address} is an internal address, and no rule opens it")]
-    Internal { address: IpAddr },
+    Internal {
+        address: IpAddr,
+        /// Whether HTTP rules would deny the target as well.
+        is_narrowed: bool,
+    },
     #[error("the path {reason}")]
     Malformed { reason: &'static str },
     #[error("the policy `{policy}` is damaged, and denies everything until it is replaced")]
@@ -87,6 +90,11 @@ impl Permit {
     /// Only ever set for a request over TLS.
     pub fn credential(&self) -> Option<&Credential> {
         self.credential.as_deref()
+    }
+
+    /// Whether a rule names this action, such as `sts:AssumeRole`.
+    pub fn names_aws_action(&self, action: &str) -> bool {
+        (self.aws_actions.iter()).any(|named| named.eq_ignore_ascii_case(action))
     }
 
     /// Only ever set for a request over TLS.
@@ -137,26 +145,6 @@ impl Denial {
     /// Whether the request gets 400 instead of 403.
     pub fn is_malformed(&self) -> bool {
         matches!(self, Denial::Malformed { .. })
-    }
-
-    /// The `allow` entry that would lift this denial of `target`, if one can.
-    pub fn suggestion(&self, target: &Target) -> Option<String> {
-        match self {
-            Denial::Default | Denial::Unnamed { .. } | Denial::Quic => target.suggested_rule(),
-            Denial::Narrowed { .. } | Denial::Push { .. } => target.suggested_http_rule(),
-            // Nobody should be nudged into opening a metadata service.
-            Denial::Internal { address } if is_link_local(*address) => None,
-            Denial::Internal { .. } => Some(format!(
-                "{{host: {}, internal: true}}",
-                target.suggested_rule()?
-            )),
-            Denial::Rule { .. }
-            | Denial::NotHttp { .. }
-            | Denial::Malformed { .. }
-            | Denial::Damaged { .. }
-            | Denial::Ceiling { .. }
-            | Denial::Narrowing { .. } => None,
-        }
     }
 
     pub(super) fn by_narrowing(self) -> Denial {

@@ -16,8 +16,14 @@ pub struct Credential {
     /// The name given to `postern secret set`.
     pub secret: String,
     pub kind: CredentialKind,
-    /// A variable that holds a placeholder in the guest, for tools that insist on a key.
-    pub env: Option<String>,
+    /// The variables that hold a placeholder in the guest, for tools that insist on a key.
+    pub env: Vec<String>,
+    /// In place of [`PLACEHOLDER`], for tools that check a key's shape.
+    pub placeholder: Option<String>,
+    /// The field of a form body in which the guest repeats its key.
+    pub form_field: Option<String>,
+    /// The headers and parameters, in lower case, in which the guest's own keys pass.
+    pub keep: Vec<String>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -33,6 +39,10 @@ pub enum CredentialKind {
     },
     Query {
         parameter: String,
+    },
+    /// `prefix` starts the path, and holds [`SECRET_SLOT`].
+    Path {
+        prefix: String,
     },
     OAuth2(OAuth2),
     Aws(Aws),
@@ -78,12 +88,17 @@ pub struct Aws {
 }
 
 impl Credential {
+    pub fn placeholder(&self) -> &str {
+        self.placeholder.as_deref().unwrap_or(PLACEHOLDER)
+    }
+
     /// The variables that the guest gets, so that its tools believe that they hold a key.
     pub fn guest_variables(&self) -> Vec<(&str, &str)> {
-        let mut variables = Vec::from_iter(self.env.as_deref().map(|name| (name, PLACEHOLDER)));
+        let placeholder = self.placeholder();
+        let mut variables = Vec::from_iter(self.env.iter().map(|name| (&**name, placeholder)));
         if let CredentialKind::Aws(aws) = &self.kind {
             let keys = ["AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY"];
-            variables.extend(keys.map(|name| (name, PLACEHOLDER)));
+            variables.extend(keys.map(|name| (name, placeholder)));
             if let Some(region) = aws.region.as_deref() {
                 variables.extend([("AWS_REGION", region), ("AWS_DEFAULT_REGION", region)]);
             }
@@ -117,6 +132,7 @@ impl Credential {
                 vec![("header", json!(header)), ("value", json!(value))],
             ),
             CredentialKind::Query { parameter } => ("query", vec![("parameter", json!(parameter))]),
+            CredentialKind::Path { prefix } => ("path", vec![("prefix", json!(prefix))]),
             CredentialKind::OAuth2(oauth) => ("oauth2", oauth.entries()),
             CredentialKind::Aws(aws) => (
                 "aws",
@@ -130,7 +146,16 @@ impl Credential {
         };
         let mut entries = vec![("secret", json!(self.secret)), ("as", json!(kind))];
         entries.extend(own);
-        entries.push(("env", json!(self.env)));
+        let env = match &self.env[..] {
+            [only] => json!(only),
+            all => json!(all),
+        };
+        entries.extend([
+            ("env", env),
+            ("placeholder", json!(self.placeholder)),
+            ("form_field", json!(self.form_field)),
+            ("keep", json!(self.keep)),
+        ]);
         entries.retain(|(_, value)| !value.is_null() && *value != json!([]));
         entries
     }

@@ -53,7 +53,8 @@ impl Terms {
             ),
             ("git", json!(self.git.as_ref().map(|git| git.document()))),
             ("internal", json!(self.internal.then_some(true))),
-            ("credential", json!(self.credential)),
+            ("credential", json!(self.stated_credential())),
+            ("aws_actions", json!(self.aws_actions)),
             ("until", json!(self.until.map(format_instant))),
             ("max_upload", json!(self.max_upload.map(format_size))),
         ])

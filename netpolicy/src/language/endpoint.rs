@@ -6,6 +6,8 @@ use std::net::IpAddr;
 use ipnet::IpNet;
 
 use super::error::Problem;
+use super::glob;
+use super::name_glob::{NameGlob, segments_of};
 use super::ports::Ports;
 use crate::host::{Host, Hostname, resembles_range};
 use crate::target::Protocol;
@@ -16,7 +18,33 @@ pub(crate) enum HostPattern {
     Exact(Hostname),
     /// `*.domain`
     Below(Hostname),
+    Glob(Box<NameGlob>),
     Range(IpNet),
+}
+
+/// A name or a wildcard, as a rule's `host` spells it.
+pub struct NamePattern(HostPattern);
+
+impl NamePattern {
+    pub fn parse(text: &str) -> Option<NamePattern> {
+        let pattern = HostPattern::parse(text).ok();
+        pattern.filter(|it| !it.is_range()).map(NamePattern)
+    }
+
+    /// Whether it matches every name that `other` does.
+    pub fn covers(&self, other: &NamePattern) -> bool {
+        self.0.covers(&other.0)
+    }
+
+    pub fn matches(&self, name: &Hostname) -> bool {
+        self.0.covers(&HostPattern::Exact(name.clone()))
+    }
+}
+
+impl fmt::Display for NamePattern {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.0.fmt(f)
+    }
 }
 
 /// What was written. The rule fills in what was left out.
@@ -121,19 +149,15 @@ impl HostPattern {
         }
         if let Some(domain) = text.strip_prefix('.').filter(|rest| !rest.is_empty()) {
             let help = format!(
-                "for its subdomains write {}",
+                "for the domain and its subdomains write two entries, {} and {}",
+                quoted(domain),
                 quoted(&format!("\"*.{domain}\""))
             );
             return Err(Problem::new(format!("{} starts with a dot", quoted(text))).help(help));
         }
         let domain = text.strip_prefix("*.");
         if domain.unwrap_or(text).contains('*') {
-            return Err(
-                Problem::new(format!("{} has a misplaced `*`", quoted(text))).help(
-                    "a wildcard is a whole first label, as in \"*.example.com\"; \
-                 for addresses write a range, as in 192.0.2.0/24",
-                ),
-            );
+            return Ok(HostPattern::Glob(NameGlob::parse(text)?.into()));
         }
         if let Some(domain) = domain {
             return Ok(HostPattern::Below(domain.parse().map_err(Problem::new)?));
@@ -179,7 +203,34 @@ impl HostPattern {
                 true
             }
             (Self::Range(outer), Self::Range(inner)) => outer.contains(inner),
+            (Self::Glob(_), _) | (_, Self::Glob(_)) => {
+                let both = self.segments().zip(other.segments());
+                both.is_some_and(|(outer, inner)| glob::covers(&outer, &inner))
+            }
             _ => self == other,
+        }
+    }
+
+    /// Whether some name matches both.
+    pub fn shares_names_with(&self, other: &HostPattern) -> bool {
+        let both = self.segments().zip(other.segments());
+        both.is_some_and(|(own, other)| glob::overlap(&own, &other))
+    }
+
+    fn segments(&self) -> Option<String> {
+        match self {
+            HostPattern::Exact(name) => Some(segments_of(name.as_str())),
+            HostPattern::Below(_) | HostPattern::Glob(_) => Some(segments_of(&self.to_string())),
+            HostPattern::Range(_) => None,
+        }
+    }
+
+    /// The domain that all of a wildcard's names are below.
+    pub fn wildcard_domain(&self) -> Option<&Hostname> {
+        match self {
+            HostPattern::Below(domain) => Some(domain),
+            HostPattern::Glob(glob) => Some(&glob.domain),
+            HostPattern::Exact(_) | HostPattern::Range(_) => None,
         }
     }
 
@@ -192,6 +243,7 @@ impl HostPattern {
         match self {
             HostPattern::Exact(_) => (2, 0),
             HostPattern::Below(domain) => (1, domain.as_str().len()),
+            HostPattern::Glob(glob) => (1, glob.as_str().len() - 1),
             HostPattern::Range(range) => (0, range.prefix_len().into()),
         }
     }
@@ -228,6 +280,7 @@ impl fmt::Display for HostPattern {
         match self {
             HostPattern::Exact(name) => name.in_rule().fmt(f),
             HostPattern::Below(domain) => write!(f, "*.{domain}"),
+            HostPattern::Glob(glob) => glob.fmt(f),
             HostPattern::Range(range) if *range == range.addr().into() => range.addr().fmt(f),
             HostPattern::Range(range) => range.fmt(f),
         }

@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use super::credential::Credential;
 use super::error::{Origin, Position, Problem};
+use super::parameters::{self, Arguments};
 use super::quantity::{parse_bandwidth, parse_connections, parse_lookups};
 use super::read_credential::read_credential;
 use super::read_rule::read_rule;
@@ -13,10 +14,11 @@ use super::{FORMAT_VERSION, MAX_PATHS, MAX_RULES, Mode};
 use crate::target::Target;
 use crate::text::quoted;
 
-const KEYS: [&str; 10] = [
+const KEYS: [&str; 11] = [
     "default",
     "mode",
     "include",
+    "providers",
     "allow",
     "deny",
     "credentials",
@@ -31,6 +33,7 @@ pub(super) struct File {
     pub default: Option<Action>,
     pub mode: Option<Mode>,
     pub includes: Vec<(String, Position)>,
+    pub providers: Vec<(String, Position, Arguments)>,
     pub rules: Vec<Rule>,
     pub credentials: Vec<(Credential, Origin)>,
     pub limits: StatedLimits,
@@ -58,8 +61,11 @@ pub(crate) struct Test {
 }
 
 impl File {
-    pub fn read(name: &Arc<str>, text: &str) -> Result<File, Problem> {
-        yaml::parse(text)?.map_or(Ok(File::default()), |root| File::from_tree(name, root))
+    pub fn read(name: &Arc<str>, text: &str, arguments: &Arguments) -> Result<File, Problem> {
+        match yaml::parse(text)? {
+            Some(root) => File::from_tree(name, parameters::fill(root, arguments)?),
+            None => Ok(File::default()),
+        }
     }
 
     pub fn from_tree(name: &Arc<str>, root: Node) -> Result<File, Problem> {
@@ -83,6 +89,18 @@ impl File {
         for node in fields.items("include") {
             file.includes
                 .push((node.text("a preset or a file")?.into(), node.position));
+        }
+        for node in fields.items("providers") {
+            if let Value::Text(name) = &node.value {
+                file.providers
+                    .push((name.trim().into(), node.position, Arguments::default()));
+                continue;
+            }
+            for [key, value] in node.pairs("providers by name")? {
+                let name = key.text("a provider or a file")?;
+                file.providers
+                    .push((name.into(), key.position, Arguments::read(value)?));
+            }
         }
         let mut paths = 0;
         for (key, action) in [("allow", Action::Allow), ("deny", Action::Deny)] {

@@ -8,10 +8,12 @@ use std::sync::{Arc, OnceLock};
 use super::credential::Credential;
 use super::error::{Origin, PolicyError, Problem};
 use super::file::{File, StatedLimits, too_many_rules};
-use super::rule::{Action, Rule};
+use super::parameters::Arguments;
+use super::presets::{BuiltIn, PRESETS, PROVIDERS};
+use super::rule::{Action, NO_CREDENTIAL, Rule};
 use super::yaml::Node;
+use super::{HostPattern, MAX_GLOBS, encoding, overlap};
 use super::{MAX_BYTES, MAX_FILES, MAX_INCLUDE_DEPTH, MAX_RULES, Mode, Policy};
-use super::{encoding, overlap, presets};
 use crate::decision::Index;
 use crate::text::{closest, printable, quoted};
 
@@ -25,9 +27,45 @@ pub(super) struct Source<'a> {
 enum Identity {
     /// Given by a caller, for whom no path may be read.
     Document,
-    Preset(String),
+    BuiltIn(Arc<str>),
     /// With links resolved, so that no cycle hides behind one.
     File(PathBuf),
+}
+
+/// How one file takes in another.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Kind {
+    Preset,
+    /// With arguments, so that it can be taken in more than once.
+    Provider,
+}
+
+impl Kind {
+    fn noun(self) -> &'static str {
+        match self {
+            Kind::Preset => "preset",
+            Kind::Provider => "provider",
+        }
+    }
+
+    fn files(self) -> BuiltIn {
+        match self {
+            Kind::Preset => PRESETS,
+            Kind::Provider => PROVIDERS,
+        }
+    }
+
+    fn unknown(self, name: &str) -> Problem {
+        let (noun, names) = (self.noun(), self.files().names);
+        let help = match closest(name, names.iter().copied()) {
+            Some(meant) => format!("did you mean `{meant}`?"),
+            None => format!(
+                "the {noun}s are {}; a file starts with `./`",
+                names.join(", ")
+            ),
+        };
+        Problem::new(format!("unknown {noun} {}", quoted(name))).help(help)
+    }
 }
 
 #[derive(Default)]
@@ -36,6 +74,7 @@ struct Loader {
     chain: Vec<(Identity, Arc<str>)>,
     seen: HashSet<Identity>,
     texts: HashMap<Arc<str>, String>,
+    files: usize,
     bytes: usize,
     rules: Vec<Rule>,
     credentials: BTreeMap<String, (Arc<Credential>, Origin)>,
@@ -52,11 +91,12 @@ impl<'a> Source<'a> {
         }
     }
 
-    pub fn preset(name: &str) -> Option<Self> {
+    pub fn built_in(kind: Kind, name: &str) -> Option<Self> {
+        let label: Arc<str> = format!("{} {name}", kind.noun()).into();
         Some(Source {
-            bytes: presets::text(name)?.as_bytes().into(),
-            name: format!("preset {name}").into(),
-            identity: Identity::Preset(name.into()),
+            bytes: kind.files().text(name)?.as_bytes().into(),
+            name: label.clone(),
+            identity: Identity::BuiltIn(label),
         })
     }
 
@@ -76,7 +116,7 @@ impl<'a> Source<'a> {
 
 pub(super) fn load(source: &Source<'_>) -> Result<Policy, PolicyError> {
     let mut loader = Loader::default();
-    let top = loader.add(source)?;
+    let top = loader.add(source, &Arguments::default())?;
     finish(loader, source, top)
 }
 
@@ -90,7 +130,9 @@ pub(super) fn load_tree(source: &Source<'_>, root: Node) -> Result<Policy, Polic
 }
 
 fn finish(mut loader: Loader, source: &Source<'_>, top: File) -> Result<Policy, PolicyError> {
+    loader.mark_withheld_credentials();
     loader.drop_repeated_rules();
+    loader.check_glob_count()?;
     loader.check_credential_names()?;
     overlap::check(&loader.rules).map_err(|(rule, problem)| loader.error(&rule.origin, problem))?;
     let mode = top.mode.unwrap_or(Mode::Enforce);
@@ -116,7 +158,7 @@ fn finish(mut loader: Loader, source: &Source<'_>, top: File) -> Result<Policy, 
 
 impl Loader {
     /// Takes in the file's rules, credentials and limits, and returns the rest of it.
-    fn add(&mut self, source: &Source<'_>) -> Result<File, PolicyError> {
+    fn add(&mut self, source: &Source<'_>, arguments: &Arguments) -> Result<File, PolicyError> {
         let name = &source.name;
         self.bytes += source.bytes.len();
         if self.bytes > MAX_BYTES {
@@ -127,7 +169,8 @@ impl Loader {
                 .in_file(name, ""));
         }
         let text = encoding::decode(name, &source.bytes)?;
-        let file = File::read(name, &text).map_err(|problem| problem.in_file(name, &text))?;
+        let file =
+            File::read(name, &text, arguments).map_err(|problem| problem.in_file(name, &text))?;
         self.texts.insert(name.clone(), text);
         self.add_file(source, file)
     }
@@ -135,6 +178,7 @@ impl Loader {
     fn add_file(&mut self, source: &Source<'_>, mut file: File) -> Result<File, PolicyError> {
         let name = &source.name;
         self.seen.insert(source.identity.clone());
+        self.files += 1;
 
         self.chain.push((source.identity.clone(), name.clone()));
         for (entry, position) in &file.includes {
@@ -143,13 +187,20 @@ impl Loader {
                 position: *position,
             };
             let next = self
-                .open(source, entry)
+                .open(source, Kind::Preset, entry)
                 .map_err(|problem| self.error(&origin, problem))?;
             if let Some(next) = next {
-                let included = self.add(&next)?;
+                let included = self.add(&next, &Arguments::default())?;
                 self.included_defaults
                     .push((origin, included.default, included.mode));
             }
+        }
+        for (entry, position, arguments) in &file.providers {
+            let origin = Origin {
+                file: name.clone(),
+                position: *position,
+            };
+            self.add_provider(source, entry, arguments, &origin)?;
         }
         self.chain.pop();
 
@@ -164,22 +215,53 @@ impl Loader {
         Ok(file)
     }
 
+    fn add_provider(
+        &mut self,
+        parent: &Source<'_>,
+        entry: &str,
+        arguments: &Arguments,
+        origin: &Origin,
+    ) -> Result<(), PolicyError> {
+        let opened = self.open(parent, Kind::Provider, entry);
+        let Some(provider) = opened.map_err(|problem| self.error(origin, problem))? else {
+            return Ok(());
+        };
+        let is_built_in = matches!(provider.identity, Identity::BuiltIn(_));
+        self.add(&provider, arguments).map(drop).map_err(|error| {
+            if !is_built_in && error.position().is_some() {
+                return error;
+            }
+            // The cause is an argument, so the error belongs where that was written.
+            let problem = Problem::new(format!("{}: {}", quoted(entry), error.message()));
+            self.error(
+                origin,
+                error.help().into_iter().fold(problem, Problem::help),
+            )
+        })
+    }
+
     /// `None` if the entry has been included already.
-    fn open(&self, parent: &Source<'_>, entry: &str) -> Result<Option<Source<'static>>, Problem> {
+    fn open(
+        &self,
+        parent: &Source<'_>,
+        kind: Kind,
+        entry: &str,
+    ) -> Result<Option<Source<'static>>, Problem> {
         if !entry.contains(['/', '.', '\\']) {
-            let preset = Source::preset(entry).ok_or_else(|| unknown_preset(entry))?;
+            let source = Source::built_in(kind, entry).ok_or_else(|| kind.unknown(entry))?;
             return Ok(self
-                .admit(&preset.identity, &preset.name)?
-                .then_some(preset));
+                .admit(kind, &source.identity, &source.name)?
+                .then_some(source));
         }
         if !matches!(parent.identity, Identity::File(_)) {
             return Err(Problem::new(format!(
                 "the file {} cannot be included here",
                 quoted(entry)
             ))
-            .help(
-                "only presets can; the `postern` command inlines files before it sends a policy",
-            ));
+            .help(format!(
+                "only {}s can; the `postern` command inlines files before it sends a policy",
+                kind.noun()
+            )));
         }
         let folder = Path::new(&*parent.name).parent().unwrap_or(Path::new(""));
         let path: PathBuf = folder.join(entry).components().collect();
@@ -191,7 +273,7 @@ impl Loader {
             .help("paths are relative to the file that includes them, with forward slashes")
         };
         let identity = Identity::File(path.canonicalize().map_err(unreadable)?);
-        if !self.admit(&identity, &path.to_string_lossy())? {
+        if !self.admit(kind, &identity, &path.to_string_lossy())? {
             return Ok(None);
         }
         if !path.is_file() {
@@ -200,7 +282,7 @@ impl Loader {
         Source::file(&path).map(Some).map_err(unreadable)
     }
 
-    fn admit(&self, identity: &Identity, name: &str) -> Result<bool, Problem> {
+    fn admit(&self, kind: Kind, identity: &Identity, name: &str) -> Result<bool, Problem> {
         if let Some(start) = self.chain.iter().position(|(open, _)| open == identity) {
             let names = self.chain[start..]
                 .iter()
@@ -209,7 +291,7 @@ impl Loader {
             let cycle = printable(&names.collect::<Vec<_>>().join(" -> "));
             return Err(Problem::new(format!("include cycle: {cycle}")).help("remove this entry"));
         }
-        if self.seen.contains(identity) {
+        if kind == Kind::Preset && self.seen.contains(identity) {
             return Ok(false);
         }
         if self.chain.len() > MAX_INCLUDE_DEPTH {
@@ -218,7 +300,7 @@ impl Loader {
             ))
             .help("include the files from the top one"));
         }
-        if self.seen.len() >= MAX_FILES {
+        if self.files >= MAX_FILES {
             return Err(
                 Problem::new(format!("a policy has at most {MAX_FILES} files")).help("merge some"),
             );
@@ -232,8 +314,9 @@ impl Loader {
         origin: Origin,
     ) -> Result<(), PolicyError> {
         let name = credential.name.clone();
+        let is_in_same_file = |first: &Origin| first.file == origin.file && *first != origin;
         match self.credentials.get(&name) {
-            Some((known, first)) if **known != credential || first.file == origin.file => {
+            Some((known, first)) if **known != credential || is_in_same_file(first) => {
                 let problem = Problem::new(format!("the credential `{name}` is repeated"));
                 Err(self.error(
                     &origin,
@@ -247,6 +330,30 @@ impl Loader {
                 Ok(())
             }
         }
+    }
+
+    /// `none` is a name like any other where the policy defines a credential of it.
+    fn mark_withheld_credentials(&mut self) {
+        if self.credentials.contains_key(NO_CREDENTIAL) {
+            return;
+        }
+        for Rule { terms, .. } in &mut self.rules {
+            terms.withholds_credential =
+                terms.credential.take_if(|it| it == NO_CREDENTIAL).is_some();
+        }
+    }
+
+    fn check_glob_count(&self) -> Result<(), PolicyError> {
+        let mut seen = HashSet::new();
+        let is_new_glob = |rule: &&'_ Rule| matches!(rule.hosts(), HostPattern::Glob(glob) if seen.insert(glob.clone()));
+        let Some(excess) = self.rules.iter().filter(is_new_glob).nth(MAX_GLOBS) else {
+            return Ok(());
+        };
+        let message = format!("a policy has at most {MAX_GLOBS} hosts with a `*` past their start");
+        Err(self.error(
+            &excess.origin,
+            Problem::new(message).help("use \"*.DOMAIN\" for some"),
+        ))
     }
 
     fn drop_repeated_rules(&mut self) {
@@ -283,15 +390,4 @@ impl Loader {
         let text = self.texts.get(&origin.file).map_or("", String::as_str);
         problem.at(origin.position).in_file(&origin.file, text)
     }
-}
-
-fn unknown_preset(name: &str) -> Problem {
-    let help = match closest(name, presets::NAMES) {
-        Some(meant) => format!("did you mean `{meant}`?"),
-        None => format!(
-            "the presets are {}; a file starts with `./`",
-            presets::NAMES.join(", ")
-        ),
-    };
-    Problem::new(format!("unknown preset {}", quoted(name))).help(help)
 }

@@ -11,7 +11,9 @@ mod git_access;
 mod glob;
 mod json;
 mod loader;
+mod name_glob;
 mod overlap;
+mod parameters;
 mod path;
 mod ports;
 mod presets;
@@ -23,7 +25,7 @@ mod stored;
 mod write;
 mod yaml;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
 use std::path::Path;
 use std::sync::{Arc, OnceLock};
@@ -31,13 +33,15 @@ use std::sync::{Arc, OnceLock};
 pub use credential::{
     Aws, Credential, CredentialKind, Grant, OAuth2, PLACEHOLDER, SECRET_SLOT, TokenUrl,
 };
+pub use endpoint::NamePattern;
 pub(crate) use endpoint::{Endpoint, HostPattern};
 use error::Problem;
 pub use error::{Origin, PolicyError, Position};
 pub(crate) use file::{StatedLimits, Test};
 pub(crate) use git_access::GitAccess;
 pub(crate) use glob::prefixes;
-use loader::Source;
+use loader::{Kind, Source};
+pub(crate) use name_glob::NameGlob;
 pub(crate) use path::{PathPattern, Readings};
 pub(crate) use ports::Ports;
 pub(crate) use quantity::{format_instant, format_size};
@@ -51,6 +55,8 @@ const FORMAT_VERSION: u32 = 1;
 /// Of a policy together with its includes.
 const MAX_BYTES: usize = 32 << 20;
 const MAX_RULES: usize = 250_000;
+/// Hosts with a `*` within a label, which are tried one by one.
+const MAX_GLOBS: usize = 1000;
 const MAX_FILES: usize = 256;
 const MAX_INCLUDE_DEPTH: usize = 8;
 /// Of one YAML file.
@@ -132,12 +138,61 @@ impl Policy {
     }
 
     pub fn preset(name: &str) -> Option<Policy> {
-        let policy = loader::load(&Source::preset(name)?);
-        Some(policy.expect("the presets are built in and tested"))
+        Policy::built_in(Kind::Preset, name)
     }
 
     pub fn preset_names() -> &'static [&'static str] {
-        &presets::NAMES
+        presets::PRESETS.names
+    }
+
+    /// With the defaults of its parameters.
+    pub fn provider(name: &str) -> Option<Policy> {
+        Policy::built_in(Kind::Provider, name)
+    }
+
+    pub fn provider_names() -> &'static [&'static str] {
+        presets::PROVIDERS.names
+    }
+
+    fn built_in(kind: Kind, name: &str) -> Option<Policy> {
+        let policy = loader::load(&Source::built_in(kind, name)?);
+        Some(policy.expect("what is built in is tested"))
+    }
+
+    /// The hosts that each secret must be set for.
+    pub fn hosts_by_secret(&self) -> BTreeMap<String, BTreeSet<String>> {
+        let mut hosts = BTreeMap::<_, BTreeSet<_>>::new();
+        for rule in &self.rules {
+            let name = rule.terms.credential.as_ref();
+            let Some((credential, _)) = name.and_then(|name| self.credentials.get(name)) else {
+                continue;
+            };
+            let own = hosts.entry(credential.secret.clone()).or_default();
+            own.insert(rule.hosts().to_string());
+            match &credential.kind {
+                CredentialKind::OAuth2(oauth) => {
+                    let issuer = oauth.token_url.host.to_string();
+                    own.insert(issuer.clone());
+                    if let Grant::RefreshToken {
+                        client_secret: Some(name),
+                    } = &oauth.grant
+                    {
+                        hosts.entry(name.clone()).or_default().insert(issuer);
+                    }
+                }
+                CredentialKind::Aws(Aws {
+                    session_token: Some(name),
+                    ..
+                }) => {
+                    hosts
+                        .entry(name.clone())
+                        .or_default()
+                        .insert(rule.hosts().to_string());
+                }
+                _ => {}
+            }
+        }
+        hosts
     }
 
     pub fn credentials(&self) -> impl Iterator<Item = &Credential> {

@@ -81,8 +81,7 @@ fn stem<'a>((_, path): Grant<'a>) -> &'a str {
 fn host_keys(rule: &Rule) -> impl Iterator<Item = (bool, &str)> {
     let own = match rule.hosts() {
         HostPattern::Exact(name) => Some((false, name)),
-        HostPattern::Below(name) => Some((true, name)),
-        HostPattern::Range(_) => None,
+        other => other.wildcard_domain().map(|domain| (true, domain)),
     };
     own.into_iter().flat_map(|(wildcard, name)| {
         let above = name.parents().map(|parent| (true, parent));
@@ -101,7 +100,9 @@ fn related<'a, T>(by_stem: &'a BTreeMap<&'a str, T>, stem: &'a str) -> impl Iter
 
 fn overlap((left, left_path): Grant<'_>, (right, right_path): Grant<'_>) -> bool {
     let (ours, theirs) = (&left.terms.methods, &right.terms.methods);
+    let is_glob = |rule: &Rule| matches!(rule.hosts(), HostPattern::Glob(_));
     left.ports.overlaps(&right.ports)
+        && (!(is_glob(left) || is_glob(right)) || left.hosts().shares_names_with(right.hosts()))
         && (ours.is_empty()
             || theirs.is_empty()
             || ours.iter().any(|method| theirs.contains(method)))

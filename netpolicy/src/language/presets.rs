@@ -1,24 +1,29 @@
-//! The policies of `policies/`, built into the binary.
+//! The policies and providers of `policies/`, built into the binary.
 
-macro_rules! presets {
-    ($($name:literal),*) => {
-        pub(super) const NAMES: [&str; [$($name),*].len()] = [$($name),*];
+pub(super) struct BuiltIn {
+    pub names: &'static [&'static str],
+    texts: &'static [&'static str],
+}
 
-        pub(super) fn text(name: &str) -> Option<&'static str> {
-            match name {
-                $($name => Some(include_str!(concat!("../../../policies/", $name, ".yaml"))),)*
-                _ => None,
-            }
+macro_rules! built_in {
+    ($folder:literal: $($name:literal),*) => {
+        BuiltIn {
+            names: &[$($name),*],
+            texts: &[$(include_str!(concat!("../../../", $folder, "/", $name, ".yaml"))),*],
         }
     };
 }
 
-presets!(
-    "open",
-    "none",
-    "github",
-    "github-readonly",
-    "openai",
-    "anthropic",
-    "huggingface"
+pub(super) const PRESETS: BuiltIn = built_in!("policies":
+    "open", "none", "github", "github-readonly", "openai", "anthropic", "huggingface"
 );
+pub(super) const PROVIDERS: BuiltIn = built_in!("policies/providers":
+    "anthropic", "openai", "gemini", "github", "gitlab", "huggingface", "slack"
+);
+
+impl BuiltIn {
+    pub fn text(&self, name: &str) -> Option<&'static str> {
+        let position = self.names.iter().position(|known| *known == name)?;
+        Some(self.texts[position])
+    }
+}

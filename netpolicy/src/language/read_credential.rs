@@ -15,15 +15,16 @@ const MAX_TEXT: usize = 1024;
 type ReadKind = fn(&Fields<'_>) -> Result<CredentialKind, Problem>;
 
 /// Each kind's own keys, and its reader.
-const KINDS: [(&str, (&[&str], ReadKind)); 6] = [
+const KINDS: [(&str, (&[&str], ReadKind)); 7] = [
     ("bearer", (&[], |_| Ok(CredentialKind::Bearer))),
     ("basic", (&["username"], read_basic)),
     ("header", (&["header", "value"], read_header)),
     ("query", (&["parameter"], read_query)),
+    ("path", (&["prefix"], read_path)),
     ("oauth2", (&OAUTH2_KEYS, read_oauth2)),
     ("aws", (&AWS_KEYS, read_aws)),
 ];
-const COMMON_KEYS: [&str; 3] = ["secret", "as", "env"];
+const COMMON_KEYS: [&str; 6] = ["secret", "as", "env", "placeholder", "form_field", "keep"];
 const OAUTH2_KEYS: [&str; 8] = [
     "token_url",
     "client_id",
@@ -59,17 +60,26 @@ pub(super) fn read_credential(key: &Node, node: &Node) -> Result<Credential, Pro
     let all_keys: Vec<&str> = COMMON_KEYS.iter().chain(own_keys).copied().collect();
     let fields = node.fields("a credential", &all_keys)?;
     let kind = fields.require("as").map_err(|problem| {
-        problem.help("add `as: bearer`, or `basic`, `header`, `query`, `oauth2` or `aws`")
+        problem.help("add `as: bearer`, or `basic`, `header`, `query`, `path`, `oauth2` or `aws`")
     })?;
     let (keys, read_kind) = kind.choice(&KINDS)?;
     for (other, (theirs, _)) in KINDS.iter().filter(|(_, (theirs, _))| *theirs != keys) {
         fields.refuse(theirs, &format!("goes only with `as: {other}`"))?;
     }
+    if keys == AWS_KEYS {
+        fields.refuse(
+            &["form_field"],
+            "would send the signing key, so it cannot go with `as: aws`",
+        )?;
+    }
     Ok(Credential {
         name: key.parse("a credential's name", parse_name)?,
         secret: (fields.require("secret")?).parse("a secret's name", parse_name)?,
         kind: read_kind(&fields)?,
-        env: fields.parse("env", parse_variable)?,
+        env: read_list(&fields, "env", parse_variable)?,
+        placeholder: fields.parse("placeholder", parse_line)?,
+        form_field: fields.parse("form_field", parse_line)?,
+        keep: read_list(&fields, "keep", |text| Ok(parse_line(text)?.to_lowercase()))?,
     })
 }
 
@@ -105,6 +115,27 @@ fn read_header(fields: &Fields<'_>) -> Result<CredentialKind, Problem> {
 fn read_query(fields: &Fields<'_>) -> Result<CredentialKind, Problem> {
     let parameter = (fields.require("parameter")?).parse("a parameter's name", parse_line)?;
     Ok(CredentialKind::Query { parameter })
+}
+
+fn read_path(fields: &Fields<'_>) -> Result<CredentialKind, Problem> {
+    let parse = |text: &str| {
+        let is_plain = |part: &str| {
+            (part.bytes()).all(|byte| byte.is_ascii_alphanumeric() || b"/-._~:@".contains(&byte))
+        };
+        match text.split_once(SECRET_SLOT) {
+            Some((before, after))
+                if before.starts_with('/') && is_plain(before) && is_plain(after) =>
+            {
+                parse_line(text)
+            }
+            _ => Err(
+                Problem::new("`prefix` is the start of a path, with `{secret}` in it once")
+                    .help("write it like \"/bot{secret}/\""),
+            ),
+        }
+    };
+    let prefix = template(fields.require("prefix")?)?.parse("a path's prefix", parse)?;
+    Ok(CredentialKind::Path { prefix })
 }
 
 fn read_oauth2(fields: &Fields<'_>) -> Result<CredentialKind, Problem> {

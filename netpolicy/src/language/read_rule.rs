@@ -13,7 +13,7 @@ use super::{MAX_LIST, METHODS};
 use crate::target::Protocol;
 use crate::text::{closest, is_unprintable, quoted};
 
-const KEYS: [&str; 10] = [
+const KEYS: [&str; 11] = [
     "host",
     "ports",
     "name",
@@ -24,6 +24,7 @@ const KEYS: [&str; 10] = [
     "until",
     "max_upload",
     "git",
+    "aws_actions",
 ];
 const HOST: &str = "a host such as `api.example.com`";
 const MAX_NAME: usize = 200;
@@ -85,6 +86,9 @@ fn read_long_form(node: &Node, action: Action) -> Result<Terms, Problem> {
             "has no meaning in a deny rule",
         )?;
     }
+    if fields.get("credential").is_none() {
+        fields.refuse(&["aws_actions"], "needs a `credential` in the same rule")?;
+    }
     let mut endpoint = fields.require("host")?.parse(HOST, Endpoint::parse)?;
     if endpoint.ports.is_some() {
         fields.refuse(
@@ -128,6 +132,9 @@ fn read_long_form(node: &Node, action: Action) -> Result<Terms, Problem> {
             .map(Box::new),
         internal: fields.flag("internal")?,
         credential: fields.parse("credential", |name| Ok(name.into()))?,
+        // The loader knows whether `none` is a credential's name.
+        withholds_credential: false,
+        aws_actions: read_list(&fields, "aws_actions", parse_aws_action)?,
         until: fields.parse("until", parse_instant)?,
         max_upload: fields.parse("max_upload", parse_size)?,
     })
@@ -173,6 +180,18 @@ fn parse_method(text: &str) -> Result<&'static str, Problem> {
         };
         Problem::new(format!("unknown method {}", quoted(text))).help(help)
     })
+}
+
+fn parse_aws_action(text: &str) -> Result<String, Problem> {
+    let is_word = |word: &str| {
+        (1..=64).contains(&word.len())
+            && word.bytes().all(|b| b.is_ascii_alphanumeric() || b == b'-')
+    };
+    match text.split_once(':') {
+        Some((service, action)) if is_word(service) && is_word(action) => Ok(text.into()),
+        _ => Err(Problem::new(format!("{} is not an action", quoted(text)))
+            .help("write it like \"sts:AssumeRole\", with no wildcard")),
+    }
 }
 
 fn parse_name(text: &str) -> Result<String, Problem> {

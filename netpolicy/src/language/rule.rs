@@ -11,9 +11,11 @@ use super::error::Origin;
 use super::git_access::GitAccess;
 use super::path::{PathPattern, Readings};
 use super::ports::Ports;
-use crate::address::is_internal_range;
+use crate::address::{HOST_ALIAS, is_internal_range};
 use crate::git::RefUpdate;
 use crate::target::Protocol;
+
+pub(super) const NO_CREDENTIAL: &str = "none";
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) enum Action {
@@ -43,6 +45,10 @@ pub(crate) struct Terms {
     pub git: Option<Box<GitAccess>>,
     pub internal: bool,
     pub credential: Option<String>,
+    /// `credential: none`: its requests get no other rule's credential either.
+    pub withholds_credential: bool,
+    /// The actions that issue keys and may be signed all the same, such as `sts:AssumeRole`.
+    pub aws_actions: Vec<String>,
     pub until: Option<DateTime<Utc>>,
     pub max_upload: Option<u64>,
 }
@@ -58,9 +64,17 @@ impl Terms {
             git: None,
             internal: false,
             credential: None,
+            withholds_credential: false,
+            aws_actions: Vec::new(),
             until: None,
             max_upload: None,
         }
+    }
+
+    /// The value of its key `credential`.
+    pub fn stated_credential(&self) -> Option<&str> {
+        let none = self.withholds_credential.then_some(NO_CREDENTIAL);
+        self.credential.as_deref().or(none)
     }
 
     /// The traffic that the rule speaks of, such as `GET api.example.com/v1/**`.
@@ -125,9 +139,17 @@ impl Rule {
         !self.terms.methods.is_empty() || !self.paths().is_empty()
     }
 
+    /// Whether only HTTP rules admit its host's traffic once it is there. An exception to a
+    /// credential leaves the rest of the host as it was.
+    pub fn narrows(&self) -> bool {
+        self.allows() && self.is_http() && !self.terms.withholds_credential
+    }
+
     /// Whether the rule only allows or denies its hosts and ports.
     pub fn is_plain(&self) -> bool {
-        !self.is_http() && self.terms.credential.is_none() && self.terms.max_upload.is_none()
+        !self.is_http()
+            && self.terms.stated_credential().is_none()
+            && self.terms.max_upload.is_none()
     }
 
     pub fn is_live(&self, now: DateTime<Utc>) -> bool {
@@ -159,9 +181,16 @@ impl Rule {
             && self.ports.is_all()
     }
 
+    /// Whether its names may have internal addresses.
+    pub fn opens_names_inside(&self) -> bool {
+        let is_host_alias =
+            matches!(self.hosts(), HostPattern::Exact(name) if name.as_str() == HOST_ALIAS);
+        self.terms.internal || (self.allows() && is_host_alias)
+    }
+
     /// An allow rule that reaches internal addresses.
     pub fn is_internal(&self) -> bool {
-        self.terms.internal
+        self.opens_names_inside()
             || (self.allows()
                 && matches!(self.hosts(), HostPattern::Range(range) if is_internal_range(range)))
     }
@@ -207,6 +236,7 @@ impl Rule {
     /// Of several matching rules the least is reported, so that their order never shows.
     pub fn precedence(&self) -> impl Ord + '_ {
         let narrow = (
+            self.terms.withholds_credential,
             self.terms.credential.is_some(),
             self.hosts().specificity(),
             self.names_ports(),

@@ -40,9 +40,10 @@ impl Terms {
                 .as_ref()
                 .map(|git| format!("git: {}", git.to_yaml())),
             self.internal.then(|| "internal: true".into()),
-            self.credential
-                .as_ref()
+            self.stated_credential()
                 .map(|name| format!("credential: {}", yaml_scalar(name))),
+            (!self.aws_actions.is_empty())
+                .then(|| format!("aws_actions: {}", Value::from(self.aws_actions.clone()))),
             self.until
                 .map(|until| format!("until: {}", format_instant(until))),
             self.max_upload

@@ -43,6 +43,7 @@ pub use self::names::SavedNames;
 pub use self::namespace::Namespace;
 pub use self::packet::{Attempt, parse_packet};
 use self::refusals::Recorder;
+pub(crate) use self::ruleset::is_deliverable;
 use self::setup::{Device, Plumbing};
 use self::sockets::RelaySockets;
 use crate::dns::{Filter, Resolver, serve};

@@ -4,6 +4,7 @@
 //! cuts off UDP that is already flowing, and a guest cannot fill the host's connection tracker.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::net::IpAddr;
 
 use nftables::batch::Batch;
 use nftables::expr::MetaKey;
@@ -52,6 +53,13 @@ const UNDELIVERABLE: [&str; 5] = [
     "::/127",
     "ff00::/8",
 ];
+
+/// Whether some policy could let a guest's packets reach this address.
+pub(crate) fn is_deliverable(address: IpAddr) -> bool {
+    let undeliverable = UNDELIVERABLE.iter().filter_map(|range| range.parse().ok());
+    let mut closed = undeliverable.chain(Family::BOTH.map(Family::link));
+    !closed.any(|range| range.contains(&address))
+}
 
 /// A transaction that replaces whatever the namespace had.
 pub(super) fn compile(plan: &KernelPlan, openings: &BTreeSet<Opening>) -> Nftables<'static> {

@@ -12,7 +12,7 @@ use crate::host::Host;
 use crate::language::{Origin, Rule, format_instant, format_size};
 use crate::record::Verdict;
 use crate::target::{Protocol, Target, TargetError};
-use crate::{GATEWAY_V4, INFO_HOST};
+use crate::{GATEWAY_V4, HOST_ALIAS, INFO_HOST};
 
 const MAX_LISTED_RULES: usize = 5;
 
@@ -67,6 +67,30 @@ pub fn explain_target(rules: &Rules, target: &Target, now: DateTime<Utc>) -> Exp
             },
             steps: Vec::new(),
             notes: vec!["The gateway answers this itself, under every policy.".into()],
+            suggestion: None,
+        };
+    }
+    if !target.leaves_the_guest() {
+        let port = target
+            .port()
+            .map_or("PORT".into(), |(_, port)| port.to_string());
+        return Explanation {
+            target: target.to_string(),
+            allowed: false,
+            ruling: Ruling {
+                verdict: Verdict::Deny,
+                rule: "built-in".into(),
+                credential: None,
+            },
+            steps: vec![Step {
+                stage: Stage::Connection,
+                verdict: Verdict::Deny,
+                reason: "it never leaves the sandbox, under any policy".into(),
+                origin: None,
+            }],
+            notes: vec![format!(
+                "For a server on the gateway's host, allow and use `{HOST_ALIAS}:{port}`."
+            )],
             suggestion: None,
         };
     }
@@ -173,6 +197,7 @@ fn deciding_rule<'a>(
             return candidates.find(|rule| rule.allows() && *rule.label == *permit.rule());
         }
         Err(Denial::Ceiling { reason, .. }) => (rules.ceiling()?, &**reason),
+        Err(Denial::Narrowing { .. }) => return None,
         Err(denial) => (rules.policy(), denial),
     };
     policy.rules_for_host(target).find(|rule| match denial {
@@ -233,7 +258,7 @@ fn notes_on_permit(
         notes.push(format!("The rule expires at {}.", format_instant(until)));
     }
     if target.port().is_some() && target.destination().is_none() {
-        let is_open = |rule: &Rule| rule.terms.internal && rule.is_live(now);
+        let is_open = |rule: &Rule| rule.opens_names_inside() && rule.is_live(now);
         let internal = if rules
             .policies()
             .all(|policy| policy.rules_for_host(target).any(is_open))

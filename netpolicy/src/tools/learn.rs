@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use chrono::Utc;
 
 use super::counted;
-use crate::address::is_internal;
+use crate::address::{HOST_ALIAS, is_internal};
 use crate::decision::Rules;
 use crate::git::RefUpdate;
 use crate::host::Host;
@@ -131,8 +131,11 @@ impl Lesson {
             return;
         }
         let usage = self.usage.entry((host, protocol, port)).or_default();
-        usage.internal |=
-            passed && target.name().is_some() && record.address.is_some_and(is_internal);
+        usage.internal |= passed
+            && target
+                .name()
+                .is_some_and(|name| name.as_str() != HOST_ALIAS)
+            && record.address.is_some_and(is_internal);
         let Target::Request { method, path, .. } = &target else {
             let decision = current.map(|rules| rules.decide(&target, record.time));
             usage.inspected |= matches!(decision, Some(Ok(permit)) if permit.restricts_requests());

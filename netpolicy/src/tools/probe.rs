@@ -158,7 +158,7 @@ impl<'a> Prober<'a> {
         let paths: BTreeSet<_> = paths.map(Some).chain([None]).collect();
         let git_uses: BTreeSet<_> = rules.iter().flat_map(|rule| GitUse::all_of(rule)).collect();
         let opens_internal =
-            matches!(host, Host::Name(_)) && rules.iter().any(|rule| rule.terms.internal);
+            matches!(host, Host::Name(_)) && rules.iter().any(|rule| rule.opens_names_inside());
         self.samples += rules.len();
 
         let mut extents: BTreeMap<(Kind<'_>, Shift), Extent<'_>> = BTreeMap::new();
@@ -256,6 +256,7 @@ impl<'a> Prober<'a> {
             None => format!("{UNLISTED}.invalid").parse().ok(),
             Some(HostPattern::Exact(name)) => Some(Host::Name(name.clone())),
             Some(HostPattern::Below(domain)) => format!("{UNLISTED}.{domain}").parse().ok(),
+            Some(HostPattern::Glob(glob)) => glob.as_str().replace('*', UNLISTED).parse().ok(),
             Some(HostPattern::Range(range)) => {
                 let depth = |range: IpNet| -> usize {
                     let policies = self.old.policies().chain(self.new.policies());

@@ -61,7 +61,9 @@ fn run(rules: &Rules, test: &Test, now: DateTime<Utc>) -> TestResult {
         Some(name) => format!("the credential `{}`", printable(name)),
         None => "no credential".into(),
     };
-    let failure = match (test.expected, obstacle, &test.credential) {
+    let means_none = |name: &String| name == "none" && actual.credential.is_none();
+    let credential = (test.credential.clone()).map(|it| it.filter(|name| !means_none(name)));
+    let failure = match (test.expected, obstacle, &credential) {
         (Action::Allow, Some(step), _) => Some(step.to_string()),
         (Action::Allow, None, Some(expected)) if *expected != actual.credential => Some(format!(
             "expected {}, but it gets {}",

@@ -6,14 +6,34 @@ use std::fmt;
 use chrono::{DateTime, Utc};
 use serde::Serialize;
 
-use crate::host::Hostname;
+use crate::address::HOST_ALIAS;
+use crate::git::RECEIVE_PACK;
+use crate::host::{Host, Hostname};
 use crate::language::{HostPattern, Mode, Origin, Policy, Rule, format_instant};
+use crate::target::{Protocol, Target};
 
 /// How many rules of one host pattern each rule is compared with, which keeps the check linear.
 const MAX_NEIGHBOURS: usize = 32;
 /// The list of public suffixes cannot be searched downwards, so these stand for it: they find
 /// storage services below a company's own domain.
 const SHARED_SUBDOMAINS: [&str; 3] = ["", "s3.", "blob.core."];
+const OTHER_PROTOCOLS: [(u16, &str); 15] = [
+    (21, "FTP"),
+    (22, "SSH"),
+    (25, "SMTP"),
+    (389, "LDAP"),
+    (465, "SMTP"),
+    (587, "SMTP"),
+    (636, "LDAP"),
+    (993, "IMAP"),
+    (1433, "SQL Server"),
+    (3306, "MySQL"),
+    (5432, "PostgreSQL"),
+    (5672, "AMQP"),
+    (6379, "Redis"),
+    (9092, "Kafka"),
+    (27017, "MongoDB"),
+];
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize)]
 pub struct Warning {
@@ -32,6 +52,8 @@ pub enum WarningKind {
     /// HTTP rules close what a broader rule or the default would allow.
     Narrowed,
     Expired,
+    /// Another rule, or the default, lets through pushes that a `git` rule refuses.
+    PushUndone,
     /// A setting, rule or credential that does nothing.
     NoEffect,
 }
@@ -57,10 +79,14 @@ impl Policy {
                 warn(WarningKind::Shadowed, origin, shadowed(rule, &neighbours));
                 warn(WarningKind::PublicSuffix, origin, public_suffix(rule));
                 warn(WarningKind::NoEffect, origin, mistaken(rule));
+                warn(WarningKind::NoEffect, origin, self.own_loopback(rule));
+                warn(WarningKind::PushUndone, origin, self.push_undone(rule, now));
             } else {
                 warn(WarningKind::Expired, origin, Some(expired(rule)));
             }
-            if rule.allows() && (!rule.is_http() || narrowed.insert(&rule.terms.endpoint)) {
+            if rule.allows()
+                && (!rule.is_http() || (rule.narrows() && narrowed.insert(&rule.terms.endpoint)))
+            {
                 warn(
                     WarningKind::Narrowed,
                     origin,
@@ -120,11 +146,78 @@ impl Policy {
             .collect()
     }
 
+    /// A range on the loopback does serve the names that resolve there.
+    fn own_loopback(&self, rule: &Rule) -> Option<String> {
+        let is_own = match rule.hosts() {
+            HostPattern::Exact(name) => name.is_localhost(),
+            HostPattern::Range(range) => {
+                range.addr().is_loopback() && !self.index.has_names() && !self.allows_by_default()
+            }
+            HostPattern::Below(_) | HostPattern::Glob(_) => false,
+        };
+        (is_own && rule.allows()).then(|| {
+            format!(
+                "a guest takes `{}` for itself; for a server on the gateway's host write `{HOST_ALIAS}:{}`",
+                rule.hosts(),
+                rule.ports
+            )
+        })
+    }
+
+    fn push_undone(&self, rule: &Rule, now: DateTime<Utc>) -> Option<String> {
+        let git = rule.terms.git.as_ref()?;
+        let host = match rule.hosts() {
+            HostPattern::Range(range) => Host::Address(range.addr()),
+            names => names.to_string().replace('*', "x").parse().ok()?,
+        };
+        let port = if rule.ports.contains(443) {
+            443
+        } else {
+            rule.ports.first()
+        };
+        // Without its refs, only a rule that reads none admits a push.
+        let pushes = git
+            .paths
+            .iter()
+            .filter(|path| path.as_str().ends_with(RECEIVE_PACK));
+        let pushes = pushes.map(|path| Target::Request {
+            tls: true,
+            host: host.clone(),
+            address: None,
+            port,
+            method: "POST".into(),
+            path: path.as_str().replace("**", "x/x").replace('*', "x"),
+            push: None,
+        });
+        let ssh = Target::connection(Protocol::Tcp, host.clone(), 22).unspoken();
+        // GitHub and GitLab also take SSH there, for networks that close port 22.
+        let other_ssh = ["ssh", "altssh"].into_iter().filter_map(|label| {
+            let host = format!("{label}.{host}").parse().ok()?;
+            Some(Target::connection(Protocol::Tcp, host, 443).unspoken())
+        });
+        pushes
+            .take(MAX_NEIGHBOURS)
+            .chain([ssh])
+            .chain(other_ssh)
+            .find_map(|target| {
+                let permit = self.judge_alone(&target, now).ok()?;
+                let way = match target {
+                    Target::Request { .. } => "over HTTPS".into(),
+                    _ => format!("over SSH, at {target}"),
+                };
+                Some(format!(
+                    "`{}` limits pushes, but `{}` admits every push {way}",
+                    rule.label,
+                    permit.rule()
+                ))
+            })
+    }
+
     fn narrowing(&self, rule: &Rule, neighbours: &[&Rule], now: DateTime<Utc>) -> Option<String> {
         let mut allowing = neighbours.iter().filter(|other| other.allows());
         if !rule.is_http() {
             // The reverse case is reported at the HTTP rule.
-            let http = allowing.find(|other| other.is_http() && other.hosts() != rule.hosts())?;
+            let http = allowing.find(|other| other.narrows() && other.hosts() != rule.hosts())?;
             return Some(format!(
                 "`{}` admits nothing on the ports of `{}` ({}): only rules with methods, paths or git do",
                 rule.label, http.label, http.origin
@@ -171,6 +264,8 @@ fn replaces(other: &Rule, rule: &Rule) -> bool {
         && (other.names_ports() || !rule.names_ports() || other.hosts().is_range())
         && (other.is_internal() || !rule.is_internal())
         && (rule.terms.credential.is_none() || rule.terms.credential == other.terms.credential)
+        && rule.terms.withholds_credential == other.terms.withholds_credential
+        && rule.terms.aws_actions.is_empty()
         && rule.terms.max_upload.is_none();
     other.terms.action == rule.terms.action
         && other.expiry() >= rule.expiry()
@@ -179,12 +274,10 @@ fn replaces(other: &Rule, rule: &Rule) -> bool {
 }
 
 fn public_suffix(rule: &Rule) -> Option<String> {
-    let HostPattern::Below(domain) = rule.hosts() else {
-        return None;
-    };
-    let suffix = shared_suffix(domain).filter(|_| rule.allows())?;
+    let suffix = shared_suffix(rule.hosts().wildcard_domain()?).filter(|_| rule.allows())?;
     Some(format!(
-        "`*.{domain}` spans the public suffix {suffix}: anyone can get a name there and receive data"
+        "`{}` spans the public suffix {suffix}: anyone can get a name there and receive data",
+        rule.hosts()
     ))
 }
 
@@ -210,8 +303,19 @@ fn mistaken(rule: &Rule) -> Option<String> {
                 "the credential `{credential}` is only added over TLS, and this rule is for port 80"
             ))
         }
+        (_, Some(credential)) if let Some((port, protocol)) = other_protocol(rule) => {
+            Some(format!(
+                "the credential `{credential}` is only added to HTTPS, so this rule refuses {protocol} on port {port}"
+            ))
+        }
         _ => unmeant_path(rule).or_else(|| half_denied(rule)),
     }
+}
+
+/// A port that the rule names by itself, and whose usual protocol is not HTTP.
+fn other_protocol(rule: &Rule) -> Option<(u16, &'static str)> {
+    let is_named = |(port, _): &(u16, _)| rule.ports.ranges().any(|it| it == (*port..=*port));
+    OTHER_PROTOCOLS.into_iter().find(is_named)
 }
 
 fn unmeant_path(rule: &Rule) -> Option<String> {

@@ -1,5 +1,7 @@
 //! What the DNS filter answers.
 
+use std::net::IpAddr;
+
 use anyhow::Result;
 use hickory_proto::op::{Message, OpCode, ResponseCode};
 use hickory_proto::rr::RecordType::{A, AAAA, ANY, AXFR, HTTPS, MX, PTR, SRV, TXT};
@@ -8,7 +10,7 @@ use hickory_proto::rr::rdata::svcb::{
     Alpn, EchConfigList, IpHint, Mandatory, SvcParamKey, SvcParamValue,
 };
 use hickory_proto::rr::{Name, RData, rdata};
-use postern_harness::{DnsRecord, HOST_V4};
+use postern_harness::{DnsRecord, HOST_V4, Outage};
 use postern_netpolicy::{GATEWAY_V4, Layer, ResolveError, Resolver, SavedNames, Verdict, fuzzing};
 use prometheus::Registry;
 
@@ -337,6 +339,42 @@ fn the_resolver_asks_for_exactly_the_name() -> Result<()> {
         );
         let asked = world.dns().queries();
         assert!(!asked.is_empty() && asked.iter().all(|query| query.name == "intranet"));
+        Ok(())
+    })
+}
+
+#[test]
+fn a_later_resolver_is_asked_only_when_those_before_it_fail() -> Result<()> {
+    let world = postern_harness::World::start()?;
+    let (company, public) = (
+        world.dns(),
+        world.add_dns_server(([192, 0, 2, 54], 53).into())?,
+    );
+    let [inside, outside] = [[10, 1, 2, 3], [203, 0, 113, 7]].map(IpAddr::from);
+    world.run(async {
+        let resolver = Resolver::new(&[company.address(), public.address()])?;
+        for number in 0..20 {
+            let name = format!("app{number}.corp.example.test");
+            company.add(&name, inside);
+            assert_eq!(resolver.lookup(&name.parse()?).await, Ok(vec![inside]));
+        }
+        public.add("missing.corp.example.test", outside);
+        let missing = resolver.lookup(&"missing.corp.example.test".parse()?).await;
+        assert_eq!(missing, Err(ResolveError::NotFound));
+        assert_eq!(public.queries(), []);
+
+        for (name, outage) in [
+            ("a.example.test", Outage::ServerFailure),
+            ("b.example.test", Outage::Silence),
+        ] {
+            company.set_outage(Some(outage));
+            public.add(name, outside);
+            assert_eq!(resolver.lookup(&name.parse()?).await, Ok(vec![outside]));
+        }
+        company.set_outage(None);
+        company.add("late.corp.example.test", inside);
+        resolver.lookup(&"late.corp.example.test".parse()?).await?;
+        assert!(!public.was_asked_for("late.corp.example.test"));
         Ok(())
     })
 }

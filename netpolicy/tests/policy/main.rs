@@ -10,11 +10,14 @@ mod limits;
 mod memory;
 mod model;
 mod properties;
+mod providers;
 mod requests;
 mod shipped;
 mod spellings;
 mod stored;
 mod tools;
+mod warnings;
+mod wildcards;
 
 use std::sync::Arc;
 

@@ -1,7 +1,7 @@
 //! Where a secret may be read from, and sent to.
 
 use postern_broker::SecretSource;
-use postern_netpolicy::Hostname;
+use postern_netpolicy::{Hostname, NamePattern};
 
 use crate::{Error, Result};
 
@@ -32,26 +32,21 @@ pub(super) fn check_source(
     }
 }
 
-/// A name, or `*.` and a name, spelled as policies spell it.
+/// A name or a wildcard, spelled as policies spell it.
 pub(super) fn canonical(pattern: &str) -> Result<String> {
-    let (prefix, name) = match pattern.strip_prefix("*.") {
-        Some(suffix) => ("*.", suffix),
-        None => ("", pattern),
-    };
-    match name.parse::<Hostname>() {
-        Ok(name) => Ok(format!("{prefix}{name}")),
-        Err(_) => Err(Error::Invalid(format!(
+    let parsed = NamePattern::parse(pattern).ok_or_else(|| {
+        Error::Invalid(format!(
             "{pattern:?} is not a host name; write it like api.example.com or *.example.com, \
              with no scheme, port or path"
-        ))),
-    }
+        ))
+    })?;
+    Ok(parsed.to_string())
 }
 
 pub(super) fn covers(pattern: &str, host: &Hostname) -> bool {
-    match pattern.strip_prefix('*') {
-        Some(dotted_suffix) => host.as_str().ends_with(dotted_suffix),
-        None => host.as_str() == pattern,
-    }
+    // Every request asks, so a plain name is not parsed.
+    host.as_str() == pattern
+        || (pattern.contains('*') && NamePattern::parse(pattern).is_some_and(|it| it.matches(host)))
 }
 
 #[cfg(test)]
@@ -67,6 +62,8 @@ mod tests {
         assert!(!covered("*.example.test", "example.test"));
         assert!(!covered("*.example.test", "badexample.test"));
         assert!(!covered("example.test", "a.example.test"));
+        assert!(covered("*-a.example.test", "eu-a.example.test"));
+        assert!(!covered("*-a.example.test", "b.eu-a.example.test"));
     }
 
     #[test]

@@ -89,6 +89,11 @@ impl World {
         self.dir.path()
     }
 
+    /// A second DNS server, with a zone of its own.
+    pub fn add_dns_server(&self, address: SocketAddr) -> Result<DnsServer> {
+        DnsServer::start(&self.internet, address)
+    }
+
     /// Gives `command` an `/etc/resolv.conf` of its own, which names `server`.
     pub fn use_dns_server(&self, command: &mut Command, server: IpAddr) -> Result<()> {
         let (_, file) = tempfile::NamedTempFile::new_in(self.dir())?.keep()?;

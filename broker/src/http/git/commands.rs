@@ -35,6 +35,13 @@ impl Reader {
         let mut rest = &self.pending[..];
         while let Some((digits, after)) = rest.split_first_chunk::<LENGTH_DIGITS>() {
             if digits == FLUSH {
+                if self.commands.has_options {
+                    // The capability only announces a list, which go-git leaves empty.
+                    let Some(next) = after.first_chunk::<LENGTH_DIGITS>() else {
+                        break;
+                    };
+                    self.commands.has_options = next != FLUSH && next != b"PACK";
+                }
                 return Ok(Some(std::mem::take(&mut self.commands)));
             }
             let length = line_length(digits).ok_or(UNREADABLE)?;

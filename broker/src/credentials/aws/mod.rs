@@ -1,5 +1,8 @@
 //! Signs a request afresh with AWS Signature Version 4.
 
+mod actions;
+mod chunks;
+
 use std::time::SystemTime;
 
 use aws_credential_types::Credentials;
@@ -7,18 +10,45 @@ use aws_sigv4::http_request::{
     PayloadChecksumKind, PercentEncodingMode, SignableBody, SignableRequest, SigningSettings,
     UriPathNormalizationMode, sign,
 };
-use aws_sigv4::sign::v4::SigningParams;
-use http::header::AUTHORIZATION;
+use aws_sigv4::sign::v4::{SigningParams, generate_signing_key};
+use chrono::{DateTime, Utc};
+use http::header::{AUTHORIZATION, CONTENT_ENCODING};
 use http::request;
-use postern_netpolicy::Aws;
+use postern_netpolicy::{Aws, Permit};
 use ring::digest::{SHA256, digest};
 
 use super::{query, remove_lookalikes, sensitive};
 use crate::Secret;
 use crate::gate::Reason;
+pub(crate) use chunks::{ChunkSigner, MAX_CHUNK};
 
 const PAYLOAD_HEADER: &str = "x-amz-content-sha256";
 const UNSIGNED: &str = "UNSIGNED-PAYLOAD";
+const SIGNED_CHUNKS: [&str; 2] = [
+    "STREAMING-AWS4-HMAC-SHA256-PAYLOAD",
+    "STREAMING-AWS4-HMAC-SHA256-PAYLOAD-TRAILER",
+];
+/// These have one endpoint for all regions, and take only that endpoint's region.
+const GLOBAL_SERVICES: [&str; 18] = [
+    "account",
+    "budgets",
+    "ce",
+    "cloudfront",
+    "cur",
+    "ecr-public",
+    "globalaccelerator",
+    "health",
+    "iam",
+    "networkmanager",
+    "organizations",
+    "pricing",
+    "route53",
+    "route53domains",
+    "savingsplans",
+    "shield",
+    "support",
+    "waf",
+];
 /// What the guest's own signature consists of, in headers and in a presigned URL.
 const SIGNATURE_HEADERS: [&str; 4] = [
     "authorization",
@@ -53,12 +83,21 @@ impl Signer {
         aws: &Aws,
         secret: Secret,
         session_token: Option<Secret>,
+        host: &str,
         head: &request::Parts,
     ) -> Result<Signer, Reason> {
         let (signed_region, signed_service) = guests_scope(head).unzip();
-        let scope =
-            (aws.region.clone().or(signed_region)).zip(aws.service.clone().or(signed_service));
-        let (region, service) = scope.ok_or(Reason::Signing(
+        let service = aws.service.clone().or(signed_service);
+        let is_global = |region: &String| {
+            let has_no_region = host.ends_with(".amazonaws.com") && !host.contains(region.as_str());
+            has_no_region
+                || service
+                    .as_deref()
+                    .is_some_and(|it| GLOBAL_SERVICES.contains(&it))
+        };
+        let global_region = signed_region.clone().filter(is_global);
+        let region = global_region.or(aws.region.clone()).or(signed_region);
+        let (region, service) = region.zip(service).ok_or(Reason::Signing(
             "it has no Version 4 signature to take the region and service from; \
              give the credential a `region` and a `service`",
         ))?;
@@ -68,10 +107,11 @@ impl Signer {
             Some(hash) if hash.len() == 64 && hash.bytes().all(|b| b.is_ascii_hexdigit()) => {
                 Some(hash)
             }
+            Some(word) if SIGNED_CHUNKS.contains(&word) => Some(word),
             Some(_) => {
                 return Err(Reason::Signing(
-                    "its body is signed chunk by chunk, and bodies are never rewritten; turn off \
-                     payload signing or chunked encoding in the client",
+                    "its body is signed in a way that cannot be repeated; turn off payload signing \
+                     in the client, or use Signature Version 4 and not 4a",
                 ));
             }
             None => is_s3(&service).then_some(UNSIGNED),
@@ -87,20 +127,46 @@ impl Signer {
     }
 
     pub fn needs_body(&self) -> bool {
-        self.payload.is_none()
+        self.payload.is_none() || actions::is_named_in_body(&self.service)
+    }
+
+    pub fn signs_chunks(&self) -> bool {
+        (self.payload.as_deref()).is_some_and(|it| SIGNED_CHUNKS.contains(&it))
     }
 
     pub fn cover(&mut self, body: &[u8]) {
-        let hash = digest(&SHA256, body);
-        self.payload = Some(
-            hash.as_ref()
-                .iter()
-                .map(|byte| format!("{byte:02x}"))
-                .collect(),
-        );
+        self.payload = Some(hash(body));
     }
 
-    pub fn sign(&self, head: &mut request::Parts, authority: &str) -> Result<(), Reason> {
+    /// `body` is empty unless [`Signer::needs_body`].
+    pub fn check_action(
+        &self,
+        permit: &Permit,
+        head: &request::Parts,
+        body: &[u8],
+    ) -> Result<(), Reason> {
+        let is_in_body = actions::is_named_in_body(&self.service);
+        if is_in_body && head.headers.contains_key(CONTENT_ENCODING) {
+            return Err(Reason::Signing(
+                "its action cannot be read in a compressed body",
+            ));
+        }
+        let asked = actions::issuing_keys(&self.service, head, if is_in_body { body } else { &[] });
+        match asked
+            .into_iter()
+            .find(|action| !permit.names_aws_action(action))
+        {
+            Some(action) => Err(Reason::IssuesKey(action)),
+            None => Ok(()),
+        }
+    }
+
+    /// Returns what signs the body, if that is signed chunk by chunk.
+    pub fn sign(
+        &self,
+        head: &mut request::Parts,
+        authority: &str,
+    ) -> Result<Option<ChunkSigner>, Reason> {
         let mut settings = SigningSettings::default();
         if is_s3(&self.service) {
             settings.percent_encoding_mode = PercentEncodingMode::Single;
@@ -116,10 +182,25 @@ impl Signer {
         if parameter(head, "AWSAccessKeyId").is_some() {
             query::rewrite(&mut head.uri, &VERSION_2_PARAMETERS, None)?;
         }
-        let added = self.signature(head, authority, settings);
-        let added = added.ok_or(Reason::Signing("a header or the URL is not text"))?;
+        let now = SystemTime::now();
+        let signed = self.signature(head, authority, settings, now);
+        let (added, seed) = signed.ok_or(Reason::Signing("a header or the URL is not text"))?;
         head.headers.extend(added);
-        Ok(())
+        Ok(self.signs_chunks().then(|| self.chunk_signer(&seed, now)))
+    }
+
+    fn chunk_signer(&self, seed: &str, now: SystemTime) -> ChunkSigner {
+        let (region, service) = (&self.region, &self.service);
+        let secret = String::from_utf8_lossy(self.secret.expose());
+        let key = generate_signing_key(&secret, now, region, service);
+        let time = DateTime::<Utc>::from(now);
+        let scope = format!("{}/{region}/{service}/aws4_request", time.format("%Y%m%d"));
+        ChunkSigner::new(
+            key.as_ref(),
+            &time.format("%Y%m%dT%H%M%SZ").to_string(),
+            &scope,
+            seed,
+        )
     }
 
     fn signature(
@@ -127,7 +208,8 @@ impl Signer {
         head: &request::Parts,
         authority: &str,
         settings: SigningSettings,
-    ) -> Option<http::HeaderMap> {
+        now: SystemTime,
+    ) -> Option<(http::HeaderMap, String)> {
         let text = |secret: &Secret| String::from_utf8_lossy(secret.expose()).into_owned();
         let session_token = self.session_token.as_ref().map(text);
         let identity = Credentials::new(
@@ -142,7 +224,7 @@ impl Signer {
             .identity(&identity)
             .region(&self.region)
             .name(&self.service)
-            .time(SystemTime::now())
+            .time(now)
             .settings(settings);
         let mut headers = vec![("host", authority)];
         for (name, value) in &head.headers {
@@ -161,8 +243,21 @@ impl Signer {
                 sensitive(&[value.as_bytes()])?,
             ))
         };
-        signed.output().headers().map(header).collect()
+        let headers = signed
+            .output()
+            .headers()
+            .map(header)
+            .collect::<Option<_>>()?;
+        Some((headers, signed.signature().into()))
     }
+}
+
+fn hash(bytes: &[u8]) -> String {
+    let hash = digest(&SHA256, bytes);
+    hash.as_ref()
+        .iter()
+        .map(|byte| format!("{byte:02x}"))
+        .collect()
 }
 
 fn is_s3(service: &str) -> bool {
@@ -187,7 +282,7 @@ fn guests_scope(head: &request::Parts) -> Option<(String, String)> {
     };
     match credential.split('/').collect::<Vec<_>>()[..] {
         [_, _, region, service, "aws4_request"] if is_word(region) && is_word(service) => {
-            Some((region.into(), service.into()))
+            Some((region.into(), service.to_ascii_lowercase()))
         }
         _ => None,
     }

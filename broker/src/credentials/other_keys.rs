@@ -1,0 +1,104 @@
+//! The guest's own keys. Beside ours, one could send data to someone else's account.
+
+use http::{HeaderName, request};
+use postern_netpolicy::{Credential, CredentialKind, Hostname};
+
+use super::query;
+use crate::gate::Reason;
+
+/// With `-`, `_` and `.` left out, as in the lists below.
+const HEADERS: [&str; 6] = [
+    "cookie",
+    "xauthkey",
+    "xfunctionskey",
+    "xamzsecuritytoken",
+    "xvaulttoken",
+    "xconsultoken",
+];
+/// Of the names of headers and parameters.
+const ENDINGS: [&str; 10] = [
+    "authorization",
+    "apikey",
+    "apitoken",
+    "accesstoken",
+    "authtoken",
+    "bearertoken",
+    "privatetoken",
+    "jobtoken",
+    "deploytoken",
+    "subscriptionkey",
+];
+
+pub(super) struct OtherKeys {
+    /// `key` and `token` are a key only where the service is known to take one there.
+    parameters: Vec<String>,
+    kept: Vec<String>,
+    placeholder: String,
+}
+
+impl OtherKeys {
+    pub fn new(credential: &Credential, host: &Hostname) -> OtherKeys {
+        let is_google = host.as_str().ends_with(".googleapis.com")
+            || matches!(&credential.kind, CredentialKind::Header { header, .. } if header == "x-goog-api-key");
+        let mut parameters = Vec::from_iter(credential.form_field.as_deref().map(plain));
+        parameters.extend(is_google.then(|| "key".into()));
+        parameters.extend((host.as_str() == "slack.com").then(|| "token".into()));
+        if let CredentialKind::Query { parameter } = &credential.kind {
+            parameters.push(plain(parameter));
+        }
+        OtherKeys {
+            parameters,
+            kept: credential.keep.iter().map(|name| plain(name)).collect(),
+            placeholder: credential.placeholder().into(),
+        }
+    }
+
+    pub fn is_header(&self, name: &HeaderName) -> bool {
+        let name = plain(name.as_str());
+        (HEADERS.contains(&&*name) || has_ending(&name)) && !self.kept.contains(&name)
+    }
+
+    /// Of a query or a form, with its escapes decoded.
+    pub fn is_parameter(&self, name: &str) -> bool {
+        let name = plain(name.split(['[', '\0']).next().unwrap_or_default());
+        (has_ending(&name) || self.parameters.contains(&name)) && !self.kept.contains(&name)
+    }
+
+    pub fn is_placeholder(&self, value: &[u8]) -> bool {
+        value == self.placeholder.as_bytes()
+    }
+
+    /// Returns the names of those that were more than a placeholder.
+    pub fn remove(&self, head: &mut request::Parts) -> Result<Vec<String>, Reason> {
+        let is_real =
+            |value: &[u8]| memchr::memmem::find(value, self.placeholder.as_bytes()).is_none();
+        let mut removed = Vec::new();
+        for name in Vec::from_iter(head.headers.keys().filter(|it| self.is_header(it)).cloned()) {
+            if (head.headers.get_all(&name).iter()).any(|value| is_real(value.as_bytes())) {
+                removed.push(name.to_string());
+            }
+            head.headers.remove(name);
+        }
+        let mut has_any = false;
+        for (name, value) in query::pairs(head.uri.query().unwrap_or_default().as_bytes()) {
+            if self.is_parameter(&name) {
+                has_any = true;
+                removed.extend(is_real(value.as_bytes()).then(|| name.into_owned()));
+            }
+        }
+        if has_any {
+            query::rewrite_where(&mut head.uri, |name| self.is_parameter(name), None)?;
+        }
+        Ok(removed)
+    }
+}
+
+/// As the most forgiving server reads a name.
+fn plain(name: &str) -> String {
+    let letters = name.chars().filter(|c| !"-_. ".contains(*c));
+    letters.flat_map(char::to_lowercase).collect()
+}
+
+fn has_ending(name: &str) -> bool {
+    ENDINGS.iter().any(|ending| name.ends_with(ending))
+}

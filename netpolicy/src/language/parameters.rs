@@ -1,0 +1,248 @@
+//! Fills a provider's `${name}` in, before its file is read as a policy.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::rc::Rc;
+
+use super::error::Problem;
+use super::yaml::{Node, Value};
+use super::{MAX_ALIASED_BYTES, MAX_LIST, MAX_NESTING};
+use crate::text::{closest, quoted};
+
+const PARAMETERS: &str = "parameters";
+
+/// The values of each parameter.
+#[derive(Default)]
+pub(super) struct Arguments(BTreeMap<String, Vec<String>>);
+
+struct Filler<'a> {
+    given: &'a Arguments,
+    defaults: Arguments,
+    /// What filling has written so far.
+    bytes: usize,
+    /// The parameters of the entry that is being filled.
+    mentioned: Vec<String>,
+    /// Those of the entries that were kept.
+    used: BTreeSet<String>,
+}
+
+impl Arguments {
+    pub fn read(node: &Node) -> Result<Arguments, Problem> {
+        let mut arguments = Arguments::default();
+        for [key, value] in node.pairs("values by name, such as `{secret: NAME}`")? {
+            if value.items().len() > MAX_LIST {
+                return Err(value.problem(format!("a parameter has at most {MAX_LIST} values")));
+            }
+            let values = value
+                .items()
+                .iter()
+                .map(|item| Ok(item.text("a value")?.into()));
+            let name = key.text("a parameter's name")?;
+            let values = values.collect::<Result<_, Problem>>()?;
+            if arguments.0.insert(name.into(), values).is_some() {
+                return Err(key.problem(format!("the key {} is repeated", quoted(name))));
+            }
+        }
+        Ok(arguments)
+    }
+}
+
+/// A file without `parameters` stays as it is.
+pub(super) fn fill(root: Node, given: &Arguments) -> Result<Node, Problem> {
+    let pairs = root.pairs("a policy").unwrap_or_default();
+    let declared = pairs.iter().find(|[key, _]| is_key(key, PARAMETERS));
+    let defaults = declared
+        .map(|[_, value]| Arguments::read(value))
+        .transpose()?;
+    let mut filler = Filler {
+        given,
+        defaults: defaults.unwrap_or_default(),
+        bytes: 0,
+        mentioned: Vec::new(),
+        used: BTreeSet::new(),
+    };
+    for (name, values) in &given.0 {
+        filler.values(name)?;
+        if values.is_empty() {
+            // It could mean all or none.
+            let problem = Problem::new(format!("{} is empty", quoted(name)));
+            return Err(problem.help("give it a value, or leave it out"));
+        }
+    }
+    if declared.is_none() {
+        return Ok(root);
+    }
+    let mut nodes = Vec::new();
+    for [key, value] in pairs.iter().filter(|[key, _]| !is_key(key, PARAMETERS)) {
+        let filled = match key.text("a key")? {
+            "allow" | "deny" | "tests" => filler.entries(value)?,
+            "credentials" => filler.credentials(value)?,
+            _ => value.clone(),
+        };
+        nodes.extend([key.clone(), filled]);
+    }
+    if let Some(name) = given.0.keys().find(|name| !filler.used.contains(*name)) {
+        let lacking = filler
+            .defaults
+            .0
+            .iter()
+            .filter(|(other, values)| values.is_empty() && !given.0.contains_key(*other));
+        let lacking = Vec::from_iter(lacking.map(|(other, _)| quoted(other))).join(" or ");
+        let problem = Problem::new(format!("{} has no effect by itself", quoted(name)));
+        return Err(problem.help(format!("give {lacking} too, or leave it out")));
+    }
+    Ok(root.with(Value::Map(nodes.into())))
+}
+
+impl Filler<'_> {
+    fn entries(&mut self, list: &Node) -> Result<Node, Problem> {
+        let mut kept = Vec::new();
+        for entry in list.items() {
+            let filled = match self.if_wanted(entry)? {
+                Some(entry) => self.fill(&entry, 0)?,
+                None => Vec::new(),
+            };
+            self.end_entry(!filled.is_empty());
+            kept.extend(filled);
+        }
+        Ok(list.with(Value::List(kept.into())))
+    }
+
+    fn credentials(&mut self, map: &Node) -> Result<Node, Problem> {
+        let mut kept = Vec::new();
+        for [name, credential] in map.pairs("credentials by name")? {
+            let filled = self.fill_one(credential, 0)?;
+            self.end_entry(filled.is_some());
+            kept.extend(filled.into_iter().flat_map(|filled| [name.clone(), filled]));
+        }
+        Ok(map.with(Value::Map(kept.into())))
+    }
+
+    fn end_entry(&mut self, is_kept: bool) {
+        self.used
+            .extend(self.mentioned.drain(..).filter(|_| is_kept));
+    }
+
+    /// The entry without its `with` and `without`, unless those leave it out.
+    fn if_wanted(&mut self, entry: &Node) -> Result<Option<Node>, Problem> {
+        let Value::Map(_) = entry.value else {
+            return Ok(Some(entry.clone()));
+        };
+        let mut rest = Vec::new();
+        let mut is_wanted = true;
+        for [key, value] in entry.pairs("a rule")? {
+            if !is_key(key, "with") && !is_key(key, "without") {
+                rest.extend([key.clone(), value.clone()]);
+                continue;
+            }
+            for name in value.items() {
+                name.parse("a parameter's name", |name| self.values(name).map(drop))?;
+                let name = name.text("a name")?;
+                is_wanted &= self.given.0.contains_key(name) == is_key(key, "with");
+                self.mentioned.push(name.into());
+            }
+        }
+        Ok(is_wanted.then(|| entry.with(Value::Map(rest.into()))))
+    }
+
+    /// One node for each value. None if a parameter in it has no value.
+    fn fill(&mut self, node: &Node, depth: usize) -> Result<Vec<Node>, Problem> {
+        let mut children = Vec::new();
+        match &node.value {
+            Value::Text(text) if text.contains("${") => {
+                let texts = self.fill_text(text).map_err(|it| it.at(node.position))?;
+                let filled = |text: String| node.with(Value::Text(Rc::from(text)));
+                Ok(texts.into_iter().map(filled).collect())
+            }
+            Value::List(items) if depth < MAX_NESTING => {
+                for item in items.iter() {
+                    match self.fill(item, depth + 1)? {
+                        none if none.is_empty() => return Ok(none),
+                        filled => children.extend(filled),
+                    }
+                }
+                Ok(vec![node.with(Value::List(children.into()))])
+            }
+            Value::Map(nodes) if depth < MAX_NESTING => {
+                for child in nodes.iter() {
+                    match self.fill_one(child, depth + 1)? {
+                        Some(filled) => children.push(filled),
+                        None => return Ok(Vec::new()),
+                    }
+                }
+                Ok(vec![node.with(Value::Map(children.into()))])
+            }
+            _ => Ok(vec![node.clone()]),
+        }
+    }
+
+    fn fill_one(&mut self, node: &Node, depth: usize) -> Result<Option<Node>, Problem> {
+        let mut filled = self.fill(node, depth)?;
+        if filled.len() > 1 {
+            let text = quoted(node.text("text")?);
+            return Err(node.problem(format!("{text} takes one value, not a list")));
+        }
+        Ok(filled.pop())
+    }
+
+    fn fill_text(&mut self, mut rest: &str) -> Result<Vec<String>, Problem> {
+        let mut texts = vec![String::new()];
+        while let Some((before, after)) = rest.split_once("${") {
+            let unclosed = || Problem::new("a `${` has no `}`");
+            let (slot, after) = after.split_once('}').ok_or_else(unclosed)?;
+            let (name, slash) = match slot.strip_suffix(":encoded") {
+                Some(name) => (name, "%2F"),
+                None => (slot, "/"),
+            };
+            let values = self.values(name)?.to_vec();
+            self.mentioned.push(name.into());
+            let mut longer = Vec::new();
+            for (text, value) in texts
+                .iter()
+                .flat_map(|text| values.iter().map(move |it| (text, it)))
+            {
+                longer.push(self.join(&[text, before, &value.replace('/', slash)])?);
+            }
+            (texts, rest) = (longer, after);
+        }
+        texts.iter().map(|text| self.join(&[text, rest])).collect()
+    }
+
+    fn join(&mut self, parts: &[&str]) -> Result<String, Problem> {
+        self.bytes += 1 + parts.iter().map(|part| part.len()).sum::<usize>();
+        if self.bytes > MAX_ALIASED_BYTES {
+            let limit = MAX_ALIASED_BYTES >> 20;
+            return Err(Problem::new(format!(
+                "the parameters expand to more than {limit} MiB"
+            )));
+        }
+        Ok(parts.concat())
+    }
+
+    fn values(&self, name: &str) -> Result<&[String], Problem> {
+        let Some(default) = self.defaults.0.get(name) else {
+            let known = || self.defaults.0.keys().map(String::as_str);
+            let help = match closest(name, known()) {
+                Some(meant) => format!("did you mean `{meant}`?"),
+                None => format!(
+                    "the parameters are: {}",
+                    quoted(&Vec::from_iter(known()).join(", "))
+                ),
+            };
+            return Err(Problem::new(format!("unknown parameter {}", quoted(name))).help(help));
+        };
+        Ok(self.given.0.get(name).unwrap_or(default))
+    }
+}
+
+impl Node {
+    fn with(&self, value: Value) -> Node {
+        Node {
+            position: self.position,
+            value,
+        }
+    }
+}
+
+fn is_key(node: &Node, name: &str) -> bool {
+    matches!(&node.value, Value::Text(text) if **text == *name)
+}
