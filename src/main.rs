@@ -9,8 +9,12 @@ use std::process::ExitCode;
 
 fn main() -> ExitCode {
     let first_argument = std::env::args_os().nth(1);
-    if first_argument.is_some_and(|argument| argument == postern_vmm_worker::WORKER_ARGUMENT) {
+    let is_first = |word: &str| first_argument.as_ref().is_some_and(|it| it == word);
+    if is_first(postern_vmm_worker::WORKER_ARGUMENT) {
         postern_vmm_worker::worker_main();
+    }
+    if is_first(cli::reaper::ARGUMENT) {
+        return cli::reaper::main();
     }
     cli::main()
 }

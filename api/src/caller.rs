@@ -18,6 +18,7 @@ use crate::{Api, ApiError, Reply, Scope, lock, wire};
 
 /// The id of the gateway's own key.
 pub(crate) const ADMIN_KEY: &str = "admin";
+const KEY_HINT: &str = "`sudo postern env` on its host prints the key";
 /// A stream can outlast its key by twice this.
 const RECHECK_EVERY: Duration = Duration::from_secs(1);
 
@@ -187,18 +188,24 @@ impl<S: Sync> FromRequestParts<S> for Caller {
 
 impl Api {
     pub(crate) async fn identify(&self, headers: &HeaderMap) -> Reply<Caller> {
-        let refuse = |why: String| Err(ApiError::new(StatusCode::UNAUTHORIZED, why));
-        const HINT: &str = "`sudo postern env` on its host prints the key";
         let Some(presented) = presented_key(headers) else {
-            return refuse(format!("this route needs an API key in X-API-Key; {HINT}"));
+            let why = format!("this route needs an API key in X-API-Key; {KEY_HINT}");
+            return Err(ApiError::new(StatusCode::UNAUTHORIZED, why));
         };
+        self.identify_key(presented).await
+    }
+
+    pub(crate) async fn identify_key(&self, presented: &[u8]) -> Reply<Caller> {
+        let refuse = |why: String| Err(ApiError::new(StatusCode::UNAUTHORIZED, why));
         let store = &self.sandboxes.host.store;
         let mut holder = store.key_holder(presented).await;
         if holder.is_err() && self.outlasts_outage().await {
             holder = store.key_holder(presented).await;
         }
         match holder? {
-            None => refuse(format!("the API key is not valid for this gateway; {HINT}")),
+            None => refuse(format!(
+                "the API key is not valid for this gateway; {KEY_HINT}"
+            )),
             Some(KeyHolder::Admin) => Ok(Caller::admin()),
             Some(KeyHolder::Scoped((id, details))) => {
                 let Some(key) = self.decode_key(&id, &details) else {

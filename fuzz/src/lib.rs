@@ -1,5 +1,6 @@
 //! Fuzz targets for the parsers that read a guest's bytes. Each panics if a property breaks.
 
+mod ingress;
 mod worker;
 
 use std::sync::LazyLock;
@@ -26,7 +27,7 @@ deny: [{host: a.test, paths: '/open/secret/**'}]";
         .into()
 });
 
-pub fn targets() -> [Target; 7] {
+pub fn targets() -> [Target; 8] {
     let id = "a".repeat(40);
     let command = format!("{id} {id} refs/heads/agent/x\0 report-status side-band-64k");
     let tls = [
@@ -80,6 +81,7 @@ pub fn targets() -> [Target; 7] {
             run: |bytes| _ = std::hint::black_box(netpolicy::parse_packet(bytes)),
             seeds: vec![ipv4.into(), ipv6.concat()],
         },
+        ingress::target(),
         worker::virtio(),
         worker::version(),
     ]

@@ -5,7 +5,7 @@ use http::header::{CONNECTION, CONTENT_TYPE, HOST, TRANSFER_ENCODING};
 use pingora_http::RequestHeader;
 use pingora_proxy::Session;
 
-use crate::headers::is_forwarding;
+use crate::headers::{is_forwarding, list_items};
 use crate::refusal::Refusal;
 
 /// Pingora stops reading a head at 1 MiB.
@@ -38,8 +38,8 @@ pub(crate) fn check(session: &mut Session) -> Result<(), Refusal> {
     }
 
     let options = request.headers.get_all(CONNECTION).iter();
-    let options = options.flat_map(|value| value.as_bytes().split(|&byte| byte == b','));
-    let mut names = options.map(|name| String::from_utf8_lossy(name.trim_ascii()).to_lowercase());
+    let options = options.flat_map(|value| list_items(value.as_bytes()));
+    let mut names = options.map(|name| String::from_utf8_lossy(name).to_lowercase());
     if names.any(|name| name == "host" || is_forwarding(&name)) {
         return Err(Refusal::Malformed(
             "Connection cannot name Host or a forwarding header",

@@ -1,10 +1,12 @@
 //! Which headers cross the front door, in each direction.
 
+use std::collections::HashSet;
+
 use http::header::{
-    AsHeaderName, CACHE_CONTROL, CONTENT_LENGTH, CONTENT_SECURITY_POLICY, COOKIE, HOST,
-    PROXY_AUTHORIZATION, TRANSFER_ENCODING, X_CONTENT_TYPE_OPTIONS,
+    AsHeaderName, CACHE_CONTROL, CONNECTION, CONTENT_LENGTH, CONTENT_SECURITY_POLICY, COOKIE, HOST,
+    PROXY_AUTHORIZATION, TRANSFER_ENCODING, UPGRADE, X_CONTENT_TYPE_OPTIONS,
 };
-use http::{HeaderMap, HeaderName, HeaderValue, Version};
+use http::{HeaderMap, HeaderName, HeaderValue, StatusCode, Version};
 use pingora_core::Result;
 use pingora_http::{RequestHeader, ResponseHeader};
 
@@ -25,6 +27,14 @@ const ORIGIN_STATE: [&str; 8] = [
     "set-cookie2",
     "strict-transport-security",
 ];
+
+/// Response headers that concern one connection even if `Connection` does not name them.
+const HOP_BY_HOP: [&str; 3] = ["keep-alive", "proxy-connection", "te"];
+
+/// The items of a list such as `Connection`'s.
+pub(crate) fn list_items(value: &[u8]) -> impl DoubleEndedIterator<Item = &[u8]> {
+    value.split(|&byte| byte == b',').map(<[u8]>::trim_ascii)
+}
 
 /// Whether a lower-case header name makes a claim about the client.
 pub(crate) fn is_forwarding(name: &str) -> bool {
@@ -77,10 +87,11 @@ pub(crate) fn confine(response: &mut ResponseHeader) -> Result<()> {
     response.insert_header(CACHE_CONTROL, "no-store")
 }
 
-/// Makes the response describe the client's connection, not the guest's.
+/// Makes the response describe the client's connection, not the guest's. Call it before adding
+/// the gateway's own headers, which a guest could otherwise remove by naming them in `Connection`.
 pub(crate) fn adapt_to_client(response: &mut ResponseHeader, client: Version) {
     response.set_version(Version::HTTP_11);
-    response.remove_header("keep-alive");
+    remove_hop_by_hop(response);
     // A balancer that believed these would take the next visitor's response for the body.
     let is_bodiless = response.status.is_informational() || response.status == 204;
     if is_bodiless {
@@ -88,6 +99,31 @@ pub(crate) fn adapt_to_client(response: &mut ResponseHeader, client: Version) {
     }
     if is_bodiless || client == Version::HTTP_10 {
         response.remove_header(&TRANSFER_ENCODING);
+    }
+}
+
+fn remove_hop_by_hop(response: &mut ResponseHeader) {
+    let options = response.headers.get_all(CONNECTION).iter();
+    let named: HashSet<_> = options
+        .flat_map(|value| list_items(value.as_bytes()))
+        .filter(|option| !option.eq_ignore_ascii_case(b"close"))
+        .filter_map(|option| HeaderName::from_bytes(option).ok())
+        // The body is sent as the first two say, and the status decides on the third.
+        .filter(|name| ![CONTENT_LENGTH, TRANSFER_ENCODING, UPGRADE].contains(name))
+        .filter(|name| response.headers.contains_key(name))
+        .collect();
+    for name in named.iter().chain([&CONNECTION]) {
+        response.remove_header(name);
+    }
+    for name in HOP_BY_HOP {
+        response.remove_header(name);
+    }
+    match response.status {
+        // A constant name and value cannot be refused.
+        StatusCode::SWITCHING_PROTOCOLS => drop(response.insert_header(CONNECTION, "Upgrade")),
+        // It tells a client to come back with a WebSocket, which the gateway passes on.
+        StatusCode::UPGRADE_REQUIRED => {}
+        _ => drop(response.remove_header(&UPGRADE)),
     }
 }
 

@@ -29,6 +29,7 @@ mod dial;
 mod duplex;
 mod exchange;
 mod framing;
+pub mod fuzzing;
 mod headers;
 mod hooks;
 mod host_check;

@@ -13,6 +13,7 @@ mod directory;
 mod door;
 mod error;
 mod fence;
+mod guard_record;
 mod host;
 mod imaging;
 mod metrics;

@@ -75,10 +75,10 @@ pub(crate) struct Lease {
 }
 
 impl Run {
-    pub async fn guarded(host: &Host, plan: &Plan<'_>) -> Result<Run> {
+    pub async fn guarded(host: &Host, plan: &Plan<'_>, link: Link) -> Result<Run> {
         Ok(Run::new(
             plan.id,
-            plan.attach(host, Link::Veth).await?,
+            plan.attach(host, link).await?,
             None,
             None,
         ))

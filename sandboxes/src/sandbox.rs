@@ -81,6 +81,8 @@ pub(crate) enum Request {
     EgressState(Reply<EgressState>),
     Checkpoint(Reply<()>),
     Kill(Reply<()>),
+    /// Ends a guarded command's sandbox here, and leaves its record for the next gateway.
+    Disconnect(Reply<()>),
     Leave(Reply<bool>),
     /// Enforces a new policy or, given none, the latest text of the present one.
     Enforce(Option<PolicyChoice>, Reply<()>),

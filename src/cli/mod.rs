@@ -3,9 +3,7 @@
 mod accounts;
 mod agent;
 mod blocked;
-mod browser_trust;
 mod client;
-mod confine;
 mod cp;
 mod create;
 mod database;
@@ -37,6 +35,7 @@ use anyhow::Result;
 use clap::{CommandFactory, Parser, Subcommand};
 use postern_netpolicy::{PolicyError, TargetError};
 
+pub use guard::reaper;
 pub use policy_source::names_a_file;
 
 const INVALID_INPUT: u8 = 2;

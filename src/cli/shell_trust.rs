@@ -10,7 +10,7 @@ use nix::sys::stat::{Mode, umask};
 use postern_trust::pem_blocks;
 use tempfile::NamedTempFile;
 
-use super::confine::system_bundles;
+use super::guard::system_bundles;
 use crate::home;
 
 /// What follows this line in a bundle is from an earlier `postern env`.

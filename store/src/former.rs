@@ -48,6 +48,9 @@ pub(crate) async fn remember(
     connection: &mut AnyConnection,
     sandbox: &FormerSandbox,
 ) -> Result<()> {
+    // A guarded command's sandbox ends with each gateway that it outlasts.
+    let earlier = sqlx::query("DELETE FROM former_sandboxes WHERE id = $1").bind(&sandbox.id);
+    earlier.execute(&mut *connection).await?;
     sqlx::query(
         "INSERT INTO former_sandboxes (id, name, policy, ended_at, owner) VALUES ($1, $2, $3, $4, $5)",
     )

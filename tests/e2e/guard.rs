@@ -1,5 +1,7 @@
 //! `postern guard`: a host command with a sandbox's network.
 
+mod lifetime;
+
 use postern_harness::World;
 
 use crate::support::COUNTER;
@@ -78,6 +80,46 @@ fn a_guarded_command_has_no_privileges_and_no_view_of_the_home() {
     }
     let mut inside = gateway.guard("", "ls -A");
     assert_eq!(inside.current_dir(gateway.home()).succeed(), "");
+}
+
+#[test]
+fn guard_acts_as_the_key_in_its_environment() {
+    let world = World::start().unwrap();
+    let _servers = ["a", "b"].map(|name| world.https(&format!("{name}.example.test")).start());
+    let gateway = Gateway::start(&world);
+    gateway.write("team.yaml", "allow: [a.example.test]");
+    gateway.write("wide.yaml", "default: allow");
+    gateway.run("policy set team team.yaml");
+    let new_key = |flags: &str| gateway.run(&format!("key create --owner dev --scope {flags}"));
+    let guard = |key: &str, flags: &str, script: &str| {
+        let mut command = gateway.guard(flags, script);
+        command.env("POSTERN_API_KEY", key).start()
+    };
+
+    let bound = new_key("read,create,exec,policy --policy team");
+    for flags in ["", "--policy wide.yaml"] {
+        let allowed = guard(&bound, flags, "curl -sf https://a.example.test/");
+        allowed.finish().expect_code(0);
+        let denied = guard(&bound, flags, "curl -sf https://b.example.test/");
+        denied.finish().expect_code(6);
+    }
+    let running = guard(&bound, "--name own", "echo ready; exec sleep 600");
+    wait_until("it runs", || running.stdout_so_far().contains("ready"));
+    assert_contains(&gateway.run_as(&bound, "ls"), "own");
+    assert_eq!(gateway.inspect("dev/own")["owner"], "dev");
+
+    for (key, reason) in [
+        (new_key("read,exec"), "scope create"),
+        (new_key("read,create"), "scope exec"),
+        (
+            new_key("create,exec --sandbox dev/own"),
+            "certain sandboxes",
+        ),
+        ("made-up".into(), "not valid"),
+    ] {
+        let refused = guard(&key, "", "true").finish().expect_code(125);
+        assert_contains(&refused.stderr, reason);
+    }
 }
 
 #[test]

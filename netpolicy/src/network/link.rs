@@ -112,6 +112,18 @@ pub(super) fn add_veth(guest: &Namespace) -> io::Result<()> {
     })
 }
 
+/// Removes a pair from its far end. The kernel does so too, but only once the last connection in
+/// the former gateway's namespace has timed out.
+pub(super) fn remove_veth() -> io::Result<()> {
+    with_rtnetlink(async |handle| {
+        let removed = handle.link().del(VETH_GUEST_INDEX).execute().await;
+        match removed.map_err(into_io) {
+            Err(error) if error.raw_os_error() == Some(libc::ENODEV) => Ok(()),
+            removed => removed,
+        }
+    })
+}
+
 /// Fails unless this is a sandbox's namespace, so that no other has its firewall replaced.
 pub(super) fn check_adoptable() -> io::Result<()> {
     let ours = nix::ifaddrs::getifaddrs()?.any(|entry| {

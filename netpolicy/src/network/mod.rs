@@ -65,6 +65,8 @@ pub enum Link {
     Tap,
     /// For a host command: see [`Network::guest_namespace`].
     Veth,
+    /// The guest namespace of a host command that outlived its gateway, which gets a new link.
+    Relink(Namespace),
     /// The namespace of a VM that outlived its gateway.
     Adopt(Namespace),
 }
@@ -97,6 +99,11 @@ impl Network {
         let (namespace, device) = match link {
             Link::Tap => (create().await?, Device::Tap),
             Link::Veth => (create().await?, Device::VethTo(create().await?)),
+            Link::Relink(guest) => {
+                let removed = guest.run(link::remove_veth).await;
+                removed.map_err(cannot("remove the command's former link"))?;
+                (create().await?, Device::VethTo(guest))
+            }
             Link::Adopt(namespace) => (namespace, Device::Existing),
         };
         let guest_namespace = match &device {

@@ -10,6 +10,7 @@ use pingora_http::ResponseHeader;
 
 use super::body::Body;
 use super::{decimal, share};
+use crate::headers::list_items;
 
 /// These two are pingora's limits.
 const MOST_HEADERS: usize = 256;
@@ -72,11 +73,15 @@ fn read(parsed: &httparse::Response, original: &[u8], is_for_head: bool) -> Opti
     let (mut length, mut lengths) = (None::<Option<u64>>, 0);
     for header in parsed.headers.iter() {
         let is = |name| header.name.eq_ignore_ascii_case(name);
-        let items = || (header.value.split(|&byte| byte == b',')).map(<[u8]>::trim_ascii);
+        let items = || list_items(header.value);
         if is("connection") {
             closes |= items().any(|item| item.eq_ignore_ascii_case(b"close"));
             stays |= items().any(|item| item.eq_ignore_ascii_case(b"keep-alive"));
-            continue;
+            // The usual values name nothing for `adapt_to_client` to remove, so they are not copied.
+            let is_exactly = |option: &[u8]| header.value.eq_ignore_ascii_case(option);
+            if is_exactly(b"keep-alive") || is_exactly(b"close") {
+                continue;
+            }
         } else if is("date") {
             continue;
         } else if is("transfer-encoding") {
@@ -175,7 +180,8 @@ mod tests {
                 true,
             ),
         ] {
-            let response = parse(line, given).unwrap().unwrap();
+            let mut response = parse(line, given).unwrap().unwrap();
+            crate::headers::adapt_to_client(&mut response.head, http::Version::HTTP_11);
             let mut fields = Vec::new();
             response.head.header_to_h1_wire(&mut fields);
             assert_eq!(String::from_utf8(fields).unwrap().trim_end(), stated);

@@ -7,6 +7,7 @@ mod direct;
 mod direct_http2;
 mod fake;
 mod framing;
+mod hop_by_hop;
 mod http2;
 mod isolation;
 mod limits;

@@ -20,6 +20,7 @@ use tokio::time::sleep;
 
 use crate::accounts::Holding;
 use crate::directory::Directory;
+use crate::guard_record::GuardRecord;
 use crate::metrics::Transition;
 use crate::names::new_token;
 use crate::pressure::WaitCause;
@@ -53,6 +54,8 @@ pub(crate) struct Owner {
     checkpointed: Instant,
     /// `None` for a guarded command.
     holding: Option<Holding>,
+    /// Only for a guarded command.
+    record: Option<GuardRecord>,
     killed: bool,
 }
 
@@ -65,7 +68,7 @@ pub(crate) enum Origin {
         running: bool,
         egress: EgressState,
     },
-    Guarded(Run),
+    Guarded(Run, GuardRecord),
 }
 
 impl Owner {
@@ -93,6 +96,7 @@ impl Owner {
             period_began: Instant::now(),
             checkpointed: Instant::now(),
             holding: None,
+            record: None,
             killed: false,
         };
         match origin {
@@ -113,7 +117,10 @@ impl Owner {
                 owner.unsettled = running;
                 owner.rest_at(version);
             }
-            Origin::Guarded(run) => owner.open(run.fenced(&owner.host)),
+            Origin::Guarded(run, record) => {
+                owner.record = Some(record);
+                owner.open(run.fenced(&owner.host));
+            }
         }
         tokio::spawn(owner.serve(requests));
     }
@@ -176,6 +183,7 @@ impl Owner {
             Request::EgressState(reply) => drop(reply.send(Ok(self.egress_state()))),
             Request::Checkpoint(reply) => drop(reply.send(self.checkpoint().await)),
             Request::Kill(reply) => drop(reply.send(self.kill("on request").await)),
+            Request::Disconnect(reply) => drop(reply.send(self.disconnect().await)),
             Request::Leave(reply) => drop(reply.send(self.leave().await)),
             Request::Enforce(choice, reply) => drop(reply.send(self.enforce(choice).await)),
             Request::RotateToken(both, reply) => drop(reply.send(self.rotate_token(both).await)),
@@ -218,10 +226,12 @@ impl Owner {
         let store = &self.host.store;
         store.set_traffic_token(&self.sandbox.id, &token).await?;
         lock(&self.sandbox.status).access.traffic_token = settings.lend(&Token::new(token));
+        self.save_record();
         if both {
             let token = new_token();
             store.set_access_token(&self.sandbox.id, &token).await?;
             lock(&self.sandbox.status).access.access_token = settings.lend(&Token::new(token));
+            self.save_record();
             self.run.iter().for_each(|run| run.end_leases());
         }
         Ok(())
@@ -240,17 +250,29 @@ impl Owner {
     }
 
     async fn store_egress_state(&mut self) -> Result<()> {
-        let Some(run) = self.run.as_ref().filter(|_| self.version.is_some()) else {
+        let Some(run) = &self.run else {
             return Ok(());
         };
         let state = run.egress.state();
-        if state != self.egress {
+        if state == self.egress {
+            return Ok(());
+        }
+        if self.version.is_some() {
             let text = serde_json::to_string(&state).context("cannot encode it")?;
             let store = &self.host.store;
             store.set_egress_state(&self.sandbox.id, &text).await?;
-            self.egress = state;
         }
+        self.egress = state;
+        self.save_record();
         Ok(())
+    }
+
+    /// Follows each change to a guarded command, before that change is acknowledged.
+    fn save_record(&self) {
+        if let Some(record) = &self.record {
+            let saved = record.save(&self.sandbox, self.egress_state());
+            self.warn("it will not outlast this gateway", saved);
+        }
     }
 
     /// Starts handing out leases on `run`.

@@ -56,6 +56,8 @@ impl Owner {
         status.access.traffic_token = settings.lend(&status.access.traffic_token);
         status.access.access_token = settings.lend(&status.access.access_token);
         status.settings = settings;
+        drop(status);
+        self.save_record();
         Ok(())
     }
 }

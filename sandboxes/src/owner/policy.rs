@@ -22,6 +22,7 @@ impl Owner {
                 store.set_sandbox_policy(&self.sandbox.id, &text).await?;
             }
             lock(&self.sandbox.status).policy = choice;
+            self.save_record();
         }
         let Err(error) = self.enforce_on_run().await else {
             return Ok(());

@@ -128,8 +128,17 @@ impl Owner {
         saved.map(drop)
     }
 
+    pub(super) async fn disconnect(&mut self) -> Result<()> {
+        self.end_run().await;
+        self.record = None;
+        self.kill("since the gateway stops").await
+    }
+
     /// `why` is for the log.
     pub(super) async fn kill(&mut self, why: &str) -> Result<()> {
+        if let Some(record) = self.record.take() {
+            self.warn("a later gateway may resume it", record.clear());
+        }
         let former = FormerSandbox {
             id: self.sandbox.id.clone(),
             name: self.sandbox.qualified_name(),

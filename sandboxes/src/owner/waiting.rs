@@ -128,6 +128,7 @@ impl Owner {
             Request::Freeze(Keep::Everything, reply)
             | Request::FreezeFor(_, reply)
             | Request::Checkpoint(reply)
+            | Request::Disconnect(reply)
             | Request::Enforce(None, reply) => drop(reply.send(Ok(()))),
             Request::Freeze(_, reply)
             | Request::RollBack(_, reply)

@@ -1,9 +1,8 @@
 //! All sandboxes of this gateway, and the changes that touch several at once.
 
+mod guards;
 mod rows;
 
-use std::collections::BTreeMap;
-use std::os::fd::{AsFd, OwnedFd};
 use std::sync::{Arc, Mutex};
 
 use chrono::{DateTime, SubsecRound, Utc};
@@ -19,12 +18,11 @@ use crate::directory::{Direction, Directory, Position, name_taken};
 use crate::names::{check_name, new_id, new_token, qualify};
 use crate::node::{Moves, Progress, Whereabouts};
 use crate::owner::{Origin, Owner};
-use crate::run::{Plan, Run};
 use crate::sandbox::{QUEUE_LENGTH, Request, Status};
 use crate::{
-    Context, Defaults, Error, GatewayPolicy, Host, Keep, PolicyChoice, Result, Sandbox, Settings,
-    State,
+    Context, Error, GatewayPolicy, Host, Keep, PolicyChoice, Result, Sandbox, Settings, State,
 };
+pub use guards::Guarded;
 use rows::row_of;
 
 /// How many sandboxes a gateway-wide change works on at a time.
@@ -58,14 +56,6 @@ pub(crate) struct Seed {
     pub id: String,
     pub version: String,
     pub egress: EgressState,
-}
-
-/// What `postern guard` needs to start its command.
-pub struct Guarded {
-    pub sandbox: Arc<Sandbox>,
-    pub namespace: OwnedFd,
-    pub env: BTreeMap<String, String>,
-    pub trusted_pem: String,
 }
 
 type Unowned = (Arc<Sandbox>, mpsc::Receiver<Request>);
@@ -103,7 +93,12 @@ impl Sandboxes {
         self.host.accounts.admit_storage(&new.settings.owner)?;
         let holding = self.host.accounts.of(&new.settings.owner).hold_new()?;
         let tokens = new_tokens();
-        let listed = self.list_as(&seed.id, &tokens, new)?;
+        let identity = Identity {
+            id: &seed.id,
+            created_at: Utc::now(),
+            tokens: &tokens,
+        };
+        let listed = self.list_as(identity, new)?;
         let sandbox = listed.0.clone();
         if let Err(error) = self.insert_row(&sandbox, &seed, tokens).await {
             self.directory.remove(&sandbox);
@@ -115,43 +110,6 @@ impl Sandboxes {
             return Err(error);
         }
         Ok(sandbox)
-    }
-
-    /// Makes a sandbox that is only a network. It lasts until killed, or its gateway ends.
-    pub async fn guard(&self, new: NewSandbox) -> Result<Guarded> {
-        self.check(&new)?;
-        let settings = new.settings.clone();
-        let tokens = new_tokens();
-        let listed = self.list_as(&new_id(), &tokens, new)?;
-        let sandbox = listed.0.clone();
-        let start = async {
-            let plan = Plan {
-                id: &sandbox.id,
-                owner: &sandbox.owner,
-                rules: self.host.rules_of(&sandbox.policy(), &settings).await?,
-                egress: EgressState::default(),
-                env: &settings.env,
-                defaults: &Defaults::default(),
-            };
-            self.host.check_tenure()?;
-            let run = Run::guarded(&self.host, &plan).await?;
-            let missing = || Error::Failed("the network has no side for a command".into());
-            let namespace = run.egress.network().guest_namespace().ok_or_else(missing)?;
-            let namespace = namespace.as_fd().try_clone_to_owned();
-            let guarded = Guarded {
-                sandbox: sandbox.clone(),
-                namespace: namespace.context("cannot share the namespace")?,
-                env: plan.environment(),
-                trusted_pem: self.host.broker.trusted_pem().to_owned(),
-            };
-            let row = row_of(&sandbox, String::new(), &plan.egress, tokens)?;
-            self.host.store.insert_guard(&row).await?;
-            Ok((run, guarded))
-        };
-        let started: Result<_> = start.await;
-        let (run, guarded) = started.inspect_err(|_| self.directory.remove(&sandbox))?;
-        self.hand_over(listed, Origin::Guarded(run));
-        Ok(guarded)
     }
 
     /// By id or [qualified](qualify) name.
@@ -236,7 +194,7 @@ impl Sandboxes {
         self.host.closing.cancel();
         let put_away = async |sandbox: Arc<Sandbox>| match sandbox.settings().vm {
             Some(_) => sandbox.freeze(Keep::Everything).await,
-            None => sandbox.kill().await,
+            None => sandbox.ask(Request::Disconnect).await,
         };
         let frozen = for_each(self.list(), put_away).await;
         frozen.and(self.host.accounts.store_usage().await)
@@ -257,13 +215,8 @@ impl Sandboxes {
     }
 
     /// Claims the id and name. Requests queue until the sandbox is handed to an owner.
-    fn list_as(&self, id: &str, tokens: &Tokens, new: NewSandbox) -> Result<Unowned> {
+    fn list_as(&self, identity: Identity<'_>, new: NewSandbox) -> Result<Unowned> {
         let (sender, requests) = mpsc::channel(QUEUE_LENGTH);
-        let identity = Identity {
-            id,
-            created_at: Utc::now(),
-            tokens,
-        };
         let sandbox = self.assemble(identity, new, Whereabouts::here(&self.host, None), sender);
         self.directory.insert(&sandbox)?;
         Ok((sandbox, requests))

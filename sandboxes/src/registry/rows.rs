@@ -199,7 +199,7 @@ fn read_documents(row: &SandboxRow) -> Result<(PolicyChoice, Settings, EgressSta
     let egress = serde_json::from_str(&row.egress).ok();
     let egress = egress.or(is_guarded.then(EgressState::default));
     let settings = serde_json::from_str::<Settings>(&row.settings).ok();
-    // Without a VM it would pass for a guarded command, which a stop of the gateway kills.
+    // Without a VM it would pass for a guarded command, whose row a stop of the gateway deletes.
     let settings = settings.filter(|it| it.vm.is_some() || is_guarded);
     Ok((
         serde_json::from_str(&row.policy).map_err(|_| unreadable("policy"))?,

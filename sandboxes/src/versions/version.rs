@@ -29,7 +29,7 @@ pub struct Details {
     /// Orders a sandbox's versions, whatever the clock did.
     #[serde(default)]
     pub sequence: u64,
-    /// When a snapshot took it as it was.
+    /// When a snapshot took it as it was, or a rollback returned to it.
     pub asked_for_at: Option<DateTime<Utc>>,
     /// The version that its sandbox was at before, which may be gone.
     pub previous: Option<String>,

@@ -63,7 +63,7 @@ impl Store {
         if joined.rows_affected() == 0 {
             return Err(StoreError::TwinNode);
         }
-        // Guarded commands do not outlast their gateway.
+        // Guarded commands that still run announce themselves again.
         let forget = sqlx::query("DELETE FROM guards WHERE node = $1").bind(id);
         forget.execute(&self.pool).await?;
         let member = self.member.get_or_init(|| Member {

@@ -63,7 +63,9 @@ impl Store {
         sqlx::query(
             "INSERT INTO guards (id, name, node, settings, policy, traffic_token, access_token,
                                  created_at)
-             VALUES ($1, $2, $3, $4, $5, $6, $7, $8)",
+             VALUES ($1, $2, $3, $4, $5, $6, $7, $8)
+             ON CONFLICT (id) DO UPDATE SET node = $3, settings = $4, policy = $5,
+                                            traffic_token = $6, access_token = $7",
         )
         .bind(&guard.id)
         .bind(guard.name.clone())

@@ -198,3 +198,20 @@ fn serve(listener: TcpListener) {
         }
     });
 }
+
+#[test]
+fn a_guarded_command_is_found_again_once_its_node_has_restarted() {
+    let world = World::start().unwrap();
+    let site = Site::with_folder(&world, "30s");
+    let [mut ash, birch] = site.nodes();
+    let sandbox = Guarded::start(&ash, "--name web");
+    serve(sandbox.listen("0.0.0.0:8000"));
+    let id = id_of(&birch, "web");
+    let token = birch.run("token web --rotate");
+    ash.stop();
+    ash.up();
+    wait_until("the other node reaches it", || {
+        let answer = Visitor::of_port(&birch, &id, 8000, &token).get("/");
+        answer.is_ok_and(|answer| answer.status == 200)
+    });
+}

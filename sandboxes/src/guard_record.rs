@@ -1,0 +1,103 @@
+//! What the next gateway needs in order to serve a guarded command again.
+//!
+//! The record is a file in memory that `postern guard` holds open and the gateway rewrites at each
+//! change. It therefore outlasts any gateway, needs no room on a disk, and vanishes with the
+//! command. An empty record says that the sandbox has ended. Its content is trusted, since only
+//! root can present one.
+
+use std::fs::File;
+use std::os::fd::{AsFd, OwnedFd};
+use std::os::unix::fs::{FileExt, MetadataExt};
+
+use chrono::{DateTime, Utc};
+use nix::sys::memfd::{MFdFlags, memfd_create};
+use postern_broker::EgressState;
+use postern_netpolicy::Namespace;
+use serde::{Deserialize, Serialize};
+use zeroize::Zeroizing;
+
+use crate::{Context, Error, PolicyChoice, Result, Sandbox, Settings};
+
+/// Far more than the largest policies, settings and network state together.
+const MAX_RECORD_BYTES: u64 = 256 << 20;
+
+pub(crate) struct GuardRecord {
+    file: File,
+    /// The inode of the command's network namespace.
+    namespace: u64,
+}
+
+/// Later releases read this, so a new field needs a default.
+#[derive(Serialize, Deserialize)]
+pub(crate) struct SavedGuard {
+    pub id: String,
+    pub name: Option<String>,
+    pub created_at: DateTime<Utc>,
+    pub settings: Settings,
+    pub policy: PolicyChoice,
+    pub traffic_token: String,
+    pub access_token: String,
+    pub egress: EgressState,
+    namespace: u64,
+}
+
+impl GuardRecord {
+    pub fn create(namespace: &Namespace) -> Result<GuardRecord> {
+        let file = memfd_create("postern-guard", MFdFlags::MFD_CLOEXEC);
+        Ok(GuardRecord {
+            file: file.context("cannot make the command's record")?.into(),
+            namespace: inode_of(namespace)?,
+        })
+    }
+
+    /// Fails unless the record was made for `namespace`, so that no other has its links changed.
+    pub fn open(file: OwnedFd, namespace: &Namespace) -> Result<(GuardRecord, SavedGuard)> {
+        const STEP: &str = "cannot read the command's record";
+        let file = File::from(file);
+        let length = file.metadata().context(STEP)?.len().min(MAX_RECORD_BYTES);
+        let mut text = Zeroizing::new(vec![0; length as usize]);
+        file.read_exact_at(&mut text, 0).context(STEP)?;
+        let namespace = inode_of(namespace)?;
+        // The parser's own message could quote a token.
+        let saved = serde_json::from_slice::<SavedGuard>(&text).ok();
+        let saved = saved.filter(|it| it.namespace == namespace && it.settings.vm.is_none());
+        let saved = saved.ok_or_else(|| Error::Invalid(format!("{STEP}; run it again")))?;
+        Ok((GuardRecord { file, namespace }, saved))
+    }
+
+    /// Empties it first, so that a failure or a crash never leaves an earlier policy or token.
+    pub fn save(&self, sandbox: &Sandbox, egress: EgressState) -> Result<()> {
+        const STEP: &str = "cannot write the command's record";
+        let access = sandbox.access();
+        let text = serde_json::to_vec(&SavedGuard {
+            id: sandbox.id.clone(),
+            name: sandbox.name.clone(),
+            created_at: sandbox.created_at,
+            settings: sandbox.settings(),
+            policy: sandbox.policy(),
+            traffic_token: access.traffic_token.expose().to_owned(),
+            access_token: access.access_token.expose().to_owned(),
+            egress,
+            namespace: self.namespace,
+        });
+        self.clear()?;
+        let text = Zeroizing::new(text.context(STEP)?);
+        self.file.write_all_at(&text, 0).context(STEP)
+    }
+
+    pub fn clear(&self) -> Result<()> {
+        let cleared = self.file.set_len(0);
+        cleared.context("cannot empty the command's record")
+    }
+
+    pub fn share(&self) -> Result<OwnedFd> {
+        let shared = self.file.as_fd().try_clone_to_owned();
+        shared.context("cannot share the command's record")
+    }
+}
+
+fn inode_of(namespace: &Namespace) -> Result<u64> {
+    let file = namespace.as_fd().try_clone_to_owned().map(File::from);
+    let metadata = file.and_then(|file| file.metadata());
+    Ok(metadata.context("cannot identify the namespace")?.ino())
+}
