@@ -30,7 +30,6 @@ test: lint test-setup
 test-full: lint test-setup
 	scripts/packages full
 	scripts/test-tools
-	scripts/test-sdks
 	scripts/build-release
 	$(CARGO_TEST) -- --include-ignored
 

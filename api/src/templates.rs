@@ -2,7 +2,6 @@
 
 use std::convert::Infallible;
 use std::fs::File;
-use std::io::{BufRead, BufReader, Read, Seek};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -25,7 +24,7 @@ use serde::Deserialize;
 use crate::body::{BodyKind, charge_values};
 use crate::error::parse_body;
 use crate::quota::Resource;
-use crate::uploads::refuse_upload;
+use crate::uploads::{FirstLine, refuse_upload};
 use crate::wire::{self, BuildEvent};
 use crate::{Api, ApiError, Caller, Reply, Route, Scope, Shared, Venue, policies};
 
@@ -112,25 +111,22 @@ async fn build(
         let (name, claim) = api.claim_template(&caller, &name).await?;
         api.templates.admit(&name).await?;
         api.sandboxes.host.builds.admit(owner_and_name(&name).0)?;
-        Ok((name, claim, options.timeout()?))
+        let permit = api.transient.quotas.take(&caller, Resource::Bytes, 0)?;
+        Ok((name, claim, options.timeout()?, permit))
     };
-    let (name, claim, timeout) = match admitting.await {
+    let (name, claim, timeout, permit) = match admitting.await {
         Ok(admitted) => admitted,
         Err(refusal) => return Err(refuse_upload(request.into_body(), refusal)),
     };
-    let spooled = api.spool(&caller, request).await?;
-    const STEP: &str = "cannot read the upload";
-    let mut upload = File::open(spooled.path()).context(STEP)?;
-    let head = (&upload).take(crate::LARGEST_BODY as u64);
-    let length = BufReader::new(head).skip_until(b'\n').context(STEP)?;
-    // Held while the build runs, since that keeps the policy and the Dockerfile.
-    let mut permit = (api.transient.quotas).take(&caller, Resource::Bytes, length)?;
-    let mut line = vec![0; length];
-    let read = upload.rewind().and_then(|()| upload.read_exact(&mut line));
-    read.context(STEP)?;
-    charge_values(&line, BodyKind::JsonWithPolicy, &mut permit)?;
-    let asked = parse_body(&line)?;
-    drop(line);
+    let bytes = Default::default();
+    let mut line = FirstLine { bytes, permit };
+    let spooled = api.spool(&caller, request, Some(&mut line)).await?;
+    let upload = File::open(spooled.path()).context("cannot read the upload")?;
+    // The permit is held while the build runs, since that keeps the policy and the Dockerfile.
+    let FirstLine { bytes, mut permit } = line;
+    charge_values(&bytes, BodyKind::JsonWithPolicy, &mut permit)?;
+    let asked = parse_body(&bytes)?;
+    drop(bytes);
     let recipe = recipe(&api, &caller, name, claim, timeout, asked).await?;
     let begun = api.templates.begin(&recipe, caller.requester()).await?;
 

@@ -20,7 +20,7 @@ use serde::Serialize;
 
 use crate::venue::PassedOn;
 use crate::{ApiError, Caller, Created, Reply, Route, Scope, Shared, Venue, lock};
-pub(crate) use spool::{Spooled, refuse_upload};
+pub(crate) use spool::{FirstLine, Spooled, refuse_upload};
 
 const KEPT_FOR: Duration = Duration::from_secs(3600);
 const MAX_SLOTS_PER_OWNER: usize = 2000;
@@ -147,7 +147,7 @@ async fn receive(api: Shared, Path(token): Path<String>, request: Request) -> Re
     if !api.is_live(&caller).await {
         return Err(unknown().into());
     }
-    let upload = api.spool(&caller, request).await?;
+    let upload = api.spool(&caller, request, None).await?;
     lock(slots).get_mut(&token).ok_or_else(unknown)?.upload = Some(Arc::new(upload));
     Ok(StatusCode::OK.into_response())
 }

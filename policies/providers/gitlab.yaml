@@ -101,7 +101,7 @@ allow:
     credential: gitlab
 
 credentials:
-  gitlab: {secret: "${secret}", as: bearer, env: [GITLAB_TOKEN, GITLAB_PRIVATE_TOKEN]}
+  gitlab: {secret: "${secret}", as: bearer, form_field: private_token, env: [GITLAB_TOKEN, GITLAB_PRIVATE_TOKEN]}
   gitlab-git: {secret: "${secret}", as: basic, username: oauth2}
 
 tests:

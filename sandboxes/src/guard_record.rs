@@ -18,6 +18,7 @@ use zeroize::Zeroizing;
 
 use crate::{Context, Error, PolicyChoice, Result, Sandbox, Settings};
 
+const FORMAT: u32 = 1;
 /// Far more than the largest policies, settings and network state together.
 const MAX_RECORD_BYTES: u64 = 256 << 20;
 
@@ -30,6 +31,7 @@ pub(crate) struct GuardRecord {
 /// Later releases read this, so a new field needs a default.
 #[derive(Serialize, Deserialize)]
 pub(crate) struct SavedGuard {
+    format: u32,
     pub id: String,
     pub name: Option<String>,
     pub created_at: DateTime<Utc>,
@@ -60,8 +62,10 @@ impl GuardRecord {
         let namespace = inode_of(namespace)?;
         // The parser's own message could quote a token.
         let saved = serde_json::from_slice::<SavedGuard>(&text).ok();
+        let saved = saved.filter(|it| it.format == FORMAT);
         let saved = saved.filter(|it| it.namespace == namespace && it.settings.vm.is_none());
-        let saved = saved.ok_or_else(|| Error::Invalid(format!("{STEP}; run it again")))?;
+        let unfit = || format!("{STEP}, which may be a newer release's; run the command again");
+        let saved = saved.ok_or_else(|| Error::Invalid(unfit()))?;
         Ok((GuardRecord { file, namespace }, saved))
     }
 
@@ -70,6 +74,7 @@ impl GuardRecord {
         const STEP: &str = "cannot write the command's record";
         let access = sandbox.access();
         let text = serde_json::to_vec(&SavedGuard {
+            format: FORMAT,
             id: sandbox.id.clone(),
             name: sandbox.name.clone(),
             created_at: sandbox.created_at,

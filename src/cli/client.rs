@@ -90,13 +90,8 @@ impl Client {
         })
     }
 
-    /// Whether nobody on the network can alter the gateway's answers.
-    pub fn is_secure(&self) -> bool {
-        let host = self.url.host().unwrap_or_default().trim_matches(['[', ']']);
-        let is_loopback = host
-            .parse()
-            .is_ok_and(|it: std::net::IpAddr| it.is_loopback());
-        self.url.scheme_str() == Some("https") || host == "localhost" || is_loopback
+    pub fn is_local(&self) -> bool {
+        Client::local().is_ok_and(|local| local.url == self.url)
     }
 
     pub fn key(&self) -> &str {

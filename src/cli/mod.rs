@@ -60,7 +60,7 @@ enum Command {
     Up(Box<crate::gateway::config::Options>),
     /// Print the variables that let a shell use the gateway
     Env {
-        /// Trust the gateway's certificate authority even if it arrives over plain HTTP
+        /// Trust the gateway's certificate authority even if that gateway is not this host's own
         #[arg(long)]
         trust: bool,
     },

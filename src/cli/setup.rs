@@ -25,11 +25,11 @@ pub async fn print_environment(trust: bool) -> Result<()> {
     let Some(authority) = &gateway.port_authority else {
         return Ok(());
     };
-    let trusting = if trust || client.is_secure() {
-        shell_trust::variables(&gateway.domain, authority)
+    let trusting = if trust || client.is_local() {
+        shell_trust::variables(authority)
     } else {
         Err(anyhow!(
-            "their authority came over plain HTTP; on a safe network, add --trust"
+            "the gateway is not this host's own; if you trust it and the way to it, add --trust"
         ))
     };
     let trusting = trusting.unwrap_or_else(|error| {

@@ -6,8 +6,11 @@ use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
+use base64::Engine;
+use base64::engine::general_purpose::URL_SAFE_NO_PAD;
 use nix::sys::stat::{Mode, umask};
 use postern_trust::pem_blocks;
+use ring::digest::{SHA256, digest};
 use tempfile::NamedTempFile;
 
 use super::guard::system_bundles;
@@ -17,9 +20,8 @@ use crate::home;
 const MARKER: &str = "# Postern's port URLs\n";
 
 /// Writes a bundle for each variable, with the roots that it names now and `authority`.
-pub fn variables(domain: &str, authority: &str) -> Result<Vec<(&'static str, String)>> {
-    let name = domain.replace(|c: char| !c.is_ascii_alphanumeric(), "-");
-    let folder = cache()?.join("trust").join(name);
+pub fn variables(authority: &str) -> Result<Vec<(&'static str, String)>> {
+    let folder = cache()?.join("trust");
     // What `sudo postern env` writes, the user's shell must read.
     let mask = umask(Mode::S_IWGRP | Mode::S_IWOTH);
     let made = fs::create_dir_all(&folder);
@@ -30,16 +32,19 @@ pub fn variables(domain: &str, authority: &str) -> Result<Vec<(&'static str, Str
     let public = public.context("this host has no bundle of roots; name one in SSL_CERT_FILE")?;
     let mut variables = Vec::new();
     // Node adds its file to its own roots. For the others it replaces them.
-    for (variable, file, default) in [
-        ("SSL_CERT_FILE", "openssl.pem", Some(&public)),
-        ("REQUESTS_CA_BUNDLE", "requests.pem", Some(&public)),
-        ("NODE_EXTRA_CA_CERTS", "node.pem", None),
+    for (variable, default) in [
+        ("SSL_CERT_FILE", Some(&public)),
+        ("REQUESTS_CA_BUNDLE", Some(&public)),
+        ("NODE_EXTRA_CA_CERTS", None),
     ] {
         let current = home::variable(variable).or(default.cloned());
         let read = |path| fs::read_to_string(&path).with_context(|| format!("cannot read {path}"));
         let roots = current.map(read).transpose()?.unwrap_or_default();
-        let path = folder.join(file);
-        let written = replace(&folder, &path, &bundle(&roots, authority));
+        let bundle = bundle(&roots, authority);
+        // Named by its content, since other shells and users still trust the earlier ones.
+        let hash = digest(&SHA256, bundle.as_bytes());
+        let path = folder.join(URL_SAFE_NO_PAD.encode(hash) + ".pem");
+        let written = replace(&folder, &path, &bundle);
         written.with_context(|| format!("cannot write {}", path.display()))?;
         variables.push((variable, path.display().to_string()));
     }

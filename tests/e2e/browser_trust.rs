@@ -1,11 +1,13 @@
 //! Real browsers load an intercepted host, with no flag that concerns certificates.
 
 use std::fs;
+use std::os::unix::fs::{MetadataExt, chown, symlink};
 use std::process::Command;
 
+use nix::mount::{MsFlags, mount};
 use postern_harness::{Origin, World};
 
-use crate::support::{Gateway, Run, assert_contains};
+use crate::support::{Gateway, Run, assert_contains, enter_own_mounts};
 
 const KEY: &str = "made-up-key";
 const POLICY: &str = "allow: [{host: api.example.test, credential: api}]
@@ -44,6 +46,36 @@ fn chromium_under_guard_trusts_the_gateway_and_the_users_own_browser_does_not() 
     }
     let modules = fs::read_to_string(gateway.path("user/.pki/nssdb/pkcs11.txt"));
     assert_eq!(modules.unwrap(), "");
+}
+
+#[test]
+fn so_does_that_of_a_sudo_user_whose_links_lead_root_nowhere() {
+    const NONE: Option<&str> = None;
+    enter_own_mounts();
+    let world = World::start().unwrap();
+    let (gateway, _origin) = start(&world);
+    let home = tempfile::tempdir().unwrap();
+    let home = home.path();
+    chown(home, Some(4242), Some(4242)).unwrap();
+    let accounts = fs::read_to_string("/etc/passwd").unwrap();
+    let account = format!("made-up:x:4242:4242::{}:/bin/sh", home.display());
+    gateway.write("passwd", &format!("{accounts}{account}\n"));
+    let passwd = gateway.path("passwd");
+    mount(Some(&passwd), "/etc/passwd", NONE, MsFlags::MS_BIND, NONE).unwrap();
+    let as_user = |script: &str| {
+        let policy = format!("--policy {}", gateway.path("policy.yaml").display());
+        let mut command = gateway.guard(&policy, script);
+        command.env("SUDO_UID", "4242").current_dir(home);
+        command.finish().expect_code(0)
+    };
+
+    symlink(gateway.path("user"), home.join(".pki")).unwrap();
+    assert_contains(&as_user("true").stderr, "Chromium will refuse");
+    assert_eq!(fs::read_dir(gateway.path("user")).unwrap().count(), 0);
+
+    fs::remove_file(home.join(".pki")).unwrap();
+    assert_contains(&as_user(&format!("chromium {LOAD}")).stdout, GREETING);
+    assert_eq!(home.join(".pki/nssdb").metadata().unwrap().uid(), 4242);
 }
 
 #[test]

@@ -3,9 +3,11 @@
 use std::fs;
 use std::process::Command;
 
+use base64::Engine;
+use base64::engine::general_purpose::STANDARD;
 use postern_harness::World;
 
-use crate::support::{Gateway, Run, assert_contains};
+use crate::support::{Gateway, Run, assert_contains, wait_until};
 
 const SECRET: &str = "made-up-secret-61f0c7";
 const DOCKERFILE: &str = r#"FROM base AS tools
@@ -66,6 +68,29 @@ fn a_step_sees_its_mounts_and_the_template_keeps_nothing_of_them() {
         .arg(gateway.home())
         .args(["-type", "f", "-size", "-2G"]);
     search.args(["-exec", "grep", "-lF", SECRET, "{}", "+"]);
+    assert_eq!(search.finish().stdout, "");
+}
+
+#[test]
+fn a_secret_is_not_on_the_gateways_disk_while_the_build_runs() {
+    let world = World::start().unwrap();
+    let gateway = Gateway::start(&world);
+    fs::create_dir(gateway.path("app")).unwrap();
+    gateway.write(
+        "app/Dockerfile",
+        "FROM base\nRUN --mount=type=secret,id=a sleep 600\n",
+    );
+    gateway.write("key", SECRET);
+    let line = "template build app --dockerfile app/Dockerfile --secret id=a,src=key";
+    let build = gateway.command(&Vec::from_iter(line.split(' '))).start();
+    wait_until("the step runs", || {
+        build.stderr_so_far().contains("sleep 600")
+    });
+    let mut search = Command::new("find");
+    search
+        .arg(gateway.home())
+        .args(["-type", "f", "-size", "-100M"]);
+    search.args(["-exec", "grep", "-lF", &STANDARD.encode(SECRET), "{}", "+"]);
     assert_eq!(search.finish().stdout, "");
 }
 

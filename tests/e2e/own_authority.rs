@@ -63,7 +63,7 @@ fn env_makes_clients_trust_port_urls_and_no_other_host() {
 }
 
 #[test]
-fn an_authority_that_came_over_plain_http_is_trusted_only_on_request() {
+fn the_authority_of_another_hosts_gateway_is_trusted_only_on_request() {
     let world = World::start().unwrap();
     let gateway = Gateway::start_with(&world, &["--listen", "0.0.0.0:7070"]);
     let env = |arguments: &[&str]| {
@@ -84,8 +84,7 @@ fn an_authority_that_came_over_plain_http_is_trusted_only_on_request() {
 #[ignore = "slow: make test-full"]
 fn the_openai_agents_sdk_works_with_the_e2b_sdks_that_it_pins() {
     let root = env!("CARGO_MANIFEST_DIR");
-    let python = format!("{root}/target/agents/bin/python");
-    assert!(std::fs::exists(&python).unwrap(), "run scripts/test-sdks");
+    let python = tool("pinned/bin/python").display().to_string();
     let world = World::start().unwrap();
     let gateway = Gateway::start(&world);
     // A template's first boot may outlast an SDK's request timeout.

@@ -1,6 +1,6 @@
 //! The enterprise policies through which browsers take further roots.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use base64::Engine;
 use base64::engine::general_purpose::STANDARD;
@@ -10,6 +10,25 @@ use crate::certificates;
 
 /// Firefox reads this one file, so ours must join what is there.
 pub const FIREFOX: &str = "etc/firefox/policies/policies.json";
+
+/// Firefox reads the one beside its program only while [`FIREFOX`] is missing.
+const FIREFOX_DISTRIBUTIONS: [&str; 4] = [
+    "usr/lib/firefox-esr",
+    "usr/lib/firefox",
+    "usr/lib64/firefox",
+    "opt/firefox",
+];
+
+/// The file whose policies Firefox follows now, and which ours must carry on.
+pub fn firefox_in_force(root: &Path) -> PathBuf {
+    let own = root.join(FIREFOX);
+    let shipped = FIREFOX_DISTRIBUTIONS.map(|it| root.join(it).join("distribution/policies.json"));
+    let found = [own.clone()]
+        .into_iter()
+        .chain(shipped)
+        .find(|it| it.is_file());
+    found.unwrap_or(own)
+}
 
 /// For Chromium and Chrome from version 132.
 pub fn chromium(bundle: &str) -> String {

@@ -15,8 +15,10 @@ use futures_util::StreamExt;
 use postern_sandboxes::{Charge, Context, Error, Host};
 use tempfile::TempDir;
 use tokio::time::{Instant, timeout, timeout_at};
+use zeroize::Zeroizing;
 
-use crate::{Api, ApiError, Caller, Reply, lock};
+use crate::quota::Permit;
+use crate::{Api, ApiError, Caller, LARGEST_BODY, Reply, lock};
 
 const MAX_BYTES: u64 = 16 << 30;
 /// On the disk at one time.
@@ -64,12 +66,42 @@ struct Reservation {
     charge: Option<Charge>,
 }
 
+/// The start of a body that stays in memory, since it can hold secrets.
+pub(crate) struct FirstLine {
+    pub bytes: Zeroizing<Vec<u8>>,
+    pub permit: Permit,
+}
+
+impl FirstLine {
+    /// Returns what follows the line in `piece`.
+    fn take<'a>(&mut self, piece: &'a [u8]) -> Reply<&'a [u8]> {
+        if self.bytes.ends_with(b"\n") {
+            return Ok(piece);
+        }
+        let end = piece.iter().position(|byte| *byte == b'\n');
+        let (own, rest) = piece.split_at(end.map_or(piece.len(), |end| end + 1));
+        let length = self.bytes.len() + own.len();
+        if length > LARGEST_BODY {
+            let problem = format!("the body's first line is over {} MiB", LARGEST_BODY >> 20);
+            return Err(ApiError::new(StatusCode::PAYLOAD_TOO_LARGE, problem));
+        }
+        self.permit.grow_to(length)?;
+        self.bytes.extend_from_slice(own);
+        Ok(rest)
+    }
+}
+
 impl Api {
-    pub(crate) async fn spool(&self, caller: &Caller, request: Request) -> Reply<Spooled> {
+    pub(crate) async fn spool(
+        &self,
+        caller: &Caller,
+        request: Request,
+        line: Option<&mut FirstLine>,
+    ) -> Reply<Spooled> {
         let length = request.headers().get(header::CONTENT_LENGTH);
         let length = length.and_then(|it| it.to_str().ok()?.parse().ok());
         let mut pieces = request.into_body().into_data_stream();
-        let receiving = self.receive(&caller.owner, length.unwrap_or(0), &mut pieces);
+        let receiving = self.receive(&caller.owner, length.unwrap_or(0), &mut pieces, line);
         let received = tokio::select! {
             received = receiving => received,
             () = self.revoked(caller) => {
@@ -85,6 +117,7 @@ impl Api {
         owner: &str,
         announced: u64,
         pieces: &mut BodyDataStream,
+        mut line: Option<&mut FirstLine>,
     ) -> Reply<Spooled> {
         let host = &self.sandboxes.host;
         let mut reservation = self.transient.uploads.ledger.begin(owner)?;
@@ -110,7 +143,10 @@ impl Api {
                 // Something else may have taken the room since.
                 check_room(host, piece.len() as u64)?;
             }
-            file.write_all(&piece).context(STEP)?;
+            let rest = line
+                .as_mut()
+                .map_or(Ok(&*piece), |line| line.take(&piece))?;
+            file.write_all(rest).context(STEP)?;
             reservation.note_written(size);
         }
         reservation.end_arrival(host);

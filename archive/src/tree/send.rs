@@ -67,8 +67,11 @@ fn descend(path: &Path, name: &Path, metadata: &Metadata, visit: &mut Visit) -> 
     if name.components().count() > DEEPEST {
         return Err(at(path)(too_deep()));
     }
-    for child in fs::read_dir(path).map_err(at(path))? {
-        let child = child.map_err(at(path))?;
+    let children = fs::read_dir(path).and_then(Iterator::collect);
+    let mut children: Vec<fs::DirEntry> = children.map_err(at(path))?;
+    // A receiver that leaves out a repository's settings must know it for one before they come.
+    children.sort_by_cached_key(|child| child.file_name() != "HEAD");
+    for child in children {
         let metadata = match child.metadata() {
             Err(error) if error.kind() == io::ErrorKind::NotFound => continue,
             metadata => metadata.map_err(at(&child.path()))?,

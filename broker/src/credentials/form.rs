@@ -2,9 +2,8 @@
 
 use std::sync::Arc;
 
-use http::HeaderMap;
 use http::header::{CONTENT_ENCODING, CONTENT_TYPE};
-use memchr::memmem;
+use http::{HeaderMap, Method, request};
 use serde_json::value::RawValue;
 use zeroize::Zeroizing;
 
@@ -14,15 +13,18 @@ use crate::Secret;
 use crate::gate::Reason;
 use crate::http::head::tokens;
 
-const FORM: &str = "application/x-www-form-urlencoded";
+const FORM: &[u8] = b"application/x-www-form-urlencoded";
 /// Longer than any key's name with every byte escaped.
 const MAX_NAME: usize = 512;
+const MAX_PART_HEADER: usize = 8192;
 
 #[derive(Clone, Copy, PartialEq)]
 pub(super) enum BodyKind {
     Form,
     Json,
     Multipart,
+    /// Plain text, or of no stated type. Rack and Slack read these as forms.
+    Text,
 }
 
 /// Follows a form on its way out, and fails before the value of a key leaves.
@@ -44,40 +46,50 @@ impl BodyKind {
         let stated = stated
             .map_or(&[][..], |it| it.as_bytes())
             .to_ascii_lowercase();
-        let has = |part: &str| memmem::find(&stated, part.as_bytes()).is_some();
-        let kinds = [
-            (FORM, BodyKind::Form),
-            ("multipart/", BodyKind::Multipart),
-            ("json", BodyKind::Json),
-        ];
-        let essence = |(name, _): &&(&str, _)| stated.trim_ascii().starts_with(name.as_bytes());
-        let kind = kinds
-            .iter()
-            .find(essence)
-            .or(kinds.last().filter(|(name, _)| has(name)));
-        Ok(kind.map(|(_, kind)| *kind))
+        let media_type = stated.split(|byte| b";,".contains(byte)).next();
+        let media_type = media_type.unwrap_or_default().trim_ascii();
+        Ok(match media_type {
+            b"" | b"text/plain" => Some(BodyKind::Text),
+            _ if media_type.starts_with(FORM) => Some(BodyKind::Form),
+            _ if media_type.starts_with(b"multipart/") => Some(BodyKind::Multipart),
+            _ => memchr::memmem::find(&stated, b"json").map(|_| BodyKind::Json),
+        })
     }
 }
 
-/// The body with the secret in its field, if the guest sent that field in a form.
+pub(super) fn check_uncompressed(headers: &HeaderMap) -> Result<(), Reason> {
+    if tokens(headers, CONTENT_ENCODING.as_str()).any(|coding| coding != "identity") {
+        return Err(Reason::Malformed(
+            "a compressed body cannot be checked for keys; send it uncompressed",
+        ));
+    }
+    Ok(())
+}
+
+/// The body with the secret in its field, if the guest posted that field in a form.
 pub(super) fn fill(
-    headers: &HeaderMap,
+    head: &request::Parts,
     body: &[u8],
     (field, secret): (&str, &Secret),
     keys: &OtherKeys,
 ) -> Result<Option<Zeroizing<Vec<u8>>>, Reason> {
-    if tokens(headers, CONTENT_ENCODING.as_str()).any(|coding| coding != "identity") {
-        return Err(Reason::Malformed(
-            "a compressed body cannot be checked for `form_field`",
-        ));
-    }
-    let other_key = match BodyKind::of(headers)? {
-        Some(BodyKind::Form) => return Ok(fill_form(body, field, secret, keys)),
-        Some(BodyKind::Json) => has_json_key(body, field, keys),
-        Some(BodyKind::Multipart) => has_part(body, field, keys),
+    check_uncompressed(&head.headers)?;
+    let has_other_key = match BodyKind::of(&head.headers)? {
+        Some(kind @ (BodyKind::Form | BodyKind::Text)) => {
+            query::check_pair_count(body)?;
+            // A server may store the body of a PUT as it is, whatever its type.
+            if kind == BodyKind::Form && head.method == Method::POST {
+                return Ok(fill_form(body, field, secret, keys));
+            }
+            query::pairs(body).any(|(name, value)| {
+                is_word(&name) && keys.is_parameter(&name) && !keys.is_placeholder(value.as_bytes())
+            })
+        }
+        Some(BodyKind::Json) => has_json_key(body, keys),
+        Some(BodyKind::Multipart) => has_part(body, keys),
         None => false,
     };
-    if other_key {
+    if has_other_key {
         return Err(Reason::OtherKey(field.into()));
     }
     Ok(None)
@@ -96,8 +108,8 @@ fn fill_form(
 }
 
 /// A placeholder there opens no account, so it passes as it is.
-fn has_json_key(body: &[u8], field: &str, keys: &OtherKeys) -> bool {
-    struct Finder<'a>(&'a str, &'a OtherKeys);
+fn has_json_key(body: &[u8], keys: &OtherKeys) -> bool {
+    struct Finder<'a>(&'a OtherKeys);
 
     impl<'de> serde::de::Visitor<'de> for Finder<'_> {
         type Value = bool;
@@ -108,12 +120,16 @@ fn has_json_key(body: &[u8], field: &str, keys: &OtherKeys) -> bool {
 
         // A map would keep only one of two equal keys.
         fn visit_map<A: serde::de::MapAccess<'de>>(self, mut map: A) -> Result<bool, A::Error> {
-            let mut is_found = false;
-            while let Some((name, value)) = map.next_entry::<String, &RawValue>()? {
+            for _ in 0..query::MAX_PAIRS {
+                let Some((name, value)) = map.next_entry::<String, &RawValue>()? else {
+                    return Ok(false);
+                };
                 let value = value.get().trim_matches('"').as_bytes();
-                is_found |= name.eq_ignore_ascii_case(self.0) && !self.1.is_placeholder(value);
+                if self.0.is_parameter(&name) && !self.0.is_placeholder(value) {
+                    break;
+                }
             }
-            Ok(is_found)
+            Ok(true)
         }
     }
 
@@ -126,33 +142,37 @@ fn has_json_key(body: &[u8], field: &str, keys: &OtherKeys) -> bool {
     }
     let mut reader = serde_json::Deserializer::from_slice(body);
     // What cannot be read here, a more lenient server might.
-    serde::Deserializer::deserialize_map(&mut reader, Finder(field, keys)).unwrap_or(true)
+    serde::Deserializer::deserialize_map(&mut reader, Finder(keys)).unwrap_or(true)
 }
 
 /// Reads every line that could be a part's header, whatever the boundary.
-fn has_part(body: &[u8], field: &str, keys: &OtherKeys) -> bool {
-    let names_field = |line: &[u8]| {
-        let start = line.get(..19).unwrap_or_default();
-        start.eq_ignore_ascii_case(b"content-disposition")
-            && line.split(|byte| *byte == b';').any(|part| {
-                let plain = Vec::from_iter(
-                    part.iter()
-                        .copied()
-                        .filter(|it| !b" \t\"'\\\r".contains(it)),
-                );
-                plain.eq_ignore_ascii_case(format!("name={field}").as_bytes())
-            })
-    };
-    let mut lines = body.split(|byte| *byte == b'\n');
-    while lines.any(names_field) {
-        let mut value = lines
-            .by_ref()
-            .skip_while(|line| !line.trim_ascii().is_empty());
-        if !value
-            .nth(1)
-            .is_some_and(|line| keys.is_placeholder(line.trim_ascii()))
-        {
+fn has_part(body: &[u8], keys: &OtherKeys) -> bool {
+    const HEADER: &[u8] = b"content-disposition";
+    let mut lines = body.split(|byte| *byte == b'\n').peekable();
+    while let Some(line) = lines.next() {
+        let start = line.get(..HEADER.len()).unwrap_or_default();
+        if !start.eq_ignore_ascii_case(HEADER) {
+            continue;
+        }
+        let mut header = line.to_ascii_lowercase();
+        while let Some(folded) = lines.next_if(|it| matches!(it.first(), Some(b' ' | b'\t'))) {
+            header.extend(folded.to_ascii_lowercase());
+        }
+        header.retain(|byte| !b" \t\"'\\\r".contains(byte));
+        let names_key = |parameter: &[u8]| match parameter.strip_prefix(b"name=") {
+            Some(name) => keys.is_parameter(&String::from_utf8_lossy(name)),
+            // An encoded name, which RFC 7578 forbids.
+            None => parameter.starts_with(b"name*"),
+        };
+        if header.len() > MAX_PART_HEADER {
             return true;
+        }
+        if header.split(|byte| b";:".contains(byte)).any(names_key) {
+            let is_header = |line: &&[u8]| !line.trim_ascii().is_empty();
+            let value = lines.by_ref().skip_while(is_header).nth(1);
+            if !value.is_some_and(|line| keys.is_placeholder(line.trim_ascii())) {
+                return true;
+            }
         }
     }
     false
@@ -200,5 +220,5 @@ impl FormWatch {
 /// Tools such as curl call any upload a form, so a line of a script must not pass for a field.
 fn is_word(name: &str) -> bool {
     let mut bytes = name.trim().bytes();
-    bytes.all(|byte| byte.is_ascii_alphanumeric() || b"-_.[]".contains(&byte))
+    bytes.all(|byte| byte.is_ascii_alphanumeric() || b"-_.[]$".contains(&byte))
 }

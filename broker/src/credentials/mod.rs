@@ -141,6 +141,9 @@ impl Injection {
         // AWS takes no key from a form, and its forms carry users' own names for things.
         self.watches_form =
             body_kind == Some(BodyKind::Form) && self.form_field.is_none() && !is_aws;
+        if self.watches_form {
+            form::check_uncompressed(&head.headers)?;
+        }
         self.other_keys = Some(Arc::new(OtherKeys::new(credential, host)));
         let in_header = |name: &str, parts: &[&[u8]]| {
             let header = name.parse().ok().zip(sensitive(parts));
@@ -178,7 +181,7 @@ impl Injection {
                 let mut session_token = None;
                 if let Some(name) = &aws.session_token {
                     let value = secret_for(broker, name, host).await?;
-                    needles.add(session_token.insert(value).expose());
+                    needles.add_in_header("x-amz-security-token", "", session_token.insert(value));
                 }
                 Place::Signature(aws::Signer::new(
                     aws,
@@ -226,7 +229,7 @@ impl Injection {
         else {
             return Ok(None);
         };
-        let filled = form::fill(&head.headers, body, (field, secret), keys)?;
+        let filled = form::fill(head, body, (field, secret), keys)?;
         self.has_filled_body = filled.is_some();
         Ok(filled)
     }

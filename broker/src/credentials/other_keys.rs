@@ -1,6 +1,7 @@
 //! The guest's own keys. Beside ours, one could send data to someone else's account.
 
-use http::{HeaderName, request};
+use http::header::SEC_WEBSOCKET_PROTOCOL;
+use http::{HeaderMap, HeaderName, HeaderValue, request};
 use postern_netpolicy::{Credential, CredentialKind, Hostname};
 
 use super::query;
@@ -27,6 +28,12 @@ const ENDINGS: [&str; 10] = [
     "jobtoken",
     "deploytoken",
     "subscriptionkey",
+];
+
+/// A browser cannot set a WebSocket's headers, so these APIs take a key as a subprotocol.
+const SUBPROTOCOLS: [&[u8]; 2] = [
+    b"openai-insecure-api-key.",
+    b"base64url.bearer.authorization.k8s.io.",
 ];
 
 pub(super) struct OtherKeys {
@@ -79,6 +86,11 @@ impl OtherKeys {
             }
             head.headers.remove(name);
         }
+        if !self.kept.contains(&plain(SEC_WEBSOCKET_PROTOCOL.as_str()))
+            && (remove_subprotocols(&mut head.headers).iter()).any(|key| is_real(key))
+        {
+            removed.push(SEC_WEBSOCKET_PROTOCOL.to_string());
+        }
         let mut has_any = false;
         for (name, value) in query::pairs(head.uri.query().unwrap_or_default().as_bytes()) {
             if self.is_parameter(&name) {
@@ -93,9 +105,27 @@ impl OtherKeys {
     }
 }
 
+/// Returns those that held a key.
+fn remove_subprotocols(headers: &mut HeaderMap) -> Vec<Vec<u8>> {
+    let offered = headers.get_all(SEC_WEBSOCKET_PROTOCOL).iter();
+    let offered = offered.flat_map(|value| value.as_bytes().split(|byte| *byte == b','));
+    let (keys, others): (Vec<_>, Vec<_>) = (offered.map(|item| item.trim_ascii().to_vec()))
+        .partition(|item| {
+            let item = item.to_ascii_lowercase();
+            SUBPROTOCOLS.iter().any(|start| item.starts_with(start))
+        });
+    if !keys.is_empty() {
+        headers.remove(SEC_WEBSOCKET_PROTOCOL);
+        let others = HeaderValue::from_bytes(&others.join(&b", "[..])).ok();
+        let others = others.filter(|value| !value.is_empty());
+        headers.extend(others.map(|value| (SEC_WEBSOCKET_PROTOCOL, value)));
+    }
+    keys
+}
+
 /// As the most forgiving server reads a name.
 fn plain(name: &str) -> String {
-    let letters = name.chars().filter(|c| !"-_. ".contains(*c));
+    let letters = name.chars().filter(|c| !"-_. $".contains(*c));
     letters.flat_map(char::to_lowercase).collect()
 }
 

@@ -13,6 +13,16 @@ use crate::Secret;
 use crate::gate::Reason;
 use crate::mask::{NOT_IN_PATH, RESERVED};
 
+/// Of a body that is read in one go, on a thread that other sandboxes share.
+pub(super) const MAX_PAIRS: usize = 100_000;
+
+pub(super) fn check_pair_count(form: &[u8]) -> Result<(), Reason> {
+    match memchr::memchr2_iter(b'&', b';', form).nth(MAX_PAIRS) {
+        Some(_) => Err(Reason::Malformed("the form has more than 100,000 fields")),
+        None => Ok(()),
+    }
+}
+
 /// The names and values of a query or a form. Some servers also part those at semicolons.
 pub(super) fn pairs(text: &[u8]) -> impl Iterator<Item = (Cow<'_, str>, Cow<'_, str>)> {
     text.split(|byte| *byte == b';')

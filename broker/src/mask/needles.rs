@@ -1,5 +1,6 @@
 //! The spellings of a secret, and how to blank them in bytes that arrive in pieces.
 
+use std::ops::Range;
 use std::sync::Arc;
 
 use base64::Engine;
@@ -35,33 +36,35 @@ pub(crate) struct Needles(Vec<Needle>);
 
 struct Needle {
     text: Secret,
-    /// How much of its start is only context, and stays.
-    kept: usize,
+    /// The rest is only context, and stays.
+    secret: Range<usize>,
 }
 
 impl Needles {
     /// Adds a credential's secret. A short one counts only where the credential has put it.
     pub fn add_credential(&mut self, kind: &CredentialKind, secret: &Secret) {
-        let before_slot = |text: &'_ str| {
-            text.split(SECRET_SLOT)
-                .next()
-                .unwrap_or_default()
-                .to_owned()
-        };
-        let context = match kind {
+        let value = secret.expose();
+        match kind {
             CredentialKind::Header { header, value } => {
-                return self.add_in_header(header, &before_slot(value), secret);
+                let (before, _) = value.split_once(SECRET_SLOT).unwrap_or_default();
+                self.add_in_header(header, before, secret);
             }
             // A signing key is not sent, so it cannot come back.
-            CredentialKind::Aws(_) => return,
-            _ if !secret.is_short() => String::new(),
+            CredentialKind::Aws(_) => {}
+            _ if !secret.is_short() => self.add(value),
             // The encoded pair is added by itself.
-            CredentialKind::Basic { .. } => return,
-            CredentialKind::Bearer | CredentialKind::OAuth2(_) => "Bearer ".into(),
-            CredentialKind::Query { parameter } => format!("{parameter}="),
-            CredentialKind::Path { prefix } => before_slot(prefix),
-        };
-        self.add_after(&context, secret.expose());
+            CredentialKind::Basic { .. } => {}
+            CredentialKind::Bearer | CredentialKind::OAuth2(_) => self.add_after("Bearer ", value),
+            CredentialKind::Query { parameter } => {
+                for mark in ["?", "&", "&amp;", r"\u0026"] {
+                    self.add_after(&format!("{mark}{parameter}="), value);
+                }
+            }
+            CredentialKind::Path { prefix } => {
+                let (before, after) = prefix.split_once(SECRET_SLOT).unwrap_or_default();
+                self.add_between(before, value, after);
+            }
+        }
     }
 
     /// Adds a secret that follows `before` in a header.
@@ -90,7 +93,11 @@ impl Needles {
         self.add_after("", value);
     }
 
-    fn add_after(&mut self, context: &str, value: &[u8]) {
+    fn add_after(&mut self, before: &str, value: &[u8]) {
+        self.add_between(before, value, "");
+    }
+
+    fn add_between(&mut self, before: &str, value: &[u8], after: &str) {
         // An origin drops the spaces around a header's value.
         let value = value.trim_ascii();
         let quoted = Value::from(String::from_utf8_lossy(value)).to_string();
@@ -105,10 +112,10 @@ impl Needles {
             STANDARD_NO_PAD.encode(value),
         ];
         for form in forms.map(Secret::of).into_iter().chain([Secret::of(value)]) {
-            let text = Secret::of([context.as_bytes(), form.expose()].concat());
+            let text = Secret::of([before.as_bytes(), form.expose(), after.as_bytes()].concat());
             if !form.expose().is_empty() && self.all().all(|known| known != text.expose()) {
-                let kept = context.len();
-                self.0.push(Needle { text, kept });
+                let secret = before.len()..before.len() + form.expose().len();
+                self.0.push(Needle { text, secret });
             }
         }
     }
@@ -120,11 +127,11 @@ impl Needles {
 
     pub fn blank(&self, bytes: &[u8]) -> Vec<u8> {
         let mut blanked = bytes.to_vec();
-        for Needle { text, kept } in &self.0 {
+        for Needle { text, secret } in &self.0 {
             let (needle, mut from) = (text.expose(), 0);
             // Byte by byte, since one occurrence can begin inside another.
             while let Some(offset) = memmem::find(&bytes[from..], needle) {
-                blanked[from + offset..][*kept..needle.len()].fill(BLANK);
+                blanked[from + offset..][secret.clone()].fill(BLANK);
                 from += offset + 1;
             }
         }

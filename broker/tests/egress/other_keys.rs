@@ -34,6 +34,17 @@ fn its_other_keys_are_removed_and_the_log_says_so() -> Result<()> {
 }
 
 #[test]
+fn so_are_googles_parameters_and_keys_among_subprotocols() -> Result<()> {
+    let (scene, origin) = with_origin("as: header, header: x-goog-api-key")?;
+    let own = "-H 'Sec-WebSocket-Protocol: realtime, openai-insecure-api-key.OTHER' \
+        'https://api.example.test/?key=OTHER&%24key=OTHER&alt=sse'";
+    let request = sent(&scene, &origin, own)?;
+    assert_eq!(request.uri.query(), Some("alt=sse"));
+    assert_eq!(request.header("sec-websocket-protocol"), Some("realtime"));
+    Ok(())
+}
+
+#[test]
 fn a_form_with_a_key_is_refused_and_other_bodies_are_unharmed() -> Result<()> {
     let (scene, origin) = with_origin("as: bearer")?;
     let refusal = scene.refusal(
@@ -45,6 +56,10 @@ fn a_form_with_a_key_is_refused_and_other_bodies_are_unharmed() -> Result<()> {
         "{refusal}"
     );
     assert!(!format!("{:?}", origin.requests()).contains("OTHER"));
+    scene.refusal(
+        400,
+        "-H content-encoding:gzip -d a https://api.example.test/",
+    )?;
     let script = "export MY_API_KEY=1 && echo token=2";
     let request = sent(
         &scene,

@@ -17,6 +17,7 @@ async fn echo(request: Request<Body>) -> Response<Body> {
         "role": "administrator",
         "url": request.uri().path_and_query().unwrap().as_str(),
         "user": "admin",
+        "next": "/administrator?spin=admin",
         "authorization": header("authorization"),
         "x-api-key": header("x-api-key"),
     });
@@ -87,6 +88,26 @@ fn only_the_named_field_of_a_form_is_filled_in() -> Result<()> {
         assert_eq!(request.body, body.as_bytes());
     }
     sent(&scene, &origin, &post("-F token=xoxb-dummy -F text=hi"))?;
+    let part =
+        |name: &str| format!("--b\r\nContent-Disposition: form-data;{name}\r\n\r\nOTHER\r\n--b--");
+    for (kind, body) in [
+        ("", "text=hi&token=OTHER".into()),
+        ("text/plain", "access_token=OTHER".into()),
+        ("application/json", r#"{"api_key": "OTHER"}"#.into()),
+        ("multipart/form-data;boundary=b", part("\r\n name=token")),
+        ("multipart/form-data;boundary=b", part("name*=utf-8''token")),
+        ("multipart/form-data;boundary=b", part("name=\"token[]\"")),
+    ] {
+        std::fs::write(scene.world.dir().join("body"), body)?;
+        scene.refusal(
+            403,
+            &post(&format!("-H 'content-type:{kind}' --data-binary @body")),
+        )?;
+    }
+    let stored = sent(&scene, &origin, &post("-X PUT -d token=xoxb-dummy"))?;
+    assert_eq!(stored.body, b"token=xoxb-dummy"[..]);
+    std::fs::write(scene.world.dir().join("body"), "a&".repeat(200_000))?;
+    scene.refusal(400, &post("--data-binary @body"))?;
     scene.refusal(403, &post("-F text=hi -F token=OTHER"))?;
     scene.refusal(
         403,
@@ -104,16 +125,18 @@ fn a_short_secret_is_masked_only_as_the_whole_credential() -> Result<()> {
             r#""authorization":"Basic ***********=""#,
         ),
         ("as: header, header: x-api-key", r#""x-api-key":"*****""#),
-        ("as: query, parameter: pin", r#""url":"/?pin=*****""#),
+        ("as: query, parameter: pin", r#""url":"/x/?pin=*****""#),
+        ("as: path, prefix: '/{secret}/'", r#""url":"/*****/""#),
     ] {
         let scene = scene_with(kind)?;
         set_secret(&scene, "admin");
         let _origin = scene.world.https("api.example.test").serve(echo)?;
-        let (_, reply) = scene.curl("-i https://api.example.test/")?;
+        let (_, reply) = scene.curl("-i https://api.example.test/x/")?;
         for part in [
             whole,
             r#""administrator""#,
             r#""user":"admin""#,
+            "/administrator?spin=admin",
             "x-admin-role: admin",
         ] {
             assert!(reply.contains(part), "{part} is not in {reply}");

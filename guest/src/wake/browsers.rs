@@ -32,10 +32,11 @@ pub(super) fn install(root: &Path, pem: &str, anchors: &[PathBuf]) -> io::Result
     for path in CHROMIUM_POLICIES {
         files::replace(&root.join(path), policies::chromium(pem), 0o644)?;
     }
-    let path = root.join(policies::FIREFOX);
+    let path = policies::firefox_in_force(root);
     let merged = policies::firefox(&files::read(&path)?, anchors);
     let invalid = || io::Error::other(format!("{} is not a policy file", path.display()));
-    files::replace(&path, merged.ok_or_else(invalid)?, 0o644)
+    let merged = merged.ok_or_else(invalid)?;
+    files::replace(&root.join(policies::FIREFOX), merged, 0o644)
 }
 
 fn add_module(home: &Path, database: &Path) -> io::Result<()> {

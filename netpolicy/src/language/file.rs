@@ -1,5 +1,6 @@
 //! Reads one policy file, leaving its includes to the loader.
 
+use std::collections::HashSet;
 use std::sync::Arc;
 
 use super::credential::Credential;
@@ -61,9 +62,14 @@ pub(crate) struct Test {
 }
 
 impl File {
-    pub fn read(name: &Arc<str>, text: &str, arguments: &Arguments) -> Result<File, Problem> {
+    pub fn read(
+        name: &Arc<str>,
+        text: &str,
+        arguments: &Arguments,
+        expanded: &mut usize,
+    ) -> Result<File, Problem> {
         match yaml::parse(text)? {
-            Some(root) => File::from_tree(name, parameters::fill(root, arguments)?),
+            Some(root) => File::from_tree(name, parameters::fill(root, arguments, expanded)?),
             None => Ok(File::default()),
         }
     }
@@ -96,8 +102,12 @@ impl File {
                     .push((name.trim().into(), node.position, Arguments::default()));
                 continue;
             }
+            let mut names = HashSet::new();
             for [key, value] in node.pairs("providers by name")? {
                 let name = key.text("a provider or a file")?;
+                if !names.insert(name) {
+                    return Err(key.problem(format!("the key {} is repeated", quoted(name))));
+                }
                 file.providers
                     .push((name.into(), key.position, Arguments::read(value)?));
             }

@@ -162,7 +162,7 @@ fn some_of(items: &[String], shown: usize) -> String {
     }
 }
 
-fn parse_repository(text: &str) -> Result<String, Problem> {
+pub(super) fn parse_repository(text: &str) -> Result<String, Problem> {
     let repository = text.trim_matches('/');
     let repository = repository.strip_suffix(".git").unwrap_or(repository);
     if repository.contains(':') || repository.split('/').any(str::is_empty) {

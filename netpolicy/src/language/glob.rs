@@ -15,13 +15,23 @@ pub(super) fn matches(pattern: &str, path: &str) -> bool {
     )
 }
 
+/// As [`matches`], but a segment that spells out an encoded slash takes no further ones for a `*`.
+pub(super) fn matches_narrowly(pattern: &str, path: &str) -> bool {
+    sequence_matches(
+        segments(pattern),
+        segments(path),
+        is_any_depth,
+        segment_matches_narrowly,
+    )
+}
+
 /// Whether `outer` matches all that `inner` does. May miss an exotic case, never invents one.
 pub(super) fn covers(outer: &str, inner: &str) -> bool {
     sequence_matches(
         segments(outer),
         segments(inner),
         is_any_depth,
-        |outer, inner| !is_any_depth(inner) && segment_matches(outer, inner),
+        |outer, inner| !is_any_depth(inner) && segment_matches_narrowly(outer, inner),
     )
 }
 
@@ -82,6 +92,11 @@ fn segment_matches(glob: &[u8], text: &[u8]) -> bool {
     // `/files/*` means a file, not the listing at `/files/`.
     glob.is_empty() == text.is_empty()
         && sequence_matches(glob.iter(), text.iter(), is_star, u8::eq)
+}
+
+fn segment_matches_narrowly(glob: &[u8], text: &[u8]) -> bool {
+    let slashes = |segment: &[u8]| segment.iter().filter(|byte| **byte == b'\\').count();
+    segment_matches(glob, text) && (slashes(glob) == 0 || slashes(glob) == slashes(text))
 }
 
 fn sequence_matches<T: Copy, I: Iterator<Item = T> + Clone>(

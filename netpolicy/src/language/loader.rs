@@ -76,6 +76,8 @@ struct Loader {
     texts: HashMap<Arc<str>, String>,
     files: usize,
     bytes: usize,
+    /// What parameters have expanded to.
+    expanded_bytes: usize,
     rules: Vec<Rule>,
     credentials: BTreeMap<String, (Arc<Credential>, Origin)>,
     limits: StatedLimits,
@@ -169,8 +171,8 @@ impl Loader {
                 .in_file(name, ""));
         }
         let text = encoding::decode(name, &source.bytes)?;
-        let file =
-            File::read(name, &text, arguments).map_err(|problem| problem.in_file(name, &text))?;
+        let file = File::read(name, &text, arguments, &mut self.expanded_bytes)
+            .map_err(|problem| problem.in_file(name, &text))?;
         self.texts.insert(name.clone(), text);
         self.add_file(source, file)
     }

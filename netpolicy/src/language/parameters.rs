@@ -4,11 +4,16 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::rc::Rc;
 
 use super::error::Problem;
+use super::git_access::parse_repository;
 use super::yaml::{Node, Value};
 use super::{MAX_ALIASED_BYTES, MAX_LIST, MAX_NESTING};
 use crate::text::{closest, quoted};
 
 const PARAMETERS: &str = "parameters";
+/// The parameter whose values are repositories.
+const REPOS: &str = "repos";
+/// As the name of a branch, `push: false` would open what it seems to close.
+const SWITCHES: [&str; 6] = ["true", "false", "yes", "no", "on", "off"];
 
 /// The values of each parameter.
 #[derive(Default)]
@@ -17,12 +22,16 @@ pub(super) struct Arguments(BTreeMap<String, Vec<String>>);
 struct Filler<'a> {
     given: &'a Arguments,
     defaults: Arguments,
-    /// What filling has written so far.
-    bytes: usize,
+    /// What filling has written so far, in all files of the policy.
+    bytes: &'a mut usize,
+    /// A deny rule loses only the item that has no value, since losing the rule would open more.
+    is_in_deny: bool,
     /// The parameters of the entry that is being filled.
     mentioned: Vec<String>,
     /// Those of the entries that were kept.
     used: BTreeSet<String>,
+    /// For a given parameter, one without a value that kept an entry of theirs out.
+    lacking: BTreeMap<String, String>,
 }
 
 impl Arguments {
@@ -32,12 +41,9 @@ impl Arguments {
             if value.items().len() > MAX_LIST {
                 return Err(value.problem(format!("a parameter has at most {MAX_LIST} values")));
             }
-            let values = value
-                .items()
-                .iter()
-                .map(|item| Ok(item.text("a value")?.into()));
             let name = key.text("a parameter's name")?;
-            let values = values.collect::<Result<_, Problem>>()?;
+            let read = |item: &Node| item.parse("a value", |text| parse_value(name, text));
+            let values = value.items().iter().map(read).collect::<Result<_, _>>()?;
             if arguments.0.insert(name.into(), values).is_some() {
                 return Err(key.problem(format!("the key {} is repeated", quoted(name))));
             }
@@ -46,8 +52,29 @@ impl Arguments {
     }
 }
 
-/// A file without `parameters` stays as it is.
-pub(super) fn fill(root: Node, given: &Arguments) -> Result<Node, Problem> {
+fn parse_value(name: &str, text: &str) -> Result<String, Problem> {
+    if SWITCHES.iter().any(|word| text.eq_ignore_ascii_case(word)) {
+        let problem = Problem::new(format!(
+            "{} takes names, not {}",
+            quoted(name),
+            quoted(text)
+        ));
+        return Err(problem.help("list them, or leave it out"));
+    }
+    if name != REPOS || text.contains("${") {
+        return Ok(text.into());
+    }
+    let repository = parse_repository(text)?;
+    // The paths below an owner's name are those of all its repositories.
+    if !repository.contains('/') {
+        let problem = Problem::new(format!("{} is not a repository's path", quoted(text)));
+        return Err(problem.help("write it like `acme/app`, or \"acme/*\" for all of an owner's"));
+    }
+    Ok(repository)
+}
+
+/// A file without `parameters` stays as it is. `bytes` counts what parameters have expanded to.
+pub(super) fn fill(root: Node, given: &Arguments, bytes: &mut usize) -> Result<Node, Problem> {
     let pairs = root.pairs("a policy").unwrap_or_default();
     let declared = pairs.iter().find(|[key, _]| is_key(key, PARAMETERS));
     let defaults = declared
@@ -56,7 +83,9 @@ pub(super) fn fill(root: Node, given: &Arguments) -> Result<Node, Problem> {
     let mut filler = Filler {
         given,
         defaults: defaults.unwrap_or_default(),
-        bytes: 0,
+        bytes,
+        is_in_deny: false,
+        lacking: BTreeMap::new(),
         mentioned: Vec::new(),
         used: BTreeSet::new(),
     };
@@ -73,22 +102,20 @@ pub(super) fn fill(root: Node, given: &Arguments) -> Result<Node, Problem> {
     }
     let mut nodes = Vec::new();
     for [key, value] in pairs.iter().filter(|[key, _]| !is_key(key, PARAMETERS)) {
-        let filled = match key.text("a key")? {
-            "allow" | "deny" | "tests" => filler.entries(value)?,
-            "credentials" => filler.credentials(value)?,
+        filler.is_in_deny = is_key(key, "deny");
+        let filled = match (key.text("a key")?, &value.value) {
+            ("credentials", _) | ("providers", Value::Map(_)) => filler.named_entries(value)?,
+            ("allow" | "deny" | "providers" | "tests", _) => filler.entries(value)?,
             _ => value.clone(),
         };
         nodes.extend([key.clone(), filled]);
     }
     if let Some(name) = given.0.keys().find(|name| !filler.used.contains(*name)) {
-        let lacking = filler
-            .defaults
-            .0
-            .iter()
-            .filter(|(other, values)| values.is_empty() && !given.0.contains_key(*other));
-        let lacking = Vec::from_iter(lacking.map(|(other, _)| quoted(other))).join(" or ");
         let problem = Problem::new(format!("{} has no effect by itself", quoted(name)));
-        return Err(problem.help(format!("give {lacking} too, or leave it out")));
+        return Err(problem.help(match filler.lacking.get(name) {
+            Some(lacking) => format!("give {} too, or leave it out", quoted(lacking)),
+            None => "leave it out".into(),
+        }));
     }
     Ok(root.with(Value::Map(nodes.into())))
 }
@@ -107,10 +134,10 @@ impl Filler<'_> {
         Ok(list.with(Value::List(kept.into())))
     }
 
-    fn credentials(&mut self, map: &Node) -> Result<Node, Problem> {
+    fn named_entries(&mut self, map: &Node) -> Result<Node, Problem> {
         let mut kept = Vec::new();
-        for [name, credential] in map.pairs("credentials by name")? {
-            let filled = self.fill_one(credential, 0)?;
+        for [name, entry] in map.pairs("entries by name")? {
+            let filled = self.fill_one(entry, 0)?;
             self.end_entry(filled.is_some());
             kept.extend(filled.into_iter().flat_map(|filled| [name.clone(), filled]));
         }
@@ -118,8 +145,18 @@ impl Filler<'_> {
     }
 
     fn end_entry(&mut self, is_kept: bool) {
-        self.used
-            .extend(self.mentioned.drain(..).filter(|_| is_kept));
+        let mentioned = std::mem::take(&mut self.mentioned);
+        if is_kept {
+            return self.used.extend(mentioned);
+        }
+        let is_empty = |name: &&String| self.values(name).is_ok_and(<[_]>::is_empty);
+        if let Some(empty) = mentioned.iter().find(is_empty) {
+            for name in mentioned.iter().filter(|it| self.given.0.contains_key(*it)) {
+                self.lacking
+                    .entry(name.clone())
+                    .or_insert_with(|| empty.clone());
+            }
+        }
     }
 
     /// The entry without its `with` and `without`, unless those leave it out.
@@ -156,9 +193,12 @@ impl Filler<'_> {
             Value::List(items) if depth < MAX_NESTING => {
                 for item in items.iter() {
                     match self.fill(item, depth + 1)? {
-                        none if none.is_empty() => return Ok(none),
+                        none if none.is_empty() && !self.is_in_deny => return Ok(none),
                         filled => children.extend(filled),
                     }
+                }
+                if children.is_empty() && !items.is_empty() {
+                    return Ok(children);
                 }
                 Ok(vec![node.with(Value::List(children.into()))])
             }
@@ -193,7 +233,9 @@ impl Filler<'_> {
                 Some(name) => (name, "%2F"),
                 None => (slot, "/"),
             };
-            let values = self.values(name)?.to_vec();
+            let values = self.values(name)?;
+            // Only what is joined is counted, so nothing else may be copied.
+            let values = if texts.is_empty() { &[] } else { values }.to_vec();
             self.mentioned.push(name.into());
             let mut longer = Vec::new();
             for (text, value) in texts
@@ -208,8 +250,8 @@ impl Filler<'_> {
     }
 
     fn join(&mut self, parts: &[&str]) -> Result<String, Problem> {
-        self.bytes += 1 + parts.iter().map(|part| part.len()).sum::<usize>();
-        if self.bytes > MAX_ALIASED_BYTES {
+        *self.bytes += 1 + parts.iter().map(|part| part.len()).sum::<usize>();
+        if *self.bytes > MAX_ALIASED_BYTES {
             let limit = MAX_ALIASED_BYTES >> 20;
             return Err(Problem::new(format!(
                 "the parameters expand to more than {limit} MiB"
@@ -223,6 +265,7 @@ impl Filler<'_> {
             let known = || self.defaults.0.keys().map(String::as_str);
             let help = match closest(name, known()) {
                 Some(meant) => format!("did you mean `{meant}`?"),
+                None if self.defaults.0.is_empty() => "its file has no `parameters`".into(),
                 None => format!(
                     "the parameters are: {}",
                     quoted(&Vec::from_iter(known()).join(", "))

@@ -201,7 +201,7 @@ impl PathPattern {
 
     /// Whether an allow rule with these patterns matches.
     pub fn admit(patterns: &[PathPattern], path: &Readings) -> bool {
-        (patterns.iter()).any(|own| glob::matches(own.kept(), &path.kept))
+        (patterns.iter()).any(|own| glob::matches_narrowly(own.kept(), &path.kept))
             && (patterns.iter()).any(|own| glob::matches(own.decoded(), path.decoded()))
     }
 

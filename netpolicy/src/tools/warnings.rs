@@ -9,7 +9,7 @@ use serde::Serialize;
 use crate::address::HOST_ALIAS;
 use crate::git::RECEIVE_PACK;
 use crate::host::{Host, Hostname};
-use crate::language::{HostPattern, Mode, Origin, Policy, Rule, format_instant};
+use crate::language::{HostPattern, Mode, Origin, Policy, Readings, Rule, format_instant};
 use crate::target::{Protocol, Target};
 
 /// How many rules of one host pattern each rule is compared with, which keeps the check linear.
@@ -80,7 +80,9 @@ impl Policy {
                 warn(WarningKind::PublicSuffix, origin, public_suffix(rule));
                 warn(WarningKind::NoEffect, origin, mistaken(rule));
                 warn(WarningKind::NoEffect, origin, self.own_loopback(rule));
-                warn(WarningKind::PushUndone, origin, self.push_undone(rule, now));
+                let undone = self.push_undone(rule, now);
+                let undone = undone.or_else(|| self.undoes_some_pushes(rule, &neighbours, now));
+                warn(WarningKind::PushUndone, origin, undone);
             } else {
                 warn(WarningKind::Expired, origin, Some(expired(rule)));
             }
@@ -211,6 +213,35 @@ impl Policy {
                     permit.rule()
                 ))
             })
+    }
+
+    /// For a `paths` rule about one of the repositories that a `git` rule's wildcard stands for.
+    fn undoes_some_pushes(
+        &self,
+        rule: &Rule,
+        neighbours: &[&Rule],
+        now: DateTime<Utc>,
+    ) -> Option<String> {
+        if !rule.allows() || rule.terms.git.is_some() {
+            return None;
+        }
+        let gits = neighbours.iter().filter(|other| other.is_live(now));
+        let gits = Vec::from_iter(gits.filter_map(|it| Some((it, it.terms.git.as_ref()?))));
+        let paths = rule.paths().iter().filter(|_| !gits.is_empty());
+        paths.take(MAX_NEIGHBOURS).find_map(|path| {
+            let path = path.as_str().trim_end_matches(RECEIVE_PACK);
+            let folder = path.trim_end_matches('*').trim_end_matches('/');
+            let push = format!("{}/{RECEIVE_PACK}", folder.replace('*', "x"));
+            let push = Readings::of(&push).ok()?;
+            let admits = rule.matches_request("POST", &push, None);
+            let (other, _) = gits.iter().find(|(_, git)| admits && git.concerns(&push))?;
+            self.push_undone(other, now).is_none().then(|| {
+                format!(
+                    "`{}` limits pushes, but `{}` admits every push over HTTPS to {folder}",
+                    other.label, rule.label
+                )
+            })
+        })
     }
 
     fn narrowing(&self, rule: &Rule, neighbours: &[&Rule], now: DateTime<Utc>) -> Option<String> {

@@ -54,12 +54,45 @@ fn parameters_narrow_a_provider_and_name_its_secret() {
 }
 
 #[test]
+fn repos_means_the_same_to_git_and_to_the_api() {
+    assert_verdicts(
+        &rules("providers: {gitlab: {repos: ['acme/*']}, github: {repos: acme/app.git}}"),
+        &[
+            "https://gitlab.com/api/v4/projects/acme%2Fapp/repository/files/src%2Fa.rs",
+            "https://api.github.com/repos/acme/app/issues",
+        ],
+        &["https://gitlab.com/api/v4/projects/acme%2Fsub%2Fapp/variables"],
+    );
+}
+
+#[test]
+fn a_parameter_without_a_value_weakens_no_deny_rule() {
+    let text = "parameters: {blocked: [], repos: [acme/app]}
+providers: {github: {repos: ['${repos}']}}
+allow: [api.example.test]
+deny:
+  - {host: api.example.test, paths: ['/admin/**', '/projects/${blocked}/**']}
+  - {host: api.example.test, paths: ['/groups/${blocked}']}";
+    assert_verdicts(
+        &rules(text),
+        &[
+            "https://api.example.test/groups/a",
+            "https://api.github.com/repos/acme/app",
+        ],
+        &["https://api.example.test/admin/a"],
+    );
+}
+
+#[test]
 fn a_slip_is_shown_where_it_was_made() {
     for (providers, expected) in [
         ("{antropic: {}}", "did you mean `anthropic`?"),
         ("{github: {repo: acme/app}}", "did you mean `repos`?"),
         ("{github: {repos: []}}", "`repos` is empty"),
-        ("{github: {push: main}}", "`push` has no effect by itself"),
+        ("{github: {push: main}}", "give `repos` too"),
+        ("{github: {repos: a/b, push: false}}", "`push` takes names"),
+        ("{github: {repos: acme}}", "not a repository's path"),
+        ("{github: {repos: a/b}, github: {}}", "`github` is repeated"),
         (
             "{github: {repos: 'https://github.com/acme/app'}}",
             "not a repository's path",
@@ -101,6 +134,10 @@ credentials: {acme: {secret: '${secret}', as: bearer}}";
 fn parameters_cannot_multiply_without_bound() {
     let values = Vec::from_iter((0..256).map(|n| n.to_string())).join(", ");
     let text = format!("parameters: {{n: [{values}]}}\nallow: ['${{n}}${{n}}${{n}}${{n}}.test']");
+    assert_mentions(&refusal(text), &["more than 4 MiB"]);
+    let repos = Vec::from_iter((0..60).map(|n| format!("acme/{n:0>180}"))).join(", ");
+    let again = ", {github: *same}".repeat(100);
+    let text = format!("providers: [{{github: &same {{repos: [{repos}]}}}}{again}]");
     assert_mentions(&refusal(text), &["more than 4 MiB"]);
 }
 

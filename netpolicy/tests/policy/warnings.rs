@@ -25,6 +25,10 @@ fn whatever_undoes_a_push_rule_is_named() {
     ] {
         assert_mentions(&beside(other), &["admits every push", way]);
     }
+    let one_of_many = "allow:
+  - {host: github.com, git: {repos: 'acme/*', push: 'agent/**'}}
+  - {host: github.com, methods: [POST], paths: ['/acme/app.git/**']}";
+    assert_mentions(&warnings(one_of_many), &["every push", "/acme/app.git"]);
 }
 
 #[test]

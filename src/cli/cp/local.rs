@@ -16,6 +16,7 @@ use tokio::task::{JoinHandle, spawn_blocking};
 
 use super::LeftOut;
 use super::git::GitFilter;
+use crate::cli::guard::sudo_user;
 
 const PIECE_BYTES: usize = 256 << 10;
 const WAITING_PIECES: usize = 4;
@@ -45,9 +46,10 @@ pub async fn write(
     // It can be read only by setting it.
     let mask = umask(Mode::S_IRWXG | Mode::S_IRWXO);
     umask(mask);
+    let user = sudo_user()?;
     let writing = spawn_blocking(move || {
         let mut left_out = LeftOut::default();
-        let mut filter = (!is_trusted).then(GitFilter::new);
+        let mut filter = (!is_trusted).then(|| GitFilter::new(user));
         let receiver = Receiver {
             destination: &destination,
             name: name.as_deref(),

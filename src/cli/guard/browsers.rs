@@ -80,9 +80,10 @@ fn arrange_firefox(scratch: &Path, trusted_pem: &str) -> Result<()> {
     let write = |(index, block)| publish(scratch.join(format!("root-{index}.pem")), block);
     let files = pem_blocks(trusted_pem).enumerate().map(write);
     let files = files.collect::<io::Result<Vec<_>>>()?;
-    let path = Path::new("/").join(policies::FIREFOX);
+    let path = policies::firefox_in_force(Path::new("/"));
     let merged = policies::firefox(&fs::read_to_string(&path).unwrap_or_default(), &files);
     let merged = merged.with_context(|| format!("{} is not a policy file", path.display()))?;
+    let path = Path::new("/").join(policies::FIREFOX);
     let folder = path.with_file_name("");
     let made = DirBuilder::new()
         .recursive(true)

@@ -23,6 +23,7 @@ use tokio::sync::mpsc;
 use super::client::Client;
 use super::{blocked, create, output};
 use crate::home::{self, Home};
+pub use command::sudo_user;
 use mounts::Mounts;
 pub use mounts::system_bundles;
 use reaper::Reaper;

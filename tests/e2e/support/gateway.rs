@@ -160,10 +160,12 @@ impl<'world> Gateway<'world> {
             }
         }
         command.env("POSTERN_HOME", self.home());
-        // It writes bundles by the gateway's address, which all tests share.
-        if arguments.first() == Some(&"env") {
-            command.env("POSTERN_CACHE", self.path("env-cache"));
-        }
+        // These write files there, which must go with the test.
+        match arguments.first() {
+            Some(&"env") => command.env("POSTERN_CACHE", self.path("env-cache")),
+            Some(&"guard") => command.env("HOME", self.path("")),
+            _ => &mut command,
+        };
         command.current_dir(self.folder.path()).args(arguments);
         command
     }

@@ -6,7 +6,7 @@ use percent_encoding::percent_decode_str;
 use crate::credentials::query;
 
 /// By the service's signing name. A request names one in `X-Amz-Target`, `Action` or its path.
-const BY_NAME: [(&str, &[&str]); 10] = [
+const BY_NAME: [(&str, &[&str]); 12] = [
     (
         "cognito-identity",
         &[
@@ -14,6 +14,11 @@ const BY_NAME: [(&str, &[&str]); 10] = [
             "GetOpenIdTokenForDeveloperIdentity",
         ],
     ),
+    (
+        "cognito-idp",
+        &["AdminInitiateAuth", "AdminRespondToAuthChallenge"],
+    ),
+    ("ec2", &["CreateKeyPair"]),
     ("ecr", &["GetAuthorizationToken"]),
     ("ecr-public", &["GetAuthorizationToken"]),
     (
@@ -31,20 +36,28 @@ const BY_NAME: [(&str, &[&str]); 10] = [
     (
         "lakeformation",
         &[
+            "AssumeDecoratedRoleWithSAML",
             "GetTemporaryGluePartitionCredentials",
             "GetTemporaryGlueTableCredentials",
         ],
     ),
     (
         "lightsail",
-        &["CreateBucketAccessKey", "GetInstanceAccessDetails"],
+        &[
+            "CreateBucketAccessKey",
+            "CreateContainerServiceRegistryLogin",
+            "CreateKeyPair",
+            "DownloadDefaultKeyPair",
+            "GetInstanceAccessDetails",
+            "GetRelationalDatabaseMasterUserPassword",
+        ],
     ),
     (
         "redshift",
         &["GetClusterCredentials", "GetClusterCredentialsWithIAM"],
     ),
     ("redshift-serverless", &["GetCredentials"]),
-    ("ssm", &["CreateActivation"]),
+    ("ssm", &["CreateActivation", "GetAccessToken"]),
     (
         "sts",
         &[
@@ -75,7 +88,7 @@ const BY_URL: [(&str, &str, &str); 4] = [
 
 /// Whether the service can take the action's name from a request's body.
 pub(super) fn is_named_in_body(service: &str) -> bool {
-    ["iam", "redshift", "sts"].contains(&service)
+    ["ec2", "iam", "redshift", "sts"].contains(&service)
 }
 
 /// Those that any reading of the request asks for, as `service:Action`.
@@ -84,18 +97,17 @@ pub(super) fn issuing_keys(service: &str, head: &request::Parts, body: &[u8]) ->
         .decode_utf8_lossy()
         .to_lowercase();
     let in_url = head.uri.query().unwrap_or_default().as_bytes();
+    let is_action = |name: &str| ["action", "operation"].contains(&&*name.trim().to_lowercase());
+    let parameters = query::pairs(in_url).chain(query::pairs(body));
+    let mut words = Vec::from_iter(parameters.filter_map(|it| is_action(&it.0).then_some(it.1)));
+    let targets = head.headers.get_all("x-amz-target").iter();
+    let targets = targets.filter_map(|it| it.to_str().ok());
+    words.extend(targets.flat_map(|it| it.split(['.', ','])).map(Into::into));
+    words.extend(path.split('/').map(Into::into));
     let is_named = |action: &str| {
-        let is_action = |word: &str| word.trim().eq_ignore_ascii_case(action);
-        let targets = head.headers.get_all("x-amz-target").iter();
-        let mut parameters = query::pairs(in_url).chain(query::pairs(body));
-        targets
-            .filter_map(|it| it.to_str().ok())
-            .flat_map(|it| it.split(['.', ',']))
-            .any(is_action)
-            || path.split('/').any(is_action)
-            || parameters.any(|(name, value)| {
-                ["action", "operation"].contains(&&*name.trim().to_lowercase()) && is_action(&value)
-            })
+        words
+            .iter()
+            .any(|it| it.trim().eq_ignore_ascii_case(action))
     };
     let is_in_url = |part: &str| match part.strip_prefix('?') {
         Some(flag) => query::pairs(in_url).any(|(name, _)| name.eq_ignore_ascii_case(flag)),

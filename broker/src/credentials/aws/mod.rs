@@ -88,14 +88,9 @@ impl Signer {
     ) -> Result<Signer, Reason> {
         let (signed_region, signed_service) = guests_scope(head).unzip();
         let service = aws.service.clone().or(signed_service);
-        let is_global = |region: &String| {
-            let has_no_region = host.ends_with(".amazonaws.com") && !host.contains(region.as_str());
-            has_no_region
-                || service
-                    .as_deref()
-                    .is_some_and(|it| GLOBAL_SERVICES.contains(&it))
-        };
-        let global_region = signed_region.clone().filter(is_global);
+        let is_global = host == "sts.amazonaws.com"
+            || (service.as_deref()).is_some_and(|it| GLOBAL_SERVICES.contains(&it));
+        let global_region = signed_region.clone().filter(|_| is_global);
         let region = global_region.or(aws.region.clone()).or(signed_region);
         let (region, service) = region.zip(service).ok_or(Reason::Signing(
             "it has no Version 4 signature to take the region and service from; \
@@ -151,7 +146,9 @@ impl Signer {
                 "its action cannot be read in a compressed body",
             ));
         }
-        let asked = actions::issuing_keys(&self.service, head, if is_in_body { body } else { &[] });
+        let body = if is_in_body { body } else { &[] };
+        query::check_pair_count(body)?;
+        let asked = actions::issuing_keys(&self.service, head, body);
         match asked
             .into_iter()
             .find(|action| !permit.names_aws_action(action))
