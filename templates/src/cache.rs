@@ -349,7 +349,7 @@ impl Cache {
                 _ if row.variant.starts_with("disk-") => Kind::Leftover,
                 _ => Kind::Template,
             };
-            let owner = note.owner.clone();
+            let owner = note.owner.clone().filter(|_| kind != Kind::Template);
             Entry {
                 owner: owner.unwrap_or_else(|| owner_and_name(&row.name).0.into()),
                 kind,
