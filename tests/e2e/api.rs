@@ -93,9 +93,9 @@ fn bad_requests_are_refused_as_json_that_names_the_cause() {
         (
             "PUT",
             "/secrets/a",
-            r#"{"value": "x\ny", "hosts": ["a.test"]}"#,
+            r#"{"value": "x\u0000y", "hosts": ["a.test"]}"#,
             400,
-            "line break",
+            "control character",
         ),
         ("PUT", "/policies/open", "allow: []", 409, "preset"),
     ];

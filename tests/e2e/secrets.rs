@@ -108,7 +108,7 @@ fn a_file_is_read_for_each_request() {
     assert_contains(&gateway.run("secret ls"), "key.txt");
 
     gateway.write("key.txt", "two\nlines");
-    assert_contains(&call(&gateway), "line break");
+    assert_contains(&call(&gateway), "several lines");
     std::fs::remove_file(gateway.path("key.txt")).unwrap();
     let failure = call(&gateway);
     assert!(failure.contains("cannot be read from its file") && !failure.contains("key.txt"));

@@ -146,7 +146,8 @@ impl Receiver<'_> {
         };
         let folder = Path::new(".").join(folder);
         make_folders(&folder, self.owner).map_err(at(given))?;
-        let path = folder.canonicalize().map_err(at(given))?.join(leaf);
+        let real = folder.canonicalize().map_err(at(given))?;
+        let path = PathBuf::from_iter(real.join(leaf).components());
         let mut options = File::options();
         let flags = OFlag::O_PATH | OFlag::O_DIRECTORY;
         let parent = options.read(true).custom_flags(flags.bits()).open(&folder);

@@ -164,7 +164,7 @@ fn a_secret_that_cannot_be_used_fails_the_request_before_any_connection() -> Res
     assert!(message("-H x-http-method-override:trace https://api.example.test")?.contains("TRACE"));
     (scene.secrets.0.lock()).insert("api.example.test".into(), format!("{KEY}\r\nEvil: 1"));
     let unusable = message("https://api.example.test")?;
-    assert!(unusable.contains("line break") && !unusable.contains(KEY));
+    assert!(unusable.contains("control character") && !unusable.contains(KEY));
     scene.secrets.0.lock().clear();
     assert!(message("https://api.example.test")?.contains("postern secret set token"));
     assert_eq!((api.connections(), other.connections()), (0, 0));

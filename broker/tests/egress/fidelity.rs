@@ -103,7 +103,7 @@ fn http1_trailers_pass_both_ways() -> Result<()> {
 
 #[test]
 fn concurrent_streams_reach_an_http1_origin_with_their_cookies_joined() -> Result<()> {
-    let scene = scene()?;
+    let scene = Scene::start("allow: [{host: api.example.test, methods: [GET]}]")?;
     let origin = scene.world.https("api.example.test").http1_only().start()?;
     let mut client = scene.http2("api.example.test")?;
     let answers = (0..20).map(|_| {

@@ -58,8 +58,8 @@ fn an_allowed_name_does_not_open_its_neighbours() -> Result<()> {
 
 #[test]
 fn a_name_is_dialled_at_its_own_address_not_the_guests() -> Result<()> {
-    for policy in ["default: allow", "allow: ['*.example.test']"] {
-        let scene = Scene::start(policy)?;
+    for default in ["allow", "deny"] {
+        let scene = Scene::start(&format!("default: {default}\nallow: ['*.example.test']"))?;
         let world = &scene.world;
         let _origins = (
             world.https("a.example.test").start()?,
@@ -174,7 +174,7 @@ fn a_cached_address_still_works_after_the_name_has_moved() -> Result<()> {
 
 #[test]
 fn a_name_that_resolves_to_a_denied_or_internal_address_is_not_dialled() -> Result<()> {
-    let scene = Scene::start("default: allow\ndeny: [203.0.113.0/28]")?;
+    let scene = Scene::start("default: allow\nallow: ['*.example.test']\ndeny: [203.0.113.0/28]")?;
     let world = &scene.world;
     let private = IpAddr::from([10, 1, 2, 3]);
     world.add_private_address(private)?;

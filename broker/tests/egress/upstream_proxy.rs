@@ -75,7 +75,10 @@ fn tunnels_go_through_the_proxy_to_the_address_that_was_judged() -> Result<()> {
 
 #[test]
 fn internal_addresses_are_refused_or_dialled_directly() -> Result<()> {
-    let scene = scene("default: allow\nallow: ['10.1.2.3:22']", "sesame")?;
+    let scene = scene(
+        "default: allow\nallow: ['10.1.2.3:22', private.example.test]",
+        "sesame",
+    )?;
     let (proxy, _) = proxy(&scene)?;
     let private = IpAddr::from([10, 1, 2, 3]);
     scene.world.add_private_address(private)?;

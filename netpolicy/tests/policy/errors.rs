@@ -44,7 +44,7 @@ fn a_bad_entry_gets_its_fix_spelt_out() {
         ("192.0.2.*", &["192.0.2.0/24"]),
         ("443", &["ambiguous address"]),
         (".example.test", &["\"*.example.test\""]),
-        ("api-*.example.test", &["misplaced `*`"]),
+        ("api.example.*", &["misplaced `*`"]),
         ("'*'", &["default: allow"]),
         ("a.test, b.test", &["line of its own"]),
         ("a.test,b.test", &["','"]),

@@ -209,7 +209,7 @@ fn a_guarded_command_is_found_again_once_its_node_has_restarted() {
     let id = id_of(&birch, "web");
     let token = birch.run("token web --rotate");
     ash.stop();
-    ash.up();
+    site.up(&mut ash);
     wait_until("the other node reaches it", || {
         let answer = Visitor::of_port(&birch, &id, 8000, &token).get("/");
         answer.is_ok_and(|answer| answer.status == 200)

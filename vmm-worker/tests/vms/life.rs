@@ -85,9 +85,11 @@ async fn writes_wait_for_room(rig: &Rig, chain: &[PathBuf]) -> Result<()> {
     })?;
 
     resize(MsFlags::MS_REMOUNT, "size=64m")?;
-    let mut chain = chain.to_vec();
-    freeze(rig, vm, &mut chain).await?;
+    let version = rig.folder()?;
+    vm.save(chain, Keep::Everything, &version).await?;
+    vm.kill().await;
     umount2(&run_dir, MntFlags::MNT_DETACH)?;
+    let chain = [chain, &[version]].concat();
     let vm = rig.start(LARGE, &chain, Start::Restore).await?;
     let check = "until test -s /run/code; do sleep 0.1; done; cat /run/code; \
                  dd if=/copy bs=1M iflag=direct status=none | cmp - /run/data";
