@@ -11,30 +11,30 @@ MINUTES := 30
 .PHONY: bench build deb install demo fixtures lint soak test test-full test-setup
 
 build:
-	scripts/packages build run
+	tools/packages build run
 	cargo build --locked --release
 
 install: build
 	$(AS_ROOT) install target/release/postern /usr/local/bin/
 
 deb: build
-	scripts/deb target/release/postern target
+	tools/deb target/release/postern target
 
 demo: build
-	scripts/packages demo
-	$(AS_ROOT) python3 -B demo/demo.py target/release/postern
+	tools/packages demo
+	$(AS_ROOT) python3 -B tools/demo/demo.py target/release/postern
 
 test: lint test-setup
 	$(CARGO_TEST)
 
 test-full: lint test-setup
-	scripts/packages full
-	scripts/test-tools
-	scripts/build-release
+	tools/packages full
+	tools/test-tools
+	tools/build-release
 	$(CARGO_TEST) -- --include-ignored
 
 bench: build
-	scripts/packages bench
+	tools/packages bench
 	test -x $(PEERS)/bin/mitmdump || { python3 -m venv $(PEERS) && $(PEERS)/bin/pip install -q mitmproxy; }
 	$(AS_ROOT) target/release/postern prepare
 	$(RUNNER) cargo bench --locked --bench '$(BENCH)'
@@ -43,19 +43,19 @@ soak: test-setup
 	POSTERN_SOAK_MINUTES=$(MINUTES) $(CARGO_TEST) --test e2e soak:: -- --ignored --nocapture
 
 fixtures: test-setup
-	scripts/build-release
+	tools/build-release
 	$(CARGO_TEST) --test e2e upgrade::fixtures::the_release_writes -- --ignored
 	cp target/tmp/released/*.tar.gz tests/e2e/fixtures/released/
 
 test-setup:
-	scripts/packages build run test
-	scripts/test-clients
+	tools/packages build run test
+	tools/test-clients
 	$(CARGO_TEST) --no-run
 	$(AS_ROOT) target/debug/postern prepare base code-interpreter
 
 lint:
-	scripts/packages build test
-	scripts/test-clients
+	tools/packages build test
+	tools/test-clients
 	cargo fmt --all --check
 	cargo clippy --locked --workspace --all-targets --all-features -- -D warnings
-	scripts/lint-scripts
+	tools/lint-scripts

@@ -217,7 +217,7 @@ fn the_sdks_work(world: &World, gateway: &Gateway) {
     };
     pytest(client("target/python/bin/python"), "sdk").succeed();
     let mut node = client("target/node/bin/node");
-    node.arg(project("interpreter/tests/sdk/javascript.mjs"))
+    node.arg(project("guest/interpreter/tests/sdk/javascript.mjs"))
         .succeed();
 }
 
@@ -241,7 +241,7 @@ fn evaluate(gateway: &Gateway, arguments: &str, code: &str) -> String {
 /// Measured in the image's red pixels, and scaled so that the tallest bar is `tallest`.
 fn bar_heights(image: &Path, tallest: u32) -> Vec<u32> {
     let mut python = Command::new(project("target/python/bin/python"));
-    python.arg(project("interpreter/tests/bar_heights.py"));
+    python.arg(project("guest/interpreter/tests/bar_heights.py"));
     let heights = python.arg(image).arg(tallest.to_string()).succeed();
     serde_json::from_str(&heights).unwrap()
 }
@@ -261,7 +261,7 @@ fn pytest(mut python: Command, folder: &str) -> Command {
         "-p",
         "no:schemathesis",
     ]);
-    python.arg(project("interpreter/tests").join(folder));
+    python.arg(project("guest/interpreter/tests").join(folder));
     python
 }
 

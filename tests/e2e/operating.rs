@@ -100,7 +100,7 @@ fn an_upgrade_under_load_keeps_the_vms_and_fails_no_request() {
 #[ignore = "slow: make test-full"]
 fn the_package_holds_a_sound_unit_settings_that_start_and_alerts_on_real_series() {
     let world = World::start().unwrap();
-    let mut pack = Command::new(concat!(env!("CARGO_MANIFEST_DIR"), "/scripts/deb"));
+    let mut pack = Command::new(concat!(env!("CARGO_MANIFEST_DIR"), "/tools/deb"));
     let package = pack.arg(binary()).arg(world.dir()).succeed();
     let root = world.dir().join("root");
     let mut unpack = Command::new("dpkg-deb");

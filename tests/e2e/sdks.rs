@@ -70,7 +70,7 @@ fn pytest(markers: &str) {
 fn run_on_stage(gateway: &Gateway, program: &str, arguments: &[&str]) {
     let root = Path::new(env!("CARGO_MANIFEST_DIR"));
     let program = root.join(program);
-    assert!(program.exists(), "run scripts/test-clients");
+    assert!(program.exists(), "run tools/test-clients");
 
     let world = gateway.world();
     let ledger = world.dir().join("requests.jsonl");

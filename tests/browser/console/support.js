@@ -18,7 +18,7 @@ const PATIENCE_MS = 120_000;
 
 const onPath = process.env.PATH.split(delimiter).map((folder) => join(folder, "chromium"));
 const browser = await chromium.launch({
-  executablePath: onPath.find(existsSync) ?? assert.fail("chromium is not on PATH; run scripts/packages test"),
+  executablePath: onPath.find(existsSync) ?? assert.fail("chromium is not on PATH; run tools/packages test"),
   args: ["--disable-gpu", "--disable-quic", "--disable-background-networking", "--disable-component-update"],
 });
 const mishaps = [];

@@ -156,7 +156,7 @@ fn policies_secrets_and_the_log_cover_every_node() {
     assert_eq!(ash.run_as(&stranger, "log"), "");
     assert_eq!(ash.metric(r#"postern_cluster_nodes{state="up"}"#), 2.0);
 
-    let alerts = Path::new(env!("CARGO_MANIFEST_DIR")).join("packaging/alerts-cluster.yml");
+    let alerts = Path::new(env!("CARGO_MANIFEST_DIR")).join("tools/packaging/alerts-cluster.yml");
     let (alerts, served) = (
         std::fs::read_to_string(alerts).unwrap(),
         ash.api("GET", "/metrics", "").body,

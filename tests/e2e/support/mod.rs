@@ -34,12 +34,12 @@ pub fn worker() -> String {
     std::env::var("POSTERN_TEST_WORKER").unwrap_or("emulated".into())
 }
 
-/// A program that `scripts/test-tools` installs.
+/// A program that `tools/test-tools` installs.
 pub fn tool(path: &str) -> PathBuf {
     let tool = PathBuf::from(env!("CARGO_MANIFEST_DIR"))
         .join("target")
         .join(path);
-    assert!(tool.exists(), "{path} is missing; run scripts/test-tools");
+    assert!(tool.exists(), "{path} is missing; run tools/test-tools");
     tool
 }
 

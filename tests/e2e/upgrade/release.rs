@@ -13,11 +13,11 @@ use crate::support::{Gateway, Run, binary};
 const PROGRAM: &str = "bin/postern";
 const IMAGE: &str = "cache/base";
 
-/// `scripts/build-release` makes it.
+/// `tools/build-release` makes it.
 fn released_binary() -> PathBuf {
     let built = Path::new(env!("CARGO_MANIFEST_DIR")).join("target/released/postern");
     let binary = std::env::var_os("POSTERN_TEST_RELEASE").map_or(built, PathBuf::from);
-    assert!(binary.exists(), "run scripts/build-release");
+    assert!(binary.exists(), "run tools/build-release");
     binary
 }
 

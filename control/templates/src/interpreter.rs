@@ -20,7 +20,7 @@ const READY_FILE: &str = "/run/lock/postern-interpreter.ready";
 
 macro_rules! embed {
     ($($path:literal),* $(,)?) => {
-        &[$(($path, include_str!(concat!("../../interpreter/", $path)))),*]
+        &[$(($path, include_str!(concat!("../../../guest/interpreter/", $path)))),*]
     };
 }
 

@@ -11,7 +11,7 @@ mod kvm;
 mod measure;
 #[path = "../stored.rs"]
 mod stored;
-#[path = "../../tests/e2e/support/mod.rs"]
+#[path = "../../e2e/support/mod.rs"]
 #[allow(dead_code, unused_imports, reason = "the tests use the rest")]
 mod support;
 

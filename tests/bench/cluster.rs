@@ -7,7 +7,7 @@ mod measure;
 mod peers;
 #[allow(dead_code, reason = "other benchmarks use the rest")]
 mod stored;
-#[path = "../tests/e2e/support/mod.rs"]
+#[path = "../e2e/support/mod.rs"]
 #[allow(dead_code, unused_imports, reason = "the tests use the rest")]
 mod support;
 #[path = "proxies/wrk.rs"]

@@ -11,6 +11,7 @@ use std::process::Command;
 /// Named even though it is the host's, so that the flags spare build scripts and macros.
 const TARGET: &str = "x86_64-unknown-linux-gnu";
 const PROFILE: &str = "guest";
+const AGENT: &str = "../../guest/agent";
 
 /// Prefixes of the variables that describe the outer build and must not shape this one.
 const SCRUBBED: [&str; 11] = [
@@ -30,10 +31,10 @@ const SCRUBBED: [&str; 11] = [
 fn main() -> Result<(), Box<dyn Error>> {
     let out = PathBuf::from(env::var_os("OUT_DIR").ok_or("OUT_DIR is not set")?);
     for source in ["Cargo.toml", "init.rs", "src"] {
-        println!("cargo::rerun-if-changed=../guest/{source}");
+        println!("cargo::rerun-if-changed={AGENT}/{source}");
     }
-    for input in ["archive/src", "trust/src", "Cargo.lock"] {
-        println!("cargo::rerun-if-changed=../{input}");
+    for input in ["guest/archive/src", "guest/trust/src", "Cargo.lock"] {
+        println!("cargo::rerun-if-changed=../../{input}");
     }
 
     let folder = target_folder(&out);
@@ -51,7 +52,7 @@ fn main() -> Result<(), Box<dyn Error>> {
         .env("CARGO_ENCODED_RUSTFLAGS", "-Ctarget-feature=+crt-static")
         .env("CARGO_BUILD_BUILD_DIR", &folder)
         .env("CARGO_TARGET_DIR", &folder)
-        .current_dir("../guest")
+        .current_dir(AGENT)
         .args(["build", "--example", "init"])
         .args(["--profile", PROFILE, "--target", TARGET]);
     if !cargo.status()?.success() {

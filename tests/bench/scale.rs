@@ -3,7 +3,7 @@
 #[allow(dead_code, reason = "other benchmarks use the rest")]
 mod measure;
 mod stored;
-#[path = "../tests/e2e/support/mod.rs"]
+#[path = "../e2e/support/mod.rs"]
 #[allow(dead_code, unused_imports, reason = "the tests use the rest")]
 mod support;
 

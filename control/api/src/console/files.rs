@@ -11,11 +11,11 @@ use crate::{ApiError, Reply};
 
 macro_rules! embedded {
     ($($name:literal,)*) => {
-        &[$(($name, include_str!(concat!("../../../console/", $name)))),*]
+        &[$(($name, include_str!(concat!("../../../../console/", $name)))),*]
     };
 }
 
-const PAGE: &str = include_str!("../../../console/index.html");
+const PAGE: &str = include_str!("../../../../console/index.html");
 const FILES: &[(&str, &str)] = embedded![
     "icon.svg",
     "lib/api.js",

@@ -1,4 +1,4 @@
-//! Runs the target named in `FUZZ_TARGET` under libFuzzer. `scripts/fuzz` builds and starts it.
+//! Runs the target named in `FUZZ_TARGET` under libFuzzer. `tools/fuzz` builds and starts it.
 
 #![no_main]
 
