@@ -5,11 +5,11 @@ use std::net::SocketAddr;
 use std::path::PathBuf;
 use std::sync::Arc;
 
+use postern_common::Shards;
 use postern_netpolicy::{Link, NetworkError, Rules, Services};
 
 use crate::credentials::Tokens;
 use crate::secrets::VaultCache;
-use crate::shards::Shards;
 use crate::tls::{Leaves, Origins};
 use crate::{Authority, Egress, EgressState, Secrets, UpstreamProxy};
 
@@ -34,8 +34,6 @@ pub enum BrokerError {
     Tls(#[from] rustls::Error),
     #[error("the sandbox's network state has format {0}, which needs a newer Postern")]
     StateFormat(u32),
-    #[error("cannot start the threads for outbound traffic: {0}")]
-    Threads(io::Error),
     #[error(transparent)]
     Network(#[from] NetworkError),
 }
@@ -73,7 +71,7 @@ impl Broker {
             own_listeners: config.own_listeners,
             tokens: Tokens::default(),
             vault_cache: VaultCache::default(),
-            shards: Shards::start().map_err(BrokerError::Threads)?,
+            shards: Shards::start("egress"),
         }))
     }
 

@@ -23,7 +23,6 @@ mod mask;
 mod relay;
 mod sandbox;
 mod secrets;
-mod shards;
 mod sniff;
 mod socket;
 mod tls;

@@ -2,11 +2,13 @@
 
 use std::collections::HashMap;
 use std::net::IpAddr;
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 
+use parking_lot::Mutex;
+
+use crate::Limits;
 use crate::connection::Peer;
 use crate::rate::client_key;
-use crate::{Limits, lock};
 
 pub(crate) struct Capacity {
     limits: Limits,
@@ -32,7 +34,7 @@ impl Capacity {
     }
 
     pub fn admit(&self, peer: &Peer) -> Option<Place> {
-        let (mut open, client) = (lock(&self.open), client_key(peer.address));
+        let (mut open, client) = (self.open.lock(), client_key(peer.address));
         let own = open.by_client.get(&client).copied().unwrap_or(0);
         let has_its_share = own >= self.limits.connections_per_client && !peer.is_insider();
         if open.total >= self.limits.connections || has_its_share {
@@ -47,7 +49,7 @@ impl Capacity {
 
 impl Drop for Place {
     fn drop(&mut self) {
-        let mut open = lock(&self.open);
+        let mut open = self.open.lock();
         open.total -= 1;
         if let Some(own @ 2..) = open.by_client.remove(&self.client) {
             open.by_client.insert(self.client, own - 1);

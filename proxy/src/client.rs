@@ -4,11 +4,12 @@ use std::cell::Cell;
 use std::future::{pending, poll_fn};
 use std::net::{Shutdown, TcpStream};
 use std::pin::pin;
+use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::SeqCst};
-use std::sync::{Arc, Mutex};
 use std::task::Poll;
 use std::time::Duration;
 
+use parking_lot::Mutex;
 use pingora_core::apps::{HttpServerApp, ReusedHttpStream};
 use pingora_core::protocols::http::ServerSession;
 use tokio::sync::Notify;
@@ -19,7 +20,6 @@ use tokio_util::sync::CancellationToken;
 use crate::connection::{Peer, Shared};
 use crate::duplex::Backlog;
 use crate::exchange::Exchange;
-use crate::lock;
 
 /// Time to tell the client that the run has ended, if it is reading.
 const FAREWELL: Duration = Duration::from_secs(1);
@@ -132,13 +132,13 @@ impl Client {
     /// Sets what a request that is about to go to a guest must keep to.
     pub fn set_terms(&self, owes_body: bool, check: Option<Check>) {
         self.owes_body.store(owes_body, SeqCst);
-        *lock(&self.check) = check;
+        *self.check.lock() = check;
     }
 
     /// Something was read from an HTTP/1 connection.
     pub fn mark_heard(&self, bytes: usize) {
         self.heard.fetch_add(bytes, SeqCst);
-        if matches!(*lock(&self.stage), Stage::AwaitingHead) {
+        if matches!(*self.stage.lock(), Stage::AwaitingHead) {
             self.enter(Stage::ReadingHead);
         }
     }
@@ -168,12 +168,12 @@ impl Client {
     }
 
     fn enter(&self, stage: Stage) {
-        *lock(&self.stage) = stage;
+        *self.stage.lock() = stage;
         self.has_new_stage.store(true, SeqCst);
     }
 
     async fn outstays(&self, shared: &Shared) {
-        let stage = lock(&self.stage).clone();
+        let stage = self.stage.lock().clone();
         match stage {
             Stage::AwaitingHead => sleep(shared.timeouts.idle).await,
             Stage::ReadingHead => sleep(shared.timeouts.head).await,
@@ -208,7 +208,7 @@ impl Client {
     }
 
     async fn fails_check(&self) {
-        let Some(holds) = lock(&self.check).clone() else {
+        let Some(holds) = self.check.lock().clone() else {
             return pending().await;
         };
         sleep(BETWEEN_CHECKS).await;

@@ -3,11 +3,12 @@
 use std::future::poll_fn;
 use std::net::{IpAddr, SocketAddr};
 use std::pin::{Pin, pin};
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 use std::task::{Context, Poll, ready};
 use std::time::Duration;
 use std::{fmt, io};
 
+use parking_lot::Mutex;
 use pingora_core::protocols::http::ServerSession;
 use pingora_core::protocols::l4::stream::Stream;
 use pingora_core::protocols::l4::virt::{VirtualSockOpt, VirtualSocket, VirtualSocketStream};
@@ -24,7 +25,7 @@ use crate::capacity::Capacity;
 use crate::client::Client;
 use crate::duplex::Socket;
 use crate::hooks::{Direct, Hooks};
-use crate::{Cluster, Entrance, NODE_GREETING, Settings, Timeouts, http2, lock, tls};
+use crate::{Cluster, Entrance, NODE_GREETING, Settings, Timeouts, http2, tls};
 
 /// A client that vanished without a word must not keep a sandbox awake.
 const KEEPALIVE: TcpKeepalive = TcpKeepalive::new()
@@ -235,7 +236,7 @@ impl AsyncRead for ClientSocket {
     ) -> Poll<io::Result<()>> {
         ready!(self.client.backlog.poll_room(context));
         let before = buffer.filled().len();
-        ready!(Pin::new(&mut *lock(&self.socket)).poll_read(context, buffer))?;
+        ready!(Pin::new(&mut *self.socket.lock()).poll_read(context, buffer))?;
         self.client.mark_heard(buffer.filled().len() - before);
         Poll::Ready(Ok(()))
     }
@@ -247,18 +248,18 @@ impl AsyncWrite for ClientSocket {
         context: &mut Context<'_>,
         data: &[u8],
     ) -> Poll<io::Result<usize>> {
-        Pin::new(&mut *lock(&self.socket)).poll_write(context, data)
+        Pin::new(&mut *self.socket.lock()).poll_write(context, data)
     }
 
     fn poll_flush(self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<io::Result<()>> {
         match self.defers_flush {
             true => Poll::Ready(Ok(())),
-            false => Pin::new(&mut *lock(&self.socket)).poll_flush(context),
+            false => Pin::new(&mut *self.socket.lock()).poll_flush(context),
         }
     }
 
     fn poll_shutdown(self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<io::Result<()>> {
-        Pin::new(&mut *lock(&self.socket)).poll_shutdown(context)
+        Pin::new(&mut *self.socket.lock()).poll_shutdown(context)
     }
 }
 

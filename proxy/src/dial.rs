@@ -1,10 +1,9 @@
 //! The peers that pingora connects to: a guest's port, or the API.
 
-use std::collections::HashMap;
 use std::io::ErrorKind;
 use std::net::Ipv4Addr;
 use std::os::fd::AsFd;
-use std::sync::{Arc, Mutex, Weak};
+use std::sync::Arc;
 use std::time::Duration;
 use std::{fmt, io};
 
@@ -14,13 +13,14 @@ use pingora_core::protocols::l4::socket::SocketAddr;
 use pingora_core::protocols::l4::stream::Stream;
 use pingora_core::upstreams::peer::HttpPeer;
 use pingora_core::{ErrorType, OrErr, Result};
+use postern_common::KeyedMutex;
 use tokio::net::{TcpStream, UnixStream};
 use tokio::runtime::Handle;
 use tokio::time::timeout;
 
 use crate::client::{Client, Ending};
 use crate::duplex::{Duplex, Socket};
-use crate::{Lease, lock, tls};
+use crate::{Lease, tls};
 
 /// Shorter than servers' keep-alive times, so none closes a connection just as it is reused.
 /// It also bounds how long a pooled socket keeps a frozen sandbox's namespace alive.
@@ -39,27 +39,11 @@ pub(crate) enum Transport {
     WebSocket,
 }
 
-type Turn = tokio::sync::Mutex<()>;
-
 /// Lets one handshake at a time reach each port of each run.
 ///
 /// A full listen queue drops SYNs, which is harmless. With several handshakes at once it also
 /// drops their last ACKs, and connections that look open then stall or are reset.
-#[derive(Default)]
-pub(crate) struct Turns(Mutex<HashMap<(u64, u16), Weak<Turn>>>);
-
-impl Turns {
-    fn at(&self, run: u64, port: u16) -> Arc<Turn> {
-        let mut turns = lock(&self.0);
-        if let Some(turn) = turns.get(&(run, port)).and_then(Weak::upgrade) {
-            return turn;
-        }
-        turns.retain(|_, turn| turn.strong_count() > 0);
-        let turn = Arc::default();
-        turns.insert((run, port), Arc::downgrade(&turn));
-        turn
-    }
-}
+pub(crate) type HandshakeLocks = KeyedMutex<(u64, u16)>;
 
 #[derive(Clone)]
 pub(crate) struct GuestDialer {
@@ -70,7 +54,7 @@ pub(crate) struct GuestDialer {
     pub speaks_http2: bool,
     pub hides_loopback: bool,
     pub client: Arc<Client>,
-    pub turns: Arc<Turns>,
+    pub handshakes: Arc<HandshakeLocks>,
 }
 
 impl GuestDialer {
@@ -149,7 +133,7 @@ impl GuestDialer {
 
     /// Starts over sooner than the kernel would repeat a dropped SYN.
     async fn handshake(&self) -> io::Result<TcpStream> {
-        let turn = self.turns.at(self.lease.run(), self.port);
+        let turn = self.handshakes.mutex_for((self.lease.run(), self.port));
         let _ours = turn.lock().await;
         let mut patience = FIRST_PATIENCE;
         loop {

@@ -10,7 +10,7 @@ use tokio::time::timeout;
 
 use crate::admission::{Permit, Proof};
 use crate::client::{Check, Client};
-use crate::dial::{GuestDialer, Transport, Turns};
+use crate::dial::{GuestDialer, HandshakeLocks, Transport};
 use crate::headers::text;
 use crate::refusal::Refusal;
 use crate::route::{AGENT_PORT, INTERPRETER_PORT, Target};
@@ -115,7 +115,12 @@ impl Exchange {
     }
 
     /// For a plain request.
-    pub fn dialer(&self, lease: Arc<dyn Lease>, port: u16, turns: Arc<Turns>) -> GuestDialer {
+    pub fn dialer(
+        &self,
+        lease: Arc<dyn Lease>,
+        port: u16,
+        handshakes: Arc<HandshakeLocks>,
+    ) -> GuestDialer {
         let ingress = self.ingress();
         GuestDialer {
             lease,
@@ -125,7 +130,7 @@ impl Exchange {
             speaks_http2: false,
             hides_loopback: ingress.is_some_and(|ingress| ingress.hides_loopback),
             client: self.client.clone(),
-            turns,
+            handshakes,
         }
     }
 

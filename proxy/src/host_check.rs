@@ -4,11 +4,11 @@
 //! replaced only for a server that is found to refuse it.
 
 use std::collections::HashMap;
-use std::sync::Mutex;
 use std::time::{Duration, Instant};
 
 use http::StatusCode;
 use http::header::{ACCESS_CONTROL_ALLOW_ORIGIN, HOST, LOCATION, ORIGIN};
+use parking_lot::Mutex;
 use pingora_core::Result;
 use pingora_http::{RequestHeader, ResponseHeader};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
@@ -17,7 +17,6 @@ use tokio::time::timeout;
 use crate::browser::Site;
 use crate::dial::GuestDialer;
 use crate::headers::text;
-use crate::lock;
 use crate::route::Target;
 
 const MOST_REMEMBERED: usize = 16_384;
@@ -65,7 +64,7 @@ impl HostChecks {
             true => Finding::WantsLocalhost,
             false => Finding::TakesItsName(Instant::now()),
         };
-        let mut findings = lock(&self.0);
+        let mut findings = self.0.lock();
         if findings.len() >= MOST_REMEMBERED {
             findings.clear();
         }
@@ -74,7 +73,7 @@ impl HostChecks {
     }
 
     fn finding(&self, target: &Target) -> Option<Finding> {
-        let findings = Some(lock(&self.0)).filter(|findings| !findings.is_empty())?;
+        let findings = Some(self.0.lock()).filter(|findings| !findings.is_empty())?;
         findings.get(&(target.id.clone(), target.port)).copied()
     }
 }

@@ -45,15 +45,12 @@ mod sandboxes;
 mod screen;
 mod server;
 mod settings;
-mod shards;
 mod signed_files;
 mod tls;
 mod token;
 mod visitor;
 mod waking;
 mod wire;
-
-use std::sync::{Mutex, MutexGuard, PoisonError};
 
 pub use cluster::{Arrival, Cluster, Entrance, NODE_GREETING};
 pub use duplex::Socket;
@@ -63,8 +60,3 @@ pub use sandboxes::{Access, Ingress, Lease, Listener, Sandboxes, WakeError};
 pub use server::{FrontDoor, FrontDoorConfig, Timeouts};
 pub use settings::{FrameAncestor, Limits, PublicUrl, Settings, WakeRules};
 pub use token::Token;
-
-/// A panic in one request must not fail the others.
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
-}

@@ -7,6 +7,7 @@ use std::time::Duration;
 use pingora_core::apps::HttpServerApp;
 use pingora_core::server::configuration::ServerConf;
 use pingora_proxy::http_proxy;
+use postern_common::Shards;
 use prometheus::Registry;
 use tokio::net::{TcpListener, TcpStream, UnixStream};
 use tokio::sync::watch;
@@ -17,7 +18,6 @@ use crate::capacity::Capacity;
 use crate::connection::Shared;
 use crate::hooks::Hooks;
 use crate::metrics::Metrics;
-use crate::shards::Shards;
 use crate::{Cluster, Sandboxes, Settings, connection, tls};
 
 /// Running out of descriptors fails every accept at once, until some client leaves.
@@ -123,7 +123,7 @@ impl FrontDoor {
             dismissed: CancellationToken::new(),
             cluster: self.cluster,
         });
-        let mut shards = Shards::start();
+        let shards = Shards::start("ingress");
         let mut connections = JoinSet::new();
         loop {
             self.metrics.connections.set(connections.len() as i64);
@@ -146,7 +146,7 @@ impl FrontDoor {
                         }
                         drop(place);
                     };
-                    connections.spawn_on(serving, shards.next_in_turn());
+                    connections.spawn_on(serving, shards.pick());
                 }
                 Err(error) if error.kind() == ErrorKind::ConnectionAborted => {}
                 Err(error) => {

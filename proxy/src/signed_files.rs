@@ -2,12 +2,12 @@
 
 use std::cell::Cell;
 use std::net::IpAddr;
-use std::sync::Mutex;
 use std::time::{Duration, Instant, SystemTime};
 
 use base64::Engine;
 use base64::engine::general_purpose::STANDARD_NO_PAD;
 use http::Method;
+use parking_lot::Mutex;
 use pingora_http::RequestHeader;
 use ring::digest::{Context, SHA256, SHA256_OUTPUT_LEN};
 use subtle::ConstantTimeEq;
@@ -16,7 +16,7 @@ use crate::link::unix_seconds;
 use crate::rate::{Buckets, client_key};
 use crate::refusal::Refusal;
 use crate::route::{AGENT_PORT, Target};
-use crate::{Sandboxes, Token, lock};
+use crate::{Sandboxes, Token};
 
 const FIELDS: [&str; 4] = ["path", "username", "signature", "signature_expiration"];
 /// Failed searches may try 20,000 tokens a second for one client, and 200,000 for all.
@@ -115,7 +115,7 @@ impl Search {
         signed: &SignedFile,
         client: IpAddr,
     ) -> Result<Target, Refusal> {
-        let failures = || lock(&self.failures);
+        let failures = || self.failures.lock();
         let (client, now) = (Some(client_key(client)), Instant::now());
         let is_spent = |key| failures().wait(&key, Duration::ZERO, now).is_some();
         if is_spent(client) || is_spent(None) {

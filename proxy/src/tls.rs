@@ -1,11 +1,10 @@
 //! TLS with clients, and with guests' servers that speak nothing else.
 
 use std::io;
-use std::sync::{Arc, LazyLock};
+use std::sync::Arc;
 
 use rustls::client::Resumption;
 use rustls::client::danger::{HandshakeSignatureValid, ServerCertVerified, ServerCertVerifier};
-use rustls::crypto::CryptoProvider;
 use rustls::pki_types::{CertificateDer, ServerName, UnixTime};
 use rustls::server::ResolvesServerCert;
 use rustls::{ClientConfig, DigitallySignedStruct, Error, ServerConfig, SignatureScheme};
@@ -17,18 +16,8 @@ pub(crate) const HTTP2: &[u8] = b"h2";
 const HTTP1: &[u8] = b"http/1.1";
 const HAS_VERSIONS: &str = "ring supports the default versions of TLS";
 
-#[expect(deprecated, reason = "ring is the provider that pingora builds on")]
-static PROVIDER: LazyLock<Arc<CryptoProvider>> = LazyLock::new(|| {
-    use rustls::crypto::ring::{default_provider, kx_group};
-    Arc::new(CryptoProvider {
-        // The default puts P-384 first, which in ring costs several times the rest of a handshake.
-        kx_groups: vec![kx_group::X25519, kx_group::SECP256R1, kx_group::SECP384R1],
-        ..default_provider()
-    })
-});
-
 pub(crate) fn acceptor(certificates: Arc<dyn ResolvesServerCert>) -> TlsAcceptor {
-    let mut config = ServerConfig::builder_with_provider(PROVIDER.clone())
+    let mut config = ServerConfig::builder_with_provider(postern_common::tls_provider())
         .with_safe_default_protocol_versions()
         .expect(HAS_VERSIONS)
         .with_no_client_auth()
@@ -41,7 +30,7 @@ pub(crate) async fn connect_to_guest(
     socket: TcpStream,
     speaks_http2: bool,
 ) -> io::Result<TlsStream<TcpStream>> {
-    let mut config = ClientConfig::builder_with_provider(PROVIDER.clone())
+    let mut config = ClientConfig::builder_with_provider(postern_common::tls_provider())
         .with_safe_default_protocol_versions()
         .expect(HAS_VERSIONS)
         .dangerous()
@@ -89,7 +78,7 @@ impl ServerCertVerifier for AnyCertificate {
     }
 
     fn supported_verify_schemes(&self) -> Vec<SignatureScheme> {
-        let algorithms = PROVIDER.signature_verification_algorithms;
+        let algorithms = postern_common::tls_provider().signature_verification_algorithms;
         algorithms.supported_schemes()
     }
 }

@@ -1,6 +1,5 @@
 //! A sandbox's bearer secrets, and the stand-ins that it lends to API keys.
 
-use std::fmt::Write;
 use std::iter::once;
 use std::sync::Arc;
 use std::time::SystemTime;
@@ -34,10 +33,7 @@ impl Token {
     pub fn lend(&self, borrower: &str) -> Token {
         let key = hmac::Key::new(hmac::HMAC_SHA256, self.value.as_bytes());
         let tag = hmac::sign(&key, format!("postern loan\n{borrower}").as_bytes());
-        let mut value = String::new();
-        for byte in tag.as_ref() {
-            let _ = write!(value, "{byte:02x}");
-        }
+        let value = hex::encode(tag);
         let hash = digest(&SHA256, value.as_bytes());
         let label = hash.as_ref().first_chunk().copied().map(u32::from_be_bytes);
         Token {

@@ -1,11 +1,12 @@
 //! Which admitted requests may wake a sandbox, and how they wait for it.
 
 use std::collections::HashMap;
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use http::Method;
 use http::header::USER_AGENT;
+use parking_lot::Mutex;
 use pingora_http::RequestHeader;
 use tokio::sync::oneshot;
 use tokio::time::timeout;
@@ -14,7 +15,7 @@ use crate::admission::Permit;
 use crate::rate::Buckets;
 use crate::refusal::Refusal;
 use crate::route::Target;
-use crate::{Lease, Sandboxes, WakeError, WakeRules, browser, lock};
+use crate::{Lease, Sandboxes, WakeError, WakeRules, browser};
 
 const MINUTE: Duration = Duration::from_secs(60);
 /// Longer than the waiting page takes to ask again.
@@ -102,7 +103,7 @@ impl Waker {
     }
 
     fn join_queue(&self, id: &str, is_rationed: bool) -> Result<Place, Refusal> {
-        let (mut state, id) = (lock(&self.state), id.to_owned());
+        let (mut state, id) = (self.state.lock(), id.to_owned());
         let waiting = state.waiting.get(&id).copied().unwrap_or(0);
         if waiting >= self.rules.queue {
             return Err(Refusal::Busy);
@@ -130,7 +131,7 @@ impl Waker {
         place: Place,
         patience: Duration,
     ) -> Result<Box<dyn Lease>, Refusal> {
-        let failure = lock(&self.state).unseen_failures.remove(&place.id);
+        let failure = self.state.lock().unseen_failures.remove(&place.id);
         if let Some((_, error)) = failure.filter(|(when, _)| when.elapsed() < FAILURE_KEPT_FOR) {
             return Err(error.into());
         }
@@ -138,7 +139,7 @@ impl Waker {
         let sandboxes = self.sandboxes.clone();
         tokio::spawn(async move {
             if let Err(Err(error)) = reply.send(sandboxes.lease(&place.id).await) {
-                let failures = &mut lock(&place.state).unseen_failures;
+                let failures = &mut place.state.lock().unseen_failures;
                 failures.retain(|_, (when, _)| when.elapsed() < FAILURE_KEPT_FOR);
                 failures.insert(place.id.clone(), (Instant::now(), error));
             }
@@ -152,7 +153,7 @@ impl Waker {
 
 impl Drop for Place {
     fn drop(&mut self) {
-        let waiting = &mut lock(&self.state).waiting;
+        let waiting = &mut self.state.lock().waiting;
         if let Some((id, count @ 2..)) = waiting.remove_entry(&self.id) {
             waiting.insert(id, count - 1);
         }

@@ -244,14 +244,9 @@ impl Line<'_> {
 }
 
 fn tls_connector() -> Result<tokio_rustls::TlsConnector> {
-    #[expect(
-        deprecated,
-        reason = "ring is the provider that the front door builds on"
-    )]
-    let provider = Arc::new(rustls::crypto::ring::default_provider());
     let mut roots = rustls::RootCertStore::empty();
     roots.add_parsable_certificates(rustls_native_certs::load_native_certs().certs);
-    let config = rustls::ClientConfig::builder_with_provider(provider)
+    let config = rustls::ClientConfig::builder_with_provider(postern_common::tls_provider())
         .with_safe_default_protocol_versions()?
         .with_root_certificates(roots)
         .with_no_client_auth();

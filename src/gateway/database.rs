@@ -1,7 +1,7 @@
 //! A home's database: opening it with the home's keys, and moving it elsewhere.
 
 use anyhow::{Context, Result, ensure};
-use postern_store::{Store, StoreError, hex, random_bytes};
+use postern_store::{Store, StoreError, random_bytes};
 
 use super::master_key;
 use crate::home::{self, Home};
@@ -26,7 +26,7 @@ pub(super) async fn set_admin_key(store: &Store, home: &Home) -> Result<()> {
 }
 
 pub(super) fn home_id(home: &Home) -> Result<String> {
-    let id = home.read_or_create(home::ID, || hex(&random_bytes::<16>()).into())?;
+    let id = home.read_or_create(home::ID, || hex::encode(&random_bytes::<16>()).into())?;
     Ok(id.to_string())
 }
 

@@ -11,7 +11,7 @@ use postern_broker::Authority;
 use postern_cluster::{Applicant, Lease};
 use postern_netpolicy::Hostname;
 use postern_sandboxes::{Error, Membership, Platform, WorkerKind, check_name};
-use postern_store::{Store, StoreError, hex, random_bytes};
+use postern_store::{Store, StoreError, random_bytes};
 use tokio::time::{Instant, sleep, timeout};
 use zeroize::Zeroizing;
 
@@ -137,7 +137,7 @@ async fn find_or_found(
         }
         match store.claim_for_home(home_id).await {
             Ok(()) => {
-                let id = hex(&random_bytes::<8>());
+                let id = hex::encode(&random_bytes::<8>());
                 backups.layers_of(&id).mark().await?;
                 store.found_cluster(&id, node).await?;
             }

@@ -7,10 +7,10 @@ use std::fs::{self, File};
 use std::io::{self, Read, Write};
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
-use std::sync::{Mutex, PoisonError};
 use std::time::Duration;
 
 use nix::sys::stat::Mode;
+use parking_lot::Mutex;
 use tokio::io::Interest;
 use tokio::io::unix::AsyncFd;
 
@@ -71,7 +71,7 @@ impl Console {
 
     /// Logs and returns what waits in the pipe.
     pub fn drain(&self) -> Vec<u8> {
-        let run_dir = self.run_dir.lock().unwrap_or_else(PoisonError::into_inner);
+        let run_dir = self.run_dir.lock();
         let mut output = Vec::new();
         // An empty pipe ends the read with an error, and a full disk must not stop the guest.
         let _ = (self.pipe.get_ref().take(PIPE_CAPACITY)).read_to_end(&mut output);

@@ -40,7 +40,7 @@ pub(crate) async fn serve_tcp(sandbox: Arc<Sandbox>) {
 }
 
 fn hand_over(sandbox: &Arc<Sandbox>, stream: TcpStream, dialled: SocketAddr) -> io::Result<()> {
-    let _shard = sandbox.broker.shards.enter();
+    let _shard = sandbox.broker.shards.pick().enter();
     let stream = TcpStream::from_std(stream.into_std()?)?;
     let arrival = Arrival {
         sandbox: sandbox.clone(),

@@ -135,7 +135,7 @@ fn load(path: &Path) -> io::Result<Authority> {
         return Err(damaged());
     }
     let key_der = PrivatePkcs8KeyDer::from(key.serialize_der()).into();
-    CertifiedKey::from_der(vec![certificate], key_der, &super::provider())
+    CertifiedKey::from_der(vec![certificate], key_der, &postern_common::tls_provider())
         .map_err(|_| damaged())?;
     Ok(Authority {
         issuer: Issuer::new(authority_params(&key), key),
@@ -148,10 +148,7 @@ fn authority_params(key: &KeyPair) -> CertificateParams {
     let mut params = CertificateParams::default();
     // Tells the authorities of two gateways apart in one trust store.
     let identifier = params.key_identifier(key);
-    let suffix: String = identifier[..4]
-        .iter()
-        .map(|byte| format!("{byte:02x}"))
-        .collect();
+    let suffix = hex::encode(&identifier[..4]);
     params.distinguished_name = named(&format!("Postern gateway CA {suffix}"));
     params.is_ca = IsCa::Ca(BasicConstraints::Constrained(0));
     params.key_usages = vec![KeyUsagePurpose::KeyCertSign, KeyUsagePurpose::CrlSign];

@@ -61,7 +61,7 @@ impl Leaves {
     fn issue(&self, subject: &str, now: OffsetDateTime) -> io::Result<Arc<ServerConfig>> {
         let issued = self.authority.issue(subject, now);
         let (certificate, key) = issued.map_err(io::Error::other)?;
-        let mut config = ServerConfig::builder_with_provider(super::provider())
+        let mut config = ServerConfig::builder_with_provider(postern_common::tls_provider())
             .with_safe_default_protocol_versions()
             .and_then(|builder| {
                 builder
@@ -91,7 +91,7 @@ mod tests {
         let mut roots = RootCertStore::empty();
         let root = CertificateDer::from_pem_slice(authority_pem.as_bytes()).unwrap();
         roots.add(root).unwrap();
-        let client = ClientConfig::builder_with_provider(crate::tls::provider())
+        let client = ClientConfig::builder_with_provider(postern_common::tls_provider())
             .with_safe_default_protocol_versions()
             .unwrap()
             .with_root_certificates(roots)

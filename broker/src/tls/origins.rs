@@ -38,7 +38,7 @@ impl Origins {
                     source,
                 })?;
         }
-        let mut config = ClientConfig::builder_with_provider(super::provider())
+        let mut config = ClientConfig::builder_with_provider(postern_common::tls_provider())
             .with_safe_default_protocol_versions()?
             .with_root_certificates(roots)
             .with_no_client_auth();

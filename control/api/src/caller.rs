@@ -2,7 +2,7 @@
 
 use std::collections::HashSet;
 use std::ops::Deref;
-use std::sync::{Arc, Mutex, MutexGuard};
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use axum::extract::FromRequestParts;
@@ -10,11 +10,12 @@ use axum::http::request::Parts;
 use axum::http::{HeaderMap, StatusCode, header};
 use chrono::Utc;
 use futures_util::FutureExt;
+use parking_lot::{Mutex, MutexGuard};
 use postern_sandboxes::{DEFAULT_OWNER, Error, Sandbox, owner_and_name, qualify};
 use postern_store::KeyHolder;
 use tokio_util::task::AbortOnDropHandle;
 
-use crate::{Api, ApiError, Reply, Scope, lock, wire};
+use crate::{Api, ApiError, Reply, Scope, wire};
 
 /// The id of the gateway's own key.
 pub(crate) const ADMIN_KEY: &str = "admin";
@@ -37,7 +38,7 @@ impl Default for LiveKeys {
 
 impl LiveKeys {
     fn recent(&self) -> MutexGuard<'_, (Instant, HashSet<String>)> {
-        let mut recent = lock(&self.0);
+        let mut recent = self.0.lock();
         if recent.0.elapsed() >= RECHECK_EVERY {
             *recent = (Instant::now(), HashSet::new());
         }

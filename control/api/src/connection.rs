@@ -3,8 +3,8 @@
 
 use std::io::{self, IoSlice};
 use std::pin::Pin;
+use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Arc, Mutex};
 use std::task::{Context, Poll, ready};
 use std::time::Duration;
 
@@ -12,12 +12,12 @@ use axum::Router;
 use hyper::service::{Service, service_fn};
 use hyper_util::rt::TokioIo;
 use hyper_util::service::TowerToHyperService;
+use parking_lot::Mutex;
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 use tokio::time::{Sleep, sleep};
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::AbortOnDropHandle;
 
-use crate::lock;
 use crate::quota::Permit;
 
 /// For a caller that reads nothing of a reply.
@@ -54,7 +54,7 @@ pub(crate) fn serve(router: &Router, stream: impl AsyncRead + AsyncWrite + Send 
     };
     let router = TowerToHyperService::new(router.clone());
     let service = service_fn(move |mut request: hyper::Request<hyper::body::Incoming>| {
-        *lock(&connection.held) = Held::default();
+        *connection.held.lock() = Held::default();
         request.extensions_mut().insert(connection.clone());
         router.call(request)
     });
@@ -68,7 +68,7 @@ pub(crate) fn serve(router: &Router, stream: impl AsyncRead + AsyncWrite + Send 
 impl Connection {
     /// Until the next request, or the connection's end.
     pub fn hold(&self, permit: Permit) {
-        lock(&self.held).permits.push(permit);
+        self.held.lock().permits.push(permit);
     }
 
     /// Cuts off this request's reply once `event` returns.
@@ -78,7 +78,7 @@ impl Connection {
             event.await;
             closing.cancel();
         });
-        lock(&self.held).watcher = Some(AbortOnDropHandle::new(watcher));
+        self.held.lock().watcher = Some(AbortOnDropHandle::new(watcher));
     }
 
     /// A WebSocket has deadlines of its own.

@@ -5,12 +5,13 @@
 
 use std::collections::HashMap;
 use std::collections::hash_map::Entry;
-use std::sync::{Arc, Mutex, Weak};
+use std::sync::{Arc, Weak};
 
+use parking_lot::Mutex;
 use prometheus::{IntGauge, IntGaugeVec, Opts, Registry};
 use tokio::sync::Semaphore;
 
-use crate::{ApiError, Caller, Reply, Scope, lock};
+use crate::{ApiError, Caller, Reply, Scope};
 
 const MIB: usize = 1 << 20;
 /// So that a list of any size can be had by a key that holds little else.
@@ -143,7 +144,7 @@ impl Quotas {
 
     /// A search of the log takes a thread, so an owner's wait for each other.
     pub fn searches_of(&self, owner: &str) -> Arc<Semaphore> {
-        let searches = &mut lock(&self.held).searches;
+        let searches = &mut self.held.lock().searches;
         searches.retain(|_, turns| turns.strong_count() > 0);
         let existing = searches.get(owner).and_then(Weak::upgrade);
         existing.unwrap_or_else(|| {
@@ -166,7 +167,7 @@ impl Permit {
         }
         let resource = self.resource;
         let limits = resource.limits();
-        let amounts = &mut lock(&self.quotas.held).amounts;
+        let amounts = &mut self.quotas.held.lock().amounts;
         let after = |holder| more.saturating_add(*amounts.get(&(resource, holder)).unwrap_or(&0));
         if after(Holder::Key(self.caller.id.clone())) > limits.key {
             return Err(resource.refusal("this key", limits.key));
@@ -199,7 +200,7 @@ impl Permit {
 impl Drop for Permit {
     fn drop(&mut self) {
         self.quotas.gauge(self.resource).sub(self.amount as i64);
-        let amounts = &mut lock(&self.quotas.held).amounts;
+        let amounts = &mut self.quotas.held.lock().amounts;
         for holder in self.holders() {
             if let Entry::Occupied(mut held) = amounts.entry((self.resource, holder)) {
                 *held.get_mut() -= self.amount;
@@ -241,6 +242,6 @@ mod tests {
         assert!(refusal(&caller("d1", "d"), 1).starts_with("the gateway"));
         assert!(take(&Caller::admin(), 128).is_ok());
         drop(held);
-        assert!(lock(&quotas.held).amounts.is_empty());
+        assert!(quotas.held.lock().amounts.is_empty());
     }
 }

@@ -6,20 +6,21 @@
 mod spool;
 
 use std::collections::HashMap;
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use axum::extract::{Path, Request};
 use axum::http::{Method, StatusCode};
 use axum::response::{IntoResponse, Response};
 use axum::{Json, routing};
+use parking_lot::Mutex;
 use postern_sandboxes::{Error, new_id};
 use postern_templates::split_tag;
 use schemars::JsonSchema;
 use serde::Serialize;
 
 use crate::venue::PassedOn;
-use crate::{ApiError, Caller, Created, Reply, Route, Scope, Shared, Venue, lock};
+use crate::{ApiError, Caller, Created, Reply, Route, Scope, Shared, Venue};
 pub(crate) use spool::{FirstLine, Spooled, refuse_upload};
 
 const KEPT_FOR: Duration = Duration::from_secs(3600);
@@ -97,7 +98,7 @@ async fn offer(
     api.sandboxes.host.accounts.admit_storage(&caller.owner)?;
     let node = api.cluster().map(|it| format!("{}.", it.lease().node()));
     let token = node.unwrap_or_default() + &new_id() + &new_id();
-    let mut slots = lock(&api.transient.uploads.slots);
+    let mut slots = api.transient.uploads.slots.lock();
     // A new slot, so that the files last another hour.
     let earlier = slots.extract_if(|_, slot| slot.name == name && slot.upload.is_some());
     let upload = newest(earlier.map(|(_, slot)| (slot.offered_at, slot.upload)));
@@ -116,7 +117,7 @@ async fn offer(
     let expiry = tokio::spawn(async move {
         tokio::time::sleep(KEPT_FOR).await;
         if let Some(api) = api.upgrade() {
-            lock(&api.transient.uploads.slots).remove(&expired);
+            api.transient.uploads.slots.lock().remove(&expired);
         }
     });
     let slot = Slot {
@@ -140,7 +141,8 @@ async fn receive(api: Shared, Path(token): Path<String>, request: Request) -> Re
         return api.pass_on(tunnel, request).await;
     }
     let slots = &api.transient.uploads.slots;
-    let caller = lock(slots)
+    let caller = slots
+        .lock()
         .get_mut(&token)
         .and_then(|slot| slot.offered_to.take());
     let caller = caller.ok_or_else(unknown)?;
@@ -148,21 +150,23 @@ async fn receive(api: Shared, Path(token): Path<String>, request: Request) -> Re
         return Err(unknown().into());
     }
     let upload = api.spool(&caller, request, None).await?;
-    lock(slots).get_mut(&token).ok_or_else(unknown)?.upload = Some(Arc::new(upload));
+    slots.lock().get_mut(&token).ok_or_else(unknown)?.upload = Some(Arc::new(upload));
     Ok(StatusCode::OK.into_response())
 }
 
 impl Uploads {
     /// The last that this key sent under this hash, for this qualified template.
     pub fn find(&self, caller: &Caller, template: &str, hash: &str) -> Option<Arc<Spooled>> {
-        let (name, slots) = (Name::of(caller, template, hash), lock(&self.slots));
+        let (name, slots) = (Name::of(caller, template, hash), self.slots.lock());
         let own = slots.values().filter(|slot| slot.name == name);
         newest(own.map(|slot| (slot.offered_at, slot.upload.clone())))
     }
 
     /// Those of this owner, or with `None` all. A running build keeps its own.
     pub fn clear(&self, owner: Option<&str>) {
-        lock(&self.slots).retain(|_, slot| owner.is_some_and(|owner| slot.owner != owner));
+        self.slots
+            .lock()
+            .retain(|_, slot| owner.is_some_and(|owner| slot.owner != owner));
     }
 }
 

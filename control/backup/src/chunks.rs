@@ -12,7 +12,6 @@ use std::sync::Arc;
 
 use futures_util::{StreamExt, TryStreamExt, stream};
 use postern_sandboxes::{Context, Error, Result, blocking, for_each_block};
-use postern_store::hex;
 use ring::digest::{SHA256, digest};
 use tokio::sync::mpsc;
 
@@ -155,7 +154,7 @@ fn next_block<'a>(rest: &mut &'a [u8], size: u64) -> Option<(u64, &'a [u8])> {
 fn name_of(repository: &Repository, chunk: &[u8]) -> String {
     match &repository.cipher {
         Some(cipher) => cipher.name(&repository.objects.path(""), chunk),
-        None => hex(digest(&SHA256, chunk).as_ref()),
+        None => hex::encode(digest(&SHA256, chunk).as_ref()),
     }
 }
 

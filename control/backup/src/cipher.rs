@@ -5,7 +5,7 @@
 //! limit on random nonces does not bound the number of objects. The object's path is
 //! authenticated, so no object can stand in for another.
 
-use postern_store::{MasterKey, hex, random_bytes};
+use postern_store::{MasterKey, random_bytes};
 use ring::aead::{AES_256_GCM, Aad, LessSafeKey, NONCE_LEN, Nonce};
 use ring::{hkdf, hmac};
 
@@ -37,7 +37,7 @@ impl Cipher {
         context.update(prefix.as_bytes());
         context.update(&[0]);
         context.update(chunk);
-        hex(context.sign().as_ref())
+        hex::encode(context.sign().as_ref())
     }
 
     pub fn seal(&self, path: &str, plain: &[u8]) -> Vec<u8> {

@@ -146,11 +146,7 @@ fn endpoint(builder: &AmazonS3Builder) -> Option<String> {
 }
 
 fn client_options(upstream_ca: &[PathBuf]) -> Result<ClientOptions> {
-    #[expect(
-        deprecated,
-        reason = "ring is the provider that the front door builds on"
-    )]
-    let _ = rustls::crypto::ring::default_provider().install_default();
+    let _ = std::sync::Arc::unwrap_or_clone(postern_common::tls_provider()).install_default();
     let mut options = ClientOptions::new().with_timeout_disabled();
     for path in upstream_ca {
         let pem = std::fs::read(path).context(CANNOT_USE)?;

@@ -7,7 +7,7 @@ use std::time::{Duration, SystemTime};
 
 use postern_backup::{Backups, Location};
 use postern_sandboxes::{Bucket, Layer, Portable, Result};
-use postern_store::{MasterKey, hex};
+use postern_store::MasterKey;
 use serde_json::{Value, json};
 use tempfile::TempDir;
 
@@ -134,7 +134,7 @@ impl Fixture {
         let data = content(name);
         let length = (data.len() as u32).to_le_bytes();
         let chunk = [&[0; 8][..], &length, &data].concat();
-        let hash = hex(ring::digest::digest(&ring::digest::SHA256, &chunk).as_ref());
+        let hash = hex::encode(ring::digest::digest(&ring::digest::SHA256, &chunk).as_ref());
         let packed = zstd::bulk::compress(&chunk, 1).unwrap();
         write(format!("chunks/{hash}"), packed);
         let chunks = json!({"files": {"disk": [hash]}});

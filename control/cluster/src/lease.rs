@@ -1,8 +1,9 @@
 //! This node's lease. Its tenure, which lets sandboxes run, always ends first.
 
-use std::sync::{Arc, Mutex, OnceLock};
+use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 
+use parking_lot::Mutex;
 use postern_sandboxes::{Bucket, Context, Host, Membership, Platform, Result, Tenure, uptime};
 use postern_store::{Heartbeat, NodeRow, Store, StoreError};
 use tokio::sync::watch;
@@ -10,7 +11,6 @@ use tokio::task::JoinHandle;
 use tokio::time::{sleep, timeout};
 use tokio_util::sync::CancellationToken;
 
-use crate::lock;
 use crate::roster::{self, Details, Roster};
 
 const RENEWALS_PER_LEASE: u32 = 15;
@@ -83,7 +83,7 @@ impl Lease {
             length,
             store,
         });
-        *lock(&lease.heartbeat) = Some(tokio::spawn({
+        *lease.heartbeat.lock() = Some(tokio::spawn({
             let lease = lease.clone();
             async move {
                 tokio::select! {
@@ -138,7 +138,7 @@ impl Lease {
     }
 
     pub(crate) fn note_reading(&self, began: Duration) {
-        let mut informed_at = lock(&self.informed_at);
+        let mut informed_at = self.informed_at.lock();
         *informed_at = informed_at.max(Some(began));
     }
 
@@ -181,7 +181,7 @@ impl Lease {
     }
 
     pub(crate) async fn give_up(&self) -> Result<()> {
-        let heartbeat = lock(&self.heartbeat).take();
+        let heartbeat = self.heartbeat.lock().take();
         if let Some(heartbeat) = heartbeat {
             heartbeat.abort();
             let _ = heartbeat.await;
@@ -211,9 +211,9 @@ impl Lease {
         loop {
             sleep(self.between_renewals()).await;
             match self.store.check_generation().await {
-                Ok(()) => *lock(&self.outdated) = None,
+                Ok(()) => *self.outdated.lock() = None,
                 Err(error @ StoreError::OlderThanHome(_)) => {
-                    if lock(&self.outdated).replace(error.to_string()).is_none() {
+                    if self.outdated.lock().replace(error.to_string()).is_none() {
                         tracing::error!("no longer renewing the lease: {error}");
                     }
                 }
@@ -225,7 +225,7 @@ impl Lease {
     async fn keep(&self, mut heartbeat: Heartbeat) {
         loop {
             sleep(self.between_renewals()).await;
-            let outdated = lock(&self.outdated).clone();
+            let outdated = self.outdated.lock().clone();
             if let Some(problem) = outdated {
                 self.note_failure(&problem);
                 continue;
@@ -234,7 +234,7 @@ impl Lease {
             // From before the request, so that a slow answer cannot stretch the tenure.
             let (now, asked) = (uptime(), Instant::now());
             // Nothing may run under secrets and policies that are more than a lease old.
-            let outdated_at = lock(&self.informed_at).unwrap_or(now) + self.length;
+            let outdated_at = self.informed_at.lock().unwrap_or(now) + self.length;
             let end = outdated_at.min(now + self.length.mul_f64(TENURE_SHARE));
             if end <= now {
                 self.note_failure("this node cannot read the others' changes");

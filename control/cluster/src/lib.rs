@@ -23,11 +23,13 @@ mod roster;
 mod routing;
 mod upkeep;
 
-use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
+use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
+use parking_lot::Mutex;
+use postern_common::KeyedMutex;
 use postern_netpolicy::DecisionLog;
-use postern_sandboxes::{Context, Host, Result, Sandboxes, Turns, unless_database_hangs};
+use postern_sandboxes::{Context, Host, Result, Sandboxes, unless_database_hangs};
 use prometheus::Registry;
 use tokio::runtime::Handle;
 use tokio::time::{sleep, timeout};
@@ -51,7 +53,7 @@ pub struct Cluster {
     links: link::Links,
     api: OnceLock<ApiHandler>,
     /// Held while this node finds a sandbox a node, so that its other requests wait for that.
-    turns: Turns,
+    locks: KeyedMutex,
     promises: placement::Promises,
     /// Why the last round of draining left something.
     obstacle: Mutex<Option<String>>,
@@ -74,7 +76,7 @@ impl Cluster {
             links: link::Links::new(&sandboxes.host.store, lease.length).await?,
             metrics: metrics::Metrics::register(registry).context("cannot register metrics")?,
             api: OnceLock::new(),
-            turns: Turns::default(),
+            locks: KeyedMutex::default(),
             promises: placement::Promises::default(),
             obstacle: Mutex::default(),
             runtime: Handle::current(),
@@ -135,9 +137,4 @@ impl Cluster {
         let task = self.runtime.spawn(work(self.clone()));
         task.await.context("a background task failed")?
     }
-}
-
-/// Locks a mutex whose data stays valid even if a holder panicked.
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }

@@ -8,7 +8,7 @@ use tokio::time::sleep;
 
 use crate::calls::Call;
 use crate::roster::Node;
-use crate::{Cluster, Need, lock};
+use crate::{Cluster, Need};
 
 const MOVES_AT_ONCE: usize = 4;
 const WAKE_ATTEMPTS: usize = 4;
@@ -16,7 +16,7 @@ const WAKE_ATTEMPTS: usize = 4;
 impl Cluster {
     /// Finds a node for a sandbox that has none with a lease.
     pub(crate) async fn rehome(&self, id: &str, need: Need) -> Result<()> {
-        let _turn = self.turns.of(id).await;
+        let _turn = self.locks.lock(id).await;
         self.lease.check()?;
         if !self.lease.has_database() {
             return Err(Error::Moved);
@@ -48,7 +48,7 @@ impl Cluster {
 
     /// Offers a sandbox that cannot wake here to the others. Says whether it has left.
     pub(crate) async fn pass_on(&self, sandbox: &Sandbox) -> bool {
-        let _turn = self.turns.of(&sandbox.id).await;
+        let _turn = self.locks.lock(&sandbox.id).await;
         if sandbox.is_here()
             && !self.can_run(sandbox)
             && let Ok(node) = self.successor_for(sandbox).await
@@ -74,7 +74,7 @@ impl Cluster {
             let moves = stream::iter(own).map(|sandbox| self.clone().drain_one(sandbox));
             let obstacles: Vec<_> = moves.buffer_unordered(MOVES_AT_ONCE).collect().await;
             let obstacle = obstacles.into_iter().flatten().next();
-            lock(&self.obstacle).clone_from(&obstacle);
+            self.obstacle.lock().clone_from(&obstacle);
             if let Some(obstacle) = obstacle {
                 tracing::warn!("cannot drain {obstacle}");
                 sleep(self.lease.length / 3).await;
@@ -105,7 +105,7 @@ impl Cluster {
             let version = self.sandboxes.prepare_move(sandbox).await?;
             self.call::<()>(&node, Call::Fetch { version }).await?;
         }
-        let turn = self.turns.of(&sandbox.id).await;
+        let turn = self.locks.lock(&sandbox.id).await;
         let ran = sandbox.let_go().await?;
         let handed = self.hand_to(&node, &sandbox.id).await;
         drop(turn);

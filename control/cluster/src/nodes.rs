@@ -8,9 +8,9 @@ use postern_sandboxes::{Error, Result, State};
 use serde::{Deserialize, Serialize};
 use tokio::time::{sleep, timeout};
 
+use crate::Cluster;
 use crate::calls::Call;
 use crate::roster::Node;
-use crate::{Cluster, lock};
 
 const STATUS_PATIENCE: Duration = Duration::from_secs(3);
 const BETWEEN_SYNCS: Duration = Duration::from_millis(250);
@@ -166,7 +166,9 @@ impl Cluster {
         Status {
             unsent_layers: self.host().unsent_layers(),
             policies: self.host().policies.fingerprint(),
-            obstacle: lock(&self.obstacle)
+            obstacle: self
+                .obstacle
+                .lock()
                 .clone()
                 .filter(|_| self.lease.is_draining()),
         }

@@ -1,17 +1,18 @@
 //! Which node a sandbox goes to.
 
 use std::cmp::Reverse;
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use futures_util::future::join_all;
+use parking_lot::Mutex;
 use postern_sandboxes::Result;
 use serde::{Deserialize, Serialize};
 use tokio::time::timeout;
 
+use crate::Cluster;
 use crate::calls::Call;
 use crate::roster::{Node, Roster};
-use crate::{Cluster, lock};
 
 /// How many nodes are asked, of those that last had the most memory free.
 const MOST_ASKED: usize = 8;
@@ -103,7 +104,7 @@ impl Cluster {
 
 impl Promises {
     fn choose(&self, offers: impl Iterator<Item = (Choice, Offer)>) -> Option<Choice> {
-        let mut promises = lock(&self.0);
+        let mut promises = self.0.lock();
         promises.retain(|(made, _)| made.elapsed() < PROMISE_LASTS);
         let (best, _) = offers.max_by_key(|(choice, offer)| {
             let promised = promises.iter().filter(|(_, id)| id == choice.node.id());

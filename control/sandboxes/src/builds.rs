@@ -6,11 +6,12 @@
 use std::collections::BTreeMap;
 use std::ops::Deref;
 use std::sync::atomic::{AtomicU64, Ordering};
-use std::sync::{Arc, Mutex, OnceLock};
+use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use chrono::{DateTime, SubsecRound, Utc};
 use futures_util::future::join_all;
+use parking_lot::Mutex;
 use postern_netpolicy::Rules;
 use postern_store::FormerSandbox;
 use postern_vmm_worker::Machine;
@@ -18,7 +19,7 @@ use tokio_util::sync::CancellationToken;
 
 use crate::pulls::Dialled;
 use crate::run::{Run, discard};
-use crate::{Error, Host, PolicyChoice, Result, lock};
+use crate::{Error, Host, PolicyChoice, Result};
 
 /// Leads a build's id. No sandbox's id has a `-`.
 pub const BUILD_PREFIX: &str = "build-";
@@ -76,12 +77,12 @@ pub struct RunningBuild(Arc<Build>);
 impl Builds {
     /// With those that were ended and have yet to notice.
     pub fn list(&self) -> Vec<Arc<Build>> {
-        lock(&self.0).values().cloned().collect()
+        self.0.lock().values().cloned().collect()
     }
 
     /// Whether the owner could begin another.
     pub fn admit(&self, owner: &str) -> Result<()> {
-        check_count(&lock(&self.0), owner)
+        check_count(&self.0.lock(), owner)
     }
 
     /// Returns once the builds under this stored policy, or with `None` all, enforce what is
@@ -118,7 +119,7 @@ impl Host {
             ended: CancellationToken::new(),
         });
         {
-            let mut all = lock(&self.builds.0);
+            let mut all = self.builds.0.lock();
             check_count(&all, &build.spec.requester.owner)?;
             all.insert(build.spec.id.clone(), build.clone());
         }
@@ -156,7 +157,7 @@ impl Build {
 
     /// As they are now, without the ceiling.
     pub fn rules(&self) -> Rules {
-        lock(&self.rules).clone()
+        self.rules.lock().clone()
     }
 
     /// Differs once its policy or the ceiling has been changed.
@@ -167,7 +168,7 @@ impl Build {
     /// Opens the network of a VM that has booted, unless the build has ended meanwhile.
     pub(crate) async fn adopt(&self, id: &str, run: &Arc<Run>) -> Result<()> {
         let _in_order = self.enforcing.lock().await;
-        lock(&self.vms).insert(id.into(), run.clone());
+        self.vms.lock().insert(id.into(), run.clone());
         self.check()?;
         run.apply(self.host.policies.under_ceiling(self.rules())?)
             .await
@@ -190,7 +191,7 @@ impl Build {
         let policies = &self.host.policies;
         let (author, _) = crate::owner_and_name(&self.spec.template);
         let rules = policies.rules(&self.spec.policy, author).await?;
-        *lock(&self.rules) = rules.clone();
+        *self.rules.lock() = rules.clone();
         self.revision.fetch_add(1, Ordering::SeqCst);
         let rules = policies.under_ceiling(rules)?;
         for run in self.runs() {
@@ -274,7 +275,7 @@ impl Build {
     }
 
     fn runs(&self) -> Vec<Arc<Run>> {
-        lock(&self.vms).values().cloned().collect()
+        self.vms.lock().values().cloned().collect()
     }
 }
 
@@ -289,10 +290,10 @@ impl Deref for RunningBuild {
 impl Drop for RunningBuild {
     fn drop(&mut self) {
         let build = &self.0;
-        lock(&build.host.builds.0).remove(&build.spec.id);
+        build.host.builds.0.lock().remove(&build.spec.id);
         let _ = build.outcome.set(cancelled());
         build.ended.cancel();
-        for (id, run) in std::mem::take(&mut *lock(&build.vms)) {
+        for (id, run) in std::mem::take(&mut *build.vms.lock()) {
             let folder = build.host.runs.join(id);
             tokio::spawn(async move {
                 run.end().await;

@@ -2,11 +2,12 @@
 
 use std::collections::{BTreeMap, HashMap};
 use std::ops::Bound::{Excluded, Unbounded};
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 
 use chrono::{DateTime, Utc};
+use parking_lot::Mutex;
 
-use crate::{Error, Result, Sandbox, lock};
+use crate::{Error, Result, Sandbox};
 
 /// How many a walk takes at a time, so that it never keeps requests from the lock for long.
 const STRIDE: usize = 128;
@@ -32,11 +33,11 @@ struct Entries {
 
 impl Directory {
     pub fn get(&self, key: &str) -> Option<Arc<Sandbox>> {
-        lock(&self.0).by_key.get(key).cloned()
+        self.0.lock().by_key.get(key).cloned()
     }
 
     pub fn insert(&self, sandbox: &Arc<Sandbox>) -> Result<()> {
-        let Entries { by_key, by_age } = &mut *lock(&self.0);
+        let Entries { by_key, by_age } = &mut *self.0.lock();
         let name = sandbox.qualified_name();
         let keys = std::iter::once(&sandbox.id).chain(&name);
         if let Some(taken) = keys.clone().find(|key| by_key.contains_key(*key)) {
@@ -49,18 +50,18 @@ impl Directory {
 
     /// In place of whatever has its id or its name.
     pub fn replace(&self, sandbox: &Arc<Sandbox>) {
-        let Entries { by_key, by_age } = &mut *lock(&self.0);
+        let Entries { by_key, by_age } = &mut *self.0.lock();
         for key in std::iter::once(sandbox.id.clone()).chain(sandbox.qualified_name()) {
             by_key.insert(key, sandbox.clone());
         }
         if let Some(former) = by_age.insert(position(sandbox), sandbox.clone()) {
-            lock(&former.whereabouts.share).take();
+            former.whereabouts.share.lock().take();
         }
     }
 
     /// Leaves alone what has replaced it.
     pub fn remove(&self, sandbox: &Sandbox) {
-        let Entries { by_key, by_age } = &mut *lock(&self.0);
+        let Entries { by_key, by_age } = &mut *self.0.lock();
         let is_it = |listed: &Arc<Sandbox>| std::ptr::eq(&**listed, sandbox);
         for key in std::iter::once(&sandbox.id).chain(&sandbox.qualified_name()) {
             if by_key.get(key).is_some_and(is_it) {
@@ -70,7 +71,7 @@ impl Directory {
         if by_age.get(&position(sandbox)).is_some_and(is_it) {
             by_age.remove(&position(sandbox));
         }
-        lock(&sandbox.whereabouts.share).take();
+        sandbox.whereabouts.share.lock().take();
     }
 
     pub fn walk(
@@ -88,7 +89,7 @@ impl Directory {
     }
 
     fn stride(&self, after: Option<&Position>, direction: Direction) -> Vec<Arc<Sandbox>> {
-        let (by_age, bound) = (&lock(&self.0).by_age, after.map_or(Unbounded, Excluded));
+        let (by_age, bound) = (&self.0.lock().by_age, after.map_or(Unbounded, Excluded));
         let shared = |(_, sandbox): (_, &Arc<Sandbox>)| sandbox.clone();
         match direction {
             Direction::OldestFirst => {

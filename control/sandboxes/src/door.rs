@@ -2,7 +2,7 @@
 
 use postern_proxy::{Access, Lease, Token, WakeError};
 
-use crate::{Direction, Error, Sandboxes, lock};
+use crate::{Direction, Error, Sandboxes};
 
 #[async_trait::async_trait]
 impl postern_proxy::Sandboxes for Sandboxes {
@@ -12,12 +12,12 @@ impl postern_proxy::Sandboxes for Sandboxes {
 
     fn is_reachable(&self, id: &str) -> bool {
         self.by_id(id)
-            .is_some_and(|sandbox| !lock(&sandbox.status).settings.lifecycle.refuses_traffic())
+            .is_some_and(|sandbox| !sandbox.status.lock().settings.lifecycle.refuses_traffic())
     }
 
     fn is_running(&self, id: &str) -> bool {
         self.by_id(id)
-            .is_some_and(|sandbox| lock(&sandbox.status).open_run.is_some())
+            .is_some_and(|sandbox| sandbox.status.lock().open_run.is_some())
     }
 
     fn find_by_access_token(&self, test: &dyn Fn(&Token) -> bool) -> Option<String> {

@@ -47,7 +47,7 @@ pub use host::{Host, HostConfig};
 pub use imaging::{BootFiles, Charge};
 pub use names::{DEFAULT_OWNER, check_name, new_id, owner_and_name, qualify};
 pub use network::{HeaderSettings, Narrowing, Restrictions};
-pub use node::{Bucket, Membership, Recovery, Tenure, Turns, unless_database_hangs, uptime};
+pub use node::{Bucket, Membership, Recovery, Tenure, unless_database_hangs, uptime};
 pub use owner::Retention;
 pub use policies::{GatewayPolicy, Policies, PolicyChoice, PolicyListing, no_policy};
 pub use postern_broker::{SecretSource, VaultSource};
@@ -64,13 +64,6 @@ pub use versions::{
 };
 pub use watching::{Listener, Sample};
 pub use workbench::Workbench;
-
-/// Locks a mutex whose data stays valid even if a holder panicked.
-fn lock<T>(mutex: &std::sync::Mutex<T>) -> std::sync::MutexGuard<'_, T> {
-    mutex
-        .lock()
-        .unwrap_or_else(std::sync::PoisonError::into_inner)
-}
 
 /// Runs file work off the async threads.
 pub async fn blocking<T: Send + 'static>(work: impl FnOnce() -> T + Send + 'static) -> Result<T> {

@@ -8,15 +8,16 @@ mod parsing;
 mod quota;
 
 use std::collections::BTreeMap;
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 
 use chrono::{DateTime, Utc};
+use parking_lot::Mutex;
 use postern_netpolicy::{Policy, Rules};
 use postern_store::{Keys, PolicyRow, Store, StoreError};
 use serde::{Deserialize, Serialize};
 
 use crate::names::{DEFAULT_OWNER, check_name, owner_and_name, qualify};
-use crate::{Error, Result, lock};
+use crate::{Error, Result};
 
 /// The kind of row, in reports of damage.
 const KIND: &str = "policy";
@@ -142,7 +143,7 @@ impl Policies {
             name: (*name).to_owned(),
             updated_at: None,
         });
-        let current = lock(&self.current);
+        let current = self.current.lock();
         let stored = current.stored.iter().map(|(name, stored)| PolicyListing {
             name: name.clone(),
             updated_at: Some(stored.updated_at),
@@ -152,11 +153,11 @@ impl Policies {
 
     /// Whether it is a preset or stored, even if damaged.
     pub fn exists(&self, name: &str) -> bool {
-        Policy::preset_names().contains(&name) || lock(&self.current).stored.contains_key(name)
+        Policy::preset_names().contains(&name) || self.current.lock().stored.contains_key(name)
     }
 
     pub fn named(&self, name: &str) -> Result<Arc<Policy>> {
-        let policy = lock(&self.current).named(name)?;
+        let policy = self.current.lock().named(name)?;
         intact(policy, Some(name))
     }
 
@@ -176,7 +177,7 @@ impl Policies {
         choice: &PolicyChoice,
     ) -> Result<Arc<Policy>> {
         match choice {
-            PolicyChoice::Named(name) => lock(&self.current).named(name),
+            PolicyChoice::Named(name) => self.current.lock().named(name),
             PolicyChoice::Document(text) | PolicyChoice::Authored(_, text) => {
                 self.documents.restore(owner, text.clone()).await
             }
@@ -184,14 +185,14 @@ impl Policies {
     }
 
     pub fn ceiling(&self) -> Result<Option<Arc<Policy>>> {
-        let current = lock(&self.current);
+        let current = self.current.lock();
         let ceiling = current.ceiling.as_ref();
         ceiling.map(|ceiling| current.resolve(ceiling)).transpose()
     }
 
     /// The same on gateways that have the same default policy and ceiling.
     pub fn fingerprint(&self) -> u32 {
-        let current = lock(&self.current);
+        let current = self.current.lock();
         let describe = |policy: &GatewayPolicy| match policy {
             GatewayPolicy::Named(name) => name.clone(),
             GatewayPolicy::Loaded(policy) => policy.text().to_string(),
@@ -211,7 +212,7 @@ impl Policies {
     }
 
     pub fn default_choice(&self) -> PolicyChoice {
-        match lock(&self.current).default.clone() {
+        match self.current.lock().default.clone() {
             GatewayPolicy::Named(name) => PolicyChoice::Named(name),
             GatewayPolicy::Loaded(policy) => {
                 PolicyChoice::Authored(DEFAULT_OWNER.into(), policy.text().clone())
@@ -220,7 +221,7 @@ impl Policies {
     }
 
     pub fn is_ceiling(&self, name: &str) -> bool {
-        let current = lock(&self.current);
+        let current = self.current.lock();
         current.ceiling.as_ref().is_some_and(|c| c.is_named(name))
     }
 
@@ -233,7 +234,7 @@ impl Policies {
         if let GatewayPolicy::Loaded(policy) = &default {
             policy.check_storable()?;
         }
-        let mut current = lock(&self.current);
+        let mut current = self.current.lock();
         current.check(&default, ceiling.as_ref())?;
         current.default = default;
         current.ceiling = ceiling;
@@ -249,7 +250,7 @@ impl Policies {
         }
         let stored = Stored::new(policy, Utc::now());
         let _writing = self.writing.lock().await;
-        lock(&self.current).admit(owner, name, stored.size)?;
+        self.current.lock().admit(owner, name, stored.size)?;
         let row = PolicyRow {
             name: name.to_owned(),
             document: stored.policy.text().to_string(),
@@ -257,7 +258,7 @@ impl Policies {
         };
         self.store.put_policy(&row).await?;
         self.store.clear_damage(KIND, name);
-        lock(&self.current).stored.insert(row.name, stored);
+        self.current.lock().stored.insert(row.name, stored);
         Ok(())
     }
 
@@ -270,7 +271,7 @@ impl Policies {
         let mut fresh = BTreeMap::new();
         let mut changed = Vec::new();
         for name in self.store.policy_names(names).await? {
-            let known = lock(&self.current).stored.get(&name).cloned();
+            let known = self.current.lock().stored.get(&name).cloned();
             let Some(stored) = self.read(&name, known.as_ref()).await? else {
                 continue;
             };
@@ -280,7 +281,7 @@ impl Policies {
             fresh.insert(name, stored);
         }
         // Only now that nothing can fail, or the next try would not report these as changed.
-        let stored = &mut lock(&self.current).stored;
+        let stored = &mut self.current.lock().stored;
         for (name, _) in stored.extract_if(.., |name, _| names.contains(name)) {
             self.store.clear_damage(KIND, &name);
         }
@@ -325,7 +326,7 @@ impl Policies {
         if !self.exists(name) {
             return Err(no_policy(name));
         }
-        if self.is_ceiling(name) || lock(&self.current).default.is_named(name) {
+        if self.is_ceiling(name) || self.current.lock().default.is_named(name) {
             return Err(Error::Conflict(format!(
                 "policy {name:?} is the gateway's ceiling or default; restart the gateway with \
                  another one first"
@@ -333,7 +334,7 @@ impl Policies {
         }
         self.store.delete_policy(name).await?;
         self.store.clear_damage(KIND, name);
-        lock(&self.current).stored.remove(name);
+        self.current.lock().stored.remove(name);
         Ok(())
     }
 }

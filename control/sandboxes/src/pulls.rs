@@ -6,7 +6,7 @@ use hyper::body::Incoming;
 use postern_broker::Secret;
 use postern_netpolicy::{Destination, Host, Rules};
 
-use crate::{Build, Context, Error, Result, lock};
+use crate::{Build, Context, Error, Result};
 
 /// An address that the pull's latest request may be connected to.
 pub(crate) struct Dialled {
@@ -25,7 +25,7 @@ impl Build {
     }
 
     pub(crate) fn check_pull(&self, rules: &Rules) -> Result<()> {
-        match lock(&self.dialled).iter().find(|it| !it.is_open(rules)) {
+        match self.dialled.lock().iter().find(|it| !it.is_open(rules)) {
             Some(closed) => Err(Error::Conflict(format!(
                 "it no longer opens the registry {}",
                 closed.host
@@ -44,10 +44,10 @@ impl Pull<'_> {
         let host: Host = name.parse().context("the registry's URL is not valid")?;
         let is_plain = url.scheme_str() == Some("http");
         let port = url.port_u16().unwrap_or(if is_plain { 80 } else { 443 });
-        lock(&build.dialled).clear();
+        build.dialled.lock().clear();
         let may_dial = |address| {
             // Locked first, so that a change of policy either is read here or finds the address.
-            let mut dialled = lock(&build.dialled);
+            let mut dialled = build.dialled.lock();
             let rules = build.host.policies.under_ceiling(build.rules());
             let next = Dialled {
                 host: host.clone(),
@@ -66,7 +66,7 @@ impl Pull<'_> {
 
 impl Drop for Pull<'_> {
     fn drop(&mut self) {
-        lock(&self.0.dialled).clear();
+        self.0.dialled.lock().clear();
     }
 }
 

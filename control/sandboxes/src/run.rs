@@ -4,13 +4,14 @@
 use std::collections::BTreeMap;
 use std::os::fd::AsFd;
 use std::path::PathBuf;
+use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
-use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
 use chrono::Utc;
 use nix::time::ClockId;
 use nix::unistd::Pid;
+use parking_lot::Mutex;
 use postern_broker::{Egress, EgressState};
 use postern_netpolicy::{GUEST_MAC, Link, Namespace, Rules};
 use postern_vmm_worker::{Launch, Machine, Start, Vm};
@@ -25,7 +26,7 @@ use crate::imaging::boot_from;
 use crate::pressure::WaitCause;
 use crate::set_aside::note_base;
 use crate::versions::remove_folder;
-use crate::{Context, Defaults, Error, Host, Result, blocking, lock};
+use crate::{Context, Defaults, Error, Host, Result, blocking};
 
 /// Generous, because a loaded host may emulate the guest's CPU.
 const BOOT_PATIENCE: Duration = Duration::from_secs(300);
@@ -287,7 +288,7 @@ impl Run {
     }
 
     pub fn lease(self: &Arc<Run>) -> Lease {
-        let mut usage = lock(&self.usage);
+        let mut usage = self.usage.lock();
         usage.leases += 1;
         Lease {
             run: self.clone(),
@@ -298,28 +299,28 @@ impl Run {
 
     /// Closes the streams of every lease so far. Later leases work, in case the run goes on.
     pub fn end_leases(&self) {
-        std::mem::take(&mut lock(&self.usage).ended).cancel();
+        std::mem::take(&mut self.usage.lock().ended).cancel();
     }
 
     /// `None` while a request, command or outbound connection is open.
     pub fn used_at(&self) -> Option<Instant> {
         let outbound = self.egress.idle_since()?;
-        let usage = lock(&self.usage);
+        let usage = self.usage.lock();
         (usage.leases == 0).then(|| usage.last.max(outbound))
     }
 
     /// As [`Run::used_at`], but the guest's own work counts too.
     pub fn idle_since(&self) -> Option<Instant> {
-        Some(self.used_at()?.max(lock(&self.usage).worked))
+        Some(self.used_at()?.max(self.usage.lock().worked))
     }
 
     pub fn note_work(&self) {
-        lock(&self.usage).worked = Instant::now();
+        self.usage.lock().worked = Instant::now();
     }
 
     /// Charges the live disk. Returns how much more its owner's cap allows, which can be negative.
     pub fn count_live_disk(&self, bytes: u64) -> i64 {
-        let mut seat = lock(&self.seat);
+        let mut seat = self.seat.lock();
         seat.as_mut()
             .map_or(i64::MAX, |it| it.count_live_disk(bytes))
     }
@@ -327,7 +328,7 @@ impl Run {
     pub async fn all_leases_released(&self) {
         loop {
             let released = self.released.notified();
-            if lock(&self.usage).leases == 0 {
+            if self.usage.lock().leases == 0 {
                 return;
             }
             released.await;
@@ -337,7 +338,7 @@ impl Run {
     /// Charges the worker's CPU time. Fails once its owner's budget is used up, or it is held at
     /// its owner's cap on stored bytes.
     pub fn meter(&self) -> Result<()> {
-        let (Some(vm), Some(seat)) = (&self.vm, &mut *lock(&self.seat)) else {
+        let (Some(vm), Some(seat)) = (&self.vm, &mut *self.seat.lock()) else {
             return Ok(());
         };
         seat.meter(cpu_time(vm))?;
@@ -364,7 +365,7 @@ impl Run {
     /// Closes the network and leaves the worker as it is.
     pub async fn detach(&self) {
         self.fence.lifted.cancel();
-        lock(&self.seat).take();
+        self.seat.lock().take();
         self.egress.close().await;
     }
 }
@@ -391,7 +392,7 @@ impl Plan<'_> {
 
 impl Drop for Lease {
     fn drop(&mut self) {
-        let mut usage = lock(&self.run.usage);
+        let mut usage = self.run.usage.lock();
         usage.leases -= 1;
         if !self.is_quiet {
             usage.last = Instant::now();

@@ -1,9 +1,10 @@
 //! The handle on one sandbox: what can be read at any time, and requests to its owner.
 
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use chrono::{DateTime, Utc};
+use parking_lot::Mutex;
 use postern_broker::EgressState;
 use postern_proxy::Access;
 use postern_vmm_worker::{Keep, WorkerKind};
@@ -13,9 +14,7 @@ use crate::node::Whereabouts;
 use crate::pressure::WaitCause;
 use crate::run::{Lease, Run};
 use crate::watching::Samples;
-use crate::{
-    Error, Host, Pausing, PolicyChoice, Result, Settings, Version, VersionKind, lock, qualify,
-};
+use crate::{Error, Host, Pausing, PolicyChoice, Result, Settings, Version, VersionKind, qualify};
 
 /// How many requests may wait for one transition.
 pub(crate) const QUEUE_LENGTH: usize = 1024;
@@ -99,24 +98,24 @@ impl Sandbox {
     pub(crate) const ROW: &str = "sandbox";
 
     pub fn state(&self) -> State {
-        lock(&self.status).state
+        self.status.lock().state
     }
 
     /// `None` for a guarded command.
     pub fn worker(&self) -> Option<WorkerKind> {
-        lock(&self.status).worker
+        self.status.lock().worker
     }
 
     pub fn settings(&self) -> Settings {
-        lock(&self.status).settings.clone()
+        self.status.lock().settings.clone()
     }
 
     pub fn policy(&self) -> PolicyChoice {
-        lock(&self.status).policy.clone()
+        self.status.lock().policy.clone()
     }
 
     pub fn access(&self) -> Access {
-        lock(&self.status).access.clone()
+        self.status.lock().access.clone()
     }
 
     /// The size of its own versions, without the template's.
@@ -125,7 +124,7 @@ impl Sandbox {
     }
 
     pub(crate) fn waiting(&self) -> Option<WaitCause> {
-        Some(lock(&self.status).settings.lifecycle.waiting?.cause)
+        Some(self.status.lock().settings.lifecycle.waiting?.cause)
     }
 
     /// Those that it can be rolled back to, newest first.
@@ -137,7 +136,7 @@ impl Sandbox {
 
     /// The version that it rests at, or that it has run on from.
     pub fn current_version(&self) -> Option<String> {
-        lock(&self.status).version.clone()
+        self.status.lock().version.clone()
     }
 
     pub(crate) fn check_version(&self, host: &Host, id: &str) -> Result<()> {
@@ -254,13 +253,13 @@ impl Sandbox {
 
     fn lease_open_run(&self) -> Option<Lease> {
         // Taken first, so that a halt which comes just now ends it too.
-        let lease = lock(&self.status).open_run.as_ref()?.lease();
+        let lease = self.status.lock().open_run.as_ref()?.lease();
         (!lease.run.is_halted() && lease.run.held().is_none()).then_some(lease)
     }
 
     /// Returns once its VM is not held, or has ended.
     async fn outlast_hold(&self) -> Result<()> {
-        let Some(run) = lock(&self.status).open_run.clone() else {
+        let Some(run) = self.status.lock().open_run.clone() else {
             return Ok(());
         };
         let released = async {

@@ -12,7 +12,7 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
 use crate::run::Run;
-use crate::{Error, Result, Sandbox, agent, lock};
+use crate::{Error, Result, Sandbox, agent};
 
 const SAMPLE_EVERY: Duration = Duration::from_secs(5);
 /// An hour of running.
@@ -82,7 +82,7 @@ impl Run {
 impl Sandbox {
     /// Oldest first.
     pub fn samples(&self) -> Vec<Sample> {
-        lock(&self.status).samples.iter().copied().collect()
+        self.status.lock().samples.iter().copied().collect()
     }
 
     /// None unless its VM runs.
@@ -99,7 +99,8 @@ impl Sandbox {
     }
 
     fn running_vm(&self) -> Option<Arc<Run>> {
-        lock(&self.status)
+        self.status
+            .lock()
             .open_run
             .clone()
             .filter(|run| run.vm.is_some())
@@ -125,7 +126,7 @@ pub(crate) async fn keep_sampling(sandbox: Arc<Sandbox>, run: Weak<Run>) {
             if sample.cpu_used_pct * cpus as f32 >= BUSY_PERCENT {
                 run.note_work();
             }
-            let samples = &mut lock(&sandbox.status).samples;
+            let samples = &mut sandbox.status.lock().samples;
             if samples.len() == SAMPLES_KEPT {
                 samples.pop_front();
             }

@@ -22,7 +22,7 @@ use crate::run::{Plan, Run, discard};
 use crate::saving::Afterwards;
 use crate::{
     BUILD_PREFIX, Build, BuildSpec, Context, Defaults, Error, Host, PolicyChoice, Requester,
-    Result, RunningBuild, lock,
+    Result, RunningBuild,
 };
 
 /// How many bytes may be written before the room on the disk is checked again.
@@ -51,7 +51,7 @@ impl Build {
         self.check()?;
         let mut id = self.spec.id.clone();
         // A second VM, which a step copies from.
-        if lock(&self.vms).contains_key(&id) {
+        if self.vms.lock().contains_key(&id) {
             id = format!("{BUILD_PREFIX}{}", new_id());
             self.remember(&id).await?;
         }
@@ -240,7 +240,7 @@ impl Workbench {
 
     pub async fn close(self) {
         self.run.end().await;
-        lock(&self.build.vms).remove(&self.id);
+        self.build.vms.lock().remove(&self.id);
         discard(self.build.host.runs.join(&self.id)).await;
     }
 }

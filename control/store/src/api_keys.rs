@@ -6,7 +6,7 @@ use sqlx::AssertSqlSafe;
 use zeroize::Zeroizing;
 
 use crate::engine::{Engine, Subject, sought};
-use crate::{Result, Store, hex, random_bytes};
+use crate::{Result, Store, random_bytes};
 
 pub enum KeyHolder {
     /// It has the gateway's own key.
@@ -20,7 +20,7 @@ type KeyRow = (String, Vec<u8>);
 impl Store {
     /// A new key, in the shape that older E2B SDKs insist on. It works once added.
     pub fn generate_api_key() -> Zeroizing<String> {
-        Zeroizing::new(format!("e2b_{}", hex(&random_bytes::<20>())))
+        Zeroizing::new(format!("e2b_{}", hex::encode(&random_bytes::<20>())))
     }
 
     /// Makes `key` the gateway's own, in place of any earlier one.
@@ -126,5 +126,5 @@ fn key_row((id, details): (Vec<u8>, Vec<u8>)) -> KeyRow {
 }
 
 fn hash(key: &[u8]) -> String {
-    format!("sha256:{}", hex(digest(&SHA256, key).as_ref()))
+    format!("sha256:{}", hex::encode(digest(&SHA256, key).as_ref()))
 }

@@ -6,7 +6,7 @@ use ring::aead::{AES_256_GCM, Aad, LessSafeKey, NONCE_LEN, Nonce, UnboundKey};
 use ring::hkdf::{HKDF_SHA256, Prk, Salt};
 use zeroize::Zeroizing;
 
-use crate::{Result, StoreError, hex, random_bytes, unhex};
+use crate::{Result, StoreError, random_bytes};
 
 /// Leads every sealed value: AES-256-GCM, then the nonce and ciphertext in hex.
 const FORMAT: &str = "v1:";
@@ -19,11 +19,12 @@ pub struct MasterKey {
 
 impl MasterKey {
     pub fn generate_hex() -> Zeroizing<String> {
-        Zeroizing::new(hex(&*Zeroizing::new(random_bytes::<32>())))
+        Zeroizing::new(hex::encode(&*Zeroizing::new(random_bytes::<32>())))
     }
 
     pub fn from_hex(text: &str) -> Result<MasterKey> {
-        let bytes = Zeroizing::new(unhex(text.trim()).ok_or(StoreError::MalformedMasterKey)?);
+        let bytes =
+            Zeroizing::new(hex::decode(text.trim()).map_err(|_| StoreError::MalformedMasterKey)?);
         let key =
             UnboundKey::new(&AES_256_GCM, &bytes).map_err(|_| StoreError::MalformedMasterKey)?;
         Ok(MasterKey {
@@ -44,7 +45,7 @@ impl MasterKey {
 
     /// Tells this key from others, and is no secret.
     pub fn id(&self) -> String {
-        hex(&self.derive("key id")[..8])
+        hex::encode(&self.derive("key id")[..8])
     }
 
     /// `purpose` is authenticated, so a sealed value cannot be moved to another row.
@@ -59,12 +60,12 @@ impl MasterKey {
                 &mut buffer,
             )
             .expect("stored values are far below GCM's length limit");
-        format!("{FORMAT}{}{}", hex(&nonce), hex(&buffer))
+        format!("{FORMAT}{}{}", hex::encode(&nonce), hex::encode(&buffer))
     }
 
     pub(crate) fn open(&self, purpose: &str, sealed: &str) -> Result<Zeroizing<Vec<u8>>> {
         let open = || {
-            let mut bytes = Zeroizing::new(unhex(sealed.strip_prefix(FORMAT)?)?);
+            let mut bytes = Zeroizing::new(hex::decode(sealed.strip_prefix(FORMAT)?).ok()?);
             let (nonce, ciphertext) = bytes.split_at_mut_checked(NONCE_LEN)?;
             let nonce = Nonce::try_assume_unique_for_key(nonce).ok()?;
             let plain = self

@@ -6,7 +6,6 @@ use chrono::{DateTime, Utc};
 use postern_sandboxes::{
     BootFiles, Context, Defaults, Error, PolicyChoice, Result, blocking, owner_and_name,
 };
-use postern_store::hex;
 use ring::digest::{SHA256, digest};
 use tokio::sync::OnceCell;
 
@@ -131,7 +130,7 @@ impl Templates {
 
     async fn import_again(&self, name: &str, damaged: Option<&str>) -> Result<Template> {
         let base = self.base().await?;
-        let _importing = self.turns.of(name).await;
+        let _importing = self.locks.lock(name).await;
         let is_damaged = match self.stored(name).await {
             Err(Error::Damaged(_)) => true,
             stored => stored?.is_some_and(|it| Some(&*it.version) == damaged),
@@ -167,7 +166,7 @@ impl Templates {
         let fingerprint = format!(
             "{}-{}",
             image.id,
-            hex(&digest(&SHA256, &initramfs).as_ref()[..8])
+            hex::encode(&digest(&SHA256, &initramfs).as_ref()[..8])
         );
         let base = Base {
             image,

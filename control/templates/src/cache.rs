@@ -5,10 +5,11 @@
 
 use std::cmp::Reverse;
 use std::collections::{BTreeMap, HashMap, HashSet};
-use std::sync::{Arc, Mutex, PoisonError, Weak};
+use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 
 use chrono::{DateTime, Utc};
+use parking_lot::Mutex;
 use postern_sandboxes::{
     BUILD_PREFIX, Build, Charge, DEFAULT_OWNER, Host, Machine, Result, new_id, owner_and_name,
 };
@@ -147,7 +148,7 @@ impl Cache {
     /// This node evicts no such row while the result lasts.
     pub fn pin(&self, row: TemplateRow) -> Arc<TemplateRow> {
         let pin = Arc::new(row);
-        let mut pins = self.pins.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut pins = self.pins.lock();
         pins.retain(|it| it.strong_count() > 0);
         pins.push(Arc::downgrade(&pin));
         pin
@@ -361,7 +362,7 @@ impl Cache {
 
     fn is_pinned(&self, entry: &Entry) -> bool {
         let row = &entry.stored.row;
-        let pins = self.pins.lock().unwrap_or_else(PoisonError::into_inner);
+        let pins = self.pins.lock();
         let mut pins = pins.iter().filter_map(Weak::upgrade);
         pins.any(|pin| (&pin.name, &pin.variant) == (&row.name, &row.variant))
     }

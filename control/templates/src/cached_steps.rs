@@ -1,7 +1,7 @@
 //! The disks that builds have made, by a key that stands for all that went into them.
 
 use postern_sandboxes::{Error, Result};
-use postern_store::{TemplateRow, hex};
+use postern_store::TemplateRow;
 use ring::digest::{SHA256, digest};
 
 use crate::build::Build;
@@ -57,5 +57,5 @@ impl Build<'_> {
 }
 
 pub(crate) fn key_of(parts: serde_json::Value) -> String {
-    hex(digest(&SHA256, parts.to_string().as_bytes()).as_ref())
+    hex::encode(digest(&SHA256, parts.to_string().as_bytes()).as_ref())
 }

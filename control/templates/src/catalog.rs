@@ -2,13 +2,15 @@
 
 use std::collections::{BTreeMap, HashMap};
 use std::path::PathBuf;
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::Arc;
 
 use chrono::{DateTime, Utc};
+use parking_lot::Mutex;
+use postern_common::KeyedMutex;
 use postern_netpolicy::Policy;
 use postern_sandboxes::{
     Context, Defaults, Error, Host, Keep, Machine, PolicyChoice, Restrictions, Result, Sandbox,
-    Turns, VmSettings, check_name, owner_and_name,
+    VmSettings, check_name, owner_and_name,
 };
 use postern_store::{StoredTemplate, TemplateRow};
 use serde::{Deserialize, Serialize};
@@ -33,7 +35,7 @@ pub struct Templates {
     pub(crate) host: Arc<Host>,
     pub(crate) builtins: Builtins,
     /// One turn for each variant that is being booted, and each built-in that is imported again.
-    pub(crate) turns: Turns,
+    pub(crate) locks: KeyedMutex,
     /// Held from the count of an owner's templates until the next one is stored.
     naming: tokio::sync::Mutex<()>,
     /// As last listed, by name.
@@ -132,7 +134,7 @@ impl Templates {
             cache: Cache::start(host.clone()),
             host,
             builtins: Builtins::new(cache),
-            turns: Turns::default(),
+            locks: KeyedMutex::default(),
             naming: tokio::sync::Mutex::new(()),
             listings: Default::default(),
             progress: Progress::default(),
@@ -538,7 +540,7 @@ impl Progress {
         built
     }
 
-    fn step(&self) -> std::sync::MutexGuard<'_, Option<String>> {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+    fn step(&self) -> parking_lot::MutexGuard<'_, Option<String>> {
+        self.0.lock()
     }
 }

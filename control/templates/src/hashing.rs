@@ -18,7 +18,7 @@ impl Hasher {
     }
 
     pub fn finish(self) -> String {
-        postern_store::hex(self.0.finish().as_ref())
+        hex::encode(self.0.finish().as_ref())
     }
 }
 

@@ -5,7 +5,6 @@ use std::io::{self, Seek, Write};
 use postern_archive::Placement;
 use postern_netpolicy::Rules;
 use postern_sandboxes::{Context, DEFAULT_OWNER, Defaults, Result, Workbench, blocking};
-use postern_store::hex;
 use ring::digest::{SHA256, digest};
 
 use crate::builtin::Base;
@@ -56,7 +55,7 @@ impl Templates {
             .context("cannot build the code-interpreter image")?;
 
         let server = pack_server().context("cannot pack the interpreter")?;
-        let hash = hex(&digest(&SHA256, &server).as_ref()[..8]);
+        let hash = hex::encode(&digest(&SHA256, &server).as_ref()[..8]);
         let template = Template {
             name: CODE_INTERPRETER.into(),
             fingerprint: format!("{}-{}-{hash}", base.fingerprint, image.id),

@@ -144,7 +144,7 @@ impl Templates {
             return Ok(prepared(version, false));
         }
         let variant = format!("{} {} {}", row.name, row.fingerprint, row.variant);
-        let _booting = self.turns.of(&variant).await;
+        let _booting = self.locks.lock(&variant).await;
         if let Some(version) = self.cached_boot(&row).await? {
             return Ok(prepared(version, false));
         }

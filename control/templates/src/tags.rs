@@ -4,7 +4,7 @@
 use std::collections::BTreeSet;
 
 use postern_sandboxes::{Error, Result, check_name, owner_and_name};
-use postern_store::{TemplateRow, hex};
+use postern_store::TemplateRow;
 use ring::digest::{SHA256, digest};
 
 use crate::cache::Note;
@@ -33,7 +33,7 @@ pub fn builtin_named(name: &str) -> Option<&'static str> {
 
 /// Shaped as a UUID, which E2B's SDKs insist on.
 pub fn build_id(fingerprint: &str) -> String {
-    let id = hex(digest(&SHA256, fingerprint.as_bytes()).as_ref());
+    let id = hex::encode(digest(&SHA256, fingerprint.as_bytes()).as_ref());
     format!(
         "{}-{}-8{}-8{}-{}",
         &id[..8],

@@ -3,15 +3,15 @@
 use std::fs::{self, File};
 use std::io;
 use std::path::{Path, PathBuf};
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 
 use nix::mount::{MntFlags, MsFlags, mount, umount2};
+use parking_lot::Mutex;
 use postern_archive::{MOUNT_STAGING, Mount};
 
 use crate::Step;
 use crate::disk::blocking;
 use crate::rpc::{self, Error, Messages, Request, Response};
-use crate::server::lock;
 
 const NONE: Option<&str> = None;
 
@@ -30,12 +30,12 @@ pub(crate) async fn attach(
     request: Request,
 ) -> Result<Response, Error> {
     let wanted: Vec<Mount> = Messages::new(request.into_body()).whole().await?;
-    blocking(move || lock(&mounts).attach(wanted)).await?;
+    blocking(move || mounts.lock().attach(wanted)).await?;
     Ok(rpc::no_content())
 }
 
 pub(crate) async fn detach(mounts: Arc<Mutex<Mounts>>) -> Result<Response, Error> {
-    blocking(move || lock(&mounts).detach()).await?;
+    blocking(move || mounts.lock().detach()).await?;
     Ok(rpc::no_content())
 }
 

@@ -4,7 +4,7 @@ use std::convert::Infallible;
 use std::io;
 use std::net::{IpAddr, SocketAddr};
 use std::path::PathBuf;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::Arc;
 use std::time::Duration;
 
 use http::StatusCode;
@@ -12,6 +12,7 @@ use hyper::server::conn::http1;
 use hyper::service::service_fn;
 use hyper_util::rt::TokioIo;
 use nix::sys::socket::{setsockopt, sockopt};
+use parking_lot::Mutex;
 use serde_json::json;
 use tokio::net::{TcpListener, TcpStream};
 use tokio::sync::{Semaphore, watch};
@@ -134,8 +135,8 @@ async fn route(
     let json = |value| Ok(rpc::unary(StatusCode::OK, &value));
     match (method, path) {
         ("GET", "/health") => Ok(rpc::no_content()),
-        ("GET", "/envs") => json(json!(lock(&agent.settings).environment())),
-        ("GET", "/metrics") => json(lock(&agent.meter).read()?),
+        ("GET", "/envs") => json(json!(agent.settings.lock().environment())),
+        ("GET", "/metrics") => json(agent.meter.lock().read()?),
         ("GET", "/ports") => json(observe::listening_ports(agent.address).await?),
         ("GET", _) if let Some(port) = path.strip_prefix("/tunnel/") => {
             tunnel.open(port, request.headers()).await
@@ -172,7 +173,7 @@ async fn init(agent: &Agent, id: ConnectionId, request: Request) -> Result<Respo
     let init: Init = Messages::new(request.into_body()).whole().await?;
     let drop_connections = init.drop_connections;
     let Config { root, kernel, .. } = &agent.config;
-    lock(&agent.settings).apply(init, root, kernel.as_ref())?;
+    agent.settings.lock().apply(init, root, kernel.as_ref())?;
     if drop_connections {
         agent.survivor.send_replace(id);
     }
@@ -185,9 +186,4 @@ fn wrong_content_type(request: &Request, expected: &str) -> Option<Response> {
         let error = Error::invalid(format!("{path} takes Content-Type: {expected}"));
         rpc::unary(StatusCode::UNSUPPORTED_MEDIA_TYPE, &json!(error))
     })
-}
-
-/// A panic in one request must not take every later one with it.
-pub(crate) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }

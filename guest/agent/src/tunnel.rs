@@ -3,18 +3,17 @@
 use std::io;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::num::NonZeroU16;
-use std::sync::Mutex;
 use std::time::Duration;
 
 use bytes::Bytes;
 use http::header::{CONNECTION, UPGRADE};
 use http::{HeaderMap, HeaderValue, StatusCode};
+use parking_lot::Mutex;
 use tokio::io::{AsyncWriteExt, copy_bidirectional_with_sizes};
 use tokio::net::{TcpSocket, TcpStream};
 
 use crate::GUEST_V6;
 use crate::rpc::{self, Error, Response};
-use crate::server::lock;
 
 const HOSTS: [IpAddr; 3] = [
     IpAddr::V4(Ipv4Addr::LOCALHOST),
@@ -39,7 +38,7 @@ impl Tunnel {
         }
         for host in HOSTS {
             if let Ok(server) = connect(SocketAddr::new(host, port.get())).await {
-                *lock(&self.0) = Some(server);
+                *self.0.lock() = Some(server);
                 let mut response = Response::default();
                 *response.status_mut() = StatusCode::SWITCHING_PROTOCOLS;
                 let headers = response.headers_mut();
@@ -54,7 +53,7 @@ impl Tunnel {
 
     /// Copies both ways until both have ended. `early` came in right behind the request.
     pub(crate) async fn carry(&self, gateway: &mut TcpStream, early: Bytes) -> io::Result<()> {
-        let Some(mut server) = lock(&self.0).take() else {
+        let Some(mut server) = self.0.lock().take() else {
             return Ok(());
         };
         server.write_all(&early).await?;

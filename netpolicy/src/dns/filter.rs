@@ -1,11 +1,12 @@
 //! One sandbox's DNS decisions: what goes upstream, what comes back, and what that opens.
 
 use std::net::IpAddr;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::Arc;
 
 use chrono::{DateTime, Utc};
 use hickory_proto::op::ResponseCode;
 use hickory_proto::rr::{RData, RecordType};
+use parking_lot::{Mutex, MutexGuard};
 use tokio::sync::Semaphore;
 use tokio::time::timeout;
 
@@ -116,7 +117,7 @@ impl Filter {
     }
 
     pub(super) fn recent(&self) -> MutexGuard<'_, Recent> {
-        self.recent.lock().unwrap_or_else(PoisonError::into_inner)
+        self.recent.lock()
     }
 
     /// Answers whatever needs no upstream, so that a denial never waits behind a slow lookup.

@@ -4,7 +4,7 @@ use std::collections::HashMap;
 use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::pin::pin;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use hickory_proto::op::ResponseCode;
@@ -14,6 +14,7 @@ use hickory_resolver::config::{NameServerConfig, ResolveHosts, ResolverConfig};
 use hickory_resolver::net::runtime::TokioRuntimeProvider;
 use hickory_resolver::net::{DnsError, NetError};
 use hickory_resolver::system_conf::read_system_conf;
+use parking_lot::{Mutex, MutexGuard};
 use tokio::time::timeout;
 
 use crate::address::{HOST_ALIAS, STAND_INS};
@@ -154,7 +155,7 @@ impl Resolver {
     }
 
     fn after_failure(&self) -> MutexGuard<'_, KeptOutcomes> {
-        (self.after_failure.lock()).unwrap_or_else(PoisonError::into_inner)
+        self.after_failure.lock()
     }
 
     async fn addresses(

@@ -1,10 +1,11 @@
 //! Records on their way to the disk. Each sandbox has queues of its own, so a flood fills no other.
 
 use std::collections::{HashMap, HashSet, VecDeque};
-use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use chrono::{DateTime, Utc};
+use parking_lot::{Condvar, Mutex, MutexGuard};
 use tokio::sync::oneshot;
 
 use super::metrics::{Loss, Metrics};
@@ -176,14 +177,11 @@ impl Intake {
 
     /// Waits for work, for about `patience` at most.
     pub fn take(&self, patience: Duration) -> Work {
-        let wait = |state, limit, condition: fn(&mut State) -> bool| {
-            let waited = self.arrived.wait_timeout_while(state, limit, condition);
-            waited.unwrap_or_else(PoisonError::into_inner).0
-        };
-        let state = wait(self.lock(), patience, |state| {
-            !state.urgent && state.work.records.is_empty()
-        });
-        let mut state = wait(state, LINGER, |state| !state.urgent);
+        let mut state = self.lock();
+        let is_idle = |state: &mut State| !state.urgent && state.work.records.is_empty();
+        self.arrived.wait_while_for(&mut state, is_idle, patience);
+        self.arrived
+            .wait_while_for(&mut state, |state| !state.urgent, LINGER);
         state.urgent = false;
         state.round += 1;
         std::mem::take(&mut state.work)
@@ -221,7 +219,7 @@ impl Intake {
     }
 
     fn lock(&self) -> MutexGuard<'_, State> {
-        self.state.lock().unwrap_or_else(PoisonError::into_inner)
+        self.state.lock()
     }
 }
 

@@ -3,11 +3,12 @@
 use std::collections::BTreeSet;
 use std::io;
 use std::net::IpAddr;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::Arc;
 
 use arc_swap::ArcSwap;
 use chrono::Utc;
 use netlink_sys::Socket;
+use parking_lot::{Mutex, MutexGuard};
 
 use super::error::{NetworkError, cannot};
 use super::names::{Names, SavedNames};
@@ -104,7 +105,7 @@ impl Firewall {
     }
 
     fn names(&self) -> MutexGuard<'_, Names> {
-        self.names.lock().unwrap_or_else(PoisonError::into_inner)
+        self.names.lock()
     }
 }
 

@@ -3,10 +3,10 @@
 use std::collections::HashMap;
 use std::io;
 use std::net::IpAddr;
-use std::sync::{Mutex, PoisonError};
 
 use netlink_sys::Socket;
 use netlink_sys::protocols::NETLINK_ROUTE;
+use parking_lot::Mutex;
 use rtnetlink::packet_route::route::{RouteAttribute, RouteMessage, RouteType};
 use rtnetlink::packet_route::{AddressFamily, RouteNetlinkMessage};
 
@@ -50,7 +50,7 @@ impl HostAddresses {
     }
 
     pub fn destination(&self, ip: IpAddr) -> Destination {
-        let mut routes = self.0.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut routes = self.0.lock();
         let host_owned = routes.owns(ip.to_canonical()).unwrap_or_else(|error| {
             tracing::warn!("treating {ip} as the host's own: its route is unknown: {error}");
             true

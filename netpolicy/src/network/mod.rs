@@ -23,10 +23,11 @@ mod sockets;
 use std::io;
 use std::net::{IpAddr, SocketAddr};
 use std::os::fd::OwnedFd;
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::Arc;
 
 use arc_swap::ArcSwapOption;
 use netlink_sys::Socket;
+use parking_lot::Mutex;
 use socket2::Type;
 use tokio::io::unix::AsyncFd;
 use tokio::net::{TcpSocket, TcpStream, UdpSocket};
@@ -137,7 +138,7 @@ impl Network {
 
     /// The tap, once: non-blocking, with `IFF_NO_PI` and `IFF_VNET_HDR`.
     pub fn take_tap(&self) -> Option<OwnedFd> {
-        lock(&self.tap).take()
+        self.tap.lock().take()
     }
 
     /// The far side of a veth link, with its addresses, routes and loopback set up.
@@ -198,7 +199,7 @@ impl Network {
     }
 
     fn serve(&self, sandbox: &str, plumbing: Plumbing, services: Services) -> io::Result<()> {
-        *lock(&self.tap) = plumbing.tap;
+        *self.tap.lock() = plumbing.tap;
         let relay = RelaySockets::register(plumbing.relay)?;
         self.relay.store(Some(Arc::new(relay)));
 
@@ -209,7 +210,8 @@ impl Network {
         for socket in plumbing.refusals {
             // SAFETY: the socket owns its descriptor, and keeps it open until it is dropped.
             let socket = Arc::new(unsafe { AsyncFd::register(socket) }?);
-            lock(&self.refusals)
+            self.refusals
+                .lock()
                 .get_or_insert_default()
                 .push(socket.clone());
             let recorder = Recorder {
@@ -228,7 +230,7 @@ impl Network {
 
     /// Closing a tap or a netfilter socket blocks for tens of milliseconds.
     fn start_teardown(&self) {
-        let Some(refusals) = lock(&self.refusals).take() else {
+        let Some(refusals) = self.refusals.lock().take() else {
             return;
         };
         self.tasks.stop();
@@ -256,8 +258,4 @@ impl Drop for Network {
 
 fn closed() -> io::Error {
     io::Error::new(io::ErrorKind::NotConnected, NetworkError::Closed)
-}
-
-fn lock<T>(mutex: &Mutex<T>) -> std::sync::MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }

@@ -36,7 +36,7 @@ impl Certificate {
         let names = alternatives.iter().flat_map(|all| &all.value.general_names);
         let names = names.filter_map(host_of).collect();
         let (not_before, not_after) = (leaf.validity().not_before, leaf.validity().not_after);
-        let keys = match CertifiedKey::from_der(chain, key, &crate::provider()) {
+        let keys = match CertifiedKey::from_der(chain, key, &postern_common::tls_provider()) {
             Ok(keys) => Arc::new(keys),
             Err(rustls::Error::InconsistentKeys(_)) => {
                 bail!("the key does not belong to the first certificate of the chain")

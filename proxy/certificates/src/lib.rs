@@ -145,11 +145,3 @@ impl Drop for Certificates {
         self.upkeep.abort();
     }
 }
-
-#[expect(
-    deprecated,
-    reason = "ring is the provider that the front door builds on"
-)]
-fn provider() -> rustls::crypto::CryptoProvider {
-    rustls::crypto::ring::default_provider()
-}

@@ -1,9 +1,10 @@
 //! Passing a request, just as it came, to the node that has its sandbox.
 
 use std::fmt;
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 
 use async_trait::async_trait;
+use parking_lot::Mutex;
 use pingora_core::connectors::L4Connect;
 use pingora_core::protocols::l4::socket::SocketAddr;
 use pingora_core::protocols::l4::stream::Stream;
@@ -19,7 +20,7 @@ use crate::dial::unpooled_peer;
 use crate::duplex::Duplex;
 use crate::exchange::Exchange;
 use crate::refusal::Refusal;
-use crate::{Arrival, Cluster, framing, lock};
+use crate::{Arrival, Cluster, framing};
 
 /// Nodes that disagree on who has a sandbox must not pass a request round for ever.
 const MOST_HOPS: u8 = 4;
@@ -129,7 +130,7 @@ impl Hooks {
 #[async_trait]
 impl L4Connect for Opened {
     async fn connect(&self, _: &SocketAddr) -> Result<Stream> {
-        let duplex = lock(&self.0).take().map(Stream::from);
+        let duplex = self.0.lock().take().map(Stream::from);
         duplex.or_err(
             ErrorType::ConnectError,
             "the connection to the node is used up",

@@ -20,7 +20,7 @@ use pingora_proxy::{FailToProxy, ProxyHttp, Session};
 use crate::admission::{Admission, Proof};
 use crate::browser::{cookies, isolation};
 use crate::client::{Client, Ending};
-use crate::dial::{ApiDialer, GuestDialer, Transport, Turns};
+use crate::dial::{ApiDialer, GuestDialer, HandshakeLocks, Transport};
 use crate::exchange::Exchange;
 use crate::host_check::{self, HostChecks};
 use crate::metrics::Metrics;
@@ -45,7 +45,7 @@ pub(crate) struct Hooks {
     sandboxes: Arc<dyn Sandboxes>,
     cluster: Option<Arc<dyn Cluster>>,
     waker: Arc<Waker>,
-    turns: Arc<Turns>,
+    handshakes: Arc<HandshakeLocks>,
     pool: Arc<Pool>,
     host_checks: Arc<HostChecks>,
     stall: Duration,
@@ -63,7 +63,7 @@ impl Hooks {
         Self {
             api: ApiDialer::new(config.api),
             waker: Waker::new(sandboxes.clone(), settings.waking.clone()).into(),
-            turns: Arc::default(),
+            handshakes: Arc::default(),
             pool: Arc::default(),
             host_checks: Arc::default(),
             stall: settings.limits.stall,
@@ -93,7 +93,7 @@ impl Hooks {
                 return Error::e_explain(ErrorType::ConnectError, "no lease");
             }
         };
-        let dialer = exchange.dialer(lease, target.port, self.turns.clone());
+        let dialer = exchange.dialer(lease, target.port, self.handshakes.clone());
         Ok(Some(exchange.dialer.insert(dialer)))
     }
 

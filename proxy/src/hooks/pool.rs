@@ -2,14 +2,14 @@
 
 use std::collections::HashMap;
 use std::io::{self, ErrorKind};
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 use std::thread::{self, ThreadId};
 use std::time::Instant;
 
+use parking_lot::Mutex;
 use tokio::net::TcpStream;
 
 use crate::dial::POOLED_FOR;
-use crate::lock;
 
 const MOST_IDLE: usize = 1024;
 
@@ -46,7 +46,7 @@ impl Pool {
         let here = thread::current().id();
         loop {
             let kept = {
-                let idle = &mut *lock(&self.0);
+                let idle = &mut *self.0.lock();
                 let all = idle.by_key.get_mut(&key)?;
                 let own = all.iter().rposition(|kept| kept.thread == here);
                 let any = all.len().checked_sub(1).filter(|_| from_any_shard);
@@ -63,7 +63,7 @@ impl Pool {
     }
 
     pub fn put(self: &Arc<Self>, key: Key, stream: TcpStream) {
-        let idle = &mut *lock(&self.0);
+        let idle = &mut *self.0.lock();
         if idle.count >= MOST_IDLE {
             return;
         }
@@ -82,7 +82,7 @@ impl Pool {
     async fn sweep_until_empty(self: Arc<Self>) {
         loop {
             tokio::time::sleep(POOLED_FOR / 4).await;
-            let idle = &mut *lock(&self.0);
+            let idle = &mut *self.0.lock();
             idle.by_key.retain(|_, streams| {
                 streams.retain(|kept| kept.since.elapsed() < POOLED_FOR);
                 !streams.is_empty()

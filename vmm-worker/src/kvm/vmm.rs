@@ -210,6 +210,7 @@ pub fn spawn(
 }
 
 /// A panic ends the worker, so no lock is ever seen poisoned.
+/// The standard mutex, since parking_lot's makes system calls that the seccomp filter forbids.
 pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }

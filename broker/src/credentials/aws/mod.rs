@@ -250,11 +250,7 @@ impl Signer {
 }
 
 fn hash(bytes: &[u8]) -> String {
-    let hash = digest(&SHA256, bytes);
-    hash.as_ref()
-        .iter()
-        .map(|byte| format!("{byte:02x}"))
-        .collect()
+    hex::encode(digest(&SHA256, bytes))
 }
 
 fn is_s3(service: &str) -> bool {

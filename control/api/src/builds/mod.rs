@@ -6,7 +6,7 @@ mod running;
 mod shapes;
 
 use std::collections::HashMap;
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 use std::time::Duration;
 
 use axum::Json;
@@ -14,6 +14,7 @@ use axum::body::Bytes;
 use axum::extract::{Path, Query};
 use axum::http::StatusCode;
 use chrono::{DateTime, Utc};
+use parking_lot::Mutex;
 use postern_sandboxes::{Context, Error, new_id};
 use postern_templates::{
     BASE, Begun, Claim, DEFAULT_BUILD_TIMEOUT, DEFAULT_TAG, Log, Login, Recipe, Shape, Source,
@@ -21,7 +22,7 @@ use postern_templates::{
 };
 
 use crate::error::{parse_body, parse_secret_body};
-use crate::{Api, ApiError, Caller, Created, Reply, Route, Scope, Shared, Venue, lock};
+use crate::{Api, ApiError, Caller, Created, Reply, Route, Scope, Shared, Venue};
 use progress::Progress;
 pub(crate) use shapes::Status;
 use shapes::{Announce, Announced, Polling, Report, Start};
@@ -231,18 +232,18 @@ async fn start(
         logins: login.into_iter().collect(),
         use_cache: asked.force != Some(true),
     };
-    if !lock(&build.progress).begin() {
+    if !build.progress.lock().begin() {
         return Err(
             Error::Conflict("this build has started already; announce another".into()).into(),
         );
     }
     let begun = api.templates.begin(&recipe, caller.requester()).await;
-    let begun = begun.inspect_err(|error| lock(&build.progress).end(Err(error.clone())))?;
+    let begun = begun.inspect_err(|error| build.progress.lock().end(Err(error.clone())))?;
     let api = api.0;
     tokio::spawn(async move {
         let outcome = api.run_build(&build, begun, &recipe).await;
         drop(uploads);
-        lock(&build.progress).end(outcome);
+        build.progress.lock().end(outcome);
         api.transient.builds.trim_logs(&build.announcer.owner);
     });
     Ok(StatusCode::ACCEPTED)
@@ -255,7 +256,7 @@ async fn status(
     Query(asked): Query<Polling>,
 ) -> Reply<Json<Report>> {
     let report = match api.build(&caller, &name, &id) {
-        Ok(build) => lock(&build.progress).report(name, id, &asked),
+        Ok(build) => build.progress.lock().report(name, id, &asked),
         Err(unknown) => {
             let stored = api.templates.tags(&caller.qualified(&name)?).await?;
             stored
@@ -301,7 +302,7 @@ impl Api {
         };
         let collecting = async {
             while let Some(text) = texts.recv().await {
-                lock(&build.progress).write(&text);
+                build.progress.lock().write(&text);
             }
         };
         tokio::join!(building, collecting).0
@@ -310,7 +311,8 @@ impl Api {
 
 impl Builds {
     pub fn of(&self, template: &str) -> Vec<Arc<Build>> {
-        lock(&self.0)
+        self.0
+            .lock()
             .values()
             .filter(|build| build.template == split_tag(template).0)
             .cloned()
@@ -319,26 +321,26 @@ impl Builds {
 
     /// Those that have ended. A running one still makes its template.
     pub fn forget(&self, template: &str) {
-        lock(&self.0).retain(|_, build| {
+        self.0.lock().retain(|_, build| {
             build.template != template
                 || matches!(build.state().0, Status::Waiting | Status::Building)
         });
     }
 
     fn trim_logs(&self, owner: &str) {
-        let builds = lock(&self.0);
+        let builds = self.0.lock();
         let mut ended = Vec::from_iter(builds.values().filter(|build| {
             build.announcer.owner == owner
                 && matches!(build.state().0, Status::Ready | Status::Error)
         }));
         ended.sort_by_key(|build| std::cmp::Reverse(build.state().1));
         for build in ended.into_iter().skip(MAX_LOGS_PER_OWNER) {
-            lock(&build.progress).forget_output();
+            build.progress.lock().forget_output();
         }
     }
 
     fn add(&self, build: Arc<Build>) -> Reply<()> {
-        let mut builds = lock(&self.0);
+        let mut builds = self.0.lock();
         builds.retain(|_, build| matches!(build.state(), (status, since) if status == Status::Building || Utc::now() < since + KEPT_FOR));
         if builds
             .values()
@@ -359,7 +361,7 @@ impl Builds {
 impl Build {
     /// With when that began.
     pub fn state(&self) -> (Status, DateTime<Utc>) {
-        let progress = lock(&self.progress);
+        let progress = self.progress.lock();
         (progress.status, progress.since)
     }
 }

@@ -6,10 +6,11 @@ use axum::Json;
 use axum::body::Bytes;
 use chrono::{DateTime, Utc};
 use postern_cluster::LogSearch;
+use postern_common::KeyedMutex;
 use postern_netpolicy::{
     Effect, Origin, Policy, PolicyError, Record, Rules, Verdict, diff, explain, replay, run_tests,
 };
-use postern_sandboxes::{Error, Turns, blocking};
+use postern_sandboxes::{Error, blocking};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use tokio::sync::Semaphore;
@@ -24,7 +25,7 @@ const RECORDS_REPLAYED: usize = 5000;
 /// A large policy takes seconds and much memory, and any key may ask.
 static REVIEWERS: Semaphore = Semaphore::const_new(2);
 /// So that one owner cannot take both places.
-static OWNERS: LazyLock<Turns> = LazyLock::new(Turns::default);
+static OWNERS: LazyLock<KeyedMutex> = LazyLock::new(KeyedMutex::default);
 
 #[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
@@ -111,7 +112,7 @@ struct Setting {
 
 pub(super) async fn review(api: Shared, caller: Caller, body: Bytes) -> Reply<Json<PolicyReview>> {
     let draft: PolicyDraft = parse_body(&body)?;
-    let turn = (OWNERS.of(&caller.owner).await, REVIEWERS.acquire().await);
+    let turn = (OWNERS.lock(&caller.owner).await, REVIEWERS.acquire().await);
     let host = &api.sandboxes.host;
     let mut setting = Setting {
         ceiling: host.policies.ceiling()?,

@@ -1,10 +1,12 @@
 //! The sandbox that each `Idempotency-Key` of each API key made.
 
 use std::collections::HashMap;
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use crate::{ApiError, Reply, lock};
+use parking_lot::Mutex;
+
+use crate::{ApiError, Reply};
 
 const REPEATS_WITHIN: Duration = Duration::from_secs(3600);
 const MAX_KEY_BYTES: usize = 255;
@@ -32,7 +34,7 @@ impl Creations {
         let is_under_way = |creation: &Arc<Creation>| Arc::strong_count(creation) > 1;
         let has_made = |creation: &Creation| creation.try_lock().is_ok_and(|made| made.is_some());
 
-        let mut all = lock(&self.0);
+        let mut all = self.0.lock();
         all.retain(|_, remembered| remembered.values().any(|(since, _)| is_recent(since)));
         let remembered = all.entry(caller.to_owned()).or_default();
         remembered.retain(|_, (since, creation)| {
@@ -74,7 +76,7 @@ mod tests {
             ),
         ])));
         assert!(creations.under("busy", b"one more").is_ok());
-        let all = lock(&creations.0);
+        let all = creations.0.lock();
         assert_eq!((all["quiet"].len(), all["busy"].len()), (1, MAX_REMEMBERED));
         assert!(!all["busy"].contains_key(MAX_REMEMBERED.to_string().as_bytes()));
     }

@@ -5,20 +5,21 @@ use std::collections::HashMap;
 use std::fs::File;
 use std::io::Write;
 use std::path::PathBuf;
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 use std::time::Duration;
 
 use axum::body::{Body, BodyDataStream};
 use axum::extract::Request;
 use axum::http::{StatusCode, header};
 use futures_util::StreamExt;
+use parking_lot::Mutex;
 use postern_sandboxes::{Charge, Context, Error, Host};
 use tempfile::TempDir;
 use tokio::time::{Instant, timeout, timeout_at};
 use zeroize::Zeroizing;
 
 use crate::quota::Permit;
-use crate::{Api, ApiError, Caller, LARGEST_BODY, Reply, lock};
+use crate::{Api, ApiError, Caller, LARGEST_BODY, Reply};
 
 const MAX_BYTES: u64 = 16 << 30;
 /// On the disk at one time.
@@ -178,7 +179,7 @@ impl Spooled {
 
 impl Ledger {
     fn begin(self: &Arc<Ledger>, owner: &str) -> Reply<Reservation> {
-        let mut counts = lock(&self.0);
+        let mut counts = self.0.lock();
         let usage = counts.by_owner.entry(owner.into()).or_default();
         if usage.arriving >= MAX_ARRIVING_PER_OWNER {
             return Err(over_limit(format!(
@@ -206,7 +207,7 @@ impl Reservation {
             ));
         }
         let (owner, more) = (&self.owner, bytes - self.bytes);
-        let mut counts = lock(&self.ledger.0);
+        let mut counts = self.ledger.0.lock();
         host.accounts.admit_storage(owner)?;
         if let Some(room) = host.room_of(owner).filter(|room| *room <= more) {
             return Err(over_limit(format!(
@@ -233,7 +234,7 @@ impl Reservation {
     }
 
     fn note_written(&mut self, written: u64) {
-        lock(&self.ledger.0).unwritten -= written - self.written;
+        self.ledger.0.lock().unwritten -= written - self.written;
         self.written = written;
     }
 
@@ -245,7 +246,7 @@ impl Reservation {
 
     /// Keeps `bytes` of what is written.
     fn give_back(&mut self, bytes: u64) {
-        let mut counts = lock(&self.ledger.0);
+        let mut counts = self.ledger.0.lock();
         counts.unwritten -= self.bytes - self.written;
         let usage = counts.by_owner.entry(self.owner.clone()).or_default();
         usage.bytes -= self.bytes - bytes;
@@ -258,7 +259,7 @@ impl Reservation {
 impl Drop for Reservation {
     fn drop(&mut self) {
         self.give_back(0);
-        let by_owner = &mut lock(&self.ledger.0).by_owner;
+        let by_owner = &mut self.ledger.0.lock().by_owner;
         let usage = by_owner.entry(self.owner.clone()).or_default();
         usage.uploads -= 1;
         if usage.uploads == 0 {

@@ -35,14 +35,8 @@ impl Identity {
         let key = PrivateKeyDer::from_pem_slice(blocks).context(STEP)?;
         let mut roots = RootCertStore::empty();
         roots.add(certificate.clone()).context(STEP)?;
-        #[expect(
-            deprecated,
-            reason = "ring is the provider that the front door builds on"
-        )]
-        let (roots, provider) = (
-            Arc::new(roots),
-            Arc::new(rustls::crypto::ring::default_provider()),
-        );
+        let roots = Arc::new(roots);
+        let provider = postern_common::tls_provider();
         let clients = WebPkiClientVerifier::builder_with_provider(roots.clone(), provider.clone());
         let server = ServerConfig::builder_with_provider(provider.clone())
             .with_protocol_versions(&[&TLS13])

@@ -9,13 +9,14 @@ mod tunnel;
 
 use std::collections::HashMap;
 use std::io;
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::Bytes;
 use h2::client::SendRequest;
 use h2::{Ping, PingPong};
 use http::{Request, StatusCode};
+use parking_lot::Mutex;
 use postern_proxy::{Arrival, NODE_GREETING};
 use postern_sandboxes::{Error, Result};
 use postern_store::Store;
@@ -27,7 +28,6 @@ use tokio::time::{sleep, timeout};
 use tokio_rustls::TlsConnector;
 use tokio_util::sync::CancellationToken;
 
-use crate::lock;
 use crate::roster::Node;
 use identity::Identity;
 pub use tunnel::Tunnel;
@@ -123,7 +123,9 @@ impl Links {
     }
 
     async fn link_to(&self, address: &str) -> io::Result<Link> {
-        let slot = lock(&self.by_address)
+        let slot = self
+            .by_address
+            .lock()
             .entry(address.into())
             .or_default()
             .clone();

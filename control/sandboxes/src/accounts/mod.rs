@@ -7,13 +7,14 @@ mod holdings;
 mod terms;
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
-use std::sync::{Arc, Mutex, MutexGuard};
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use parking_lot::{Mutex, MutexGuard};
 use postern_store::{Keys, Store};
 use serde::{Deserialize, Serialize};
 
-use crate::{Context, Error, Machine, Result, check_name, lock};
+use crate::{Context, Error, Machine, Result, check_name};
 pub(crate) use holdings::{Holding, Seat, Share, Size};
 pub use terms::{Amounts, Caps, Limits, Prices, Statement, Usage};
 
@@ -99,7 +100,7 @@ impl Accounts {
 
     /// The size of all VMs that run on this node.
     pub(crate) fn running_mib(&self) -> u64 {
-        let by_owner = lock(&self.by_owner);
+        let by_owner = self.by_owner.lock();
         by_owner
             .values()
             .map(|it| it.books().current.memory_mib)
@@ -107,7 +108,7 @@ impl Accounts {
     }
 
     pub(crate) fn of(&self, owner: &str) -> Arc<Account> {
-        let mut by_owner = lock(&self.by_owner);
+        let mut by_owner = self.by_owner.lock();
         let account = by_owner.entry(owner.to_owned());
         account
             .or_insert_with(|| Account::new(owner.into(), Lasting::default()))
@@ -115,12 +116,12 @@ impl Accounts {
     }
 
     pub fn owners(&self) -> Vec<String> {
-        lock(&self.by_owner).keys().cloned().collect()
+        self.by_owner.lock().keys().cloned().collect()
     }
 
     /// `current.templates` is left to the caller.
     pub fn statement(&self, owner: &str) -> Statement {
-        let known = lock(&self.by_owner).get(owner).cloned();
+        let known = self.by_owner.lock().get(owner).cloned();
         let account = known.unwrap_or_else(|| Account::new(owner.into(), Lasting::default()));
         let books = account.books();
         let Limits {
@@ -205,7 +206,7 @@ impl Accounts {
     }
 
     pub(crate) async fn store_usage(&self) -> Result<()> {
-        let mut accounts = Vec::from_iter(lock(&self.by_owner).values().cloned());
+        let mut accounts = Vec::from_iter(self.by_owner.lock().values().cloned());
         accounts.retain(|account| account.books().unstored != Usage::default());
         match accounts.is_empty() {
             true => Ok(()),
@@ -280,7 +281,7 @@ impl Account {
 
     /// Settled up to this moment.
     fn books(&self) -> MutexGuard<'_, Books> {
-        let mut books = lock(&self.books);
+        let mut books = self.books.lock();
         let now = Instant::now();
         let seconds = (now - std::mem::replace(&mut books.settled, now)).as_secs_f64();
         let meanwhile = Usage {

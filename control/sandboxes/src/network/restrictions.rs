@@ -4,7 +4,7 @@ use postern_proxy::Ingress;
 use serde::{Deserialize, Serialize};
 
 use super::Narrowing;
-use crate::{Error, Host, PolicyChoice, Result, Sandbox, Settings, lock};
+use crate::{Error, Host, PolicyChoice, Result, Sandbox, Settings};
 
 /// Each copy of a copy under yet another policy adds one.
 const MAX_INHERITED: usize = 8;
@@ -21,7 +21,7 @@ pub struct Restrictions {
 
 impl Sandbox {
     pub fn restrictions(&self) -> Restrictions {
-        let status = lock(&self.status);
+        let status = self.status.lock();
         Restrictions {
             policy: status.policy.clone(),
             narrowing: Narrowing {
@@ -35,7 +35,7 @@ impl Sandbox {
 
     /// Whether it is within the reach of a key that is bound to this policy.
     pub fn is_bound_to(&self, policy: &str) -> bool {
-        let status = lock(&self.status);
+        let status = self.status.lock();
         status.policy.name() == Some(policy)
             || status.settings.narrowing.binding.as_deref() == Some(policy)
     }

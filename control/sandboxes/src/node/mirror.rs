@@ -1,9 +1,10 @@
 //! Keeps this node's copy of what the others change.
 
 use std::collections::{BTreeSet, HashSet};
-use std::sync::{Arc, LazyLock, Mutex};
+use std::sync::{Arc, LazyLock};
 use std::time::{Duration, Instant};
 
+use parking_lot::Mutex;
 use postern_store::{Cursor, Keys, OwnedSandbox};
 use tokio::sync::mpsc;
 use tokio_util::sync::CancellationToken;
@@ -11,7 +12,7 @@ use tokio_util::sync::CancellationToken;
 use super::{Recovery, Whereabouts};
 use crate::registry::for_each;
 use crate::sandbox::Request;
-use crate::{Amounts, Error, Result, Sandbox, Sandboxes, Settings, State, lock};
+use crate::{Amounts, Error, Result, Sandbox, Sandboxes, Settings, State};
 
 /// Nobody reads it.
 static NO_OWNER: LazyLock<mpsc::Sender<Request>> = LazyLock::new(|| mpsc::channel(1).0);
@@ -128,7 +129,7 @@ impl Sandboxes {
         whereabouts.left.cancel();
         let mirror = self.assemble(row.into(), new, whereabouts, NO_OWNER.clone());
         {
-            let mut status = lock(&mirror.status);
+            let mut status = mirror.status.lock();
             let saver = head.as_ref().and_then(|it| host.versions.memory_worker(it));
             status.worker = saver.or(machine.and(host.worker().ok()));
             status.state = match saver {
@@ -168,7 +169,7 @@ impl Sandboxes {
 
 impl Sandbox {
     fn is_stored(&self) -> bool {
-        let status = lock(&self.status);
+        let status = self.status.lock();
         !self.is_here() || status.version.is_some() || status.open_run.is_some()
     }
 }
@@ -184,7 +185,7 @@ pub async fn unless_database_hangs<T>(
 }
 
 fn borrowers(sandbox: &Sandbox) -> Vec<String> {
-    let status = lock(&sandbox.status);
+    let status = sandbox.status.lock();
     status.settings.borrowers.keys().cloned().collect()
 }
 

@@ -9,9 +9,10 @@ mod stranded;
 mod tenure;
 
 use std::path::Path;
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 
 use chrono::{DateTime, Utc};
+use parking_lot::Mutex;
 use postern_store::Cursor;
 use serde::{Deserialize, Serialize};
 use tokio_util::sync::CancellationToken;
@@ -21,7 +22,6 @@ use crate::{Error, Host, Layer, Result, Sandbox};
 pub use mirror::unless_database_hangs;
 pub(crate) use mirror::{Progress, recovery_of};
 pub(crate) use moving::Moves;
-pub use moving::Turns;
 pub use tenure::{Tenure, uptime};
 
 pub struct Membership {

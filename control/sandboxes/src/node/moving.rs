@@ -1,41 +1,25 @@
 //! Taking a sandbox, and letting one go.
 
 use std::collections::HashMap;
-use std::sync::{Arc, Mutex, Weak};
+use std::sync::Arc;
 use std::time::Duration;
 
 use chrono::Utc;
+use parking_lot::Mutex;
+use postern_common::KeyedMutex;
 use postern_store::{Claim, Keys, OwnedSandbox};
-use tokio::sync::OwnedMutexGuard;
 
 use super::{Recovery, unless_database_hangs};
 use crate::sandbox::Request;
-use crate::{Context, Error, Keep, Result, Sandbox, Sandboxes, VersionKind, lock};
+use crate::{Context, Error, Keep, Result, Sandbox, Sandboxes, VersionKind};
 
 const DATABASE_PATIENCE: Duration = Duration::from_secs(20);
 
 #[derive(Default)]
 pub(crate) struct Moves {
-    pub turns: Turns,
+    pub locks: KeyedMutex,
     /// The sandboxes that were taken from this node and may have left a VM, with any owner.
     pub departed: Mutex<HashMap<String, Option<Arc<Sandbox>>>>,
-}
-
-/// A lock for each name, which lasts only while somebody wants it.
-#[derive(Default)]
-pub struct Turns(Mutex<HashMap<String, Weak<tokio::sync::Mutex<()>>>>);
-
-impl Turns {
-    pub async fn of(&self, id: &str) -> OwnedMutexGuard<()> {
-        let turn = {
-            let mut turns = lock(&self.0);
-            turns.retain(|_, turn| turn.strong_count() > 0);
-            let turn = turns.get(id).and_then(Weak::upgrade).unwrap_or_default();
-            turns.insert(id.to_owned(), Arc::downgrade(&turn));
-            turn
-        };
-        turn.lock_owned().await
-    }
 }
 
 impl Sandboxes {
@@ -57,7 +41,7 @@ impl Sandboxes {
     }
 
     async fn take_in_turn(self: &Arc<Self>, id: &str) -> Result<bool> {
-        let _turn = self.moves.turns.of(id).await;
+        let _turn = self.moves.locks.lock(id).await;
         unless_database_hangs(DATABASE_PATIENCE, self.catch_up()).await?;
         self.clear_departed(id).await?;
         // If this is cut short after the claim, the next reading shows it, and it is taken anew.

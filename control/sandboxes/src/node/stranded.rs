@@ -8,7 +8,7 @@ use postern_vmm_worker::Vm;
 
 use crate::run::discard;
 use crate::versions::Origin;
-use crate::{Context, Host, Keep, Result, Sandboxes, VersionKind, lock};
+use crate::{Context, Host, Keep, Result, Sandboxes, VersionKind};
 
 impl Sandboxes {
     /// Call when a sandbox's row is gone or another node's. Its owner halts it and ends.
@@ -17,21 +17,24 @@ impl Sandboxes {
             return;
         };
         sandbox.whereabouts.left.cancel();
-        lock(&self.moves.departed).insert(id.to_owned(), Some(sandbox));
+        self.moves
+            .departed
+            .lock()
+            .insert(id.to_owned(), Some(sandbox));
         let (all, id) = (self.clone(), id.to_owned());
         tokio::spawn(async move { all.try_to_clear(&id).await });
     }
 
     /// Keeps the state of such sandboxes as versions, and ends their VMs.
     pub async fn keep_stranded(&self) {
-        let ids = Vec::from_iter(lock(&self.moves.departed).keys().cloned());
+        let ids = Vec::from_iter(self.moves.departed.lock().keys().cloned());
         for id in ids {
             self.try_to_clear(&id).await;
         }
     }
 
     async fn try_to_clear(&self, id: &str) {
-        let _turn = self.moves.turns.of(id).await;
+        let _turn = self.moves.locks.lock(id).await;
         if let Err(error) = self.clear_departed(id).await {
             tracing::warn!("sandbox {id}: cannot yet keep what this node has of it: {error}");
         }
@@ -39,7 +42,7 @@ impl Sandboxes {
 
     /// Call in the sandbox's turn.
     pub(super) async fn clear_departed(&self, id: &str) -> Result<()> {
-        let Some(former) = lock(&self.moves.departed).get(id).cloned() else {
+        let Some(former) = self.moves.departed.lock().get(id).cloned() else {
             return Ok(());
         };
         if let Some(former) = former {
@@ -51,7 +54,7 @@ impl Sandboxes {
             self.host.keep(stranding, &run_dir).await?;
         }
         discard(run_dir).await;
-        lock(&self.moves.departed).remove(id);
+        self.moves.departed.lock().remove(id);
         Ok(())
     }
 }

@@ -11,7 +11,7 @@ use crate::sandbox::Snapshot;
 use crate::saving::Afterwards;
 use crate::set_aside::note_base;
 use crate::versions::Origin;
-use crate::{Error, Result, Version, VersionKind, lock};
+use crate::{Error, Result, Version, VersionKind};
 
 /// From this many layers, the next version waits for the merge that is under way.
 const INSIST_FROM: usize = 12;
@@ -251,7 +251,7 @@ impl Owner {
     }
 
     fn memory_expiry(&self) -> Option<Duration> {
-        let lifecycle = lock(&self.sandbox.status).settings.lifecycle.clone();
+        let lifecycle = self.sandbox.status.lock().settings.lifecycle.clone();
         let is_kept = lifecycle.paused_at.is_some() || lifecycle.waiting.is_some();
         if is_kept || self.run.is_some() || self.unsettled {
             return None;

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use super::Owner;
 use crate::run::Run;
-use crate::{Error, Host, Keep, Result, VersionKind, lock};
+use crate::{Error, Host, Keep, Result, VersionKind};
 
 /// How long a move waits for requests in flight. New ones wait meanwhile.
 const DRAIN: Duration = Duration::from_secs(5);
@@ -50,7 +50,7 @@ impl Owner {
         }
         let running = self.run.clone();
         if let Some(run) = &running {
-            lock(&self.sandbox.status).open_run = None;
+            self.sandbox.status.lock().open_run = None;
             let _ = tokio::time::timeout(DRAIN, run.all_leases_released()).await;
         }
         if let Err(error) = self.put_away(VersionKind::Freeze, Keep::Everything).await {
@@ -79,7 +79,7 @@ impl Owner {
 
     /// It is no longer this node's. A VM stays behind, paused, to be kept as a version.
     pub(super) async fn give_up(&mut self) {
-        lock(&self.sandbox.status).open_run = None;
+        self.sandbox.status.lock().open_run = None;
         if let Some(run) = self.run.take() {
             run.halt(&self.host).await;
             run.detach().await;

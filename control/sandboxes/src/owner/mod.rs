@@ -28,7 +28,7 @@ use crate::registry::Seed;
 use crate::run::{Lease, Run};
 use crate::sandbox::Request;
 use crate::watching::keep_sampling;
-use crate::{Context, Error, Host, Result, Sandbox, State, lock};
+use crate::{Context, Error, Host, Result, Sandbox, State};
 pub use history::Retention;
 
 pub(crate) struct Owner {
@@ -195,7 +195,10 @@ impl Owner {
 
     async fn lease(&mut self, asked: Instant, is_traffic: bool) -> Result<Lease> {
         if is_traffic
-            && lock(&self.sandbox.status)
+            && self
+                .sandbox
+                .status
+                .lock()
                 .settings
                 .lifecycle
                 .refuses_traffic()
@@ -225,12 +228,12 @@ impl Owner {
         let (token, settings) = (new_token(), self.sandbox.settings());
         let store = &self.host.store;
         store.set_traffic_token(&self.sandbox.id, &token).await?;
-        lock(&self.sandbox.status).access.traffic_token = settings.lend(&Token::new(token));
+        self.sandbox.status.lock().access.traffic_token = settings.lend(&Token::new(token));
         self.save_record();
         if both {
             let token = new_token();
             store.set_access_token(&self.sandbox.id, &token).await?;
-            lock(&self.sandbox.status).access.access_token = settings.lend(&Token::new(token));
+            self.sandbox.status.lock().access.access_token = settings.lend(&Token::new(token));
             self.save_record();
             self.run.iter().for_each(|run| run.end_leases());
         }
@@ -282,7 +285,7 @@ impl Owner {
             tokio::spawn(keep_sampling(self.sandbox.clone(), Arc::downgrade(&run)));
         }
         self.period_began = Instant::now();
-        let mut status = lock(&self.sandbox.status);
+        let mut status = self.sandbox.status.lock();
         status.worker = run.vm.as_ref().map(|vm| vm.kind());
         status.open_run = Some(run.clone());
         self.run = Some(run);
@@ -293,16 +296,16 @@ impl Owner {
         let worker = self.host.versions.memory_worker(&version);
         self.move_to(version);
         self.show(worker.map_or(State::Stopped, |_| State::Frozen));
-        lock(&self.sandbox.status).worker = worker.or(self.host.worker().ok());
+        self.sandbox.status.lock().worker = worker.or(self.host.worker().ok());
     }
 
     fn move_to(&mut self, version: String) {
         self.version = Some(version);
-        lock(&self.sandbox.status).version = self.version.clone();
+        self.sandbox.status.lock().version = self.version.clone();
     }
 
     fn show(&mut self, state: State) {
-        let before = std::mem::replace(&mut lock(&self.sandbox.status).state, state);
+        let before = std::mem::replace(&mut self.sandbox.status.lock().state, state);
         self.host.metrics.in_state(before).dec();
         self.host.metrics.in_state(state).inc();
         self.count_storage();

@@ -3,7 +3,7 @@
 use chrono::Utc;
 
 use super::Owner;
-use crate::{Change, Context, Keep, Pausing, Result, Settings, lock};
+use crate::{Change, Context, Keep, Pausing, Result, Settings};
 
 impl Owner {
     /// False if it was paused already.
@@ -52,7 +52,7 @@ impl Owner {
             .store
             .set_sandbox_settings(&self.sandbox.id, &text)
             .await?;
-        let mut status = lock(&self.sandbox.status);
+        let mut status = self.sandbox.status.lock();
         status.access.traffic_token = settings.lend(&status.access.traffic_token);
         status.access.access_token = settings.lend(&status.access.access_token);
         status.settings = settings;

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use super::Owner;
-use crate::{Change, Error, Keep, PolicyChoice, Result, lock};
+use crate::{Change, Error, Keep, PolicyChoice, Result};
 
 const GREETING_PATIENCE: Duration = Duration::from_secs(5);
 
@@ -21,7 +21,7 @@ impl Owner {
                 let store = &self.host.store;
                 store.set_sandbox_policy(&self.sandbox.id, &text).await?;
             }
-            lock(&self.sandbox.status).policy = choice;
+            self.sandbox.status.lock().policy = choice;
             self.save_record();
         }
         let Err(error) = self.enforce_on_run().await else {

@@ -4,7 +4,7 @@ use std::time::{Duration, Instant};
 
 use super::Owner;
 use crate::pressure::WaitCause;
-use crate::{Keep, OnTimeout, VersionKind, lock};
+use crate::{Keep, OnTimeout, VersionKind};
 
 /// How stale the stored DNS names and upload counters can be after a crash, and how long a VM
 /// can outrun its budget.
@@ -19,7 +19,7 @@ impl Owner {
         }
         let (expiry, periodic) = (self.next_expiry(), self.until_periodic_snapshot());
         let review = self.frozen_for().map(|_| REVIEW_WAIT_EVERY);
-        let status = lock(&self.sandbox.status);
+        let status = self.sandbox.status.lock();
         let deadline = status
             .settings
             .due_in(&self.host.clock)
@@ -60,7 +60,7 @@ impl Owner {
         if self.timers_resume.is_some_and(|at| Instant::now() < at) {
             return;
         }
-        let deadline = lock(&self.sandbox.status).settings.due_in(&self.host.clock);
+        let deadline = self.sandbox.status.lock().settings.due_in(&self.host.clock);
         let result = match deadline {
             Some((Duration::ZERO, OnTimeout::Kill)) => self.kill("at its deadline").await,
             Some((Duration::ZERO, OnTimeout::Freeze)) => self.freeze_at_deadline().await,
@@ -83,14 +83,14 @@ impl Owner {
         self.run
             .as_ref()
             .filter(|run| run.vm.is_some() && run.held().is_none())?;
-        let own = lock(&self.sandbox.status).settings.snapshot_every;
+        let own = self.sandbox.status.lock().settings.snapshot_every;
         let period = own.or(self.host.snapshot_every)?;
         Some(period.saturating_sub(self.period_began.elapsed()))
     }
 
     /// Checks and closes under one lock, so that no request slips in before the freeze.
     fn close_if_idle(&self) -> bool {
-        let mut status = lock(&self.sandbox.status);
+        let mut status = self.sandbox.status.lock();
         let since = self.run.as_ref().and_then(|run| run.idle_since());
         let idle = since.zip(status.settings.idle);
         let idle = idle.is_some_and(|(since, limit)| since.elapsed() >= limit);

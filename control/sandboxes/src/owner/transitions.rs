@@ -21,7 +21,7 @@ use crate::run::{Plan, Run, discard};
 use crate::saving::Afterwards;
 use crate::set_aside::set_aside;
 use crate::versions::Origin;
-use crate::{Context, Defaults, Error, Keep, Result, Sandbox, Settings, State, VersionKind, lock};
+use crate::{Context, Defaults, Error, Keep, Result, Sandbox, Settings, State, VersionKind};
 
 /// How long a freeze waits for requests in flight before it cuts them off.
 const DRAIN: Duration = Duration::from_secs(1);
@@ -107,7 +107,7 @@ impl Owner {
             return Ok(());
         };
         let started = Instant::now();
-        lock(&self.sandbox.status).open_run = None;
+        self.sandbox.status.lock().open_run = None;
         let _ = tokio::time::timeout(DRAIN, run.all_leases_released()).await;
         run.end_leases();
         let saved = self
@@ -250,7 +250,7 @@ impl Owner {
     }
 
     pub(super) async fn end_run(&mut self) {
-        lock(&self.sandbox.status).open_run = None;
+        self.sandbox.status.lock().open_run = None;
         if let Some(run) = &self.run {
             run.end().await;
         }

@@ -7,7 +7,7 @@ use chrono::Utc;
 use super::Owner;
 use crate::pressure::{WaitCause, Waiting};
 use crate::sandbox::Request;
-use crate::{Error, Keep, Result, Settings, lock};
+use crate::{Error, Keep, Result, Settings};
 
 const GREETING_TIMEOUT: Duration = Duration::from_secs(5);
 
@@ -112,7 +112,7 @@ impl Owner {
 
     /// The timers follow these settings even if the database fails.
     async fn note(&mut self, settings: Settings) {
-        lock(&self.sandbox.status).settings = settings.clone();
+        self.sandbox.status.lock().settings = settings.clone();
         let stored = self.store_settings(settings).await;
         self.warn("cannot store whether it waits", stored);
     }

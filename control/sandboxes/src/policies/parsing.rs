@@ -1,11 +1,13 @@
 //! Parses policies a few at a time, since a large one takes seconds and hundreds of MiB.
 
-use std::sync::{Arc, LazyLock, Mutex, Weak};
+use std::sync::{Arc, LazyLock, Weak};
 
+use parking_lot::Mutex;
+use postern_common::KeyedMutex;
 use postern_netpolicy::Policy;
 use tokio::sync::Semaphore;
 
-use crate::{Context, Result, Turns, blocking, lock};
+use crate::{Context, Result, blocking};
 
 /// Up to this size a policy never waits behind a larger one.
 const MAX_SMALL_BYTES: usize = 64 << 10;
@@ -15,7 +17,7 @@ static LARGE: LazyLock<Queue> = LazyLock::new(|| Queue::new(2));
 
 /// An owner holds one permit at most, so its backlog delays another owner by one job.
 struct Queue {
-    owners: Turns,
+    owners: KeyedMutex,
     permits: Semaphore,
 }
 
@@ -26,7 +28,7 @@ pub(super) struct Documents(Arc<Mutex<Vec<Weak<Policy>>>>);
 impl Queue {
     fn new(permits: usize) -> Queue {
         Queue {
-            owners: Turns::default(),
+            owners: KeyedMutex::default(),
             permits: Semaphore::new(permits),
         }
     }
@@ -43,7 +45,7 @@ pub(super) async fn in_turn<T: Send + 'static>(
     } else {
         &LARGE
     };
-    let turn = queue.owners.of(owner).await;
+    let turn = queue.owners.lock(owner).await;
     let permit = queue.permits.acquire().await;
     let permit = permit.context("cannot queue the policy")?;
     // The work goes on if the caller leaves, and keeps its place.
@@ -75,14 +77,14 @@ impl Documents {
         if text.len() <= MAX_SMALL_BYTES {
             return None;
         }
-        let in_use = Vec::from_iter(lock(&self.0).iter().filter_map(Weak::upgrade));
+        let in_use = Vec::from_iter(self.0.lock().iter().filter_map(Weak::upgrade));
         let is_same = |other: &Arc<str>| Arc::ptr_eq(other, text) || other == text;
         in_use.into_iter().find(|policy| is_same(policy.text()))
     }
 
     fn insert(&self, policy: &Arc<Policy>) {
         if policy.text().len() > MAX_SMALL_BYTES {
-            let mut in_use = lock(&self.0);
+            let mut in_use = self.0.lock();
             in_use.retain(|policy| policy.strong_count() > 0);
             in_use.push(Arc::downgrade(policy));
         }

@@ -1,10 +1,12 @@
 //! How much policy one owner may hold: stored by name, and as its sandboxes' own documents.
 
 use std::collections::HashMap;
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
+
+use parking_lot::Mutex;
 
 use super::{PolicyChoice, parsing};
-use crate::{Error, Narrowing, Result, Sandbox, Sandboxes, lock};
+use crate::{Error, Narrowing, Result, Sandbox, Sandboxes};
 
 const MAX_STORED: usize = 1000;
 /// For each of the two kinds.
@@ -72,7 +74,7 @@ impl Sandboxes {
             Vec::from_iter(own.filter_map(PolicyChoice::text).cloned())
         };
         let held_by = |sandbox: &Sandbox| {
-            let status = lock(&sandbox.status);
+            let status = sandbox.status.lock();
             documents_of(Some(&status.policy), &status.settings.narrowing)
         };
         let wanted = documents_of(policy, narrowing);
@@ -116,7 +118,7 @@ async fn total_size(owner: &str, texts: Vec<Arc<str>>) -> Result<usize> {
 impl DocumentReservation {
     /// Also returns all that the owner has reserved now.
     fn new(reserved: &Reserved, owner: &str, size: usize) -> (DocumentReservation, usize) {
-        let mut by_owner = lock(reserved);
+        let mut by_owner = reserved.lock();
         let total = by_owner.entry(owner.to_owned()).or_default();
         *total += size;
         let reservation = DocumentReservation {
@@ -130,7 +132,7 @@ impl DocumentReservation {
 
 impl Drop for DocumentReservation {
     fn drop(&mut self) {
-        let mut by_owner = lock(&self.reserved);
+        let mut by_owner = self.reserved.lock();
         if let Some(total) = by_owner.get_mut(&self.owner) {
             *total -= self.size;
             if *total == 0 {

@@ -9,7 +9,7 @@ use tokio::time::sleep;
 use super::WaitCause;
 use crate::admission::time_to_fill;
 use crate::sandbox::Request;
-use crate::{Sandbox, Sandboxes, lock};
+use crate::{Sandbox, Sandboxes};
 
 const MIN_TICK: Duration = Duration::from_millis(20);
 const MAX_TICK: Duration = Duration::from_millis(500);
@@ -87,7 +87,7 @@ impl Sandboxes {
     async fn freeze_idlest(&self) -> bool {
         let now = Instant::now();
         let rank = |sandbox: Arc<Sandbox>| {
-            let run = lock(&sandbox.status).open_run.clone()?;
+            let run = sandbox.status.lock().open_run.clone()?;
             let size = sandbox.settings().vm?.machine.memory_mib;
             // A freeze that fails has cut the sandbox's connections and filled the disk for nothing.
             self.host

@@ -3,10 +3,11 @@
 mod guards;
 mod rows;
 
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 
 use chrono::{DateTime, SubsecRound, Utc};
 use futures_util::{StreamExt, stream};
+use parking_lot::Mutex;
 use postern_broker::EgressState;
 use postern_netpolicy::Policy;
 use postern_proxy::{Access, Token};

@@ -20,7 +20,7 @@ use crate::pressure::{WaitCause, Waiting};
 use crate::run::discard;
 use crate::sandbox::QUEUE_LENGTH;
 use crate::set_aside::{match_run, set_run_aside};
-use crate::{Context, Error, Host, PolicyChoice, Result, Sandbox, Settings, VmSettings, lock};
+use crate::{Context, Error, Host, PolicyChoice, Result, Sandbox, Settings, VmSettings};
 
 impl Sandboxes {
     /// Loads the stored sandboxes. Workers that outlived the last gateway are adopted in the
@@ -70,7 +70,11 @@ impl Sandboxes {
         let running = running.map(|(id, version)| (host.runs.join(id), version));
         let running = running.collect();
         sweep_runs(&host, &running).await?;
-        lock(&sandboxes.moves.departed).extend(stranded.into_iter().map(|it| (it.sandbox, None)));
+        sandboxes
+            .moves
+            .departed
+            .lock()
+            .extend(stranded.into_iter().map(|it| (it.sandbox, None)));
         // What a restore that was cut short had fetched.
         let stored: HashSet<_> = rows.iter().map(|it| it.row.id.as_str()).collect();
         let knows_all = !host.store.has_damage(UNNAMED_SANDBOX);

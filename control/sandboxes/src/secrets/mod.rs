@@ -4,19 +4,20 @@ mod reach;
 mod tokens;
 
 use std::collections::BTreeMap;
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 
 use chrono::{DateTime, Utc};
 use futures_util::future::BoxFuture;
+use parking_lot::Mutex;
 use postern_broker::{Secret, SecretError, SecretSource, StoredSecret, StoredTokens};
 use postern_netpolicy::Hostname;
-use postern_store::{DamagedSecret, Keys, SecretRow, Store, hex};
+use postern_store::{DamagedSecret, Keys, SecretRow, Store};
 use ring::digest::{SHA256, digest};
 use serde::{Deserialize, Serialize};
 use zeroize::Zeroizing;
 
 use crate::names::{check_name, new_id, owner_and_name, qualify};
-use crate::{Context, Error, Host, Result, lock};
+use crate::{Context, Error, Host, Result};
 use reach::{canonical, check_source, covers};
 
 const MOST_HOSTS: usize = 100;
@@ -111,7 +112,7 @@ impl Host {
         trial.map_err(|fault| Error::Invalid(format!("the secret's value {fault}")))?;
 
         let _writing = self.secrets.writing.lock().await;
-        let before = match (lock(&self.secrets.entries).get(name), &change) {
+        let before = match (self.secrets.entries.lock().get(name), &change) {
             (Some(entry), SecretChange::Set { .. }) if entry.is_damaged => None,
             // Its hosts are unknown, and without them it could go anywhere.
             (Some(entry), _) if entry.is_damaged => {
@@ -265,7 +266,7 @@ impl Entry {
         SecretListing {
             id: format!(
                 "{ID_PREFIX}{}",
-                hex(&digest(&SHA256, self.row.name.as_bytes()).as_ref()[..10])
+                hex::encode(&digest(&SHA256, self.row.name.as_bytes()).as_ref()[..10])
             ),
             name: self.row.name.clone(),
             hosts: self.row.hosts.clone(),
@@ -317,7 +318,7 @@ impl Secrets {
             let entry = Entry::read(row, &self.store);
             fresh.insert(entry.row.name.clone(), entry);
         }
-        let mut entries = lock(&self.entries);
+        let mut entries = self.entries.lock();
         for (name, _) in entries.extract_if(.., |name, _| names.contains(name)) {
             if !fresh.contains_key(&name) {
                 self.store.clear_damage(KIND, &name);
@@ -329,7 +330,7 @@ impl Secrets {
 
     /// An owner that is past a limit can still replace a secret with one that is no larger.
     fn check_room(&self, owner: &str, new: &Entry) -> Result<()> {
-        let entries = lock(&self.entries);
+        let entries = self.entries.lock();
         let old = entries.get(&new.row.name).map(Entry::bytes);
         let owned = entries
             .values()
@@ -353,7 +354,7 @@ impl Secrets {
         self.store.put_secret(&entry.row).await?;
         self.store.clear_damage(KIND, &entry.row.name);
         let listing = entry.listing();
-        lock(&self.entries).insert(listing.name.clone(), entry);
+        self.entries.lock().insert(listing.name.clone(), entry);
         Ok(listing)
     }
 
@@ -361,7 +362,8 @@ impl Secrets {
         let _writing = self.writing.lock().await;
         self.store.delete_secret(name).await?;
         self.store.clear_damage(KIND, name);
-        lock(&self.entries)
+        self.entries
+            .lock()
             .remove(name)
             .map(drop)
             .ok_or_else(|| no_secret(name))
@@ -369,7 +371,7 @@ impl Secrets {
 
     /// In the order of their names.
     pub fn list(&self, of_owner: impl Fn(&str) -> bool) -> Vec<SecretListing> {
-        let entries = lock(&self.entries);
+        let entries = self.entries.lock();
         let wanted = entries
             .values()
             .filter(|entry| of_owner(owner_and_name(&entry.row.name).0));
@@ -379,7 +381,7 @@ impl Secrets {
     /// By its id, its name, or that name in lower case as E2B's route stores it.
     pub fn find(&self, qualified: &str) -> Result<SecretListing> {
         let (owner, reference) = owner_and_name(qualified);
-        let named = by_name(&lock(&self.entries), qualified).map(Entry::listing);
+        let named = by_name(&self.entries.lock(), qualified).map(Entry::listing);
         let by_id = || {
             self.list(|other| other == owner)
                 .into_iter()
@@ -389,13 +391,14 @@ impl Secrets {
     }
 
     pub fn contains(&self, name: &str) -> bool {
-        lock(&self.entries).contains_key(name)
+        self.entries.lock().contains_key(name)
     }
 }
 
 impl postern_broker::Secrets for Secrets {
     fn get(&self, name: &str, host: &Hostname) -> std::result::Result<StoredSecret, SecretError> {
-        lock(&self.entries)
+        self.entries
+            .lock()
             .get(name)
             .ok_or(SecretError::Missing)?
             .for_host(host)
@@ -406,7 +409,7 @@ impl postern_broker::Secrets for Secrets {
         name: &str,
         host: &Hostname,
     ) -> std::result::Result<StoredSecret, SecretError> {
-        let (entries, (owner, bare)) = (lock(&self.entries), owner_and_name(name));
+        let (entries, (owner, bare)) = (self.entries.lock(), owner_and_name(name));
         let is_meant = |entry: &&Entry| {
             entry.details.randomized.as_deref() == Some(bare)
                 && owner_and_name(&entry.row.name).0 == owner

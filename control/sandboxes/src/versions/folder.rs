@@ -5,13 +5,11 @@ use std::fs::{self, File};
 use std::io;
 use std::os::unix::fs::{FileExt, MetadataExt};
 use std::path::{Path, PathBuf};
-use std::sync::Mutex;
 use std::sync::atomic::{AtomicBool, Ordering};
 
+use parking_lot::Mutex;
 use postern_vmm_worker::{HOT_FILE, data_ranges};
 use serde::{Deserialize, Serialize};
-
-use crate::lock;
 
 const BLOCK: usize = 4096;
 const BATCH: usize = 256 * BLOCK;
@@ -65,20 +63,20 @@ impl Folder {
         }
         File::open(&self.path)?.sync_all()?;
         File::open(self.path.join(".."))?.sync_all()?;
-        *lock(&self.verified) = self.stamps(&checksums)?;
+        *self.verified.lock() = self.stamps(&checksums)?;
         Ok(checksums)
     }
 
     /// For a folder that does not exist yet. `draft` is sealed.
     pub fn take_files_of(&self, draft: &Folder) -> io::Result<()> {
-        *lock(&self.verified) = lock(&draft.verified).clone();
+        *self.verified.lock() = draft.verified.lock().clone();
         fs::rename(&draft.path, &self.path)?;
         File::open(self.path.join(".."))?.sync_all()
     }
 
     /// Reads the files whole at their first use by this process, and after any change to them.
     pub fn verify(&self, checksums: &Checksums) -> io::Result<()> {
-        let mut verified = lock(&self.verified);
+        let mut verified = self.verified.lock();
         let stamps = self.stamps(checksums)?;
         if *verified != stamps {
             for (name, expected) in checksums {

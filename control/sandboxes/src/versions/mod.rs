@@ -10,16 +10,17 @@ use std::collections::{BTreeMap, HashMap, HashSet};
 use std::fs;
 use std::io::ErrorKind;
 use std::path::{Path, PathBuf};
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 
 use chrono::Utc;
+use parking_lot::Mutex;
 use postern_store::{Holder, Keys, Store, StoreError};
 use postern_vmm_worker::{Saved, WorkerKind, keep_disk};
 use tokio::sync::mpsc;
 
 use crate::accounts::Size;
 use crate::names::new_id;
-use crate::{Context, Error, Membership, Result, blocking, lock};
+use crate::{Context, Error, Membership, Result, blocking};
 use folder::Folder;
 pub(crate) use folder::remove_folder;
 pub use folder::{Checksum, Checksums, for_each_block};
@@ -108,7 +109,7 @@ impl Versions {
     /// Under this name, unless a version has it, even one whose folder is lost.
     pub fn draft_named(&self, name: String) -> Result<Draft> {
         let has_it = |(version, _): &(Version, _)| version.details.layer.folder == name;
-        let is_taken = lock(&self.tree).by_id.values().any(has_it);
+        let is_taken = self.tree.lock().by_id.values().any(has_it);
         match is_taken {
             true => self.draft(),
             false => self.draft_in(name).or_else(|_| self.draft()),
@@ -201,7 +202,7 @@ impl Versions {
                 && version.sandbox.as_deref().is_some_and(&has_ended)
         };
         let orphans: Vec<_> = {
-            let tree = lock(&self.tree);
+            let tree = self.tree.lock();
             let all = tree.by_id.values().map(|(version, _)| version);
             all.filter(is_orphan)
                 .map(|version| version.id.clone())
@@ -247,7 +248,7 @@ impl Versions {
         released
             .iter()
             .for_each(|id| self.store.clear_damage(ROW, id));
-        let doomed = lock(&self.tree).apply(in_tree, &released);
+        let doomed = self.tree.lock().apply(in_tree, &released);
         drop(writing);
         blocking(move || drop(doomed)).await
     }
@@ -293,7 +294,7 @@ impl Versions {
         let writing = self.writing.lock().await;
         let had_memory = self.memory_worker(id).is_some();
         let (mut version, old_layer, old) = {
-            let tree = lock(&self.tree);
+            let tree = self.tree.lock();
             let (mut version, folder) =
                 tree.by_id.get(id).cloned().ok_or_else(|| no_version(id))?;
             let layer = version.details.layer.clone();
@@ -315,7 +316,10 @@ impl Versions {
         let new = draft.map_or(old.clone(), |draft| draft.folder.clone());
         old.keep(false);
         new.keep(true);
-        let doomed = lock(&self.tree).apply(|tree| tree.insert(version, new), &released);
+        let doomed = self
+            .tree
+            .lock()
+            .apply(|tree| tree.insert(version, new), &released);
         drop(writing);
         blocking(move || drop((old, doomed))).await
     }
@@ -325,12 +329,12 @@ impl Versions {
     }
 
     pub fn get(&self, id: &str) -> Option<Version> {
-        Some(lock(&self.tree).by_id.get(id)?.0.clone())
+        Some(self.tree.lock().by_id.get(id)?.0.clone())
     }
 
     /// The version that has this layer directly on `parent`.
     pub fn find_layer(&self, folder: &str, parent: Option<&str>) -> Option<String> {
-        let tree = lock(&self.tree);
+        let tree = self.tree.lock();
         let mut all = tree.by_id.values().map(|(version, _)| version);
         let found = all.find(|version| {
             version.details.layer.folder == folder && version.parent.as_deref() == parent
@@ -340,7 +344,7 @@ impl Versions {
 
     /// All that this sandbox made and something still needs, newest first.
     pub fn made_by(&self, sandbox: &str) -> Vec<Version> {
-        let tree = lock(&self.tree);
+        let tree = self.tree.lock();
         let ids = tree.by_sandbox.get(sandbox).into_iter().flatten();
         let mut own: Vec<_> = ids.map(|id| tree.by_id[id].0.clone()).collect();
         own.sort_by_key(|version| std::cmp::Reverse(version.order()));
@@ -388,7 +392,7 @@ impl Versions {
     }
 
     fn unchecked_chain(&self, tip: &str) -> Result<Chain> {
-        let tree = lock(&self.tree);
+        let tree = self.tree.lock();
         let tip = tree.by_id.get(tip).ok_or_else(|| self.missing(tip))?;
         let parent = |(version, _): &&(Version, _)| tree.by_id.get(version.parent.as_ref()?);
         let lineage = std::iter::successors(Some(tip), parent).take(tree.by_id.len());
@@ -412,7 +416,7 @@ impl Versions {
 
     /// The worker that can resume this version's memory; `None` if it has only a disk.
     pub fn memory_worker(&self, id: &str) -> Option<WorkerKind> {
-        lock(&self.tree).by_id.get(id)?.0.details.layer.worker
+        self.tree.lock().by_id.get(id)?.0.details.layer.worker
     }
 }
 

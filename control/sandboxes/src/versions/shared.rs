@@ -10,7 +10,7 @@ use postern_vmm_worker::Saved;
 use tokio::sync::{Mutex, Semaphore, mpsc};
 
 use super::{Chain, Folder, Layer, ROW, Version, Versions};
-use crate::{Bucket, Context, Error, Result, VersionKind, blocking, lock};
+use crate::{Bucket, Context, Error, Result, VersionKind, blocking};
 
 const UPLOADS_AT_ONCE: usize = 3;
 const FIRST_PAUSE: Duration = Duration::from_secs(2);
@@ -45,7 +45,7 @@ impl Versions {
             .into_iter()
             .filter_map(|row| Version::read(&self.store, row));
         let doomed = {
-            let mut tree = lock(&self.tree);
+            let mut tree = self.tree.lock();
             let mut deleted = match ids {
                 Keys::All => tree.by_id.keys().cloned().collect(),
                 Keys::Only(ids) => ids.clone(),
@@ -144,7 +144,7 @@ impl Versions {
     }
 
     pub fn unsent(&self) -> usize {
-        lock(&self.tree).unsent.len()
+        self.tree.lock().unsent.len()
     }
 
     /// Uploads each layer that this node writes, until it is in the bucket or deleted.
@@ -156,7 +156,7 @@ impl Versions {
         );
         let persist = |id: String| async move {
             let mut pause = FIRST_PAUSE;
-            while lock(&self.tree).unsent.contains(&id) {
+            while self.tree.lock().unsent.contains(&id) {
                 let turn = turns.acquire().await;
                 if let Err(error) = self.upload(shared, &id).await {
                     drop(turn);
@@ -259,7 +259,7 @@ impl Versions {
     }
 
     async fn upload(&self, shared: &Shared, id: &str) -> Result<()> {
-        let Some((version, folder)) = lock(&self.tree).by_id.get(id).cloned() else {
+        let Some((version, folder)) = self.tree.lock().by_id.get(id).cloned() else {
             return Ok(());
         };
         let _turn = folder.transfer.lock().await;

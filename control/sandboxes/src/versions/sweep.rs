@@ -6,7 +6,7 @@ use std::fs;
 use super::{ROW, Versions, remove_folder};
 use crate::names::is_named_by_id;
 use crate::set_aside::{bring_back, set_aside};
-use crate::{Context, Error, Result, lock};
+use crate::{Context, Error, Result};
 
 impl Versions {
     /// If the database is current, such a folder was a draft or a deleted version when the last
@@ -14,7 +14,7 @@ impl Versions {
     /// still counts as current.
     pub fn sweep(&self, mut is_database_current: bool) -> Result<bool> {
         let known: HashSet<_> = {
-            let tree = lock(&self.tree);
+            let tree = self.tree.lock();
             tree.by_id.values().map(|(_, it)| it.path.clone()).collect()
         };
         for path in &known {

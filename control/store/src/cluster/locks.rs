@@ -9,7 +9,7 @@ use sqlx::AnyPool;
 
 use super::nodes::milliseconds;
 use crate::engine::Subject;
-use crate::{Result, Store, hex, random_bytes};
+use crate::{Result, Store, random_bytes};
 
 /// Time for a holder to renew its lease, should the database have been away for all.
 const GRACE: Duration = Duration::from_secs(10);
@@ -33,7 +33,11 @@ impl Store {
         let held = Held {
             pool: self.pool.clone(),
             name: format!("lock {name}"),
-            holder: format!("{} {}", member.incarnation, hex(&random_bytes::<8>())),
+            holder: format!(
+                "{} {}",
+                member.incarnation,
+                hex::encode(&random_bytes::<8>())
+            ),
         };
         // After an outage the holder's lease has ended through no fault of its own.
         let is_steady = (*member.steady_since.lock()).is_some_and(|it| it.elapsed() >= GRACE);

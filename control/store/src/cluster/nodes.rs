@@ -9,7 +9,7 @@ use sqlx::{AnyConnection, Connection, Executor};
 
 use super::Member;
 use crate::engine::{Subject, sought};
-use crate::{Result, Store, StoreError, hex, postgres, random_bytes, versions};
+use crate::{Result, Store, StoreError, postgres, random_bytes, versions};
 
 /// How long an affinity lasts after its last use.
 const AFFINITY_MS: i64 = 2 * 3_600_000;
@@ -46,7 +46,7 @@ impl Store {
         details: &str,
         lease: Duration,
     ) -> Result<Heartbeat> {
-        let incarnation = hex(&random_bytes::<16>());
+        let incarnation = hex::encode(&random_bytes::<16>());
         let joined = sqlx::query(
             "INSERT INTO nodes (id, address, incarnation, expires_at, draining, free_memory, details)
              VALUES ($1, $2, $3, postern_now() + $4, 0, 0, $5) ON CONFLICT (id) DO UPDATE

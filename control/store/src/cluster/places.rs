@@ -12,7 +12,7 @@ use sqlx::{AnyConnection, AssertSqlSafe, Row};
 use super::Keys;
 use super::nodes::milliseconds;
 use crate::engine::Subject;
-use crate::{Result, Store, StoreError, VersionRow, hex, random_bytes, versions};
+use crate::{Result, Store, StoreError, VersionRow, random_bytes, versions};
 
 pub struct PlacedVersion {
     pub row: VersionRow,
@@ -43,7 +43,7 @@ impl Store {
     /// Returns a place to upload to.
     pub async fn begin_upload(&self) -> Result<String> {
         // The prefix tells the backup store that it must accept no plaintext layer at this place.
-        let place = format!("v2-{}", hex(&random_bytes::<16>()));
+        let place = format!("v2-{}", hex::encode(&random_bytes::<16>()));
         sqlx::query(
             "INSERT INTO loose_places (place, uploader, since) VALUES ($1, $2, postern_now())",
         )

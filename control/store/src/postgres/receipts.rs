@@ -9,7 +9,7 @@ use std::time::Duration;
 use parking_lot::Mutex;
 use sqlx::{AnyConnection, AnyPool};
 
-use crate::{hex, random_bytes};
+use crate::random_bytes;
 
 const INQUIRY_INTERVAL: Duration = Duration::from_millis(200);
 /// For a number that a server which crashed had not yet written down.
@@ -53,7 +53,7 @@ impl<'store> Receipt<'store> {
             slots,
             slot,
             name: format!("receipt {node} {slot}"),
-            token: hex(&random_bytes::<16>()),
+            token: hex::encode(&random_bytes::<16>()),
         };
         let write = sqlx::query_scalar(
             "INSERT INTO settings (name, value) SELECT $2, $3 FROM pg_advisory_xact_lock($1)

@@ -144,6 +144,5 @@ pub(super) fn identify(disk: &Path, recipe: u32) -> Result<String, ImageError> {
         .and_then(|mut file| file.read_exact(&mut first_block))
         .map_err(cannot("read", disk))?;
     let hash = digest::digest(&digest::SHA256, &first_block);
-    let hex = hash.as_ref()[..8].iter().map(|byte| format!("{byte:02x}"));
-    Ok(format!("{recipe}-{}", hex.collect::<String>()))
+    Ok(format!("{recipe}-{}", hex::encode(&hash.as_ref()[..8])))
 }

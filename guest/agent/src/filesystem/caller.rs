@@ -7,7 +7,7 @@ use http::request::Parts;
 
 use super::entry::Describer;
 use crate::rpc::{self, Error};
-use crate::server::{Agent, lock};
+use crate::server::Agent;
 use crate::users::User;
 
 /// A request's user, not yet looked up: that reads the disk.
@@ -28,7 +28,7 @@ pub(super) struct Query(HashMap<String, String>);
 
 impl Claim {
     pub(super) fn new(agent: &Agent, name: Option<String>) -> Claim {
-        let defaults = lock(&agent.settings).defaults.clone();
+        let defaults = agent.settings.lock().defaults.clone();
         Claim {
             root: agent.config.root.clone(),
             name: name.or(defaults.user),

@@ -11,8 +11,9 @@ mod store;
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 use std::process::ExitStatus;
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 
+use parking_lot::Mutex;
 use tokio::sync::{OnceCell, watch};
 use tokio::task::spawn_blocking;
 
@@ -20,7 +21,6 @@ pub(crate) use backlog::Stream;
 pub(crate) use routes::route;
 
 use crate::log;
-use crate::server::lock;
 use backlog::Backlog;
 use record::{Record, State};
 
@@ -79,7 +79,7 @@ impl Jobs {
                 if record.state == State::Running {
                     record.state = State::Interrupted;
                 }
-                lock(&jobs.table).insert(record, output, Unsaved::Nothing);
+                jobs.table.lock().insert(record, output, Unsaved::Nothing);
             }
         };
         let load = async || drop(spawn_blocking(read).await);
@@ -88,11 +88,11 @@ impl Jobs {
 
     /// In ascending order. A job's id is its process id, so a new job must get none of these.
     pub(crate) fn ids(&self) -> Vec<u32> {
-        lock(&self.table).jobs.keys().copied().collect()
+        self.table.lock().jobs.keys().copied().collect()
     }
 
     pub(crate) fn add(self: &Arc<Self>, id: u32, words: &[&str], user: &str) -> Recorder {
-        let mut table = lock(&self.table);
+        let mut table = self.table.lock();
         let record = Record::new(id, table.next_sequence(), words, user);
         table.insert(record, Backlog::default(), Unsaved::Record);
         drop(table);
@@ -113,8 +113,8 @@ impl Jobs {
 
     /// What does not fit on the disk now is tried again at the next save.
     fn save_from(&self, urgency: Unsaved) {
-        let _saving = lock(&self.saving);
-        let forgotten = std::mem::take(&mut lock(&self.table).forgotten);
+        let _saving = self.saving.lock();
+        let forgotten = std::mem::take(&mut self.table.lock().forgotten);
         for id in forgotten {
             store::remove(&self.folder, id);
         }
@@ -135,7 +135,7 @@ impl Jobs {
     }
 
     fn with<T>(&self, id: u32, action: impl FnOnce(&mut Job) -> T) -> Option<T> {
-        lock(&self.table).jobs.get_mut(&id).map(action)
+        self.table.lock().jobs.get_mut(&id).map(action)
     }
 }
 
@@ -201,12 +201,12 @@ impl Recorder {
             job.output.push(stream, bytes);
             job.touch(Unsaved::Output);
         });
-        lock(&self.jobs.table).trim_output();
+        self.jobs.table.lock().trim_output();
     }
 
     /// Without a status, the agent has lost track of the command.
     pub(crate) fn end(&self, status: Option<ExitStatus>, timed_out: bool) {
-        let mut table = lock(&self.jobs.table);
+        let mut table = self.jobs.table.lock();
         let sequence = table.next_sequence();
         if let Some(job) = table.jobs.get_mut(&self.id) {
             job.record.end(sequence, status, timed_out);

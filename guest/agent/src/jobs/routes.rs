@@ -16,7 +16,7 @@ use super::record::State;
 use super::{Job, Jobs};
 use crate::body::{self, Feed};
 use crate::rpc::{self, Code, Error, Messages, Request, Response};
-use crate::server::{Agent, lock};
+use crate::server::Agent;
 
 /// Between SIGTERM and SIGKILL.
 const STOP_TIMEOUT: Duration = Duration::from_secs(10);
@@ -62,7 +62,7 @@ fn no_such_job() -> Error {
 }
 
 fn list(jobs: &Jobs) -> Value {
-    let table = lock(&jobs.table);
+    let table = jobs.table.lock();
     let mut all = Vec::from_iter(table.jobs.values());
     all.sort_by_key(|job| job.record.start_sequence);
     all.into_iter().map(describe).collect()

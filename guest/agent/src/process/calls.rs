@@ -10,7 +10,7 @@ use serde_json::{Value, json};
 use super::messages::{Select, SendInput, SendSignal, Start, StreamInput, Update};
 use super::{Processes, spawn};
 use crate::rpc::{self, Error, Messages, Request, Response, within_timeout};
-use crate::server::{Agent, lock};
+use crate::server::Agent;
 use crate::users::User;
 
 #[derive(Clone, Copy)]
@@ -75,7 +75,7 @@ async fn start(agent: &Agent, headers: &HeaderMap, body: Messages) -> Result<Res
     if request.job {
         agent.jobs.load().await;
     }
-    let defaults = lock(&agent.settings).defaults.clone();
+    let defaults = agent.settings.lock().defaults.clone();
     request.process.cwd = request
         .process
         .cwd
@@ -85,7 +85,7 @@ async fn start(agent: &Agent, headers: &HeaderMap, body: Messages) -> Result<Res
     let user = User::find(&agent.config.root, name.as_deref())?;
     let subscription = agent.processes.subscribe(headers)?;
     agent.processes.check_room()?;
-    let environment = lock(&agent.settings).environment();
+    let environment = agent.settings.lock().environment();
     let taken_pids = if request.job {
         agent.jobs.ids()
     } else {

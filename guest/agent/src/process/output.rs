@@ -2,17 +2,17 @@
 
 use std::future::poll_fn;
 use std::process::ExitStatus;
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 use std::task::Poll;
 use std::time::Duration;
 
+use parking_lot::Mutex;
 use tokio::time::{Instant, timeout_at};
 
 use super::messages::{data_event, end_event};
 use super::pipe::Pipe;
 use super::stream::{Event, Reader};
 use crate::jobs::{Recorder, Stream};
-use crate::server::lock;
 
 /// How long a command's end waits for what it left behind to close its output, as `tee` in a
 /// process substitution soon does and a background server never does.
@@ -48,7 +48,7 @@ impl Readers {
     }
 
     pub(super) fn add(&self, reader: Reader) {
-        let mut readers = lock(&self.streams);
+        let mut readers = self.streams.lock();
         readers.retain(|reader| !reader.is_closed());
         readers.push(reader);
     }
@@ -66,12 +66,12 @@ impl Readers {
 
     /// With no reader, the event is not even made.
     async fn send(&self, event: impl FnOnce() -> Event) {
-        let readers = lock(&self.streams).clone();
+        let readers = self.streams.lock().clone();
         if !readers.is_empty() {
             let event = event();
             for reader in readers {
                 if reader.send(event.clone()).await.is_err() {
-                    lock(&self.streams).retain(|other| !other.is_closed());
+                    self.streams.lock().retain(|other| !other.is_closed());
                 }
             }
         }
@@ -117,7 +117,7 @@ pub(super) async fn forward(
     if let Some(status) = status {
         readers.send(|| Event::End(end_event(status))).await;
     }
-    lock(&readers.streams).clear();
+    readers.streams.lock().clear();
 
     // Closing the pipes would kill background processes with SIGPIPE.
     while next_chunk(&mut sources).await.is_some() {

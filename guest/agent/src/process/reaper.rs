@@ -4,12 +4,10 @@ use std::collections::BTreeMap;
 use std::io;
 use std::os::unix::process::ExitStatusExt;
 use std::process::{Command, ExitStatus};
-use std::sync::Mutex;
 
+use parking_lot::Mutex;
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::oneshot;
-
-use crate::server::lock;
 
 /// Global, as `waitpid` is. Held while spawning, so that no command is reaped before it is listed.
 static AWAITED: Mutex<BTreeMap<u32, oneshot::Sender<ExitStatus>>> = Mutex::new(BTreeMap::new());
@@ -26,7 +24,7 @@ pub(crate) fn start_reaping() -> io::Result<()> {
 }
 
 pub(super) fn spawn(command: &mut Command) -> io::Result<(u32, oneshot::Receiver<ExitStatus>)> {
-    let mut awaited = lock(&AWAITED);
+    let mut awaited = AWAITED.lock();
     let pid = command.spawn()?.id();
     let (sender, exit) = oneshot::channel();
     awaited.insert(pid, sender);
@@ -34,7 +32,7 @@ pub(super) fn spawn(command: &mut Command) -> io::Result<(u32, oneshot::Receiver
 }
 
 fn reap() {
-    let mut awaited = lock(&AWAITED);
+    let mut awaited = AWAITED.lock();
     loop {
         let mut status = 0;
         // Not nix's wrapper, which loses the status of a child killed by a real-time signal.

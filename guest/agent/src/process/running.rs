@@ -2,11 +2,12 @@
 
 use std::collections::BTreeMap;
 use std::process::ExitStatus;
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 
 use http::HeaderMap;
 use nix::sys::signal::{Signal, killpg};
 use nix::unistd::Pid;
+use parking_lot::Mutex;
 use serde_json::{Value, json};
 use tokio::sync::{Semaphore, oneshot, watch};
 use tokio::time::{Instant, timeout_at};
@@ -18,7 +19,6 @@ use super::spawn::Child;
 use super::stream::{EventStream, Reader, Subscription};
 use crate::jobs::Recorder;
 use crate::rpc::{self, Code, Error};
-use crate::server::lock;
 
 const MAX_PROCESSES: usize = 1024;
 const MAX_STREAMS: usize = 1024;
@@ -37,7 +37,7 @@ impl Processes {
     }
 
     pub(super) fn check_room(&self) -> Result<(), Error> {
-        if lock(&self.running).len() < MAX_PROCESSES {
+        if self.running.lock().len() < MAX_PROCESSES {
             return Ok(());
         }
         let message = format!("{MAX_PROCESSES} commands are running already; end one first");
@@ -79,7 +79,7 @@ impl Processes {
             tokio::spawn(process.clone().hang_up_after(reader.clone()));
         }
         readers.add(reader);
-        lock(&self.running).insert(process.pid, process.clone());
+        self.running.lock().insert(process.pid, process.clone());
         // A task of its own, so that a stalled reader cannot put off the deadline.
         let exit = tokio::spawn(self.clone().supervise(process, child.exit, deadline));
         let exit = async { exit.await.unwrap_or_default() };
@@ -105,7 +105,7 @@ impl Processes {
                 }
             },
         };
-        lock(&self.running).remove(&process.pid);
+        self.running.lock().remove(&process.pid);
         process.ended.send_replace(true);
         let status = status.ok();
         Exit { status, timed_out }
@@ -113,13 +113,13 @@ impl Processes {
 
     /// Does nothing unless such a command is running.
     pub(crate) fn signal(&self, pid: u32, signal: Signal) {
-        if let Some(process) = lock(&self.running).get(&pid) {
+        if let Some(process) = self.running.lock().get(&pid) {
             process.signal(signal);
         }
     }
 
     pub(super) fn find(&self, selector: &Selector) -> Result<Arc<Process>, Error> {
-        let running = lock(&self.running);
+        let running = self.running.lock();
         let (found, wanted) = match (selector.pid, &selector.tag) {
             (Some(pid), _) => (running.get(&pid), format!("pid {pid}")),
             (None, Some(tag)) => {
@@ -140,7 +140,7 @@ impl Processes {
             }
             entry
         };
-        lock(&self.running).values().map(describe).collect()
+        self.running.lock().values().map(describe).collect()
     }
 }
 

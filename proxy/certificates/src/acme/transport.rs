@@ -2,7 +2,6 @@
 
 use std::path::PathBuf;
 use std::pin::Pin;
-use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
@@ -27,7 +26,7 @@ impl Transport {
             let pem = std::fs::read(file).with_context(step)?;
             roots.add_parsable_certificates(read_chain(&pem).with_context(step)?);
         }
-        let tls = rustls::ClientConfig::builder_with_provider(Arc::new(crate::provider()))
+        let tls = rustls::ClientConfig::builder_with_provider(postern_common::tls_provider())
             .with_safe_default_protocol_versions()?
             .with_root_certificates(roots)
             .with_no_client_auth();

@@ -7,12 +7,13 @@ use std::collections::HashMap;
 use std::future::pending;
 use std::hash::{BuildHasher, RandomState};
 use std::os::fd::OwnedFd;
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::Bytes;
 use http::header::CONTENT_TYPE;
 use http::{HeaderMap, HeaderValue};
+use parking_lot::Mutex;
 use tokio::io::Interest;
 use tokio::io::unix::AsyncFd;
 use tokio::sync::{Notify, OwnedSemaphorePermit, Semaphore};
@@ -22,7 +23,6 @@ use super::Threads;
 use super::caller::Claim;
 use crate::body::{self, Feed};
 use crate::rpc::{self, Code, Error, Response};
-use crate::server::lock;
 use watcher::{Terms, Watcher};
 
 /// The kernel allows root 128 inotify instances, and its programs need some.
@@ -81,13 +81,13 @@ impl Watchers {
         let watch = Arc::new(self.start(claim, terms).await?);
         let id = format!("w{:016x}", RandomState::new().hash_one(()));
         let task = tokio::spawn(watch.clone().keep_up()).abort_handle();
-        lock(&self.polled).insert(id.clone(), (watch, task));
+        self.polled.lock().insert(id.clone(), (watch, task));
         Ok(id)
     }
 
     /// The events since the last call, each as JSON.
     pub(super) async fn collect(&self, id: &str) -> Result<Vec<String>, Error> {
-        let watch = lock(&self.polled).get(id).map(|(watch, _)| watch.clone());
+        let watch = self.polled.lock().get(id).map(|(watch, _)| watch.clone());
         let watch = watch.ok_or_else(|| unknown(id))?;
         let events = watch.with(Watcher::take_events).await;
         watch.collected.notify_one();
@@ -95,7 +95,7 @@ impl Watchers {
     }
 
     pub(super) fn remove(&self, id: &str) -> Result<(), Error> {
-        let (_, task) = lock(&self.polled).remove(id).ok_or_else(|| unknown(id))?;
+        let (_, task) = self.polled.lock().remove(id).ok_or_else(|| unknown(id))?;
         task.abort();
         Ok(())
     }
@@ -163,7 +163,7 @@ impl Watch {
         work: fn(&mut Watcher) -> Result<T, Error>,
     ) -> Result<T, Error> {
         let watcher = self.watcher.clone();
-        self.threads.run(move || work(&mut lock(&watcher))).await
+        self.threads.run(move || work(&mut watcher.lock())).await
     }
 }
 

@@ -1,27 +1,30 @@
 //! A thread for each CPU, each with a runtime of its own.
 //!
-//! A connection stays on one thread, so a request wakes no other.
+//! A connection and its tasks stay on one thread, since waking another costs more than the rest of a
+//! request. Ingress and egress have shards of their own, so a guest's floods stay off the front door.
 
 use std::io;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 use tokio::runtime::{Builder, Handle};
 use tokio_util::sync::{CancellationToken, DropGuard};
 
-pub(crate) struct Shards {
+pub struct Shards {
     runtimes: Vec<Handle>,
-    turn: usize,
+    next: AtomicUsize,
     _running: DropGuard,
 }
 
 impl Shards {
-    /// The threads end when this is dropped. If none can start, the caller's runtime serves.
-    pub fn start() -> Self {
+    /// The threads are in the caller's network namespace, and end when this is dropped. If none can
+    /// start, the caller's runtime serves.
+    pub fn start(name: &str) -> Self {
         let stopped = CancellationToken::new();
         let start = || {
             let runtime = Builder::new_current_thread().enable_all().build()?;
             let (handle, stopped) = (runtime.handle().clone(), stopped.clone());
             let (give, take) = std::sync::mpsc::channel::<tokio::runtime::Runtime>();
-            let thread = std::thread::Builder::new().name("door".into());
+            let thread = std::thread::Builder::new().name(name.into());
             let spawned =
                 thread.spawn(move || take.recv().map(|it| it.block_on(stopped.cancelled())));
             // Dropping a runtime inside another would panic.
@@ -31,7 +34,7 @@ impl Shards {
             spawned.map(|_| handle)
         };
         let count = std::thread::available_parallelism().map_or(1, usize::from);
-        let warn = |error: &io::Error| tracing::warn!("the front door lacks a thread: {error}");
+        let warn = |error: &io::Error| tracing::warn!("{name} lacks a thread: {error}");
         let mut runtimes =
             Vec::from_iter((0..count).filter_map(|_| start().inspect_err(warn).ok()));
         if runtimes.is_empty() {
@@ -39,13 +42,13 @@ impl Shards {
         }
         Self {
             runtimes,
-            turn: 0,
+            next: AtomicUsize::new(0),
             _running: stopped.drop_guard(),
         }
     }
 
-    pub fn next_in_turn(&mut self) -> &Handle {
-        self.turn = (self.turn + 1) % self.runtimes.len();
-        &self.runtimes[self.turn]
+    /// Each in turn.
+    pub fn pick(&self) -> &Handle {
+        &self.runtimes[self.next.fetch_add(1, Relaxed) % self.runtimes.len()]
     }
 }
