@@ -11,7 +11,7 @@ use crate::support::{
     Gateway, Registries, Run, assert_contains, kib_of, start_s3, tool, wait_until,
 };
 
-const KEY: &str = "made-up-key";
+const KEY: &str = "made-up-key-12345";
 /// `x-access-token:` and the key.
 const GIT_AUTHORIZATION: &str = "Basic eC1hY2Nlc3MtdG9rZW46bWFkZS11cC1rZXk=";
 const FIXTURES: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/e2e/fixtures/clients");
@@ -150,7 +150,7 @@ fn requests_httpx_and_the_model_sdks() {
     let expected: String = GREETINGS.lines().map(twice).collect();
     assert_eq!(
         printed,
-        expected + "your key is ***********\nyour key is ***********"
+        expected + "your key is *****************\nyour key is *****************"
     );
 }
 
