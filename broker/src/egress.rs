@@ -10,7 +10,7 @@ use serde::{Deserialize, Serialize};
 use tokio::sync::{Mutex, Notify};
 
 use crate::gate::Gate;
-use crate::sandbox::{Room, Sandbox, Tasks};
+use crate::sandbox::{MemoryBudget, Sandbox, Tasks};
 use crate::{Broker, BrokerError, relay};
 
 const STATE_FORMAT: u32 = 1;
@@ -66,7 +66,7 @@ impl Egress {
             network: Network::start(id, link, rules, saved.names, services).await?,
             gate,
             broker,
-            room: Room::default(),
+            memory_budget: MemoryBudget::default(),
             tasks: Tasks::default(),
         });
         let changes = Arc::<Changes>::default();

@@ -17,23 +17,23 @@ pub(crate) struct Sandbox {
     pub network: Network,
     pub gate: Arc<Gate>,
     pub tasks: Tasks,
-    pub room: Room,
+    pub memory_budget: MemoryBudget,
 }
 
 /// The memory that a sandbox's bodies may take while they are read ahead or decoded.
-pub(crate) struct Room(Arc<Semaphore>);
+pub(crate) struct MemoryBudget(Arc<Semaphore>);
 
 pub(crate) struct Reserved {
     _permit: Option<OwnedSemaphorePermit>,
 }
 
-impl Default for Room {
-    fn default() -> Room {
-        Room(Arc::new(Semaphore::new(Room::BYTES)))
+impl Default for MemoryBudget {
+    fn default() -> MemoryBudget {
+        MemoryBudget(Arc::new(Semaphore::new(MemoryBudget::BYTES)))
     }
 }
 
-impl Room {
+impl MemoryBudget {
     const BYTES: usize = 256 << 20;
 
     /// Waits until other exchanges have left enough.
@@ -41,7 +41,7 @@ impl Room {
         let permits = self
             .0
             .clone()
-            .acquire_many_owned(bytes.min(Room::BYTES) as u32);
+            .acquire_many_owned(bytes.min(MemoryBudget::BYTES) as u32);
         Reserved {
             _permit: permits.await.ok(),
         }

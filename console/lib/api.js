@@ -6,7 +6,7 @@ import { isAdmin } from "./key.js";
 /** Relative, so that the gateway may sit under a path of a load balancer. */
 const ROOT = new URL("../../", import.meta.url);
 const KEY_ITEM = "postern.key";
-const MOST_PAGES = 20;
+const MAX_PAGES = 20;
 
 /** Says `refused` when the key no longer works, and `reachable` or `unreachable`. */
 export const gateway = new EventTarget();
@@ -82,7 +82,7 @@ export async function listSandboxes(signal) {
   const sandboxes = [];
   /** @type {string | null} */
   let next = null;
-  for (let page = 0; page < MOST_PAGES; page++) {
+  for (let page = 0; page < MAX_PAGES; page++) {
     const query = new URLSearchParams(isAdmin() ? { owner: "*" } : {});
     if (next !== null) query.set("nextToken", next);
     const response = await request("GET", `v2/sandboxes?${query}`, { signal });

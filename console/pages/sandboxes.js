@@ -13,8 +13,8 @@ import { badge, button, code, empty, errorSlot, loading, pageHead, searchBox, se
 /** @typedef {import("../lib/types.js").Sandbox} Sandbox */
 
 const REFRESH_MS = 2000;
-const MOST_ROWS = 200;
-const MOST_LABELS = 3;
+const MAX_ROWS = 200;
+const MAX_LABELS = 3;
 
 /** @param {AbortSignal} signal */
 export function sandboxesPage(signal) {
@@ -42,7 +42,7 @@ export function sandboxesPage(signal) {
       const text = searchable(sandbox);
       return (!state.value || sandbox.phase === state.value) && words.every((word) => text.includes(word));
     });
-    reconcile(rows, "tr", matching.slice(0, MOST_ROWS), (sandbox) => sandbox.sandboxID, drawRow);
+    reconcile(rows, "tr", matching.slice(0, MAX_ROWS), (sandbox) => sandbox.sandboxID, drawRow);
     listing.hidden = matching.length === 0;
     const running = sandboxes.filter((sandbox) => sandbox.phase === "running").length;
     fill(summary, `${counted(sandboxes.length, "sandbox", "sandboxes")}, ${running} running`);
@@ -53,7 +53,7 @@ export function sandboxesPage(signal) {
       }
       if (matching.length === 0) return empty("box", "No sandbox matches", h("p", {}, "Try a shorter filter, or another state."));
       if (!complete) return h("p", { class: "footnote" }, `Only the newest ${sandboxes.length} are searched. `, code("postern ls"), " lists all.");
-      return matching.length > MOST_ROWS && h("p", { class: "footnote" }, `The newest ${MOST_ROWS} of ${matching.length}. Filter to find the rest.`);
+      return matching.length > MAX_ROWS && h("p", { class: "footnote" }, `The newest ${MAX_ROWS} of ${matching.length}. Filter to find the rest.`);
     });
   }
 
@@ -65,7 +65,7 @@ export function sandboxesPage(signal) {
         "td",
         {},
         h("a", { class: "name", href: path`#/sandboxes/${sandbox.sandboxID}` }, nameOf(sandbox)),
-        h("div", { class: "under" }, sandbox.name !== null && code(sandbox.sandboxID), ownerOf(sandbox), nodeOf(sandbox), labels(sandbox, MOST_LABELS)),
+        h("div", { class: "under" }, sandbox.name !== null && code(sandbox.sandboxID), ownerOf(sandbox), nodeOf(sandbox), labels(sandbox, MAX_LABELS)),
       ),
       h("td", {}, badge(sandbox.phase)),
       h("td", { class: "optional" }, machineOf(sandbox), h("div", { class: "under" }, !isGuard(sandbox) && sandbox.templateID)),

@@ -6,8 +6,8 @@ import { assign, fill, h } from "../lib/dom.js";
 /** @typedef {{line: number, tone: "bad" | "warn", message: string}} Mark */
 
 /** Longer texts go without colours, which would slow typing. */
-const MOST_COLOURED_LINES = 1500;
-const MOST_MARKS = 100;
+const MAX_COLOURED_LINES = 1500;
+const MAX_MARKS = 100;
 const TOKEN = /(?<comment>(?<!\S)#.*)|(?<string>"(?:[^"\\\n]|\\.)*"|'[^'\n]*')|(?<key>(?<![\w./:$-])[\w$-]+(?=:(?:\s|$)))/gm;
 
 /** @param {string} label @param {() => void} onEdit */
@@ -32,7 +32,7 @@ export function codeArea(label, onEdit) {
   function paint() {
     const count = lines().length;
     numbers.textContent = Array.from({ length: count }, (_, index) => index + 1).join("\n");
-    copy.replaceChildren(...(count > MOST_COLOURED_LINES ? [input.value] : coloured(input.value)), "\n");
+    copy.replaceChildren(...(count > MAX_COLOURED_LINES ? [input.value] : coloured(input.value)), "\n");
     // The frame around it scrolls, so that the copy moves with it.
     input.scrollTo(0, 0);
   }
@@ -58,7 +58,7 @@ export function codeArea(label, onEdit) {
     /** @param {Mark[]} found The first for a line is the one shown. */
     mark(found) {
       const text = lines();
-      const placed = found.slice(0, MOST_MARKS).map((each) => ({ ...each, line: Math.min(each.line, text.length) }));
+      const placed = found.slice(0, MAX_MARKS).map((each) => ({ ...each, line: Math.min(each.line, text.length) }));
       const drawn = [...new Map(placed.reverse().map((each) => [each.line, each])).values()].map(({ line, tone, message }) => {
         const mark = h("div", { class: `mark ${tone}`, "data-line": line }, message);
         mark.style.setProperty("--line", String(line - 1));

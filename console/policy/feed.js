@@ -7,7 +7,7 @@ import { pause, whileVisible } from "../lib/live.js";
 /** @typedef {{key: string, latest: Decision, count: number}} Entry */
 
 const HISTORY = 1000;
-const MOST_ENTRIES = 1000;
+const MAX_ENTRIES = 1000;
 const RETRY_MS = 2000;
 
 /**
@@ -33,7 +33,7 @@ export function follow(signal, { sandbox, denied }, onChange) {
     const count = (feed.entries.get(key)?.count ?? 0) + Number(decision.outcome !== "open");
     feed.entries.delete(key);
     feed.entries.set(key, { key, latest: decision, count });
-    if (feed.entries.size > MOST_ENTRIES) feed.entries.delete(feed.entries.keys().next().value ?? "");
+    if (feed.entries.size > MAX_ENTRIES) feed.entries.delete(feed.entries.keys().next().value ?? "");
   }
 
   /** @param {AbortSignal} shown */

@@ -9,7 +9,7 @@ import { badge, code, notice } from "../ui/widgets.js";
 /** @typedef {import("../lib/types.js").Change} Change */
 /** @typedef {(line: number, column: number) => void} GoTo */
 
-const MOST_LISTED = 100;
+const MAX_LISTED = 100;
 /** @type {Record<string, [string, string]>} */
 const EFFECTS = {
   opens: ["opens", "allow"],
@@ -26,8 +26,8 @@ const EFFECTS = {
  * @param {(item: Item) => HTMLElement} draw
  */
 function list(label, items, draw, kind = "findings") {
-  const more = items.length > MOST_LISTED && h("li", { class: "muted" }, `And ${items.length - MOST_LISTED} more.`);
-  return h("ul", { class: kind, "aria-label": label }, items.slice(0, MOST_LISTED).map(draw), more);
+  const more = items.length > MAX_LISTED && h("li", { class: "muted" }, `And ${items.length - MAX_LISTED} more.`);
+  return h("ul", { class: kind, "aria-label": label }, items.slice(0, MAX_LISTED).map(draw), more);
 }
 
 /**

@@ -19,7 +19,7 @@ import { choice, notice } from "../ui/widgets.js";
  * @property {import("../lib/types.js").PolicyDocument | null} document Null if it is yet to be stored.
  */
 
-const MOST_NAMED = 5;
+const MAX_NAMED = 5;
 
 /** @param {Address} address @param {AbortSignal} [signal] @returns {Promise<Subject>} */
 export async function loadSubject(address, signal) {
@@ -83,7 +83,7 @@ async function followersOf(name) {
   const followers = (await listSandboxes()).sandboxes.filter((sandbox) => sandbox.policy === name);
   const unseen = isAdmin() ? "" : " Sandboxes that your key cannot see may follow it too.";
   if (followers.length === 0) return `No sandbox follows it yet.${unseen}`;
-  const names = followers.slice(0, MOST_NAMED).map(nameOf).join(", ") + (followers.length > MOST_NAMED ? " and more" : "");
+  const names = followers.slice(0, MAX_NAMED).map(nameOf).join(", ") + (followers.length > MAX_NAMED ? " and more" : "");
   return `That reaches ${counted(followers.length, "sandbox", "sandboxes")} at once: ${names}.${unseen}`;
 }
 

@@ -4,7 +4,7 @@
 
 /** The order in which the manual writes keys. Others follow. */
 const ORDER = ["default", "mode", "name", "host", "secret", "as", "methods", "paths", "allow", "deny", "credentials", "limits", "tests"];
-const LONGEST_FLOW = 72;
+const MAX_FLOW = 72;
 
 /**
  * @param {PolicyDocument} policy
@@ -38,7 +38,7 @@ function fits(value) {
   if (typeof value !== "object" || value === null) return true;
   // A test reads best without braces.
   if (!Array.isArray(value) && Object.keys(value).length === 1) return false;
-  return flow(value).length <= LONGEST_FLOW;
+  return flow(value).length <= MAX_FLOW;
 }
 
 /** @param {unknown} value @returns {string} */

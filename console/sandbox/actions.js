@@ -11,7 +11,7 @@ import { button, choice, field, select } from "../ui/widgets.js";
 
 /** @typedef {import("../lib/types.js").Sandbox} Sandbox */
 
-const MOST_FORKS = 100;
+const MAX_FORKS = 100;
 
 /** Why its state cannot be saved or restored, or null. @param {Sandbox} sandbox */
 export function cannotSave(sandbox) {
@@ -58,7 +58,7 @@ export function forkButton(sandbox, version) {
   const open = () => {
     const name = h("input", { spellcheck: "false" });
     const oninput = () => (name.disabled = count.valueAsNumber > 1);
-    const count = h("input", { type: "number", min: 1, max: MOST_FORKS, value: 1, required: true, oninput });
+    const count = h("input", { type: "number", min: 1, max: MAX_FORKS, value: 1, required: true, oninput });
     const source = version ? `the version ${version}` : "the sandbox as it is now";
     ask({
       title: `Fork ${nameOf(sandbox)}`,

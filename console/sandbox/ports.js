@@ -14,7 +14,7 @@ import { badge, button, card, code, errorSlot, field, loading, select } from "..
 /** @typedef {import("../lib/types.js").Sandbox} Sandbox */
 
 const REFRESH_MS = 4000;
-const MOST_SHOWN = 50;
+const MAX_SHOWN = 50;
 
 /** @param {import("../pages/sandbox.js").Watched} watched @param {AbortSignal} signal */
 export function portsCard(watched, signal) {
@@ -31,8 +31,8 @@ export function portsCard(watched, signal) {
     update(body, [ports, sandbox.phase], () => {
       if (ports.length === 0) return h("p", { class: "padded muted" }, whyNone(sandbox));
       return [
-        h("ul", { class: "rows" }, ports.slice(0, MOST_SHOWN).map((port) => row(sandbox, port))),
-        ports.length > MOST_SHOWN && h("p", { class: "footnote" }, `And ${ports.length - MOST_SHOWN} more.`),
+        h("ul", { class: "rows" }, ports.slice(0, MAX_SHOWN).map((port) => row(sandbox, port))),
+        ports.length > MAX_SHOWN && h("p", { class: "footnote" }, `And ${ports.length - MAX_SHOWN} more.`),
       ];
     });
   }

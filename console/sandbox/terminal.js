@@ -11,7 +11,7 @@ import { button, card, choice, empty } from "../ui/widgets.js";
 
 /** How much output may be on its way to the screen. A flood then cannot bury Ctrl-C. */
 const WINDOW_BYTES = 256 * 1024;
-const LARGEST_MESSAGE = 32 * 1024;
+const MAX_MESSAGE = 32 * 1024;
 const THEME = {
   background: "#0f1218",
   foreground: "#dde2ec",
@@ -107,7 +107,7 @@ function connect(terminal, id, on) {
   };
   /** @param {Uint8Array} input */
   const type = (input) => {
-    for (let at = 0; at < input.length; at += LARGEST_MESSAGE) send(input.subarray(at, at + LARGEST_MESSAGE));
+    for (let at = 0; at < input.length; at += MAX_MESSAGE) send(input.subarray(at, at + MAX_MESSAGE));
   };
   let isOver = false;
   /** @param {string} reason */

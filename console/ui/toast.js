@@ -3,7 +3,7 @@
 import { h } from "../lib/dom.js";
 import { icon } from "./icons.js";
 
-const MOST_SHOWN = 3;
+const MAX_SHOWN = 3;
 const GOOD_NEWS_MS = 5000;
 
 /** Bad news stays until it is dismissed. @param {string} text @param {"good" | "bad" | "note"} tone */
@@ -18,6 +18,6 @@ export function toast(text, tone = "good") {
   );
   const toasts = /** @type {HTMLElement} */ (document.getElementById("toasts"));
   toasts.append(element);
-  if (toasts.childElementCount > MOST_SHOWN) toasts.firstElementChild?.remove();
+  if (toasts.childElementCount > MAX_SHOWN) toasts.firstElementChild?.remove();
   if (tone !== "bad") setTimeout(dismiss, GOOD_NEWS_MS);
 }

@@ -10,7 +10,7 @@ mod host;
 mod language;
 mod log;
 mod network;
-mod pace;
+mod rate_limiter;
 mod record;
 mod suggestion;
 mod target;

@@ -22,7 +22,7 @@ struct Open {
 }
 
 /// Counts until it is dropped.
-pub(crate) struct Place {
+pub(crate) struct ConnectionPermit {
     open: Arc<Mutex<Open>>,
     client: IpAddr,
 }
@@ -33,7 +33,7 @@ impl Capacity {
         Self { limits, open }
     }
 
-    pub fn admit(&self, peer: &Peer) -> Option<Place> {
+    pub fn admit(&self, peer: &Peer) -> Option<ConnectionPermit> {
         let (mut open, client) = (self.open.lock(), client_key(peer.address));
         let own = open.by_client.get(&client).copied().unwrap_or(0);
         let has_its_share = own >= self.limits.connections_per_client && !peer.is_insider();
@@ -43,11 +43,11 @@ impl Capacity {
         open.total += 1;
         open.by_client.insert(client, own + 1);
         let open = self.open.clone();
-        Some(Place { open, client })
+        Some(ConnectionPermit { open, client })
     }
 }
 
-impl Drop for Place {
+impl Drop for ConnectionPermit {
     fn drop(&mut self) {
         let mut open = self.open.lock();
         open.total -= 1;

@@ -195,11 +195,13 @@ impl Client {
         }
     }
 
-    async fn withholds_body(&self, patience: Duration) {
+    async fn withholds_body(&self, time_limit: Duration) {
         while self.owes_body.load(SeqCst) {
             // Without room, it is the guest that is slow.
             let had_room = self.backlog.has_room();
-            let is_silent = timeout(patience, self.sent_body.notified()).await.is_err();
+            let is_silent = timeout(time_limit, self.sent_body.notified())
+                .await
+                .is_err();
             if is_silent && had_room && self.backlog.has_room() {
                 return;
             }

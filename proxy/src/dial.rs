@@ -25,8 +25,8 @@ use crate::{Lease, tls};
 /// Shorter than servers' keep-alive times, so none closes a connection just as it is reused.
 /// It also bounds how long a pooled socket keeps a frozen sandbox's namespace alive.
 pub(crate) const POOLED_FOR: Duration = Duration::from_secs(1);
-const FIRST_PATIENCE: Duration = Duration::from_millis(50);
-const LONGEST_PATIENCE: Duration = Duration::from_secs(2);
+const FIRST_HANDSHAKE_TIMEOUT: Duration = Duration::from_millis(50);
+const MAX_HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(2);
 const CONNECT_DEADLINE: Duration = Duration::from_secs(120);
 
 /// The kind of connection that a request travels on.
@@ -135,16 +135,16 @@ impl GuestDialer {
     async fn handshake(&self) -> io::Result<TcpStream> {
         let turn = self.handshakes.mutex_for((self.lease.run(), self.port));
         let _ours = turn.lock().await;
-        let mut patience = FIRST_PATIENCE;
+        let mut time_limit = FIRST_HANDSHAKE_TIMEOUT;
         loop {
-            match timeout(patience, self.lease.connect_from_outside(self.port)).await {
+            match timeout(time_limit, self.lease.connect_from_outside(self.port)).await {
                 Ok(Err(error))
                     if error.kind() == ErrorKind::ConnectionRefused && !self.hides_loopback =>
                 {
                     return self.lease.connect_from_inside(self.port).await;
                 }
                 Ok(outcome) => return outcome,
-                Err(_) => patience = LONGEST_PATIENCE.min(patience * 2),
+                Err(_) => time_limit = MAX_HANDSHAKE_TIMEOUT.min(time_limit * 2),
             }
         }
     }

@@ -23,11 +23,11 @@ use tokio::io::{AsyncRead, AsyncWrite, AsyncWriteExt, ReadBuf, ReadHalf, WriteHa
 use tokio::sync::mpsc;
 use tokio_util::sync::{CancellationToken, DropGuard};
 
-const LARGEST_BACKLOG: usize = 256 * 1024;
+const MAX_BACKLOG: usize = 256 * 1024;
 /// How far an HTTP/2 stream may go beyond that while its guest's output waits.
-const LARGEST_OVERDRAFT: usize = 4 << 20;
+const MAX_OVERDRAFT: usize = 4 << 20;
 /// No stream gets an overdraft while all backlogs together hold this much.
-const LARGEST_TOTAL: usize = 256 << 20;
+const MAX_TOTAL: usize = 256 << 20;
 /// Counted for each queued write, so that tiny ones cannot take much more memory than large ones.
 const CHUNK_OVERHEAD: usize = 64;
 /// How long the guest may take over what is still queued when the exchange is over.
@@ -62,7 +62,7 @@ impl Backlog {
     }
 
     pub fn has_room(&self) -> bool {
-        self.bytes.load(SeqCst) < LARGEST_BACKLOG
+        self.bytes.load(SeqCst) < MAX_BACKLOG
     }
 
     /// Pauses one HTTP/2 stream, whose connection must go on being read for the others.
@@ -71,8 +71,8 @@ impl Backlog {
     pub async fn room_or_output(&self) {
         poll_fn(|context| {
             let room = self.poll_room(context);
-            let has_credit = self.bytes.load(SeqCst) < LARGEST_OVERDRAFT
-                && TOTAL_BACKLOG.load(SeqCst) < LARGEST_TOTAL;
+            let has_credit =
+                self.bytes.load(SeqCst) < MAX_OVERDRAFT && TOTAL_BACKLOG.load(SeqCst) < MAX_TOTAL;
             match self.has_output.load(SeqCst) && has_credit {
                 true => Poll::Ready(()),
                 false => room,
@@ -105,7 +105,7 @@ impl Drop for Chunk {
     fn drop(&mut self) {
         let weight = self.data.len() + CHUNK_OVERHEAD;
         TOTAL_BACKLOG.fetch_sub(weight, SeqCst);
-        if self.backlog.bytes.fetch_sub(weight, SeqCst) >= LARGEST_BACKLOG {
+        if self.backlog.bytes.fetch_sub(weight, SeqCst) >= MAX_BACKLOG {
             self.backlog.reader.wake();
         }
     }

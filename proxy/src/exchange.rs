@@ -18,9 +18,9 @@ use crate::visitor::Visitor;
 use crate::{Ingress, Lease, Listener, Sandboxes, framing};
 
 /// A body up to this size fits in socket buffers, so writing it cannot hold up the response.
-pub(crate) const LARGEST_POOLED_BODY: u64 = 32 * 1024;
-const LISTING_PATIENCE: Duration = Duration::from_secs(3);
-const MOST_LISTED: usize = 50;
+pub(crate) const MAX_POOLED_BODY: u64 = 32 * 1024;
+const LISTING_TIMEOUT: Duration = Duration::from_secs(3);
+const MAX_LISTED: usize = 50;
 
 /// Dropping it releases the lease.
 pub(crate) struct Exchange {
@@ -137,7 +137,7 @@ impl Exchange {
     /// Picks the kind of connection that the session's request needs. `None` for the API.
     pub fn fit_dialer(&mut self, session: &mut Session) -> Option<GuestDialer> {
         let speaks_http2 = self.ingress().is_some() && framing::is_grpc(session.req_header());
-        let is_short = body_length(session).is_some_and(|length| length <= LARGEST_POOLED_BODY);
+        let is_short = body_length(session).is_some_and(|length| length <= MAX_POOLED_BODY);
         let can_share = speaks_http2 || is_short || session.is_body_empty();
         let dialer = self.dialer.as_mut()?;
         dialer.speaks_http2 = speaks_http2;
@@ -154,7 +154,7 @@ impl Exchange {
     /// The application's ports that a visitor could try instead.
     pub async fn open_ports(&self) -> Option<Vec<Listener>> {
         let (ingress, dialer) = (self.ingress()?, self.dialer.as_ref()?);
-        let mut listeners = timeout(LISTING_PATIENCE, dialer.lease.listeners())
+        let mut listeners = timeout(LISTING_TIMEOUT, dialer.lease.listeners())
             .await
             .ok()??;
         listeners.retain(|listener| {
@@ -163,7 +163,7 @@ impl Exchange {
         });
         listeners.sort_by_key(|listener| (listener.port, listener.address));
         listeners.dedup_by_key(|listener| listener.port);
-        listeners.truncate(MOST_LISTED);
+        listeners.truncate(MAX_LISTED);
         Some(listeners)
     }
 }

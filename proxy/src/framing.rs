@@ -9,7 +9,7 @@ use crate::headers::{is_forwarding, list_items};
 use crate::refusal::Refusal;
 
 /// Pingora stops reading a head at 1 MiB.
-pub(crate) const LARGEST_HEAD: usize = 64 * 1024;
+pub(crate) const MAX_HEAD: usize = 64 * 1024;
 
 pub(crate) fn check(session: &mut Session) -> Result<(), Refusal> {
     if session.is_http2() {
@@ -17,7 +17,7 @@ pub(crate) fn check(session: &mut Session) -> Result<(), Refusal> {
         return check_target(session.req_header());
     }
     let head = session.to_h1_raw();
-    if head.len() > LARGEST_HEAD {
+    if head.len() > MAX_HEAD {
         return Err(Refusal::HeadTooLarge);
     }
     if is_websocket(session) && !session.is_body_empty() {

@@ -40,21 +40,21 @@ struct Relayed {
 
 /// A client's bytes, of which the first read brings `cut`.
 pub fn request(input: &[u8], cut: usize) {
-    let sighting = request::sight(input);
-    let early = request::sight(&input[..cut.min(input.len())]);
-    assert!(early.length.is_none() || early.length == sighting.length);
-    assert!(early.plain.is_none() || sighting.plain.is_some());
+    let peeked = request::peek(input);
+    let early = request::peek(&input[..cut.min(input.len())]);
+    assert!(early.length.is_none() || early.length == peeked.length);
+    assert!(early.plain.is_none() || peeked.plain.is_some());
 
     let theirs = pingora_request(input);
     // The connection returns to the direct path after this many bytes.
-    if let (Some(length), Some(theirs)) = (sighting.length, &theirs) {
+    if let (Some(length), Some(theirs)) = (peeked.length, &theirs) {
         let body = input.get(theirs.head_length..length);
         assert_eq!(theirs.body.as_deref(), body, "the request's end");
     }
-    let Some(plain) = sighting.plain else {
+    let Some(plain) = peeked.plain else {
         return;
     };
-    assert_eq!(sighting.length, Some(plain.body.end));
+    assert_eq!(peeked.length, Some(plain.body.end));
     let mut written = BytesMut::new();
     request::write(&plain.head, &mut written);
     let body = &input[plain.body];

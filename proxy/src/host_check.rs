@@ -19,10 +19,10 @@ use crate::dial::GuestDialer;
 use crate::headers::text;
 use crate::route::Target;
 
-const MOST_REMEMBERED: usize = 16_384;
+const MAX_REMEMBERED: usize = 16_384;
 /// Another server may have taken the port by then.
 const ASK_AGAIN_AFTER: Duration = Duration::from_secs(30);
-const PROBE_PATIENCE: Duration = Duration::from_secs(10);
+const PROBE_TIMEOUT: Duration = Duration::from_secs(10);
 
 #[derive(Default)]
 pub(crate) struct HostChecks(Mutex<HashMap<(String, u16), Finding>>);
@@ -59,13 +59,13 @@ impl HostChecks {
                     && !is_refused(dialer, &localhost(target.port), &name).await?,
             )
         };
-        let wants_localhost = timeout(PROBE_PATIENCE, probes).await == Ok(Some(true));
+        let wants_localhost = timeout(PROBE_TIMEOUT, probes).await == Ok(Some(true));
         let finding = match wants_localhost {
             true => Finding::WantsLocalhost,
             false => Finding::TakesItsName(Instant::now()),
         };
         let mut findings = self.0.lock();
-        if findings.len() >= MOST_REMEMBERED {
+        if findings.len() >= MAX_REMEMBERED {
             findings.clear();
         }
         findings.insert((target.id.clone(), target.port), finding);

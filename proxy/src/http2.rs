@@ -12,15 +12,15 @@ use pingora_core::protocols::{Digest, Stream};
 use tokio::task::JoinSet;
 use tokio::time::{Instant, sleep_until, timeout};
 
-use crate::capacity::Place;
+use crate::capacity::ConnectionPermit;
 use crate::client::Client;
 use crate::connection::{LINGER, Peer, Shared};
 use crate::hooks::{Outcome, try_direct_stream};
 
-const MOST_STREAMS: u32 = 256;
+const MAX_STREAMS: u32 = 256;
 /// A stream that its client has reset may still wait for a wake, and no longer counts above.
-const MOST_TASKS: usize = 2 * MOST_STREAMS as usize;
-const MOST_MALFORMED_STREAMS: usize = 32;
+const MAX_TASKS: usize = 2 * MAX_STREAMS as usize;
+const MAX_MALFORMED_STREAMS: usize = 32;
 const STREAM_WINDOW: u32 = 512 << 10;
 /// Larger, so that a few guests that do not read leave room for the other streams.
 const CONNECTION_WINDOW: u32 = 8 << 20;
@@ -29,7 +29,7 @@ pub(crate) async fn serve(shared: &Arc<Shared>, stream: Stream, peer: Peer) {
     // Pingora's defaults bound the header list, which those of the h2 crate do not.
     let mut options = default_h2_options();
     options
-        .max_concurrent_streams(MOST_STREAMS)
+        .max_concurrent_streams(MAX_STREAMS)
         .initial_window_size(STREAM_WINDOW)
         .initial_connection_window_size(CONNECTION_WINDOW);
     let greeted = timeout(shared.timeouts.head, handshake(stream, Some(options))).await;
@@ -39,8 +39,8 @@ pub(crate) async fn serve(shared: &Arc<Shared>, stream: Stream, peer: Peer) {
     let (digest, mut streams) = (Arc::new(Digest::default()), JoinSet::new());
     let (mut malformed, mut is_leaving, mut last_use) = (0, false, Instant::now());
     let mut is_first = true;
-    while malformed < MOST_MALFORMED_STREAMS {
-        let patience = if is_leaving {
+    while malformed < MAX_MALFORMED_STREAMS {
+        let time_limit = if is_leaving {
             LINGER
         } else {
             shared.timeouts.idle
@@ -48,7 +48,7 @@ pub(crate) async fn serve(shared: &Arc<Shared>, stream: Stream, peer: Peer) {
         tokio::select! {
             accepted = HttpSession::from_h2_conn(&mut connection, digest.clone()) => {
                 match accepted {
-                    Ok(Some(H2Accept::Session(mut session))) if streams.len() < MOST_TASKS => {
+                    Ok(Some(H2Accept::Session(mut session))) if streams.len() < MAX_TASKS => {
                         match shared.streams.admit(&peer) {
                             Some(place) => {
                                 let (shared, is_first) = (shared.clone(), take(&mut is_first));
@@ -68,7 +68,7 @@ pub(crate) async fn serve(shared: &Arc<Shared>, stream: Stream, peer: Peer) {
                 last_use = Instant::now();
                 continue;
             }
-            () = sleep_until(last_use + patience), if streams.is_empty() => if is_leaving {
+            () = sleep_until(last_use + time_limit), if streams.is_empty() => if is_leaving {
                 return;
             },
             () = shared.closes(), if !is_leaving => {}
@@ -83,7 +83,7 @@ async fn serve_stream(
     mut session: HttpSession,
     peer: Peer,
     is_first: bool,
-    _place: Place,
+    _place: ConnectionPermit,
 ) {
     let client = Client::new(peer);
     let outcome = {

@@ -5,7 +5,7 @@
 //!
 //! | Module | Job |
 //! |---|---|
-//! | `server`, `shards`, `capacity`, `connection`, `tls`, `http2` | Accept clients, shut down |
+//! | `server`, `capacity`, `connection`, `tls`, `http2` | Accept clients, shut down |
 //! | `client` | Cut a request short when it must end |
 //! | `screen` | Lead a request through the next three rows |
 //! | `framing` | Refuse requests that two parsers could read differently |

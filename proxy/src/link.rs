@@ -14,8 +14,8 @@ use crate::route::{AGENT_PORT, INTERPRETER_PORT};
 
 pub(crate) const OPEN_PATH: &str = "/.postern/open";
 /// Each is a redirect, and browsers follow only 20.
-const MOST_OTHER_PORTS: usize = 8;
-const LONGEST_PATH: usize = 2048;
+const MAX_OTHER_PORTS: usize = 8;
+const MAX_PATH: usize = 2048;
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Link {
@@ -33,11 +33,11 @@ pub enum LinkError {
     NoPort,
     #[error("port {0} belongs to the sandbox's agent, which links do not open")]
     AgentPort(u16),
-    #[error("a link can open at most {MOST_OTHER_PORTS} further ports")]
+    #[error("a link can open at most {MAX_OTHER_PORTS} further ports")]
     TooManyPorts,
     #[error("a link's path must start with a single /, like /docs?page=2")]
     NotAPath,
-    #[error("a link's path can have at most {LONGEST_PATH} bytes once it is escaped")]
+    #[error("a link's path can have at most {MAX_PATH} bytes once it is escaped")]
     PathTooLong,
 }
 
@@ -49,7 +49,7 @@ impl Link {
             if !ports.contains(&port) {
                 ports.push(port);
             }
-            if ports.len() > 1 + MOST_OTHER_PORTS {
+            if ports.len() > 1 + MAX_OTHER_PORTS {
                 return Err(LinkError::TooManyPorts);
             }
         }
@@ -101,7 +101,7 @@ fn local_path(path: &str) -> Result<String, LinkError> {
             false => escaped += &format!("%{byte:02X}"),
         }
     }
-    let fits = escaped.len() <= LONGEST_PATH;
+    let fits = escaped.len() <= MAX_PATH;
     fits.then_some(escaped).ok_or(LinkError::PathTooLong)
 }
 

@@ -7,7 +7,7 @@ use serde_json::{Value, json};
 
 use crate::admission::is_agent_call;
 use crate::browser::{self, Site};
-use crate::framing::{LARGEST_HEAD, is_grpc};
+use crate::framing::{MAX_HEAD, is_grpc};
 use crate::reply::Reply;
 use crate::route::{AGENT_PORT, Target};
 use crate::{Listener, WakeError, page};
@@ -19,7 +19,7 @@ const SHOULD_RETRY: HeaderName = HeaderName::from_static("should-retry");
 pub(crate) enum Refusal {
     #[error("Bad request: {0}")]
     Malformed(&'static str),
-    #[error("The request line and headers exceed {LARGEST_HEAD} bytes")]
+    #[error("The request line and headers exceed {MAX_HEAD} bytes")]
     HeadTooLarge,
     #[error(
         "The sandbox is private; send its traffic token in the Postern-Traffic-Token header, or open a link from `postern url`"

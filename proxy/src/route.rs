@@ -14,7 +14,7 @@ pub(crate) const SANDBOX_ID: &str = "e2b-sandbox-id";
 pub(crate) const SANDBOX_PORT: &str = "e2b-sandbox-port";
 
 /// What is left of a DNS label after `65535-`.
-const LONGEST_ID: usize = 57;
+const MAX_ID: usize = 57;
 
 /// The host name at which a sandbox's port is served.
 pub fn port_host(port: u16, id: &str, domain: &str) -> String {
@@ -86,7 +86,7 @@ fn target(id: &str, port: &str, on_api_host: bool) -> Result<Target, Refusal> {
     let port = port.ok_or(Refusal::Malformed(
         "the sandbox port must be a number from 1 to 65535",
     ))?;
-    if id.is_empty() || id.len() > LONGEST_ID {
+    if id.is_empty() || id.len() > MAX_ID {
         return Err(Refusal::Malformed(
             "the sandbox id must have 1 to 57 characters",
         ));

@@ -23,8 +23,8 @@ use crate::{Cluster, Sandboxes, Settings, connection, tls};
 /// Running out of descriptors fails every accept at once, until some client leaves.
 const PAUSE_AFTER_ACCEPT_ERROR: Duration = Duration::from_millis(200);
 /// How many runs in a row may end under a request before it could be sent.
-const MOST_ATTEMPTS: usize = 16;
-const MOST_POOLED_CONNECTIONS: usize = 1024;
+const MAX_ATTEMPTS: usize = 16;
+const MAX_POOLED_CONNECTIONS: usize = 1024;
 
 pub struct FrontDoorConfig {
     /// Ports are served at `PORT-ID.DOMAIN`.
@@ -94,8 +94,8 @@ impl FrontDoor {
     /// Serves until `shutdown`. On return the listener is closed and no lease is held.
     pub async fn serve(self, listener: TcpListener, shutdown: CancellationToken) {
         let pingora = Arc::new(ServerConf {
-            max_retries: MOST_ATTEMPTS,
-            upstream_keepalive_pool_size: MOST_POOLED_CONNECTIONS,
+            max_retries: MAX_ATTEMPTS,
+            upstream_keepalive_pool_size: MAX_POOLED_CONNECTIONS,
             // Pingora speaks TLS to no peer, so spare the time to load the system's roots.
             ca_file: Some("/dev/null".into()),
             ..ServerConf::default()

@@ -8,7 +8,7 @@ use ring::digest::{SHA256, digest};
 use ring::hmac;
 use subtle::ConstantTimeEq;
 
-const MOST_LOANS: usize = 256;
+const MAX_LOANS: usize = 256;
 
 /// A bearer secret. Deliberately lacks `Debug`, `Display` and `PartialEq`.
 #[derive(Clone)]
@@ -48,7 +48,7 @@ impl Token {
         &self,
         borrowers: impl IntoIterator<Item = (&'name str, Option<SystemTime>)>,
     ) -> Token {
-        let borrowers = borrowers.into_iter().take(MOST_LOANS);
+        let borrowers = borrowers.into_iter().take(MAX_LOANS);
         Token {
             loans: borrowers
                 .map(|(name, end)| (self.lend(name), end))

@@ -9,7 +9,7 @@ use crate::Settings;
 use crate::connection::Peer;
 use crate::headers::text;
 
-const MOST_PROXIES: usize = 16;
+const MAX_PROXIES: usize = 16;
 
 pub(crate) struct Visitor {
     pub address: IpAddr,
@@ -45,7 +45,7 @@ impl Visitor {
 
     /// Each proxy appends, so only what lies right of the first stranger is true.
     fn believe(&mut self, headers: &HeaderMap, settings: &Settings) {
-        for claim in from_the_right(headers, "x-forwarded-for").take(MOST_PROXIES) {
+        for claim in from_the_right(headers, "x-forwarded-for").take(MAX_PROXIES) {
             let with_port = |_| claim.parse().map(|address: SocketAddr| address.ip());
             match claim.parse::<IpAddr>().or_else(with_port) {
                 Ok(address) if settings.trusts(self.address) => {

@@ -36,7 +36,7 @@ struct State {
 }
 
 /// A request's place in its sandbox's queue.
-struct Place {
+struct QueueSlot {
     state: Arc<Mutex<State>>,
     id: String,
 }
@@ -76,7 +76,7 @@ impl Waker {
         let place = self.join_queue(id, is_for_app)?;
         let can_refresh = request.method == Method::GET && browser::is_navigation(&request.headers);
         match self.rules.page_after.filter(|_| is_for_app && can_refresh) {
-            Some(patience) => self.lease_or_page(place, patience).await,
+            Some(time_limit) => self.lease_or_page(place, time_limit).await,
             None => Ok(self.sandboxes.lease(id).await?),
         }
     }
@@ -102,7 +102,7 @@ impl Waker {
             || self.rules.ignored_agents.iter().any(is_agent)
     }
 
-    fn join_queue(&self, id: &str, is_rationed: bool) -> Result<Place, Refusal> {
+    fn join_queue(&self, id: &str, is_rationed: bool) -> Result<QueueSlot, Refusal> {
         let (mut state, id) = (self.state.lock(), id.to_owned());
         let waiting = state.waiting.get(&id).copied().unwrap_or(0);
         if waiting >= self.rules.queue {
@@ -122,14 +122,14 @@ impl Waker {
         }
         state.waiting.insert(id.clone(), waiting + 1);
         let state = self.state.clone();
-        Ok(Place { state, id })
+        Ok(QueueSlot { state, id })
     }
 
     /// The wake goes on after the browser has its page.
     async fn lease_or_page(
         &self,
-        place: Place,
-        patience: Duration,
+        place: QueueSlot,
+        time_limit: Duration,
     ) -> Result<Box<dyn Lease>, Refusal> {
         let failure = self.state.lock().unseen_failures.remove(&place.id);
         if let Some((_, error)) = failure.filter(|(when, _)| when.elapsed() < FAILURE_KEPT_FOR) {
@@ -144,14 +144,14 @@ impl Waker {
                 failures.insert(place.id.clone(), (Instant::now(), error));
             }
         });
-        match timeout(patience, outcome).await {
+        match timeout(time_limit, outcome).await {
             Ok(Ok(outcome)) => Ok(outcome?),
             _ => Err(Refusal::StillWaking),
         }
     }
 }
 
-impl Drop for Place {
+impl Drop for QueueSlot {
     fn drop(&mut self) {
         let waiting = &mut self.state.lock().waiting;
         if let Some((id, count @ 2..)) = waiting.remove_entry(&self.id) {

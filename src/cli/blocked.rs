@@ -7,15 +7,15 @@ use postern_netpolicy::Record;
 use super::client::Client;
 use super::{log, output};
 
-const MOST_NAMED: usize = 3;
-const MOST_READ: usize = 500;
-const PATIENCE: Duration = Duration::from_secs(5);
+const MAX_NAMED: usize = 3;
+const MAX_READ: usize = 500;
+const TIMEOUT: Duration = Duration::from_secs(5);
 
 /// Only a hint, so a gateway that cannot tell changes nothing about the command's outcome.
 pub async fn report(client: &Client, sandbox: &str, started: Instant) {
     let within = started.elapsed().as_millis();
-    let query = format!("sandbox={sandbox}&denied=true&withinMs={within}&limit={MOST_READ}");
-    if let Ok(Ok(denials)) = tokio::time::timeout(PATIENCE, log::fetch(client, &query)).await
+    let query = format!("sandbox={sandbox}&denied=true&withinMs={within}&limit={MAX_READ}");
+    if let Ok(Ok(denials)) = tokio::time::timeout(TIMEOUT, log::fetch(client, &query)).await
         && let Some(line) = summarise(sandbox, &denials)
     {
         eprintln!("postern: {}", output::one_line(&line));
@@ -36,9 +36,9 @@ fn summarise(sandbox: &str, denials: &[Record]) -> Option<String> {
         ),
         None => format!("{} (by rule {:?})", denial.target, denial.rule),
     };
-    let mut named: Vec<_> = distinct.iter().take(MOST_NAMED).map(describe).collect();
-    if distinct.len() > MOST_NAMED {
-        let more = distinct.len() - MOST_NAMED;
+    let mut named: Vec<_> = distinct.iter().take(MAX_NAMED).map(describe).collect();
+    if distinct.len() > MAX_NAMED {
+        let more = distinct.len() - MAX_NAMED;
         named.push(format!("{more} more: `postern log {sandbox} --denied`"));
     }
     (!named.is_empty()).then(|| format!("the policy blocked {}", named.join("; ")))

@@ -28,10 +28,10 @@ use zeroize::Zeroizing;
 use crate::gateway::config::origin;
 use crate::home::{self, Home};
 
-const CONNECT_PATIENCE: Duration = Duration::from_secs(10);
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
 /// Less than servers wait before they close a connection, so that no call meets that closing.
-const LONGEST_IDLE: Duration = Duration::from_secs(4);
-const LONGEST_FAILURE: usize = 64 * 1024;
+const IDLE_TIMEOUT: Duration = Duration::from_secs(4);
+const MAX_FAILURE: usize = 64 * 1024;
 
 #[derive(Debug, thiserror::Error)]
 #[error("{message}")]
@@ -180,7 +180,7 @@ impl Client {
         if status.is_success() || status == StatusCode::SWITCHING_PROTOCOLS {
             return Ok(response);
         }
-        let body = Limited::new(response.into_body(), LONGEST_FAILURE)
+        let body = Limited::new(response.into_body(), MAX_FAILURE)
             .collect()
             .await;
         let body = body.map(|body| body.to_bytes()).unwrap_or_default();
@@ -208,7 +208,7 @@ impl Client {
         let secure = self.url.scheme_str() == Some("https");
         let port = self.url.port_u16().unwrap_or(if secure { 443 } else { 80 });
         let stream =
-            tokio::time::timeout(CONNECT_PATIENCE, TcpStream::connect((host, port))).await??;
+            tokio::time::timeout(CONNECT_TIMEOUT, TcpStream::connect((host, port))).await??;
         stream.set_nodelay(true)?;
         if !secure {
             return speak_http(stream).await;
@@ -228,14 +228,14 @@ impl Line<'_> {
     /// As [`Client::send`], where only success matters.
     pub async fn call(&mut self, request: request::Builder, body: Upload) -> Result<()> {
         let mut connection = match self.idle.take() {
-            Some((idle, since)) if since.elapsed() < LONGEST_IDLE && !idle.is_closed() => idle,
+            Some((idle, since)) if since.elapsed() < IDLE_TIMEOUT && !idle.is_closed() => idle,
             _ => self.client.connect().await?,
         };
         let response = self
             .client
             .send_over(&mut connection, request, body)
             .await?;
-        let answer = Limited::new(response.into_body(), LONGEST_FAILURE).collect();
+        let answer = Limited::new(response.into_body(), MAX_FAILURE).collect();
         if answer.await.is_ok() && connection.ready().await.is_ok() {
             self.idle = Some((connection, Instant::now()));
         }

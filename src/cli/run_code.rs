@@ -27,10 +27,10 @@ use events::Events;
 use report::Report;
 
 const TIMED_OUT: u8 = 124;
-const LONGEST_CODE: u64 = 16 << 20;
-const LONGEST_REPLY: usize = 64 << 10;
+const MAX_CODE: u64 = 16 << 20;
+const MAX_REPLY: usize = 64 << 10;
 /// After a boot from disk, the server takes a moment to listen.
-const START_PATIENCE: Duration = Duration::from_secs(30);
+const START_TIMEOUT: Duration = Duration::from_secs(30);
 
 #[derive(clap::Subcommand)]
 pub enum Command {
@@ -139,10 +139,10 @@ fn read_stdin() -> Result<String> {
     }
     let mut code = Vec::new();
     stdin
-        .take(LONGEST_CODE + 1)
+        .take(MAX_CODE + 1)
         .read_to_end(&mut code)
         .context("cannot read stdin")?;
-    if code.len() as u64 > LONGEST_CODE {
+    if code.len() as u64 > MAX_CODE {
         bail!("the code is over 16 MiB; copy data in with `postern cp`");
     }
     String::from_utf8(code).context("the code is not UTF-8")
@@ -163,7 +163,7 @@ impl Interpreter {
         let request = json!({"language": language, "cwd": cwd});
         let body = Limited::new(
             self.post("/contexts", &request).await?.into_body(),
-            LONGEST_REPLY,
+            MAX_REPLY,
         );
         let body = body.collect().await.map(|body| body.to_bytes());
         let reply: Value = serde_json::from_slice(&body.unwrap_or_default()).unwrap_or_default();
@@ -181,7 +181,7 @@ impl Interpreter {
             ("x-access-token", &sandbox.envd_access_token),
             ("e2b-traffic-access-token", &sandbox.traffic_access_token),
         ];
-        let deadline = Instant::now() + START_PATIENCE;
+        let deadline = Instant::now() + START_TIMEOUT;
         loop {
             let mut request = Request::post(path)
                 .header(header::CONTENT_TYPE, "application/json")

@@ -19,7 +19,7 @@ use super::client::{Client, encode};
 use super::output::{self, Format};
 
 /// Above the gateway's own limit, so that it is the gateway that explains.
-const MOST_READ: u64 = 64 * 1024;
+const MAX_READ: u64 = 64 * 1024;
 
 #[derive(clap::Subcommand)]
 pub enum Command {
@@ -190,7 +190,7 @@ impl Command {
 pub async fn read_value(prompt: &str) -> Result<Zeroizing<String>> {
     if !stdin().is_terminal() {
         let mut value = Zeroizing::new(String::new());
-        stdin().take(MOST_READ).read_to_string(&mut value)?;
+        stdin().take(MAX_READ).read_to_string(&mut value)?;
         return Ok(value);
     }
     let normal = tcgetattr(stdin())?;
@@ -200,7 +200,7 @@ pub async fn read_value(prompt: &str) -> Result<Zeroizing<String>> {
     eprint!("{prompt} (hidden): ");
     let typed = tokio::task::spawn_blocking(|| {
         let mut value = Zeroizing::new(String::new());
-        let mut input = stdin().lock().take(MOST_READ);
+        let mut input = stdin().lock().take(MAX_READ);
         // The rest of a pasted key would otherwise go to the shell, and into its history.
         while input.read_line(&mut value)? > 0 && is_unfinished(&value) {}
         std::io::Result::Ok(value)

@@ -43,7 +43,7 @@ use upgrade::Successor;
 const LAST_REPLIES: Duration = Duration::from_secs(2);
 /// For the VMs of a node that has lost its lease for good to be paused.
 const HALTING: Duration = Duration::from_secs(2);
-const HANDOVER_PATIENCE: Duration = Duration::from_secs(30);
+const HANDOVER_TIMEOUT: Duration = Duration::from_secs(30);
 
 pub async fn run(options: Options) -> Result<()> {
     let only_checks = options.check;
@@ -140,7 +140,7 @@ pub async fn run(options: Options) -> Result<()> {
     systemd::notify(systemd::STOPPING);
     tracing::info!("freezing the running sandboxes; signal again to leave them running");
     let frozen = tokio::select! {
-        frozen = put_away(&api) => frozen,
+        frozen = save_and_stop(&api) => frozen,
         () = stop() => return Ok(()),
     };
     api.closing.cancel();
@@ -150,7 +150,7 @@ pub async fn run(options: Options) -> Result<()> {
     frozen.context("a sandbox is left running without a network, until the next start adopts it")
 }
 
-async fn put_away(api: &Api) -> postern_sandboxes::Result<()> {
+async fn save_and_stop(api: &Api) -> postern_sandboxes::Result<()> {
     let Some(cluster) = api.cluster() else {
         return api.sandboxes.shut_down().await;
     };
@@ -176,7 +176,7 @@ async fn hand_on(api: &Api, door: JoinHandle<()>) {
         cluster.begin_leaving();
     }
     // The successor recovers from whatever is left undone, as after a crash.
-    match tokio::time::timeout(HANDOVER_PATIENCE, api.sandboxes.hand_on()).await {
+    match tokio::time::timeout(HANDOVER_TIMEOUT, api.sandboxes.hand_on()).await {
         Ok(Ok(())) => {}
         Ok(Err(error)) => tracing::warn!("cannot store a sandbox's latest state: {error}"),
         Err(_) => tracing::warn!("not waiting any longer for a sandbox's transition"),

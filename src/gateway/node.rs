@@ -22,8 +22,8 @@ use crate::home::Home;
 const LEASES: RangeInclusive<Duration> = Duration::from_secs(5)..=Duration::from_secs(600);
 const ID_LENGTH: usize = 12;
 /// For the first of several nodes that start at once.
-const FOUNDING_PATIENCE: Duration = Duration::from_secs(10);
-const BUCKET_PATIENCE: Duration = Duration::from_secs(5);
+const FOUNDING_TIMEOUT: Duration = Duration::from_secs(10);
+const BUCKET_TIMEOUT: Duration = Duration::from_secs(5);
 const AUTHORITY: &str = "ca/authority.pem";
 
 pub(super) struct NodeSettings {
@@ -78,7 +78,7 @@ impl NodeSettings {
         let home_id = database::home_id(home)?;
         let id = home_id.get(..ID_LENGTH).context("home.id is damaged")?;
         let layers = backups.layers_of(&find_or_found(store, backups, &home_id, id).await?);
-        match timeout(BUCKET_PATIENCE, layers.verify()).await {
+        match timeout(BUCKET_TIMEOUT, layers.verify()).await {
             Ok(Ok(())) => {}
             Ok(Err(wrong @ Error::Invalid(_))) => return Err(wrong.into()),
             _ => tracing::warn!("the backup store does not answer; uploads wait for it"),
@@ -130,7 +130,7 @@ async fn find_or_found(
     home_id: &str,
     node: &str,
 ) -> Result<String> {
-    let deadline = Instant::now() + FOUNDING_PATIENCE;
+    let deadline = Instant::now() + FOUNDING_TIMEOUT;
     loop {
         if let Some(id) = store.cluster_id().await? {
             return Ok(id);
@@ -142,7 +142,7 @@ async fn find_or_found(
                 store.found_cluster(&id, node).await?;
             }
             Err(StoreError::OtherHome) if Instant::now() < deadline => {
-                sleep(FOUNDING_PATIENCE / 50).await
+                sleep(FOUNDING_TIMEOUT / 50).await
             }
             Err(error) => return Err(error.into()),
         }

@@ -24,7 +24,7 @@ const LISTENER: &str = "POSTERN_INHERITED_LISTENER";
 /// The id of a process that was told to stop during its handover.
 const STOPPING: &str = "POSTERN_INHERITED_STOP";
 const BACKLOG: u32 = 4096;
-const CHECK_PATIENCE: Duration = Duration::from_secs(60);
+const CHECK_TIMEOUT: Duration = Duration::from_secs(60);
 
 pub(super) struct Successor {
     program: PathBuf,
@@ -49,7 +49,7 @@ impl Successor {
     pub async fn check(&self) -> Result<()> {
         let mut command = tokio::process::Command::from(self.command());
         command.arg("--check").stdin(Stdio::null());
-        let checking = tokio::time::timeout(CHECK_PATIENCE, command.kill_on_drop(true).output());
+        let checking = tokio::time::timeout(CHECK_TIMEOUT, command.kill_on_drop(true).output());
         let step = || format!("cannot run {}", self.program.display());
         let output = checking.await.with_context(step)?.with_context(step)?;
         let complaint = String::from_utf8_lossy(&output.stderr);

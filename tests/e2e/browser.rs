@@ -29,16 +29,16 @@ class Handler(http.server.BaseHTTPRequestHandler):
         self.wfile.write(b'finished')
 http.server.HTTPServer(('', 8000), Handler).serve_forever()";
 
-struct Scene {
+struct Fixture {
     world: World,
     leaf: Leaf,
 }
 
-impl Scene {
-    fn new() -> Scene {
+impl Fixture {
+    fn new() -> Fixture {
         let world = World::start().unwrap();
         let leaf = world.ca().leaf(&[DOMAIN, &format!("*.{DOMAIN}")]).unwrap();
-        Scene { world, leaf }
+        Fixture { world, leaf }
     }
 
     fn tls_flags(&self) -> [&str; 6] {
@@ -87,44 +87,44 @@ fn start_app(gateway: &Gateway, name: &str) -> Started {
 
 #[test]
 fn a_hostile_page_gets_nothing_from_its_neighbour_under_localhost() {
-    Scene::new().play_neighbours(&[]);
+    Fixture::new().play_neighbours(&[]);
 }
 
 #[test]
 fn a_hostile_page_gets_nothing_from_its_neighbour_on_the_same_site() {
-    let scene = Scene::new();
-    scene.play_neighbours(&scene.tls_flags());
+    let fixture = Fixture::new();
+    fixture.play_neighbours(&fixture.tls_flags());
 }
 
 #[test]
 fn a_hostile_page_reads_and_posts_nothing_even_without_tls() {
-    Scene::new().play_neighbours(&["--domain", DOMAIN]);
+    Fixture::new().play_neighbours(&["--domain", DOMAIN]);
 }
 
 #[test]
 fn a_private_preview_works_in_a_frame_behind_a_balancer() {
-    let scene = Scene::new();
+    let fixture = Fixture::new();
     let flags = format!(
         "--public-url https://{DOMAIN}:8443 --trusted-proxy 127.0.0.1 \
          --frame-ancestor https://*.product.test:8443"
     );
-    let gateway = Gateway::start_with(&scene.world, &flags.split(' ').collect::<Vec<_>>());
+    let gateway = Gateway::start_with(&fixture.world, &flags.split(' ').collect::<Vec<_>>());
     let _app = start_app(&gateway, "victim");
-    scene.play(&gateway, "framed.js", &[]);
+    fixture.play(&gateway, "framed.js", &[]);
 }
 
 #[test]
 fn errors_are_pages_that_say_what_to_do() {
-    let scene = Scene::new();
-    let gateway = Gateway::start(&scene.world);
+    let fixture = Fixture::new();
+    let gateway = Gateway::start(&fixture.world);
     let _app = start_app(&gateway, "victim");
-    scene.play(&gateway, "pages.js", &[]);
+    fixture.play(&gateway, "pages.js", &[]);
 }
 
 #[test]
 fn stock_vite_reloads_hot_and_comes_back_from_a_freeze() {
-    let scene = Scene::new();
-    let mut gateway = Gateway::start(&scene.world);
+    let fixture = Fixture::new();
+    let mut gateway = Gateway::start(&fixture.world);
     gateway.run("create --name dev");
     let archive = gateway.path("vite.tar");
     let mut pack = Command::new("sh");
@@ -164,27 +164,27 @@ fn stock_vite_reloads_hot_and_comes_back_from_a_freeze() {
             .status,
         200
     );
-    scene.play(&gateway, "vite.js", &[]);
+    fixture.play(&gateway, "vite.js", &[]);
 
     // Under any other domain it also refuses the host name.
     gateway.stop();
     let mut up = gateway.up_command();
-    up.args(scene.tls_flags())
+    up.args(fixture.tls_flags())
         .args(["--wake-page-after", "1ms"]);
     gateway.up_as(up);
-    scene.play(&gateway, "vite.js", &["--slow-wake"]);
+    fixture.play(&gateway, "vite.js", &["--slow-wake"]);
 }
 
 #[test]
 fn other_hosts_must_use_tls_and_keep_to_their_share_of_connections() {
-    let scene = Scene::new();
-    let mut flags = scene.tls_flags().to_vec();
+    let fixture = Fixture::new();
+    let mut flags = fixture.tls_flags().to_vec();
     flags.extend(["--listen", "0.0.0.0:7070", "--max-client-connections", "2"]);
-    let gateway = Gateway::start_with(&scene.world, &flags);
+    let gateway = Gateway::start_with(&fixture.world, &flags);
     assert_contains(&gateway.output(), &format!("https://PORT-ID.{DOMAIN}:7070"));
     assert_contains(&gateway.run("env"), &format!("https://{DOMAIN}:7070"));
     let curl = |scheme: &str, accept: &str| {
-        let mut curl = scene.world.internet().command("curl");
+        let mut curl = fixture.world.internet().command("curl");
         curl.args([
             "-si",
             "--noproxy",
@@ -193,7 +193,7 @@ fn other_hosts_must_use_tls_and_keep_to_their_share_of_connections() {
             &format!("Accept: {accept}"),
             "--cacert",
         ]);
-        curl.arg(scene.world.ca().file());
+        curl.arg(fixture.world.ca().file());
         curl.args(["--resolve", &format!("{DOMAIN}:7070:{HOST_V4}")]);
         curl.arg(format!("{scheme}://{DOMAIN}:7070/health"))
             .finish()
@@ -213,7 +213,7 @@ fn other_hosts_must_use_tls_and_keep_to_their_share_of_connections() {
         wait_until("its connection ends", all_have_left);
     }
 
-    let mut idler = scene.world.internet().command("bash");
+    let mut idler = fixture.world.internet().command("bash");
     let socket = format!("/dev/tcp/{HOST_V4}/7070");
     let _idler = idler
         .args(["-c", &format!("exec sleep 60 3<>{socket} 4<>{socket}")])

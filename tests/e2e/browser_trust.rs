@@ -83,7 +83,8 @@ fn so_does_that_of_a_sudo_user_whose_links_lead_root_nowhere() {
 fn firefox_and_the_headless_shell_under_guard_trust_the_gateway() {
     let world = World::start().unwrap();
     let (gateway, origin) = start(&world);
-    let firefox = "firefox-esr --headless --screenshot $HOME/page.png https://api.example.test/";
+    // Its own sandbox cannot map root into a user namespace without capabilities.
+    let firefox = "env MOZ_ASSUME_USER_NS=0 firefox-esr --headless --screenshot $HOME/page.png https://api.example.test/";
     guarded(&gateway, &format!("timeout 200 {firefox}"));
     assert!(!origin.requests().is_empty());
     let page = guarded(&gateway, &format!("chromium-headless-shell {LOAD}"));

@@ -193,7 +193,7 @@ fn grpc_and_websocket_libraries() {
         server.stdout_so_far().contains("listening")
     });
     let printed = guarded(&start(&world), "python $FIXTURES/streams.py").succeed();
-    let status = "OUT_OF_RANGE done with Bearer ***********\n";
+    let status = "OUT_OF_RANGE done with Bearer *****************\n";
     assert_eq!(printed, format!("{status}{status}True ping"));
 }
 

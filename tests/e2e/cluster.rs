@@ -12,7 +12,7 @@ use serde_json::Value;
 use crate::support::{Gateway, NODES};
 
 /// A first upload holds a whole base image, and a test machine may be busy.
-const UPLOAD_PATIENCE: Duration = Duration::from_secs(300);
+const UPLOAD_TIMEOUT: Duration = Duration::from_secs(300);
 
 /// Its index in [`NODES`].
 fn node_of(gateway: &Gateway, sandbox: &str) -> usize {
@@ -31,7 +31,7 @@ fn listed(gateway: &Gateway, name: &str) -> Value {
 
 /// Returns the version that the sandbox is at, once `inspect` calls that safe.
 fn wait_until_safe(gateway: &Gateway, sandbox: &str) -> Value {
-    let deadline = Instant::now() + UPLOAD_PATIENCE;
+    let deadline = Instant::now() + UPLOAD_TIMEOUT;
     loop {
         let mut shown = gateway.inspect(sandbox);
         if shown["safe_version"] == shown["version"] {

@@ -8,7 +8,7 @@ use std::process::Command;
 use std::sync::Mutex;
 
 use nix::sys::signal::Signal;
-use postern_harness::{PATIENCE, World};
+use postern_harness::{TIMEOUT, World};
 
 use crate::support::{
     Counter, Gateway, Run, Visitor, assert_contains, binary, meanwhile, send, wait_until,
@@ -29,7 +29,7 @@ fn an_upgrade_under_load_keeps_the_vms_and_fails_no_request() {
     };
     install(&binary());
     let systemd = UnixDatagram::bind(world.dir().join("notify")).unwrap();
-    systemd.set_read_timeout(Some(PATIENCE)).unwrap();
+    systemd.set_read_timeout(Some(TIMEOUT)).unwrap();
     let next_state = || {
         let mut state = [0; 64];
         let length = systemd.recv(&mut state).unwrap();

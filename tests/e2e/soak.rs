@@ -28,7 +28,7 @@ use tenant::Tenant;
 
 const TENANTS: u64 = 3;
 const USUAL_MINUTES: u64 = 3;
-const MOST_MINUTES: u64 = 24 * 60;
+const MAX_MINUTES: u64 = 24 * 60;
 const VOLUME_MIB: u64 = 8 << 10;
 /// For what a busy machine has not got round to when the faults end.
 const OVERTIME: Duration = Duration::from_secs(600);
@@ -114,8 +114,8 @@ fn nothing_is_lost_leaked_or_let_through_while_things_fail() {
     let setting = |name| std::env::var(name).ok().map(|text| text.parse().unwrap());
     let minutes: u64 = setting("POSTERN_SOAK_MINUTES").unwrap_or(USUAL_MINUTES);
     assert!(
-        (1..=MOST_MINUTES).contains(&minutes),
-        "choose 1 to {MOST_MINUTES} minutes"
+        (1..=MAX_MINUTES).contains(&minutes),
+        "choose 1 to {MAX_MINUTES} minutes"
     );
     let seed = setting("POSTERN_TEST_SEED").unwrap_or(1);
     let world = World::start().unwrap();

@@ -142,7 +142,7 @@ fn open_websocket(world: &World, counter: &Counter) -> TcpStream {
         .enter(|| TcpStream::connect("127.0.0.1:7070"))
         .unwrap();
     socket
-        .set_read_timeout(Some(postern_harness::PATIENCE))
+        .set_read_timeout(Some(postern_harness::TIMEOUT))
         .unwrap();
     let Counter { host, token } = counter;
     let upgrade = format!(

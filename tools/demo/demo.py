@@ -17,7 +17,7 @@ from urllib.parse import urlsplit
 import mocks
 
 COUNTER = Path(__file__).with_name("counter.py").read_text()
-PATIENCE_SECONDS = 120
+TIMEOUT_SECONDS = 120
 POLICY = """\
 allow:
   - host: {host}:{port}
@@ -82,7 +82,7 @@ def expect(holds: bool, what: str) -> None:
 
 
 def wait_until(what: str, condition: Callable[[], bool]) -> None:
-    deadline = time.monotonic() + PATIENCE_SECONDS
+    deadline = time.monotonic() + TIMEOUT_SECONDS
     while not condition():
         expect(time.monotonic() < deadline, what)
         time.sleep(0.05)
@@ -91,7 +91,7 @@ def wait_until(what: str, condition: Callable[[], bool]) -> None:
 def fetch(url: str, token: str | None, path: str = "/") -> tuple[int, str]:
     parts = urlsplit(url)
     headers = {"Host": parts.netloc} | ({"Postern-Traffic-Token": token} if token else {})
-    client = http.client.HTTPConnection("127.0.0.1", parts.port, timeout=PATIENCE_SECONDS)
+    client = http.client.HTTPConnection("127.0.0.1", parts.port, timeout=TIMEOUT_SECONDS)
     with contextlib.closing(client):
         client.request("GET", path, headers=headers)
         response = client.getresponse()

@@ -35,7 +35,7 @@ use other_keys::OtherKeys;
 /// A credential and the headers of a rule, with their secrets, ready for one request.
 #[derive(Default)]
 pub(crate) struct Injection {
-    credential: Option<(Credential, Place)>,
+    credential: Option<(Credential, KeyLocation)>,
     rule: Option<(Arc<HeaderRule>, headers::Filled)>,
     /// Every form in which the origin learns something that the guest must not.
     pub needles: Option<Arc<Needles>>,
@@ -49,7 +49,7 @@ pub(crate) struct Injection {
     pub has_filled_body: bool,
 }
 
-enum Place {
+enum KeyLocation {
     Header(HeaderName, HeaderValue),
     Query { parameter: String, value: Secret },
     Path { prefix: String, value: Secret },
@@ -148,7 +148,7 @@ impl Injection {
         let in_header = |name: &str, parts: &[&[u8]]| {
             let header = name.parse().ok().zip(sensitive(parts));
             let (name, value) = header.ok_or_else(|| has_lines(&credential.secret))?;
-            Ok::<_, Reason>(Place::Header(name, value))
+            Ok::<_, Reason>(KeyLocation::Header(name, value))
         };
         let place = match &credential.kind {
             CredentialKind::Bearer | CredentialKind::OAuth2(_) => {
@@ -169,11 +169,11 @@ impl Injection {
                     &[before.as_bytes(), secret.expose(), after.as_bytes()],
                 )?
             }
-            CredentialKind::Query { parameter } => Place::Query {
+            CredentialKind::Query { parameter } => KeyLocation::Query {
                 parameter: parameter.clone(),
                 value: secret,
             },
-            CredentialKind::Path { prefix } => Place::Path {
+            CredentialKind::Path { prefix } => KeyLocation::Path {
                 prefix: prefix.clone(),
                 value: secret,
             },
@@ -183,7 +183,7 @@ impl Injection {
                     let value = secret_for(broker, name, host).await?;
                     needles.add_in_header("x-amz-security-token", "", session_token.insert(value));
                 }
-                Place::Signature(aws::Signer::new(
+                KeyLocation::Signature(aws::Signer::new(
                     aws,
                     secret,
                     session_token,
@@ -207,7 +207,7 @@ impl Injection {
 
     fn signer(&self) -> Option<&aws::Signer> {
         match &self.credential {
-            Some((_, Place::Signature(signer))) => Some(signer),
+            Some((_, KeyLocation::Signature(signer))) => Some(signer),
             _ => None,
         }
     }
@@ -219,7 +219,7 @@ impl Injection {
         head: &request::Parts,
         body: &[u8],
     ) -> Result<Option<Zeroizing<Vec<u8>>>, Reason> {
-        if let Some((_, Place::Signature(signer))) = &mut self.credential {
+        if let Some((_, KeyLocation::Signature(signer))) = &mut self.credential {
             signer.check_action(permit, head, body)?;
             if signer.needs_body() {
                 signer.cover(body);
@@ -255,16 +255,18 @@ impl Injection {
         }
         match self.credential.as_ref().map(|(_, place)| place) {
             None => {}
-            Some(Place::Header(name, value)) => {
+            Some(KeyLocation::Header(name, value)) => {
                 remove_lookalikes(&mut head.headers, name.as_str());
                 head.headers.insert(name, value.clone());
                 filter.headers.push(name.clone());
             }
-            Some(Place::Query { parameter, value }) => {
+            Some(KeyLocation::Query { parameter, value }) => {
                 query::rewrite(&mut head.uri, &[parameter], Some((parameter, value)))?;
             }
-            Some(Place::Path { prefix, value }) => query::fill_path(&mut head.uri, prefix, value)?,
-            Some(Place::Signature(signer)) => filter.chunks = signer.sign(head, authority)?,
+            Some(KeyLocation::Path { prefix, value }) => {
+                query::fill_path(&mut head.uri, prefix, value)?
+            }
+            Some(KeyLocation::Signature(signer)) => filter.chunks = signer.sign(head, authority)?,
         }
         Ok((filter, removed))
     }

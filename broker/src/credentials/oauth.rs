@@ -30,7 +30,7 @@ use crate::{Broker, Secret, StoredTokens};
 
 /// For a server that does not say.
 const USUAL_LIFETIME: u64 = 300;
-const LONGEST_LIFETIME: u64 = 24 * 3600;
+const MAX_LIFETIME: u64 = 24 * 3600;
 const RENEW_AHEAD: Duration = Duration::from_secs(60);
 /// How long a failure is repeated, and the least time between two renewals that a 401 causes.
 /// A guest can provoke both, and must not flood the token server that way.
@@ -388,7 +388,7 @@ fn access_token(reply: &Value) -> Result<(Arc<Token>, Duration), String> {
     let value = secret_in(&reply["access_token"]).ok_or("its reply has no usable access_token")?;
     let stated = &reply["expires_in"];
     let seconds = stated.as_u64().or_else(|| stated.as_str()?.parse().ok());
-    let seconds = seconds.unwrap_or(USUAL_LIFETIME).clamp(1, LONGEST_LIFETIME);
+    let seconds = seconds.unwrap_or(USUAL_LIFETIME).clamp(1, MAX_LIFETIME);
     Ok((Token::new(value), Duration::from_secs(seconds)))
 }
 

@@ -21,7 +21,7 @@ use tokio::time::{sleep, timeout};
 use super::answers::{self, Answer};
 use super::body::{self, Outgoing, Pumped, Side};
 use super::git::commands::Commands;
-use super::links::{Link, Need};
+use super::pool::{Need, Upstream};
 use super::session::Session;
 use super::source::Source;
 use super::{Version, git, head};
@@ -148,9 +148,9 @@ impl Exchange<'_> {
         }
     }
 
-    async fn discard_body(&mut self, patience: Duration) {
+    async fn discard_body(&mut self, time_limit: Duration) {
         if let Some(body) = &mut self.body {
-            let _ = timeout(patience, body.discard()).await;
+            let _ = timeout(time_limit, body.discard()).await;
         }
     }
 
@@ -175,8 +175,8 @@ impl Exchange<'_> {
             upgrades: head::upgrade(&self.head, admission.permit.needs_inspection()).is_some(),
         };
         let (turn, (pass, link)) = unless_abandoned(&mut self.reply, async {
-            let turn = session.links.turn().await;
-            Ok((turn, session.links.get(session, &need).await?))
+            let turn = session.pool.turn().await;
+            Ok((turn, session.pool.get(session, &need).await?))
         })
         .await?;
         // HTTP/1 requests take turns anyway, and this way the next one finds the link free.
@@ -186,7 +186,7 @@ impl Exchange<'_> {
         let can_repeat = link.is_reused && self.head.method.is_safe() && self.length() == Some(0);
         match self.send_over(pass, link).await {
             Err(Failure::Broken(_)) if (can_repeat || self.is_unsent) && self.is_awaited() => {
-                let opening = session.links.open(session, &need);
+                let opening = session.pool.open(session, &need);
                 let (pass, link) = unless_abandoned(&mut self.reply, opening).await?;
                 self.send_over(pass, link).await
             }
@@ -194,7 +194,7 @@ impl Exchange<'_> {
         }
     }
 
-    async fn send_over(&mut self, pass: Pass, mut link: Link) -> Result<(), Failure> {
+    async fn send_over(&mut self, pass: Pass, mut link: Upstream) -> Result<(), Failure> {
         let (session, entry) = (self.session, self.entry);
         let exclusive = (link.version() == Version::Http1).then(|| link.socket.clone());
         let result = {
@@ -203,7 +203,7 @@ impl Exchange<'_> {
         };
         self.is_unsent = link.took_nothing;
         if let Ok(Pumped::Whole) = result {
-            session.links.give_back(link);
+            session.pool.give_back(link);
             return Ok(());
         }
         // An HTTP/2 stream resets itself when dropped. HTTP/1 has only its connection, which
@@ -219,7 +219,7 @@ impl Exchange<'_> {
     }
 
     /// Returns whether both bodies went through whole, which leaves the link fit for reuse.
-    async fn converse(&mut self, pass: &Pass, link: &mut Link) -> Result<Pumped, Failure> {
+    async fn converse(&mut self, pass: &Pass, link: &mut Upstream) -> Result<Pumped, Failure> {
         let entry = self.entry;
         let permit = &pass.admission().permit;
         let upgrade = head::upgrade(&self.head, permit.needs_inspection());
@@ -275,7 +275,7 @@ impl Exchange<'_> {
     fn outgoing_head(
         &self,
         permit: &Permit,
-        link: &Link,
+        link: &Upstream,
         upgrade: Option<HeaderValue>,
     ) -> Result<(request::Parts, RequestFilter), Refusal> {
         let scheme = match self.session.tls_host {
@@ -314,12 +314,12 @@ impl Exchange<'_> {
     }
 
     /// The upstream proxy, if it is what reads this link's requests.
-    fn proxy_of(&self, link: &Link) -> Option<&UpstreamProxy> {
+    fn proxy_of(&self, link: &Upstream) -> Option<&UpstreamProxy> {
         let proxy = self.session.sandbox.broker.upstream_proxy.as_ref();
         proxy.filter(|_| link.is_forwarded)
     }
 
-    fn needles(&self, link: &Link) -> Option<Arc<mask::Needles>> {
+    fn needles(&self, link: &Upstream) -> Option<Arc<mask::Needles>> {
         match self.proxy_of(link) {
             Some(proxy) => proxy.needles(),
             None => self.injection.as_ref()?.needles.clone(),
@@ -329,7 +329,7 @@ impl Exchange<'_> {
     async fn respond(
         &mut self,
         pass: &Pass,
-        link: &Link,
+        link: &Upstream,
         response: Response<Incoming>,
     ) -> Result<Pumped, Failure> {
         if link.is_forwarded && response.status() == StatusCode::PROXY_AUTHENTICATION_REQUIRED {
@@ -341,7 +341,7 @@ impl Exchange<'_> {
             injection.answered(head.status);
         }
         if let Some(needles) = self.needles(link) {
-            let room = &self.session.sandbox.room;
+            let room = &self.session.sandbox.memory_budget;
             let planning = async { Ok(Mask::new(needles, &mut head, &mut body, room).await?) };
             mask = Some(Box::new(unless_abandoned(&mut self.reply, planning).await?));
         }
@@ -360,7 +360,7 @@ impl Exchange<'_> {
     async fn tunnel(
         &mut self,
         pass: &Pass,
-        link: &Link,
+        link: &Upstream,
         asked: Option<HeaderValue>,
         mut response: Response<Incoming>,
     ) -> Result<Pumped, Failure> {

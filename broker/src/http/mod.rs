@@ -7,7 +7,7 @@ pub(crate) mod framing;
 pub(crate) mod git;
 pub(crate) mod head;
 mod intercept;
-mod links;
+mod pool;
 mod session;
 pub(crate) mod source;
 mod terms;

@@ -17,7 +17,7 @@ use tokio::sync::oneshot;
 
 use super::framing::{Followed, Framing};
 use super::head::Addressee;
-use super::links::Links;
+use super::pool::UpstreamPool;
 use super::{MAX_HEAD, MAX_HEADERS, Version, exchange};
 use crate::gate::{Reason, Refusal, Visibility};
 use crate::journal::Entry;
@@ -41,7 +41,7 @@ pub(super) struct Session {
     pub tls_host: Option<Host>,
     /// What every request is answered with, on a connection that may carry none.
     pub refusal: Option<Refusal>,
-    pub links: Links,
+    pub pool: UpstreamPool,
 }
 
 pub(crate) async fn serve_plain(
@@ -86,7 +86,7 @@ impl Session {
             version,
             tls_host: None,
             refusal: None,
-            links: Links::default(),
+            pool: UpstreamPool::default(),
         }
     }
 

@@ -13,7 +13,7 @@ use crate::credentials::{Injection, MAX_CHUNK};
 use crate::dial::Failure;
 use crate::gate::{Admission, Reason, Refusal};
 use crate::journal::Entry;
-use crate::sandbox::Room;
+use crate::sandbox::MemoryBudget;
 
 /// Of a body that must be hashed or filled in before its request is sent.
 const MAX_WHOLE_BODY: usize = 32 << 20;
@@ -41,7 +41,7 @@ impl Exchange<'_> {
         let Some(body) = self.body.as_mut().filter(|_| depends_on_refs) else {
             return unread.map(Some);
         };
-        self.reserved = Some(sandbox.room.reserve(git::FOOTPRINT).await);
+        self.reserved = Some(sandbox.memory_budget.reserve(git::FOOTPRINT).await);
         let read = timeout(READ_AHEAD_TIMEOUT, Box::pin(git::read(&self.head, body))).await;
         let obstacle = match read.unwrap_or(Err("its list of refs was too slow to come")) {
             Ok(commands) if commands.updates.is_empty() => return Ok(None),
@@ -78,12 +78,12 @@ impl Exchange<'_> {
         let mut whole = &[][..];
         if self.injection.as_ref().is_some_and(Injection::signs_chunks) {
             self.reserved = None;
-            self.reserved = Some(sandbox.room.reserve(2 * MAX_CHUNK).await);
+            self.reserved = Some(sandbox.memory_budget.reserve(2 * MAX_CHUNK).await);
         }
         if let Some(body) = &mut self.body
             && self.injection.as_ref().is_some_and(Injection::needs_body)
         {
-            whole = Box::pin(read_whole(body, &sandbox.room, permit)).await?;
+            whole = Box::pin(read_whole(body, &sandbox.memory_budget, permit)).await?;
             // Afresh, since the guest chose how long that took and the secret may be gone.
             self.injection = Injection::prepare(sandbox, permit, &self.host, &self.head).await?;
         }
@@ -115,7 +115,7 @@ impl Exchange<'_> {
 
 async fn read_whole<'a>(
     body: &'a mut Source,
-    room: &Room,
+    room: &MemoryBudget,
     permit: &Permit,
 ) -> Result<&'a [u8], Failure> {
     let limit = body.length().unwrap_or(u64::MAX).min(MAX_WHOLE_BODY as u64) as usize;

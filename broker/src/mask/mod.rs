@@ -17,7 +17,7 @@ use hyper::ext::ReasonPhrase;
 
 use crate::http::head::tokens;
 use crate::http::source::Source;
-use crate::sandbox::{Reserved, Room};
+use crate::sandbox::{MemoryBudget, Reserved};
 pub(crate) use coding::{Coding, Decoder};
 use filter::Filter;
 use messages::Messages;
@@ -75,7 +75,7 @@ impl Mask {
         needles: Arc<Needles>,
         head: &mut response::Parts,
         body: &mut Source,
-        room: &Room,
+        room: &MemoryBudget,
     ) -> io::Result<Mask> {
         let masker = Masker::new(needles.clone());
         let (mut memory, mut changes_length) = (None, false);

@@ -5,7 +5,7 @@ use std::sync::OnceLock;
 
 use tokio::io::{AsyncRead, AsyncWrite};
 
-use super::hose::{Buffered, Hose, Piped, UNSCREENED};
+use super::copy_half::{Buffered, CopyHalf, Piped, UNSCREENED};
 use crate::dial::Failure;
 use crate::gate::{Direction, Pass};
 use crate::journal::Entry;
@@ -39,7 +39,12 @@ pub(super) async fn pipe_both_ways(
     run(up, Piped::new(from_origin, to_guest), pass, entry).await
 }
 
-async fn run(up: impl Hose, down: impl Hose, pass: &Pass, entry: &Entry) -> Result<(), Failure> {
+async fn run(
+    up: impl CopyHalf,
+    down: impl CopyHalf,
+    pass: &Pass,
+    entry: &Entry,
+) -> Result<(), Failure> {
     let copier = Copier {
         pass,
         entry,
@@ -60,16 +65,20 @@ struct Copier<'a> {
 }
 
 impl Copier<'_> {
-    async fn copy(&self, direction: Direction, mut hose: impl Hose) -> Result<(), Failure> {
+    async fn copy(
+        &self,
+        direction: Direction,
+        mut copy_half: impl CopyHalf,
+    ) -> Result<(), Failure> {
         loop {
-            let length = hose.take(self.pass.step(direction)).await?;
+            let length = copy_half.take(self.pass.step(direction)).await?;
             if length == 0 {
                 // The failed write took the reset, which must not turn into an orderly end.
                 self.check_writes()?;
-                return Ok(hose.finish().await?);
+                return Ok(copy_half.finish().await?);
             }
             self.pass.carry(direction, length).await?;
-            if let Err(error) = hose.give(length).await {
+            if let Err(error) = copy_half.give(length).await {
                 self.write_error.get_or_init(|| error.kind());
                 return Ok(());
             }

@@ -1,7 +1,7 @@
 //! Takes the connections and datagrams that the sandbox's kernel rules admit.
 
 mod copy;
-mod hose;
+mod copy_half;
 mod splice;
 mod tcp;
 mod udp;

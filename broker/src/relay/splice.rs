@@ -4,7 +4,7 @@ use postern_netpolicy::Layer;
 use tokio::io::AsyncWriteExt;
 
 use super::copy::{copy_both_ways, pipe_both_ways};
-use super::hose::Screen;
+use super::copy_half::Screen;
 use crate::dial::{Failure, dial};
 use crate::gate::{Claim, Pass, Reason, Refusal};
 use crate::journal::Entry;

@@ -83,11 +83,11 @@ impl Arrival {
             http::serve_info(&self.sandbox, guest).await;
             return Ok(());
         }
-        let patience = match self.dialled.port() {
+        let time_limit = match self.dialled.port() {
             80 | 443 => WEB_GREETING_WAIT,
             _ => GREETING_WAIT,
         };
-        let mut opening = sniff(&mut guest, patience).await?;
+        let mut opening = sniff(&mut guest, time_limit).await?;
         if opening == Some(Opening::Undecided) || opening.is_none() {
             let admitted = self.sandbox.gate.judge(&self.claim(None)).is_ok();
             if !admitted && self.a_name_would_admit() {
@@ -192,15 +192,15 @@ impl Arrival {
     }
 }
 
-/// Reads until the protocol is known or `patience` runs out, then puts the bytes back.
+/// Reads until the protocol is known or `time_limit` runs out, then puts the bytes back.
 /// `None` means that the client finished without sending anything.
-async fn sniff(guest: &mut Socket, patience: Duration) -> io::Result<Option<Opening>> {
+async fn sniff(guest: &mut Socket, time_limit: Duration) -> io::Result<Option<Opening>> {
     let start = Instant::now();
     let mut bytes = Vec::with_capacity(4096);
     let mut opening = Opening::Undecided;
     while bytes.len() < MAX_OPENING {
         let deadline = match opening {
-            Opening::Undecided => start + patience,
+            Opening::Undecided => start + time_limit,
             Opening::PartialTls => start + NAME_WAIT,
             _ => break,
         };

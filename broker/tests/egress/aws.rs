@@ -5,8 +5,8 @@ use postern_harness::RecordedRequest;
 use ring::digest::{SHA256, digest};
 use ring::hmac;
 
+use crate::fixture::KEY;
 use crate::kinds::{sent, with_origin};
-use crate::scene::KEY;
 
 fn hex(bytes: &[u8]) -> String {
     bytes.iter().map(|byte| format!("{byte:02x}")).collect()
@@ -60,11 +60,11 @@ fn is_signed(request: &RecordedRequest, scope: &str, target: &str) -> bool {
 
 #[test]
 fn s3_requests_are_signed_afresh() -> Result<()> {
-    let (scene, origin) =
+    let (fixture, origin) =
         with_origin("as: aws, access_key_id: REALID, region: eu-west-1, service: s3")?;
     let dummy = "--aws-sigv4 aws:amz:us-east-1:s3 -u dummy:dummy -H x-amz-security-token:mine -H x-amz-meta-a:1";
     let put = sent(
-        &scene,
+        &fixture,
         &origin,
         &format!("{dummy} -X PUT -d data 'https://api.example.test/b/a%20b?z=1&a'"),
     )?;
@@ -79,7 +79,7 @@ fn s3_requests_are_signed_afresh() -> Result<()> {
 
     let presigned =
         "'https://api.example.test/b/k?X-Amz-Credential=mine&X-Amz-Signature=00&versionId=7'";
-    let get = sent(&scene, &origin, presigned)?;
+    let get = sent(&fixture, &origin, presigned)?;
     assert!(
         is_signed(&get, "eu-west-1/s3", "/b/k\nversionId=7"),
         "{get:?}"
@@ -87,7 +87,7 @@ fn s3_requests_are_signed_afresh() -> Result<()> {
 
     let chunked = "-H x-amz-content-sha256:STREAMING-AWS4-ECDSA-P256-SHA256-PAYLOAD -d x https://api.example.test/b/k";
     assert_eq!(
-        scene.refusal(403, chunked)?["error"],
+        fixture.refusal(403, chunked)?["error"],
         "aws_signing_unsupported"
     );
     assert_eq!(origin.requests().len(), 2);
@@ -96,14 +96,17 @@ fn s3_requests_are_signed_afresh() -> Result<()> {
 
 #[test]
 fn other_services_get_their_body_hashed_and_may_name_their_own_scope() -> Result<()> {
-    let (scene, origin) = with_origin("as: aws, access_key_id: REALID")?;
-    scene.run("head -c 300000 /dev/urandom >body; truncate -s 33M huge")?;
+    let (fixture, origin) = with_origin("as: aws, access_key_id: REALID")?;
+    fixture.run("head -c 300000 /dev/urandom >body; truncate -s 33M huge")?;
     let dummy = "--aws-sigv4 aws:amz:ap-south-1:bedrock -u dummy:dummy";
     for framing in ["--http2", "--http1.1 -H transfer-encoding:chunked"] {
         let arguments =
             format!("{dummy} {framing} --data-binary @body https://api.example.test/model/a%3A0");
-        let request = sent(&scene, &origin, &arguments)?;
-        assert_eq!(request.body, std::fs::read(scene.world.dir().join("body"))?);
+        let request = sent(&fixture, &origin, &arguments)?;
+        assert_eq!(
+            request.body,
+            std::fs::read(fixture.world.dir().join("body"))?
+        );
         assert!(is_signed(
             &request,
             "ap-south-1/bedrock",
@@ -114,7 +117,7 @@ fn other_services_get_their_body_hashed_and_may_name_their_own_scope() -> Result
         (String::new(), "`region`"),
         (format!("{dummy} --http1.1 --data-binary @huge"), "32 MiB"),
     ] {
-        let refusal = scene.refusal(403, &format!("{arguments} https://api.example.test/"))?;
+        let refusal = fixture.refusal(403, &format!("{arguments} https://api.example.test/"))?;
         assert!(refusal["message"].to_string().contains(why), "{refusal}");
     }
     Ok(())
@@ -122,11 +125,11 @@ fn other_services_get_their_body_hashed_and_may_name_their_own_scope() -> Result
 
 #[test]
 fn a_global_service_keeps_its_own_region() -> Result<()> {
-    let (scene, origin) = with_origin("as: aws, access_key_id: REALID, region: eu-west-1")?;
+    let (fixture, origin) = with_origin("as: aws, access_key_id: REALID, region: eu-west-1")?;
     for (service, region) in [("iam", "us-east-1"), ("sqs", "eu-west-1")] {
         let dummy = format!("--aws-sigv4 aws:amz:us-east-1:{service} -u dummy:dummy");
         let request = sent(
-            &scene,
+            &fixture,
             &origin,
             &format!("{dummy} -d Action=List https://api.example.test/"),
         )?;
@@ -137,7 +140,7 @@ fn a_global_service_keeps_its_own_region() -> Result<()> {
 
 #[test]
 fn an_action_that_issues_a_key_needs_a_rule_that_names_it() -> Result<()> {
-    let (scene, origin) = with_origin("as: aws, access_key_id: REALID")?;
+    let (fixture, origin) = with_origin("as: aws, access_key_id: REALID")?;
     let call = |service: &str, arguments: &str| {
         format!("--aws-sigv4 aws:amz:us-east-1:{service} -u dummy:dummy {arguments}")
     };
@@ -173,12 +176,12 @@ fn an_action_that_issues_a_key_needs_a_rule_that_names_it() -> Result<()> {
             "s3express:CreateSession",
         ),
     ] {
-        let refusal = scene.refusal(403, request)?;
+        let refusal = fixture.refusal(403, request)?;
         assert!(refusal["message"].to_string().contains(action), "{refusal}");
     }
     assert_eq!(origin.connections(), 0);
     sent(
-        &scene,
+        &fixture,
         &origin,
         &call(
             "sts",
@@ -186,12 +189,12 @@ fn an_action_that_issues_a_key_needs_a_rule_that_names_it() -> Result<()> {
         ),
     )?;
 
-    scene.apply(
+    fixture.apply(
         "allow: [{host: api.example.test, credential: api, aws_actions: ['sts:AssumeRole']}]
 credentials: {api: {secret: token, as: aws, access_key_id: REALID}}",
     )?;
     assert!(is_signed(
-        &sent(&scene, &origin, &assume)?,
+        &sent(&fixture, &origin, &assume)?,
         "us-east-1/sts",
         "/\n"
     ));
@@ -200,14 +203,14 @@ credentials: {api: {secret: token, as: aws, access_key_id: REALID}}",
 
 #[test]
 fn a_body_in_signed_chunks_gets_our_signatures_and_keeps_its_length() -> Result<()> {
-    let (scene, origin) = with_origin("as: aws, access_key_id: REALID")?;
+    let (fixture, origin) = with_origin("as: aws, access_key_id: REALID")?;
     let (theirs, data) = ("0".repeat(64), "a".repeat(0x14000));
     let chunk = format!("14000;chunk-signature={theirs}\r\n{data}\r\n");
     let body = format!("{}0;chunk-signature={theirs}\r\n\r\n", chunk.repeat(3));
-    std::fs::write(scene.world.dir().join("body"), &body)?;
+    std::fs::write(fixture.world.dir().join("body"), &body)?;
     let upload = "--aws-sigv4 aws:amz:eu-west-1:s3 -u dummy:dummy -T body https://api.example.test/b/k \
                   -H x-amz-content-sha256:STREAMING-AWS4-HMAC-SHA256-PAYLOAD";
-    let request = sent(&scene, &origin, upload)?;
+    let request = sent(&fixture, &origin, upload)?;
     assert!(is_signed(&request, "eu-west-1/s3", "/b/k\n"));
     assert_eq!(request.body.len(), body.len());
 

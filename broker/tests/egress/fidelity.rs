@@ -11,20 +11,20 @@ use http_body_util::BodyExt;
 use postern_harness::{TcpMock, body, wait_until_blocking};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 
-use crate::scene::{KEY, Scene, allowing};
+use crate::fixture::{Fixture, KEY, allowing};
 use crate::wire::{
     ask, ask_for, echoes, get, mirror, read_through, upgrade_request, websocket_echo,
 };
 
-fn scene() -> Result<Scene> {
-    Scene::start(&allowing("{host: api.example.test, credential: api}"))
+fn fixture() -> Result<Fixture> {
+    Fixture::start(&allowing("{host: api.example.test, credential: api}"))
 }
 
 #[test]
 fn large_bodies_pass_unchanged_between_any_two_versions() -> Result<()> {
     for origin_speaks_http2 in [false, true] {
-        let scene = scene()?;
-        let mut origin = scene.world.https("api.example.test").requiring_key(KEY);
+        let fixture = fixture()?;
+        let mut origin = fixture.world.https("api.example.test").requiring_key(KEY);
         if !origin_speaks_http2 {
             origin = origin.http1_only();
         }
@@ -32,11 +32,17 @@ fn large_bodies_pass_unchanged_between_any_two_versions() -> Result<()> {
             let whole = request.into_body().collect().await.expect("a whole body");
             Response::new(body::full(whole.to_bytes()))
         })?;
-        scene.run("head -c 5000000 /dev/urandom | gzip -1 > sent")?;
-        let length = scene.world.dir().join("sent").metadata()?.len().to_string();
+        fixture.run("head -c 5000000 /dev/urandom | gzip -1 > sent")?;
+        let length = fixture
+            .world
+            .dir()
+            .join("sent")
+            .metadata()?
+            .len()
+            .to_string();
         for version in ["--http1.1", "--http2"] {
             for (source, length) in [("sent", Some(&*length)), ("- < sent", None)] {
-                scene.run(&format!(
+                fixture.run(&format!(
                     "curl -sSf {version} -H 'Content-Encoding: gzip' -T {source} -o received \
                      https://api.example.test/file && cmp sent received"
                 ))?;
@@ -45,7 +51,7 @@ fn large_bodies_pass_unchanged_between_any_two_versions() -> Result<()> {
                 let lengths = request.headers.get_all("content-length").iter();
                 assert!(lengths.eq(length), "{:?}", request.headers);
             }
-            let head = scene.run(&format!("curl -sSfI {version} https://api.example.test/"))?;
+            let head = fixture.run(&format!("curl -sSfI {version} https://api.example.test/"))?;
             assert!(head.contains(" 200"), "{head}");
         }
     }
@@ -54,15 +60,15 @@ fn large_bodies_pass_unchanged_between_any_two_versions() -> Result<()> {
 
 #[test]
 fn a_two_way_stream_keeps_its_pace_and_its_trailers() -> Result<()> {
-    let scene = scene()?;
-    let origin = scene
+    let fixture = fixture()?;
+    let origin = fixture
         .world
         .https("api.example.test")
         .requiring_key(KEY)
         .serve(mirror)?;
-    let mut client = scene.http2("api.example.test")?;
+    let mut client = fixture.http2("api.example.test")?;
     let trailers = HeaderMap::from_iter([("grpc-status".parse()?, "0".parse()?)]);
-    scene.block_on(async {
+    fixture.block_on(async {
         for _ in 0..2 {
             let (sender, body) = body::channel();
             let request = Request::post("https://api.example.test/Chat").header("te", "trailers");
@@ -84,13 +90,13 @@ fn a_two_way_stream_keeps_its_pace_and_its_trailers() -> Result<()> {
 
 #[test]
 fn http1_trailers_pass_both_ways() -> Result<()> {
-    let scene = scene()?;
-    let origin = scene.world.https("api.example.test").http1_only();
+    let fixture = fixture()?;
+    let origin = fixture.world.https("api.example.test").http1_only();
     let _origin = origin.serve(async |request| {
         let response = Response::builder().header("trailer", "sum");
         response.body(request.into_body()).expect("valid headers")
     })?;
-    let mut stream = scene.tls("api.example.test")?;
+    let mut stream = fixture.tls("api.example.test")?;
     let request = "POST / HTTP/1.1\r\nHost: api.example.test\r\nTE: trailers\r\nTrailer: sum\r\n\
                    Transfer-Encoding: chunked\r\n\r\n2\r\nhi\r\n0\r\nsum: 7\r\n\r\n";
     assert_eq!(ask(&mut stream, request)?, 200);
@@ -103,9 +109,13 @@ fn http1_trailers_pass_both_ways() -> Result<()> {
 
 #[test]
 fn concurrent_streams_reach_an_http1_origin_with_their_cookies_joined() -> Result<()> {
-    let scene = Scene::start("allow: [{host: api.example.test, methods: [GET]}]")?;
-    let origin = scene.world.https("api.example.test").http1_only().start()?;
-    let mut client = scene.http2("api.example.test")?;
+    let fixture = Fixture::start("allow: [{host: api.example.test, methods: [GET]}]")?;
+    let origin = fixture
+        .world
+        .https("api.example.test")
+        .http1_only()
+        .start()?;
+    let mut client = fixture.http2("api.example.test")?;
     let answers = (0..20).map(|_| {
         let mut request = get("https://api.example.test/");
         for cookie in ["a=1", "b=2"] {
@@ -113,7 +123,7 @@ fn concurrent_streams_reach_an_http1_origin_with_their_cookies_joined() -> Resul
         }
         client.send_request(request)
     });
-    let answers = scene.block_on(try_join_all(answers))??;
+    let answers = fixture.block_on(try_join_all(answers))??;
     assert!(answers.iter().all(|answer| answer.status() == 200));
     assert_eq!(origin.requests()[19].header("cookie"), Some("a=1; b=2"));
     Ok(())
@@ -121,9 +131,9 @@ fn concurrent_streams_reach_an_http1_origin_with_their_cookies_joined() -> Resul
 
 #[test]
 fn the_http2_listener_announces_finite_limits() -> Result<()> {
-    let scene = scene()?;
-    scene.world.address_of("api.example.test")?;
-    let mut stream = scene.connect("api.example.test", 80)?;
+    let fixture = fixture()?;
+    fixture.world.address_of("api.example.test")?;
+    let mut stream = fixture.connect("api.example.test", 80)?;
     stream.write_all(b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n")?;
     let mut header = [0; 9];
     std::io::Read::read_exact(&mut stream, &mut header)?;
@@ -141,15 +151,15 @@ fn the_http2_listener_announces_finite_limits() -> Result<()> {
 
 #[test]
 fn websockets_carry_the_key_and_then_bytes_unchanged() -> Result<()> {
-    let scene = scene()?;
-    let _origin = scene
+    let fixture = fixture()?;
+    let _origin = fixture
         .world
         .https("api.example.test")
         .requiring_key(KEY)
         .serve(websocket_echo)?;
-    let address = scene.resolve("api.example.test")?.to_string();
+    let address = fixture.resolve("api.example.test")?.to_string();
     for _ in 0..50 {
-        let mut stream = scene.tls_over(scene.connect(&address, 443)?, "api.example.test")?;
+        let mut stream = fixture.tls_over(fixture.connect(&address, 443)?, "api.example.test")?;
         assert_eq!(
             ask(
                 &mut stream,
@@ -160,16 +170,16 @@ fn websockets_carry_the_key_and_then_bytes_unchanged() -> Result<()> {
         echoes(&mut stream)?;
     }
     wait_until_blocking("the tunnels to close", || {
-        scene.egress.idle_since().is_some()
+        fixture.egress.idle_since().is_some()
     })
 }
 
 /// An origin that sends `replies` in turn, one a request, and closes on an empty or a last one.
-fn scripted(scene: &Scene, replies: &'static [&str]) -> Result<(TcpMock, Arc<AtomicUsize>)> {
+fn scripted(fixture: &Fixture, replies: &'static [&str]) -> Result<(TcpMock, Arc<AtomicUsize>)> {
     let requests = Arc::<AtomicUsize>::default();
     let counter = requests.clone();
-    let address = scene.world.address_of("api.example.test")?;
-    let origin = scene.world.tcp_server((address, 80), move |mut stream| {
+    let address = fixture.world.address_of("api.example.test")?;
+    let origin = fixture.world.tcp_server((address, 80), move |mut stream| {
         let counter = counter.clone();
         async move {
             while stream.read(&mut [0; 1000]).await? > 0 {
@@ -188,9 +198,9 @@ fn scripted(scene: &Scene, replies: &'static [&str]) -> Result<(TcpMock, Arc<Ato
 #[test]
 fn only_a_safe_request_is_repeated_when_a_reused_connection_fails() -> Result<()> {
     const OK: &str = "HTTP/1.1 204 No Content\r\n\r\n";
-    let scene = scene()?;
-    let (_origin, requests) = scripted(&scene, &[OK, "", OK, "", OK])?;
-    let mut stream = scene.connect("api.example.test", 80)?;
+    let fixture = fixture()?;
+    let (_origin, requests) = scripted(&fixture, &[OK, "", OK, "", OK])?;
+    let mut stream = fixture.connect("api.example.test", 80)?;
     assert_eq!(ask_for(&mut stream, "api.example.test", "/")?, 204);
     assert_eq!(ask_for(&mut stream, "api.example.test", "/")?, 204);
     assert_eq!(
@@ -206,22 +216,22 @@ fn only_a_safe_request_is_repeated_when_a_reused_connection_fails() -> Result<()
 
 #[test]
 fn a_body_that_the_origin_cuts_short_does_not_look_whole() -> Result<()> {
-    let scene = scene()?;
+    let fixture = fixture()?;
     let cut_short = &["HTTP/1.1 200 OK\r\nTransfer-Encoding: chunked\r\n\r\n2\r\nhi\r\n"];
-    let _origin = scripted(&scene, cut_short)?;
-    scene.fails("curl -sS http://api.example.test")?;
-    scene.record("GET http://api.example.test/", "failed")?;
+    let _origin = scripted(&fixture, cut_short)?;
+    fixture.fails("curl -sS http://api.example.test")?;
+    fixture.record("GET http://api.example.test/", "failed")?;
     Ok(())
 }
 
 #[test]
 fn a_body_that_ends_with_its_connection_is_whole() -> Result<()> {
-    let scene = scene()?;
+    let fixture = fixture()?;
     let _origin = scripted(
-        &scene,
+        &fixture,
         &["HTTP/1.0 200 Fine\r\nX-MiXed: 1\r\n\r\nold style"],
     )?;
-    let (_, answer) = scene.curl("-i http://api.example.test")?;
+    let (_, answer) = fixture.curl("-i http://api.example.test")?;
     assert!(
         answer.starts_with("HTTP/1.1 200 Fine\r\nX-MiXed: 1"),
         "{answer}"
@@ -232,14 +242,14 @@ fn a_body_that_ends_with_its_connection_is_whole() -> Result<()> {
 
 #[test]
 fn a_client_that_leaves_a_silent_stream_frees_the_origin() -> Result<()> {
-    let scene = scene()?;
-    let origin = scene.world.https("api.example.test").serve(mirror)?;
-    let mut stream = scene.tls("api.example.test")?;
+    let fixture = fixture()?;
+    let origin = fixture.world.https("api.example.test").serve(mirror)?;
+    let mut stream = fixture.tls("api.example.test")?;
     assert_eq!(ask_for(&mut stream, "api.example.test", "/events")?, 200);
     read_through(&mut stream, "started\n")?;
-    scene.record("GET https://api.example.test/events", "open")?;
+    fixture.record("GET https://api.example.test/events", "open")?;
     drop(stream);
-    scene.record("GET https://api.example.test/events", "abandoned")?;
+    fixture.record("GET https://api.example.test/events", "abandoned")?;
     wait_until_blocking("the origin's side to close", || {
         origin.open_connections() == 0
     })
@@ -247,16 +257,16 @@ fn a_client_that_leaves_a_silent_stream_frees_the_origin() -> Result<()> {
 
 #[test]
 fn a_post_after_the_origins_goodbye_takes_a_new_connection() -> Result<()> {
-    let scene = scene()?;
-    let mut config = scene
+    let fixture = fixture()?;
+    let mut config = fixture
         .world
         .ca()
         .leaf(&["api.example.test"])?
         .server_config()?;
     config.alpn_protocols = vec![b"h2".into()];
     let acceptor = tokio_rustls::TlsAcceptor::from(Arc::new(config));
-    let address = scene.world.address_of("api.example.test")?;
-    let origin = scene.world.tcp_server((address, 443), move |stream| {
+    let address = fixture.world.address_of("api.example.test")?;
+    let origin = fixture.world.tcp_server((address, 443), move |stream| {
         let accepting = acceptor.accept(stream);
         async move {
             let served = tokio::sync::Notify::new();
@@ -277,8 +287,8 @@ fn a_post_after_the_origins_goodbye_takes_a_new_connection() -> Result<()> {
             Ok(connection.await?)
         }
     })?;
-    let mut client = scene.http2("api.example.test")?;
-    scene.block_on(async {
+    let mut client = fixture.http2("api.example.test")?;
+    fixture.block_on(async {
         let url = "https://api.example.test/";
         let mut endless = client
             .send_request(crate::wire::get(url))

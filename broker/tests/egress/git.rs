@@ -4,9 +4,9 @@ use anyhow::Result;
 use postern_harness::GitServer;
 use postern_netpolicy::Verdict;
 
-use crate::scene::Scene;
+use crate::fixture::Fixture;
 
-/// `agent:` and the scene's key.
+/// `agent:` and the fixture's key.
 const AUTHORIZATION: &str = "Basic YWdlbnQ6ay03ZjNhOWM=";
 const URL: &str = "https://api.example.test/acme/app.git";
 const GIT: &str = "export GIT_SSL_CAINFO=$SSL_CERT_FILE GIT_TERMINAL_PROMPT=0 GIT_CONFIG_GLOBAL=/dev/null \
@@ -20,15 +20,15 @@ fn policy(git: &str) -> String {
 }
 
 /// With a clone in `app` that is one commit ahead.
-fn cloned(git: &str) -> Result<(Scene, GitServer)> {
-    let scene = Scene::start(&policy(git))?;
-    let server = scene
+fn cloned(git: &str) -> Result<(Fixture, GitServer)> {
+    let fixture = Fixture::start(&policy(git))?;
+    let server = fixture
         .world
         .git_server("api.example.test", Some(AUTHORIZATION))?;
-    scene.run(&format!(
+    fixture.run(&format!(
         "{GIT} git clone -q {URL} && cd app && git commit -q --allow-empty -m next"
     ))?;
-    Ok((scene, server))
+    Ok((fixture, server))
 }
 
 fn in_clone(script: &str) -> String {
@@ -45,15 +45,15 @@ fn pushes_seen(server: &GitServer) -> usize {
 
 #[test]
 fn a_push_that_only_offers_options_passes() -> Result<()> {
-    let (scene, server) = cloned("push: 'agent/**'")?;
+    let (fixture, server) = cloned("push: 'agent/**'")?;
     // As go-git sends it: the capability, and then an empty list.
     let script = r#"line="$(printf %040d 0) $(git rev-parse HEAD) refs/heads/agent/go"
         caps=' report-status push-options'
         { printf '%04x%s\000%s00000000' $((${#line} + ${#caps} + 5)) "$line" "$caps"
           echo HEAD | git pack-objects -q --revs --stdout; } >../push"#;
-    scene.run(&in_clone(&format!("true; {script}")))?;
+    fixture.run(&in_clone(&format!("true; {script}")))?;
     let kind = "-H content-type:application/x-git-receive-pack-request";
-    let (_, report) = scene.curl(&format!(
+    let (_, report) = fixture.curl(&format!(
         "{kind} --data-binary @push {URL}/git-receive-pack"
     ))?;
     assert!(!report.contains("Postern"), "{report}");
@@ -63,7 +63,7 @@ fn a_push_that_only_offers_options_passes() -> Result<()> {
 
 #[test]
 fn an_ssh_remote_is_fetched_over_https() -> Result<()> {
-    let (scene, _server) = cloned("")?;
+    let (fixture, _server) = cloned("")?;
     let rules = postern_netpolicy::Policy::parse("policy", policy("").as_bytes())?;
     let mut env = std::collections::BTreeMap::new();
     postern_netpolicy::Rules::from(rules).add_variables(&mut env, chrono::Utc::now());
@@ -73,7 +73,7 @@ fn an_ssh_remote_is_fetched_over_https() -> Result<()> {
         "ssh://git@api.example.test/acme/app.git",
     ] {
         assert!(
-            scene
+            fixture
                 .run(&format!("{GIT} {env} git ls-remote {remote}"))?
                 .contains("main")
         );
@@ -83,10 +83,10 @@ fn an_ssh_remote_is_fetched_over_https() -> Result<()> {
 
 #[test]
 fn a_push_reaches_only_the_branches_of_its_rule() -> Result<()> {
-    let (scene, server) = cloned("push: 'agent/**'")?;
-    scene.run(&in_clone("git push origin HEAD:agent/one HEAD:agent/two/x"))?;
+    let (fixture, server) = cloned("push: 'agent/**'")?;
+    fixture.run(&in_clone("git push origin HEAD:agent/one HEAD:agent/two/x"))?;
     for branch in ["agent/one", "agent/two/x"] {
-        let record = scene.record(&format!("PUSH {URL} {branch}"), "")?;
+        let record = fixture.record(&format!("PUSH {URL} {branch}"), "")?;
         assert_eq!(
             (record.verdict, record.credential.as_deref()),
             (Verdict::Allow, Some("git"))
@@ -110,7 +110,7 @@ fn a_push_reaches_only_the_branches_of_its_rule() -> Result<()> {
         ),
     ] {
         for version in ["HTTP/1.1", "HTTP/2"] {
-            let said = scene.fails(&in_clone(&format!(
+            let said = fixture.fails(&in_clone(&format!(
                 "git -c http.version={version} push {arguments}"
             )))?;
             assert!(said.contains(why), "{arguments}: {said}");
@@ -118,24 +118,24 @@ fn a_push_reaches_only_the_branches_of_its_rule() -> Result<()> {
     }
     assert_eq!(pushes_seen(&server), 1);
     assert_eq!(server.refs()?, ["agent/one", "agent/two/x", "main"]);
-    let denied = scene.record(&format!("PUSH {URL} main"), "only to")?;
+    let denied = fixture.record(&format!("PUSH {URL} main"), "only to")?;
     assert!(denied.suggestion.unwrap().contains("push: [main]"));
 
-    scene.apply(&policy("push: 'agent/**', delete: true"))?;
-    scene.run(&in_clone("git push origin :agent/one"))?;
+    fixture.apply(&policy("push: 'agent/**', delete: true"))?;
+    fixture.run(&in_clone("git push origin :agent/one"))?;
     assert_eq!(server.refs()?, ["agent/two/x", "main"]);
     Ok(())
 }
 
 #[test]
 fn a_large_push_from_a_shallow_clone_passes_or_is_told_why_not() -> Result<()> {
-    let (scene, server) = cloned("push: []")?;
-    scene.run(&format!(
+    let (fixture, server) = cloned("push: []")?;
+    fixture.run(&format!(
         "{GIT} rm -rf app && git clone -q --depth 1 https://agent:placeholder@api.example.test/acme/app.git \
          && cd app && head -c 5000000 /dev/urandom >blob && git add blob && git commit -q -m large"
     ))?;
     for version in ["HTTP/1.1", "HTTP/2"] {
-        let said = scene.fails(&in_clone(&format!(
+        let said = fixture.fails(&in_clone(&format!(
             "git -c http.version={version} push origin HEAD:big"
         )))?;
         assert!(
@@ -144,23 +144,23 @@ fn a_large_push_from_a_shallow_clone_passes_or_is_told_why_not() -> Result<()> {
         );
     }
     assert_eq!(pushes_seen(&server), 0);
-    scene.apply(&policy("push: big"))?;
-    scene.run(&in_clone("git push origin HEAD:big"))?;
+    fixture.apply(&policy("push: big"))?;
+    fixture.run(&in_clone("git push origin HEAD:big"))?;
     assert_eq!(server.git("cat-file -s big:blob")?, "5000000\n");
     Ok(())
 }
 
 #[test]
 fn a_push_made_by_hand_is_read_as_the_server_would_or_not_sent() -> Result<()> {
-    let (scene, server) = cloned("push: 'agent/**'")?;
+    let (fixture, server) = cloned("push: 'agent/**'")?;
     let command = |name: &str| {
         let line = format!("{} {} refs/heads/{name}", "a".repeat(40), "b".repeat(40));
         format!("{:04x}{line}", line.len() + 4)
     };
     let post = |body: &str, arguments: &str| {
-        std::fs::write(scene.world.dir().join("body"), body)?;
-        scene.run("gzip -kf body")?;
-        scene.status(&format!(
+        std::fs::write(fixture.world.dir().join("body"), body)?;
+        fixture.run("gzip -kf body")?;
+        fixture.status(&format!(
             "-H content-type:application/x-git-receive-pack-request {arguments}"
         ))
     };

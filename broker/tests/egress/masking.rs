@@ -8,8 +8,8 @@ use http::{HeaderMap, Request, Response};
 use http_body_util::BodyExt;
 use postern_harness::body::{self, Body};
 
-use crate::kinds::scene_with;
-use crate::scene::KEY;
+use crate::fixture::KEY;
+use crate::kinds::fixture_with;
 use crate::wire::{get, mirror, read_through};
 
 const BLANKED: &str = "********";
@@ -58,8 +58,8 @@ async fn echo(request: Request<Body>) -> Response<Body> {
 
 #[test]
 fn an_echo_is_blanked_in_headers_trailers_and_every_coding() -> Result<()> {
-    let scene = scene_with("as: basic, username: agent")?;
-    let _origin = scene.world.https("api.example.test").serve(echo)?;
+    let fixture = fixture_with("as: basic, username: agent")?;
+    let _origin = fixture.world.https("api.example.test").serve(echo)?;
     for coding in ["identity", "gzip", "deflate", "br", "zstd"] {
         for (version, pace) in [
             ("1.1", "whole"),
@@ -68,7 +68,7 @@ fn an_echo_is_blanked_in_headers_trailers_and_every_coding() -> Result<()> {
             ("2", "trickled"),
         ] {
             let url = format!("https://api.example.test/{coding}/{pace}");
-            let seen = scene.run(&format!(
+            let seen = fixture.run(&format!(
                 "curl -sSi --compressed --http{version} -H te:trailers {url}"
             ))?;
             assert!(seen.contains(&format!("=\") and {BLANKED}")), "{seen}");
@@ -80,19 +80,19 @@ fn an_echo_is_blanked_in_headers_trailers_and_every_coding() -> Result<()> {
 
 #[test]
 fn a_key_in_a_query_is_blanked_as_it_was_sent() -> Result<()> {
-    let scene = scene_with("as: query, parameter: key")?;
-    (scene.secrets.0.lock()).insert("api.example.test".into(), "se/cr+et=".into());
-    let _origin = scene.world.https("api.example.test").serve(echo)?;
-    let seen = scene.run("curl -sSi https://api.example.test/identity/whole")?;
+    let fixture = fixture_with("as: query, parameter: key")?;
+    (fixture.secrets.0.lock()).insert("api.example.test".into(), "se/cr+et=".into());
+    let _origin = fixture.world.https("api.example.test").serve(echo)?;
+    let seen = fixture.run("curl -sSi https://api.example.test/identity/whole")?;
     assert_eq!(seen.matches("?key=*************** ").count(), 2, "{seen}");
     Ok(())
 }
 
 #[test]
 fn a_coding_that_cannot_be_read_is_neither_asked_for_nor_passed_on() -> Result<()> {
-    let scene = scene_with("as: bearer")?;
-    let origin = scene.world.https("api.example.test").serve(echo)?;
-    let failure = scene.refusal(
+    let fixture = fixture_with("as: bearer")?;
+    let origin = fixture.world.https("api.example.test").serve(echo)?;
+    let failure = fixture.refusal(
         502,
         "-H 'accept-encoding: compress, br, gzip, *' https://api.example.test/compress/whole",
     )?;
@@ -106,14 +106,14 @@ fn a_coding_that_cannot_be_read_is_neither_asked_for_nor_passed_on() -> Result<(
 
 #[test]
 fn a_stored_compressed_object_keeps_its_bytes_unless_it_holds_the_secret() -> Result<()> {
-    let scene = scene_with("as: bearer")?;
+    let fixture = fixture_with("as: bearer")?;
     let mut noise = vec![0; 2 << 20];
     fastrand::Rng::with_seed(1).fill(&mut noise);
     let telling = [&noise, KEY.as_bytes()].concat();
     let objects =
         [&noise[..1000], &noise, &telling].map(|plain| Bytes::from(compressed("gzip", plain)));
     let served = objects.clone();
-    let _origin = scene
+    let _origin = fixture
         .world
         .https("api.example.test")
         .serve(move |request| {
@@ -122,7 +122,7 @@ fn a_stored_compressed_object_keeps_its_bytes_unless_it_holds_the_secret() -> Re
             async { response.body(body::full(object)).unwrap() }
         })?;
     for (index, object) in objects[..2].iter().enumerate() {
-        let head = scene.run(&format!(
+        let head = fixture.run(&format!(
             "curl -sS -D - -o got https://api.example.test/{index}"
         ))?;
         assert_eq!(
@@ -130,19 +130,19 @@ fn a_stored_compressed_object_keeps_its_bytes_unless_it_holds_the_secret() -> Re
                 .count(),
             1
         );
-        assert!(std::fs::read(scene.world.dir().join("got"))? == *object);
+        assert!(std::fs::read(fixture.world.dir().join("got"))? == *object);
     }
-    scene.fails("curl -sS --compressed -o got https://api.example.test/2")?;
-    assert!(noise.starts_with(&std::fs::read(scene.world.dir().join("got"))?));
-    scene
+    fixture.fails("curl -sS --compressed -o got https://api.example.test/2")?;
+    assert!(noise.starts_with(&std::fs::read(fixture.world.dir().join("got"))?));
+    fixture
         .record("GET https://api.example.test/2", "echoed the credential")
         .map(drop)
 }
 
 #[test]
 fn events_and_messages_are_blanked_without_waiting_for_the_next() -> Result<()> {
-    let scene = scene_with("as: bearer")?;
-    let _origin = scene
+    let fixture = fixture_with("as: bearer")?;
+    let _origin = fixture
         .world
         .https("api.example.test")
         .serve(async |request| {
@@ -151,7 +151,7 @@ fn events_and_messages_are_blanked_without_waiting_for_the_next() -> Result<()> 
             response.headers_mut().insert("content-type", kind);
             response
         })?;
-    let mut client = scene.http2("api.example.test")?;
+    let mut client = fixture.http2("api.example.test")?;
     for (kind, turns) in [
         (
             "text/event-stream",
@@ -165,7 +165,7 @@ fn events_and_messages_are_blanked_without_waiting_for_the_next() -> Result<()> 
     ] {
         let (sender, body) = body::channel();
         let request = Request::post("https://api.example.test/").header("content-type", kind);
-        scene.block_on(async {
+        fixture.block_on(async {
             let mut replies = client.send_request(request.body(body)?).await?.into_body();
             for turn in turns {
                 sender.send(turn.clone()).await?;
@@ -183,8 +183,8 @@ fn events_and_messages_are_blanked_without_waiting_for_the_next() -> Result<()> 
 
 #[test]
 fn a_compressed_event_arrives_while_its_stream_stays_open() -> Result<()> {
-    let scene = scene_with("as: bearer")?;
-    let _origin = scene.world.https("api.example.test").serve(async |_| {
+    let fixture = fixture_with("as: bearer")?;
+    let _origin = fixture.world.https("api.example.test").serve(async |_| {
         let mut gzip = flate2::write::GzEncoder::new(Vec::new(), flate2::Compression::fast());
         write!(gzip, "data: {KEY}\n\n")
             .and_then(|()| gzip.flush())
@@ -199,8 +199,8 @@ fn a_compressed_event_arrives_while_its_stream_stays_open() -> Result<()> {
             .body(body)
             .unwrap()
     })?;
-    let mut client = scene.http2("api.example.test")?;
-    let first = scene.block_on(async {
+    let mut client = fixture.http2("api.example.test")?;
+    let first = fixture.block_on(async {
         let response = client
             .send_request(get("https://api.example.test/"))
             .await?;
@@ -221,8 +221,8 @@ fn a_compressed_event_arrives_while_its_stream_stays_open() -> Result<()> {
 
 #[test]
 fn a_status_line_cannot_carry_the_secret() -> Result<()> {
-    let scene = scene_with("as: bearer")?;
-    let _origin = scene
+    let fixture = fixture_with("as: bearer")?;
+    let _origin = fixture
         .world
         .https("api.example.test")
         .http1_only()
@@ -234,7 +234,7 @@ fn a_status_line_cannot_carry_the_secret() -> Result<()> {
                 .body(body::full(""))
                 .unwrap()
         })?;
-    let seen = scene.run("curl -sSi --http1.1 https://api.example.test/")?;
+    let seen = fixture.run("curl -sSi --http1.1 https://api.example.test/")?;
     assert!(
         seen.starts_with("HTTP/1.1 401") && !seen.contains(KEY),
         "{seen}"

@@ -5,12 +5,12 @@ use std::net::{IpAddr, TcpListener};
 
 use anyhow::Result;
 
-use crate::scene::{GATEWAY_PORT, Scene};
+use crate::fixture::{Fixture, GATEWAY_PORT};
 
 #[test]
 fn an_address_that_is_allowed_in_itself_is_dialled_unless_the_name_has_a_rule() -> Result<()> {
-    let scene = Scene::start("default: allow")?;
-    let world = &scene.world;
+    let fixture = Fixture::start("default: allow")?;
+    let world = &fixture.world;
     let usual = world.https("www.example.test").start()?;
     let leaf = world
         .ca()
@@ -18,7 +18,7 @@ fn an_address_that_is_allowed_in_itself_is_dialled_unless_the_name_has_a_rule() 
     let pinned = world.https("203.0.113.20").certificate(leaf).start()?;
     let _plain = world.http("203.0.113.20").start()?;
     let fetch = |url: &str| {
-        scene
+        fixture
             .curl(&format!("--connect-to ::203.0.113.20: {url}"))
             .map(|it| it.1)
     };
@@ -31,7 +31,7 @@ fn an_address_that_is_allowed_in_itself_is_dialled_unless_the_name_has_a_rule() 
     }
     assert_eq!(usual.connections(), 0);
 
-    scene.apply("{default: allow, allow: [{host: www.example.test, max_upload: 1M}]}")?;
+    fixture.apply("{default: allow, allow: [{host: www.example.test, max_upload: 1M}]}")?;
     assert_eq!(
         fetch("https://www.example.test")?,
         "hello from www.example.test"
@@ -42,27 +42,27 @@ fn an_address_that_is_allowed_in_itself_is_dialled_unless_the_name_has_a_rule() 
 
 #[test]
 fn an_address_of_the_name_that_is_unreachable_gives_way_to_its_others() -> Result<()> {
-    let scene = Scene::start("default: allow")?;
-    let _origin = scene.world.https("www.example.test").start()?;
-    scene
+    let fixture = Fixture::start("default: allow")?;
+    let _origin = fixture.world.https("www.example.test").start()?;
+    fixture
         .world
         .dns()
         .add("www.example.test", "2001:db8::dead".parse::<IpAddr>()?);
-    assert_eq!(scene.status("-6 https://www.example.test")?, 200);
+    assert_eq!(fixture.status("-6 https://www.example.test")?, 200);
     Ok(())
 }
 
 #[test]
 fn a_rule_for_the_hosts_alias_reaches_one_port_of_its_loopback() -> Result<()> {
-    let scene = Scene::start("default: allow")?;
-    let server = scene
+    let fixture = Fixture::start("default: allow")?;
+    let server = fixture
         .world
         .host()
         .enter(|| TcpListener::bind("127.0.0.1:11434"))?;
     let url = "http://host.postern.internal:11434/";
-    scene.fails(&format!("curl -sS {url}"))?;
+    fixture.fails(&format!("curl -sS {url}"))?;
 
-    scene.apply(&format!(
+    fixture.apply(&format!(
         "allow: ['host.postern.internal:11434,{GATEWAY_PORT}']"
     ))?;
     let serving = std::thread::spawn(move || -> Result<()> {
@@ -75,18 +75,18 @@ fn a_rule_for_the_hosts_alias_reaches_one_port_of_its_loopback() -> Result<()> {
         }
         Ok(())
     });
-    assert_eq!(scene.curl(url)?, (200, "model".into()));
+    assert_eq!(fixture.curl(url)?, (200, "model".into()));
     let mut greeting = String::new();
-    scene
+    fixture
         .connect("host.postern.internal", 11434)?
         .read_to_string(&mut greeting)?;
     assert!(greeting.ends_with("model"));
     serving.join().unwrap()?;
-    scene.fails("curl -sS http://host.postern.internal:11435/")?;
-    scene.refusal(
+    fixture.fails("curl -sS http://host.postern.internal:11435/")?;
+    fixture.refusal(
         403,
         &format!("http://host.postern.internal:{GATEWAY_PORT}/"),
     )?;
-    assert!(!scene.world.dns().was_asked_for("host.postern.internal"));
+    assert!(!fixture.world.dns().was_asked_for("host.postern.internal"));
     Ok(())
 }

@@ -4,11 +4,11 @@ use anyhow::Result;
 use http::{Request, Response};
 use postern_harness::body::{self, Body};
 
-use crate::kinds::{scene_with, sent, with_origin};
-use crate::scene::{KEY, Scene};
+use crate::fixture::{Fixture, KEY};
+use crate::kinds::{fixture_with, sent, with_origin};
 
-fn set_secret(scene: &Scene, value: &str) {
-    (scene.secrets.0.lock()).insert("api.example.test".into(), value.into());
+fn set_secret(fixture: &Fixture, value: &str) {
+    (fixture.secrets.0.lock()).insert("api.example.test".into(), value.into());
 }
 
 async fn echo(request: Request<Body>) -> Response<Body> {
@@ -27,12 +27,12 @@ async fn echo(request: Request<Body>) -> Response<Body> {
 
 #[test]
 fn a_token_in_the_path_takes_the_place_of_the_guests() -> Result<()> {
-    let scene = scene_with("as: path, prefix: '/bot{secret}/'")?;
-    set_secret(&scene, "1234:AbC-9f/x y");
-    let origin = scene.world.https("api.example.test").serve(echo)?;
+    let fixture = fixture_with("as: path, prefix: '/bot{secret}/'")?;
+    set_secret(&fixture, "1234:AbC-9f/x y");
+    let origin = fixture.world.https("api.example.test").serve(echo)?;
     for own in ["postern-placeholder", "999:OTHER", ""] {
         let (_, reply) =
-            scene.curl(&format!("'https://api.example.test/bot{own}/send?to=bot1'"))?;
+            fixture.curl(&format!("'https://api.example.test/bot{own}/send?to=bot1'"))?;
         let request = origin.requests().pop().unwrap();
         assert_eq!(
             request.uri.path_and_query().unwrap(),
@@ -40,20 +40,20 @@ fn a_token_in_the_path_takes_the_place_of_the_guests() -> Result<()> {
         );
         assert!(reply.contains("/bot*****************/send"), "{reply}");
     }
-    scene.refusal(403, "https://api.example.test/file/bot999:OTHER/a")?;
-    scene.refusal(403, "https://api.example.test/%62ot999:OTHER/send")?;
-    scene.refusal(
+    fixture.refusal(403, "https://api.example.test/file/bot999:OTHER/a")?;
+    fixture.refusal(403, "https://api.example.test/%62ot999:OTHER/send")?;
+    fixture.refusal(
         400,
         "--path-as-is https://api.example.test/botx/../bot999:OTHER/send",
     )?;
     assert_eq!(origin.requests().len(), 3);
-    assert!(!format!("{:?}", scene.records()?).contains("AbC"));
+    assert!(!format!("{:?}", fixture.records()?).contains("AbC"));
     Ok(())
 }
 
 #[test]
 fn only_the_named_field_of_a_form_is_filled_in() -> Result<()> {
-    let (scene, origin) = with_origin("as: bearer, form_field: token, placeholder: xoxb-dummy")?;
+    let (fixture, origin) = with_origin("as: bearer, form_field: token, placeholder: xoxb-dummy")?;
     let post = |arguments: &str| format!("{arguments} 'https://api.example.test/?token=OTHER'");
     for framing in [
         "--http2",
@@ -62,7 +62,7 @@ fn only_the_named_field_of_a_form_is_filled_in() -> Result<()> {
     ] {
         let form =
             format!("{framing} -d 'token=xoxb-dummy&text=xoxb-dummy%26token%3D&TOKEN=OTHER'");
-        let request = sent(&scene, &origin, &post(&form))?;
+        let request = sent(&fixture, &origin, &post(&form))?;
         assert_eq!(
             request.body,
             format!("text=xoxb-dummy%26token%3D&token={KEY}").as_bytes()
@@ -81,13 +81,13 @@ fn only_the_named_field_of_a_form_is_filled_in() -> Result<()> {
         ),
     ] {
         let request = sent(
-            &scene,
+            &fixture,
             &origin,
             &post(&format!("-H 'content-type: {kind}' -d '{body}'")),
         )?;
         assert_eq!(request.body, body.as_bytes());
     }
-    sent(&scene, &origin, &post("-F token=xoxb-dummy -F text=hi"))?;
+    sent(&fixture, &origin, &post("-F token=xoxb-dummy -F text=hi"))?;
     let part =
         |name: &str| format!("--b\r\nContent-Disposition: form-data;{name}\r\n\r\nOTHER\r\n--b--");
     for (kind, body) in [
@@ -98,18 +98,18 @@ fn only_the_named_field_of_a_form_is_filled_in() -> Result<()> {
         ("multipart/form-data;boundary=b", part("name*=utf-8''token")),
         ("multipart/form-data;boundary=b", part("name=\"token[]\"")),
     ] {
-        std::fs::write(scene.world.dir().join("body"), body)?;
-        scene.refusal(
+        std::fs::write(fixture.world.dir().join("body"), body)?;
+        fixture.refusal(
             403,
             &post(&format!("-H 'content-type:{kind}' --data-binary @body")),
         )?;
     }
-    let stored = sent(&scene, &origin, &post("-X PUT -d token=xoxb-dummy"))?;
+    let stored = sent(&fixture, &origin, &post("-X PUT -d token=xoxb-dummy"))?;
     assert_eq!(stored.body, b"token=xoxb-dummy"[..]);
-    std::fs::write(scene.world.dir().join("body"), "a&".repeat(200_000))?;
-    scene.refusal(400, &post("--data-binary @body"))?;
-    scene.refusal(403, &post("-F text=hi -F token=OTHER"))?;
-    scene.refusal(
+    std::fs::write(fixture.world.dir().join("body"), "a&".repeat(200_000))?;
+    fixture.refusal(400, &post("--data-binary @body"))?;
+    fixture.refusal(403, &post("-F text=hi -F token=OTHER"))?;
+    fixture.refusal(
         403,
         &post(r#"-H content-type:application/json -d '{"token": "OTHER", "token": "xoxb-dummy"}'"#),
     )?;
@@ -128,10 +128,10 @@ fn a_short_secret_is_masked_only_as_the_whole_credential() -> Result<()> {
         ("as: query, parameter: pin", r#""url":"/x/?pin=*****""#),
         ("as: path, prefix: '/{secret}/'", r#""url":"/*****/""#),
     ] {
-        let scene = scene_with(kind)?;
-        set_secret(&scene, "admin");
-        let _origin = scene.world.https("api.example.test").serve(echo)?;
-        let (_, reply) = scene.curl("-i https://api.example.test/x/")?;
+        let fixture = fixture_with(kind)?;
+        set_secret(&fixture, "admin");
+        let _origin = fixture.world.https("api.example.test").serve(echo)?;
+        let (_, reply) = fixture.curl("-i https://api.example.test/x/")?;
         for part in [
             whole,
             r#""administrator""#,
@@ -148,12 +148,17 @@ fn a_short_secret_is_masked_only_as_the_whole_credential() -> Result<()> {
 #[test]
 fn a_secret_of_several_lines_goes_where_it_fits_and_is_masked() -> Result<()> {
     const PEM: &str = "-----BEGIN MADE UP-----\nbm90IGEga2V5\n-----END MADE UP-----";
-    let scene = scene_with("as: query, parameter: key")?;
-    set_secret(&scene, PEM);
+    let fixture = fixture_with("as: query, parameter: key")?;
+    set_secret(&fixture, PEM);
     let reply =
         |_| async { Response::new(body::full(format!("{PEM} {}", serde_json::json!(PEM)))) };
-    let origin = scene.world.https("api.example.test").serve(reply)?;
-    assert!(!scene.curl("https://api.example.test/")?.1.contains("bm90"));
+    let origin = fixture.world.https("api.example.test").serve(reply)?;
+    assert!(
+        !fixture
+            .curl("https://api.example.test/")?
+            .1
+            .contains("bm90")
+    );
     assert!(
         origin.requests()[0]
             .uri
@@ -162,10 +167,12 @@ fn a_secret_of_several_lines_goes_where_it_fits_and_is_masked() -> Result<()> {
             .contains("%0Abm90IGEga2V5%0A")
     );
 
-    scene.apply(&crate::scene::allowing(
+    fixture.apply(&crate::fixture::allowing(
         "{host: api.example.test, credential: api}",
     ))?;
-    let refusal = scene.refusal(403, "https://api.example.test/")?.to_string();
+    let refusal = fixture
+        .refusal(403, "https://api.example.test/")?
+        .to_string();
     assert!(
         refusal.contains("several lines") && !refusal.contains("bm90"),
         "{refusal}"

@@ -7,7 +7,7 @@ use http::Response;
 use postern_harness::body;
 use serde_json::{Value, json};
 
-use crate::scene::{Scene, allowing};
+use crate::fixture::{Fixture, allowing};
 use crate::wire::{ask, ask_for, get, upgrade_request};
 
 const READ_ONLY: &str =
@@ -15,11 +15,11 @@ const READ_ONLY: &str =
 
 #[test]
 fn every_plain_request_of_a_connection_is_judged() -> Result<()> {
-    let scene = Scene::start("allow: [a.example.test, c.example.test]")?;
-    let a = scene.world.http("a.example.test").start()?;
-    let b = scene.world.http("b.example.test").start()?;
-    let c = scene.world.http("c.example.test").start()?;
-    let mut stream = scene.connect("a.example.test", 80)?;
+    let fixture = Fixture::start("allow: [a.example.test, c.example.test]")?;
+    let a = fixture.world.http("a.example.test").start()?;
+    let b = fixture.world.http("b.example.test").start()?;
+    let c = fixture.world.http("c.example.test").start()?;
+    let mut stream = fixture.connect("a.example.test", 80)?;
     for (host, status) in [("a", 200), ("a", 200), ("b", 403), ("c", 200)] {
         assert_eq!(
             ask_for(&mut stream, &format!("{host}.example.test"), "/")?,
@@ -33,9 +33,9 @@ fn every_plain_request_of_a_connection_is_judged() -> Result<()> {
 
 #[test]
 fn methods_and_paths_are_enforced_in_every_protocol() -> Result<()> {
-    let scene = Scene::start(&allowing(READ_ONLY))?;
-    let secure = scene.world.https("api.example.test").start()?;
-    let plain = scene.world.http("api.example.test").start()?;
+    let fixture = Fixture::start(&allowing(READ_ONLY))?;
+    let secure = fixture.world.https("api.example.test").start()?;
+    let plain = fixture.world.http("api.example.test").start()?;
     for base in [
         "--http1.1 https",
         "--http2 https",
@@ -43,7 +43,7 @@ fn methods_and_paths_are_enforced_in_every_protocol() -> Result<()> {
         "--http2-prior-knowledge http",
     ] {
         let base = format!("--path-as-is {base}://api.example.test");
-        assert_eq!(scene.status(&format!("{base}/repos/a%20b"))?, 200);
+        assert_eq!(fixture.status(&format!("{base}/repos/a%20b"))?, 200);
         for (rest, status) in [
             ("/admin", 403),
             ("/repos/a -d x", 403),
@@ -51,7 +51,7 @@ fn methods_and_paths_are_enforced_in_every_protocol() -> Result<()> {
             ("/repos/%2e%2e/admin", 400),
             ("/repos/a -H 'X-HTTP-Method-Override: DELETE'", 400),
         ] {
-            scene.refusal(status, &format!("{base}{rest}"))?;
+            fixture.refusal(status, &format!("{base}{rest}"))?;
         }
     }
     for origin in [secure, plain] {
@@ -66,33 +66,33 @@ fn methods_and_paths_are_enforced_in_every_protocol() -> Result<()> {
 
 #[test]
 fn a_denial_names_the_rule_that_would_allow_it() -> Result<()> {
-    let scene = Scene::start(&allowing(READ_ONLY))?;
-    let _origin = scene.world.https("api.example.test").start()?;
+    let fixture = Fixture::start(&allowing(READ_ONLY))?;
+    let _origin = fixture.world.https("api.example.test").start()?;
     let request = "-X DELETE 'https://api.example.test/repos/a?key=hunter2'";
-    let refusal = scene.refusal(403, request)?;
+    let refusal = fixture.refusal(403, request)?;
     assert_eq!(refusal["rule"], "read");
     assert_eq!(refusal["target"], "DELETE https://api.example.test/repos/a");
 
-    let info: Value = serde_json::from_str(&scene.curl("http://postern.internal/")?.1)?;
+    let info: Value = serde_json::from_str(&fixture.curl("http://postern.internal/")?.1)?;
     assert_eq!(info["policy"]["allow"][0]["methods"], json!(["GET"]));
     assert_eq!(info["denied"][0]["target"], refusal["target"]);
 
     let suggestion = refusal["suggestion"].as_str().expect("a suggestion");
-    scene.apply(&allowing(&format!("{READ_ONLY}, {suggestion}")))?;
-    assert_eq!(scene.status(request)?, 200);
-    scene.record("DELETE https://api.example.test/repos/a", "completed")?;
-    assert!(!format!("{:?}", scene.records()?).contains("hunter2"));
+    fixture.apply(&allowing(&format!("{READ_ONLY}, {suggestion}")))?;
+    assert_eq!(fixture.status(request)?, 200);
+    fixture.record("DELETE https://api.example.test/repos/a", "completed")?;
+    assert!(!format!("{:?}", fixture.records()?).contains("hunter2"));
     Ok(())
 }
 
 #[test]
 fn a_client_that_uploads_before_it_reads_gets_its_denial() -> Result<()> {
-    let scene = Scene::start(&allowing(READ_ONLY))?;
-    scene.world.address_of("api.example.test")?;
+    let fixture = Fixture::start(&allowing(READ_ONLY))?;
+    fixture.world.address_of("api.example.test")?;
     let head = "PUT /repos/a HTTP/1.1\r\nHost: api.example.test\r\nContent-Length: 8000000\r\n\r\n";
     let request = head.to_owned() + &"x".repeat(8_000_000);
     assert_eq!(
-        ask(&mut scene.connect("api.example.test", 80)?, &request)?,
+        ask(&mut fixture.connect("api.example.test", 80)?, &request)?,
         403
     );
     Ok(())
@@ -100,29 +100,30 @@ fn a_client_that_uploads_before_it_reads_gets_its_denial() -> Result<()> {
 
 #[test]
 fn http_rules_on_an_address_are_enforced_too() -> Result<()> {
-    let scene = Scene::start("allow: [{host: '192.0.2.10:443', methods: [GET]}]")?;
-    let origin = scene.world.https("192.0.2.10").start()?;
-    assert_eq!(scene.status("https://192.0.2.10")?, 200);
-    scene.refusal(403, "-d x https://192.0.2.10")?;
+    let fixture = Fixture::start("allow: [{host: '192.0.2.10:443', methods: [GET]}]")?;
+    let origin = fixture.world.https("192.0.2.10").start()?;
+    assert_eq!(fixture.status("https://192.0.2.10")?, 200);
+    fixture.refusal(403, "-d x https://192.0.2.10")?;
     assert_eq!(origin.requests().len(), 1);
     Ok(())
 }
 
 #[test]
 fn a_request_must_name_the_host_of_its_tls_connection() -> Result<()> {
-    let scene = Scene::start(&allowing(
+    let fixture = Fixture::start(&allowing(
         "{host: api.example.test, credential: api}, b.example.test",
     ))?;
-    let api = scene.world.https("api.example.test").start()?;
-    let other = scene.world.https("b.example.test").start()?;
+    let api = fixture.world.https("api.example.test").start()?;
+    let other = fixture.world.https("b.example.test").start()?;
 
-    let mut stream = scene.tls("api.example.test")?;
+    let mut stream = fixture.tls("api.example.test")?;
     assert_eq!(ask_for(&mut stream, "API.example.test:443", "/")?, 200);
     assert_eq!(ask_for(&mut stream, "b.example.test", "/")?, 421);
     assert_eq!(ask_for(&mut stream, "api.example.test:8443", "/")?, 421);
 
-    let mut client = scene.http2("api.example.test")?;
-    let mut status = |request| anyhow::Ok(scene.block_on(client.send_request(request))??.status());
+    let mut client = fixture.http2("api.example.test")?;
+    let mut status =
+        |request| anyhow::Ok(fixture.block_on(client.send_request(request))??.status());
     assert_eq!(status(get("https://api.example.test/"))?, 200);
     assert_eq!(status(get("https://b.example.test/"))?, 421);
     let mut two_faced = get("https://api.example.test/");
@@ -136,8 +137,8 @@ fn a_request_must_name_the_host_of_its_tls_connection() -> Result<()> {
 
 #[test]
 fn a_request_of_ambiguous_length_gets_400_and_a_close() -> Result<()> {
-    let scene = Scene::start("allow: [a.example.test]")?;
-    let origin = scene.world.http("a.example.test").start()?;
+    let fixture = Fixture::start("allow: [a.example.test]")?;
+    let origin = fixture.world.http("a.example.test").start()?;
     for framing in [
         "1.1\r\nContent-Length: 5\r\nTransfer-Encoding: chunked",
         "1.1\r\nTransfer-Encoding: chunked\r\nContent-Length: 5",
@@ -146,7 +147,7 @@ fn a_request_of_ambiguous_length_gets_400_and_a_close() -> Result<()> {
         "1.1\r\nTransfer-Encoding : chunked",
         "1.0\r\nTransfer-Encoding: chunked",
     ] {
-        let mut stream = scene.connect("a.example.test", 80)?;
+        let mut stream = fixture.connect("a.example.test", 80)?;
         assert_eq!(ask_for(&mut stream, "a.example.test", "/")?, 200);
         let request = format!("POST / HTTP/{framing}\r\nHost: a.example.test\r\n\r\n0\r\n\r\n");
         assert_eq!(ask(&mut stream, &request)?, 400, "{framing}");
@@ -163,11 +164,11 @@ fn a_request_of_ambiguous_length_gets_400_and_a_close() -> Result<()> {
 
 #[test]
 fn an_oversized_head_is_refused() -> Result<()> {
-    let scene = Scene::start("allow: [a.example.test]")?;
-    let origin = scene.world.http("a.example.test").start()?;
+    let fixture = Fixture::start("allow: [a.example.test]")?;
+    let origin = fixture.world.http("a.example.test").start()?;
     let header = "x".repeat(70_000);
     assert_eq!(
-        scene.status(&format!("-H 'Big: {header}' http://a.example.test"))?,
+        fixture.status(&format!("-H 'Big: {header}' http://a.example.test"))?,
         431
     );
     assert_eq!(origin.connections(), 0);
@@ -176,13 +177,16 @@ fn an_oversized_head_is_refused() -> Result<()> {
 
 #[test]
 fn nothing_is_tunnelled_unless_the_origin_agrees_to_a_websocket() -> Result<()> {
-    let scene = Scene::start(&allowing("{host: a.example.test, paths: [/ws, /eager]}"))?;
-    let origin = scene.world.http("a.example.test").serve(async |request| {
-        let status = if request.uri() == "/eager" { 101 } else { 200 };
-        let response = Response::builder().status(status).header("upgrade", "h2c");
-        response.body(body::full("")).expect("valid headers")
-    })?;
-    let mut stream = scene.connect("a.example.test", 80)?;
+    let fixture = Fixture::start(&allowing("{host: a.example.test, paths: [/ws, /eager]}"))?;
+    let origin = fixture
+        .world
+        .http("a.example.test")
+        .serve(async |request| {
+            let status = if request.uri() == "/eager" { 101 } else { 200 };
+            let response = Response::builder().status(status).header("upgrade", "h2c");
+            response.body(body::full("")).expect("valid headers")
+        })?;
+    let mut stream = fixture.connect("a.example.test", 80)?;
     for protocol in ["websocket", "h2c"] {
         assert_eq!(
             ask(&mut stream, &upgrade_request("a.example.test", protocol))?,
@@ -198,7 +202,7 @@ fn nothing_is_tunnelled_unless_the_origin_agrees_to_a_websocket() -> Result<()> 
     assert_eq!(ask(&mut stream, &eager)?, 502);
     let connect = "CONNECT a.example.test:80 HTTP/1.1\r\nHost: a.example.test:80\r\n\r\n";
     assert_eq!(
-        ask(&mut scene.connect("a.example.test", 80)?, connect)?,
+        ask(&mut fixture.connect("a.example.test", 80)?, connect)?,
         403
     );
     Ok(())

@@ -8,21 +8,21 @@ use anyhow::Result;
 use postern_broker::UpstreamProxy;
 use postern_harness::{Process, wait_until_blocking};
 
-use crate::scene::{KEY, Scene, allowing};
+use crate::fixture::{Fixture, KEY, allowing};
 
 const ADDRESS: &str = "192.0.2.80:3128";
 /// `me:sesame`.
 const BASIC: &str = "bWU6c2VzYW1l";
 
-fn scene(policy: &str, by_name: bool) -> Result<Scene> {
+fn fixture(policy: &str, by_name: bool) -> Result<Fixture> {
     let mut proxy: UpstreamProxy = format!("http://me:sesame@{ADDRESS}").parse()?;
     proxy.is_asked_by_name = by_name;
-    Scene::start_with(policy, |config| config.upstream_proxy = Some(proxy))
+    Fixture::start_with(policy, |config| config.upstream_proxy = Some(proxy))
 }
 
 /// It knows only the names in `hosts`, and admits what `admitted` selects.
-fn start_squid(scene: &Scene, hosts: &str, admitted: &str) -> Result<Process> {
-    let folder = scene.world.dir();
+fn start_squid(fixture: &Fixture, hosts: &str, admitted: &str) -> Result<Process> {
+    let folder = fixture.world.dir();
     fs::set_permissions(folder, fs::Permissions::from_mode(0o755))?;
     fs::write(folder.join("hosts"), hosts)?;
     let settings = format!(
@@ -47,16 +47,16 @@ pinger_enable off
 max_filedescriptors 1024
 ",
         folder.display(),
-        scene.world.dns().address().ip()
+        fixture.world.dns().address().ip()
     );
     fs::write(folder.join("squid.conf"), settings)?;
     // Its shared memory has fixed names, and would outlast it.
     let script = "mount -t tmpfs none /dev/shm && exec /usr/sbin/squid -N -f $PWD/squid.conf";
-    let mut squid = scene.world.internet().command("unshare");
+    let mut squid = fixture.world.internet().command("unshare");
     squid.args(["-mpf", "--kill-child", "sh", "-c", script]);
     let squid = Process::spawn(squid.current_dir(folder))?;
     let listens = || {
-        scene
+        fixture
             .world
             .host()
             .enter(|| TcpStream::connect(ADDRESS))
@@ -68,15 +68,15 @@ max_filedescriptors 1024
 
 #[test]
 fn plain_http_goes_in_absolute_form_and_shows_no_password() -> Result<()> {
-    let scene = scene("allow: [a.example.test, down.example.test]", false)?;
-    let plain = scene.world.http("a.example.test").start()?;
-    let _secure = scene.world.https("a.example.test").start()?;
-    scene.world.address_of("down.example.test")?;
-    let _squid = start_squid(&scene, "", "src all")?;
+    let fixture = fixture("allow: [a.example.test, down.example.test]", false)?;
+    let plain = fixture.world.http("a.example.test").start()?;
+    let _secure = fixture.world.https("a.example.test").start()?;
+    fixture.world.address_of("down.example.test")?;
+    let _squid = start_squid(&fixture, "", "src all")?;
 
-    assert_eq!(scene.status("https://a.example.test/")?, 200);
+    assert_eq!(fixture.status("https://a.example.test/")?, 200);
     let twice = "curl -sSf -d hello 'http://a.example.test/a?b=1' http://a.example.test/c";
-    scene.run(twice)?;
+    fixture.run(twice)?;
     let request = &plain.requests()[0];
     assert!(request.header("via").unwrap().contains("squid"));
     assert_eq!(request.header("host"), Some("a.example.test"));
@@ -86,17 +86,17 @@ fn plain_http_goes_in_absolute_form_and_shows_no_password() -> Result<()> {
         (&b"hello"[..], Some("b=1"))
     );
 
-    let (status, page) = scene.curl("http://down.example.test/")?;
+    let (status, page) = fixture.curl("http://down.example.test/")?;
     assert!(status == 503 && !page.contains(BASIC), "{page}");
-    scene.refusal(403, "-X TRACE -H Max-Forwards:0 http://a.example.test/")?;
+    fixture.refusal(403, "-X TRACE -H Max-Forwards:0 http://a.example.test/")?;
     Ok(())
 }
 
 #[test]
 fn by_name_a_domain_list_works_and_the_gateway_needs_no_public_dns() -> Result<()> {
     let policy = allowing("{host: api.example.test, credential: api}, '*.example.test'");
-    let scene = scene(&policy, true)?;
-    let world = &scene.world;
+    let fixture = fixture(&policy, true)?;
+    let world = &fixture.world;
     let api = world.https("api.example.test").requiring_key(KEY).start()?;
     let web = world.https("www.example.test").start()?;
     let _plain = world.http("www.example.test").start()?;
@@ -107,7 +107,7 @@ fn by_name_a_domain_list_works_and_the_gateway_needs_no_public_dns() -> Result<(
         world.dns().remove(name);
     }
     let _squid = start_squid(
-        &scene,
+        &fixture,
         &hosts,
         "dstdomain -n api.example.test www.example.test",
     )?;
@@ -117,10 +117,10 @@ fn by_name_a_domain_list_works_and_the_gateway_needs_no_public_dns() -> Result<(
         "https://www.example.test",
         "http://www.example.test",
     ] {
-        assert_eq!(scene.status(url)?, 200, "{url}");
+        assert_eq!(fixture.status(url)?, 200, "{url}");
     }
-    scene.fails("curl -sS https://unlisted.example.test")?;
-    scene.fails("getent hosts other.test")?;
+    fixture.fails("curl -sS https://unlisted.example.test")?;
+    fixture.fails("getent hosts other.test")?;
     assert_eq!(unlisted.connections(), 0);
     Ok(())
 }

@@ -5,7 +5,7 @@ use std::net::{Ipv6Addr, UdpSocket};
 use anyhow::{Result, ensure};
 use postern_netpolicy::Layer;
 
-use crate::scene::Scene;
+use crate::fixture::Fixture;
 
 fn round_trip(socket: &UdpSocket, datagram: &[u8]) -> Result<Vec<u8>> {
     socket.send(datagram)?;
@@ -21,14 +21,15 @@ fn echoes(socket: &UdpSocket, datagram: &[u8]) -> Result<()> {
 
 #[test]
 fn datagrams_pass_whole_by_name_and_by_range() -> Result<()> {
-    let scene = Scene::start("allow: ['udp://time.example.test:123', 'udp://[2001:db8::10]:123']")?;
-    let world = &scene.world;
+    let fixture =
+        Fixture::start("allow: ['udp://time.example.test:123', 'udp://[2001:db8::10]:123']")?;
+    let world = &fixture.world;
     let _servers = (
         world.udp_echo((world.address_of("time.example.test")?, 123))?,
         world.udp_echo(("2001:db8::10".parse::<Ipv6Addr>()?, 123))?,
     );
     for host in ["time.example.test", "2001:db8::10"] {
-        let sockets = [scene.udp(host, 123)?, scene.udp(host, 123)?];
+        let sockets = [fixture.udp(host, 123)?, fixture.udp(host, 123)?];
         for length in [0, 48, 9000] {
             sockets
                 .iter()
@@ -36,7 +37,7 @@ fn datagrams_pass_whole_by_name_and_by_range() -> Result<()> {
         }
     }
     assert_eq!(
-        scene.record("udp://time.example.test:123", "open")?.layer,
+        fixture.record("udp://time.example.test:123", "open")?.layer,
         Layer::Udp
     );
     Ok(())
@@ -45,33 +46,36 @@ fn datagrams_pass_whole_by_name_and_by_range() -> Result<()> {
 #[test]
 fn a_change_or_max_upload_ends_a_flow() -> Result<()> {
     let limited = "{host: 'udp://192.0.2.11:123', max_upload: 8}";
-    let scene = Scene::start(&format!("allow: ['udp://192.0.2.10:123', {limited}]"))?;
-    let echo = |last| scene.world.udp_echo(([192, 0, 2, last], 123));
+    let fixture = Fixture::start(&format!("allow: ['udp://192.0.2.10:123', {limited}]"))?;
+    let echo = |last| fixture.world.udp_echo(([192, 0, 2, last], 123));
     let servers = [echo(10)?, echo(11)?];
-    let (removed, kept) = (scene.udp("192.0.2.10", 123)?, scene.udp("192.0.2.11", 123)?);
+    let (removed, kept) = (
+        fixture.udp("192.0.2.10", 123)?,
+        fixture.udp("192.0.2.11", 123)?,
+    );
     echoes(&removed, b"ping")?;
     echoes(&kept, b"ping")?;
 
-    scene.apply(&format!("allow: [{limited}]"))?;
+    fixture.apply(&format!("allow: [{limited}]"))?;
     removed.send(b"late")?;
-    scene.record("udp://192.0.2.10:123", "cut off")?;
+    fixture.record("udp://192.0.2.10:123", "cut off")?;
     echoes(&kept, b"ping")?;
     kept.send(b"over")?;
-    scene.record("udp://192.0.2.11:123", "max_upload")?;
+    fixture.record("udp://192.0.2.11:123", "max_upload")?;
     assert_eq!(servers.map(|server| server.datagrams().len()), [1, 2]);
     Ok(())
 }
 
 #[test]
 fn the_oldest_flow_gives_way_to_a_new_one() -> Result<()> {
-    let scene = Scene::start("allow: ['udp://192.0.2.10:123']\nlimits: {connections: 2}")?;
-    let _server = scene.world.udp_echo(([192, 0, 2, 10], 123))?;
-    let open = || scene.udp("192.0.2.10", 123);
+    let fixture = Fixture::start("allow: ['udp://192.0.2.10:123']\nlimits: {connections: 2}")?;
+    let _server = fixture.world.udp_echo(([192, 0, 2, 10], 123))?;
+    let open = || fixture.udp("192.0.2.10", 123);
     let sockets = [open()?, open()?, open()?];
     sockets
         .iter()
         .try_for_each(|socket| echoes(socket, b"ping"))?;
-    scene.record("udp://192.0.2.10:123", "to make room")?;
+    fixture.record("udp://192.0.2.10:123", "to make room")?;
     echoes(&sockets[0], b"again")
 }
 
@@ -91,11 +95,11 @@ fn quic_passes_only_where_names_play_no_part() -> Result<()> {
         ),
         ("default: allow", true),
     ] {
-        let scene = Scene::start(policy)?;
-        let server = scene
+        let fixture = Fixture::start(policy)?;
+        let server = fixture
             .world
-            .udp_echo((scene.world.address_of("a.example.test")?, 4433))?;
-        let socket = scene.udp("a.example.test", 4433)?;
+            .udp_echo((fixture.world.address_of("a.example.test")?, 4433))?;
+        let socket = fixture.udp("a.example.test", 4433)?;
         echoes(&socket, b"something else first")?;
         let expected = if passes {
             &initial[..]

@@ -9,19 +9,19 @@ use postern_harness::TcpMock;
 use tokio::io::{AsyncReadExt, AsyncWriteExt, copy_bidirectional};
 use tokio::net::TcpStream;
 
-use crate::scene::{KEY, Scene, allowing};
+use crate::fixture::{Fixture, KEY, allowing};
 use crate::wire::{echoes, read_through};
 
-fn scene(policy: &str, password: &str) -> Result<Scene> {
+fn fixture(policy: &str, password: &str) -> Result<Fixture> {
     let proxy = format!("http://me:{password}@192.0.2.80:3128").parse()?;
-    Scene::start_with(policy, |config| config.upstream_proxy = Some(proxy))
+    Fixture::start_with(policy, |config| config.upstream_proxy = Some(proxy))
 }
 
 /// A proxy that wants `me:sesame`, and the targets that it has tunnelled to.
-fn proxy(scene: &Scene) -> Result<(TcpMock, Arc<Mutex<Vec<String>>>)> {
+fn proxy(fixture: &Fixture) -> Result<(TcpMock, Arc<Mutex<Vec<String>>>)> {
     let targets = Arc::<Mutex<Vec<String>>>::default();
     let seen = targets.clone();
-    let mock = scene
+    let mock = fixture
         .world
         .tcp_server(([192, 0, 2, 80], 3128), move |mut client| {
             let seen = seen.clone();
@@ -51,18 +51,18 @@ fn proxy(scene: &Scene) -> Result<(TcpMock, Arc<Mutex<Vec<String>>>)> {
 #[test]
 fn tunnels_go_through_the_proxy_to_the_address_that_was_judged() -> Result<()> {
     let rules = "a.example.test, 'a.example.test:22', {host: api.example.test, credential: api}";
-    let scene = scene(&allowing(rules), "sesame")?;
-    let (_proxy, targets) = proxy(&scene)?;
-    let world = &scene.world;
+    let fixture = fixture(&allowing(rules), "sesame")?;
+    let (_proxy, targets) = proxy(&fixture)?;
+    let world = &fixture.world;
     let spliced = world.https("a.example.test").start()?;
     let api = world.https("api.example.test").requiring_key(KEY).start()?;
     let ssh = world.tcp_greeter((spliced.address().ip(), 22), b"hi\n")?;
 
     for url in ["https://a.example.test", "https://api.example.test"] {
-        assert_eq!(scene.status(url)?, 200);
+        assert_eq!(fixture.status(url)?, 200);
     }
     assert_eq!(
-        read_through(&mut scene.connect("a.example.test", 22)?, "\n")?,
+        read_through(&mut fixture.connect("a.example.test", 22)?, "\n")?,
         "hi\n"
     );
     let addresses = [spliced.address(), api.address(), ssh.address()];
@@ -75,27 +75,27 @@ fn tunnels_go_through_the_proxy_to_the_address_that_was_judged() -> Result<()> {
 
 #[test]
 fn internal_addresses_are_refused_or_dialled_directly() -> Result<()> {
-    let scene = scene(
+    let fixture = fixture(
         "default: allow\nallow: ['10.1.2.3:22', private.example.test]",
         "sesame",
     )?;
-    let (proxy, _) = proxy(&scene)?;
+    let (proxy, _) = proxy(&fixture)?;
     let private = IpAddr::from([10, 1, 2, 3]);
-    scene.world.add_private_address(private)?;
-    scene.world.dns().add("private.example.test", private);
-    let _server = scene.world.tcp_echo((private, 22))?;
-    scene.refusal(403, "-H 'Host: private.example.test' http://192.0.2.10")?;
-    echoes(&mut scene.connect("10.1.2.3", 22)?)?;
+    fixture.world.add_private_address(private)?;
+    fixture.world.dns().add("private.example.test", private);
+    let _server = fixture.world.tcp_echo((private, 22))?;
+    fixture.refusal(403, "-H 'Host: private.example.test' http://192.0.2.10")?;
+    echoes(&mut fixture.connect("10.1.2.3", 22)?)?;
     assert_eq!(proxy.connections(), 0);
     Ok(())
 }
 
 #[test]
 fn a_refusal_by_the_proxy_is_reported_without_its_password() -> Result<()> {
-    let scene = scene("allow: [a.example.test]", "outdated")?;
-    let _proxy = proxy(&scene)?;
-    let origin = scene.world.http("a.example.test").start()?;
-    let failure = scene.refusal(502, "http://a.example.test")?.to_string();
+    let fixture = fixture("allow: [a.example.test]", "outdated")?;
+    let _proxy = proxy(&fixture)?;
+    let origin = fixture.world.http("a.example.test").start()?;
+    let failure = fixture.refusal(502, "http://a.example.test")?.to_string();
     assert!(
         failure.contains("407") && !failure.contains("outdated"),
         "{failure}"

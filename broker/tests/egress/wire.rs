@@ -14,13 +14,13 @@ use rustls::pki_types::pem::PemObject;
 use rustls::{ClientConfig, ClientConnection, RootCertStore, StreamOwned};
 use tokio_rustls::TlsConnector;
 
-use crate::scene::Scene;
+use crate::fixture::Fixture;
 
 pub type TlsStream = StreamOwned<ClientConnection, TcpStream>;
 
 pub const ACCESS_DENIED: [u8; 7] = [0x15, 3, 3, 0, 2, 2, 49];
 
-impl Scene {
+impl Fixture {
     fn tls_config(&self) -> Result<ClientConfig> {
         let mut roots = RootCertStore::empty();
         for certificate in CertificateDer::pem_file_iter(self.trusted_file())? {

@@ -12,7 +12,7 @@ use serde_json::{Map, Value, json};
 
 use crate::audit::Detail;
 use crate::error::parse_body;
-use crate::{Api, Caller, Reply, Route, Scope, Shared, Venue};
+use crate::{Api, Caller, Reply, Route, RouteTarget, Scope, Shared};
 
 pub(crate) fn routes() -> Vec<Route> {
     vec![
@@ -36,7 +36,7 @@ pub(crate) fn routes() -> Vec<Route> {
             "Change the limits that are given; null lifts one",
             change,
         )
-        .at(Venue::Everywhere)
+        .at(RouteTarget::Everywhere)
         .body::<Limits>()
         .reply::<Statement>(200),
     ]

@@ -10,7 +10,7 @@ use serde_json::{Map, Value};
 
 use crate::{Api, Caller, Reply, Route, Scope, Shared, wire};
 
-const LONGEST_ACTION: usize = 512;
+const MAX_ACTION: usize = 512;
 /// Of each field of the detail, as JSON.
 const MAX_FIELD_BYTES: usize = 2048;
 
@@ -85,7 +85,7 @@ impl Api {
         status: StatusCode,
         detail: Option<&Detail>,
     ) {
-        action.truncate(action.floor_char_boundary(LONGEST_ACTION));
+        action.truncate(action.floor_char_boundary(MAX_ACTION));
         let entry = serde_json::json!(wire::Action {
             time: Utc::now(),
             key: caller.id.clone(),

@@ -9,7 +9,7 @@ use postern_backup::{Backup, BackupRemoval, Backups};
 
 use crate::error::parse_body;
 use crate::versions::keep;
-use crate::{Api, ApiError, Caller, Created, Reply, Route, Scope, Shared, Venue, wire};
+use crate::{Api, ApiError, Caller, Created, Reply, Route, RouteTarget, Scope, Shared, wire};
 
 pub(crate) fn routes() -> Vec<Route> {
     vec![
@@ -28,7 +28,7 @@ pub(crate) fn routes() -> Vec<Route> {
             "Start a sandbox from a backup, for its former owner",
             restore,
         )
-        .at(Venue::WithRoom)
+        .at(RouteTarget::WithRoom)
         .body::<wire::NewVersion>()
         .reply::<wire::Sandbox>(201),
         Route::delete(

@@ -13,7 +13,7 @@ use serde_json::value::RawValue;
 use tokio::time::{Instant, timeout};
 
 use crate::quota::{Permit, Resource};
-use crate::{Api, ApiError, Caller, LARGEST_BODY, Reply, wire};
+use crate::{Api, ApiError, Caller, MAX_BODY, Reply, wire};
 
 const MAX_JSON_BYTES: usize = 1 << 20;
 /// A value of two bytes, or an object of seven, takes this much once parsed.
@@ -66,7 +66,7 @@ impl Api {
             BodyKind::Unread => return Ok((Body::empty(), None)),
             BodyKind::Streamed => return Ok((paced(body, self.watch_key(caller)), None)),
             BodyKind::Json => MAX_JSON_BYTES,
-            BodyKind::JsonWithPolicy | BodyKind::Policy => LARGEST_BODY,
+            BodyKind::JsonWithPolicy | BodyKind::Policy => MAX_BODY,
         };
         let (whole, mut permit) = self.buffer(caller, body, limit).await?;
         charge_values(&whole, kind, &mut permit)?;

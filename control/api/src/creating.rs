@@ -17,7 +17,9 @@ use crate::error::parse_body;
 use crate::lifecycle::retention;
 use crate::routes::HungUp;
 use crate::wire::{self, Limit};
-use crate::{Api, ApiError, Caller, Created, Reply, Route, Scope, Shared, Venue, policies, tokens};
+use crate::{
+    Api, ApiError, Caller, Created, Reply, Route, RouteTarget, Scope, Shared, policies, tokens,
+};
 pub(crate) use copies::CopyKind;
 pub(crate) use idempotency::Creations;
 
@@ -30,7 +32,7 @@ const POLICY_LABEL: &str = "postern.policy";
 pub(crate) fn routes() -> Vec<Route> {
     let route = |path| {
         Route::post(path, Scope::Create, "Start a sandbox", create)
-            .at(Venue::Creation)
+            .at(RouteTarget::Creation)
             .body::<wire::CreateSandbox>()
             .reply::<wire::Sandbox>(201)
             .reply::<wire::Sandbox>(200)

@@ -12,9 +12,9 @@ use postern_store::Store;
 use crate::audit::Detail;
 use crate::caller::ADMIN_KEY;
 use crate::error::parse_body;
-use crate::{Api, ApiError, Caller, Reply, Route, Scope, Shared, Venue, wire};
+use crate::{Api, ApiError, Caller, Reply, Route, RouteTarget, Scope, Shared, wire};
 
-const MOST_GRANTED: usize = 1000;
+const MAX_GRANTED: usize = 1000;
 const MAX_KEYS: usize = 100_000;
 /// How many expired keys go at once, when there is no room for a new one.
 const PURGE_BATCH: usize = 100;
@@ -34,7 +34,8 @@ pub(crate) fn routes() -> Vec<Route> {
         )
         .body::<wire::NewKey>()
         .reply::<wire::MadeKey>(201),
-        Route::delete("/keys/{id}", Scope::Admin, "Delete a key", remove).at(Venue::Everywhere),
+        Route::delete("/keys/{id}", Scope::Admin, "Delete a key", remove)
+            .at(RouteTarget::Everywhere),
     ]
 }
 
@@ -74,7 +75,7 @@ async fn create(api: Shared, caller: Caller, body: Bytes) -> Reply<impl IntoResp
         (Some(_), _) if asked.scopes.contains(&Scope::Secrets) => {
             Some("a key that is limited to sandboxes cannot have the scope secrets")
         }
-        (Some(granted), _) if !(1..=MOST_GRANTED).contains(&granted.len()) => {
+        (Some(granted), _) if !(1..=MAX_GRANTED).contains(&granted.len()) => {
             Some("a key can be limited to 1 to 1000 sandboxes")
         }
         _ => None,

@@ -25,6 +25,7 @@ mod paging;
 mod policies;
 mod ports;
 mod quota;
+mod route_target;
 mod routes;
 mod sandboxes;
 mod secrets;
@@ -34,7 +35,6 @@ mod templates;
 mod tokens;
 pub mod tunnel;
 mod uploads;
-mod venue;
 mod versions;
 pub mod wire;
 
@@ -53,12 +53,12 @@ use tokio_util::sync::CancellationToken;
 use caller::Caller;
 use connection::serve;
 use error::ApiError;
+use route_target::RouteTarget;
 use routes::Route;
-use venue::Venue;
 use wire::Scope;
 
 /// Room for the largest policy.
-const LARGEST_BODY: usize = Policy::MAX_BYTES + 1024 * 1024;
+const MAX_BODY: usize = Policy::MAX_BYTES + 1024 * 1024;
 
 pub struct Api {
     pub sandboxes: Arc<Sandboxes>,
@@ -141,7 +141,9 @@ impl Api {
             }
         });
         if let Some(cluster) = self.cluster() {
-            let router = router.clone().layer(axum::Extension(venue::PassedOn));
+            let router = router
+                .clone()
+                .layer(axum::Extension(route_target::PassedOn));
             cluster.serve_api(move |tunnel| serve(&router, tunnel));
         }
         Arc::new(move |stream| serve(&router, stream))

@@ -13,7 +13,7 @@ use crate::error::parse_body;
 use crate::{ApiError, Caller, Created, Reply, Route, Scope, Shared, versions, wire};
 
 const USUAL_TIMEOUT: u32 = 300;
-const LONGEST_RETENTION: u32 = 100 * 365 * 86_400;
+const MAX_RETENTION: u32 = 100 * 365 * 86_400;
 
 pub(crate) fn routes() -> Vec<Route> {
     let connecting = |path| {
@@ -205,7 +205,7 @@ async fn set_retention(
 
 pub(crate) fn retention(asked: Option<u32>) -> Reply<Option<Duration>> {
     match asked {
-        None | Some(1..=LONGEST_RETENTION) => Ok(asked.map(seconds)),
+        None | Some(1..=MAX_RETENTION) => Ok(asked.map(seconds)),
         Some(_) => Err(ApiError::invalid(
             "pausedRetentionSeconds is from 1 second to 100 years, or null for no limit",
         )),

@@ -10,7 +10,7 @@ use crate::error::parse_body;
 use crate::wire::{self, HeaderRule, Transform};
 use crate::{Api, ApiError, Caller, Reply, Route, Scope, Shared};
 
-const MOST_HTTPS_PORTS: usize = 128;
+const MAX_HTTPS_PORTS: usize = 128;
 
 pub(crate) fn routes() -> Vec<Route> {
     vec![
@@ -79,13 +79,13 @@ impl Api {
             ingress.mask_host = Some(mask.clone());
         }
         if let Some(ports) = &asked.https_ports {
-            if ports.len() > MOST_HTTPS_PORTS
+            if ports.len() > MAX_HTTPS_PORTS
                 || ports
                     .iter()
                     .any(|port| [0, AGENT_PORT, INTERPRETER_PORT].contains(port))
             {
                 return Err(ApiError::invalid(format!(
-                    "httpsPorts takes up to {MOST_HTTPS_PORTS} ports, other than 0, {AGENT_PORT} and {INTERPRETER_PORT}"
+                    "httpsPorts takes up to {MAX_HTTPS_PORTS} ports, other than 0, {AGENT_PORT} and {INTERPRETER_PORT}"
                 )));
             }
             ingress.https_ports.clone_from(ports);

@@ -15,7 +15,7 @@ use postern_sandboxes::{Error, Policies, PolicyChoice, Sandbox, Settings, owner_
 use serde_json::{Value, json};
 
 use crate::audit::Detail;
-use crate::{Api, ApiError, Caller, Reply, Route, Scope, Shared, Venue, wire};
+use crate::{Api, ApiError, Caller, Reply, Route, RouteTarget, Scope, Shared, wire};
 
 /// A policy, as far as the caller may choose it.
 pub(crate) struct Chosen {
@@ -50,7 +50,7 @@ pub(crate) fn routes() -> Vec<Route> {
             "Store a policy; returns once the sandboxes under it enforce it",
             set,
         )
-        .at(Venue::Everywhere)
+        .at(RouteTarget::Everywhere)
         .body::<Value>(),
         Route::delete(
             "/policies/{name}",
@@ -58,7 +58,7 @@ pub(crate) fn routes() -> Vec<Route> {
             "Delete a stored policy that nothing uses",
             remove,
         )
-        .at(Venue::Everywhere),
+        .at(RouteTarget::Everywhere),
         Route::get(
             "/ceiling",
             Scope::Read,

@@ -20,8 +20,8 @@ use tokio_util::sync::CancellationToken;
 use crate::body::{BodyKind, paced};
 use crate::connection::Connection;
 use crate::quota::Resource;
-use crate::venue::is_handled_elsewhere;
-use crate::{Api, ApiError, Caller, Reply, Scope, Venue};
+use crate::route_target::is_handled_elsewhere;
+use crate::{Api, ApiError, Caller, Reply, RouteTarget, Scope};
 
 pub(crate) const JSON: &str = "application/json";
 const JSON_LINES: &str = "application/x-ndjson";
@@ -53,7 +53,7 @@ pub(crate) struct Gate {
     /// Whether a key that is limited to some sandboxes may use it.
     pub admits_grants: bool,
     is_audited: bool,
-    venue: Venue,
+    route_target: RouteTarget,
 }
 
 /// What a request of a route may hold.
@@ -170,10 +170,10 @@ impl Route {
         let gate = scope.map(|scope| Gate {
             scopes: vec![scope],
             admits_grants: is_of_sandbox,
-            venue: match (is_of_sandbox, method == Method::GET) {
-                (true, true) => Venue::Sandbox(Need::Look),
-                (true, false) => Venue::Sandbox(Need::Change),
-                (false, _) => Venue::Here,
+            route_target: match (is_of_sandbox, method == Method::GET) {
+                (true, true) => RouteTarget::Sandbox(Need::Look),
+                (true, false) => RouteTarget::Sandbox(Need::Change),
+                (false, _) => RouteTarget::Here,
             },
             is_audited: method != Method::GET
                 && matches!(scope, Scope::Policy | Scope::Secrets | Scope::Admin),
@@ -213,13 +213,13 @@ impl Route {
         self.gated(|gate| gate.is_audited = true)
     }
 
-    pub fn at(self, venue: Venue) -> Route {
-        self.gated(|gate| gate.venue = venue)
+    pub fn at(self, route_target: RouteTarget) -> Route {
+        self.gated(|gate| gate.route_target = route_target)
     }
 
     /// It may wake the sandbox in its path.
     pub fn wakes(self) -> Route {
-        self.at(Venue::Sandbox(Need::Run))
+        self.at(RouteTarget::Sandbox(Need::Run))
     }
 
     pub fn query<Q: JsonSchema>(self) -> Route {
@@ -387,7 +387,10 @@ impl Gate {
             }
             let (body, _permit) = api.admit_body(&caller, bounds.body, body).await?;
             let request = Request::from_parts(head, body);
-            Ok::<_, ApiError>(api.handle_at(self.venue, &caller, request, next).await)
+            Ok::<_, ApiError>(
+                api.handle_at(self.route_target, &caller, request, next)
+                    .await,
+            )
         };
         let response = tokio::select! {
             biased;

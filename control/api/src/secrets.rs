@@ -15,7 +15,7 @@ use serde_json::json;
 use crate::audit::Detail;
 use crate::error::parse_secret_body;
 use crate::paging::{Order, Page};
-use crate::{Caller, Reply, Route, Scope, Shared, Venue, wire};
+use crate::{Caller, Reply, Route, RouteTarget, Scope, Shared, wire};
 
 #[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
@@ -70,7 +70,7 @@ pub(crate) fn routes() -> Vec<Route> {
             "Make a secret without hosts, for network.rules",
             create,
         )
-        .at(Venue::Everywhere)
+        .at(RouteTarget::Everywhere)
         .body::<NewSecret>()
         .reply::<wire::SecretListing>(201),
         Route::get(
@@ -87,7 +87,7 @@ pub(crate) fn routes() -> Vec<Route> {
             "Make or replace a secret for these hosts",
             set,
         )
-        .at(Venue::Everywhere)
+        .at(RouteTarget::Everywhere)
         .body::<SetSecret>(),
         Route::post(
             "/secrets/{name}",
@@ -95,11 +95,11 @@ pub(crate) fn routes() -> Vec<Route> {
             "Give a secret another value",
             update,
         )
-        .at(Venue::Everywhere)
+        .at(RouteTarget::Everywhere)
         .body::<NewValue>()
         .reply::<wire::SecretListing>(200),
         Route::delete("/secrets/{name}", Scope::Secrets, "Delete a secret", remove)
-            .at(Venue::Everywhere),
+            .at(RouteTarget::Everywhere),
     ]
 }
 

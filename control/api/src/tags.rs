@@ -19,7 +19,7 @@ use crate::caller::Owners;
 use crate::error::parse_body;
 use crate::paging::{Order, Page, USUAL_LIMIT, dated};
 use crate::sandboxes::ENVD_VERSION;
-use crate::{Api, ApiError, Caller, Created, Reply, Route, Scope, Shared, Venue};
+use crate::{Api, ApiError, Caller, Created, Reply, Route, RouteTarget, Scope, Shared};
 
 #[derive(Serialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
@@ -114,11 +114,11 @@ pub(crate) fn routes() -> Vec<Route> {
             "List the owner's built templates by name",
             list,
         )
-        .at(Venue::Builder)
+        .at(RouteTarget::Builder)
         .query::<Page>()
         .reply::<Vec<TaggedTemplate>>(200),
         Route::get("/v2/templates/{name}", Scope::Read, "Show a template", show)
-            .at(Venue::Builder)
+            .at(RouteTarget::Builder)
             .reply::<TaggedTemplate>(200),
         Route::patch(
             "/v2/templates/{name}",
@@ -133,7 +133,7 @@ pub(crate) fn routes() -> Vec<Route> {
             "Show a template",
             show,
         )
-        .at(Venue::Builder)
+        .at(RouteTarget::Builder)
         .reply::<TaggedTemplate>(200),
         Route::get(
             "/templates/{name}/builds",
@@ -141,7 +141,7 @@ pub(crate) fn routes() -> Vec<Route> {
             "List a template's tagged and recent builds",
             builds,
         )
-        .at(Venue::Builder)
+        .at(RouteTarget::Builder)
         .query::<BuildFilter>()
         .reply::<Vec<TaggedBuild>>(200),
         Route::get(

@@ -26,7 +26,7 @@ use crate::error::parse_body;
 use crate::quota::Resource;
 use crate::uploads::{FirstLine, refuse_upload};
 use crate::wire::{self, BuildEvent};
-use crate::{Api, ApiError, Caller, Reply, Route, Scope, Shared, Venue, policies};
+use crate::{Api, ApiError, Caller, Reply, Route, RouteTarget, Scope, Shared, policies};
 
 const KEEPALIVE: Duration = Duration::from_secs(20);
 
@@ -52,7 +52,7 @@ pub(crate) fn routes() -> Vec<Route> {
             "Delete a template or snapshot; with `:TAG`, only that tag",
             remove,
         )
-        .at(Venue::Builder)
+        .at(RouteTarget::Builder)
         .audited(),
         Route::post(
             "/templates/{name}/builds",
@@ -60,7 +60,7 @@ pub(crate) fn routes() -> Vec<Route> {
             "Build a template from one line of JSON and a tar file",
             build,
         )
-        .at(Venue::Builder)
+        .at(RouteTarget::Builder)
         .also_needs(Scope::Exec)
         .audited()
         .query::<BuildOptions>()

@@ -18,8 +18,8 @@ use crate::error::ApiError;
 use crate::{Caller, Reply, Route, Scope, Shared};
 use relay::{Cut, Frame, Socket};
 
-const CONNECT_PATIENCE: Duration = Duration::from_secs(30);
-const LARGEST_MESSAGE: usize = 1024 * 1024;
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(30);
+const MAX_MESSAGE: usize = 1024 * 1024;
 
 pub(crate) fn routes() -> Vec<Route> {
     vec![
@@ -60,8 +60,8 @@ async fn open(
     let mut guest = connect(&*lease, port).await?;
     let upgrade = upgrade
         .protocols(["postern"])
-        .max_message_size(LARGEST_MESSAGE)
-        .max_frame_size(LARGEST_MESSAGE);
+        .max_message_size(MAX_MESSAGE)
+        .max_frame_size(MAX_MESSAGE);
     Ok(upgrade.on_upgrade(move |socket| async move {
         let mut socket = framed(socket);
         let ended = lease.ended();
@@ -85,7 +85,7 @@ async fn open(
 
 async fn connect(lease: &dyn Lease, port: u16) -> Reply<TcpStream> {
     let ended = lease.ended();
-    let connecting = tokio::time::timeout(CONNECT_PATIENCE, lease.connect(port));
+    let connecting = tokio::time::timeout(CONNECT_TIMEOUT, lease.connect(port));
     let failure = match ended.run_until_cancelled(connecting).await {
         Some(Ok(Ok(stream))) => {
             let _ = stream.set_nodelay(true);

@@ -19,8 +19,8 @@ use postern_templates::split_tag;
 use schemars::JsonSchema;
 use serde::Serialize;
 
-use crate::venue::PassedOn;
-use crate::{ApiError, Caller, Created, Reply, Route, Scope, Shared, Venue};
+use crate::route_target::PassedOn;
+use crate::{ApiError, Caller, Created, Reply, Route, RouteTarget, Scope, Shared};
 pub(crate) use spool::{FirstLine, Spooled, refuse_upload};
 
 const KEPT_FOR: Duration = Duration::from_secs(3600);
@@ -69,7 +69,7 @@ pub(crate) fn routes() -> Vec<Route> {
             "Get a URL for the files of a COPY step",
             offer,
         )
-        .at(Venue::Builder)
+        .at(RouteTarget::Builder)
         .also_needs(Scope::Exec)
         .reply::<UploadUrl>(201),
         Route::new(

@@ -4,7 +4,7 @@ use axum::Json;
 use axum::body::Bytes;
 use axum::extract::Path;
 use axum::http::StatusCode;
-use postern_sandboxes::{Keep, MOST_FORKS, NewSandbox, Sandbox, qualify};
+use postern_sandboxes::{Keep, MAX_FORKS, NewSandbox, Sandbox, qualify};
 
 use crate::creating::CopyKind;
 use crate::error::parse_body;
@@ -212,7 +212,7 @@ impl Api {
             .await?;
         creating::set_deadline(&mut child.settings, asked.timeout, &asked);
         // One more than the most is enough for the refusal.
-        let count = count.min(MOST_FORKS + 1);
+        let count = count.min(MAX_FORKS + 1);
         let _reservation = self.reserve_documents(&child, count).await?;
         let children: Vec<NewSandbox> = vec![child; count];
         let mut described = Vec::new();

@@ -13,7 +13,7 @@ use crate::roster::Node;
 use crate::{Cluster, LogSearch, Tunnel};
 
 /// Room for a whole log, or the ids of a million sandboxes.
-const LARGEST_MESSAGE: u64 = 256 << 20;
+const MAX_MESSAGE: u64 = 256 << 20;
 const STEP: &str = "nodes misunderstood each other; run the same release on all";
 
 #[derive(Serialize, Deserialize)]
@@ -54,7 +54,7 @@ impl Cluster {
             return serde_json::from_str(self.answer(call).await?.get()).context(STEP);
         }
         let mut reply = Vec::new();
-        let mut tunnel = self.send(node, &call).await?.take(LARGEST_MESSAGE);
+        let mut tunnel = self.send(node, &call).await?.take(MAX_MESSAGE);
         if tunnel.read_to_end(&mut reply).await.is_err() || reply.is_empty() {
             return Err(hung_up(node));
         }
@@ -77,7 +77,7 @@ impl Cluster {
 
     pub(crate) async fn take_call(self: Arc<Self>, tunnel: Tunnel) {
         let (mut tunnel, mut asked) = (BufReader::new(tunnel), Vec::new());
-        let mut bounded = (&mut tunnel).take(LARGEST_MESSAGE);
+        let mut bounded = (&mut tunnel).take(MAX_MESSAGE);
         if bounded.read_until(b'\n', &mut asked).await.is_err() {
             return;
         }

@@ -1,10 +1,12 @@
-//! This node's lease. Its tenure, which lets sandboxes run, always ends first.
+//! This node's lease. The fencing deadline, which halts its sandboxes, always comes first.
 
 use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
-use postern_sandboxes::{Bucket, Context, Host, Membership, Platform, Result, Tenure, uptime};
+use postern_sandboxes::{
+    Bucket, Context, FencingDeadline, Host, Membership, Platform, Result, uptime,
+};
 use postern_store::{Heartbeat, NodeRow, Store, StoreError};
 use tokio::sync::watch;
 use tokio::task::JoinHandle;
@@ -31,9 +33,9 @@ pub struct Applicant {
 pub struct Lease {
     pub(crate) id: String,
     pub(crate) length: Duration,
-    pub(crate) tenure: Arc<Tenure>,
+    pub(crate) fencing_deadline: Arc<FencingDeadline>,
     pub(crate) roster: watch::Sender<Arc<Roster>>,
-    /// The end of the tenure that the last renewal gives.
+    /// The fencing deadline that the last renewal gives.
     pub(crate) renewals: watch::Sender<Duration>,
     /// Since when every renewal has succeeded. `None` while they fail.
     unbroken_since: watch::Sender<Option<Instant>>,
@@ -68,7 +70,7 @@ impl Lease {
         let (end, now) = (uptime() + length.mul_f64(TENURE_SHARE), Instant::now());
         let heartbeat = store.join(&id, &address, &text, length).await?;
         let lease = Arc::new(Lease {
-            tenure: Arc::new(Tenure::until(end)),
+            fencing_deadline: Arc::new(FencingDeadline::until(end)),
             roster: watch::Sender::new(Roster::new(store.nodes().await?, now, &store).into()),
             renewals: watch::Sender::new(end),
             unbroken_since: watch::Sender::new(Some(now)),
@@ -104,7 +106,7 @@ impl Lease {
                 .as_ref()
                 .map(Platform::label)
                 .unwrap_or_default(),
-            tenure: self.tenure.clone(),
+            fencing_deadline: self.fencing_deadline.clone(),
             cursor: self.store.cursor().await?,
             bucket,
         })
@@ -116,7 +118,7 @@ impl Lease {
 
     /// Fails while this node may not run sandboxes.
     pub fn check(&self) -> Result<()> {
-        self.tenure.check()
+        self.fencing_deadline.check()
     }
 
     /// Returns once the database has another process, or none, for this node.
@@ -125,10 +127,10 @@ impl Lease {
         StoreError::Ousted
     }
 
-    /// Call after the database failed. Says whether a renewal has succeeded since, within the tenure.
+    /// After the database failed: whether a renewal has succeeded since, before the fencing deadline.
     pub async fn outlasts_outage(&self) -> bool {
         let mut renewals = self.renewals.subscribe();
-        timeout(self.tenure.left(), renewals.changed())
+        timeout(self.fencing_deadline.left(), renewals.changed())
             .await
             .is_ok()
     }
@@ -231,7 +233,7 @@ impl Lease {
                 continue;
             }
             let free_memory = self.host.get().and_then(|host| host.free_memory().ok());
-            // From before the request, so that a slow answer cannot stretch the tenure.
+            // From before the request, so that a slow answer cannot put off the fencing deadline.
             let (now, asked) = (uptime(), Instant::now());
             // Nothing may run under secrets and policies that are more than a lease old.
             let outdated_at = self.informed_at.lock().unwrap_or(now) + self.length;
@@ -243,7 +245,7 @@ impl Lease {
             let renewing = heartbeat.renew(self.length, free_memory.unwrap_or(0));
             match timeout(self.length / 4, renewing).await {
                 Ok(Ok(rows)) => {
-                    self.tenure.extend(end);
+                    self.fencing_deadline.extend(end);
                     if !self.has_database() {
                         tracing::info!("the lease is renewed");
                         self.unbroken_since.send_replace(Some(asked));
@@ -252,7 +254,7 @@ impl Lease {
                     self.renewals.send_replace(end);
                 }
                 Ok(Err(StoreError::Ousted)) => {
-                    self.tenure.resume(Duration::ZERO);
+                    self.fencing_deadline.resume(Duration::ZERO);
                     return self.ousted.cancel();
                 }
                 Ok(Err(error)) => self.note_failure(&error.to_string()),
@@ -263,7 +265,7 @@ impl Lease {
 
     fn note_failure(&self, problem: &str) {
         if self.unbroken_since.send_replace(None).is_some() {
-            let left = self.tenure.left().as_secs();
+            let left = self.fencing_deadline.left().as_secs();
             tracing::warn!("cannot renew the lease, so sandboxes halt in {left} s: {problem}");
         }
     }

@@ -21,7 +21,7 @@ use crate::roster::Node;
 use crate::{Cluster, Tunnel};
 
 const SEARCH_TIMEOUT: Duration = Duration::from_secs(30);
-const FOLLOW_PATIENCE: Duration = Duration::from_secs(5);
+const FOLLOW_TIMEOUT: Duration = Duration::from_secs(5);
 const BACKLOG: usize = 256;
 /// A usual record, and what a link buffers of a stream.
 const RECORD_BYTES: usize = 512;
@@ -266,7 +266,7 @@ impl Cluster {
     ) -> Option<Lines<BufReader<Tunnel>>> {
         let tunnel = self.send(node, &Call::Follow(search.clone())).await.ok()?;
         let mut lines = BufReader::new(tunnel).lines();
-        timeout(FOLLOW_PATIENCE, lines.next_line())
+        timeout(FOLLOW_TIMEOUT, lines.next_line())
             .await
             .ok()?
             .ok()??;

@@ -6,7 +6,7 @@ use crate::{Cluster, Standing};
 
 pub(crate) struct Metrics {
     nodes: IntGaugeVec,
-    tenure: Gauge,
+    fencing_deadline: Gauge,
     unsent: IntGauge,
     pub hops: IntCounter,
     pub moves: IntCounter,
@@ -22,7 +22,7 @@ impl Metrics {
                 ),
                 &["state"],
             )?,
-            tenure: Gauge::new(
+            fencing_deadline: Gauge::new(
                 "postern_cluster_tenure_seconds",
                 "How long this node's sandboxes may run without another renewal of its lease",
             )?,
@@ -40,7 +40,7 @@ impl Metrics {
             )?,
         };
         registry.register(Box::new(metrics.nodes.clone()))?;
-        registry.register(Box::new(metrics.tenure.clone()))?;
+        registry.register(Box::new(metrics.fencing_deadline.clone()))?;
         registry.register(Box::new(metrics.unsent.clone()))?;
         registry.register(Box::new(metrics.hops.clone()))?;
         registry.register(Box::new(metrics.moves.clone()))?;
@@ -57,7 +57,9 @@ impl Cluster {
             let gauge = metrics.nodes.with_label_values(&[state.as_str()]);
             gauge.set(nodes.count() as i64);
         }
-        metrics.tenure.set(self.lease.tenure.left().as_secs_f64());
+        metrics
+            .fencing_deadline
+            .set(self.lease.fencing_deadline.left().as_secs_f64());
         metrics.unsent.set(self.host().unsent_layers() as i64);
     }
 }

@@ -12,7 +12,7 @@ use crate::Cluster;
 use crate::calls::Call;
 use crate::roster::Node;
 
-const STATUS_PATIENCE: Duration = Duration::from_secs(3);
+const STATUS_TIMEOUT: Duration = Duration::from_secs(3);
 const BETWEEN_SYNCS: Duration = Duration::from_millis(250);
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -159,7 +159,7 @@ impl Cluster {
 
     /// As [`Cluster::spread`], for a change that is no danger if a node learns of it late.
     pub async fn nudge(&self) {
-        let _ = timeout(STATUS_PATIENCE, self.sync_all()).await;
+        let _ = timeout(STATUS_TIMEOUT, self.sync_all()).await;
     }
 
     pub(crate) fn status(&self) -> Status {
@@ -195,6 +195,6 @@ impl Cluster {
 
     async fn status_of(&self, node: &Node) -> Option<Status> {
         let asking = node.has_lease().then(|| self.call(node, Call::Status))?;
-        timeout(STATUS_PATIENCE, asking).await.ok()?.ok()
+        timeout(STATUS_TIMEOUT, asking).await.ok()?.ok()
     }
 }

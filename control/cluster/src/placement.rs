@@ -15,8 +15,8 @@ use crate::calls::Call;
 use crate::roster::{Node, Roster};
 
 /// How many nodes are asked, of those that last had the most memory free.
-const MOST_ASKED: usize = 8;
-const OFFER_PATIENCE: Duration = Duration::from_secs(3);
+const MAX_ASKED: usize = 8;
+const OFFER_TIMEOUT: Duration = Duration::from_secs(3);
 /// A byte to fetch counts for this many bytes of free memory.
 const FETCH_WEIGHT: i64 = 2;
 /// What a sandbox that was just placed is taken to need, until its node counts it.
@@ -50,7 +50,7 @@ impl Cluster {
             |node: &&Arc<Node>| node.takes_sandboxes() && (may_stay || node.id() != self.lease.id);
         let mut asked = Vec::from_iter(roster.nodes.iter().filter(is_candidate).cloned());
         asked.sort_by_cached_key(|node| Reverse((fits(node), node.row.free_memory)));
-        asked.truncate(MOST_ASKED);
+        asked.truncate(MAX_ASKED);
         let offers = join_all(
             asked
                 .into_iter()
@@ -97,7 +97,7 @@ impl Cluster {
         version: Option<&str>,
     ) -> Option<(Arc<Node>, Offer)> {
         let asking = self.call(&node, Call::Offer(version.map(str::to_owned)));
-        let offer = timeout(OFFER_PATIENCE, asking).await.ok()?.ok()?;
+        let offer = timeout(OFFER_TIMEOUT, asking).await.ok()?.ok()?;
         Some((node, offer))
     }
 }

@@ -11,10 +11,10 @@ use crate::roster::Node;
 use crate::{Cluster, Tunnel};
 
 const FIRST_PAUSE: Duration = Duration::from_millis(5);
-const LONGEST_PAUSE: Duration = Duration::from_millis(500);
+const MAX_PAUSE: Duration = Duration::from_millis(500);
 /// Beyond two leases, within which a lost node's sandbox has found another: for a node that stops.
-const EXTRA_PATIENCE: Duration = crate::LAST_UPLOADS;
-const READING_PATIENCE: Duration = Duration::from_secs(2);
+const EXTRA_TIMEOUT: Duration = crate::LAST_UPLOADS;
+const READING_TIMEOUT: Duration = Duration::from_secs(2);
 
 /// What a request wants of a sandbox.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -36,7 +36,7 @@ impl Cluster {
     pub async fn refresh(self: &Arc<Self>) {
         if self.lease.has_database() {
             let reading = self.detached(|it| async move {
-                let _ = timeout(READING_PATIENCE, it.sandboxes.catch_up()).await;
+                let _ = timeout(READING_TIMEOUT, it.sandboxes.catch_up()).await;
                 Ok(())
             });
             let _ = reading.await;
@@ -186,7 +186,7 @@ impl Cluster {
 
     fn retries(&self) -> Retries {
         Retries {
-            deadline: Instant::now() + 2 * self.lease.length + EXTRA_PATIENCE,
+            deadline: Instant::now() + 2 * self.lease.length + EXTRA_TIMEOUT,
             pause: FIRST_PAUSE,
         }
     }
@@ -200,10 +200,10 @@ impl Cluster {
         }
         self.lease.check()?;
         sleep(retries.pause).await;
-        retries.pause = LONGEST_PAUSE.min(2 * retries.pause);
+        retries.pause = MAX_PAUSE.min(2 * retries.pause);
         if self.lease.has_database() {
             let reading = self.detached(|it| async move {
-                let _ = timeout(READING_PATIENCE, it.lease.freshen_roster()).await;
+                let _ = timeout(READING_TIMEOUT, it.lease.freshen_roster()).await;
                 Ok(())
             });
             reading.await?;

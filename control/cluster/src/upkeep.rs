@@ -14,7 +14,7 @@ use crate::{Cluster, Need};
 const AFTER_FAILURE: Duration = Duration::from_millis(500);
 /// Lets a burst of changes be read at once.
 const BETWEEN_READINGS: Duration = Duration::from_millis(20);
-const LONGEST_READING: Duration = Duration::from_secs(600);
+const MAX_READING: Duration = Duration::from_secs(600);
 const ADOPTIONS_AT_ONCE: usize = 4;
 
 impl Cluster {
@@ -49,12 +49,12 @@ impl Cluster {
 
     /// Tries until it succeeds. A query that a partition has cut hangs, while a long one needs time.
     async fn read_changes(&self) {
-        let (mut patience, mut has_warned) = (self.lease.length / 3, false);
+        let (mut time_limit, mut has_warned) = (self.lease.length / 3, false);
         loop {
             let began = uptime();
-            let reading = timeout(patience, self.sandboxes.catch_up()).await;
+            let reading = timeout(time_limit, self.sandboxes.catch_up()).await;
             if reading.is_err() {
-                patience = LONGEST_READING.min(2 * patience);
+                time_limit = MAX_READING.min(2 * time_limit);
             }
             let Err(error) = reading.context("the database is slow").flatten() else {
                 return self.lease.note_reading(began);
@@ -73,7 +73,7 @@ impl Cluster {
             let end = *renewals.borrow_and_update();
             if self.lease.check().is_err() {
                 self.read_changes().await;
-                self.lease.tenure.resume(end);
+                self.lease.fencing_deadline.resume(end);
                 if self.lease.check().is_ok() {
                     tracing::info!("the sandboxes that are still this node's go on");
                 }

@@ -17,7 +17,7 @@ use crate::{
     VersionKind,
 };
 
-pub const MOST_FORKS: usize = 100;
+pub const MAX_FORKS: usize = 100;
 /// More would only compete for the host's CPUs.
 const STARTED_AT_ONCE: usize = 4;
 /// Fewer emulated forks copy their memory for less than it costs to make it shareable.
@@ -46,9 +46,9 @@ impl Sandboxes {
         version: Option<String>,
         children: Vec<NewSandbox>,
     ) -> Result<Vec<Arc<Sandbox>>> {
-        if !(1..=MOST_FORKS).contains(&children.len()) {
+        if !(1..=MAX_FORKS).contains(&children.len()) {
             return Err(Error::Invalid(format!(
-                "a fork makes 1 to {MOST_FORKS} sandboxes at once"
+                "a fork makes 1 to {MAX_FORKS} sandboxes at once"
             )));
         }
         children.iter().try_for_each(|child| self.check(child))?;

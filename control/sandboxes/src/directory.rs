@@ -55,7 +55,7 @@ impl Directory {
             by_key.insert(key, sandbox.clone());
         }
         if let Some(former) = by_age.insert(position(sandbox), sandbox.clone()) {
-            former.whereabouts.share.lock().take();
+            former.placement.share.lock().take();
         }
     }
 
@@ -71,7 +71,7 @@ impl Directory {
         if by_age.get(&position(sandbox)).is_some_and(is_it) {
             by_age.remove(&position(sandbox));
         }
-        sandbox.whereabouts.share.lock().take();
+        sandbox.placement.share.lock().take();
     }
 
     pub fn walk(

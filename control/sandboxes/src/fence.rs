@@ -1,4 +1,4 @@
-//! Stopping a run from outside: a *halt* when its node's tenure lapses, and a *hold* while it may
+//! Stopping a run from outside: a *halt* at its node's fencing deadline, and a *hold* while it may
 //! not grow. Tasks of their own do that, since the run's owner may be waiting for the very
 //! database or disk that is gone.
 

@@ -10,7 +10,7 @@ use postern_store::{Holder, StoreError, StoredTemplate, TemplateRow};
 use postern_vmm_worker::{Saved, Start, WorkerKind, import_disk};
 use tempfile::TempDir;
 
-use crate::accounts::Share;
+use crate::accounts::RemoteQuota;
 use crate::versions::Origin;
 use crate::{Amounts, Checksum, Context, Error, Host, Result, VersionKind, blocking};
 
@@ -28,7 +28,7 @@ pub struct BootFiles {
 
 /// Counts among an owner's stored bytes until it is dropped.
 pub struct Charge {
-    _share: Share,
+    _share: RemoteQuota,
 }
 
 impl Host {
@@ -152,7 +152,7 @@ impl Host {
             ..Amounts::default()
         };
         Charge {
-            _share: self.accounts.of(owner).share(amounts, 0),
+            _share: self.accounts.of(owner).remote_quota(amounts, 0),
         }
     }
 

@@ -8,7 +8,7 @@ use crate::{Error, Result};
 
 const ID_LENGTH: usize = 20;
 const ALPHABET: &[u8; 32] = b"abcdefghijkmnpqrstuvwxyz23456789";
-const LONGEST_NAME: usize = 63;
+const MAX_NAME: usize = 63;
 
 /// Owns what the gateway's own admin key makes.
 pub const DEFAULT_OWNER: &str = "default";
@@ -46,15 +46,15 @@ pub(crate) fn new_token() -> String {
 /// Names go into URLs, tables and shell commands, so they stay plain.
 pub fn check_name(kind: &str, name: &str) -> Result<()> {
     let plain = |c: char| c.is_ascii_alphanumeric() || matches!(c, '-' | '_' | '.');
-    if name.len() <= LONGEST_NAME
+    if name.len() <= MAX_NAME
         && name.starts_with(|c: char| c.is_ascii_alphanumeric())
         && name.chars().all(plain)
     {
         return Ok(());
     }
-    let shown: String = name.chars().take(LONGEST_NAME + 1).collect();
+    let shown: String = name.chars().take(MAX_NAME + 1).collect();
     Err(Error::Invalid(format!(
-        "{shown:?} cannot name a {kind}: use up to {LONGEST_NAME} letters, digits, '-', '_' or \
+        "{shown:?} cannot name a {kind}: use up to {MAX_NAME} letters, digits, '-', '_' or \
          '.', starting with a letter or digit"
     )))
 }

@@ -15,7 +15,7 @@ use zeroize::Zeroizing;
 use crate::{Context, Error, Host, PolicyChoice, Result, Settings, qualify};
 pub use restrictions::Restrictions;
 
-const MOST_ENTRIES: usize = 1000;
+const MAX_ENTRIES: usize = 1000;
 /// Room for a full-length name in four-byte characters.
 const MAX_ENTRY_BYTES: usize = 1024;
 const MAX_HEADER_BYTES: usize = 1 << 20;
@@ -164,9 +164,9 @@ struct Entries {
 
 impl Entries {
     fn of(field: &str, entries: &[String]) -> Result<Entries> {
-        if entries.len() > MOST_ENTRIES {
+        if entries.len() > MAX_ENTRIES {
             return Err(Error::Invalid(format!(
-                "{field} takes at most {MOST_ENTRIES} entries; use a policy for more"
+                "{field} takes at most {MAX_ENTRIES} entries; use a policy for more"
             )));
         }
         let (mut ranges, mut names) = (Vec::new(), Vec::new());
@@ -242,7 +242,7 @@ impl Entries {
                 true => ranges.extend(range.subnets(range.prefix_len() + 1).into_iter().flatten()),
                 false => left.push(range.to_string()),
             }
-            if left.len() > 16 * MOST_ENTRIES {
+            if left.len() > 16 * MAX_ENTRIES {
                 return Err(Error::Invalid(
                     "allowOut cuts denyOut into too many ranges; use a policy".into(),
                 ));

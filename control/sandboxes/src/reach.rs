@@ -21,8 +21,8 @@ const INNER_ADDRESSES: [IpAddr; 3] = [
     IpAddr::V6(Ipv6Addr::LOCALHOST),
     IpAddr::V6(GUEST_V6),
 ];
-const TUNNEL_PATIENCE: Duration = Duration::from_secs(60);
-const LONGEST_TUNNEL_HEAD: usize = 1024;
+const TUNNEL_TIMEOUT: Duration = Duration::from_secs(60);
+const MAX_TUNNEL_HEAD: usize = 1024;
 
 #[async_trait::async_trait]
 impl postern_proxy::Lease for Lease {
@@ -47,7 +47,7 @@ impl postern_proxy::Lease for Lease {
         let network = self.run.egress.network();
         match network.guest_namespace() {
             Some(namespace) => connect_within(namespace, port).await,
-            None => timeout(TUNNEL_PATIENCE, tunnel(network, port)).await?,
+            None => timeout(TUNNEL_TIMEOUT, tunnel(network, port)).await?,
         }
     }
 
@@ -101,7 +101,7 @@ async fn tunnel(network: &Network, port: u16) -> io::Result<TcpStream> {
     // Byte by byte, since what follows the head is the server's.
     let mut head = Vec::new();
     while !head.ends_with(b"\r\n\r\n") {
-        if head.len() == LONGEST_TUNNEL_HEAD {
+        if head.len() == MAX_TUNNEL_HEAD {
             return Err(ErrorKind::InvalidData.into());
         }
         head.push(stream.read_u8().await?);

@@ -18,8 +18,8 @@ use postern_vmm_worker::{Launch, Machine, Start, Vm};
 use tokio::sync::Notify;
 use tokio_util::sync::CancellationToken;
 
-use crate::accounts::Seat;
-use crate::agent::{self, Command, Greeting};
+use crate::accounts::VmQuota;
+use crate::agent::{self, Command, InitRequest};
 use crate::console::last_console_lines;
 use crate::fence::Fence;
 use crate::imaging::boot_from;
@@ -29,8 +29,8 @@ use crate::versions::remove_folder;
 use crate::{Context, Defaults, Error, Host, Result, blocking};
 
 /// Generous, because a loaded host may emulate the guest's CPU.
-const BOOT_PATIENCE: Duration = Duration::from_secs(300);
-const WAKE_PATIENCE: Duration = Duration::from_secs(60);
+const BOOT_TIMEOUT: Duration = Duration::from_secs(300);
+const WAKE_TIMEOUT: Duration = Duration::from_secs(60);
 
 const VM_ENDED: &str = "the VM ended";
 
@@ -52,7 +52,7 @@ pub(crate) struct Run {
     pub vm: Option<Vm>,
     pub number: u64,
     pub fence: Fence,
-    seat: Mutex<Option<Seat>>,
+    vm_quota: Mutex<Option<VmQuota>>,
     usage: Mutex<Usage>,
     released: Notify,
 }
@@ -111,17 +111,17 @@ impl Run {
         machine: Machine,
     ) -> Result<Run> {
         let kind = host.worker()?;
-        let seat = host.accounts.of(plan.owner).seat_new(machine)?;
+        let vm_quota = host.accounts.of(plan.owner).new_vm_quota(machine)?;
         let _room = host.admission.admit_vm(machine)?;
         let pinned = host.versions.chain(version).await?;
-        host.check_tenure()?;
+        host.check_fencing_deadline()?;
         let chain = pinned.folders();
-        let (start, patience, _boot_files) = match pinned.memory_worker() {
+        let (start, time_limit, _boot_files) = match pinned.memory_worker() {
             None => {
                 let (start, files) = boot_from(host, &chain).await?;
-                (start, BOOT_PATIENCE, Some(files))
+                (start, BOOT_TIMEOUT, Some(files))
             }
-            Some(_) => (Start::Restore, WAKE_PATIENCE, None),
+            Some(_) => (Start::Restore, WAKE_TIMEOUT, None),
         };
         let start_command = plan
             .defaults
@@ -156,15 +156,15 @@ impl Run {
         };
         let (run, outcome) = match launched.await {
             Ok(vm) => {
-                let run = Run::new(plan.id, egress, Some(vm), Some(seat));
+                let run = Run::new(plan.id, egress, Some(vm), Some(vm_quota));
                 let worker_time = began.elapsed() - network_time;
-                let greeted = run.greet(host, plan, true, patience).await;
+                let initialised = run.send_init(host, plan, true, time_limit).await;
                 tracing::debug!(
                     "sandbox {}: network {network_time:.1?}, worker {worker_time:.1?}, greeting {:.1?}",
                     plan.id,
                     began.elapsed() - network_time - worker_time
                 );
-                (run, greeted)
+                (run, initialised)
             }
             Err(error) => (Run::new(plan.id, egress, None, None), Err(error)),
         };
@@ -190,7 +190,7 @@ impl Run {
             };
             // A sandbox whose app is broken must still boot, so that someone can mend it.
             if !matches!(
-                run.ask(host, WAKE_PATIENCE, starting).await,
+                run.ask(host, WAKE_TIMEOUT, starting).await,
                 Ok(crate::Event::Start { .. })
             ) {
                 tracing::warn!("sandbox {}: its start command did not start", plan.id);
@@ -213,16 +213,19 @@ impl Run {
                 return Err(error);
             }
         };
-        let seat = host.accounts.of(plan.owner).seat(machine, cpu_time(&vm));
-        let run = Run::new(plan.id, egress, Some(vm), Some(seat));
-        // A guest too busy to answer keeps its memory; it was greeted when it woke.
-        if let Err(error) = run.greet(host, plan, true, WAKE_PATIENCE).await {
+        let vm_quota = host
+            .accounts
+            .of(plan.owner)
+            .vm_quota(machine, cpu_time(&vm));
+        let run = Run::new(plan.id, egress, Some(vm), Some(vm_quota));
+        // A guest too busy to answer keeps its memory; it got an init request when it woke.
+        if let Err(error) = run.send_init(host, plan, true, WAKE_TIMEOUT).await {
             tracing::warn!("sandbox {}: {error}", plan.id);
         }
         Ok(run)
     }
 
-    fn new(id: &str, egress: Egress, vm: Option<Vm>, seat: Option<Seat>) -> Run {
+    fn new(id: &str, egress: Egress, vm: Option<Vm>, vm_quota: Option<VmQuota>) -> Run {
         static NEXT_NUMBER: AtomicU64 = AtomicU64::new(1);
         Run {
             id: id.to_owned(),
@@ -230,7 +233,7 @@ impl Run {
             vm,
             number: NEXT_NUMBER.fetch_add(1, Ordering::Relaxed),
             fence: Fence::default(),
-            seat: Mutex::new(seat),
+            vm_quota: Mutex::new(vm_quota),
             usage: Mutex::new(Usage {
                 leases: 0,
                 last: Instant::now(),
@@ -241,39 +244,43 @@ impl Run {
         }
     }
 
-    pub async fn greet(
+    pub async fn send_init(
         &self,
         host: &Host,
         plan: &Plan<'_>,
         drop_connections: bool,
-        patience: Duration,
+        time_limit: Duration,
     ) -> Result<()> {
-        let greeting = Greeting {
+        let init_request = InitRequest {
             hostname: plan.id,
             env: plan.environment(),
             defaults: plan.defaults,
             trusted_pem: host.broker.trusted_pem(),
             drop_connections,
         };
-        self.ask(host, patience, greeting.deliver(self.egress.network()))
-            .await
+        self.ask(
+            host,
+            time_limit,
+            init_request.deliver(self.egress.network()),
+        )
+        .await
     }
 
     /// Waits for a call to the agent, for as long as an answer can come and is of use.
     pub async fn ask<T>(
         &self,
         host: &Host,
-        patience: Duration,
+        time_limit: Duration,
         call: impl Future<Output = Result<T>>,
     ) -> Result<T> {
         let silent = |_| {
             Error::Failed(format!(
                 "the guest's agent did not answer within {} s",
-                patience.as_secs()
+                time_limit.as_secs()
             ))
         };
         tokio::select! {
-            answer = tokio::time::timeout(patience, call) => answer.map_err(silent)?,
+            answer = tokio::time::timeout(time_limit, call) => answer.map_err(silent)?,
             () = self.worker_exited() => Err(Error::Failed(VM_ENDED.into())),
             () = host.closing.cancelled() => Err(Error::shutting_down()),
             lapsed = host.loses_tenure() => Err(lapsed),
@@ -320,8 +327,9 @@ impl Run {
 
     /// Charges the live disk. Returns how much more its owner's cap allows, which can be negative.
     pub fn count_live_disk(&self, bytes: u64) -> i64 {
-        let mut seat = self.seat.lock();
-        seat.as_mut()
+        let mut vm_quota = self.vm_quota.lock();
+        vm_quota
+            .as_mut()
             .map_or(i64::MAX, |it| it.count_live_disk(bytes))
     }
 
@@ -338,10 +346,10 @@ impl Run {
     /// Charges the worker's CPU time. Fails once its owner's budget is used up, or it is held at
     /// its owner's cap on stored bytes.
     pub fn meter(&self) -> Result<()> {
-        let (Some(vm), Some(seat)) = (&self.vm, &mut *self.seat.lock()) else {
+        let (Some(vm), Some(vm_quota)) = (&self.vm, &mut *self.vm_quota.lock()) else {
             return Ok(());
         };
-        seat.meter(cpu_time(vm))?;
+        vm_quota.meter(cpu_time(vm))?;
         match self.held() {
             Some(cause @ WaitCause::StoredCap) => Err(Error::OverLimit {
                 code: "cap_reached",
@@ -365,7 +373,7 @@ impl Run {
     /// Closes the network and leaves the worker as it is.
     pub async fn detach(&self) {
         self.fence.lifted.cancel();
-        self.seat.lock().take();
+        self.vm_quota.lock().take();
         self.egress.close().await;
     }
 }

@@ -1,4 +1,4 @@
-//! The handle on one sandbox: what can be read at any time, and requests to its owner.
+//! The handle on one sandbox: what can be read at any time, and requests to its actor.
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -10,7 +10,7 @@ use postern_proxy::Access;
 use postern_vmm_worker::{Keep, WorkerKind};
 use tokio::sync::{mpsc, oneshot};
 
-use crate::node::Whereabouts;
+use crate::node::NodePlacement;
 use crate::pressure::WaitCause;
 use crate::run::{Lease, Run};
 use crate::watching::Samples;
@@ -36,11 +36,11 @@ pub struct Sandbox {
     pub owner: String,
     pub created_at: DateTime<Utc>,
     pub(crate) status: Mutex<Status>,
-    pub(crate) whereabouts: Whereabouts,
+    pub(crate) placement: NodePlacement,
     pub(crate) requests: mpsc::Sender<Request>,
 }
 
-/// Written only by the owner, but for the samples.
+/// Written only by the actor, but for the samples.
 pub(crate) struct Status {
     pub state: State,
     pub worker: Option<WorkerKind>,
@@ -161,7 +161,7 @@ impl Sandbox {
 
     /// Neither wakes it nor restarts its idle time.
     pub fn lease_if_running(&self) -> Option<Box<dyn postern_proxy::Lease>> {
-        self.whereabouts.check().ok()?;
+        self.placement.check().ok()?;
         let mut lease = self.lease_open_run()?;
         lease.is_quiet = true;
         Some(Box::new(lease))
@@ -288,7 +288,7 @@ impl Sandbox {
     }
 
     async fn take_lease(&self, is_traffic: bool) -> Result<Lease> {
-        self.whereabouts.check()?;
+        self.placement.check()?;
         if let Some(lease) = self.lease_open_run() {
             return Ok(lease);
         }
@@ -309,7 +309,7 @@ impl Sandbox {
 
     pub(crate) async fn ask<T>(&self, request: impl FnOnce(Reply<T>) -> Request) -> Result<T> {
         let (reply, answer) = oneshot::channel();
-        // An owner that has ended drops the request, and with it the reply.
+        // An actor that has ended drops the request, and with it the reply.
         let _ = self.requests.send(request(reply)).await;
         answer.await.map_err(|_| self.without_owner())?
     }

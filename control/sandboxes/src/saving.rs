@@ -24,12 +24,12 @@ impl Run {
     /// Has the guest sync. Also before a save with memory, so that the disk is whole by itself
     /// once that has expired.
     pub async fn flush_guest(&self, keep: Keep) -> Result<()> {
-        let patience = match keep {
+        let time_limit = match keep {
             Keep::Everything => FLUSH_BEFORE_FULL_SAVE,
             Keep::DiskOnly => FLUSH_BEFORE_DISK_SAVE,
         };
         tokio::select! {
-            _ = tokio::time::timeout(patience, agent::settle(self.egress.network(), false)) => {}
+            _ = tokio::time::timeout(time_limit, agent::settle(self.egress.network(), false)) => {}
             () = self.worker_exited() => {}
             () = self.hold_differs_from(None) => {}
         }

@@ -12,8 +12,8 @@ use serde::{Deserialize, Serialize};
 use crate::pressure::Waiting;
 use crate::{DEFAULT_OWNER, Error, Narrowing, Result, check_name};
 
-const MOST_ENTRIES: usize = 256;
-const MOST_BYTES: usize = 64 * 1024;
+const MAX_ENTRIES: usize = 256;
+const MAX_BYTES: usize = 64 * 1024;
 /// So that the request which resumes a sandbox is not cut off by the next pause.
 const SHORTEST_RESUME: Duration = Duration::from_secs(300);
 
@@ -197,9 +197,9 @@ impl Settings {
     pub(crate) fn validate(&self) -> Result<()> {
         check_name("owner", &self.owner)?;
         self.narrowing.lists_as_policy()?;
-        if self.borrowers.len() > MOST_ENTRIES {
+        if self.borrowers.len() > MAX_ENTRIES {
             return Err(Error::Conflict(format!(
-                "{MOST_ENTRIES} keys hold tokens of this sandbox already; delete some of them"
+                "{MAX_ENTRIES} keys hold tokens of this sandbox already; delete some of them"
             )));
         }
         if let Some(vm) = &self.vm {
@@ -226,10 +226,10 @@ impl Settings {
 
 pub(crate) fn check_entries(kind: &str, entries: &BTreeMap<String, String>) -> Result<()> {
     let bytes: usize = entries.iter().map(|(k, v)| k.len() + v.len()).sum();
-    if entries.len() > MOST_ENTRIES || bytes > MOST_BYTES {
+    if entries.len() > MAX_ENTRIES || bytes > MAX_BYTES {
         return Err(Error::Invalid(format!(
-            "a sandbox takes at most {MOST_ENTRIES} {kind}s of {} KiB in all",
-            MOST_BYTES / 1024
+            "a sandbox takes at most {MAX_ENTRIES} {kind}s of {} KiB in all",
+            MAX_BYTES / 1024
         )));
     }
     for (key, value) in entries {

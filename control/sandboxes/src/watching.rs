@@ -19,9 +19,9 @@ const SAMPLE_EVERY: Duration = Duration::from_secs(5);
 const SAMPLES_KEPT: usize = 720;
 /// Of one vCPU. The guest's own figure holds also on a host that has little time for it.
 const BUSY_PERCENT: f32 = 50.0;
-const LONGEST_ANSWER: usize = 256 << 10;
-const MOST_LISTENERS: usize = 256;
-const LONGEST_PROCESS_NAME: usize = 64;
+const MAX_ANSWER: usize = 256 << 10;
+const MAX_LISTENERS: usize = 256;
+const MAX_PROCESS_NAME: usize = 64;
 
 /// Sizes are in bytes.
 #[derive(Clone, Copy, Deserialize)]
@@ -49,12 +49,12 @@ pub(crate) type Samples = VecDeque<Sample>;
 impl Run {
     pub async fn ports(&self) -> Result<Vec<Listener>> {
         let mut listeners: Vec<Listener> = self.report("/ports").await?;
-        listeners.truncate(MOST_LISTENERS);
+        listeners.truncate(MAX_LISTENERS);
         for name in listeners
             .iter_mut()
             .filter_map(|listener| listener.process.as_mut())
         {
-            name.truncate(name.floor_char_boundary(LONGEST_PROCESS_NAME));
+            name.truncate(name.floor_char_boundary(MAX_PROCESS_NAME));
         }
         Ok(listeners)
     }
@@ -69,7 +69,7 @@ impl Run {
             )
             .await
             .ok()?;
-            let body = Limited::new(body, LONGEST_ANSWER).collect().await.ok()?;
+            let body = Limited::new(body, MAX_ANSWER).collect().await.ok()?;
             serde_json::from_slice(&body.to_bytes()).ok()
         };
         let answer = tokio::time::timeout(SAMPLE_EVERY, asking).await;

@@ -4,7 +4,7 @@ use std::io::{self, Seek, Write};
 
 use postern_archive::Placement;
 use postern_netpolicy::Rules;
-use postern_sandboxes::{Context, DEFAULT_OWNER, Defaults, Result, Workbench, blocking};
+use postern_sandboxes::{BuildVm, Context, DEFAULT_OWNER, Defaults, Result, blocking};
 use ring::digest::{SHA256, digest};
 
 use crate::builtin::Base;
@@ -74,7 +74,7 @@ impl Templates {
             .await?;
         let rules = Rules::new(self.host.policies.named("none")?, None);
         let machine = template.definition.machine;
-        let mut bench = Workbench::open(
+        let mut bench = BuildVm::open(
             &self.host,
             &bare,
             machine,

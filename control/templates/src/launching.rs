@@ -5,8 +5,8 @@ use std::time::Duration;
 
 use chrono::{TimeDelta, Utc};
 use postern_sandboxes::{
-    BUILD_PREFIX, Build, BuildSpec, Command, Error, PolicyChoice, Requester, Restrictions, Result,
-    VmSettings, Workbench, new_id, owner_and_name,
+    BUILD_PREFIX, Build, BuildSpec, BuildVm, Command, Error, PolicyChoice, Requester, Restrictions,
+    Result, VmSettings, new_id, owner_and_name,
 };
 use postern_store::TemplateRow;
 use serde::{Deserialize, Serialize};
@@ -253,7 +253,7 @@ impl Templates {
     }
 }
 
-async fn start_app(bench: &Workbench, definition: &Definition, log: &Log) -> Result<()> {
+async fn start_app(bench: &BuildVm, definition: &Definition, log: &Log) -> Result<()> {
     let mut app = None;
     if let Some(words) = &definition.defaults.start {
         log.line(format!("Starting {}", words.join(" "))).await?;
@@ -292,7 +292,7 @@ async fn start_app(bench: &Workbench, definition: &Definition, log: &Log) -> Res
     }
 }
 
-async fn is_ready(bench: &Workbench, readiness: Option<&Readiness>) -> Result<bool> {
+async fn is_ready(bench: &BuildVm, readiness: Option<&Readiness>) -> Result<bool> {
     match readiness {
         Some(Readiness::Command(words)) => Ok(Log::default()
             .follow(bench, bench.start(&command(words)).await?)

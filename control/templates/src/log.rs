@@ -2,10 +2,10 @@
 
 use base64::Engine;
 use base64::engine::general_purpose::STANDARD;
-use postern_sandboxes::{Error, Event, Events, Result, Workbench};
+use postern_sandboxes::{BuildVm, Error, Event, Events, Result};
 use tokio::sync::mpsc;
 
-const READER_PATIENCE: std::time::Duration = std::time::Duration::from_secs(60);
+const READER_TIMEOUT: std::time::Duration = std::time::Duration::from_secs(60);
 
 /// A build stops once its reader has gone or stalls. The default has no reader, and never stops one.
 #[derive(Clone, Default)]
@@ -23,7 +23,7 @@ impl Log {
     }
 
     /// Copies a command's output here until it ends, and returns its exit code.
-    pub(crate) async fn follow(&self, bench: &Workbench, mut events: Events) -> Result<i32> {
+    pub(crate) async fn follow(&self, bench: &BuildVm, mut events: Events) -> Result<i32> {
         loop {
             let event = tokio::select! {
                 event = bench.follow(&mut events) => event?,
@@ -62,7 +62,7 @@ impl Log {
     async fn write(&self, text: String) -> Result<()> {
         match &self.0 {
             Some(sender) => sender
-                .send_timeout(text, READER_PATIENCE)
+                .send_timeout(text, READER_TIMEOUT)
                 .await
                 .map_err(|_| cancelled()),
             None => Ok(()),

@@ -12,7 +12,7 @@ use crate::catalog::{Template, check_own_name};
 use crate::{Listing, Templates, builtin};
 
 pub const DEFAULT_TAG: &str = "default";
-const MOST_TAGS: usize = 100;
+const MAX_TAGS: usize = 100;
 
 pub fn split_tag(name: &str) -> (&str, &str) {
     name.split_once(':').unwrap_or((name, DEFAULT_TAG))
@@ -54,8 +54,8 @@ pub fn count_builds(listings: &[Listing], owner: &str) -> usize {
 
 pub fn check_tags(name: &str, tags: &[String]) -> Result<()> {
     check_own_name(name)?;
-    if !(1..=MOST_TAGS).contains(&tags.len()) {
-        return Err(Error::Invalid(format!("give 1 to {MOST_TAGS} tags")));
+    if !(1..=MAX_TAGS).contains(&tags.len()) {
+        return Err(Error::Invalid(format!("give 1 to {MAX_TAGS} tags")));
     }
     tags.iter().try_for_each(|tag| check_name("tag", tag))
 }
@@ -109,9 +109,9 @@ impl Templates {
     /// Whether the template `name` can have these stored names beside its present ones.
     pub(crate) async fn check_tag_count(&self, name: &str, more: Vec<String>) -> Result<()> {
         let existing = self.tags(name).await?.into_iter().map(|it| it.name);
-        if BTreeSet::from_iter(existing.chain(more)).len() > MOST_TAGS {
+        if BTreeSet::from_iter(existing.chain(more)).len() > MAX_TAGS {
             return Err(Error::Invalid(format!(
-                "a template has at most {MOST_TAGS} tags; remove some"
+                "a template has at most {MAX_TAGS} tags; remove some"
             )));
         }
         Ok(())

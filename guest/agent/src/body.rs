@@ -17,7 +17,7 @@ use tokio::time::timeout;
 pub(crate) const PIECE: usize = 256 << 10;
 /// After this long without a byte, an upload gives its thread back.
 const SILENCE: Duration = Duration::from_secs(600);
-const DRAIN_PATIENCE: Duration = Duration::from_secs(10);
+const DRAIN_TIMEOUT: Duration = Duration::from_secs(10);
 
 pub(crate) type Outgoing = UnsyncBoxBody<Bytes, io::Error>;
 
@@ -106,7 +106,7 @@ impl Reader {
     /// Many clients read no answer before they have sent everything.
     pub(crate) async fn drain(mut self) {
         let drain = async { while let Some(Ok(_)) = self.body.frame().await {} };
-        let _ = timeout(DRAIN_PATIENCE, drain).await;
+        let _ = timeout(DRAIN_TIMEOUT, drain).await;
     }
 }
 

@@ -21,7 +21,7 @@ const HOSTS: [IpAddr; 3] = [
     IpAddr::V6(GUEST_V6),
 ];
 /// A server whose backlog is full neither accepts nor refuses.
-const CONNECT_PATIENCE: Duration = Duration::from_secs(10);
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
 const BUFFER_BYTES: usize = 32 << 10;
 
 /// What one of the gateway's connections turns into, if it asks.
@@ -74,7 +74,7 @@ async fn connect(address: SocketAddr) -> io::Result<TcpStream> {
         // The port was free, and the socket would connect to itself.
         return Err(io::ErrorKind::ConnectionRefused.into());
     }
-    let stream = tokio::time::timeout(CONNECT_PATIENCE, socket.connect(address)).await??;
+    let stream = tokio::time::timeout(CONNECT_TIMEOUT, socket.connect(address)).await??;
     stream.set_nodelay(true)?;
     Ok(stream)
 }

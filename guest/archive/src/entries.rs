@@ -6,7 +6,7 @@ use std::io::{self, Read};
 use tar::{Archive, Entry};
 
 /// `tar` holds an entry's long names and extended headers in memory, whatever their size.
-const LARGEST_HEADERS: u64 = 1 << 20;
+const MAX_HEADERS: u64 = 1 << 20;
 
 pub(crate) struct Bounded<'a, R> {
     stream: R,
@@ -18,7 +18,7 @@ pub(crate) fn for_each_entry<R: Read>(
     stream: R,
     mut visit: impl FnMut(Entry<'_, Bounded<'_, R>>) -> io::Result<()>,
 ) -> io::Result<()> {
-    let end = Cell::new(LARGEST_HEADERS);
+    let end = Cell::new(MAX_HEADERS);
     let mut archive = Archive::new(Bounded {
         stream,
         position: 0,
@@ -33,7 +33,7 @@ pub(crate) fn for_each_entry<R: Read>(
             true => entry.header().entry_size()?,
             false => entry.size(),
         };
-        end.set((entry.raw_file_position() + LARGEST_HEADERS).saturating_add(stored));
+        end.set((entry.raw_file_position() + MAX_HEADERS).saturating_add(stored));
         visit(entry)?;
     }
     Ok(())

@@ -9,13 +9,13 @@ use postern_archive::tree::{Receiver, measure, send};
 use tar::EntryType::{self, Directory, Link, Regular, Symlink};
 use tempfile::TempDir;
 
-struct Scene(TempDir);
+struct Fixture(TempDir);
 
-impl Scene {
-    fn new(script: &str) -> Scene {
-        let scene = Scene(TempDir::new().unwrap());
-        scene.sh(script);
-        scene
+impl Fixture {
+    fn new(script: &str) -> Fixture {
+        let fixture = Fixture(TempDir::new().unwrap());
+        fixture.sh(script);
+        fixture
     }
 
     fn sh(&self, script: &str) -> String {
@@ -75,83 +75,83 @@ fn forged(entries: &[(EntryType, &str, &str)]) -> Vec<u8> {
 #[test]
 fn a_tree_arrives_with_its_modes_times_and_links() {
     let long = "n".repeat(200);
-    let scene = Scene::new(&format!(
+    let fixture = Fixture::new(&format!(
         "mkdir -p a/shut a/empty; cd a; seq 99999 > shut/big; echo x > {long}; ln shut/big hard
          touch \"$(printf '\\377\\nz')\"; ln -s /{long}/./x far; ln -s shut near; mkfifo pipe
          chmod 751 shut/big; chmod 500 shut; touch -d 2001-01-01 shut shut/big"
     ));
-    let stream = scene.stream("a");
+    let stream = fixture.stream("a");
     assert!(
-        measure(&scene.path("a"))
+        measure(&fixture.path("a"))
             .unwrap()
             .abs_diff(stream.len() as u64)
             < 8192
     );
-    let left_out = scene.receive(&stream, "new/b", Some("a")).unwrap();
-    assert_eq!(left_out, [scene.path("new/b/pipe")]);
+    let left_out = fixture.receive(&stream, "new/b", Some("a")).unwrap();
+    assert_eq!(left_out, [fixture.path("new/b/pipe")]);
     let listing = "find . -type l -printf '%p %l\\n' -o ! -type p -printf '%p %M %Ts\\n' | sort";
-    let listed = |folder| scene.sh(&format!("cd {folder}; {listing}; cksum shut/big hard"));
+    let listed = |folder| fixture.sh(&format!("cd {folder}; {listing}; cksum shut/big hard"));
     assert_eq!(listed("new/b"), listed("a"));
 }
 
 #[test]
 fn the_destination_follows_the_rules_of_cp() {
-    let scene = Scene::new("mkdir from to; echo 1 > from/f; echo 0 > real; ln -s real link");
-    let (folder, file) = (scene.stream("from"), scene.stream("from/f"));
-    scene.receive(&folder, "to", Some("from")).unwrap();
-    scene.receive(&folder, "to", None).unwrap();
-    scene.receive(&file, "made/", Some("f")).unwrap();
-    scene.receive(&file, "link", Some("f")).unwrap();
+    let fixture = Fixture::new("mkdir from to; echo 1 > from/f; echo 0 > real; ln -s real link");
+    let (folder, file) = (fixture.stream("from"), fixture.stream("from/f"));
+    fixture.receive(&folder, "to", Some("from")).unwrap();
+    fixture.receive(&folder, "to", None).unwrap();
+    fixture.receive(&file, "made/", Some("f")).unwrap();
+    fixture.receive(&file, "link", Some("f")).unwrap();
     assert_eq!(
-        scene.sh("cat to/from/f to/f made/f real | xargs"),
+        fixture.sh("cat to/from/f to/f made/f real | xargs"),
         "1 1 1 1"
     );
 
-    assert!(scene.receive(&folder, "real", Some("from")).is_err());
-    assert!(scene.receive(&file, ".", Some("to")).is_err());
-    assert!(scene.receive(&file, "to", None).is_err());
+    assert!(fixture.receive(&folder, "real", Some("from")).is_err());
+    assert!(fixture.receive(&file, ".", Some("to")).is_err());
+    assert!(fixture.receive(&file, "to", None).is_err());
     assert_eq!(
-        scene.sh("cat real; ls -A . to | xargs"),
+        fixture.sh("cat real; ls -A . to | xargs"),
         "1\n.: from link made real to to: f from"
     );
 }
 
 #[test]
 fn a_stream_that_is_cut_off_fails_and_spares_the_old_file() {
-    let scene = Scene::new("seq 9999 > new; echo precious > old; mkdir empty");
+    let fixture = Fixture::new("seq 9999 > new; echo precious > old; mkdir empty");
     for length in [0, 100, 512, 5000] {
         assert!(
-            scene
-                .receive(&scene.stream("new")[..length], "old", None)
+            fixture
+                .receive(&fixture.stream("new")[..length], "old", None)
                 .is_err()
         );
         assert_eq!(
-            scene.sh("cat old; ls -A | xargs"),
+            fixture.sh("cat old; ls -A | xargs"),
             "precious\nempty new old"
         );
     }
     assert!(
-        scene
-            .receive(&scene.stream("empty")[..512], "copy", None)
+        fixture
+            .receive(&fixture.stream("empty")[..512], "copy", None)
             .is_err()
     );
 }
 
 #[test]
 fn the_senders_failure_reaches_the_receiver() {
-    let scene = Scene::new("mkfifo pipe");
+    let fixture = Fixture::new("mkfifo pipe");
     let mut stream = Vec::new();
-    let reason = send(&scene.path("pipe"), &mut stream).unwrap_err();
-    let heard = scene.receive(&stream, "copy", None).unwrap_err();
+    let reason = send(&fixture.path("pipe"), &mut stream).unwrap_err();
+    let heard = fixture.receive(&stream, "copy", None).unwrap_err();
     assert_eq!(heard.to_string(), reason.to_string());
-    assert!(!scene.path("copy").exists());
+    assert!(!fixture.path("copy").exists());
 }
 
 #[test]
 fn no_stream_writes_outside_its_destination() {
-    let scene = Scene::new("mkdir outside; echo precious > outside/file");
-    let state = || scene.sh("find outside -printf '%p %M %n %C@\\n'; cat outside/file; ls -A");
-    let absolute = scene.path("outside/file");
+    let fixture = Fixture::new("mkdir outside; echo precious > outside/file");
+    let state = || fixture.sh("find outside -printf '%p %M %n %C@\\n'; cat outside/file; ls -A");
+    let absolute = fixture.path("outside/file");
     let (top, absolute) = ((Directory, ".", ""), absolute.to_str().unwrap());
     let link = (Symlink, "link", "../outside");
     let refused = [
@@ -186,19 +186,19 @@ fn no_stream_writes_outside_its_destination() {
     ];
     let cases = refused.iter().map(|case| (case, false));
     for (entries, passes) in cases.chain(harmless.iter().map(|case| (case, true))) {
-        scene.sh("rm -rf to; mkdir -m 700 to; ln -s ../outside to/planted");
+        fixture.sh("rm -rf to; mkdir -m 700 to; ln -s ../outside to/planted");
         let before = state();
-        let outcome = scene.receive(&forged(entries), "to", None);
+        let outcome = fixture.receive(&forged(entries), "to", None);
         assert_eq!(outcome.is_ok(), passes, "{entries:?}: {outcome:?}");
         assert_eq!(state(), before, "{entries:?}");
-        assert_eq!(scene.sh("stat -c %a to; find to -perm /6000"), "700");
+        assert_eq!(fixture.sh("stat -c %a to; find to -perm /6000"), "700");
     }
-    assert_eq!(fs::read(scene.path("to/f")).unwrap(), b"");
+    assert_eq!(fs::read(fixture.path("to/f")).unwrap(), b"");
 }
 
 #[test]
 fn special_files_stay_and_the_umask_holds() {
-    let scratch = Scene::new(
+    let scratch = Fixture::new(
         "mkdir from to; echo x >from/pipe; chmod 777 from/pipe; mkfifo to/pipe; ln -s to/pipe link",
     );
     for (source, into) in [

@@ -13,7 +13,7 @@ from .kernel import Cell, Kernel
 from .languages import Language, language_named
 from .wire import EventStream, Json, Refusal
 
-MOST_CONTEXTS = 256
+MAX_CONTEXTS = 256
 LOOK_EVERY_SECONDS = 0.1
 # Long enough for a `finally` block to tidy up.
 INTERRUPT_EVERY_SECONDS = 5
@@ -167,8 +167,8 @@ class Contexts:
         if not os.path.isdir(folder) or not os.access(folder, os.X_OK):
             raise Refusal(f"cwd {folder!r} is not a folder that can be entered; create it first")
         with self._lock:
-            if len(self._by_id) >= MOST_CONTEXTS:
-                message = f"there are {MOST_CONTEXTS} contexts already; remove one"
+            if len(self._by_id) >= MAX_CONTEXTS:
+                message = f"there are {MAX_CONTEXTS} contexts already; remove one"
                 raise Refusal(message, HTTPStatus.CONFLICT)
             return self._add(language, folder)
 

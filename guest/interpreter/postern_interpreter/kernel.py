@@ -17,8 +17,8 @@ from dataclasses import dataclass, field
 from .languages import Command, Language, Pipes
 from .wire import EventStream
 
-LARGEST_READ = 1 << 20
-LONGEST_EVENT = 48 << 20
+MAX_READ = 1 << 20
+MAX_EVENT = 48 << 20
 KEPT_START_UP_OUTPUT = 4096
 FORWARDED = ("result", "error")
 
@@ -152,7 +152,7 @@ class Kernel:
             # An interrupt can cut an event short.
             with contextlib.suppress(ValueError, RecursionError):
                 self._handle(json.loads(line))
-        if len(self._partial_event) < LONGEST_EVENT:
+        if len(self._partial_event) < MAX_EVENT:
             self._partial_event += rest
 
     def _handle(self, event: object) -> None:
@@ -193,7 +193,7 @@ def _kill_when_closed(reading_end: int, pid: int) -> None:
 
 def _read(descriptor: int) -> bytes:
     try:
-        return os.read(descriptor, LARGEST_READ)
+        return os.read(descriptor, MAX_READ)
     except BlockingIOError:
         return b""
 

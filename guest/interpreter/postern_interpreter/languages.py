@@ -15,7 +15,7 @@ from typing import NamedTuple, Protocol
 from .wire import Json, Refusal
 
 HERE = Path(__file__).resolve().parent
-LONGEST_REPLY = 4096
+MAX_REPLY = 4096
 
 
 class Pipes(NamedTuple):
@@ -81,7 +81,7 @@ class Zygote:
         with self._lock:
             try:
                 socket.send_fds(self._socket, [json.dumps(request).encode()], descriptors)
-                return dict(json.loads(self._socket.recv(LONGEST_REPLY)))
+                return dict(json.loads(self._socket.recv(MAX_REPLY)))
             except (OSError, ValueError):
                 return {}
 

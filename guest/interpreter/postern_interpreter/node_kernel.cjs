@@ -19,7 +19,7 @@ const vm = require("node:vm");
  * @property {Record<string, string>} variables For this cell alone.
  */
 
-const LONGEST_RESULT = 4 << 20;
+const MAX_RESULT = 4 << 20;
 const [commands, events] = process.argv.splice(2).map(Number);
 const origin = path.join(process.cwd(), "cell.js");
 const session = new inspector.Session();
@@ -134,11 +134,11 @@ function sendResult(value) {
   let json;
   try {
     const encoded = isData ? JSON.stringify(value) : "";
-    if (encoded.length <= LONGEST_RESULT) json = JSON.parse(encoded);
+    if (encoded.length <= MAX_RESULT) json = JSON.parse(encoded);
   } catch {
     // It has no JSON form.
   }
-  send({ type: "result", is_main_result: true, text: text.slice(0, LONGEST_RESULT), json });
+  send({ type: "result", is_main_result: true, text: text.slice(0, MAX_RESULT), json });
 }
 
 /** @param {unknown} error */

@@ -11,9 +11,9 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from typing import Any
 
 from .contexts import Context, Contexts
-from .wire import LARGEST_BODY, EventStream, Json, Refusal, read_object
+from .wire import MAX_BODY, EventStream, Json, Refusal, read_object
 
-LARGEST_CONTEXT_BODY = 16 << 10
+MAX_CONTEXT_BODY = 16 << 10
 VARIABLE_NAME = re.compile(r"[^=\0\ud800-\udfff]+")
 VARIABLE_VALUE = re.compile(r"[^\0\ud800-\udfff]*")
 
@@ -64,7 +64,7 @@ class Handler(BaseHTTPRequestHandler):
 
     def _route(self) -> None:
         path = self.path.partition("?")[0]
-        limit = LARGEST_BODY if path == "/execute" else LARGEST_CONTEXT_BODY
+        limit = MAX_BODY if path == "/execute" else MAX_CONTEXT_BODY
         body = read_object(self.headers, self.rfile, limit)
         contexts = self.server.contexts
         match self.command, *path.split("/")[1:]:

@@ -12,7 +12,7 @@ from typing import Any
 
 Json = dict[str, Any]
 
-LARGEST_BODY = 32 << 20
+MAX_BODY = 32 << 20
 # Node's fetch and many load balancers give up on a response that stays silent.
 KEEPALIVE_SECONDS = 30
 

@@ -9,9 +9,9 @@ use crate::language::RESERVED_HEADERS;
 use crate::target::{NameSource, Protocol, Target};
 
 const HTTPS: u16 = 443;
-const MOST_HOSTS: usize = 100;
-const MOST_HEADERS: usize = 32;
-const LONGEST_VALUE: usize = 8192;
+const MAX_HOSTS: usize = 100;
+const MAX_HEADERS: usize = 32;
+const MAX_VALUE: usize = 8192;
 const PLACEHOLDER: &str = "${e2b.";
 const SECRET: &str = "secrets.";
 /// Leads the name of a secret that is known only by a random placeholder.
@@ -64,9 +64,9 @@ impl HeaderRules {
         };
         headers.retain(|earlier| earlier.name != template.name);
         headers.push(template);
-        if headers.len() > MOST_HEADERS || self.0.len() > MOST_HOSTS {
+        if headers.len() > MAX_HEADERS || self.0.len() > MAX_HOSTS {
             return Err(format!(
-                "there can be at most {MOST_HOSTS} hosts with {MOST_HEADERS} headers each"
+                "there can be at most {MAX_HOSTS} hosts with {MAX_HEADERS} headers each"
             ));
         }
         Ok(())
@@ -133,9 +133,9 @@ impl HeaderTemplate {
         {
             return Err(format!("the header {name:?} cannot be set"));
         }
-        if value.len() > LONGEST_VALUE || value.contains(|c: char| c.is_control() && c != '\t') {
+        if value.len() > MAX_VALUE || value.contains(|c: char| c.is_control() && c != '\t') {
             return Err(format!(
-                "the value of {name} must be one line of up to {LONGEST_VALUE} bytes"
+                "the value of {name} must be one line of up to {MAX_VALUE} bytes"
             ));
         }
         let (mut pieces, mut rest, mut only_replacing) = (Vec::new(), value, None);

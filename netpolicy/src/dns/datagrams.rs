@@ -11,14 +11,14 @@ use tokio::net::UdpSocket;
 
 use super::wire::MAX_QUERY_BYTES;
 
-const LARGEST_BATCH: usize = 32;
+const MAX_BATCH: usize = 32;
 
 /// With the guest's address.
 pub(super) type Datagram = (Vec<u8>, SocketAddr);
 
 /// Waits for one query, and takes up to `most`. Cancel-safe.
 pub(super) async fn receive(socket: &UdpSocket, most: usize) -> io::Result<Vec<Datagram>> {
-    let (most, mut batch) = (most.clamp(1, LARGEST_BATCH), Vec::new());
+    let (most, mut batch) = (most.clamp(1, MAX_BATCH), Vec::new());
     while batch.is_empty() {
         socket.readable().await?;
         let received = socket.try_io(Interest::READABLE, || {
@@ -48,7 +48,7 @@ pub(super) async fn send(socket: &UdpSocket, mut replies: &[Datagram]) {
 
 fn receive_now(socket: &UdpSocket, most: usize) -> io::Result<Vec<Datagram>> {
     // The extra byte tells an oversized query from one that just fits.
-    let mut buffers = [[0; MAX_QUERY_BYTES + 1]; LARGEST_BATCH];
+    let mut buffers = [[0; MAX_QUERY_BYTES + 1]; MAX_BATCH];
     let mut parts = buffers.each_mut().map(|buffer| [IoSliceMut::new(buffer)]);
     let mut headers = MultiHeaders::<SockaddrStorage>::preallocate(most, None);
     let (descriptor, flags) = (socket.as_raw_fd(), MsgFlags::MSG_DONTWAIT);
@@ -64,7 +64,7 @@ fn receive_now(socket: &UdpSocket, most: usize) -> io::Result<Vec<Datagram>> {
 
 /// Returns how many went.
 fn send_now(socket: &UdpSocket, replies: &[Datagram]) -> io::Result<usize> {
-    let parts = replies.iter().take(LARGEST_BATCH);
+    let parts = replies.iter().take(MAX_BATCH);
     let parts = Vec::from_iter(parts.map(|(bytes, to)| (IoSlice::new(bytes), SockAddr::from(*to))));
     let mut headers = Vec::from_iter(parts.iter().map(|(bytes, to)| {
         // SAFETY: it holds only numbers and raw pointers, for which zero is valid.

@@ -11,8 +11,8 @@ use crate::log::Prepared;
 use crate::{Hostname, Rules};
 
 pub(super) const KEPT_FOR: Duration = Duration::from_secs(1);
-const MOST_REPLIES: usize = 512;
-const LONGEST_REPLY: usize = 512;
+const MAX_REPLIES: usize = 512;
+const MAX_REPLY: usize = 512;
 
 /// By the query's bytes after its id.
 #[derive(Default)]
@@ -40,13 +40,10 @@ impl Recent {
     }
 
     pub fn keep(&mut self, query: &[u8], given: Given) {
-        if self.0.len() >= MOST_REPLIES {
+        if self.0.len() >= MAX_REPLIES {
             self.0.clear();
         }
-        if let Some(key) = query
-            .get(2..)
-            .filter(|_| given.reply.len() <= LONGEST_REPLY)
-        {
+        if let Some(key) = query.get(2..).filter(|_| given.reply.len() <= MAX_REPLY) {
             self.0.insert(key.to_vec(), given);
         }
     }

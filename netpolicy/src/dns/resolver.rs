@@ -93,8 +93,8 @@ impl Resolver {
         let mut v6 = pin!(self.addresses(name, RecordType::AAAA));
         let (v4, v6) = tokio::select! {
             v4 = &mut v4 => {
-                let patience = if v4.is_ok() { IPV6_GRACE } else { DEADLINE };
-                (v4, timeout(patience, v6).await.unwrap_or_else(|_| Err(timed_out())))
+                let time_limit = if v4.is_ok() { IPV6_GRACE } else { DEADLINE };
+                (v4, timeout(time_limit, v6).await.unwrap_or_else(|_| Err(timed_out())))
             }
             v6 = &mut v6 => (v4.await, v6),
         };

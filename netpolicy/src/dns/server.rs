@@ -15,30 +15,33 @@ use super::datagrams;
 use super::filter::{Filter, Progress};
 use super::recent::{KEPT_FOR, Recent};
 use super::wire::{MAX_QUERY_BYTES, Transport};
-use crate::pace::Pace;
+use crate::rate_limiter::RateLimiter;
 use crate::tasks::Tasks;
 
 const BURST_SECONDS: u32 = 2;
 const MAX_CONNECTIONS: usize = 32;
 /// For a whole query to arrive, and for its reply to be taken.
-const CONNECTION_PATIENCE: Duration = Duration::from_secs(10);
+const CONNECTION_TIMEOUT: Duration = Duration::from_secs(10);
 
 /// The policy's `limits.lookups`, for one transport. Faster queries wait in the socket's buffer.
 struct Quota {
     filter: Arc<Filter>,
-    pace: Pace,
+    rate_limiter: RateLimiter,
 }
 
 impl Quota {
     fn new(filter: Arc<Filter>) -> Quota {
-        let pace = Pace::new(1, BURST_SECONDS);
-        Quota { filter, pace }
+        let rate_limiter = RateLimiter::new(1, BURST_SECONDS);
+        Quota {
+            filter,
+            rate_limiter,
+        }
     }
 
     async fn take(&mut self) {
         let rate = self.filter.lookups_per_second();
-        self.pace.set(rate, BURST_SECONDS * rate);
-        self.pace.take().await;
+        self.rate_limiter.set(rate, BURST_SECONDS * rate);
+        self.rate_limiter.take().await;
     }
 }
 
@@ -52,7 +55,7 @@ async fn serve_udp(filter: Arc<Filter>, socket: Arc<UdpSocket>, tasks: Tasks) {
     let mut quota = Quota::new(filter.clone());
     loop {
         quota.take().await;
-        let receiving = datagrams::receive(&socket, 1 + quota.pace.spare(Instant::now()));
+        let receiving = datagrams::receive(&socket, 1 + quota.rate_limiter.spare(Instant::now()));
         let received = match filter.may_keep_replies() {
             true => timeout(KEPT_FOR, receiving).await,
             false => Ok(receiving.await),
@@ -67,7 +70,7 @@ async fn serve_udp(filter: Arc<Filter>, socket: Arc<UdpSocket>, tasks: Tasks) {
         };
         let now = Instant::now();
         for _ in 1..queries.len() {
-            quota.pace.try_take(now);
+            quota.rate_limiter.try_take(now);
         }
         let (time, mut replies) = (Utc::now(), Vec::with_capacity(queries.len()));
         for (query, guest) in queries {
@@ -112,7 +115,7 @@ async fn serve_tcp(filter: Arc<Filter>, listener: TcpListener, tasks: Tasks) {
 
 async fn converse(filter: &Filter, mut stream: TcpStream, quota: &Mutex<Quota>) -> io::Result<()> {
     loop {
-        let query = timeout(CONNECTION_PATIENCE, read_query(&mut stream)).await??;
+        let query = timeout(CONNECTION_TIMEOUT, read_query(&mut stream)).await??;
         quota.lock().await.take().await;
         let reply = match filter.begin(&query, Transport::Tcp) {
             Progress::Done(reply) => reply,
@@ -121,7 +124,7 @@ async fn converse(filter: &Filter, mut stream: TcpStream, quota: &Mutex<Quota>) 
         let reply = reply.ok_or(io::ErrorKind::InvalidData)?;
         let length = u16::try_from(reply.len()).map_err(io::Error::other)?;
         let framed = [&length.to_be_bytes()[..], &reply].concat();
-        timeout(CONNECTION_PATIENCE, stream.write_all(&framed)).await??;
+        timeout(CONNECTION_TIMEOUT, stream.write_all(&framed)).await??;
     }
 }
 

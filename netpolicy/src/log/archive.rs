@@ -56,15 +56,15 @@ pub(super) struct Archive {
     damage: Damage,
     pub deletions: Deletions,
     /// By folder name.
-    shelves: HashMap<String, Shelf>,
+    all_series: HashMap<String, SegmentSeries>,
     bytes: u64,
     next_number: u64,
     lost_destinations: Vec<String>,
 }
 
 #[derive(Default)]
-struct Shelf {
-    /// Known once this process has written to the shelf.
+struct SegmentSeries {
+    /// Known once this process has written to the series.
     sandbox: Option<String>,
     /// As its owner file has it.
     owner: Option<String>,
@@ -87,7 +87,7 @@ impl Archive {
             metrics,
             damage,
             deletions: Deletions::default(),
-            shelves: HashMap::new(),
+            all_series: HashMap::new(),
             bytes: 0,
             next_number: 0,
             lost_destinations: Vec::new(),
@@ -100,7 +100,7 @@ impl Archive {
             io::Error::new(error.kind(), message)
         })?;
         archive.expire();
-        for folder in Vec::from_iter(archive.shelves.keys().cloned()) {
+        for folder in Vec::from_iter(archive.all_series.keys().cloned()) {
             archive.make_room(&folder);
         }
         archive.deletions.report_due();
@@ -117,13 +117,13 @@ impl Archive {
     ) -> io::Result<()> {
         let folder = folder_name(sandbox);
         while !lines.is_empty() {
-            let shelf = self.shelves.entry(folder.clone()).or_default();
-            shelf.sandbox.get_or_insert_with(|| sandbox.to_owned());
+            let series = self.all_series.entry(folder.clone()).or_default();
+            series.sandbox.get_or_insert_with(|| sandbox.to_owned());
             let noted = self.note_owner(&folder, owner);
             match noted.and_then(|()| self.append_some(&folder, novelty, lines)) {
                 Ok(count) => *lines = &lines[count..],
                 Err(error) => {
-                    if self.shelves[&folder].bytes == 0 {
+                    if self.all_series[&folder].bytes == 0 {
                         self.evict(&folder, novelty, Bound::Sandboxes);
                     }
                     return Err(error);
@@ -140,14 +140,14 @@ impl Archive {
     }
 
     pub fn sources(&self, sandboxes: Option<&HashSet<String>>) -> Vec<Source> {
-        let shelf_of = |sandbox: &String| self.shelves.get(&folder_name(sandbox));
-        let shelves: Vec<&Shelf> = match sandboxes {
+        let shelf_of = |sandbox: &String| self.all_series.get(&folder_name(sandbox));
+        let all_series: Vec<&SegmentSeries> = match sandboxes {
             Some(sandboxes) => sandboxes.iter().filter_map(shelf_of).collect(),
-            None => self.shelves.values().collect(),
+            None => self.all_series.values().collect(),
         };
-        shelves
+        all_series
             .iter()
-            .flat_map(|shelf| shelf.runs.iter().flatten())
+            .flat_map(|series| series.runs.iter().flatten())
             .filter(|segment| segment.bytes > 0)
             .map(|segment| Source {
                 content: Content::File(segment.path.clone(), segment.bytes),
@@ -160,8 +160,8 @@ impl Archive {
     pub fn expire(&mut self) {
         let cutoff = self.config.clock.cutoff(self.config.max_age);
         let mut expired = Vec::new();
-        for (folder, shelf) in &self.shelves {
-            for (novelty, run) in Novelty::ALL.into_iter().zip(&shelf.runs) {
+        for (folder, series) in &self.all_series {
+            for (novelty, run) in Novelty::ALL.into_iter().zip(&series.runs) {
                 let old = run.iter().take_while(|segment| segment.newest < cutoff);
                 expired.extend(old.map(|_| (folder.clone(), novelty)));
             }
@@ -201,24 +201,24 @@ impl Archive {
         };
         let mut files = fs::read_dir(folder.path())?.collect::<io::Result<Vec<_>>>()?;
         files.sort_by_key(DirEntry::file_name);
-        let mut shelf = Shelf::default();
+        let mut series = SegmentSeries::default();
         for file in files {
-            if let Err(error) = self.scan_file(&file, &mut shelf) {
+            if let Err(error) = self.scan_file(&file, &mut series) {
                 self.damage.report(&file.path(), error);
             }
         }
-        if shelf.runs.iter().any(|run| !run.is_empty()) {
-            self.bytes += shelf.bytes;
-            self.shelves.insert(name, shelf);
+        if series.runs.iter().any(|run| !run.is_empty()) {
+            self.bytes += series.bytes;
+            self.all_series.insert(name, series);
         }
         Ok(())
     }
 
-    fn scan_file(&mut self, file: &DirEntry, shelf: &mut Shelf) -> io::Result<()> {
+    fn scan_file(&mut self, file: &DirEntry, series: &mut SegmentSeries) -> io::Result<()> {
         let not_ours = || io::Error::other(NOT_OURS);
         let name = file.file_name();
         if name == OWNER_FILE && file.file_type()?.is_file() {
-            shelf.owner = owners::read(&file.path());
+            series.owner = owners::read(&file.path());
             return Ok(());
         }
         let parsed = name.to_str().and_then(parse_segment_name);
@@ -236,20 +236,20 @@ impl Archive {
             bytes: metadata.len(),
             appendable: false,
         };
-        shelf.newest = shelf.newest.max(segment.newest - CLOCK_SLACK);
-        shelf.bytes += segment.footprint();
-        shelf.runs[novelty as usize].push_back(segment);
+        series.newest = series.newest.max(segment.newest - CLOCK_SLACK);
+        series.bytes += segment.footprint();
+        series.runs[novelty as usize].push_back(segment);
         Ok(())
     }
 
     fn note_owner(&mut self, folder: &str, owner: Option<&str>) -> io::Result<()> {
-        let shelf = self.shelves.get_mut(folder);
-        if let (Some(shelf @ Shelf { owner: None, .. }), Some(owner)) = (shelf, owner) {
+        let series = self.all_series.get_mut(folder);
+        if let (Some(series @ SegmentSeries { owner: None, .. }), Some(owner)) = (series, owner) {
             let path = self.root.join(folder);
             let write = |()| owners::write(&path.join(OWNER_FILE), owner);
             match private_folder(&path).and_then(write) {
                 Err(error) if is_shortage(&error) => return Err(error),
-                _ => shelf.owner = Some(owner.to_owned()),
+                _ => series.owner = Some(owner.to_owned()),
             }
         }
         Ok(())
@@ -259,11 +259,11 @@ impl Archive {
     fn append_some(&mut self, folder: &str, novelty: Novelty, lines: &[Line]) -> io::Result<usize> {
         let capacity = self.config.sandbox_bytes / SEGMENTS_PER_SANDBOX;
         let capacity = capacity.clamp(BLOCK, MAX_SEGMENT_BYTES);
-        let shelf = self
-            .shelves
+        let series = self
+            .all_series
             .get_mut(folder)
-            .expect("the caller made the shelf");
-        let run = &mut shelf.runs[novelty as usize];
+            .expect("the caller made the series");
+        let run = &mut series.runs[novelty as usize];
         let fits = |used: u64, line: &Line| used + line.bytes.len() as u64 <= capacity;
         if !run
             .back()
@@ -298,32 +298,32 @@ impl Archive {
         }
         let before = segment.footprint();
         let written = segment.append(&batch);
-        shelf.bytes += segment.footprint() - before;
+        series.bytes += segment.footprint() - before;
         self.bytes += segment.footprint() - before;
-        shelf.newest = Utc::now();
+        series.newest = Utc::now();
         written.map(|()| count)
     }
 
     fn make_room(&mut self, folder: &str) {
         let limit = self.config.sandbox_bytes;
         while self
-            .shelves
+            .all_series
             .get(folder)
-            .is_some_and(|shelf| shelf.bytes > limit)
+            .is_some_and(|series| series.bytes > limit)
         {
             self.evict_from_largest_run(folder, Bound::SandboxSize);
         }
-        while self.shelves.len() > self.config.max_sandboxes
-            && let Some(quietest) = self.victim(|_| 1, |shelf| Reverse(shelf.newest))
+        while self.all_series.len() > self.config.max_sandboxes
+            && let Some(quietest) = self.victim(|_| 1, |series| Reverse(series.newest))
         {
-            while self.shelves.contains_key(&quietest) {
+            while self.all_series.contains_key(&quietest) {
                 self.evict_from_largest_run(&quietest, Bound::Sandboxes);
             }
         }
         while self.bytes > self.config.total_bytes
             && let Some(largest) = self.victim(
-                |shelf| shelf.bytes,
-                |shelf| (shelf.bytes, Reverse(shelf.newest)),
+                |series| series.bytes,
+                |series| (series.bytes, Reverse(series.newest)),
             )
         {
             self.evict_from_largest_run(&largest, Bound::TotalSize);
@@ -332,18 +332,23 @@ impl Archive {
     }
 
     /// Of the owner whose `amount`s have the largest sum, the folder with the highest `rank`.
-    fn victim<K: Ord>(&self, amount: fn(&Shelf) -> u64, rank: fn(&Shelf) -> K) -> Option<String> {
-        let shelves = self.shelves.values();
-        let owner = owners::with_most(shelves.map(|shelf| (shelf.owner.as_deref(), amount(shelf))));
-        let shelves = self.shelves.iter();
-        let owned = shelves.filter(|(_, shelf)| shelf.owner.as_deref() == owner);
-        let (folder, _) = owned.max_by_key(|(_, shelf)| rank(shelf))?;
+    fn victim<K: Ord>(
+        &self,
+        amount: fn(&SegmentSeries) -> u64,
+        rank: fn(&SegmentSeries) -> K,
+    ) -> Option<String> {
+        let all_series = self.all_series.values();
+        let owner =
+            owners::with_most(all_series.map(|series| (series.owner.as_deref(), amount(series))));
+        let all_series = self.all_series.iter();
+        let owned = all_series.filter(|(_, series)| series.owner.as_deref() == owner);
+        let (folder, _) = owned.max_by_key(|(_, series)| rank(series))?;
         Some(folder.clone())
     }
 
     fn evict_from_largest_run(&mut self, folder: &str, bound: Bound) {
         let size = |novelty: &Novelty| {
-            let run = &self.shelves[folder].runs[*novelty as usize];
+            let run = &self.all_series[folder].runs[*novelty as usize];
             (run.iter().map(Segment::footprint).sum::<u64>(), run.len())
         };
         // Of equals this takes the last, which is the least novel.
@@ -351,23 +356,23 @@ impl Archive {
         self.evict(folder, largest.unwrap_or(Novelty::Repeat), bound);
     }
 
-    /// Removes the oldest segment of a run, and the shelf with its last segment.
+    /// Removes the oldest segment of a run, and the series with its last segment.
     fn evict(&mut self, folder: &str, novelty: Novelty, bound: Bound) {
-        let Some(shelf) = self.shelves.get_mut(folder) else {
+        let Some(series) = self.all_series.get_mut(folder) else {
             return;
         };
-        if let Some(segment) = shelf.runs[novelty as usize].pop_front() {
-            shelf.bytes -= segment.footprint();
+        if let Some(segment) = series.runs[novelty as usize].pop_front() {
+            series.bytes -= segment.footprint();
             self.bytes -= segment.footprint();
             let records = segment.remove(&self.damage);
             self.metrics.count_lost(Loss::Evicted, records);
             self.deletions.note(bound, folder, records);
             if novelty == Novelty::NewDestination {
-                self.lost_destinations.extend(shelf.sandbox.clone());
+                self.lost_destinations.extend(series.sandbox.clone());
             }
         }
-        if shelf.runs.iter().all(VecDeque::is_empty) {
-            self.shelves.remove(folder);
+        if series.runs.iter().all(VecDeque::is_empty) {
+            self.all_series.remove(folder);
             let path = self.root.join(folder);
             drop(fs::remove_file(path.join(OWNER_FILE)));
             // It stays if someone has put other files in it.

@@ -11,7 +11,7 @@ use tokio::sync::oneshot;
 use super::metrics::{Loss, Metrics};
 use super::prepared::Prepared;
 use super::search::Source;
-use crate::pace::Pace;
+use crate::rate_limiter::RateLimiter;
 use crate::{Record, Verdict};
 
 /// For each sandbox and novelty, as are the three figures below.
@@ -88,7 +88,7 @@ struct Inbox {
     /// The round in which `queued` was counted.
     round: u64,
     queued: [usize; 3],
-    export: [Pace; 3],
+    export: [RateLimiter; 3],
     destinations: HashSet<u64>,
     requests: HashSet<u64>,
     denials: VecDeque<Arc<Prepared>>,
@@ -175,11 +175,11 @@ impl Intake {
         self.arrived.notify_one();
     }
 
-    /// Waits for work, for about `patience` at most.
-    pub fn take(&self, patience: Duration) -> Work {
+    /// Waits for work, for about `time_limit` at most.
+    pub fn take(&self, time_limit: Duration) -> Work {
         let mut state = self.lock();
         let is_idle = |state: &mut State| !state.urgent && state.work.records.is_empty();
-        self.arrived.wait_while_for(&mut state, is_idle, patience);
+        self.arrived.wait_while_for(&mut state, is_idle, time_limit);
         self.arrived
             .wait_while_for(&mut state, |state| !state.urgent, LINGER);
         state.urgent = false;
@@ -228,7 +228,7 @@ impl Inbox {
         Inbox {
             round: 0,
             queued: [0; 3],
-            export: Novelty::ALL.map(|_| Pace::new(EXPORTS_PER_SECOND, EXPORT_BURST)),
+            export: Novelty::ALL.map(|_| RateLimiter::new(EXPORTS_PER_SECOND, EXPORT_BURST)),
             destinations: HashSet::new(),
             requests: HashSet::new(),
             denials: VecDeque::new(),

@@ -14,7 +14,7 @@ use super::addresses::Family;
 use super::netlink;
 use crate::Destination;
 
-const MOST_REMEMBERED: usize = 4096;
+const MAX_REMEMBERED: usize = 4096;
 const CHANGES: [u32; 7] = [
     libc::RTNLGRP_LINK,
     libc::RTNLGRP_IPV4_IFADDR,
@@ -61,7 +61,7 @@ impl HostAddresses {
 
 impl Routes {
     fn owns(&mut self, ip: IpAddr) -> io::Result<bool> {
-        if self.have_changed() || self.is_own.len() >= MOST_REMEMBERED {
+        if self.have_changed() || self.is_own.len() >= MAX_REMEMBERED {
             self.is_own.clear();
         }
         if let Some(&is_own) = self.is_own.get(&ip) {
@@ -78,7 +78,7 @@ impl Routes {
             let heard = self.changes.recv(&mut &mut [0][..], libc::MSG_DONTWAIT);
             heard.is_err_and(|error| error.kind() == io::ErrorKind::WouldBlock)
         };
-        (0..MOST_REMEMBERED).find(is_quiet) != Some(0)
+        (0..MAX_REMEMBERED).find(is_quiet) != Some(0)
     }
 
     fn ask(&self, ip: IpAddr) -> io::Result<bool> {

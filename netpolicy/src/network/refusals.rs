@@ -21,7 +21,7 @@ use super::firewall::Firewall;
 use super::packet::{Attempt, parse_packet};
 use super::{Services, netlink};
 use crate::log::{Loss, plain_denial};
-use crate::pace::Pace;
+use crate::rate_limiter::RateLimiter;
 use crate::{Layer, NameSource, Protocol, Record, Target};
 
 /// Enough of a packet for its headers.
@@ -61,10 +61,10 @@ pub(super) struct Recorder {
 impl Recorder {
     /// What comes faster than the quota overflows the socket's buffer, and is counted as lost.
     pub async fn run(&self, socket: &AsyncFd<Socket>) {
-        let mut pace = Pace::new(RECORDS_PER_SECOND, RECORD_BURST);
+        let mut rate_limiter = RateLimiter::new(RECORDS_PER_SECOND, RECORD_BURST);
         let mut counted = 0;
         loop {
-            pace.take().await;
+            rate_limiter.take().await;
             let received = socket.async_io(Interest::READABLE, |socket| {
                 let mut message = Vec::with_capacity(MESSAGE_BYTES);
                 socket.recv(&mut message, 0).map(|_| message)

@@ -15,7 +15,7 @@ use crate::served::Served;
 
 const POLL_INTERVAL: Duration = Duration::from_secs(1);
 const REMINDER_INTERVAL: Duration = Duration::from_secs(24 * 3600);
-const LARGEST_FILE: u64 = 1024 * 1024;
+const MAX_FILE: u64 = 1024 * 1024;
 
 /// The chain and the key, or why they cannot be read.
 type Contents = Result<[Zeroizing<Vec<u8>>; 2], String>;
@@ -107,10 +107,10 @@ async fn read_both(chain: &Path, key: &Path) -> Contents {
 async fn read(path: &Path) -> Result<Zeroizing<Vec<u8>>> {
     let metadata = tokio::fs::metadata(path).await?;
     ensure!(metadata.is_file(), "it is not a regular file");
-    ensure!(metadata.len() <= LARGEST_FILE, "it is larger than 1 MiB");
+    ensure!(metadata.len() <= MAX_FILE, "it is larger than 1 MiB");
     // With room to spare, growing leaves no copy of the key behind.
     let mut bytes = Zeroizing::new(Vec::with_capacity(metadata.len() as usize + 64));
     let file = tokio::fs::File::open(path).await?;
-    file.take(LARGEST_FILE).read_to_end(&mut bytes).await?;
+    file.take(MAX_FILE).read_to_end(&mut bytes).await?;
     Ok(bytes)
 }

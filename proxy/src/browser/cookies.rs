@@ -18,7 +18,7 @@ const NAME: &str = "postern-link-";
 const HOST_PREFIX: &str = "__Host-";
 const CLEAR_SITE_DATA: &str = "clear-site-data";
 /// Other sandboxes can add cookies of our name, but no browser keeps this many.
-const MOST_CANDIDATES: usize = 256;
+const MAX_CANDIDATES: usize = 256;
 
 /// What one cookie allows: the use of one port, also by the pages of `caller`.
 #[derive(Clone)]
@@ -80,7 +80,7 @@ pub(super) fn grants(headers: &HeaderMap, target: &Target, token: &Token) -> Vec
         is_signature(offered, key, "cookie", &target.id, &grant.claims(target)).then_some(grant)
     };
     let candidates = pairs(headers).filter_map(after_our_name);
-    candidates.take(MOST_CANDIDATES).filter_map(read).collect()
+    candidates.take(MAX_CANDIDATES).filter_map(read).collect()
 }
 
 /// Leaves the application's cookies in one header, which HTTP/1 needs and HTTP/2 does not give.

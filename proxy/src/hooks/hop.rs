@@ -23,7 +23,7 @@ use crate::refusal::Refusal;
 use crate::{Arrival, Cluster, framing};
 
 /// Nodes that disagree on who has a sandbox must not pass a request round for ever.
-const MOST_HOPS: u8 = 4;
+const MAX_HOPS: u8 = 4;
 
 /// Gives pingora a connection that is open already.
 struct Opened(Mutex<Option<Duplex>>);
@@ -84,7 +84,7 @@ impl Hooks {
             is_http2: framing::is_grpc(request),
             may_wake: self.waker.may_wake(target, permit, request),
         };
-        let reached = match peer.hops < MOST_HOPS {
+        let reached = match peer.hops < MAX_HOPS {
             true => cluster
                 .clone()
                 .reach(&target.id, arrival)

@@ -36,7 +36,7 @@ const RUN_ENDED: ErrorType = ErrorType::Custom("the run ended");
 const NOT_SENT: ErrorType = ErrorType::Custom("the run ended before the request was sent");
 const WRONG_HOST: ErrorType = ErrorType::Custom("the server answers only to localhost");
 /// How often a sandbox may leave this node under one request.
-const MOST_MOVES: u8 = 2;
+const MAX_MOVES: u8 = 2;
 
 #[derive(Clone)]
 pub(crate) struct Hooks {
@@ -273,7 +273,7 @@ impl ProxyHttp for Hooks {
         session: &mut Session,
         exchange: &mut Exchange,
     ) -> Result<Box<HttpPeer>> {
-        let mut moves = 0..MOST_MOVES;
+        let mut moves = 0..MAX_MOVES;
         loop {
             if let Some(peer) = self.hop(session, exchange).await? {
                 return Ok(Box::new(peer));

@@ -11,7 +11,7 @@ use tokio::net::TcpStream;
 
 use crate::dial::POOLED_FOR;
 
-const MOST_IDLE: usize = 1024;
+const MAX_IDLE: usize = 1024;
 
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub(super) struct Key {
@@ -64,7 +64,7 @@ impl Pool {
 
     pub fn put(self: &Arc<Self>, key: Key, stream: TcpStream) {
         let idle = &mut *self.0.lock();
-        if idle.count >= MOST_IDLE {
+        if idle.count >= MAX_IDLE {
             return;
         }
         idle.count += 1;

@@ -6,7 +6,7 @@ use bytes::{Buf, BufMut, BytesMut};
 use pingora_core::{Error, ErrorType, Result};
 
 /// For a chunk's size line, and for all trailers together.
-const LARGEST_ASIDE: usize = 64 * 1024;
+const MAX_ASIDE: usize = 64 * 1024;
 const LAST_CHUNK: &[u8] = b"0\r\n\r\n";
 const BROKEN: ErrorType = ErrorType::Custom("the body is cut short or badly framed");
 
@@ -83,9 +83,9 @@ impl Body {
                 return broken();
             }
             Body::ChunkSize => match httparse::parse_chunk_size(input) {
-                Ok(httparse::Status::Complete((used, 0))) => (used, Body::Trailers(LARGEST_ASIDE)),
+                Ok(httparse::Status::Complete((used, 0))) => (used, Body::Trailers(MAX_ASIDE)),
                 Ok(httparse::Status::Complete((used, size))) => (used, Body::ChunkData(size)),
-                Ok(httparse::Status::Partial) if input.len() < LARGEST_ASIDE => return Ok(None),
+                Ok(httparse::Status::Partial) if input.len() < MAX_ASIDE => return Ok(None),
                 _ => return broken(),
             },
             Body::ChunkData(left) => match framing.put(up_to(left), output) {
@@ -166,7 +166,7 @@ mod tests {
 
     #[test]
     fn bad_or_endless_framing_is_an_error() {
-        let long = "a".repeat(2 * LARGEST_ASIDE);
+        let long = "a".repeat(2 * MAX_ASIDE);
         for stream in [
             "\r\n\r\n",
             "-1\r\n",
@@ -174,7 +174,7 @@ mod tests {
             "10000000000000000\r\n",
             &format!("1;{long}"),
             &format!("0\r\n{long}"),
-            &format!("0\r\n{}", "a: b\r\n".repeat(LARGEST_ASIDE)),
+            &format!("0\r\n{}", "a: b\r\n".repeat(MAX_ASIDE)),
         ] {
             assert!(feed(&mut Body::ChunkSize, stream.as_bytes(), 4096).is_err());
         }

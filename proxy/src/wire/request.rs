@@ -10,10 +10,10 @@ use pingora_core::protocols::http::authority::validate_request_authority;
 use pingora_http::RequestHeader;
 
 use super::{decimal, share};
-use crate::exchange::LARGEST_POOLED_BODY;
-use crate::framing::{self, LARGEST_HEAD};
+use crate::exchange::MAX_POOLED_BODY;
+use crate::framing::{self, MAX_HEAD};
 
-const MOST_HEADERS: usize = 64;
+const MAX_HEADERS: usize = 64;
 /// Room for the forwarding headers.
 const ADDED_HEADERS: usize = 3;
 
@@ -42,7 +42,7 @@ const NOT_PLAIN: [&str; 11] = [
 ];
 
 #[derive(Default)]
-pub(crate) struct Sighting {
+pub(crate) struct Peeked {
     /// Of the request with its body, where the head settles that beyond doubt.
     pub length: Option<usize>,
     pub plain: Option<Plain>,
@@ -57,25 +57,25 @@ pub(crate) struct Plain {
 }
 
 /// Looks at the request that `input` starts with.
-pub(crate) fn sight(input: &[u8]) -> Sighting {
-    let mut headers = [const { MaybeUninit::uninit() }; MOST_HEADERS];
+pub(crate) fn peek(input: &[u8]) -> Peeked {
+    let mut headers = [const { MaybeUninit::uninit() }; MAX_HEADERS];
     let mut parsed = httparse::Request::new(&mut []);
     // A longer head is pingora's to refuse.
-    let start = &input[..input.len().min(LARGEST_HEAD)];
+    let start = &input[..input.len().min(MAX_HEAD)];
     let Ok(httparse::Status::Complete(size)) =
         parsed.parse_with_uninit_headers(start, &mut headers)
     else {
-        return Sighting::default();
+        return Peeked::default();
     };
     let length = body_length(parsed.headers).and_then(|body| body.checked_add(size));
     let plain = length
         .map(|end| size..end)
-        .filter(|body| body.end <= input.len() && body.len() as u64 <= LARGEST_POOLED_BODY)
+        .filter(|body| body.end <= input.len() && body.len() as u64 <= MAX_POOLED_BODY)
         .and_then(|body| {
             let head = plain_head(&parsed, &input[..size], body.len())?;
             Some(Plain { head, body })
         });
-    Sighting { length, plain }
+    Peeked { length, plain }
 }
 
 /// The head that HTTP/1.1 would have brought, and the length of a body that is short enough.
@@ -97,7 +97,7 @@ pub(crate) fn plain_from_http2(request: &RequestHeader) -> Option<(RequestHeader
     };
     let length = decimal(stated.as_bytes())?;
     head.insert_header(CONTENT_LENGTH, length).ok()?;
-    (length <= LARGEST_POOLED_BODY && !request.method.is_safe()).then_some((head, length as usize))
+    (length <= MAX_POOLED_BODY && !request.method.is_safe()).then_some((head, length as usize))
 }
 
 pub(crate) fn write(request: &RequestHeader, output: &mut BytesMut) {
@@ -160,18 +160,18 @@ mod tests {
     #[test]
     fn a_plain_request_keeps_its_spelling() {
         let head = "GET /a?b HTTP/1.1\r\nhOsT: a\r\nConnection: Keep-Alive\r\nEmpty:\r\n\r\n";
-        let sighting = sight(format!("{head}GET /next").as_bytes());
-        assert_eq!(sighting.length, Some(head.len()));
+        let peeked = peek(format!("{head}GET /next").as_bytes());
+        assert_eq!(peeked.length, Some(head.len()));
         let mut output = BytesMut::new();
-        write(&sighting.plain.unwrap().head, &mut output);
+        write(&peeked.plain.unwrap().head, &mut output);
         assert_eq!(output, "GET /a?b HTTP/1.1\r\nhOsT: a\r\nEmpty: \r\n\r\n");
     }
 
     #[test]
     fn a_short_body_is_plain_once_it_is_whole_and_its_length_is_spelt_afresh() {
         let head = "PUT / HTTP/1.1\r\nHost: a\r\ncontent-Length: 005\r\n\r\n";
-        assert!(sight(format!("{head}1234").as_bytes()).plain.is_none());
-        let plain = sight(format!("{head}12345GET /").as_bytes()).plain.unwrap();
+        assert!(peek(format!("{head}1234").as_bytes()).plain.is_none());
+        let plain = peek(format!("{head}12345GET /").as_bytes()).plain.unwrap();
         assert_eq!(plain.body, head.len()..head.len() + 5);
         let mut output = BytesMut::new();
         write(&plain.head, &mut output);
@@ -180,10 +180,10 @@ mod tests {
         let is_plain = |method, length: u64, more| {
             let head = format!("{method} / HTTP/1.1\r\nContent-Length: {length}\r\n{more}\r\n");
             let request = head + &"x".repeat(length as usize);
-            sight(request.as_bytes()).plain.is_some()
+            peek(request.as_bytes()).plain.is_some()
         };
-        assert!(is_plain("POST", LARGEST_POOLED_BODY, ""));
-        assert!(!is_plain("POST", LARGEST_POOLED_BODY + 1, ""));
+        assert!(is_plain("POST", MAX_POOLED_BODY, ""));
+        assert!(!is_plain("POST", MAX_POOLED_BODY + 1, ""));
         assert!(!is_plain("GET", 1, ""));
         for more in [
             "Content-Length: 1\r\n",
@@ -205,14 +205,14 @@ mod tests {
             assert!(head.headers["host"] == "a" && !head.headers.contains_key(TE));
             Some(length as u64)
         };
-        let [largest, over] = [0, 1].map(|more| (LARGEST_POOLED_BODY + more).to_string());
+        let [largest, over] = [0, 1].map(|more| (MAX_POOLED_BODY + more).to_string());
         for (method, path, header, length) in [
             ("GET", "/a?b", ("te", "trailers"), Some(0)),
             (
                 "PUT",
                 "/",
                 ("content-length", &largest),
-                Some(LARGEST_POOLED_BODY),
+                Some(MAX_POOLED_BODY),
             ),
             ("PUT", "/", ("content-length", &over), None),
             ("GET", "/", ("content-length", "1"), None),
@@ -233,9 +233,9 @@ mod tests {
     #[test]
     fn a_head_over_the_limit_is_not_plain() {
         let head = |padding| format!("GET / HTTP/1.1\r\nA: {}\r\n\r\n", "a".repeat(padding));
-        let room = LARGEST_HEAD - head(0).len();
-        assert!(sight(head(room).as_bytes()).plain.is_some());
-        assert!(sight(head(room + 1).as_bytes()).plain.is_none());
+        let room = MAX_HEAD - head(0).len();
+        assert!(peek(head(room).as_bytes()).plain.is_some());
+        assert!(peek(head(room + 1).as_bytes()).plain.is_none());
     }
 
     #[test]
@@ -255,9 +255,9 @@ mod tests {
             (get, "A: b\r\n c", None),
         ] {
             let head = format!("{line}\r\nHost: a\r\n{headers}\r\n\r\n");
-            let sighting = sight(head.as_bytes());
-            assert!(sighting.plain.is_none(), "{head}");
-            assert_eq!(sighting.length, body.map(|it| it + head.len()), "{head}");
+            let peeked = peek(head.as_bytes());
+            assert!(peeked.plain.is_none(), "{head}");
+            assert_eq!(peeked.length, body.map(|it| it + head.len()), "{head}");
         }
     }
 }

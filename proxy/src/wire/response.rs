@@ -13,8 +13,8 @@ use super::{decimal, share};
 use crate::headers::list_items;
 
 /// These two are pingora's limits.
-const MOST_HEADERS: usize = 256;
-const LARGEST_HEAD: usize = 1 << 20;
+const MAX_HEADERS: usize = 256;
+const MAX_HEAD: usize = 1 << 20;
 const ADDED_HEADERS: usize = 1;
 
 pub(crate) struct Response {
@@ -27,7 +27,7 @@ pub(crate) struct Response {
 
 /// Takes a head from the start of `input`, once it is whole.
 pub(crate) fn take(input: &mut BytesMut, is_for_head: bool) -> Result<Option<Response>> {
-    let mut headers = [const { MaybeUninit::uninit() }; MOST_HEADERS];
+    let mut headers = [const { MaybeUninit::uninit() }; MAX_HEADERS];
     let mut parsed = httparse::Response::new(&mut []);
     let status = httparse::ParserConfig::default()
         .allow_spaces_after_header_name_in_responses(true)
@@ -35,7 +35,7 @@ pub(crate) fn take(input: &mut BytesMut, is_for_head: bool) -> Result<Option<Res
         .parse_response_with_uninit_headers(&mut parsed, input, &mut headers);
     let (response, size) = match status {
         Ok(httparse::Status::Complete(size)) => (read(&parsed, &input[..size], is_for_head), size),
-        Ok(httparse::Status::Partial) if input.len() < LARGEST_HEAD => return Ok(None),
+        Ok(httparse::Status::Partial) if input.len() < MAX_HEAD => return Ok(None),
         _ => (None, 0),
     };
     input.advance(size);
@@ -209,7 +209,7 @@ mod tests {
         }
         let mut endless = BytesMut::from("HTTP/1.1 200 OK\r\nA: ");
         assert!(take(&mut endless, false).unwrap().is_none());
-        endless.resize(LARGEST_HEAD, b'a');
+        endless.resize(MAX_HEAD, b'a');
         assert!(take(&mut endless, false).is_err());
     }
 }

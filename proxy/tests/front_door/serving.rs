@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use anyhow::Result;
-use postern_harness::{PATIENCE, wait_until, within_deadline};
+use postern_harness::{TIMEOUT, wait_until, within_deadline};
 use postern_proxy::Timeouts;
 use tokio::io::AsyncWriteExt;
 
@@ -11,7 +11,7 @@ use crate::support::{Door, PORT, echo, next_request, read_head, read_until_close
 
 const BRIEF: Duration = Duration::from_millis(200);
 const NEVER: Timeouts = {
-    let long = PATIENCE.saturating_mul(10);
+    let long = TIMEOUT.saturating_mul(10);
     Timeouts {
         idle: long,
         head: long,

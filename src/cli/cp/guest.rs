@@ -13,7 +13,7 @@ use serde_json::json;
 use crate::cli::agent::{Agent, JSON};
 use crate::cli::client::encode;
 
-const LONGEST_ANSWER: usize = 1 << 20;
+const MAX_ANSWER: usize = 1 << 20;
 
 #[derive(Deserialize)]
 #[serde(rename_all = "camelCase")]
@@ -44,7 +44,7 @@ pub async fn write(
     let target = format!("/filesystem.Filesystem/ReceiveTree?{query}");
     let request = agent.post(&target, "application/x-tar");
     let response = agent.client.send(request, stream).await?;
-    let answer = Limited::new(response.into_body(), LONGEST_ANSWER).collect();
+    let answer = Limited::new(response.into_body(), MAX_ANSWER).collect();
     let answer = answer.await.map_err(|error| anyhow!(error))?.to_bytes();
     let received: Received = serde_json::from_slice(&answer).context("the guest's answer")?;
     Ok(received.left_out)

@@ -3,7 +3,7 @@
 mod git;
 mod guest;
 mod local;
-mod place;
+mod operand;
 mod progress;
 
 use std::ffi::OsString;
@@ -19,7 +19,7 @@ use super::agent::Agent;
 use super::client::Client;
 use super::output;
 use super::signals::Endings;
-use place::Place;
+use operand::Operand;
 use progress::Progress;
 
 #[derive(clap::Args)]
@@ -72,18 +72,18 @@ impl LeftOut {
 impl Cp {
     pub async fn run(self) -> Result<ExitCode> {
         let (source, destination) = (
-            Place::parse(&self.source)?,
-            Place::parse(&self.destination)?,
+            Operand::parse(&self.source)?,
+            Operand::parse(&self.destination)?,
         );
-        if let Place::Here(path) = &source {
-            if matches!(destination, Place::Here(_)) {
+        if let Operand::Here(path) = &source {
+            if matches!(destination, Operand::Here(_)) {
                 bail!("one side must be in a sandbox; write it as SB:PATH");
             }
             path.metadata()
                 .with_context(|| format!("cannot read {}", path.display()))?;
         }
         let client = &Client::from_environment()?;
-        if let (Place::Guest { sandbox: from, .. }, Place::Guest { sandbox: to, .. }) =
+        if let (Operand::Guest { sandbox: from, .. }, Operand::Guest { sandbox: to, .. }) =
             (&source, &destination)
             && client.sandbox(from).await?.id == client.sandbox(to).await?.id
         {
@@ -92,12 +92,12 @@ impl Cp {
         }
         let shows_progress = !self.quiet && Progress::is_shown();
         let (stream, total, reading) = match &source {
-            Place::Here(path) => {
+            Operand::Here(path) => {
                 let total = shows_progress.then(|| tree::measure(path).ok()).flatten();
                 let (stream, reading) = local::read(path.clone());
                 (stream, total, Some(reading))
             }
-            Place::Guest { sandbox, path } => {
+            Operand::Guest { sandbox, path } => {
                 let agent = Agent::of(client, sandbox, self.user.as_deref()).await?;
                 let opened = guest::read(&agent, path, shows_progress).await;
                 let (stream, total) = opened.with_context(|| format!("in {sandbox}"))?;
@@ -134,13 +134,13 @@ impl Cp {
         &self,
         client: &Client,
         stream: Upload,
-        destination: Place,
+        destination: Operand,
         name: Option<OsString>,
         stop: impl Future,
     ) -> Result<LeftOut> {
         let (sandbox, path) = match destination {
-            Place::Here(path) => return local::write(stream, path, name, self.trust, stop).await,
-            Place::Guest { sandbox, path } => (sandbox, path),
+            Operand::Here(path) => return local::write(stream, path, name, self.trust, stop).await,
+            Operand::Guest { sandbox, path } => (sandbox, path),
         };
         let upload = async {
             let agent = Agent::of(client, &sandbox, self.user.as_deref()).await?;

@@ -19,7 +19,7 @@ use crate::cli::{output, units};
 const TIMED_OUT: u8 = 124;
 const NOT_FOUND: u8 = 127;
 /// So that a guest that does not answer cannot make Ctrl-C useless.
-const SIGNAL_PATIENCE: Duration = Duration::from_secs(3);
+const SIGNAL_TIMEOUT: Duration = Duration::from_secs(3);
 /// When input fails, the output usually does too, and can say why.
 const LAST_WORDS: Duration = Duration::from_secs(2);
 
@@ -90,7 +90,7 @@ impl<'a> Process<'a> {
     pub async fn signal(self, name: &str) {
         let mut control = self.control();
         let sent = control.call("SendSignal", json!({"signal": name}));
-        let _ = tokio::time::timeout(SIGNAL_PATIENCE, sent).await;
+        let _ = tokio::time::timeout(SIGNAL_TIMEOUT, sent).await;
     }
 }
 

@@ -7,7 +7,7 @@ use serde_json::{Map, Value};
 
 use crate::cli::client::next_chunk;
 
-const LONGEST_EVENT: usize = 64 << 20;
+const MAX_EVENT: usize = 64 << 20;
 const CUT_OFF: &str = "the output broke off; the sandbox may have been frozen or killed";
 
 #[derive(Deserialize)]
@@ -68,7 +68,7 @@ impl Events {
                 };
             }
             self.searched = self.buffer.len();
-            if self.searched > LONGEST_EVENT {
+            if self.searched > MAX_EVENT {
                 bail!("the interpreter sent a result over 64 MiB");
             }
             let chunk = next_chunk(&mut self.body).await.context(CUT_OFF)?;

@@ -9,8 +9,8 @@ use base64::Engine;
 use base64::engine::general_purpose::STANDARD;
 use serde_json::{Map, Value};
 
-const MOST_FILES: usize = 1000;
-const MOST_BYTES: usize = 1 << 30;
+const MAX_FILES: usize = 1000;
+const MAX_BYTES: usize = 1 << 30;
 
 /// A result's fields, best first, each with its file's ending.
 const KINDS: [(&str, &str); 4] = [
@@ -52,7 +52,7 @@ impl Images {
                 .context("an image is not valid base64")?,
         };
         (self.files, self.bytes) = (self.files + 1, self.bytes + content.len());
-        if self.files > MOST_FILES || self.bytes > MOST_BYTES {
+        if self.files > MAX_FILES || self.bytes > MAX_BYTES {
             bail!(
                 "the code showed over 1000 images or 1 GiB; save them in the sandbox and use `postern cp`"
             );

@@ -12,7 +12,7 @@ use super::events::{Event, Failure};
 use super::files::Images;
 use crate::cli::output::{self, Format};
 
-const MOST_GATHERED: usize = 128 << 20;
+const MAX_GATHERED: usize = 128 << 20;
 
 pub struct Report {
     json: bool,
@@ -53,7 +53,7 @@ impl Report {
 
     pub fn add(&mut self, (event, size): (Event, usize)) -> Result<()> {
         self.gathered = self.gathered.saturating_add(size);
-        if self.json && self.gathered > MOST_GATHERED {
+        if self.json && self.gathered > MAX_GATHERED {
             bail!("the output is over 128 MiB; leave out --json to stream it");
         }
         match event {

@@ -15,7 +15,7 @@ use postern_vmm_worker::Machine;
 use serde_json::{Value, json};
 
 pub const QEMU: &str = "qemu-system-x86_64";
-const PATIENCE: Duration = Duration::from_secs(300);
+const TIMEOUT: Duration = Duration::from_secs(300);
 
 pub struct Wire {
     pub namespace: Namespace,
@@ -45,10 +45,10 @@ impl Wire {
             let connect = || TcpStream::connect_timeout(&address, Duration::from_secs(10));
             match self.namespace.enter(connect) {
                 Ok(stream) => {
-                    stream.set_read_timeout(Some(PATIENCE)).unwrap();
+                    stream.set_read_timeout(Some(TIMEOUT)).unwrap();
                     return stream;
                 }
-                Err(error) => assert!(began.elapsed() < PATIENCE, "{error}"),
+                Err(error) => assert!(began.elapsed() < TIMEOUT, "{error}"),
             }
             std::thread::sleep(Duration::from_millis(100));
         }
@@ -95,7 +95,7 @@ pub fn restore(qemu: &mut Command, state: &Path, capabilities: Option<Value>) ->
         writeln!(monitor, "{request}").unwrap();
     }
     let process = Process::spawn(qemu).unwrap();
-    monitor.set_read_timeout(Some(PATIENCE)).unwrap();
+    monitor.set_read_timeout(Some(TIMEOUT)).unwrap();
     let (mut said, mut reader) = (String::new(), BufReader::new(monitor));
     while !said.contains("RESUME") {
         assert!(reader.read_line(&mut said).unwrap_or(0) > 0, "{said}");

@@ -14,7 +14,7 @@ export const ORIGIN = "http://127.0.0.1:7070";
 export const ADMIN_KEY = readFileSync(join(process.env.POSTERN_HOME, "admin.key"), "utf8").trim();
 export const MARKUP = `<img src=x onerror="alert(1)"><script>alert(2)</script>`;
 const BINARY = process.env.POSTERN_TEST_BINARY;
-const PATIENCE_MS = 120_000;
+const TIMEOUT_MS = 120_000;
 
 const onPath = process.env.PATH.split(delimiter).map((folder) => join(folder, "chromium"));
 const browser = await chromium.launch({
@@ -27,7 +27,7 @@ let latestPage;
 
 export async function newPage(options = {}) {
   const context = await browser.newContext({ viewport: { width: 1280, height: 800 }, ...options });
-  context.setDefaultTimeout(PATIENCE_MS);
+  context.setDefaultTimeout(TIMEOUT_MS);
   const page = await context.newPage();
   const expectOurs = (url) => new URL(url).host === new URL(ORIGIN).host || mishaps.push(`a request to ${url}`);
   page.on("request", (request) => expectOurs(request.url()));
@@ -93,7 +93,7 @@ export async function expectSoundPage(page) {
 }
 
 export async function until(what, condition) {
-  const deadline = Date.now() + PATIENCE_MS;
+  const deadline = Date.now() + TIMEOUT_MS;
   while (!(await condition())) {
     assert.ok(Date.now() < deadline, `gave up waiting until ${what}`);
     await sleep(100);
@@ -109,7 +109,7 @@ export async function api(method, path, body, key = ADMIN_KEY) {
 }
 
 export async function postern(...words) {
-  return (await promisify(execFile)(BINARY, words, { timeout: 4 * PATIENCE_MS })).stdout.trim();
+  return (await promisify(execFile)(BINARY, words, { timeout: 4 * TIMEOUT_MS })).stdout.trim();
 }
 
 /** A guarded shell. `run` resolves to the last line that a command prints. */

@@ -7,7 +7,7 @@ import { join, resolve } from "node:path";
 import { promisify } from "node:util";
 import { chromium } from "playwright-core";
 
-export const PATIENCE = 180_000;
+export const TIMEOUT = 180_000;
 
 export async function postern(...words) {
   const { stdout } = await promisify(execFile)(process.env.POSTERN_TEST_BINARY, words);
@@ -36,7 +36,7 @@ export async function browse(scenario, { blocksAllCookies = false } = {}) {
       `--ignore-certificate-errors-spki-list=${pin.digest("base64")}`,
     ],
   });
-  context.setDefaultTimeout(PATIENCE);
+  context.setDefaultTimeout(TIMEOUT);
   try {
     await scenario(context.pages()[0], context);
   } finally {

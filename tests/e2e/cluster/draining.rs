@@ -5,7 +5,7 @@ use std::net::TcpStream;
 use std::sync::Mutex;
 use std::time::{Duration, Instant};
 
-use postern_harness::{PATIENCE, World};
+use postern_harness::{TIMEOUT, World};
 
 use super::{id_of, listed, node_of, wait_until_safe};
 use crate::support::{
@@ -187,7 +187,7 @@ fn echoes_on_a_websocket(gateway: &Gateway, Counter { host, token }: &Counter) {
         .host()
         .enter(|| TcpStream::connect("127.0.0.1:7070"))
         .unwrap();
-    socket.set_read_timeout(Some(PATIENCE)).unwrap();
+    socket.set_read_timeout(Some(TIMEOUT)).unwrap();
     let upgrade = format!(
         "GET / HTTP/1.1\r\nHost: {host}\r\nPostern-Traffic-Token: {token}\r\n\
          Connection: Upgrade\r\nUpgrade: websocket\r\nSec-WebSocket-Version: 13\r\n\

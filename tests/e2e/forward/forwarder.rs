@@ -3,7 +3,7 @@
 use std::net::{SocketAddr, TcpListener, TcpStream};
 use std::process::Command;
 
-use postern_harness::{PATIENCE, World};
+use postern_harness::{TIMEOUT, World};
 
 use crate::support::{Run, Started, wait_until};
 
@@ -59,7 +59,7 @@ pub fn accept(listener: &TcpListener) -> TcpStream {
 }
 
 fn bounded(stream: TcpStream) -> TcpStream {
-    stream.set_read_timeout(Some(PATIENCE)).unwrap();
-    stream.set_write_timeout(Some(PATIENCE)).unwrap();
+    stream.set_read_timeout(Some(TIMEOUT)).unwrap();
+    stream.set_write_timeout(Some(TIMEOUT)).unwrap();
     stream
 }

@@ -23,7 +23,7 @@ const WAYS: [(Protocol, bool); 4] = [
     (Protocol::Http1, false),
     (Protocol::Http2, false),
 ];
-const LONGEST_LOAD: Duration = Duration::from_secs(300);
+const MAX_LOAD: Duration = Duration::from_secs(300);
 /// Leaves the other tests some CPU.
 const PAUSE: Duration = Duration::from_millis(5);
 
@@ -63,7 +63,7 @@ impl Load {
                     }
                 });
             let _stop = load.stop.drop_guard_ref();
-            tokio::time::timeout(LONGEST_LOAD, try_join_all(ways))
+            tokio::time::timeout(MAX_LOAD, try_join_all(ways))
                 .await
                 .unwrap()
                 .unwrap();

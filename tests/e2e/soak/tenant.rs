@@ -31,7 +31,7 @@ pub const ACHIEVEMENTS: [&str; 8] = [
     FORKS,
     MULTIPLEXED,
 ];
-const MOST_VERSIONS: usize = 3;
+const MAX_VERSIONS: usize = 3;
 const STREAMS: usize = 4;
 
 /// The server in a sandbox.
@@ -194,7 +194,7 @@ impl<'soak, 'world> Tenant<'soak, 'world> {
             65..80 => (CALLS, self.call(scheme, TOGGLED)),
             80..89 => (POLICIES, self.change_policy()),
             89..94 => (FREEZES, self.freeze()),
-            94..97 if self.versions.len() < MOST_VERSIONS => ("snapshots", self.snapshot()),
+            94..97 if self.versions.len() < MAX_VERSIONS => ("snapshots", self.snapshot()),
             _ => (FORKS, self.audit_a_version()),
         };
         outcome.inspect(|()| self.guest.soak.count(what));

@@ -17,7 +17,7 @@ use super::{Answer, Finished, Run, binary, http, wait_until, worker};
 
 /// Each world has its own ports, so every gateway takes the default.
 const ADDRESS: &str = "127.0.0.1:7070";
-const REQUEST_PATIENCE: Duration = Duration::from_secs(300);
+const REQUEST_TIMEOUT: Duration = Duration::from_secs(300);
 
 pub struct Gateway<'world> {
     world: &'world World,
@@ -369,7 +369,7 @@ impl<'world> Gateway<'world> {
             let send = |request| tokio::spawn(http::send(address, request));
             let mut answers = Vec::new();
             for task in requests.into_iter().map(send).collect::<Vec<_>>() {
-                let answer = tokio::time::timeout(REQUEST_PATIENCE, task).await;
+                let answer = tokio::time::timeout(REQUEST_TIMEOUT, task).await;
                 answers.push(answer.unwrap().unwrap().unwrap());
             }
             answers

@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 use postern_harness::Process;
 
 /// Enough for a template's first boot, nested under emulation on a busy machine.
-const PATIENCE: Duration = Duration::from_secs(600);
+const TIMEOUT: Duration = Duration::from_secs(600);
 
 pub struct Finished {
     pub code: Option<i32>,
@@ -71,7 +71,7 @@ impl Started {
     }
 
     pub fn finish(mut self) -> Finished {
-        let deadline = Instant::now() + PATIENCE;
+        let deadline = Instant::now() + TIMEOUT;
         while self.is_running() {
             let (what, stderr) = (&self.description, || self.stderr_so_far());
             assert!(Instant::now() < deadline, "{what} hangs:\n{}", stderr());

@@ -9,7 +9,7 @@ use postern_harness::Namespace;
 
 use super::{Answer, Gateway};
 
-const PATIENCE: Duration = Duration::from_secs(300);
+const TIMEOUT: Duration = Duration::from_secs(300);
 
 #[derive(Clone)]
 pub struct Visitor {
@@ -46,7 +46,7 @@ impl Visitor {
     /// On a connection of its own. An answer that is cut short is an error.
     pub fn send(&self, method: &str, path: &str, body: &[u8]) -> Result<Answer> {
         let mut stream = self.from.enter(|| TcpStream::connect("127.0.0.1:7070"))?;
-        stream.set_read_timeout(Some(PATIENCE))?;
+        stream.set_read_timeout(Some(TIMEOUT))?;
         let (headers, length) = (&self.headers, body.len());
         let head = format!("{method} {path} HTTP/1.0\r\n{headers}Content-Length: {length}\r\n\r\n");
         stream.write_all(&[head.as_bytes(), body].concat())?;

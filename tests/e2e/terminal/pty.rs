@@ -13,7 +13,7 @@ use nix::fcntl::OFlag;
 use nix::pty::{PtyMaster, posix_openpt, ptsname_r, unlockpt};
 use nix::sys::termios::{Termios, tcgetattr};
 
-const PATIENCE: Duration = Duration::from_secs(300);
+const TIMEOUT: Duration = Duration::from_secs(300);
 
 pub struct Terminal {
     master: PtyMaster,
@@ -84,7 +84,7 @@ impl Terminal {
 
     #[track_caller]
     fn wait<T>(&mut self, what: &str, found: impl Fn(&mut Terminal) -> Option<T>) -> T {
-        let deadline = Instant::now() + PATIENCE;
+        let deadline = Instant::now() + TIMEOUT;
         loop {
             let has_ended = self.child.try_wait().unwrap().is_some();
             let mut shown = Vec::new();

@@ -16,7 +16,7 @@ use crate::sockets::accept_each;
 use crate::world::{Internet, Task};
 
 const DEFAULT_TTL: u32 = 60;
-const LONGEST_ALIAS_CHAIN: usize = 16;
+const MAX_ALIAS_CHAIN: usize = 16;
 
 #[derive(Clone, Debug)]
 pub enum DnsRecord {
@@ -172,7 +172,7 @@ impl Zone {
     }
 
     fn resolve(&self, mut name: Name, kind: RecordType, response: &mut Message) {
-        for _ in 0..LONGEST_ALIAS_CHAIN {
+        for _ in 0..MAX_ALIAS_CHAIN {
             let Some(records) = self.find(&canonical(&name.to_ascii())) else {
                 response.metadata.response_code = ResponseCode::NXDomain;
                 return;

@@ -50,5 +50,5 @@ pub use origin::{Origin, OriginBuilder, RecordedRequest};
 pub use postgres::Postgres;
 pub use process::Process;
 pub use sockets::{TcpMock, UdpMock};
-pub use wait::{PATIENCE, wait_until, wait_until_blocking, within_deadline};
+pub use wait::{TIMEOUT, wait_until, wait_until_blocking, within_deadline};
 pub use world::{HOST_V4, HOST_V6, World};

@@ -5,10 +5,10 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result, ensure};
 
 /// How long a test waits. Generous, since some tests run under emulation.
-pub const PATIENCE: Duration = Duration::from_secs(60);
+pub const TIMEOUT: Duration = Duration::from_secs(60);
 const POLL_INTERVAL: Duration = Duration::from_millis(20);
 
-/// Polls `condition` until it holds, or fails naming `what` after [`PATIENCE`].
+/// Polls `condition` until it holds, or fails naming `what` after [`TIMEOUT`].
 pub async fn wait_until(what: &str, mut condition: impl FnMut() -> bool) -> Result<()> {
     within_deadline(what, async {
         while !condition() {
@@ -22,7 +22,7 @@ pub async fn wait_until(what: &str, mut condition: impl FnMut() -> bool) -> Resu
 pub fn wait_until_blocking(what: &str, mut condition: impl FnMut() -> bool) -> Result<()> {
     // A nested guest on a busy machine takes minutes to start a program.
     let slowness = if crate::lab::is_inside() { 5 } else { 1 };
-    let deadline = Instant::now() + slowness * PATIENCE;
+    let deadline = Instant::now() + slowness * TIMEOUT;
     while !condition() {
         ensure!(Instant::now() < deadline, "gave up waiting for: {what}");
         std::thread::sleep(POLL_INTERVAL);
@@ -30,8 +30,8 @@ pub fn wait_until_blocking(what: &str, mut condition: impl FnMut() -> bool) -> R
     Ok(())
 }
 
-/// Awaits `future`, or fails naming `what` after [`PATIENCE`].
+/// Awaits `future`, or fails naming `what` after [`TIMEOUT`].
 pub async fn within_deadline<F: Future>(what: &str, future: F) -> Result<F::Output> {
-    let outcome = tokio::time::timeout(PATIENCE, future).await;
+    let outcome = tokio::time::timeout(TIMEOUT, future).await;
     outcome.with_context(|| format!("gave up waiting for: {what}"))
 }

@@ -12,7 +12,7 @@ from concurrent.futures import ThreadPoolExecutor
 import e2b
 import surface
 
-PATIENCE = 300
+TIMEOUT = 300
 
 
 class Driven:
@@ -109,7 +109,7 @@ class Async(Client):
             result = work()
             return await result if inspect.isawaitable(result) else result
 
-        return asyncio.run_coroutine_threadsafe(in_loop(), self.loop).result(PATIENCE)
+        return asyncio.run_coroutine_threadsafe(in_loop(), self.loop).result(TIMEOUT)
 
     def enter(self, manager, body):
         async def within():

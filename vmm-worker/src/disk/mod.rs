@@ -30,7 +30,7 @@ pub enum Format {
 }
 
 /// Where a layer keeps a cluster.
-pub enum Place {
+pub enum ClusterLocation {
     Below,
     Zero,
     At(u64),
@@ -121,9 +121,9 @@ impl Stack {
             match layer {
                 Layer::Raw(file) => return Ok(Some((file, cluster * CLUSTER))),
                 Layer::Qcow2(image) => match image.place(cluster)? {
-                    Place::At(at) => return Ok(Some((image.file(), at))),
-                    Place::Zero => break,
-                    Place::Below => {}
+                    ClusterLocation::At(at) => return Ok(Some((image.file(), at))),
+                    ClusterLocation::Zero => break,
+                    ClusterLocation::Below => {}
                 },
             }
         }
@@ -157,7 +157,7 @@ impl Disk {
         for (cluster, within, part) in pieces(range.start, length, self.size())? {
             let live = self.live.image();
             let source = match live.place(cluster)? {
-                Place::At(at) => Some((live.file(), at)),
+                ClusterLocation::At(at) => Some((live.file(), at)),
                 _ => self.below.source(cluster)?,
             };
             read(part.len(), source.map(|(file, at)| (file, at + within)))?;
@@ -168,7 +168,7 @@ impl Disk {
     pub fn write(&mut self, offset: u64, data: &[u8]) -> io::Result<()> {
         for (cluster, within, part) in pieces(offset, data.len(), self.size())? {
             let (live, data) = (self.live.image(), &data[part]);
-            if let Place::At(at) = live.place(cluster)? {
+            if let ClusterLocation::At(at) = live.place(cluster)? {
                 live.file().write_all_at(data, at + within)?;
             } else if data.len() as u64 == CLUSTER {
                 self.live.append(cluster, data)?;

@@ -8,7 +8,7 @@ use std::fs::File;
 use std::io;
 use std::os::unix::fs::FileExt;
 
-use super::{CLUSTER, MAX_SIZE, Place, read_padded};
+use super::{CLUSTER, ClusterLocation, MAX_SIZE, read_padded};
 use crate::error::damaged;
 
 const MAGIC: u32 = u32::from_be_bytes(*b"QFI\xfb");
@@ -94,21 +94,21 @@ impl Image {
         self.size
     }
 
-    pub fn place(&mut self, cluster: u64) -> io::Result<Place> {
+    pub fn place(&mut self, cluster: u64) -> io::Result<ClusterLocation> {
         let (index, at) = position(cluster);
         if self.l1.get(index).is_none_or(|&table| table == 0) {
-            return Ok(Place::Below);
+            return Ok(ClusterLocation::Below);
         }
         let entry = be64(self.table(index)?, at);
         if entry & COMPRESSED != 0 {
             return Err(damaged("the image has a compressed cluster"));
         }
         if entry & READS_AS_ZERO != 0 {
-            return Ok(Place::Zero);
+            return Ok(ClusterLocation::Zero);
         }
         Ok(match cluster_offset(entry)? {
-            0 => Place::Below,
-            offset => Place::At(offset),
+            0 => ClusterLocation::Below,
+            offset => ClusterLocation::At(offset),
         })
     }
 

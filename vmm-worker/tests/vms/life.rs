@@ -10,7 +10,7 @@ use postern_vmm_worker::{Error, Keep, Machine, Saved, Start, Vm, WorkerKind, mer
 use serde_json::{Value, json};
 use tokio::time::timeout;
 
-use crate::rig::{PATIENCE, Rig, Running, log};
+use crate::rig::{Rig, Running, TIMEOUT, log};
 use crate::{inside, jail};
 
 const MIB: u64 = 1 << 20;
@@ -73,12 +73,12 @@ async fn writes_wait_for_room(rig: &Rig, chain: &[PathBuf]) -> Result<()> {
         }
         anyhow::Ok(())
     };
-    timeout(PATIENCE, stalls()).await??;
+    timeout(TIMEOUT, stalls()).await??;
     let _ = vm.pause().await;
     resize(MsFlags::MS_REMOUNT, "size=6m")?;
     vm.resume().await?;
     tokio::time::sleep(Duration::from_secs(1)).await;
-    timeout(PATIENCE, stalls()).await??;
+    timeout(TIMEOUT, stalls()).await??;
     vm.pause().await.or_else(|error| {
         ensure!(error.to_string().contains("No space left"), "{error}");
         Ok(())
@@ -330,7 +330,7 @@ async fn a_crash_keeps_flushed_writes(rig: &Rig, template: &[PathBuf]) -> Result
         let end = format!("dmesg -n 7; echo {key} >/proc/sysrq-trigger");
         // The guest may well be gone before it answers.
         let _ = vm.sh(&end).await;
-        let exited = timeout(PATIENCE, vm.exited()).await;
+        let exited = timeout(TIMEOUT, vm.exited()).await;
         exited.with_context(|| format!("the worker outlives {last_words:?}"))?;
         ensure!(
             log(&vm.run_dir).contains(last_words),

@@ -18,7 +18,7 @@ use tokio::time::{sleep, timeout};
 use crate::guest;
 
 /// Generous: the guest may be nested under emulation on a busy host.
-pub const PATIENCE: Duration = Duration::from_secs(300);
+pub const TIMEOUT: Duration = Duration::from_secs(300);
 
 pub struct Rig {
     pub kind: WorkerKind,
@@ -144,7 +144,7 @@ impl Running {
 
     pub async fn pipe(&self, command: &str, input: &[u8]) -> Result<Vec<u8>> {
         let outcome = tokio::select! {
-            outcome = timeout(PATIENCE, self.converse(command, input)) => outcome?,
+            outcome = timeout(TIMEOUT, self.converse(command, input)) => outcome?,
             () = self.vm.exited() => Err(anyhow::anyhow!("the worker ended")),
         };
         outcome.with_context(|| format!("`{command}`; serial log:\n{}", log(&self.run_dir)))

@@ -9,7 +9,7 @@ use postern_sandboxes::Error;
 use postern_templates::CacheListing;
 
 use crate::templates::may_use;
-use crate::{Api, Caller, Reply, Route, Scope, Shared, Venue, wire};
+use crate::{Api, Caller, Reply, Route, RouteTarget, Scope, Shared, wire};
 
 pub(super) fn routes() -> Vec<Route> {
     vec![
@@ -27,14 +27,14 @@ pub(super) fn routes() -> Vec<Route> {
             "Delete every owner's cached steps, and boots in other sizes than their template's",
             clear_all,
         )
-        .at(Venue::Builder),
+        .at(RouteTarget::Builder),
         Route::delete(
             "/owners/{owner}/build-cache",
             Scope::Create,
             "Delete one owner's cached steps and boots; that of another needs an admin",
             clear_own,
         )
-        .at(Venue::Builder)
+        .at(RouteTarget::Builder)
         .audited(),
     ]
 }

@@ -22,14 +22,14 @@ use postern_templates::{
 };
 
 use crate::error::{parse_body, parse_secret_body};
-use crate::{Api, ApiError, Caller, Created, Reply, Route, Scope, Shared, Venue};
+use crate::{Api, ApiError, Caller, Created, Reply, Route, RouteTarget, Scope, Shared};
 use progress::Progress;
 pub(crate) use shapes::Status;
 use shapes::{Announce, Announced, Polling, Report, Start};
 
 /// After it was announced, or has ended.
 const KEPT_FOR: Duration = Duration::from_secs(3600);
-const MOST_PER_OWNER: usize = 200;
+const MAX_PER_OWNER: usize = 200;
 /// Of the builds that have ended. Each log takes up to 1 MiB.
 const MAX_LOGS_PER_OWNER: usize = 32;
 /// What the SDKs' `from_base_image()` asks for.
@@ -58,7 +58,7 @@ pub(crate) struct Build {
 pub(crate) fn routes() -> Vec<Route> {
     let mut routes = vec![
         Route::post("/v3/templates", Scope::Create, "Announce a build", announce)
-            .at(Venue::Builder)
+            .at(RouteTarget::Builder)
             .also_needs(Scope::Exec)
             .body::<Announce>()
             .reply::<Announced>(202),
@@ -68,7 +68,7 @@ pub(crate) fn routes() -> Vec<Route> {
             "Start an announced build",
             start,
         )
-        .at(Venue::Builder)
+        .at(RouteTarget::Builder)
         .also_needs(Scope::Exec)
         .audited()
         .body::<Start>()
@@ -79,7 +79,7 @@ pub(crate) fn routes() -> Vec<Route> {
             "Show a build's state and output",
             status,
         )
-        .at(Venue::Builder)
+        .at(RouteTarget::Builder)
         .query::<Polling>()
         .reply::<Report>(200),
     ];
@@ -346,11 +346,11 @@ impl Builds {
             .values()
             .filter(|other| other.announcer.owner == build.announcer.owner)
             .count()
-            >= MOST_PER_OWNER
+            >= MAX_PER_OWNER
         {
             return Err(ApiError::new(
                 StatusCode::TOO_MANY_REQUESTS,
-                format!("an owner can ask for {MOST_PER_OWNER} builds an hour"),
+                format!("an owner can ask for {MAX_PER_OWNER} builds an hour"),
             ));
         }
         builds.insert(build.id.clone(), build);

@@ -4,8 +4,8 @@ use chrono::{DateTime, Utc};
 
 use super::shapes::{Level, LogEntry, Polling, Reason, Report, Status};
 
-const MOST_BYTES: usize = 1 << 20;
-const LONGEST_LINE: usize = 4096;
+const MAX_BYTES: usize = 1 << 20;
+const MAX_LINE: usize = 4096;
 /// What an entry takes beside its text.
 const OVERHEAD: usize = 64;
 const ENTRIES_PER_POLL: usize = 500;
@@ -43,13 +43,13 @@ impl Progress {
 
     pub fn write(&mut self, text: &str) {
         for character in text.chars() {
-            if self.bytes > MOST_BYTES {
+            if self.bytes > MAX_BYTES {
                 return;
             }
             if character != '\n' {
                 self.pending.push(character);
             }
-            if character == '\n' || self.pending.len() >= LONGEST_LINE {
+            if character == '\n' || self.pending.len() >= MAX_LINE {
                 self.end_line();
             }
         }
@@ -60,9 +60,8 @@ impl Progress {
             self.end_line();
         }
         // It may quote what the guest said.
-        let shorten = |error: postern_sandboxes::Error| {
-            error.to_string().chars().take(LONGEST_LINE).collect()
-        };
+        let shorten =
+            |error: postern_sandboxes::Error| error.to_string().chars().take(MAX_LINE).collect();
         self.failure = outcome.err().map(shorten);
         self.status = self
             .failure
@@ -111,7 +110,7 @@ impl Progress {
         let line = std::mem::take(&mut self.pending);
         self.bytes += line.len() + OVERHEAD;
         self.push(Level::Info, line);
-        if self.bytes > MOST_BYTES {
+        if self.bytes > MAX_BYTES {
             self.push(
                 Level::Warn,
                 "The output is over 1 MiB, and the rest is left out".into(),

@@ -14,7 +14,7 @@ use postern_sandboxes::{BUILD_PREFIX, Build, Error, Requester};
 use postern_templates::build_id;
 
 use crate::caller::ADMIN_KEY;
-use crate::venue::PassedOn;
+use crate::route_target::PassedOn;
 use crate::{Api, Caller, Reply, Route, Scope, Shared, wire};
 
 const LIST_TIMEOUT: Duration = Duration::from_secs(5);

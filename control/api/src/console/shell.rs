@@ -18,9 +18,9 @@ use tokio::time::timeout;
 
 /// Bash where the image has it, since many give their users a bare `sh`.
 const LAUNCHER: &str = "command -v bash >/dev/null && exec bash -il; exec sh -il";
-const HANG_UP_PATIENCE: Duration = Duration::from_secs(5);
-const LONGEST_ANSWER: usize = 4096;
-const LONGEST_REASON: usize = 300;
+const HANG_UP_TIMEOUT: Duration = Duration::from_secs(5);
+const MAX_ANSWER: usize = 4096;
+const MAX_REASON: usize = 300;
 const UNREACHABLE: &str = "cannot reach the guest's agent";
 
 #[derive(Clone, Copy, Serialize, Deserialize)]
@@ -73,7 +73,7 @@ pub(super) async fn end(lease: &dyn Lease, pid: u32, mut screen: Screen) {
             while let Output::Bytes(_) = screen.next().await? {}
             Ok::<_, Error>(())
         };
-        if timeout(HANG_UP_PATIENCE, ending).await.is_ok() {
+        if timeout(HANG_UP_TIMEOUT, ending).await.is_ok() {
             return;
         }
     }
@@ -157,11 +157,11 @@ impl Agent {
 
 /// Empty if it is cut off or too long.
 async fn read(answer: Incoming) -> Bytes {
-    let collected = Limited::new(answer, LONGEST_ANSWER).collect().await;
+    let collected = Limited::new(answer, MAX_ANSWER).collect().await;
     collected.map(|body| body.to_bytes()).unwrap_or_default()
 }
 
 fn refusal(reason: &str) -> Error {
-    let reason = &reason[..reason.floor_char_boundary(LONGEST_REASON)];
+    let reason = &reason[..reason.floor_char_boundary(MAX_REASON)];
     Error::Failed(format!("the guest's agent refused: {reason}"))
 }

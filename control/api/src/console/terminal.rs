@@ -25,14 +25,14 @@ use crate::quota::{Permit, Resource};
 use crate::{ApiError, Caller, Reply, Shared};
 
 const USUAL_SIZE: Size = Size { cols: 80, rows: 24 };
-const LARGEST_MESSAGE: usize = 64 << 10;
+const MAX_MESSAGE: usize = 64 << 10;
 /// Messages that wait for the shell to read them.
 const WAITING_INPUT: usize = 256;
 const PING_EVERY: Duration = Duration::from_secs(20);
 /// A client that has vanished must not keep the sandbox awake.
-const LONGEST_SILENCE: Duration = Duration::from_secs(90);
-const START_PATIENCE: Duration = Duration::from_secs(60);
-const FAREWELL_PATIENCE: Duration = Duration::from_secs(5);
+const SILENCE_TIMEOUT: Duration = Duration::from_secs(90);
+const START_TIMEOUT: Duration = Duration::from_secs(60);
+const FAREWELL_TIMEOUT: Duration = Duration::from_secs(5);
 
 #[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
@@ -82,8 +82,8 @@ pub(super) async fn open(
         upgrade.map_err(|why| ApiError::invalid(format!("this route is a WebSocket: {why}")))?;
     let upgrade = upgrade
         .protocols(["postern"])
-        .max_message_size(LARGEST_MESSAGE)
-        .max_frame_size(LARGEST_MESSAGE);
+        .max_message_size(MAX_MESSAGE)
+        .max_frame_size(MAX_MESSAGE);
     // The wake comes after the upgrade, because a browser cannot read a refused one.
     Ok(upgrade.on_upgrade(async move |socket| {
         let dismissed = async {
@@ -118,7 +118,7 @@ async fn attend(
     let passing = async {
         let passed = pass_on(&*lease, pid, waiting).await;
         // Input also fails once the shell has exited, and then its exit code is the better news.
-        sleep(FAREWELL_PATIENCE).await;
+        sleep(FAREWELL_TIMEOUT).await;
         passed
     };
     let halted = lease.ended();
@@ -143,7 +143,7 @@ async fn attend(
 
 async fn start(sandbox: &Sandbox, size: Size) -> Result<(Box<dyn Lease>, u32, Screen)> {
     let lease = sandbox.lease().await?;
-    let started = timeout(START_PATIENCE, shell::start(&*lease, size)).await;
+    let started = timeout(START_TIMEOUT, shell::start(&*lease, size)).await;
     let (pid, screen) =
         started.map_err(|_| Error::Unavailable("the guest's agent does not answer".into()))??;
     Ok((lease, pid, screen))
@@ -157,7 +157,7 @@ async fn listen(
     charge: impl Fn(usize) -> Reply<Permit>,
 ) -> Result<Infallible> {
     loop {
-        let next = match timeout(LONGEST_SILENCE, stream.next()).await {
+        let next = match timeout(SILENCE_TIMEOUT, stream.next()).await {
             Ok(Some(Ok(Message::Binary(keys)))) => {
                 let permit = charge(keys.len()).map_err(|busy| Error::Unavailable(busy.message))?;
                 // A slice would keep the socket's whole buffer.
@@ -200,7 +200,7 @@ async fn pass_on(lease: &dyn Lease, pid: u32, mut waiting: mpsc::Receiver<Input>
                 Input::Resize(size) => remote.resize(size).await?,
             }
         }
-        for piece in keys.chunks(LARGEST_MESSAGE) {
+        for piece in keys.chunks(MAX_MESSAGE) {
             remote.type_in(piece).await?;
         }
     }
@@ -247,7 +247,7 @@ async fn part(mut sink: Sink, mut stream: SplitStream<WebSocket>, outcome: Resul
         let _ = sink.close().await;
         while let Some(Ok(_)) = stream.next().await {}
     };
-    let _ = timeout(FAREWELL_PATIENCE, parting).await;
+    let _ = timeout(FAREWELL_TIMEOUT, parting).await;
 }
 
 fn client_left() -> Error {

@@ -9,7 +9,7 @@ use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader, Interes
 use tokio::net::UnixStream;
 use zeroize::Zeroizing;
 
-use crate::LARGEST_BODY;
+use crate::MAX_BODY;
 
 /// The kernel's own limit, so that no message is cut and leaks the descriptors that did arrive.
 const MAX_DESCRIPTORS: usize = 253;
@@ -48,7 +48,7 @@ pub async fn receive(stream: &mut UnixStream) -> io::Result<Message> {
         ));
     }
     let mut line = Zeroizing::new(Vec::new());
-    let mut reader = BufReader::new(stream.take(LARGEST_BODY as u64));
+    let mut reader = BufReader::new(stream.take(MAX_BODY as u64));
     reader.read_until(b'\n', &mut line).await?;
     if line.last() != Some(&b'\n') {
         let problem = "the message is cut short or too large";

@@ -14,15 +14,15 @@ use tokio_util::sync::CancellationToken;
 pub const EOF: &str = "eof";
 const NORMAL_CLOSE: u16 = 1000;
 const ABNORMAL_CLOSE: u16 = 1011;
-const LONGEST_REASON: usize = 123;
+const MAX_REASON: usize = 123;
 const CHUNK: usize = 64 * 1024;
 /// Keeps load balancers from ending a quiet tunnel, and finds a peer that has vanished.
 const PING_INTERVAL: Duration = Duration::from_secs(20);
 /// A program that stops reading may have said why.
 const LAST_WORDS: Duration = Duration::from_secs(5);
 /// Hanging up before a slow peer has read everything could destroy the rest.
-const CLOSE_PATIENCE: Duration = Duration::from_secs(600);
-const FAREWELL_PATIENCE: Duration = Duration::from_secs(2);
+const CLOSE_TIMEOUT: Duration = Duration::from_secs(600);
+const FAREWELL_TIMEOUT: Duration = Duration::from_secs(2);
 
 /// A WebSocket message, whichever library carries it.
 pub enum Frame {
@@ -69,13 +69,13 @@ pub async fn relay(
 
 /// Tells the peer how it ended, and waits until it knows.
 pub async fn close(mut socket: impl Socket, outcome: &Result<(), Cut>) {
-    let (frame, patience) = match outcome {
-        Ok(()) => (Frame::plain_close(), CLOSE_PATIENCE),
+    let (frame, time_limit) = match outcome {
+        Ok(()) => (Frame::plain_close(), CLOSE_TIMEOUT),
         Err(Cut::Here(reason)) => {
-            let reason = &reason[..reason.floor_char_boundary(LONGEST_REASON)];
-            (Frame::Close(ABNORMAL_CLOSE, reason.into()), CLOSE_PATIENCE)
+            let reason = &reason[..reason.floor_char_boundary(MAX_REASON)];
+            (Frame::Close(ABNORMAL_CLOSE, reason.into()), CLOSE_TIMEOUT)
         }
-        Err(Cut::There(_)) => (Frame::plain_close(), FAREWELL_PATIENCE),
+        Err(Cut::There(_)) => (Frame::plain_close(), FAREWELL_TIMEOUT),
     };
     let (mut sink, mut stream) = (&mut socket).split();
     let farewell = async {
@@ -86,7 +86,7 @@ pub async fn close(mut socket: impl Socket, outcome: &Result<(), Cut>) {
     let drain = async {
         while let Some(Frame::Binary(_) | Frame::Text(_) | Frame::Ping) = stream.next().await {}
     };
-    let _ = timeout(patience, async { tokio::join!(farewell, drain) }).await;
+    let _ = timeout(time_limit, async { tokio::join!(farewell, drain) }).await;
 }
 
 async fn send(

@@ -19,7 +19,7 @@ use tokio::time::{Instant, timeout, timeout_at};
 use zeroize::Zeroizing;
 
 use crate::quota::Permit;
-use crate::{Api, ApiError, Caller, LARGEST_BODY, Reply};
+use crate::{Api, ApiError, Caller, MAX_BODY, Reply};
 
 const MAX_BYTES: u64 = 16 << 30;
 /// On the disk at one time.
@@ -82,8 +82,8 @@ impl FirstLine {
         let end = piece.iter().position(|byte| *byte == b'\n');
         let (own, rest) = piece.split_at(end.map_or(piece.len(), |end| end + 1));
         let length = self.bytes.len() + own.len();
-        if length > LARGEST_BODY {
-            let problem = format!("the body's first line is over {} MiB", LARGEST_BODY >> 20);
+        if length > MAX_BODY {
+            let problem = format!("the body's first line is over {} MiB", MAX_BODY >> 20);
             return Err(ApiError::new(StatusCode::PAYLOAD_TOO_LARGE, problem));
         }
         self.permit.grow_to(length)?;

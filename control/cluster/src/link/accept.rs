@@ -15,7 +15,7 @@ use tokio::time::timeout;
 use tokio_rustls::server::TlsStream;
 
 use super::{
-    LINK_WINDOW, Links, OPEN_PATIENCE, OPENING, Opening, PATH, Purpose, STREAM_WINDOW, Tunnel,
+    LINK_WINDOW, Links, OPEN_TIMEOUT, OPENING, Opening, PATH, Purpose, STREAM_WINDOW, Tunnel,
     falls_silent,
 };
 use crate::Cluster;
@@ -40,7 +40,7 @@ impl Links {
 
 impl Cluster {
     pub(crate) async fn serve_link(self: Arc<Self>, socket: TcpStream, entrance: Entrance) {
-        let Ok(Ok(mut link)) = timeout(OPEN_PATIENCE, self.links.accept(socket)).await else {
+        let Ok(Ok(mut link)) = timeout(OPEN_TIMEOUT, self.links.accept(socket)).await else {
             return;
         };
         let silence = falls_silent(link.ping_pong(), self.links.longest_silence);

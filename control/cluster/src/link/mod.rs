@@ -37,7 +37,7 @@ const OPENING: &str = "postern-opening";
 const STREAM_WINDOW: u32 = 512 << 10;
 /// The most that HTTP/2 allows, so that streams which nobody reads cannot starve the others.
 const LINK_WINDOW: u32 = i32::MAX as u32;
-const OPEN_PATIENCE: Duration = Duration::from_secs(5);
+const OPEN_TIMEOUT: Duration = Duration::from_secs(5);
 
 #[derive(Serialize, Deserialize)]
 struct Opening {
@@ -75,7 +75,7 @@ impl Links {
         Ok(Links {
             identity: Identity::agreed(store).await?,
             by_address: Mutex::default(),
-            longest_silence: OPEN_PATIENCE.max(lease / 2),
+            longest_silence: OPEN_TIMEOUT.max(lease / 2),
             runtime: Handle::current(),
         })
     }
@@ -93,7 +93,7 @@ impl Links {
             purpose,
         };
         let address = &node.row.address;
-        let cause = match timeout(OPEN_PATIENCE, self.try_to_open(address, &opening)).await {
+        let cause = match timeout(OPEN_TIMEOUT, self.try_to_open(address, &opening)).await {
             Ok(Ok(Some(tunnel))) => return Ok(tunnel),
             Ok(Ok(None)) => "it takes no such request now".into(),
             Ok(Err(error)) => error.to_string(),
@@ -137,7 +137,7 @@ impl Links {
         let connecting = connect(address.to_owned(), connector, self.longest_silence);
         let link = self
             .runtime
-            .spawn(async { timeout(OPEN_PATIENCE, connecting).await });
+            .spawn(async { timeout(OPEN_TIMEOUT, connecting).await });
         Ok(slot.insert(link.await???).clone())
     }
 }

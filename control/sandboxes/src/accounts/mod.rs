@@ -3,7 +3,7 @@
 //! An account knows what is in use now, and settles the time since the last change before each
 //! new one. So a frozen sandbox costs no work however long it is metered.
 
-mod holdings;
+mod quotas;
 mod terms;
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
@@ -15,7 +15,7 @@ use postern_store::{Keys, Store};
 use serde::{Deserialize, Serialize};
 
 use crate::{Context, Error, Machine, Result, check_name};
-pub(crate) use holdings::{Holding, Seat, Share, Size};
+pub(crate) use quotas::{RemoteQuota, SandboxQuota, Size, VmQuota};
 pub use terms::{Amounts, Caps, Limits, Prices, Statement, Usage};
 
 const ROW: &str = "account";
@@ -43,7 +43,7 @@ struct Books {
     /// On this node, which meters only that.
     current: Amounts<u64>,
     elsewhere: Amounts<u64>,
-    versions: BTreeMap<String, holdings::Stored>,
+    versions: BTreeMap<String, quotas::Stored>,
     /// The sizes of the layers of its templates, by version.
     template_layers: HashMap<String, u64>,
     /// The sum of those that are not among `versions`.
@@ -189,7 +189,9 @@ impl Accounts {
 
     /// Whether the owner could start this now.
     pub fn admit_vm(&self, owner: &str, machine: Option<Machine>) -> Result<()> {
-        machine.map_or(Ok(()), |machine| self.of(owner).seat_new(machine).map(drop))
+        machine.map_or(Ok(()), |machine| {
+            self.of(owner).new_vm_quota(machine).map(drop)
+        })
     }
 
     /// Whether a VM that runs could start again once it has ended.

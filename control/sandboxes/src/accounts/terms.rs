@@ -5,7 +5,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::{Error, Result};
 
-const LARGEST_AMOUNT: f64 = 1e15;
+const MAX_AMOUNT: f64 = 1e15;
 
 #[derive(Clone, Default, Serialize, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
@@ -100,7 +100,7 @@ impl Limits {
         let mut amounts = [cpu_second, memory_gib_second, stored_gib_hour]
             .into_iter()
             .chain(self.budget);
-        match amounts.all(|amount| (0.0..=LARGEST_AMOUNT).contains(&amount)) {
+        match amounts.all(|amount| (0.0..=MAX_AMOUNT).contains(&amount)) {
             true => Ok(()),
             false => Err(Error::Invalid(
                 "a budget or price is a number from 0 to 10^15".into(),

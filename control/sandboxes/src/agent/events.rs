@@ -8,7 +8,7 @@ use serde::Deserialize;
 use crate::{Context, Error, Result};
 
 const FRAME_HEAD: usize = 5;
-const LARGEST_FRAME: usize = 4 * 1024 * 1024;
+const MAX_FRAME: usize = 4 * 1024 * 1024;
 const END_OF_STREAM: u8 = 0x02;
 
 pub struct Events {
@@ -88,7 +88,7 @@ impl Events {
             return Ok(None);
         };
         let length = u32::from_be_bytes(length) as usize;
-        if length > LARGEST_FRAME {
+        if length > MAX_FRAME {
             return Err(Error::Failed("the guest sent an oversized message".into()));
         }
         let Some(json) = self.buffer.get(FRAME_HEAD..FRAME_HEAD + length) else {

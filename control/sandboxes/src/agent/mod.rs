@@ -2,7 +2,7 @@
 //! are bounded.
 
 mod events;
-mod greeting;
+mod init_request;
 
 use std::collections::BTreeMap;
 use std::io;
@@ -26,12 +26,12 @@ use tokio::time::{sleep, timeout};
 
 use crate::{Context, Error, Result};
 pub use events::{Event, Events, Failure, envelope};
-pub(crate) use greeting::Greeting;
+pub(crate) use init_request::InitRequest;
 
 /// A booting guest drops packets, and TCP would wait ever longer between its own retries.
 const CONNECT_ATTEMPT: Duration = Duration::from_millis(500);
 const BETWEEN_ATTEMPTS: Duration = Duration::from_millis(20);
-const LONGEST_REFUSAL: usize = 1024;
+const MAX_REFUSAL: usize = 1024;
 const REFUSED: &str = "the guest's agent refused: ";
 const STEP: &str = "cannot reach the guest's agent";
 
@@ -121,7 +121,7 @@ pub(crate) async fn send(
     if status.is_success() {
         return Ok(response.into_body());
     }
-    let body = Limited::new(response.into_body(), LONGEST_REFUSAL)
+    let body = Limited::new(response.into_body(), MAX_REFUSAL)
         .collect()
         .await;
     let failure = body

@@ -9,7 +9,7 @@ use postern_store::{Cursor, Keys, OwnedSandbox};
 use tokio::sync::mpsc;
 use tokio_util::sync::CancellationToken;
 
-use super::{Recovery, Whereabouts};
+use super::{NodePlacement, Recovery};
 use crate::registry::for_each;
 use crate::sandbox::Request;
 use crate::{Amounts, Error, Result, Sandbox, Sandboxes, Settings, State};
@@ -75,7 +75,7 @@ impl Sandboxes {
             deleted.remove(&owned.row.id);
             let is_ours = self.is_ours(&owned);
             let known = self.by_id(&owned.row.id);
-            // Its owner knows it better than the row does, also if it has just ended it.
+            // Its actor knows it better than the row does, also if it has just ended it.
             if is_ours && known.is_none_or(|known| known.is_here()) {
                 continue;
             }
@@ -118,16 +118,16 @@ impl Sandboxes {
         let share = host
             .accounts
             .of(&new.settings.owner)
-            .share(amounts, disk_bytes);
-        let whereabouts = Whereabouts {
+            .remote_quota(amounts, disk_bytes);
+        let placement = NodePlacement {
             node: owned.node.clone(),
             recovery: recovery_of(&owned),
             left: CancellationToken::new(),
-            tenure: None,
+            fencing_deadline: None,
             share: Mutex::new(Some(share)),
         };
-        whereabouts.left.cancel();
-        let mirror = self.assemble(row.into(), new, whereabouts, NO_OWNER.clone());
+        placement.left.cancel();
+        let mirror = self.assemble(row.into(), new, placement, NO_OWNER.clone());
         {
             let mut status = mirror.status.lock();
             let saver = head.as_ref().and_then(|it| host.versions.memory_worker(it));
@@ -177,10 +177,10 @@ impl Sandbox {
 /// For work that holds up the reading of changes, without which the node halts. A query that a
 /// partition has cut may never return.
 pub async fn unless_database_hangs<T>(
-    patience: Duration,
+    time_limit: Duration,
     work: impl Future<Output = Result<T>>,
 ) -> Result<T> {
-    let done = tokio::time::timeout(patience, work).await;
+    let done = tokio::time::timeout(time_limit, work).await;
     done.map_err(|_| Error::Unavailable("the database is slow; try again shortly".into()))?
 }
 

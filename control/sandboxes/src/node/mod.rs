@@ -3,10 +3,10 @@
 //! Each node knows every sandbox. Those of other nodes are *mirrors*: they can be read, and
 //! answer every request with [`Error::Moved`]. A sandbox changes node only through the database.
 
+mod fencing_deadline;
 mod mirror;
 mod moving;
 mod stranded;
-mod tenure;
 
 use std::path::Path;
 use std::sync::Arc;
@@ -17,18 +17,18 @@ use postern_store::Cursor;
 use serde::{Deserialize, Serialize};
 use tokio_util::sync::CancellationToken;
 
-use crate::accounts::Share;
+use crate::accounts::RemoteQuota;
 use crate::{Error, Host, Layer, Result, Sandbox};
+pub use fencing_deadline::{FencingDeadline, uptime};
 pub use mirror::unless_database_hangs;
 pub(crate) use mirror::{Progress, recovery_of};
 pub(crate) use moving::Moves;
-pub use tenure::{Tenure, uptime};
 
 pub struct Membership {
     pub node: String,
     /// Names what a guest sees of this host.
     pub platform: String,
-    pub tenure: Arc<Tenure>,
+    pub fencing_deadline: Arc<FencingDeadline>,
     pub bucket: Arc<dyn Bucket>,
     /// From before the host read its first row.
     pub cursor: Cursor,
@@ -54,24 +54,24 @@ pub struct Recovery {
 }
 
 #[derive(Default)]
-pub(crate) struct Whereabouts {
+pub(crate) struct NodePlacement {
     pub node: Option<String>,
     pub recovery: Option<Recovery>,
     /// Cancelled once it is not this node's, and so from the start for a mirror.
     pub left: CancellationToken,
-    pub tenure: Option<Arc<Tenure>>,
+    pub fencing_deadline: Option<Arc<FencingDeadline>>,
     /// What a mirror counts for in its owner's account.
-    pub share: Mutex<Option<Share>>,
+    pub share: Mutex<Option<RemoteQuota>>,
 }
 
-impl Whereabouts {
-    pub fn here(host: &Host, recovery: Option<Recovery>) -> Whereabouts {
+impl NodePlacement {
+    pub fn here(host: &Host, recovery: Option<Recovery>) -> NodePlacement {
         let member = host.member.as_ref();
-        Whereabouts {
+        NodePlacement {
             node: member.map(|member| member.node.clone()),
-            tenure: member.map(|member| member.tenure.clone()),
+            fencing_deadline: member.map(|member| member.fencing_deadline.clone()),
             recovery,
-            ..Whereabouts::default()
+            ..NodePlacement::default()
         }
     }
 
@@ -79,7 +79,10 @@ impl Whereabouts {
     pub fn check(&self) -> Result<()> {
         match self.left.is_cancelled() {
             true => Err(Error::Moved),
-            false => self.tenure.as_deref().map_or(Ok(()), Tenure::check),
+            false => self
+                .fencing_deadline
+                .as_deref()
+                .map_or(Ok(()), FencingDeadline::check),
         }
     }
 }
@@ -87,16 +90,16 @@ impl Whereabouts {
 impl Sandbox {
     /// False for a mirror, and once it has left.
     pub fn is_here(&self) -> bool {
-        !self.whereabouts.left.is_cancelled()
+        !self.placement.left.is_cancelled()
     }
 
     /// `None` outside a cluster, and between two nodes.
     pub fn node(&self) -> Option<&str> {
-        self.whereabouts.node.as_deref()
+        self.placement.node.as_deref()
     }
 
     pub fn recovery(&self) -> Option<&Recovery> {
-        self.whereabouts.recovery.as_ref()
+        self.placement.recovery.as_ref()
     }
 
     /// The newest version on its present course that another node could wake it from.
@@ -164,22 +167,24 @@ impl Host {
         self.worker().is_ok() && !self.closing.is_cancelled() && self.admission.has_room()
     }
 
-    pub(crate) fn check_tenure(&self) -> Result<()> {
-        self.member.as_ref().map_or(Ok(()), |it| it.tenure.check())
+    pub(crate) fn check_fencing_deadline(&self) -> Result<()> {
+        self.member
+            .as_ref()
+            .map_or(Ok(()), |it| it.fencing_deadline.check())
     }
 
     /// Never returns outside a cluster.
     pub(crate) async fn loses_tenure(&self) -> Error {
         match &self.member {
-            Some(member) => member.tenure.lapses().await,
+            Some(member) => member.fencing_deadline.lapses().await,
             None => std::future::pending().await,
         }
-        tenure::lapsed()
+        fencing_deadline::lapsed()
     }
 
     pub(crate) async fn has_tenure(&self) {
         if let Some(member) = &self.member {
-            member.tenure.holds_again().await;
+            member.fencing_deadline.holds_again().await;
         }
     }
 }

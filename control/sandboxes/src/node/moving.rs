@@ -13,12 +13,12 @@ use super::{Recovery, unless_database_hangs};
 use crate::sandbox::Request;
 use crate::{Context, Error, Keep, Result, Sandbox, Sandboxes, VersionKind};
 
-const DATABASE_PATIENCE: Duration = Duration::from_secs(20);
+const DATABASE_TIMEOUT: Duration = Duration::from_secs(20);
 
 #[derive(Default)]
 pub(crate) struct Moves {
     pub locks: KeyedMutex,
-    /// The sandboxes that were taken from this node and may have left a VM, with any owner.
+    /// The sandboxes that were taken from this node and may have left a VM, with any actor.
     pub departed: Mutex<HashMap<String, Option<Arc<Sandbox>>>>,
 }
 
@@ -42,10 +42,10 @@ impl Sandboxes {
 
     async fn take_in_turn(self: &Arc<Self>, id: &str) -> Result<bool> {
         let _turn = self.moves.locks.lock(id).await;
-        unless_database_hangs(DATABASE_PATIENCE, self.catch_up()).await?;
+        unless_database_hangs(DATABASE_TIMEOUT, self.catch_up()).await?;
         self.clear_departed(id).await?;
         // If this is cut short after the claim, the next reading shows it, and it is taken anew.
-        unless_database_hangs(DATABASE_PATIENCE, self.claim_and_install(id)).await
+        unless_database_hangs(DATABASE_TIMEOUT, self.claim_and_install(id)).await
     }
 
     async fn claim_and_install(self: &Arc<Self>, id: &str) -> Result<bool> {
@@ -57,7 +57,7 @@ impl Sandboxes {
         if self.host.closing.is_cancelled() {
             return Err(Error::shutting_down());
         }
-        self.host.check_tenure()?;
+        self.host.check_fencing_deadline()?;
         if !self.claim(self.row_of(id).await?).await? {
             return Ok(false);
         }

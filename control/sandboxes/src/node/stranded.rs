@@ -11,12 +11,12 @@ use crate::versions::Origin;
 use crate::{Context, Host, Keep, Result, Sandboxes, VersionKind};
 
 impl Sandboxes {
-    /// Call when a sandbox's row is gone or another node's. Its owner halts it and ends.
+    /// Call when a sandbox's row is gone or another node's. Its actor halts it and ends.
     pub(super) fn evict(self: &Arc<Self>, id: &str) {
         let Some(sandbox) = self.by_id(id).filter(|known| known.is_here()) else {
             return;
         };
-        sandbox.whereabouts.left.cancel();
+        sandbox.placement.left.cancel();
         self.moves
             .departed
             .lock()

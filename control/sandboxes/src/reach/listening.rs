@@ -9,7 +9,7 @@ use postern_proxy::Listener;
 
 const TABLES: [&str; 2] = ["/proc/thread-self/net/tcp", "/proc/thread-self/net/tcp6"];
 const LISTENING: &str = "0A";
-const MOST_LISTENERS: usize = 256;
+const MAX_LISTENERS: usize = 256;
 
 pub(crate) async fn listeners_within(namespace: &Namespace) -> io::Result<Vec<Listener>> {
     let read = || {
@@ -20,7 +20,7 @@ pub(crate) async fn listeners_within(namespace: &Namespace) -> io::Result<Vec<Li
             let rows = BufReader::new(table).lines().skip(1);
             rows.map_while(|row| parse(&row.ok()?))
         });
-        Ok(listeners.take(MOST_LISTENERS).collect())
+        Ok(listeners.take(MAX_LISTENERS).collect())
     };
     namespace.run(read).await
 }

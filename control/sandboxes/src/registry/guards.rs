@@ -10,9 +10,9 @@ use postern_netpolicy::{Link, Namespace};
 use postern_store::Tokens;
 
 use super::{Identity, NewSandbox, Sandboxes, new_tokens, row_of};
+use crate::actor::Origin;
 use crate::guard_record::GuardRecord;
 use crate::names::new_id;
-use crate::owner::Origin;
 use crate::run::{Plan, Run};
 use crate::{Context, Defaults, Error, Result, Sandbox};
 
@@ -102,7 +102,7 @@ impl Sandboxes {
                 env: &settings.env,
                 defaults: &Defaults::default(),
             };
-            self.host.check_tenure()?;
+            self.host.check_fencing_deadline()?;
             let run = Run::guarded(&self.host, &plan, link).await?;
             let missing = || Error::Failed("the network has no side for a command".into());
             let namespace = run.egress.network().guest_namespace().ok_or_else(missing)?;

@@ -15,10 +15,10 @@ use postern_store::Tokens;
 use tokio::sync::mpsc;
 use tokio_util::task::TaskTracker;
 
+use crate::actor::{Origin, SandboxActor};
 use crate::directory::{Direction, Directory, Position, name_taken};
 use crate::names::{check_name, new_id, new_token, qualify};
-use crate::node::{Moves, Progress, Whereabouts};
-use crate::owner::{Origin, Owner};
+use crate::node::{Moves, NodePlacement, Progress};
 use crate::sandbox::{QUEUE_LENGTH, Request, Status};
 use crate::{
     Context, Error, GatewayPolicy, Host, Keep, PolicyChoice, Result, Sandbox, Settings, State,
@@ -92,7 +92,11 @@ impl Sandboxes {
     pub(crate) async fn start(&self, new: NewSandbox, seed: Seed) -> Result<Arc<Sandbox>> {
         self.check(&new)?;
         self.host.accounts.admit_storage(&new.settings.owner)?;
-        let holding = self.host.accounts.of(&new.settings.owner).hold_new()?;
+        let sandbox_quota = self
+            .host
+            .accounts
+            .of(&new.settings.owner)
+            .new_sandbox_quota()?;
         let tokens = new_tokens();
         let identity = Identity {
             id: &seed.id,
@@ -105,7 +109,7 @@ impl Sandboxes {
             self.directory.remove(&sandbox);
             return Err(error);
         }
-        self.hand_over(listed, Origin::New(seed, holding));
+        self.hand_over(listed, Origin::New(seed, sandbox_quota));
         if let Err(error) = sandbox.wake().await {
             let _ = sandbox.kill().await;
             return Err(error);
@@ -193,11 +197,11 @@ impl Sandboxes {
     /// for the next gateway to adopt.
     pub async fn shut_down(&self) -> Result<()> {
         self.host.closing.cancel();
-        let put_away = async |sandbox: Arc<Sandbox>| match sandbox.settings().vm {
+        let save_and_stop = async |sandbox: Arc<Sandbox>| match sandbox.settings().vm {
             Some(_) => sandbox.freeze(Keep::Everything).await,
             None => sandbox.ask(Request::Disconnect).await,
         };
-        let frozen = for_each(self.list(), put_away).await;
+        let frozen = for_each(self.list(), save_and_stop).await;
         frozen.and(self.host.accounts.store_usage().await)
     }
 
@@ -215,10 +219,10 @@ impl Sandboxes {
         all
     }
 
-    /// Claims the id and name. Requests queue until the sandbox is handed to an owner.
+    /// Claims the id and name. Requests queue until the sandbox is handed to an actor.
     fn list_as(&self, identity: Identity<'_>, new: NewSandbox) -> Result<Unowned> {
         let (sender, requests) = mpsc::channel(QUEUE_LENGTH);
-        let sandbox = self.assemble(identity, new, Whereabouts::here(&self.host, None), sender);
+        let sandbox = self.assemble(identity, new, NodePlacement::here(&self.host, None), sender);
         self.directory.insert(&sandbox)?;
         Ok((sandbox, requests))
     }
@@ -231,7 +235,7 @@ impl Sandboxes {
             tokens,
         }: Identity<'_>,
         new: NewSandbox,
-        whereabouts: Whereabouts,
+        placement: NodePlacement,
         requests: mpsc::Sender<Request>,
     ) -> Arc<Sandbox> {
         let owner = new.settings.owner.clone();
@@ -257,14 +261,14 @@ impl Sandboxes {
             // As the database has it, so that pages of a list hold across a restart.
             created_at: created_at.trunc_subsecs(3),
             status: Mutex::new(status),
-            whereabouts,
+            placement,
             requests,
         })
     }
 
     fn hand_over(&self, (sandbox, requests): Unowned, origin: Origin) {
         let (host, directory) = (self.host.clone(), self.directory.clone());
-        Owner::spawn(host, directory, sandbox, origin, requests);
+        SandboxActor::spawn(host, directory, sandbox, origin, requests);
     }
 }
 

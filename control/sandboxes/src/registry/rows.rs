@@ -12,10 +12,10 @@ use tokio::sync::mpsc;
 use tokio_util::task::TaskTracker;
 
 use super::{Identity, NewSandbox, Sandboxes, Seed, new_tokens};
+use crate::actor::Origin;
 use crate::directory::name_taken;
 use crate::names::{is_named_by_id, owner_and_name};
-use crate::node::{Moves, Whereabouts, recovery_of};
-use crate::owner::Origin;
+use crate::node::{Moves, NodePlacement, recovery_of};
 use crate::pressure::{WaitCause, Waiting};
 use crate::run::discard;
 use crate::sandbox::QUEUE_LENGTH;
@@ -102,20 +102,20 @@ impl Sandboxes {
         Ok(sandboxes)
     }
 
-    /// Gives a stored sandbox its owner. Keys may have been deleted while it had none.
+    /// Gives a stored sandbox its actor. Keys may have been deleted while it had none.
     pub(crate) fn install(&self, mut owned: OwnedSandbox, is_key: impl Fn(&str) -> bool) {
         let (mut new, egress) = self.decode(&mut owned.row);
         let row = &owned.row;
         new.settings.borrowers.retain(|key, _| is_key(key));
         let origin = Origin::Stored {
-            holding: self.host.accounts.of(&new.settings.owner).hold(),
+            sandbox_quota: self.host.accounts.of(&new.settings.owner).sandbox_quota(),
             version: row.version.clone(),
             running: row.running,
             egress,
         };
         let (sender, requests) = mpsc::channel(QUEUE_LENGTH);
-        let whereabouts = Whereabouts::here(&self.host, recovery_of(&owned));
-        let sandbox = self.assemble(row.into(), new, whereabouts, sender);
+        let placement = NodePlacement::here(&self.host, recovery_of(&owned));
+        let sandbox = self.assemble(row.into(), new, placement, sender);
         self.hand_over((sandbox.clone(), requests), origin);
         self.directory.replace(&sandbox);
     }

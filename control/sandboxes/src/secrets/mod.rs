@@ -20,8 +20,8 @@ use crate::names::{check_name, new_id, owner_and_name, qualify};
 use crate::{Context, Error, Host, Result};
 use reach::{canonical, check_source, covers};
 
-const MOST_HOSTS: usize = 100;
-const MOST_PER_OWNER: usize = 10_000;
+const MAX_HOSTS: usize = 100;
+const MAX_PER_OWNER: usize = 10_000;
 /// Of values, hosts, sources and metadata, all of which every node keeps in memory.
 const MAX_BYTES_PER_OWNER: usize = 32 << 20;
 const KIND: &str = "secret";
@@ -163,9 +163,9 @@ impl SecretChange {
             randomized: before.randomized.clone(),
         };
         match (self, before) {
-            (SecretChange::Set { hosts, .. }, _) if !(1..=MOST_HOSTS).contains(&hosts.len()) => {
+            (SecretChange::Set { hosts, .. }, _) if !(1..=MAX_HOSTS).contains(&hosts.len()) => {
                 Err(Error::Invalid(format!(
-                    "a secret needs 1 to {MOST_HOSTS} hosts that it may be sent to, such as api.example.com"
+                    "a secret needs 1 to {MAX_HOSTS} hosts that it may be sent to, such as api.example.com"
                 )))
             }
             (SecretChange::Set { hosts, .. }, before) => {
@@ -335,9 +335,9 @@ impl Secrets {
         let owned = entries
             .values()
             .filter(|it| owner_and_name(&it.row.name).0 == owner);
-        if old.is_none() && owned.clone().count() >= MOST_PER_OWNER {
+        if old.is_none() && owned.clone().count() >= MAX_PER_OWNER {
             return Err(Error::Invalid(format!(
-                "an owner has at most {MOST_PER_OWNER} secrets; delete some"
+                "an owner has at most {MAX_PER_OWNER} secrets; delete some"
             )));
         }
         let growth = new.bytes().saturating_sub(old.unwrap_or(0));

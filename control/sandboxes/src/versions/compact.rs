@@ -9,12 +9,12 @@ use crate::{Context, Error, Result, blocking};
 /// Fewer layers of a similar size are not worth merging.
 const LEAST_MERGED: usize = 3;
 /// Of a sandbox's own layers, however unequal their sizes.
-const MOST_OWN: usize = 5;
+const MAX_OWN: usize = 5;
 /// Forks of forks inherit layers. Past this, those are copied too.
-const MOST_IN_ALL: usize = 24;
+const MAX_IN_ALL: usize = 24;
 /// An emulated VM copies the memory above the base at every wake.
-const MOST_COPIED_AT_WAKE: u64 = 48 << 20;
-const MOST_COPIED_PER_FORK: u64 = 4 << 20;
+const MAX_COPIED_AT_WAKE: u64 = 48 << 20;
+const MAX_COPIED_PER_FORK: u64 = 4 << 20;
 
 /// The layers from `from` up become one.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -36,10 +36,10 @@ impl Versions {
             .map(|(version, _)| version.details.layer.bytes())
             .collect();
         let (base, above) = chain.emulated_memory();
-        let whole_memory = above > MOST_COPIED_AT_WAKE.max(base / 2);
+        let whole_memory = above > MAX_COPIED_AT_WAKE.max(base / 2);
         let count = match layers_to_merge(&sizes) {
             _ if sizes.is_empty() => return None,
-            _ if depth > MOST_IN_ALL => depth - 1,
+            _ if depth > MAX_IN_ALL => depth - 1,
             0 if !whole_memory => return None,
             count => count.max(1),
         };
@@ -95,7 +95,7 @@ impl Versions {
     /// Lets emulated forks of this version share all of its memory, as KVM's do anyway.
     pub async fn prepare_to_share(&self, id: &str) -> Result<()> {
         let chain = self.unchecked_chain(id)?;
-        if chain.emulated_memory().1 <= MOST_COPIED_PER_FORK {
+        if chain.emulated_memory().1 <= MAX_COPIED_PER_FORK {
             return Ok(());
         }
         let from = chain.0.len() - 1;
@@ -188,11 +188,11 @@ fn layers_to_merge(sizes: &[u64]) -> usize {
     let sum = |count: usize| sizes[..count].iter().sum::<u64>() as f64;
     // The steps between neighbours must span the sizes within the layers allowed.
     let span = sum(sizes.len()) / sum(sizes.len().min(1)).max(1.0);
-    let step = span.powf(1.0 / MOST_OWN as f64).max(2.0);
+    let step = span.powf(1.0 / MAX_OWN as f64).max(2.0);
     let is_comparable = |&count: &usize| sizes[count] as f64 <= step * sum(count);
     let count = 1 + (1..sizes.len()).take_while(is_comparable).count();
     match sizes.len() {
-        length if length > MOST_OWN => count.max(length - MOST_OWN + 2),
+        length if length > MAX_OWN => count.max(length - MAX_OWN + 2),
         _ if count >= LEAST_MERGED => count,
         _ => 0,
     }
@@ -210,7 +210,7 @@ mod tests {
             let merged: u64 = sizes.drain(..layers_to_merge(&sizes)).sum();
             sizes.splice(..0, (merged > 0).then_some(merged));
             rewritten += merged;
-            assert!(sizes.len() <= MOST_OWN, "{sizes:?}");
+            assert!(sizes.len() <= MAX_OWN, "{sizes:?}");
         }
         assert!(
             sizes.ends_with(&[1_000_000]) && rewritten < 100_000,

@@ -14,13 +14,13 @@ use crate::{Bucket, Context, Error, Result, VersionKind, blocking};
 
 const UPLOADS_AT_ONCE: usize = 3;
 const FIRST_PAUSE: Duration = Duration::from_secs(2);
-const LONGEST_PAUSE: Duration = Duration::from_secs(60);
+const MAX_PAUSE: Duration = Duration::from_secs(60);
 /// For a layer that a node with a lease has yet to upload.
-const UPLOAD_PATIENCE: Duration = Duration::from_secs(600);
+const UPLOAD_TIMEOUT: Duration = Duration::from_secs(600);
 const BETWEEN_LOOKS: Duration = Duration::from_millis(250);
 /// A layer may have been merged away since its row was read.
 const FETCH_ATTEMPTS: usize = 3;
-const LONGEST_COURSE: usize = 10_000;
+const MAX_COURSE: usize = 10_000;
 /// A root has no count of its own, and its files are mostly holes.
 const USUAL_ROOT_BYTES: u64 = 512 << 20;
 
@@ -99,7 +99,7 @@ impl Versions {
         let course = std::iter::successors(self.get(head), |it| self.before(it));
         // Bounded, since clocks that were set back could make the course a circle.
         course
-            .take(LONGEST_COURSE)
+            .take(MAX_COURSE)
             .map(|it| it.id)
             .find(|id| self.is_uploaded(id))
     }
@@ -162,7 +162,7 @@ impl Versions {
                     drop(turn);
                     tracing::warn!("cannot upload version {id}: {error}");
                     tokio::time::sleep(pause).await;
-                    pause = LONGEST_PAUSE.min(2 * pause);
+                    pause = MAX_PAUSE.min(2 * pause);
                 }
             }
         };
@@ -331,7 +331,7 @@ impl Versions {
         let writer = nodes
             .iter()
             .find(|it| Some(&it.id) == version.node.as_ref());
-        if writer.is_some_and(|it| it.lease_left_ms > 0) && began.elapsed() < UPLOAD_PATIENCE {
+        if writer.is_some_and(|it| it.lease_left_ms > 0) && began.elapsed() < UPLOAD_TIMEOUT {
             tokio::time::sleep(BETWEEN_LOOKS).await;
             return Ok(());
         }

@@ -13,7 +13,7 @@ const KEPT_MS: i64 = 3_600_000;
 /// Leaves room for the transactions that were open when a cursor was taken.
 const CURSOR_LASTS_MS: i64 = KEPT_MS / 2;
 /// A connection that a partition has cut says nothing, so a silent one is replaced.
-const LONGEST_SILENCE: Duration = Duration::from_secs(60);
+const SILENCE_TIMEOUT: Duration = Duration::from_secs(60);
 
 /// A moment in the database's history.
 #[derive(Clone)]
@@ -143,7 +143,7 @@ impl Notices {
             while listener.next_buffered().is_some() {}
             Ok(listener)
         };
-        let heard = tokio::time::timeout(LONGEST_SILENCE, listening).await;
+        let heard = tokio::time::timeout(SILENCE_TIMEOUT, listening).await;
         self.listener = heard.ok().transpose()?;
         Ok(())
     }

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use postern_store::{Claim, Holder, Keys, Store, StoreError};
 
-use crate::fixtures::{Place, former, sandbox, secret, version, with_root};
+use crate::fixtures::{Backend, former, sandbox, secret, version, with_root};
 
 const LEASE: Duration = Duration::from_secs(3600);
 const END_FIRST_LEASE: &str = "UPDATE nodes SET expires_at = 0 WHERE id = 'first'";
@@ -16,7 +16,7 @@ const CLAIM: Claim = Claim {
 };
 
 /// The first has the running sandbox `a`.
-async fn three_nodes(place: &Place) -> [Store; 3] {
+async fn three_nodes(place: &Backend) -> [Store; 3] {
     let first = with_root(place).await;
     first.insert_sandbox(&sandbox("a", None)).await.unwrap();
     first.found_cluster("cluster", "first").await.unwrap();
@@ -29,7 +29,7 @@ async fn three_nodes(place: &Place) -> [Store; 3] {
 
 #[tokio::test]
 async fn only_one_node_gets_a_sandbox_and_only_after_the_lease() {
-    let place = Place::postgres();
+    let place = Backend::postgres();
     let [first, second, third] = three_nodes(&place).await;
     assert!(!second.claim(&CLAIM).await.unwrap());
     assert!(matches!(
@@ -61,7 +61,7 @@ async fn only_one_node_gets_a_sandbox_and_only_after_the_lease() {
 
 #[tokio::test]
 async fn a_restart_ousts_the_last_process_and_a_twin_is_refused() {
-    let place = Place::postgres();
+    let place = Backend::postgres();
     let store = place.open().await;
     store.found_cluster("cluster", "first").await.unwrap();
     let mut heartbeat = store.join("first", "here", "{}", LEASE).await.unwrap();
@@ -82,7 +82,7 @@ async fn a_restart_ousts_the_last_process_and_a_twin_is_refused() {
 
 #[tokio::test]
 async fn a_change_that_commits_after_a_later_one_is_not_missed() {
-    let place = Place::postgres();
+    let place = Backend::postgres();
     let [first, second, _] = three_nodes(&place).await;
     let pool = sqlx::AnyPool::connect(&place.url()).await.unwrap();
     let mut slow = pool.begin().await.unwrap();
@@ -102,7 +102,7 @@ async fn a_change_that_commits_after_a_later_one_is_not_missed() {
 
 #[tokio::test]
 async fn a_place_is_never_both_collected_and_given_to_a_version() {
-    let place = Place::postgres();
+    let place = Backend::postgres();
     let [first, second, _] = three_nodes(&place).await;
     let garbage = async || {
         second.take_garbage(LEASE).await.unwrap();
@@ -132,7 +132,7 @@ async fn a_place_is_never_both_collected_and_given_to_a_version() {
 
 #[tokio::test]
 async fn a_renewal_does_not_bring_back_a_secret_that_another_node_deleted() {
-    let place = Place::postgres();
+    let place = Backend::postgres();
     let [first, second, _] = three_nodes(&place).await;
     let known = secret();
     first.put_secret(&known).await.unwrap();
@@ -147,7 +147,7 @@ async fn a_renewal_does_not_bring_back_a_secret_that_another_node_deleted() {
 
 #[tokio::test]
 async fn a_renewal_s_lock_ends_with_the_lease_and_its_late_result_replaces_nothing() {
-    let place = Place::postgres();
+    let place = Backend::postgres();
     let [first, second, _] = three_nodes(&place).await;
     first.put_secret(&secret()).await.unwrap();
     let lost = first.try_lock_tokens("api").await.unwrap().unwrap();

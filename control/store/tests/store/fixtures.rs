@@ -10,24 +10,24 @@ use postern_store::{
 };
 use tempfile::TempDir;
 
-pub enum Place {
+pub enum Backend {
     Sqlite(TempDir),
     Postgres(Postgres),
 }
 
-impl Place {
-    pub fn sqlite() -> Place {
-        Place::Sqlite(TempDir::new().unwrap())
+impl Backend {
+    pub fn sqlite() -> Backend {
+        Backend::Sqlite(TempDir::new().unwrap())
     }
 
-    pub fn postgres() -> Place {
-        Place::Postgres(postgres())
+    pub fn postgres() -> Backend {
+        Backend::Postgres(postgres())
     }
 
     pub fn url(&self) -> String {
         match self {
-            Place::Sqlite(folder) => Store::sqlite_url(&folder.path().join("odd name?#%é.db")),
-            Place::Postgres(server) => server.url(),
+            Backend::Sqlite(folder) => Store::sqlite_url(&folder.path().join("odd name?#%é.db")),
+            Backend::Postgres(server) => server.url(),
         }
     }
 
@@ -54,8 +54,8 @@ impl Place {
             paths.filter(|path| path.is_file()).collect()
         };
         match self {
-            Place::Sqlite(folder) => within(folder.path()),
-            Place::Postgres(server) => within(&server.folder().join("data/pg_wal")),
+            Backend::Sqlite(folder) => within(folder.path()),
+            Backend::Postgres(server) => within(&server.folder().join("data/pg_wal")),
         }
     }
 }
@@ -126,7 +126,7 @@ pub fn secret() -> SecretRow {
     }
 }
 
-pub async fn with_root(place: &Place) -> Store {
+pub async fn with_root(place: &Backend) -> Store {
     let store = place.open().await;
     let root = version("root", None);
     store

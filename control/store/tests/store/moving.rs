@@ -3,10 +3,10 @@
 use chrono::Utc;
 use postern_store::{Holder, PolicyRow, Store, StoreError};
 
-use crate::fixtures::{Place, former, sandbox, secret, version, with_root};
+use crate::fixtures::{Backend, former, sandbox, secret, version, with_root};
 
 /// With a row in every table.
-async fn filled(place: &Place) -> Store {
+async fn filled(place: &Backend) -> Store {
     let store = with_root(place).await;
     // A merge leaves a child stored before its parent.
     for id in ["child", "parent"] {
@@ -64,7 +64,7 @@ async fn contents(store: &Store) -> Vec<String> {
 
 #[tokio::test]
 async fn everything_moves_to_postgres_and_back_and_no_outdated_copy_opens() {
-    let places = [Place::sqlite(), Place::postgres(), Place::sqlite()];
+    let places = [Backend::sqlite(), Backend::postgres(), Backend::sqlite()];
     let mut store = filled(&places[0]).await;
     let before = contents(&store).await;
     for (from, to) in places.iter().zip(&places[1..]) {
@@ -79,7 +79,7 @@ async fn everything_moves_to_postgres_and_back_and_no_outdated_copy_opens() {
 
 #[tokio::test]
 async fn a_move_that_fails_changes_neither_side() {
-    let (from, to) = (Place::sqlite(), Place::postgres());
+    let (from, to) = (Backend::sqlite(), Backend::postgres());
     let (source, target) = (filled(&from).await, to.open().await);
     let before = contents(&source).await;
     target.put_secret(&secret()).await.unwrap();

@@ -6,7 +6,7 @@ use std::process::Command;
 use postern_store::Store;
 use tempfile::TempDir;
 
-use crate::fixtures::{Place, open, secret};
+use crate::fixtures::{Backend, open, secret};
 
 #[tokio::test]
 async fn a_restored_copy_gets_nothing_from_the_log_of_its_successor() {
@@ -42,7 +42,7 @@ async fn a_log_that_was_moved_away_with_its_database_stays_whole() {
 
 #[tokio::test]
 async fn a_deleted_secret_is_in_no_file_after_a_stop() {
-    let place = Place::sqlite();
+    let place = Backend::sqlite();
     let store = place.open().await;
     store.put_secret(&secret()).await.unwrap();
     store.delete_secret("api").await.unwrap();

@@ -7,19 +7,19 @@ use chrono::Utc;
 use postern_store::{Holder, Keys, StoreError};
 use tokio::task::JoinSet;
 
-use crate::fixtures::{Place, former, sandbox, secret, template, version, with_root};
+use crate::fixtures::{Backend, former, sandbox, secret, template, version, with_root};
 
 macro_rules! on_both_engines {
     ($($test:ident),* $(,)?) => {$(
         mod $test {
             #[tokio::test]
             async fn sqlite() {
-                super::$test(super::Place::sqlite()).await;
+                super::$test(super::Backend::sqlite()).await;
             }
 
             #[tokio::test]
             async fn postgres() {
-                super::$test(super::Place::postgres()).await;
+                super::$test(super::Backend::postgres()).await;
             }
         }
     )*};
@@ -37,7 +37,7 @@ on_both_engines!(
     tokens_are_bounded_for_each_owner,
 );
 
-async fn secrets_tokens_and_keys_survive_a_reopen_and_are_never_stored_plain(place: Place) {
+async fn secrets_tokens_and_keys_survive_a_reopen_and_are_never_stored_plain(place: Backend) {
     let store = with_root(&place).await;
     store.put_secret(&secret()).await.unwrap();
     store.insert_sandbox(&sandbox("a", None)).await.unwrap();
@@ -61,7 +61,7 @@ async fn secrets_tokens_and_keys_survive_a_reopen_and_are_never_stored_plain(pla
     assert!(!store.is_api_key(b"plain-old-key").await.unwrap());
 }
 
-async fn a_wrong_master_key_or_a_newer_schema_is_refused(place: Place) {
+async fn a_wrong_master_key_or_a_newer_schema_is_refused(place: Backend) {
     place.open().await.close().await;
     let wrong = place.open_with("b").await;
     assert!(matches!(wrong, Err(StoreError::WrongMasterKey)));
@@ -74,7 +74,7 @@ async fn a_wrong_master_key_or_a_newer_schema_is_refused(place: Place) {
     ));
 }
 
-async fn editing_the_database_cannot_redirect_a_secret(place: Place) {
+async fn editing_the_database_cannot_redirect_a_secret(place: Backend) {
     let store = place.open().await;
     store.put_secret(&secret()).await.unwrap();
     place
@@ -83,7 +83,7 @@ async fn editing_the_database_cannot_redirect_a_secret(place: Place) {
     assert!(matches!(store.secrets().await, Err(StoreError::Damaged(_))));
 }
 
-async fn names_are_unique_but_optional(place: Place) {
+async fn names_are_unique_but_optional(place: Backend) {
     let store = with_root(&place).await;
     for (id, name) in [("a", None), ("b", None), ("c", Some("web"))] {
         store.insert_sandbox(&sandbox(id, name)).await.unwrap();
@@ -92,7 +92,7 @@ async fn names_are_unique_but_optional(place: Place) {
     assert!(matches!(twin, Err(StoreError::NameTaken)));
 }
 
-async fn a_version_lives_exactly_as_long_as_something_needs_it(place: Place) {
+async fn a_version_lives_exactly_as_long_as_something_needs_it(place: Backend) {
     let store = with_root(&place).await;
     store.insert_sandbox(&sandbox("a", None)).await.unwrap();
     let frozen = Holder::Sandbox {
@@ -138,7 +138,7 @@ async fn a_version_lives_exactly_as_long_as_something_needs_it(place: Place) {
     assert_eq!(store.versions().await.unwrap(), [rebuilt]);
 }
 
-async fn a_database_of_the_first_schema_opens_whole(place: Place) {
+async fn a_database_of_the_first_schema_opens_whole(place: Backend) {
     let store = place.open().await;
     store.set_admin_key("old-admin").await.unwrap();
     store.put_secret(&secret()).await.unwrap();
@@ -180,7 +180,7 @@ async fn a_database_of_the_first_schema_opens_whole(place: Place) {
     );
 }
 
-async fn writers_at_once_lose_nothing(place: Place) {
+async fn writers_at_once_lose_nothing(place: Backend) {
     const WRITERS: usize = 24;
     let store = Arc::new(with_root(&place).await);
     let mut writers = JoinSet::new();
@@ -201,7 +201,7 @@ async fn writers_at_once_lose_nothing(place: Place) {
     assert_eq!(store.actions(None, 100).await.unwrap().len(), WRITERS);
 }
 
-async fn a_name_with_a_nul_is_just_not_found(place: Place) {
+async fn a_name_with_a_nul_is_just_not_found(place: Backend) {
     let (store, name) = (with_root(&place).await, "base\0");
     assert!(store.templates(Some(name)).await.unwrap().is_empty());
     assert!(store.former_sandbox(name).await.unwrap().is_none());
@@ -214,11 +214,11 @@ async fn a_name_with_a_nul_is_just_not_found(place: Place) {
     assert_eq!(store.templates(Some("base")).await.unwrap().len(), 1);
 }
 
-async fn tokens_are_bounded_for_each_owner(place: Place) {
+async fn tokens_are_bounded_for_each_owner(place: Backend) {
     let store = place.open().await;
     let fill = match place {
-        Place::Sqlite(_) => "INSERT INTO settings VALUES ('tokens a_b/big', zeroblob(135000000))",
-        Place::Postgres(_) => {
+        Backend::Sqlite(_) => "INSERT INTO settings VALUES ('tokens a_b/big', zeroblob(135000000))",
+        Backend::Postgres(_) => {
             "INSERT INTO settings VALUES ('tokens a_b/big', repeat('x', 135000000))"
         }
     };
@@ -232,7 +232,7 @@ async fn tokens_are_bounded_for_each_owner(place: Place) {
 
 #[tokio::test]
 async fn a_secret_with_columns_of_other_types_fails_no_other() {
-    let place = Place::sqlite();
+    let place = Backend::sqlite();
     let store = place.open().await;
     store.put_secret(&secret()).await.unwrap();
     let odd = "INSERT INTO secrets VALUES ('odd', x'ff', CAST(x'ff' AS TEXT), '', 'soon', '{}')";

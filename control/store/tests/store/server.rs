@@ -11,7 +11,7 @@ use tempfile::TempDir;
 use tokio::io::{self, AsyncReadExt, AsyncWriteExt};
 use tokio::net::{UnixListener, UnixStream};
 
-use crate::fixtures::{Place, open, postgres, template, version};
+use crate::fixtures::{Backend, open, postgres, template, version};
 
 const SOCKET: &str = ".s.PGSQL.5432";
 /// A link to the socket of the server that the relay leads to.
@@ -31,7 +31,7 @@ type NextLoss = Arc<Mutex<Option<Lost>>>;
 
 #[tokio::test]
 async fn gateways_that_start_together_migrate_once_and_only_one_home_gets_the_database() {
-    let place = Place::postgres();
+    let place = Backend::postgres();
     let (first, second, _) = tokio::join!(place.open(), place.open(), place.open());
     for _ in 0..2 {
         first.claim_for_home("one").await.unwrap();

@@ -14,7 +14,7 @@ use super::{Run, mounts};
 use crate::build::Config;
 use crate::launching::Readiness;
 
-pub(super) const MOST_VARIABLE_BYTES: usize = 1 << 20;
+pub(super) const MAX_VARIABLE_BYTES: usize = 1 << 20;
 pub(super) const USUAL_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
 
 /// Refuses what would otherwise be left out without a word.
@@ -95,7 +95,7 @@ impl Run<'_, '_> {
                 .chain(config.variables()),
         );
         let size = known.iter().map(|(name, value)| name.len() + value.len());
-        if size.sum::<usize>() > MOST_VARIABLE_BYTES {
+        if size.sum::<usize>() > MAX_VARIABLE_BYTES {
             return Err(Error::Invalid(
                 "its variables come to more than 1 MiB".into(),
             ));

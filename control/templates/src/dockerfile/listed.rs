@@ -7,7 +7,7 @@ use std::path::PathBuf;
 use postern_sandboxes::{Command, Context, Error, Result};
 
 use super::MAX_INSTRUCTIONS;
-use super::instructions::{MOST_VARIABLE_BYTES, USUAL_PATH, placement, within};
+use super::instructions::{MAX_VARIABLE_BYTES, USUAL_PATH, placement, within};
 use super::mounts::Mounts;
 use super::steps::{Copy, Steps};
 use super::words::Variables;
@@ -180,7 +180,7 @@ impl Build<'_> {
                         .get_or_insert_default()
                         .push(format!("{name}={value}"));
                     if config.env.iter().flatten().map(String::len).sum::<usize>()
-                        > MOST_VARIABLE_BYTES
+                        > MAX_VARIABLE_BYTES
                     {
                         return Err(Error::Invalid(
                             "its variables come to more than 1 MiB".into(),
@@ -218,7 +218,7 @@ fn substitute(text: &str, known: &Variables) -> String {
             .unwrap_or(bare);
         match known
             .get(name)
-            .filter(|_| result.len() <= MOST_VARIABLE_BYTES)
+            .filter(|_| result.len() <= MAX_VARIABLE_BYTES)
         {
             Some(value) => result.extend([value, rest]),
             None => result.extend(["$", part]),

@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 
 use nix::sys::memfd::{MFdFlags, memfd_create};
 use postern_archive::{MOUNT_STAGING, Mount, Placement, confined, pack, summarise};
-use postern_sandboxes::{Command, Context, Defaults, Error, Result, Workbench, blocking, new_id};
+use postern_sandboxes::{BuildVm, Command, Context, Defaults, Error, Result, blocking, new_id};
 use serde_json::{Value, json};
 
 use super::mounts::{Content, Mounts};
@@ -28,7 +28,7 @@ pub(super) struct Steps<'a> {
     build: &'a Build<'a>,
     pub stage: Stage,
     /// Running from the first step that the cache lacks.
-    bench: Option<Workbench>,
+    bench: Option<BuildVm>,
     taken: usize,
     /// Whether the steps from here on run even if the cache has them.
     pub is_forced: bool,
@@ -234,7 +234,7 @@ impl<'a> Steps<'a> {
     }
 
     /// Moves the stage's key on by `what`. `None` if the cache has the result.
-    async fn begin(&mut self, what: Value) -> Result<Option<&Workbench>> {
+    async fn begin(&mut self, what: Value) -> Result<Option<&BuildVm>> {
         self.build.running.check()?;
         // With the owner, whose secrets a step may have used.
         self.stage.key = key_of(json!([self.stage.key, self.build.owner, what]));
@@ -274,7 +274,7 @@ fn temporary(build: &Build<'_>) -> Result<File> {
 }
 
 /// Sends the guest the content of each mount, and has it attach them.
-async fn mount(build: &Build<'_>, bench: &Workbench, mounts: &Mounts<'_>) -> Result<()> {
+async fn mount(build: &Build<'_>, bench: &BuildVm, mounts: &Mounts<'_>) -> Result<()> {
     let mut staged = Vec::new();
     for (index, mount) in mounts.mounts.iter().enumerate() {
         let mut placement = Placement {
@@ -369,7 +369,7 @@ fn pack_file(name: &str, content: &[u8]) -> io::Result<File> {
     stream.rewind().map(|()| stream)
 }
 
-async fn open(build: &Build<'_>, version: &str) -> Result<Workbench> {
+async fn open(build: &Build<'_>, version: &str) -> Result<BuildVm> {
     build.running.boot(version, &Defaults::default()).await
 }
 

@@ -8,8 +8,8 @@ use std::path::{Path, PathBuf};
 use std::time::Instant;
 
 use super::build::{self, DISK_BYTES, DOWNLOAD_REMEDY};
+use super::cache_entry::{CacheEntry, Shelved};
 use super::extract::extract;
-use super::shelf::{Shelf, Shelved};
 use super::{BaseImage, DISK, ImageError, cannot};
 
 /// Raised whenever the image's content changes; older ones are rebuilt.
@@ -28,17 +28,17 @@ impl InterpreterImage {
         base: &BaseImage,
         progress: &dyn Fn(&str),
     ) -> Result<InterpreterImage, ImageError> {
-        let shelf = Shelf {
+        let cache_entry = CacheEntry {
             name: crate::CODE_INTERPRETER,
             recipe: RECIPE,
             files: &[DISK],
             made_from: Some(&base.id),
         };
-        let Shelved { folder, id } = match shelf.look(cache) {
+        let Shelved { folder, id } = match cache_entry.look(cache) {
             Some(image) => image,
             None => {
                 build::check_host()?;
-                shelf.fill(cache, progress, |scratch, into| {
+                cache_entry.fill(cache, progress, |scratch, into| {
                     build(base, &scratch.join("root"), &into.join(DISK), progress)
                 })?
             }

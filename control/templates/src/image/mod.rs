@@ -1,11 +1,11 @@
 //! The built-in images: Debian disks and the kernel that boots them, built once and kept in a cache.
 
 mod build;
+mod cache_entry;
 mod extract;
 pub(crate) mod initramfs;
 mod interpreter;
 mod kernel;
-mod shelf;
 mod tool;
 
 pub(crate) use build::write_disk;
@@ -15,7 +15,7 @@ use std::fs;
 use std::io;
 use std::path::{Path, PathBuf};
 
-use shelf::{Shelf, Shelved};
+use cache_entry::{CacheEntry, Shelved};
 
 /// Raised whenever the image's content or the layout of its folder changes; older ones are rebuilt.
 const RECIPE: u32 = 1;
@@ -26,7 +26,7 @@ const VMLINUZ: &str = "vmlinuz";
 const MODULES: &str = "modules";
 const BOOT_MODULES: &str = "boot-modules";
 
-const SHELF: Shelf = Shelf {
+const SHELF: CacheEntry = CacheEntry {
     name: crate::BASE,
     recipe: RECIPE,
     files: &[DISK, VMLINUX, VMLINUZ, MODULES, BOOT_MODULES],

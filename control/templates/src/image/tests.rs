@@ -96,12 +96,12 @@ fn an_image_is_replaced_with_the_one_that_it_was_made_from() {
     let cache = tempfile::tempdir().unwrap();
     let cache = cache.path();
     let fill = |base, id| {
-        let shelf = Shelf {
+        let cache_entry = CacheEntry {
             name: "derived",
             made_from: Some(base),
             ..SHELF
         };
-        shelf
+        cache_entry
             .fill(cache, &|_| {}, |_, into| empty_files(into, id))
             .unwrap()
             .id

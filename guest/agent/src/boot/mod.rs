@@ -24,7 +24,7 @@ const DISK: &str = "/dev/vda";
 /// Container images keep folders in `/run`, which a tmpfs would hide.
 const IMAGE_MARK: &str = "/etc/postern/image";
 const BLOCK_BYTES: u64 = 4096;
-const DEVICE_PATIENCE: Duration = Duration::from_secs(30);
+const DEVICE_TIMEOUT: Duration = Duration::from_secs(30);
 /// Until the gateway gives the sandbox its own.
 const HOSTNAME: &str = "sandbox";
 
@@ -147,7 +147,7 @@ fn mount_at(from: &str, kind: &str, target: &str, flags: MsFlags, options: &str)
 }
 
 fn wait_for<T>(device: &str, find: impl Fn() -> Option<T>) -> io::Result<T> {
-    let deadline = Instant::now() + DEVICE_PATIENCE;
+    let deadline = Instant::now() + DEVICE_TIMEOUT;
     while Instant::now() < deadline {
         if let Some(found) = find() {
             return Ok(found);

@@ -37,7 +37,7 @@ pub(crate) enum Unary {
 
 #[derive(Default, Deserialize)]
 #[serde(default)]
-struct Place {
+struct PathRequest {
     path: String,
     /// For `ListDir`, where zero means one.
     depth: u32,
@@ -116,12 +116,12 @@ async fn unary(
     let (threads, watchers) = (&agent.filesystem.calls, &agent.filesystem.watchers);
     let message = match call {
         Unary::Stat => {
-            let Place { path, .. } = body.whole().await?;
+            let PathRequest { path, .. } = body.whole().await?;
             let stat = move || entry_after(claim, |caller| Ok(caller.resolve(&path)));
             threads.run(stat).await?
         }
         Unary::MakeDir => {
-            let Place { path, .. } = body.whole().await?;
+            let PathRequest { path, .. } = body.whole().await?;
             let make = move |caller: &Caller| changes::make_folder(caller, &path);
             threads.run(|| entry_after(claim, make)).await?
         }
@@ -132,13 +132,13 @@ async fn unary(
             threads.run(|| entry_after(claim, rename)).await?
         }
         Unary::Remove => {
-            let Place { path, .. } = body.whole().await?;
+            let PathRequest { path, .. } = body.whole().await?;
             let remove = move || changes::remove(&claim.look_up()?, &path);
             threads.run(remove).await?;
             json!({})
         }
         Unary::ListDir => {
-            let Place { path, depth } = body.whole().await?;
+            let PathRequest { path, depth } = body.whole().await?;
             let listed = threads.run(move || {
                 let caller = claim.look_up()?;
                 listing::list(&caller.resolve(&path), depth, &caller.describer())

@@ -8,7 +8,7 @@ use base64::Engine;
 use base64::engine::general_purpose::STANDARD;
 use serde_json::Value;
 
-pub const PATIENCE: Duration = Duration::from_secs(60);
+pub const TIMEOUT: Duration = Duration::from_secs(60);
 
 pub type Headers<'a> = &'a [(&'a str, &'a str)];
 
@@ -33,8 +33,8 @@ impl Request {
     /// The end of an empty body could arrive after the answer began, and cause a reset.
     pub fn without_body(agent: SocketAddr, method_and_path: &str, headers: Headers) -> Request {
         let mut socket = TcpStream::connect(agent).unwrap();
-        socket.set_read_timeout(Some(PATIENCE)).unwrap();
-        socket.set_write_timeout(Some(PATIENCE)).unwrap();
+        socket.set_read_timeout(Some(TIMEOUT)).unwrap();
+        socket.set_write_timeout(Some(TIMEOUT)).unwrap();
         let mut head = format!("{method_and_path} HTTP/1.1\r\nHost: agent\r\n");
         for (name, value) in headers {
             head += &format!("{name}: {value}\r\n");

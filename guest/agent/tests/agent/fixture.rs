@@ -14,7 +14,7 @@ use postern_guest::{Config, Kernel};
 use serde_json::{Value, json};
 use tokio::sync::oneshot;
 
-use crate::client::{Headers, Outcome, PATIENCE, Request, Response, base64, envelope};
+use crate::client::{Headers, Outcome, Request, Response, TIMEOUT, base64, envelope};
 
 pub const UNARY: (&str, &str) = ("Content-Type", "application/json");
 pub const RAW: (&str, &str) = ("Content-Type", "application/octet-stream");
@@ -211,7 +211,7 @@ pub fn with(mut message: Value, fields: Value) -> Value {
 
 #[track_caller]
 pub fn wait_until(what: &str, condition: impl Fn() -> bool) {
-    let deadline = Instant::now() + PATIENCE;
+    let deadline = Instant::now() + TIMEOUT;
     while !condition() {
         assert!(Instant::now() < deadline, "gave up waiting until {what}");
         thread::sleep(Duration::from_millis(20));

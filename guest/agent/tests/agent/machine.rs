@@ -7,7 +7,7 @@ use std::process::Command;
 use nix::sched::{CloneFlags, unshare};
 use serde_json::json;
 
-use crate::client::PATIENCE;
+use crate::client::TIMEOUT;
 use crate::fixture::Agent;
 
 const UPGRADE: [(&str, &str); 2] = [("Connection", "upgrade"), ("Upgrade", "tcp")];
@@ -67,7 +67,7 @@ fn a_tunnel_carries_bytes_both_ways_and_each_way_ends_alone() {
         let listener = TcpListener::bind(address).unwrap();
         let port = listener.local_addr().unwrap().port();
         let mut client = TcpStream::connect(agent.address).unwrap();
-        client.set_read_timeout(Some(PATIENCE)).unwrap();
+        client.set_read_timeout(Some(TIMEOUT)).unwrap();
         let headers = "Host: agent\r\nConnection: upgrade\r\nUpgrade: tcp";
         let request = format!("GET /tunnel/{port} HTTP/1.1\r\n{headers}\r\n\r\nearly ");
         client.write_all(request.as_bytes()).unwrap();
@@ -79,7 +79,7 @@ fn a_tunnel_carries_bytes_both_ways_and_each_way_ends_alone() {
         client.write_all(b"late").unwrap();
         client.shutdown(Shutdown::Write).unwrap();
         let (mut server, _) = listener.accept().unwrap();
-        server.set_read_timeout(Some(PATIENCE)).unwrap();
+        server.set_read_timeout(Some(TIMEOUT)).unwrap();
         assert_eq!(io::read_to_string(&server).unwrap(), "early late");
         server.write_all(b"reply").unwrap();
         drop(server);

@@ -5,7 +5,7 @@ use std::net::{Ipv4Addr, TcpStream};
 
 use serde_json::json;
 
-use crate::client::{PATIENCE, Request, envelope};
+use crate::client::{Request, TIMEOUT, envelope};
 use crate::fixture::{Agent, STREAMING, UNARY, shell};
 
 #[test]
@@ -16,7 +16,7 @@ fn only_the_gateway_is_served() {
 
     let elsewhere = Agent::for_gateway(Ipv4Addr::new(127, 0, 0, 2).into());
     let mut socket = TcpStream::connect(elsewhere.address).unwrap();
-    socket.set_read_timeout(Some(PATIENCE)).unwrap();
+    socket.set_read_timeout(Some(TIMEOUT)).unwrap();
     assert_eq!(socket.read(&mut [0]).unwrap(), 0);
 }
 

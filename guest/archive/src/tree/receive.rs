@@ -21,7 +21,7 @@ use super::{DEEPEST, DraftKind, FAILURE, PERMISSIONS, too_deep};
 use crate::at;
 use crate::entries::for_each_entry;
 
-const LONGEST_FAILURE: u64 = 8192;
+const MAX_FAILURE: u64 = 8192;
 /// With folders, for which the rename has its own error.
 const REPLACEABLE: [u32; 3] = [
     SFlag::S_IFREG.bits(),
@@ -77,7 +77,7 @@ impl Receiver<'_> {
         for_each_entry(&mut stream, |mut entry| {
             if entry.header().entry_type() == EntryType::new(FAILURE) {
                 let mut reason = Vec::new();
-                entry.take(LONGEST_FAILURE).read_to_end(&mut reason)?;
+                entry.take(MAX_FAILURE).read_to_end(&mut reason)?;
                 return Err(io::Error::other(String::from_utf8_lossy(&reason)));
             }
             let name = plain_name(&entry.path()?)?;

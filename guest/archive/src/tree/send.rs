@@ -14,7 +14,7 @@ use crate::at;
 const BLOCK_BYTES: u64 = 512;
 /// The files of /proc and /sys claim to be no larger than this, whatever they hold.
 const PAGE_BYTES: u64 = 4096;
-const LARGEST_UNSIZED_FILE: u64 = 16 << 20;
+const MAX_UNSIZED_FILE: u64 = 16 << 20;
 
 /// About how long the stream will be.
 pub fn measure(source: &Path) -> io::Result<u64> {
@@ -106,9 +106,9 @@ fn append(
     let file = options.read(true).custom_flags(flags.bits()).open(path)?;
     if metadata.len() <= PAGE_BYTES {
         let mut content = Vec::with_capacity(PAGE_BYTES as usize + 1);
-        file.take(LARGEST_UNSIZED_FILE).read_to_end(&mut content)?;
+        file.take(MAX_UNSIZED_FILE).read_to_end(&mut content)?;
         header.set_size(content.len() as u64);
-        if header.size()? == LARGEST_UNSIZED_FILE {
+        if header.size()? == MAX_UNSIZED_FILE {
             return Err(io::Error::other("it holds far more than its size says"));
         }
         return builder.append_data(&mut header, name, &content[..]);

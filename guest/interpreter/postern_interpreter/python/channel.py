@@ -10,7 +10,7 @@ import threading
 import time
 from typing import Any
 
-LONGEST_EVENT = 32 << 20
+MAX_EVENT = 32 << 20
 
 
 class Channel:
@@ -21,7 +21,7 @@ class Channel:
     def send(self, event: dict[str, Any]) -> None:
         """Sends it after all that has been printed."""
         line = json.dumps(event)
-        if len(line) > LONGEST_EVENT:
+        if len(line) > MAX_EVENT:
             print("A result over 32 MiB was left out; write it to a file.", file=sys.stderr)
             return
         for stream in (sys.stdout, sys.stderr, sys.__stdout__, sys.__stderr__):

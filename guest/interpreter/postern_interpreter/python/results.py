@@ -15,7 +15,7 @@ from matplotlib.figure import Figure
 from . import charts
 
 # A larger table, list or chart has only its text or image.
-MOST_VALUES = 100_000
+MAX_VALUES = 100_000
 
 TABLE = "application/vnd.postern.table+json"
 CHART = "application/vnd.postern.chart+json"
@@ -53,11 +53,11 @@ def _add_data(value: Any, bundle: Bundle) -> None:
     if type(value) is str:
         bundle["text/plain"] = value
     elif isinstance(value, dict | list) and "application/json" not in bundle:
-        bundle["application/json"] = as_json(value, _refuse, MOST_VALUES)
-    elif isinstance(value, pandas.DataFrame) and value.size <= MOST_VALUES:
+        bundle["application/json"] = as_json(value, _refuse, MAX_VALUES)
+    elif isinstance(value, pandas.DataFrame) and value.size <= MAX_VALUES:
         bundle[TABLE] = as_json({str(name): column.tolist() for name, column in value.items()}, str)
     elif isinstance(value, Figure):
-        bundle[CHART] = as_json(charts.describe(value, MOST_VALUES), str)
+        bundle[CHART] = as_json(charts.describe(value, MAX_VALUES), str)
 
 
 def result_event(bundle: Bundle, is_main: bool) -> dict[str, Any]:

@@ -23,7 +23,7 @@ from . import charts
 from .channel import Channel
 from .results import Formatter, result_event
 
-LONGEST_ERROR = 1 << 20
+MAX_ERROR = 1 << 20
 
 
 class LastExpression(DisplayHook):  # type: ignore[misc]
@@ -89,8 +89,8 @@ class Shell(InteractiveShell):  # type: ignore[misc]
             {
                 "type": "error",
                 "name": etype.__name__,
-                "value": value[:LONGEST_ERROR],
-                "traceback": self.InteractiveTB.stb2text(stb)[:LONGEST_ERROR],
+                "value": value[:MAX_ERROR],
+                "traceback": self.InteractiveTB.stb2text(stb)[:MAX_ERROR],
             }
         )
 

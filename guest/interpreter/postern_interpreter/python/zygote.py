@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any, NoReturn
 if TYPE_CHECKING:
     from .shell import Shell
 
-LONGEST_REQUEST = 1 << 16
+MAX_REQUEST = 1 << 16
 PIPES = 5
 
 
@@ -27,7 +27,7 @@ def main() -> None:
 
         shell = prepare()
     except Exception:
-        server.recv(LONGEST_REQUEST)
+        server.recv(MAX_REQUEST)
         server.send(json.dumps({"error": traceback.format_exc()[-600:]}).encode())
         return
     # Or the collector would touch, and so copy, every page in every kernel.
@@ -35,7 +35,7 @@ def main() -> None:
     installed = _installed()
 
     while True:
-        message, pipes, _, _ = socket.recv_fds(server, LONGEST_REQUEST, PIPES)
+        message, pipes, _, _ = socket.recv_fds(server, MAX_REQUEST, PIPES)
         if not message:
             return
         request = json.loads(message)

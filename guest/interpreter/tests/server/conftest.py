@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 PACKAGE = Path(__file__).parents[2] / "postern_interpreter"
-PATIENCE = 60
+TIMEOUT = 60
 
 
 class Run:
@@ -69,7 +69,7 @@ class Server:
         (self.home / "env").write_text(json.dumps(variables))
 
     def connect(self, **options):
-        return http.client.HTTPConnection("127.0.0.1", self.port, timeout=PATIENCE, **options)
+        return http.client.HTTPConnection("127.0.0.1", self.port, timeout=TIMEOUT, **options)
 
     def call(self, method, path, body=None):
         connection = self.connect()

@@ -26,9 +26,9 @@ use transport::Transport;
 
 const FIRST_RETRY: Duration = Duration::from_secs(5);
 /// Authorities count failed validations by the hour.
-const LONGEST_RETRY: Duration = Duration::from_secs(3600);
+const MAX_RETRY: Duration = Duration::from_secs(3600);
 /// Timers stand still while the host is suspended, so long waits consult the clock.
-const LONGEST_NAP: Duration = Duration::from_secs(60);
+const MAX_SLEEP: Duration = Duration::from_secs(60);
 
 pub(crate) struct Renewer {
     directory: String,
@@ -77,7 +77,7 @@ impl Renewer {
         let mut delay = FIRST_RETRY;
         loop {
             while let Ok(left) = self.due.duration_since(SystemTime::now()) {
-                tokio::time::sleep(left.min(LONGEST_NAP)).await;
+                tokio::time::sleep(left.min(MAX_SLEEP)).await;
             }
             // A panic over an odd reply must not be the end of all renewals.
             let renewal = async {
@@ -95,7 +95,7 @@ impl Renewer {
                     let reason = format!("{error:#}").replace(char::is_control, " ");
                     tracing::warn!("cannot get a certificate; trying again in {wait}: {reason}");
                     tokio::time::sleep(delay).await;
-                    delay = (delay * 4).min(LONGEST_RETRY);
+                    delay = (delay * 4).min(MAX_RETRY);
                 }
             }
         }

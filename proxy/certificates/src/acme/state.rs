@@ -20,7 +20,7 @@ const ACCOUNTS: &str = "accounts.json";
 const CERTIFICATE: &str = "certificate.json";
 const CHALLENGES: &str = "challenges.json";
 /// A solver that always fails would otherwise make the list grow for ever.
-const MOST_CHALLENGES: usize = 8;
+const MAX_CHALLENGES: usize = 8;
 
 pub(super) struct State(PathBuf);
 
@@ -114,7 +114,7 @@ impl State {
         let mut challenges = self.challenges()?;
         challenges.retain(|other| other != challenge);
         challenges.insert(0, challenge.clone());
-        challenges.truncate(MOST_CHALLENGES);
+        challenges.truncate(MAX_CHALLENGES);
         self.write(CHALLENGES, &challenges)
     }
 

@@ -11,8 +11,8 @@ use instant_acme::{BodyWrapper, BytesResponse, Error, HttpClient};
 
 use crate::certificate::read_chain;
 
-const PATIENCE: Duration = Duration::from_secs(60);
-const LARGEST_REPLY: usize = 1024 * 1024;
+const TIMEOUT: Duration = Duration::from_secs(60);
+const MAX_REPLY: usize = 1024 * 1024;
 
 #[derive(Clone)]
 pub(super) struct Transport(reqwest::Client);
@@ -33,7 +33,7 @@ impl Transport {
         let client = reqwest::Client::builder()
             .tls_backend_preconfigured(tls)
             .https_only(true)
-            .timeout(PATIENCE);
+            .timeout(TIMEOUT);
         Ok(Transport(client.build()?))
     }
 
@@ -41,9 +41,7 @@ impl Transport {
         let (head, body) = request.into_parts();
         let request = http::Request::from_parts(head, body.collect().await?.to_bytes());
         let response = http::Response::from(self.0.execute(request.try_into()?).await?);
-        Ok(response
-            .map(|body| Limited::new(body, LARGEST_REPLY))
-            .into())
+        Ok(response.map(|body| Limited::new(body, MAX_REPLY)).into())
     }
 }
 

@@ -14,14 +14,14 @@ use tokio::time::timeout;
 
 use super::Challenge;
 
-const PATIENCE: Duration = Duration::from_secs(300);
+const TIMEOUT: Duration = Duration::from_secs(300);
 /// Something that the hook started may keep its stderr open.
 const LAST_WORDS: Duration = Duration::from_millis(200);
 const QUOTED_BYTES: usize = 1024;
 
 pub(super) struct Hook {
     program: PathBuf,
-    patience: Duration,
+    time_limit: Duration,
 }
 
 /// Ends the hook and what it started, unless it has ended by itself.
@@ -37,7 +37,7 @@ impl Hook {
         );
         Ok(Hook {
             program,
-            patience: PATIENCE,
+            time_limit: TIMEOUT,
         })
     }
 
@@ -60,7 +60,7 @@ impl Hook {
         let mut said = Vec::new();
         let status = {
             let mut listening = pin!(keep_tail(stderr, &mut said));
-            let mut ended = pin!(timeout(self.patience, running.0.wait()));
+            let mut ended = pin!(timeout(self.time_limit, running.0.wait()));
             tokio::select! {
                 () = &mut listening => ended.await,
                 status = &mut ended => {
@@ -74,7 +74,7 @@ impl Hook {
             Ok(status) => format!("failed ({})", status?),
             Err(_) => format!(
                 "did not end within {}",
-                humantime::format_duration(self.patience)
+                humantime::format_duration(self.time_limit)
             ),
         };
         Err(match String::from_utf8_lossy(&said).trim() {
@@ -105,10 +105,10 @@ mod tests {
     use super::*;
 
     /// The script takes the place of the action, so no fresh file has to be executed.
-    async fn failure(script: &str, patience: Duration) -> String {
+    async fn failure(script: &str, time_limit: Duration) -> String {
         let hook = Hook {
             program: "/bin/sh".into(),
-            patience,
+            time_limit,
         };
         let challenge = Challenge {
             name: script.into(),
@@ -119,7 +119,7 @@ mod tests {
 
     #[tokio::test]
     async fn a_failure_quotes_the_end_of_stderr() {
-        let error = failure("seq 100000 >&2; echo \"$0\" >&2; exit 3", PATIENCE).await;
+        let error = failure("seq 100000 >&2; echo \"$0\" >&2; exit 3", TIMEOUT).await;
         assert!(error.contains("exit status: 3"), "{error}");
         assert!(error.ends_with(r#"100000\n$(one) argument""#), "{error}");
         assert!(error.len() < 2 * QUOTED_BYTES);

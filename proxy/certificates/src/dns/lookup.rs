@@ -6,11 +6,11 @@ use anyhow::{Context, Result, bail};
 use hickory_proto::rr::{Name, RData, RecordType};
 use hickory_resolver::system_conf::read_system_conf;
 
-use super::MOST_ALIASES;
+use super::MAX_ALIASES;
 use super::wire::{self, ask};
 
-const MOST_NAME_SERVERS: usize = 16;
-const MOST_ADDRESSES: usize = 4;
+const MAX_NAME_SERVERS: usize = 16;
+const MAX_ADDRESSES: usize = 4;
 
 pub(super) struct Resolvers(Vec<SocketAddr>);
 
@@ -34,7 +34,7 @@ impl Resolvers {
     /// A name that the resolvers cannot look up is taken to be no alias.
     pub async fn follow_aliases(&self, start: Name) -> Result<Name> {
         let mut name = start.clone();
-        for _ in 0..MOST_ALIASES {
+        for _ in 0..MAX_ALIASES {
             let Some(target) = self.alias(&name).await else {
                 return Ok(name);
             };
@@ -58,7 +58,7 @@ impl Resolvers {
         };
         let mut servers = Vec::new();
         let records = answers(&self.0, &zone, RecordType::NS).await;
-        for record in records.into_iter().take(MOST_NAME_SERVERS) {
+        for record in records.into_iter().take(MAX_NAME_SERVERS) {
             let RData::NS(host) = record else { continue };
             let mut addresses = Vec::new();
             for kind in [RecordType::A, RecordType::AAAA] {
@@ -66,7 +66,7 @@ impl Resolvers {
                 let found = records.iter().filter_map(RData::ip_addr);
                 addresses.extend(found.map(|address| SocketAddr::new(address, wire::PORT)));
             }
-            addresses.truncate(MOST_ADDRESSES);
+            addresses.truncate(MAX_ADDRESSES);
             if !addresses.is_empty() {
                 let label = host.0.to_ascii();
                 servers.push(NameServer { label, addresses });

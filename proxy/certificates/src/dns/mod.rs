@@ -20,9 +20,9 @@ use hook::Hook;
 use lookup::{NameServer, Resolvers};
 use update::Updater;
 
-const PROPAGATION_PATIENCE: Duration = Duration::from_secs(180);
+const PROPAGATION_TIMEOUT: Duration = Duration::from_secs(180);
 const PROPAGATION_POLL: Duration = Duration::from_secs(1);
-const MOST_ALIASES: usize = 8;
+const MAX_ALIASES: usize = 8;
 
 /// A TXT record.
 #[derive(Clone, PartialEq, Serialize, Deserialize)]
@@ -80,7 +80,7 @@ impl Dns {
     /// Waits for every name server of the zone, since the authority may ask any of them. In the
     /// end it gives way: behind a firewall or split DNS, the authority sees more than we do.
     pub async fn wait_until_visible(&self, challenges: &[Challenge]) {
-        let deadline = Instant::now() + PROPAGATION_PATIENCE;
+        let deadline = Instant::now() + PROPAGATION_TIMEOUT;
         for name in BTreeSet::from_iter(challenges.iter().map(|one| &one.name)) {
             let sharing = challenges.iter().filter(|one| one.name == *name);
             let values: Vec<_> = sharing.map(|one| one.value.as_str()).collect();

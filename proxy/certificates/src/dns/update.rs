@@ -12,7 +12,7 @@ use hickory_proto::rr::{Name, RData, Record, RecordSet, RecordType};
 use rustls::pki_types::DnsName;
 
 use super::lookup::NameServer;
-use super::{Challenge, MOST_ALIASES, key_file, wire};
+use super::{Challenge, MAX_ALIASES, key_file, wire};
 
 /// Short, so that the authority's resolver soon forgets the values of a failed attempt.
 const TTL: u32 = 10;
@@ -59,7 +59,7 @@ impl Updater {
     /// The record, and the zone that the server keeps it in.
     async fn locate(&self, challenge: &Challenge) -> Result<(RecordSet, Name)> {
         let mut name = Name::from_ascii(&challenge.name)?;
-        for _ in 0..MOST_ALIASES {
+        for _ in 0..MAX_ALIASES {
             // A server drops, in silence, a record that is added beside an alias.
             if let Some(target) = self.alias(&name).await?
                 && self.alias(&wire::sibling(&name)?).await?.as_ref() != Some(&target)

@@ -11,8 +11,8 @@ use tokio::net::{TcpStream, UdpSocket};
 use tokio::time::timeout;
 
 pub(super) const PORT: u16 = 53;
-const UDP_PATIENCE: Duration = Duration::from_secs(2);
-const TCP_PATIENCE: Duration = Duration::from_secs(10);
+const UDP_TIMEOUT: Duration = Duration::from_secs(2);
+const TCP_TIMEOUT: Duration = Duration::from_secs(10);
 
 pub(super) fn question(name: &Name, kind: RecordType) -> Message {
     let mut message = Message::query();
@@ -25,7 +25,7 @@ pub(super) async fn ask(servers: &[SocketAddr], name: &Name, kind: RecordType) -
     let mut question = question(name, kind);
     question.metadata.recursion_desired = true;
     for server in servers {
-        let reply = match timeout(UDP_PATIENCE, over_udp(*server, &question)).await {
+        let reply = match timeout(UDP_TIMEOUT, over_udp(*server, &question)).await {
             Ok(Ok(reply)) if !reply.metadata.truncation => Ok(reply),
             _ => over_tcp(*server, &question).await.map(|(reply, _)| reply),
         };
@@ -74,7 +74,7 @@ pub(super) async fn over_tcp(server: SocketAddr, request: &Message) -> Result<(M
         stream.read_exact(&mut reply).await?;
         Ok((read_reply(&reply, request)?, reply))
     };
-    timeout(TCP_PATIENCE, exchange).await.context("no answer")?
+    timeout(TCP_TIMEOUT, exchange).await.context("no answer")?
 }
 
 async fn over_udp(server: SocketAddr, request: &Message) -> Result<Message> {

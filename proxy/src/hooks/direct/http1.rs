@@ -10,7 +10,7 @@ use pingora_http::ResponseHeader;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::time::timeout;
 
-use super::trip::{Buffers, Caller, Failure, LARGE_READ, SMALL_READ, forward};
+use super::round_trip::{Buffers, Caller, Failure, LARGE_READ, SMALL_READ, forward};
 use super::{admits, note_failure};
 use crate::connection::{ClientSocket, Shared};
 use crate::exchange::Exchange;
@@ -33,7 +33,7 @@ pub(crate) struct Direct<'shared> {
 pub(crate) struct Handover {
     /// All that was read, from the request's first byte.
     pub input: BytesMut,
-    /// See [`request::Sighting::length`].
+    /// See [`request::Peeked::length`].
     pub length: Option<usize>,
     /// Of an attempt that is to be repeated or explained.
     pub exchange: Option<Exchange>,
@@ -66,7 +66,7 @@ impl<'shared> Direct<'shared> {
                     () = &mut dismissed => return None,
                 };
             }
-            let request::Sighting { length, plain } = request::sight(&self.from_client);
+            let request::Peeked { length, plain } = request::peek(&self.from_client);
             let mut exchange = Exchange::new(self.socket.client.clone());
             let Some(plain) = plain.filter(|it| admits(shared, &it.head, &mut exchange)) else {
                 return Some(self.hand_over(length, None));
@@ -124,7 +124,7 @@ impl Caller for Direct<'_> {
         Ok(())
     }
 
-    async fn tell(&mut self, output: &mut BytesMut, _: bool) -> Result<()> {
+    async fn write_response(&mut self, output: &mut BytesMut, _: bool) -> Result<()> {
         let writing = async {
             self.socket.write_all(output).await?;
             self.socket.flush().await

@@ -10,7 +10,7 @@ use pingora_http::ResponseHeader;
 use tokio::task::consume_budget;
 use tokio::time::timeout;
 
-use super::trip::{Buffers, Caller, Failure, forward};
+use super::round_trip::{Buffers, Caller, Failure, forward};
 use super::{admits, note_failure};
 use crate::client::Client;
 use crate::connection::Shared;
@@ -19,7 +19,7 @@ use crate::wire::body::Framing;
 use crate::wire::request;
 
 /// Many clients write a body just after its head, not with it.
-const BODY_PATIENCE: Duration = Duration::from_millis(2);
+const BODY_TIMEOUT: Duration = Duration::from_millis(2);
 
 pub(crate) enum Outcome {
     Answered,
@@ -71,7 +71,7 @@ async fn body_if_whole(session: &mut HttpSession, length: usize) -> Result<Optio
         while session.read_body_bytes().await?.is_some() {}
         Ok(session.get_retry_buffer().filter(|it| it.len() == length))
     };
-    timeout(BODY_PATIENCE, reading).await.unwrap_or(Ok(None))
+    timeout(BODY_TIMEOUT, reading).await.unwrap_or(Ok(None))
 }
 
 struct Stream<'session> {
@@ -105,7 +105,7 @@ impl Caller for Stream<'_> {
         self.session.write_response_header(head.into(), is_all)
     }
 
-    async fn tell(&mut self, output: &mut BytesMut, is_last: bool) -> Result<()> {
+    async fn write_response(&mut self, output: &mut BytesMut, is_last: bool) -> Result<()> {
         if self.has_ended {
             return Ok(());
         }

@@ -6,7 +6,7 @@
 
 mod http1;
 mod http2;
-mod trip;
+mod round_trip;
 
 use pingora_core::{Error, ErrorType};
 use pingora_http::RequestHeader;

@@ -2,15 +2,15 @@
 
 use std::time::Duration;
 
-use super::Owner;
+use super::SandboxActor;
 use crate::run::Run;
 use crate::{Error, Host, Keep, Result, VersionKind};
 
 /// How long a move waits for requests in flight. New ones wait meanwhile.
 const DRAIN: Duration = Duration::from_secs(5);
 /// For what changed since the last upload, while requests wait.
-const UPLOAD_PATIENCE: Duration = Duration::from_secs(60);
-const GREETING_PATIENCE: Duration = Duration::from_secs(5);
+const UPLOAD_TIMEOUT: Duration = Duration::from_secs(60);
+const INIT_TIMEOUT: Duration = Duration::from_secs(5);
 
 /// Returns once the run is halted and need not be any more.
 pub(super) async fn may_go_on(run: &Run, host: &Host) {
@@ -18,10 +18,10 @@ pub(super) async fn may_go_on(run: &Run, host: &Host) {
     host.has_tenure().await;
 }
 
-impl Owner {
+impl SandboxActor {
     /// Under the rules as they are now. A run that cannot go on is ended.
     pub(super) async fn end_halt(&mut self) -> Result<()> {
-        self.sandbox.whereabouts.check()?;
+        self.sandbox.placement.check()?;
         let Some(run) = self.run.clone().filter(|run| run.is_halted()) else {
             return Ok(());
         };
@@ -31,11 +31,11 @@ impl Owner {
         };
         if let Err(error) = going_on.await {
             self.end_run().await;
-            self.unsettled = true;
+            self.needs_recovery = true;
             return Err(error);
         }
         if run.vm.is_some() {
-            let caught_up = self.greet_again(GREETING_PATIENCE).await;
+            let caught_up = self.resend_init(INIT_TIMEOUT).await;
             self.warn("cannot set its clock", caught_up);
         }
         Ok(())
@@ -44,7 +44,7 @@ impl Owner {
     /// Says whether it ran. After a failure it is still this node's.
     pub(super) async fn leave(&mut self) -> Result<bool> {
         self.head()?;
-        self.settle().await?;
+        self.recover().await?;
         if let Some(merge) = self.merge.take() {
             let _ = merge.await;
         }
@@ -53,7 +53,10 @@ impl Owner {
             self.sandbox.status.lock().open_run = None;
             let _ = tokio::time::timeout(DRAIN, run.all_leases_released()).await;
         }
-        if let Err(error) = self.put_away(VersionKind::Freeze, Keep::Everything).await {
+        if let Err(error) = self
+            .save_and_stop(VersionKind::Freeze, Keep::Everything)
+            .await
+        {
             if let Some(run) = self.run.clone() {
                 self.open(run);
             }
@@ -66,13 +69,13 @@ impl Owner {
             }
             return Err(error);
         }
-        self.sandbox.whereabouts.left.cancel();
+        self.sandbox.placement.left.cancel();
         Ok(running.is_some())
     }
 
     async fn upload_and_release(&self) -> Result<()> {
         let head = self.head()?;
-        let uploaded = tokio::time::timeout(UPLOAD_PATIENCE, self.host.upload(&head)).await;
+        let uploaded = tokio::time::timeout(UPLOAD_TIMEOUT, self.host.upload(&head)).await;
         uploaded.map_err(|_| Error::Unavailable("its upload takes too long".into()))??;
         Ok(self.host.store.release_sandbox(&self.sandbox.id).await?)
     }

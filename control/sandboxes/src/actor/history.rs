@@ -5,7 +5,7 @@ use std::time::Duration;
 use postern_store::Holder;
 use postern_vmm_worker::Keep;
 
-use super::Owner;
+use super::SandboxActor;
 use crate::pressure::WaitCause;
 use crate::sandbox::Snapshot;
 use crate::saving::Afterwards;
@@ -17,7 +17,7 @@ use crate::{Error, Result, Version, VersionKind};
 const INSIST_FROM: usize = 12;
 /// Nothing deletes a snapshot unasked, so their number needs a bound.
 const MAX_SNAPSHOTS: usize = 1000;
-const GREETING_PATIENCE: Duration = Duration::from_secs(5);
+const INIT_TIMEOUT: Duration = Duration::from_secs(5);
 
 /// How long automatic versions are kept. A sandbox's current one always is, and its safe one.
 #[derive(Clone, Copy)]
@@ -28,10 +28,10 @@ pub struct Retention {
     pub memory: Option<Duration>,
 }
 
-impl Owner {
+impl SandboxActor {
     /// A version of the sandbox as it is now. It goes on as it was, running or not.
     pub(super) async fn snapshot(&mut self, kind: VersionKind, keep: Keep) -> Result<Snapshot> {
-        self.settle().await?;
+        self.recover().await?;
         self.wake_for_sync(keep).await?;
         let head = self.head()?;
         let id = self.sandbox.id.clone();
@@ -71,7 +71,7 @@ impl Owner {
                     note_base(&self.run_dir(), &version);
                     self.move_to(version.clone());
                 }
-                let caught_up = self.greet_again(GREETING_PATIENCE).await;
+                let caught_up = self.resend_init(INIT_TIMEOUT).await;
                 self.warn("cannot set its clock", caught_up);
                 version
             }
@@ -85,7 +85,7 @@ impl Owner {
             }
             None => head,
         };
-        self.tend(Some(&version)).await;
+        self.prune_and_merge(Some(&version)).await;
         Ok(Snapshot {
             version,
             egress: self.egress_state(),
@@ -97,12 +97,13 @@ impl Owner {
         self.head()?;
         self.own_version(&version)?;
         self.host.versions.chain(&version).await?;
-        let settled = self.settle().await;
+        let recovered = self.recover().await;
         let was_running = self.run.is_some();
         match self.host.versions.chain(&self.head()?).await {
             Ok(_) => {
-                settled?;
-                self.put_away(VersionKind::Freeze, Keep::Everything).await?;
+                recovered?;
+                self.save_and_stop(VersionKind::Freeze, Keep::Everything)
+                    .await?;
             }
             // Nothing can be saved on top of a damaged layer.
             Err(Error::Damaged(damage)) => self.set_run_aside(&damage).await,
@@ -116,7 +117,7 @@ impl Owner {
         let renewed = self.host.versions.renew(&version).await;
         self.warn("cannot restart the retention of its version", renewed);
         self.rest_at(version);
-        self.tend(None).await;
+        self.prune_and_merge(None).await;
         if was_running {
             self.wake().await?;
         }
@@ -136,8 +137,9 @@ impl Owner {
                 versions.relabel(&head, VersionKind::Snapshot).await?;
             }
         }
-        self.put_away(VersionKind::Reset, Keep::DiskOnly).await?;
-        self.tend(None).await;
+        self.save_and_stop(VersionKind::Reset, Keep::DiskOnly)
+            .await?;
+        self.prune_and_merge(None).await;
         self.wake().await.map(drop)
     }
 
@@ -161,7 +163,7 @@ impl Owner {
     }
 
     /// Applies the retention, sparing `spared`, and starts a merge if one is due.
-    pub(super) async fn tend(&mut self, spared: Option<&str>) {
+    pub(super) async fn prune_and_merge(&mut self, spared: Option<&str>) {
         let pruned = self.prune(spared).await;
         self.warn("cannot delete old versions", pruned);
         self.count_storage();
@@ -200,7 +202,7 @@ impl Owner {
     }
 
     async fn start_merge(&mut self, head: String) {
-        let plan = |owner: &Owner| owner.host.versions.plan_merge(&head, &owner.sandbox.id);
+        let plan = |actor: &SandboxActor| actor.host.versions.plan_merge(&head, &actor.sandbox.id);
         if let Some(merge) = self.merge.take_if(|merge| !merge.is_finished()) {
             if plan(self).is_none_or(|(_, depth)| depth < INSIST_FROM) {
                 self.merge = Some(merge);
@@ -225,7 +227,7 @@ impl Owner {
         }));
     }
 
-    /// The time until [`Owner::expire`] has something to do.
+    /// The time until [`SandboxActor::expire`] has something to do.
     pub(super) fn next_expiry(&self) -> Option<Duration> {
         let age = self.host.retention.age;
         let by_age = self
@@ -245,7 +247,8 @@ impl Owner {
                 .await?;
             self.rest_at(self.head()?);
             // In case a fork, a snapshot or a template still needs the memory of the current version.
-            self.put_away(VersionKind::Expiry, Keep::DiskOnly).await?;
+            self.save_and_stop(VersionKind::Expiry, Keep::DiskOnly)
+                .await?;
         }
         self.prune(None).await
     }
@@ -253,7 +256,7 @@ impl Owner {
     fn memory_expiry(&self) -> Option<Duration> {
         let lifecycle = self.sandbox.status.lock().settings.lifecycle.clone();
         let is_kept = lifecycle.paused_at.is_some() || lifecycle.waiting.is_some();
-        if is_kept || self.run.is_some() || self.unsettled {
+        if is_kept || self.run.is_some() || self.needs_recovery {
             return None;
         }
         let (versions, head) = (&self.host.versions, self.version.as_ref()?);

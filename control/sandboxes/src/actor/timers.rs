@@ -2,7 +2,7 @@
 
 use std::time::{Duration, Instant};
 
-use super::Owner;
+use super::SandboxActor;
 use crate::pressure::WaitCause;
 use crate::{Keep, OnTimeout, VersionKind};
 
@@ -12,7 +12,7 @@ const CHECKPOINT_EVERY: Duration = Duration::from_secs(5);
 const REVIEW_WAIT_EVERY: Duration = Duration::from_secs(10);
 const RETRY_AFTER: Duration = Duration::from_secs(60);
 
-impl Owner {
+impl SandboxActor {
     pub(super) fn next_timer(&self) -> Option<Duration> {
         if self.is_damaged() {
             return None;

@@ -19,10 +19,10 @@ use crate::routes::HungUp;
 use crate::{Api, ApiError, Caller, Reply, wire};
 
 /// How often a sandbox may move under one call.
-const MOST_MOVES: usize = 4;
+const MAX_MOVES: usize = 4;
 
 #[derive(Clone, Copy)]
-pub(crate) enum Venue {
+pub(crate) enum RouteTarget {
     Here,
     /// Here, and answered once it holds on all nodes.
     Everywhere,
@@ -51,7 +51,7 @@ pub(crate) fn is_handled_elsewhere(response: &Response) -> bool {
 impl Api {
     pub(crate) async fn handle_at(
         &self,
-        venue: Venue,
+        route_target: RouteTarget,
         caller: &Caller,
         request: Request,
         next: Next,
@@ -64,21 +64,21 @@ impl Api {
         if request.extensions().get::<PassedOn>().is_some() {
             return next.run(request).await;
         }
-        let node = match venue {
-            Venue::Here => Ok(None),
-            Venue::Everywhere => {
+        let node = match route_target {
+            RouteTarget::Here => Ok(None),
+            RouteTarget::Everywhere => {
                 let response = next.run(request).await;
                 if response.status().is_success() {
                     cluster.spread().await;
                 }
                 return response;
             }
-            Venue::Sandbox(_) | Venue::Creation => {
-                let following = self.follow_sandbox(cluster, venue, caller, request, next);
+            RouteTarget::Sandbox(_) | RouteTarget::Creation => {
+                let following = self.follow_sandbox(cluster, route_target, caller, request, next);
                 return following.await.into_response();
             }
-            Venue::WithRoom => cluster.api_with_room(None, None).await,
-            Venue::Builder => {
+            RouteTarget::WithRoom => cluster.api_with_room(None, None).await,
+            RouteTarget::Builder => {
                 cluster
                     .api_in_charge_of(&format!("builds {}", caller.owner))
                     .await
@@ -124,7 +124,7 @@ impl Api {
     async fn follow_sandbox(
         &self,
         cluster: &Arc<Cluster>,
-        mut venue: Venue,
+        mut route_target: RouteTarget,
         caller: &Caller,
         request: Request,
         next: Next,
@@ -132,9 +132,9 @@ impl Api {
         let (mut head, body) = request.into_parts();
         let body = Bytes::from_request(Request::from_parts(head.clone(), body), &()).await;
         let body = body.map_err(|refusal| ApiError::new(refusal.status(), refusal.body_text()))?;
-        for _ in 0..MOST_MOVES {
-            let (node, may_repeat) = match venue {
-                Venue::Sandbox(need) => (
+        for _ in 0..MAX_MOVES {
+            let (node, may_repeat) = match route_target {
+                RouteTarget::Sandbox(need) => (
                     self.node_in_path(cluster, caller, &mut head, need).await?,
                     true,
                 ),
@@ -149,7 +149,7 @@ impl Api {
                 return Ok(response);
             }
             // Even looking may change it, by lending the key its tokens.
-            if let Venue::Sandbox(need @ Need::Look) = &mut venue {
+            if let RouteTarget::Sandbox(need @ Need::Look) = &mut route_target {
                 *need = Need::Change;
             }
             cluster.refresh().await;

@@ -14,7 +14,7 @@ use postern_broker::{
     Authority, Broker, BrokerConfig, Egress, EgressState, Secret, SecretError, Secrets,
     StoredSecret, StoredTokens,
 };
-use postern_harness::{Namespace, PATIENCE, Process, World, wait_until_blocking, within_deadline};
+use postern_harness::{Namespace, Process, TIMEOUT, World, wait_until_blocking, within_deadline};
 use postern_netpolicy::{
     DecisionLog, GATEWAY_V4, HostAddresses, Hostname, Link, LogConfig, LogQuery, Policy, Record,
     Resolver, Rules, Services,
@@ -26,7 +26,7 @@ pub const KEY: &str = "k-7f3a9c";
 /// Where the broker is told that the gateway listens, on every address.
 pub const GATEWAY_PORT: u16 = 7070;
 
-pub struct Scene {
+pub struct Fixture {
     pub egress: Egress,
     pub guest: Namespace,
     pub secrets: Arc<Vault>,
@@ -71,12 +71,12 @@ pub fn allowing(entries: &str) -> String {
     format!("allow: [{entries}]\ncredentials: {{api: {{secret: token, as: bearer}}}}")
 }
 
-impl Scene {
-    pub fn start(policy: &str) -> Result<Scene> {
-        Scene::start_with(policy, |_| {})
+impl Fixture {
+    pub fn start(policy: &str) -> Result<Fixture> {
+        Fixture::start_with(policy, |_| {})
     }
 
-    pub fn start_with(policy: &str, adjust: impl FnOnce(&mut BrokerConfig)) -> Result<Scene> {
+    pub fn start_with(policy: &str, adjust: impl FnOnce(&mut BrokerConfig)) -> Result<Fixture> {
         let world = World::start()?;
         let secrets = Arc::<Vault>::default();
         (secrets.0.lock()).insert("api.example.test".into(), KEY.into());
@@ -106,7 +106,7 @@ impl Scene {
         };
         let (log, broker, egress) = world.host().enter(|| runtime.block_on(starting))?;
         std::fs::write(world.dir().join("trusted.pem"), broker.trusted_pem())?;
-        Ok(Scene {
+        Ok(Fixture {
             guest: guest_of(&egress)?,
             egress,
             secrets,
@@ -191,10 +191,10 @@ impl Scene {
 
     pub fn connect(&self, host: &str, port: u16) -> Result<TcpStream> {
         let address = SocketAddr::new(self.resolve(host)?, port);
-        let connecting = || TcpStream::connect_timeout(&address, PATIENCE);
+        let connecting = || TcpStream::connect_timeout(&address, TIMEOUT);
         let stream = self.guest.enter(connecting)?;
-        stream.set_read_timeout(Some(PATIENCE))?;
-        stream.set_write_timeout(Some(PATIENCE))?;
+        stream.set_read_timeout(Some(TIMEOUT))?;
+        stream.set_write_timeout(Some(TIMEOUT))?;
         stream.set_nodelay(true)?;
         Ok(stream)
     }
@@ -204,7 +204,7 @@ impl Scene {
         let any = if address.is_ipv4() { "0.0.0.0" } else { "::" };
         let socket = self.guest.enter(|| UdpSocket::bind((any, 0)))?;
         socket.connect((address, port))?;
-        socket.set_read_timeout(Some(PATIENCE))?;
+        socket.set_read_timeout(Some(TIMEOUT))?;
         Ok(socket)
     }
 

@@ -12,7 +12,7 @@ use super::{ImageError, cannot};
 const MANIFEST: &str = "image.json";
 
 /// In the cache, `NAME` links to the folder `NAME-ID`.
-pub(super) struct Shelf<'a> {
+pub(super) struct CacheEntry<'a> {
     pub name: &'a str,
     pub recipe: u32,
     pub files: &'a [&'a str],
@@ -34,7 +34,7 @@ struct Manifest {
     from: Option<String>,
 }
 
-impl Shelf<'_> {
+impl CacheEntry<'_> {
     /// The image, if it is complete and current.
     pub fn look(&self, cache: &Path) -> Option<Shelved> {
         let folder = fs::canonicalize(cache.join(self.name)).ok()?;

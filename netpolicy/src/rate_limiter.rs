@@ -2,7 +2,7 @@
 
 use std::time::{Duration, Instant};
 
-pub(crate) struct Pace {
+pub(crate) struct RateLimiter {
     interval: Duration,
     /// How far `next` may run ahead of the clock.
     burst: Duration,
@@ -10,10 +10,10 @@ pub(crate) struct Pace {
     next: Instant,
 }
 
-impl Pace {
-    pub fn new(per_second: u32, burst: u32) -> Pace {
+impl RateLimiter {
+    pub fn new(per_second: u32, burst: u32) -> RateLimiter {
         let interval = Duration::from_secs(1) / per_second;
-        Pace {
+        RateLimiter {
             interval,
             burst: interval * burst,
             next: Instant::now(),
@@ -55,12 +55,12 @@ mod tests {
 
     #[test]
     fn allows_a_burst_and_then_the_rate() {
-        let mut pace = Pace::new(10, 5);
+        let mut rate_limiter = RateLimiter::new(10, 5);
         let start = Instant::now();
         let mut turns_at = |millis| {
             let now = start + Duration::from_millis(millis);
-            let spare = pace.spare(now);
-            let taken = (0..100).filter(|_| pace.try_take(now)).count();
+            let spare = rate_limiter.spare(now);
+            let taken = (0..100).filter(|_| rate_limiter.try_take(now)).count();
             assert!((spare..=spare + 1).contains(&taken));
             taken
         };

@@ -2,10 +2,10 @@
 
 use chrono::Utc;
 
-use super::Owner;
+use super::SandboxActor;
 use crate::{Change, Context, Keep, Pausing, Result, Settings};
 
-impl Owner {
+impl SandboxActor {
     /// False if it was paused already.
     pub(super) async fn pause(&mut self, pausing: Pausing) -> Result<bool> {
         self.head()?;
@@ -16,7 +16,7 @@ impl Owner {
         // First, so that a client whose stream breaks already finds the sandbox paused.
         let mut paused = before.clone();
         paused.lifecycle.paused_at = Some(Utc::now());
-        self.settle().await?;
+        self.recover().await?;
         self.store_settings(paused).await?;
         let keep = match pausing {
             Pausing::Full => Keep::Everything,

@@ -2,12 +2,12 @@
 
 use std::time::Duration;
 
-use super::Owner;
+use super::SandboxActor;
 use crate::{Change, Error, Keep, PolicyChoice, Result};
 
-const GREETING_PATIENCE: Duration = Duration::from_secs(5);
+const INIT_TIMEOUT: Duration = Duration::from_secs(5);
 
-impl Owner {
+impl SandboxActor {
     pub(super) async fn narrow(&mut self, change: Change) -> Result<()> {
         self.change(change).await?;
         self.enforce(None).await
@@ -51,19 +51,19 @@ impl Owner {
         run.apply(rules).await?;
         if run.vm.is_some() && !run.is_halted() && run.held().is_none() {
             // Only the placeholders depend on this, so a guest that stalls fails nothing.
-            let greeted = run.greet(&self.host, &plan, false, GREETING_PATIENCE).await;
-            self.warn("cannot update its variables", greeted);
+            let initialised = run.send_init(&self.host, &plan, false, INIT_TIMEOUT).await;
+            self.warn("cannot update its variables", initialised);
         }
         Ok(())
     }
 
     /// For a guest that goes on running, whose connections stay as they are.
-    pub(super) async fn greet_again(&self, patience: Duration) -> Result<()> {
+    pub(super) async fn resend_init(&self, time_limit: Duration) -> Result<()> {
         let settings = self.sandbox.settings();
-        // A held guest is greeted when it goes on.
+        // A held guest gets its init request when it goes on.
         match self.run.as_ref().filter(|run| run.held().is_none()) {
             Some(run) => {
-                run.greet(&self.host, &self.plan(&settings).await?, false, patience)
+                run.send_init(&self.host, &self.plan(&settings).await?, false, time_limit)
                     .await
             }
             None => Ok(()),

@@ -12,7 +12,7 @@ use std::time::{Duration, Instant};
 use postern_store::{FormerSandbox, Holder};
 use postern_vmm_worker::Vm;
 
-use super::Owner;
+use super::SandboxActor;
 use crate::console::last_console_lines;
 use crate::metrics::Transition;
 use crate::names::new_id;
@@ -33,13 +33,13 @@ static NO_DEFAULTS: Defaults = Defaults {
     start: None,
 };
 
-impl Owner {
+impl SandboxActor {
     pub(super) async fn wake(&mut self) -> Result<Arc<Run>> {
         if self.host.closing.is_cancelled() {
             let member = self.host.member.as_ref();
             return Err(member.map_or_else(Error::shutting_down, |_| Error::Moved));
         }
-        self.settle().await?;
+        self.recover().await?;
         if let Some(run) = &self.run {
             return Ok(run.clone());
         }
@@ -66,7 +66,7 @@ impl Owner {
         if self.host.member.is_some() {
             // Fetching can take so long that another node has the sandbox afterwards.
             self.host.fetch(version).await?;
-            self.sandbox.whereabouts.check()?;
+            self.sandbox.placement.check()?;
         }
         let plan = self.plan(&settings).await?;
         let run = Run::launch(&self.host, &plan, version, vm.machine).await?;
@@ -80,14 +80,14 @@ impl Owner {
     }
 
     pub(super) async fn freeze(&mut self, keep: Keep) -> Result<()> {
-        self.put_away(VersionKind::Freeze, keep).await?;
-        self.tend(None).await;
+        self.save_and_stop(VersionKind::Freeze, keep).await?;
+        self.prune_and_merge(None).await;
         Ok(())
     }
 
     /// Leaves the sandbox resting at a version that has no more than `keep`.
-    pub(super) async fn put_away(&mut self, kind: VersionKind, keep: Keep) -> Result<()> {
-        self.settle().await?;
+    pub(super) async fn save_and_stop(&mut self, kind: VersionKind, keep: Keep) -> Result<()> {
+        self.recover().await?;
         self.wake_for_sync(keep).await?;
         let (parent, id) = (self.head()?, self.sandbox.id.clone());
         let origin = Origin {
@@ -155,7 +155,7 @@ impl Owner {
             tracing::info!("sandbox {}: deleted with its versions, {why}", former.id);
         }
         self.host.store.clear_damage(Sandbox::ROW, &former.id);
-        (self.version, self.holding) = (None, None);
+        (self.version, self.sandbox_quota) = (None, None);
         // First, so that a client whose stream breaks already finds the sandbox gone.
         self.directory.remove(&self.sandbox);
         self.killed = true;
@@ -175,16 +175,16 @@ impl Owner {
             last_console_lines(&self.run_dir())
         );
         self.end_run().await;
-        self.unsettled = true;
-        let settled = self.settle().await;
-        self.warn("cannot keep its disk", settled);
+        self.needs_recovery = true;
+        let recovered = self.recover().await;
+        self.warn("cannot keep its disk", recovered);
     }
 
     /// Adopts the worker in the run's folder or, if it is gone, keeps its disk as a version.
     /// After a failure the folder stays, and the next use tries again.
-    pub(super) async fn settle(&mut self) -> Result<()> {
+    pub(super) async fn recover(&mut self) -> Result<()> {
         self.end_halt().await?;
-        let Some(version) = self.version.clone().filter(|_| self.unsettled) else {
+        let Some(version) = self.version.clone().filter(|_| self.needs_recovery) else {
             return Ok(());
         };
         if self.run_dir().exists() {
@@ -206,7 +206,7 @@ impl Owner {
                 self.host.metrics.observe(Transition::Stop, started, &kept);
                 self.rest_at(kept?);
                 discard(self.run_dir()).await;
-                self.tend(None).await;
+                self.prune_and_merge(None).await;
             }
         } else {
             tracing::warn!(
@@ -216,7 +216,7 @@ impl Owner {
             self.host.store.set_running(&self.sandbox.id, false).await?;
             self.rest_at(version);
         }
-        self.unsettled = false;
+        self.needs_recovery = false;
         Ok(())
     }
 
@@ -246,7 +246,7 @@ impl Owner {
         if std::fs::rename(&run_dir, &renamed).is_ok() {
             set_aside(&renamed, why);
         }
-        self.unsettled = false;
+        self.needs_recovery = false;
     }
 
     pub(super) async fn end_run(&mut self) {

@@ -8,10 +8,10 @@ use tokio::sync::watch;
 use crate::{Error, Result};
 
 /// Timers stand still while the host is suspended, and the lease does not.
-const LONGEST_SLEEP: Duration = Duration::from_millis(250);
+const MAX_SLEEP: Duration = Duration::from_millis(250);
 
 /// Ends at an [`uptime`], well before the lease does.
-pub struct Tenure(watch::Sender<Duration>);
+pub struct FencingDeadline(watch::Sender<Duration>);
 
 pub(super) fn lapsed() -> Error {
     Error::Unavailable(
@@ -21,9 +21,9 @@ pub(super) fn lapsed() -> Error {
     )
 }
 
-impl Tenure {
-    pub fn until(end: Duration) -> Tenure {
-        Tenure(watch::Sender::new(end))
+impl FencingDeadline {
+    pub fn until(end: Duration) -> FencingDeadline {
+        FencingDeadline(watch::Sender::new(end))
     }
 
     pub fn left(&self) -> Duration {
@@ -56,7 +56,7 @@ impl Tenure {
 
     pub(crate) async fn lapses(&self) {
         while self.check().is_ok() {
-            tokio::time::sleep(self.left().min(LONGEST_SLEEP)).await;
+            tokio::time::sleep(self.left().min(MAX_SLEEP)).await;
         }
     }
 
@@ -72,10 +72,10 @@ mod tests {
     #[test]
     fn a_lapsed_tenure_cannot_be_extended_but_can_be_resumed() {
         let later = uptime() + Duration::from_secs(3600);
-        let tenure = Tenure::until(uptime());
-        assert!(!tenure.extend(later) && tenure.check().is_err());
-        tenure.resume(later);
-        assert!(tenure.check().is_ok() && tenure.extend(2 * later));
-        assert!(tenure.left() > later);
+        let fencing_deadline = FencingDeadline::until(uptime());
+        assert!(!fencing_deadline.extend(later) && fencing_deadline.check().is_err());
+        fencing_deadline.resume(later);
+        assert!(fencing_deadline.check().is_ok() && fencing_deadline.extend(2 * later));
+        assert!(fencing_deadline.left() > later);
     }
 }

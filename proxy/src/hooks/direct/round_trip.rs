@@ -40,7 +40,7 @@ pub(super) trait Caller {
     fn begin(&mut self, head: ResponseHeader, is_all: bool, output: &mut BytesMut) -> Result<()>;
 
     /// Sends the output, and empties it.
-    async fn tell(&mut self, output: &mut BytesMut, is_last: bool) -> Result<()>;
+    async fn write_response(&mut self, output: &mut BytesMut, is_last: bool) -> Result<()>;
 }
 
 #[derive(Default)]
@@ -65,20 +65,20 @@ pub(super) async fn forward(
     caller: &mut impl Caller,
     buffers: &mut Buffers,
 ) -> std::result::Result<(), Failure> {
-    let mut trip = Trip {
+    let mut round_trip = RoundTrip {
         hooks,
         caller,
         buffers,
         can_explain: true,
     };
-    let outcome = trip.run(request, exchange).await;
-    outcome.map_err(|error| match trip.can_explain {
+    let outcome = round_trip.run(request, exchange).await;
+    outcome.map_err(|error| match round_trip.can_explain {
         true => Failure::Unanswered(error),
         false => Failure::Cut,
     })
 }
 
-struct Trip<'request, C> {
+struct RoundTrip<'request, C> {
     hooks: &'request Hooks,
     caller: &'request mut C,
     buffers: &'request mut Buffers,
@@ -90,7 +90,7 @@ struct Guest {
     ended: CancellationToken,
 }
 
-impl<C: Caller> Trip<'_, C> {
+impl<C: Caller> RoundTrip<'_, C> {
     async fn run(&mut self, mut request: RequestHeader, exchange: &mut Exchange) -> Result<()> {
         let hooks = self.hooks;
         exchange.set_check(false, &hooks.sandboxes);
@@ -185,19 +185,19 @@ impl<C: Caller> Trip<'_, C> {
             if !status.is_informational() {
                 break (response.body, response.keeps_alive);
             }
-            self.caller.tell(output, false).await?;
+            self.caller.write_response(output, false).await?;
             self.can_explain = true;
         };
         loop {
             // A short response leaves in one write.
             let Buffers { from_guest, output } = &mut *self.buffers;
             let passed = body.pass(from_guest, output, C::FRAMING);
-            let told = self.caller.tell(output, body.is_complete()).await;
+            let told = self.caller.write_response(output, body.is_complete()).await;
             told.and(passed)?;
             if body.is_complete() {
                 return Ok(keeps_alive);
             }
-            if !self.hear(guest, LARGE_READ).await? {
+            if !self.read_response(guest, LARGE_READ).await? {
                 // A guest that stops looks like one that has finished.
                 if guest.ended.is_cancelled() {
                     return Err(Error::new_up(RUN_ENDED));
@@ -208,14 +208,14 @@ impl<C: Caller> Trip<'_, C> {
     }
 
     async fn hear_head(&mut self, guest: &mut Guest) -> Result<()> {
-        match self.hear(guest, SMALL_READ).await? {
+        match self.read_response(guest, SMALL_READ).await? {
             true => Ok(()),
             false => Err(Error::new_up(ErrorType::ConnectionClosed)),
         }
     }
 
     /// Reads from the guest, unless the run ends or the client leaves. False at the guest's close.
-    async fn hear(&mut self, guest: &mut Guest, room: usize) -> Result<bool> {
+    async fn read_response(&mut self, guest: &mut Guest, room: usize) -> Result<bool> {
         let from_guest = &mut self.buffers.from_guest;
         from_guest.reserve(room);
         tokio::select! {

@@ -20,7 +20,7 @@ const NO_WAIT: SpliceFFlags = SpliceFFlags::SPLICE_F_NONBLOCK;
 pub(super) type Screen = fn(&[u8]) -> Result<(), Failure>;
 pub(super) const UNSCREENED: Screen = |_| Ok(());
 
-pub(super) trait Hose {
+pub(super) trait CopyHalf {
     /// Reads and holds up to `most` bytes. None is the end.
     async fn take(&mut self, most: usize) -> Result<usize, Failure>;
     /// Writes all that was taken.
@@ -53,7 +53,7 @@ impl<From, To, Screen> Buffered<From, To, Screen> {
     }
 }
 
-impl<From, To, Screen> Hose for Buffered<From, To, Screen>
+impl<From, To, Screen> CopyHalf for Buffered<From, To, Screen>
 where
     From: AsyncRead + Unpin,
     To: AsyncWrite + Unpin,
@@ -102,7 +102,7 @@ impl<'a> Piped<'a> {
     }
 }
 
-impl Hose for Piped<'_> {
+impl CopyHalf for Piped<'_> {
     async fn take(&mut self, most: usize) -> Result<usize, Failure> {
         self.pipe_if_bulk();
         let Some((_, inlet)) = &self.pipe else {

@@ -27,19 +27,19 @@ use crate::{
 
 /// How many bytes may be written before the room on the disk is checked again.
 const BETWEEN_CHECKS: usize = 4 << 20;
-const GREETING_TIMEOUT: Duration = Duration::from_secs(60);
+const INIT_TIMEOUT: Duration = Duration::from_secs(60);
 /// For a build that its VM begins for itself.
 const OWN_BUILD_TIMEOUT: Duration = Duration::from_secs(3600);
 
-/// Call [`Workbench::close`] when done. The end of its build clears one that was left open.
-pub struct Workbench {
+/// Call [`BuildVm::close`] when done. The end of its build clears one that was left open.
+pub struct BuildVm {
     build: Arc<Build>,
     /// What the decision log calls it.
     pub id: String,
     run: Arc<Run>,
     defaults: Defaults,
     /// The build's revision when the guest last got its variables.
-    greeted: AtomicU64,
+    initialised: AtomicU64,
     /// What it booted from, or last saved.
     version: String,
     own_build: Option<RunningBuild>,
@@ -47,7 +47,7 @@ pub struct Workbench {
 
 impl Build {
     /// Boots `version`, which has only a disk. The start command is left to the caller.
-    pub async fn boot(self: &Arc<Build>, version: &str, defaults: &Defaults) -> Result<Workbench> {
+    pub async fn boot(self: &Arc<Build>, version: &str, defaults: &Defaults) -> Result<BuildVm> {
         self.check()?;
         let mut id = self.spec.id.clone();
         // A second VM, which a step copies from.
@@ -61,12 +61,12 @@ impl Build {
         };
         let plan = self.plan(&id, self.host.closed_rules()?, &defaults);
         let run = Box::pin(Run::launch(&self.host, &plan, version, self.spec.machine)).await?;
-        let bench = Workbench {
+        let bench = BuildVm {
             build: self.clone(),
             id,
             run: run.fenced(&self.host),
             defaults,
-            greeted: AtomicU64::new(0),
+            initialised: AtomicU64::new(0),
             version: version.to_owned(),
             own_build: None,
         };
@@ -90,7 +90,7 @@ impl Build {
     }
 }
 
-impl Workbench {
+impl BuildVm {
     /// As [`Build::boot`], in a build of its own, for what the gateway installs in a built-in template.
     pub async fn open(
         host: &Arc<Host>,
@@ -99,7 +99,7 @@ impl Workbench {
         owner: &str,
         rules: Rules,
         defaults: &Defaults,
-    ) -> Result<Workbench> {
+    ) -> Result<BuildVm> {
         let spec = BuildSpec {
             id: format!("{BUILD_PREFIX}{}", new_id()),
             template: "(built in)".into(),
@@ -122,10 +122,10 @@ impl Workbench {
     pub async fn start(&self, command: &Command) -> Result<Events> {
         let (build, revision) = (&self.build, self.build.revision());
         // The placeholders for credentials follow the policy.
-        if self.greeted.swap(revision, Ordering::Relaxed) != revision {
+        if self.initialised.swap(revision, Ordering::Relaxed) != revision {
             let plan = build.plan(&self.id, build.rules(), &self.defaults);
-            let greeting = self.run.greet(&build.host, &plan, false, GREETING_TIMEOUT);
-            build.unless_ended(greeting).await?;
+            let init_request = self.run.send_init(&build.host, &plan, false, INIT_TIMEOUT);
+            build.unless_ended(init_request).await?;
         }
         self.ask(agent::start(self.run.egress.network(), command))
             .await

@@ -18,7 +18,7 @@ use tokio::sync::mpsc;
 use tokio::task::JoinHandle;
 use tokio::time::sleep;
 
-use crate::accounts::Holding;
+use crate::accounts::SandboxQuota;
 use crate::directory::Directory;
 use crate::guard_record::GuardRecord;
 use crate::metrics::Transition;
@@ -31,7 +31,7 @@ use crate::watching::keep_sampling;
 use crate::{Context, Error, Host, Result, Sandbox, State};
 pub use history::Retention;
 
-pub(crate) struct Owner {
+pub(crate) struct SandboxActor {
     host: Arc<Host>,
     directory: Arc<Directory>,
     sandbox: Arc<Sandbox>,
@@ -41,7 +41,7 @@ pub(crate) struct Owner {
     /// As last stored.
     egress: EgressState,
     /// The run's folder holds a disk newer than `version`, but no worker is being served.
-    unsettled: bool,
+    needs_recovery: bool,
     /// The hold of the run, as far as it has been followed.
     held: Option<WaitCause>,
     first_start: Transition,
@@ -53,17 +53,17 @@ pub(crate) struct Owner {
     period_began: Instant,
     checkpointed: Instant,
     /// `None` for a guarded command.
-    holding: Option<Holding>,
+    sandbox_quota: Option<SandboxQuota>,
     /// Only for a guarded command.
     record: Option<GuardRecord>,
     killed: bool,
 }
 
-/// How a sandbox comes to its owner.
+/// How a sandbox comes to its actor.
 pub(crate) enum Origin {
-    New(Seed, Holding),
+    New(Seed, SandboxQuota),
     Stored {
-        holding: Holding,
+        sandbox_quota: SandboxQuota,
         version: String,
         running: bool,
         egress: EgressState,
@@ -71,7 +71,7 @@ pub(crate) enum Origin {
     Guarded(Run, GuardRecord),
 }
 
-impl Owner {
+impl SandboxActor {
     pub fn spawn(
         host: Arc<Host>,
         directory: Arc<Directory>,
@@ -80,14 +80,14 @@ impl Owner {
         requests: mpsc::Receiver<Request>,
     ) {
         host.metrics.in_state(sandbox.state()).inc();
-        let mut owner = Owner {
+        let mut actor = SandboxActor {
             host,
             directory,
             sandbox,
             version: None,
             run: None,
             egress: EgressState::default(),
-            unsettled: false,
+            needs_recovery: false,
             held: None,
             first_start: Transition::Wake,
             failed_wake: None,
@@ -95,46 +95,46 @@ impl Owner {
             merge: None,
             period_began: Instant::now(),
             checkpointed: Instant::now(),
-            holding: None,
+            sandbox_quota: None,
             record: None,
             killed: false,
         };
         match origin {
-            Origin::New(seed, holding) => {
-                owner.holding = Some(holding);
-                owner.egress = seed.egress;
-                owner.first_start = Transition::Create;
-                owner.rest_at(seed.version);
+            Origin::New(seed, sandbox_quota) => {
+                actor.sandbox_quota = Some(sandbox_quota);
+                actor.egress = seed.egress;
+                actor.first_start = Transition::Create;
+                actor.rest_at(seed.version);
             }
             Origin::Stored {
-                holding,
+                sandbox_quota,
                 version,
                 running,
                 egress,
             } => {
-                owner.holding = Some(holding);
-                owner.egress = egress;
-                owner.unsettled = running;
-                owner.rest_at(version);
+                actor.sandbox_quota = Some(sandbox_quota);
+                actor.egress = egress;
+                actor.needs_recovery = running;
+                actor.rest_at(version);
             }
             Origin::Guarded(run, record) => {
-                owner.record = Some(record);
-                owner.open(run.fenced(&owner.host));
+                actor.record = Some(record);
+                actor.open(run.fenced(&actor.host));
             }
         }
-        tokio::spawn(owner.serve(requests));
+        tokio::spawn(actor.serve(requests));
     }
 
     async fn serve(mut self, mut requests: mpsc::Receiver<Request>) {
-        let (host, left) = (self.host.clone(), self.sandbox.whereabouts.left.clone());
+        let (host, left) = (self.host.clone(), self.sandbox.placement.left.clone());
         left.run_until_cancelled(host.has_tenure()).await;
         // Transitions are boxed so that a frozen sandbox's task stays small.
-        Box::pin(self.recover()).await;
+        Box::pin(self.recover_or_warn()).await;
         while !self.killed && !left.is_cancelled() {
             let (run, held, pause) = (self.run.clone(), self.held, self.next_timer());
             tokio::select! {
                 () = left.cancelled() => {}
-                () = when(run.as_deref().map(|run| leaving::may_go_on(run, &host))) => Box::pin(self.recover()).await,
+                () = when(run.as_deref().map(|run| leaving::may_go_on(run, &host))) => Box::pin(self.recover_or_warn()).await,
                 request = requests.recv() => match request {
                     Some(request) => Box::pin(self.handle(request)).await,
                     None => break,
@@ -154,12 +154,12 @@ impl Owner {
         self.sandbox.waiting() == Some(WaitCause::Damaged)
     }
 
-    async fn recover(&mut self) {
+    async fn recover_or_warn(&mut self) {
         if self.is_damaged() {
             return;
         }
-        let settled = self.settle().await;
-        self.warn("cannot recover", settled);
+        let recovered = self.recover().await;
+        self.warn("cannot recover", recovered);
     }
 
     async fn handle(&mut self, request: Request) {
@@ -312,8 +312,8 @@ impl Owner {
     }
 
     fn count_storage(&mut self) {
-        if let Some(holding) = &mut self.holding {
-            holding.stores(
+        if let Some(sandbox_quota) = &mut self.sandbox_quota {
+            sandbox_quota.stores(
                 self.host
                     .versions
                     .charged_to(&self.sandbox.id, self.version.as_deref()),

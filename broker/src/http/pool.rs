@@ -31,14 +31,14 @@ const STREAM_WINDOW: u32 = 1 << 20;
 const MAX_IDLE: usize = 8;
 const MAX_RESPONSE_HEAD: usize = 256 * 1024;
 
-pub(super) struct Links {
-    idle: Mutex<Vec<Link>>,
+pub(super) struct UpstreamPool {
+    idle: Mutex<Vec<Upstream>>,
     turn: AsyncMutex<()>,
     /// The guest's connection pays for one link. Further ones count against the sandbox's limit.
     first: Arc<Semaphore>,
 }
 
-pub(super) struct Link {
+pub(super) struct Upstream {
     host: Host,
     carrier: Claim,
     sender: Sender,
@@ -63,9 +63,9 @@ pub(super) struct Need<'a> {
     pub upgrades: bool,
 }
 
-impl Default for Links {
-    fn default() -> Links {
-        Links {
+impl Default for UpstreamPool {
+    fn default() -> UpstreamPool {
+        UpstreamPool {
             idle: Mutex::default(),
             turn: AsyncMutex::default(),
             first: Arc::new(Semaphore::new(1)),
@@ -73,14 +73,18 @@ impl Default for Links {
     }
 }
 
-impl Links {
+impl UpstreamPool {
     /// Held while choosing a link, so that a request finds the one that the request before it
     /// is still opening or about to give back.
     pub async fn turn(&self) -> MutexGuard<'_, ()> {
         self.turn.lock().await
     }
 
-    pub async fn get(&self, session: &Session, need: &Need<'_>) -> Result<(Pass, Link), Failure> {
+    pub async fn get(
+        &self,
+        session: &Session,
+        need: &Need<'_>,
+    ) -> Result<(Pass, Upstream), Failure> {
         while let Some(mut link) = self.take_idle(need) {
             if link.sender.is_usable().await
                 && let Ok(pass) = session.sandbox.gate.admit(need.claim.over(&link.carrier))
@@ -93,11 +97,15 @@ impl Links {
         self.open(session, need).await
     }
 
-    pub async fn open(&self, session: &Session, need: &Need<'_>) -> Result<(Pass, Link), Failure> {
+    pub async fn open(
+        &self,
+        session: &Session,
+        need: &Need<'_>,
+    ) -> Result<(Pass, Upstream), Failure> {
         Box::pin(self.dial(session, need)).await
     }
 
-    async fn dial(&self, session: &Session, need: &Need<'_>) -> Result<(Pass, Link), Failure> {
+    async fn dial(&self, session: &Session, need: &Need<'_>) -> Result<(Pass, Upstream), Failure> {
         let gate = &session.sandbox.gate;
         let first = self.first.clone().try_acquire_owned().ok();
         let slot = match session.version {
@@ -120,7 +128,7 @@ impl Links {
             }
         };
         let carrier = gate.admit(pass.claim().carrier())?;
-        let link = Link {
+        let link = Upstream {
             host: need.host.clone(),
             carrier: carrier.claim().clone(),
             sender,
@@ -140,16 +148,16 @@ impl Links {
     }
 
     /// Takes back a link whose exchange is complete.
-    pub fn give_back(&self, link: Link) {
+    pub fn give_back(&self, link: Upstream) {
         if link.version() == Version::Http1 {
             self.keep(link);
         }
     }
 
     /// An HTTP/2 link is available again at once.
-    fn share(&self, link: &Link) {
+    fn share(&self, link: &Upstream) {
         if let Sender::Http2(sender) = &link.sender {
-            self.keep(Link {
+            self.keep(Upstream {
                 host: link.host.clone(),
                 carrier: link.carrier.clone(),
                 sender: Sender::Http2(sender.clone()),
@@ -161,7 +169,7 @@ impl Links {
         }
     }
 
-    fn keep(&self, link: Link) {
+    fn keep(&self, link: Upstream) {
         let mut idle = self.idle.lock();
         if idle.len() >= MAX_IDLE {
             idle.remove(0);
@@ -169,7 +177,7 @@ impl Links {
         idle.push(link);
     }
 
-    fn take_idle(&self, need: &Need) -> Option<Link> {
+    fn take_idle(&self, need: &Need) -> Option<Upstream> {
         let mut idle = self.idle.lock();
         let position = idle.iter().rposition(|link| {
             let can_upgrade = link.version() == Version::Http1 && !link.is_forwarded;
@@ -179,7 +187,7 @@ impl Links {
     }
 }
 
-impl Link {
+impl Upstream {
     pub fn version(&self) -> Version {
         match self.sender {
             Sender::Http1(_) => Version::Http1,

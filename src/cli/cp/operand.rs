@@ -7,20 +7,20 @@ use std::path::PathBuf;
 use anyhow::{Context, Result};
 
 #[derive(Debug, PartialEq)]
-pub enum Place {
+pub enum Operand {
     Here(PathBuf),
     Guest { sandbox: String, path: String },
 }
 
-impl Place {
+impl Operand {
     /// A colon after a slash or a leading dot is part of a local name.
-    pub fn parse(text: &OsStr) -> Result<Place> {
+    pub fn parse(text: &OsStr) -> Result<Operand> {
         let bytes = text.as_bytes();
         anyhow::ensure!(!bytes.is_empty(), "a path cannot be empty");
         match bytes.iter().position(|byte| matches!(byte, b':' | b'/')) {
             Some(colon @ 1..) if bytes[colon] == b':' && bytes[0] != b'.' => {
                 let text = text.to_str().context("a sandbox's path must be UTF-8")?;
-                Ok(Place::Guest {
+                Ok(Operand::Guest {
                     sandbox: text[..colon].into(),
                     // The agent would take an empty path for the template's working folder.
                     path: match &text[colon + 1..] {
@@ -29,16 +29,16 @@ impl Place {
                     },
                 })
             }
-            _ => Ok(Place::Here(text.into())),
+            _ => Ok(Operand::Here(text.into())),
         }
     }
 
     /// What its copy is called within a folder. `None` stands for a folder's content, as in `DIR/.`.
     pub fn name(&self) -> Option<OsString> {
         let path = match self {
-            Place::Here(path) => path.as_os_str().as_bytes(),
-            Place::Guest { path, .. } if path.trim_end_matches('/') == "~" => return None,
-            Place::Guest { path, .. } => path.as_bytes(),
+            Operand::Here(path) => path.as_os_str().as_bytes(),
+            Operand::Guest { path, .. } if path.trim_end_matches('/') == "~" => return None,
+            Operand::Guest { path, .. } => path.as_bytes(),
         };
         match path
             .rsplit(|byte| *byte == b'/')
@@ -56,12 +56,12 @@ mod tests {
 
     #[test]
     fn sides_and_names_are_told_from_the_text_alone() {
-        let parse = |text: &str| Place::parse(text.as_ref()).unwrap();
+        let parse = |text: &str| Operand::parse(text.as_ref()).unwrap();
         for local in ["a", "./a:b", "/a:b", "d/a:b", ":a", ".a:b"] {
-            assert_eq!(parse(local), Place::Here(local.into()));
+            assert_eq!(parse(local), Operand::Here(local.into()));
         }
         let (sandbox, path) = ("box".into(), "/a:b".into());
-        assert_eq!(parse("box:/a:b"), Place::Guest { sandbox, path });
+        assert_eq!(parse("box:/a:b"), Operand::Guest { sandbox, path });
         for named in ["a", "d/a/", "box:a", "box:~/a//"] {
             assert_eq!(parse(named).name().unwrap(), "a");
         }

@@ -11,7 +11,7 @@ use postern_store::random_bytes;
 use super::{REFUSED, connect, send, upload_bytes};
 use crate::{Defaults, Error, Result};
 
-pub(crate) struct Greeting<'a> {
+pub(crate) struct InitRequest<'a> {
     pub hostname: &'a str,
     pub env: BTreeMap<String, String>,
     pub defaults: &'a Defaults,
@@ -20,7 +20,7 @@ pub(crate) struct Greeting<'a> {
     pub drop_connections: bool,
 }
 
-impl Greeting<'_> {
+impl InitRequest<'_> {
     /// Also sets the guest's clock and reseeds its kernel's randomness.
     pub async fn deliver(&self, network: &Network) -> Result<()> {
         let stream = connect(network).await;

@@ -4,14 +4,14 @@ use std::time::Duration;
 
 use chrono::Utc;
 
-use super::Owner;
+use super::SandboxActor;
 use crate::pressure::{WaitCause, Waiting};
 use crate::sandbox::Request;
 use crate::{Error, Keep, Result, Settings};
 
-const GREETING_TIMEOUT: Duration = Duration::from_secs(5);
+const INIT_TIMEOUT: Duration = Duration::from_secs(5);
 
-impl Owner {
+impl SandboxActor {
     /// Follows a hold of the VM that has begun or ended.
     pub(super) async fn follow_hold(&mut self) {
         let held = self.run.as_ref().and_then(|run| run.held());
@@ -27,8 +27,8 @@ impl Owner {
             Some(cause) => self.begin_waiting(cause).await,
             None => {
                 self.note_running().await;
-                let greeted = self.greet_again(GREETING_TIMEOUT).await;
-                self.warn("cannot set its clock", greeted);
+                let initialised = self.resend_init(INIT_TIMEOUT).await;
+                self.warn("cannot set its clock", initialised);
             }
         }
     }

@@ -13,7 +13,7 @@ use crate::{Layer, Result};
 const MAX_SANDBOXES: u64 = 100_000;
 
 /// One sandbox and its versions.
-pub(crate) struct Holding {
+pub(crate) struct SandboxQuota {
     account: Arc<Account>,
     versions: Vec<String>,
     is_running: bool,
@@ -35,7 +35,7 @@ pub(crate) struct Size {
 }
 
 /// One running VM.
-pub(crate) struct Seat {
+pub(crate) struct VmQuota {
     account: Arc<Account>,
     machine: Machine,
     /// The worker's CPU time, as far as it is paid for.
@@ -44,7 +44,7 @@ pub(crate) struct Seat {
 }
 
 /// A sandbox on another node, which counts against the caps here and is metered there.
-pub(crate) struct Share {
+pub(crate) struct RemoteQuota {
     account: Arc<Account>,
     amounts: Amounts<u64>,
     disk_bytes: u64,
@@ -60,11 +60,15 @@ impl From<&Layer> for Size {
 }
 
 impl Account {
-    pub fn share(self: &Arc<Account>, amounts: Amounts<u64>, disk_bytes: u64) -> Share {
+    pub fn remote_quota(
+        self: &Arc<Account>,
+        amounts: Amounts<u64>,
+        disk_bytes: u64,
+    ) -> RemoteQuota {
         let mut books = self.books();
         books.disk_bytes += disk_bytes;
         books.elsewhere = books.elsewhere.combined(amounts, u64::saturating_add);
-        Share {
+        RemoteQuota {
             account: self.clone(),
             amounts,
             disk_bytes,
@@ -72,16 +76,16 @@ impl Account {
     }
 
     /// For a sandbox that exists already, whatever the caps are now.
-    pub fn hold(self: &Arc<Account>) -> Holding {
+    pub fn sandbox_quota(self: &Arc<Account>) -> SandboxQuota {
         self.books().current.sandboxes += 1;
-        Holding {
+        SandboxQuota {
             account: self.clone(),
             versions: Vec::new(),
             is_running: false,
         }
     }
 
-    pub fn hold_new(self: &Arc<Account>) -> Result<Holding> {
+    pub fn new_sandbox_quota(self: &Arc<Account>) -> Result<SandboxQuota> {
         let mut books = self.books();
         self.check_cap(
             "sandboxes",
@@ -90,17 +94,17 @@ impl Account {
             1,
         )?;
         books.current.sandboxes += 1;
-        Ok(Holding {
+        Ok(SandboxQuota {
             account: self.clone(),
             versions: Vec::new(),
             is_running: false,
         })
     }
 
-    pub fn seat_new(self: &Arc<Account>, machine: Machine) -> Result<Seat> {
+    pub fn new_vm_quota(self: &Arc<Account>, machine: Machine) -> Result<VmQuota> {
         let mut books = self.books();
         self.check_room(&books, Some(machine))?;
-        Ok(self.seat_in(&mut books, machine, Duration::ZERO))
+        Ok(self.vm_quota_in(&mut books, machine, Duration::ZERO))
     }
 
     /// For the VMs that run, and `more`.
@@ -121,20 +125,20 @@ impl Account {
     }
 
     /// For a VM that runs already, and has taken `cpu_time` so far.
-    pub fn seat(self: &Arc<Account>, machine: Machine, cpu_time: Duration) -> Seat {
-        self.seat_in(&mut self.books(), machine, cpu_time)
+    pub fn vm_quota(self: &Arc<Account>, machine: Machine, cpu_time: Duration) -> VmQuota {
+        self.vm_quota_in(&mut self.books(), machine, cpu_time)
     }
 
-    fn seat_in(
+    fn vm_quota_in(
         self: &Arc<Account>,
         books: &mut Books,
         machine: Machine,
         charged: Duration,
-    ) -> Seat {
+    ) -> VmQuota {
         books.current.running += 1;
         books.current.cpu_count += u64::from(machine.cpus);
         books.current.memory_mib += u64::from(machine.memory_mib);
-        Seat {
+        VmQuota {
             account: self.clone(),
             machine,
             charged,
@@ -143,7 +147,7 @@ impl Account {
     }
 }
 
-impl Holding {
+impl SandboxQuota {
     /// Its versions from now on, with their sizes.
     pub fn stores(&mut self, versions: BTreeMap<String, Size>, is_running: bool) {
         let mut books = self.account.books();
@@ -193,7 +197,7 @@ impl Books {
     }
 }
 
-impl Drop for Share {
+impl Drop for RemoteQuota {
     fn drop(&mut self) {
         let mut books = self.account.books();
         books.elsewhere = books.elsewhere.combined(self.amounts, u64::saturating_sub);
@@ -201,14 +205,14 @@ impl Drop for Share {
     }
 }
 
-impl Drop for Holding {
+impl Drop for SandboxQuota {
     fn drop(&mut self) {
         self.stores(BTreeMap::new(), false);
         self.account.books().current.sandboxes -= 1;
     }
 }
 
-impl Seat {
+impl VmQuota {
     /// Returns how much more the cap lets the owner's disks grow.
     pub fn count_live_disk(&mut self, bytes: u64) -> i64 {
         let before = std::mem::replace(&mut self.live_bytes, bytes);
@@ -233,7 +237,7 @@ impl Seat {
     }
 }
 
-impl Drop for Seat {
+impl Drop for VmQuota {
     fn drop(&mut self) {
         self.count_live_disk(0);
         let mut books = self.account.books();
