@@ -5,7 +5,8 @@ use postern_store::TemplateRow;
 use ring::digest::{SHA256, digest};
 
 use crate::build::Build;
-use crate::cache::{Note, STEPS, hold_row};
+use crate::cache::{STEPS, hold_row};
+use crate::variants::Note;
 
 impl Build<'_> {
     /// The disk that an earlier build made for this key. It stays for as long as this build runs.

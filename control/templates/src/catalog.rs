@@ -10,15 +10,16 @@ use postern_common::KeyedMutex;
 use postern_netpolicy::Policy;
 use postern_sandboxes::{
     Context, Defaults, Error, Host, Keep, Machine, PolicyChoice, Restrictions, Result, Sandbox,
-    VmSettings, check_name, owner_and_name,
+    check_name, owner_and_name,
 };
 use postern_store::{StoredTemplate, TemplateRow};
 use serde::{Deserialize, Serialize};
 
 use crate::builtin::{self, Builtins};
-use crate::cache::{BootSize, Cache};
+use crate::cache::Cache;
 use crate::launching::Readiness;
 use crate::tags::{DEFAULT_TAG, build_id, count_builds, split_tag, with_tag};
+use crate::variants::BootSize;
 
 pub(crate) const DEFAULT_MACHINE: Machine = Machine {
     cpus: 2,
@@ -70,14 +71,6 @@ pub(crate) struct Definition {
     /// Those of the sandbox that its content came from.
     #[serde(default)]
     pub restrictions: Option<Restrictions>,
-}
-
-/// What is left out is the template's own.
-#[derive(Clone, Copy, Default)]
-pub struct Shape {
-    pub cpus: Option<u32>,
-    pub memory_mib: Option<u32>,
-    pub disk_mib: Option<u32>,
 }
 
 #[derive(Clone)]
@@ -482,48 +475,6 @@ impl Template {
             variant: variant.into(),
             definition: serde_json::to_string(&self.definition)
                 .context("cannot encode the template")?,
-        })
-    }
-}
-
-impl Shape {
-    /// Whether a new template can have it.
-    pub fn check(self) -> Result<()> {
-        self.machine(DEFAULT_MACHINE)?;
-        self.disk_mib(DEFAULT_DISK_MIB).map(drop)
-    }
-
-    /// That of a new template.
-    pub fn or_usual(self) -> Machine {
-        self.machine(DEFAULT_MACHINE).unwrap_or(DEFAULT_MACHINE)
-    }
-
-    pub(crate) fn machine(self, own: Machine) -> Result<Machine> {
-        let machine = Machine {
-            cpus: self.cpus.unwrap_or(own.cpus),
-            memory_mib: self.memory_mib.unwrap_or(own.memory_mib),
-        };
-        machine
-            .validate()
-            .map_err(|error| Error::Invalid(error.to_string()))?;
-        Ok(machine)
-    }
-
-    pub(crate) fn disk_mib(self, own: u32) -> Result<u32> {
-        match self.disk_mib.unwrap_or(own) {
-            mib if (own..=1 << 20).contains(&mib) => Ok(mib),
-            _ => Err(Error::Invalid(format!(
-                "a disk can only grow: this one takes {own} MiB to 1 TiB"
-            ))),
-        }
-    }
-
-    pub(crate) fn settings(self, template: &Template) -> Result<VmSettings> {
-        Ok(VmSettings {
-            template: template.name.clone(),
-            machine: self.machine(template.definition.machine)?,
-            disk_mib: self.disk_mib(template.definition.disk_mib)?,
-            defaults: template.definition.defaults.clone(),
         })
     }
 }

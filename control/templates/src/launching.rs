@@ -11,8 +11,9 @@ use postern_sandboxes::{
 use postern_store::TemplateRow;
 use serde::{Deserialize, Serialize};
 
-use crate::cache::{BootSize, Note, hold_row};
+use crate::cache::hold_row;
 use crate::catalog::{DEFAULT_MACHINE, Definition, Template};
+use crate::variants::{BootSize, Note};
 use crate::{Log, Shape, Templates, builtin};
 
 const READY_WITHIN: Duration = Duration::from_secs(600);

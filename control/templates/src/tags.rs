@@ -7,8 +7,8 @@ use postern_sandboxes::{Error, Result, check_name, owner_and_name};
 use postern_store::TemplateRow;
 use ring::digest::{SHA256, digest};
 
-use crate::cache::Note;
 use crate::catalog::{Template, check_own_name};
+use crate::variants::Note;
 use crate::{Listing, Templates, builtin};
 
 pub const DEFAULT_TAG: &str = "default";

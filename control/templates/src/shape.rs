@@ -1,0 +1,55 @@
+//! The size that a caller asks of a sandbox or a template.
+
+use postern_sandboxes::{Error, Machine, Result, VmSettings};
+
+use crate::catalog::{DEFAULT_DISK_MIB, DEFAULT_MACHINE, Template};
+
+/// What is left out is the template's own.
+#[derive(Clone, Copy, Default)]
+pub struct Shape {
+    pub cpus: Option<u32>,
+    pub memory_mib: Option<u32>,
+    pub disk_mib: Option<u32>,
+}
+
+impl Shape {
+    /// Whether a new template can have it.
+    pub fn check(self) -> Result<()> {
+        self.machine(DEFAULT_MACHINE)?;
+        self.disk_mib(DEFAULT_DISK_MIB).map(drop)
+    }
+
+    /// That of a new template.
+    pub fn or_usual(self) -> Machine {
+        self.machine(DEFAULT_MACHINE).unwrap_or(DEFAULT_MACHINE)
+    }
+
+    pub(crate) fn machine(self, own: Machine) -> Result<Machine> {
+        let machine = Machine {
+            cpus: self.cpus.unwrap_or(own.cpus),
+            memory_mib: self.memory_mib.unwrap_or(own.memory_mib),
+        };
+        machine
+            .validate()
+            .map_err(|error| Error::Invalid(error.to_string()))?;
+        Ok(machine)
+    }
+
+    pub(crate) fn disk_mib(self, own: u32) -> Result<u32> {
+        match self.disk_mib.unwrap_or(own) {
+            mib if (own..=1 << 20).contains(&mib) => Ok(mib),
+            _ => Err(Error::Invalid(format!(
+                "a disk can only grow: this one takes {own} MiB to 1 TiB"
+            ))),
+        }
+    }
+
+    pub(crate) fn settings(self, template: &Template) -> Result<VmSettings> {
+        Ok(VmSettings {
+            template: template.name.clone(),
+            machine: self.machine(template.definition.machine)?,
+            disk_mib: self.disk_mib(template.definition.disk_mib)?,
+            defaults: template.definition.defaults.clone(),
+        })
+    }
+}
