@@ -26,7 +26,7 @@ pub(super) async fn set_admin_key(store: &Store, home: &Home) -> Result<()> {
 }
 
 pub(super) fn home_id(home: &Home) -> Result<String> {
-    let id = home.read_or_create(home::ID, || hex::encode(&random_bytes::<16>()).into())?;
+    let id = home.read_or_create(home::ID, || hex::encode(random_bytes::<16>()).into())?;
     Ok(id.to_string())
 }
 

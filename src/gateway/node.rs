@@ -137,7 +137,7 @@ async fn find_or_found(
         }
         match store.claim_for_home(home_id).await {
             Ok(()) => {
-                let id = hex::encode(&random_bytes::<8>());
+                let id = hex::encode(random_bytes::<8>());
                 backups.layers_of(&id).mark().await?;
                 store.found_cluster(&id, node).await?;
             }

@@ -40,7 +40,7 @@ pub(crate) fn is_named_by_id(path: &Path) -> bool {
 }
 
 pub(crate) fn new_token() -> String {
-    hex::encode(&random_bytes::<32>())
+    hex::encode(random_bytes::<32>())
 }
 
 /// Names go into URLs, tables and shell commands, so they stay plain.

@@ -20,7 +20,7 @@ type KeyRow = (String, Vec<u8>);
 impl Store {
     /// A new key, in the shape that older E2B SDKs insist on. It works once added.
     pub fn generate_api_key() -> Zeroizing<String> {
-        Zeroizing::new(format!("e2b_{}", hex::encode(&random_bytes::<20>())))
+        Zeroizing::new(format!("e2b_{}", hex::encode(random_bytes::<20>())))
     }
 
     /// Makes `key` the gateway's own, in place of any earlier one.

@@ -19,7 +19,7 @@ pub struct MasterKey {
 
 impl MasterKey {
     pub fn generate_hex() -> Zeroizing<String> {
-        Zeroizing::new(hex::encode(&*Zeroizing::new(random_bytes::<32>())))
+        Zeroizing::new(hex::encode(Zeroizing::new(random_bytes::<32>())))
     }
 
     pub fn from_hex(text: &str) -> Result<MasterKey> {
@@ -60,7 +60,7 @@ impl MasterKey {
                 &mut buffer,
             )
             .expect("stored values are far below GCM's length limit");
-        format!("{FORMAT}{}{}", hex::encode(&nonce), hex::encode(&buffer))
+        format!("{FORMAT}{}{}", hex::encode(nonce), hex::encode(&buffer))
     }
 
     pub(crate) fn open(&self, purpose: &str, sealed: &str) -> Result<Zeroizing<Vec<u8>>> {

@@ -36,7 +36,7 @@ impl Store {
             holder: format!(
                 "{} {}",
                 member.incarnation,
-                hex::encode(&random_bytes::<8>())
+                hex::encode(random_bytes::<8>())
             ),
         };
         // After an outage the holder's lease has ended through no fault of its own.

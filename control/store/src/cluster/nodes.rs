@@ -46,7 +46,7 @@ impl Store {
         details: &str,
         lease: Duration,
     ) -> Result<Heartbeat> {
-        let incarnation = hex::encode(&random_bytes::<16>());
+        let incarnation = hex::encode(random_bytes::<16>());
         let joined = sqlx::query(
             "INSERT INTO nodes (id, address, incarnation, expires_at, draining, free_memory, details)
              VALUES ($1, $2, $3, postern_now() + $4, 0, 0, $5) ON CONFLICT (id) DO UPDATE

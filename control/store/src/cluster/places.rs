@@ -43,7 +43,7 @@ impl Store {
     /// Returns a place to upload to.
     pub async fn begin_upload(&self) -> Result<String> {
         // The prefix tells the backup store that it must accept no plaintext layer at this place.
-        let place = format!("v2-{}", hex::encode(&random_bytes::<16>()));
+        let place = format!("v2-{}", hex::encode(random_bytes::<16>()));
         sqlx::query(
             "INSERT INTO loose_places (place, uploader, since) VALUES ($1, $2, postern_now())",
         )

@@ -53,7 +53,7 @@ impl<'store> Receipt<'store> {
             slots,
             slot,
             name: format!("receipt {node} {slot}"),
-            token: hex::encode(&random_bytes::<16>()),
+            token: hex::encode(random_bytes::<16>()),
         };
         let write = sqlx::query_scalar(
             "INSERT INTO settings (name, value) SELECT $2, $3 FROM pg_advisory_xact_lock($1)
