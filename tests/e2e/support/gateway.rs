@@ -110,15 +110,7 @@ impl<'world> Gateway<'world> {
     }
 
     pub fn kill_workers(&self) {
-        let runs = ["runs", "set-aside/runs"].map(|folder| fs::read_dir(self.home().join(folder)));
-        let runs = runs.into_iter().flatten().flatten().flatten();
-        self.world.run(async {
-            for run in runs {
-                if let Ok(Some(vm)) = postern_vmm_worker::Vm::adopt(&run.path()).await {
-                    vm.kill().await;
-                }
-            }
-        });
+        kill_workers(&self.home());
     }
 
     pub fn world(&self) -> &'world World {
@@ -378,6 +370,18 @@ impl<'world> Gateway<'world> {
 }
 
 /// Workers outlive their gateway by design, so they are ended here.
+pub(super) fn kill_workers(home: &Path) {
+    let runs = ["runs", "set-aside/runs"].map(|folder| fs::read_dir(home.join(folder)));
+    let mut runtime = tokio::runtime::Builder::new_current_thread();
+    runtime.enable_all().build().unwrap().block_on(async {
+        for run in runs.into_iter().flatten().flatten().flatten() {
+            if let Ok(Some(vm)) = postern_vmm_worker::Vm::adopt(&run.path()).await {
+                vm.kill().await;
+            }
+        }
+    });
+}
+
 impl Drop for Gateway<'_> {
     fn drop(&mut self) {
         if let Some(running) = self.running.take().filter(|_| std::thread::panicking()) {

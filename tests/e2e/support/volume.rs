@@ -82,6 +82,8 @@ impl Volume {
 
 impl Drop for Volume {
     fn drop(&mut self) {
+        // If it is a home, nothing can find its VMs afterwards.
+        super::gateway::kill_workers(&self.0);
         let _ = umount2(&self.0, MntFlags::MNT_DETACH);
     }
 }
