@@ -136,6 +136,8 @@ fn nothing_is_lost_leaked_or_let_through_while_things_fail() {
     };
     Tenant::move_in(&soak, seed).try_everything();
     soak.kill_all();
+    let mut greedy = Greedy::move_in(&soak);
+    greedy.warm_up();
     let baseline = Baseline::take(&soak.gateway());
     soak.tally.lock().unwrap().clear();
 
@@ -144,7 +146,6 @@ fn nothing_is_lost_leaked_or_let_through_while_things_fail() {
     let ids = Vec::from_iter(tenants.iter().map(|tenant| tenant.id().to_owned()));
     let length = Duration::from_secs(60 * minutes);
     let mut neighbour = Neighbour::move_in(&soak, !seed);
-    let mut greedy = Greedy::move_in(&soak);
     let mut steps: Vec<Step> = vec![Box::new(|| neighbour.step()), Box::new(|| greedy.step())];
     for tenant in &mut tenants {
         let guest = tenant.guest();

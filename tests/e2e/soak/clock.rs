@@ -34,6 +34,8 @@ impl FakeClock {
             ("FAKETIME_CACHE_DURATION", "1"),
             ("FAKETIME_DONT_FAKE_MONOTONIC", "1"),
             ("NO_FAKE_STAT", "1"),
+            // So that the baseline compares memory in use, and not what awaits the allocator's purge.
+            ("MIMALLOC_PURGE_DELAY", "0"),
         ]);
         gateway.up_as(up);
         // The library would leave these behind if the gateway is killed.

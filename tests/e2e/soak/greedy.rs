@@ -9,7 +9,7 @@ use std::time::Duration;
 use serde_json::{Value, json};
 
 use super::Soak;
-use crate::support::{Finished, Run, Started, Visitor};
+use crate::support::{Finished, Run, Started, Visitor, wait_until};
 
 const SANDBOXES: &str = "greedy: refusals at a cap on sandboxes";
 const DISK: &str = "greedy: freezes at the stored cap";
@@ -91,11 +91,21 @@ impl<'soak, 'world> Greedy<'soak, 'world> {
             }
         }
         // Last, since they use up what the key needs for the rest.
-        let unfinished = format!("Content-Length: {}\r\n", 8 << 20);
-        let body = vec![b' '; (8 << 20) - 1];
-        self.stall(BODIES, "PUT /policies/unfinished", &unfinished, &body);
-        self.stall(READERS, "GET /log?follow=true", "", b"");
+        self.stall_requests();
         sleep(Duration::from_secs(5));
+    }
+
+    /// Leaves the allocator with the spare pages that such requests make it keep.
+    pub fn warm_up(&mut self) {
+        for _ in 0..LARGE_POLICIES {
+            self.store_policies();
+        }
+        self.stall_requests();
+        self.connections.clear();
+        wait_until("its key is served again", || {
+            self.attempt("policy ls").code == Some(0)
+        });
+        self.remove_stored();
     }
 
     /// Gives back what the gateway would rightly keep.
@@ -106,6 +116,10 @@ impl<'soak, 'world> Greedy<'soak, 'world> {
         }
         self.attempt("kill --label greedy=yes");
         self.attempt("template rm large");
+        self.remove_stored();
+    }
+
+    fn remove_stored(&self) {
         self.soak.gateway().run("template prune");
         for number in 0..LARGE_POLICIES {
             self.attempt(&format!("policy rm large{number}"));
@@ -136,6 +150,9 @@ impl<'soak, 'world> Greedy<'soak, 'world> {
         if held == MAX_SANDBOXES && refused.is_ok_and(|it| it.status == 429) {
             self.soak.count(SANDBOXES);
             self.turn = Turn::Disk;
+        } else {
+            // They may have been frozen meanwhile, and would then never fill the cap on running VMs.
+            self.attempt("kill --label spare=yes");
         }
     }
 
@@ -183,6 +200,13 @@ impl<'soak, 'world> Greedy<'soak, 'world> {
                 return self.soak.count(UPLOADS);
             }
         }
+    }
+
+    fn stall_requests(&mut self) {
+        let unfinished = format!("Content-Length: {}\r\n", 8 << 20);
+        let body = vec![b' '; (8 << 20) - 1];
+        self.stall(BODIES, "PUT /policies/unfinished", &unfinished, &body);
+        self.stall(READERS, "GET /log?follow=true", "", b"");
     }
 
     /// Sends requests, and neither finishes them nor reads their answers.

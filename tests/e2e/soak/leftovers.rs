@@ -6,8 +6,9 @@ use std::time::Duration;
 
 use crate::support::{Gateway, Run, kib_of, wait_until};
 
-/// What the allocator keeps, and the log's memory of ended sandboxes.
-const SPARE_KIB: u64 = 16 << 10;
+/// What the allocator keeps for each thread after the greedy tenant's bodies and policies, and the
+/// log's memory of ended sandboxes.
+const SPARE_KIB: u64 = 32 << 10;
 
 #[derive(Debug)]
 pub struct Baseline {
