@@ -13,7 +13,7 @@ use crate::support::{
 
 const KEY: &str = "made-up-key-12345";
 /// `x-access-token:` and the key.
-const GIT_AUTHORIZATION: &str = "Basic eC1hY2Nlc3MtdG9rZW46bWFkZS11cC1rZXk=";
+const GIT_AUTHORIZATION: &str = "Basic eC1hY2Nlc3MtdG9rZW46bWFkZS11cC1rZXktMTIzNDU=";
 const FIXTURES: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/e2e/fixtures/clients");
 /// An intercepted host and an uninspected one.
 const URLS: &str = "https://api.example.test/ https://plain.example.test/";
