@@ -3,7 +3,7 @@ import assert from "node:assert/strict";
 import { createRequire } from "node:module";
 import { after, test } from "node:test";
 
-const require = createRequire(new URL("../../../tests/package.json", import.meta.url));
+const require = createRequire(new URL("../../../../tests/package.json", import.meta.url));
 const { Sandbox, NotFoundError, TimeoutError } = require("@e2b/code-interpreter");
 
 const sandbox = await Sandbox.create({ envs: { A: "sandbox" }, timeoutMs: 900_000 });
