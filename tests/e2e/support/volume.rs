@@ -42,17 +42,19 @@ impl Volume {
 
     /// Takes all but this much, as another program would.
     pub fn leave_mib(&self, mib: u64) {
-        self.empty();
-        let length = self.free_mib().saturating_sub(mib).max(1) << 20;
-        let mut fallocate = Command::new("fallocate");
-        fallocate.args(["-l", &length.to_string()]);
-        assert!(
+        // Guests may write between the measuring and the taking.
+        let takes = |_| {
+            self.empty();
+            let length = self.free_mib().saturating_sub(mib).max(1) << 20;
+            let mut fallocate = Command::new("fallocate");
+            fallocate.args(["-l", &length.to_string()]);
             fallocate
                 .arg(self.0.join(FILLER))
                 .status()
                 .unwrap()
                 .success()
-        );
+        };
+        assert!((0..20).any(takes));
     }
 
     /// Takes every block that is left.

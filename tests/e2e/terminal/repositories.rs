@@ -14,14 +14,14 @@ cd app
 echo work >work; git add work; $COMMIT work
 git update-ref refs/remotes/origin/config HEAD; git update-ref refs/remotes/origin/HEAD HEAD
 git init -q --bare bare; git -C bare config core.bare false; git -C bare config core.worktree .
-git init -q --separate-git-dir elsewhere pointed
+git init -q --separate-git-dir elsewhere pointed; echo 'gitdir: ../elsewhere' >pointed/.git
 plant .git/hooks/post-checkout hook
 plant scripts/linked linked
 plant managed/.githooks/post-checkout managed
 monitor shared.gitconfig included
 monitor bare/config bare
 monitor elsewhere/config pointed
-monitor .git/config config
+monitor managed/.git/config config
 "#;
 
 #[test]
@@ -64,5 +64,8 @@ fn nothing_that_git_would_run_reaches_the_host_without_trust() {
 
     let trusted = gateway.attempt("cp --trust box:app/. app").expect_code(0);
     assert_eq!(trusted.stderr, "");
-    assert_eq!(what_git_runs(), "bare config hook linked managed pointed");
+    assert_eq!(
+        what_git_runs(),
+        "bare config hook included linked managed pointed"
+    );
 }
