@@ -1,13 +1,18 @@
-//! `POSTERN_HOME` and `POSTERN_CACHE`: where things are, and the files that only the gateway writes.
+//! `POSTERN_HOME`, `POSTERN_CACHE` and a user's own folders: where things are, and the files that
+//! only the gateway writes.
 
 use std::fs::{self, DirBuilder, File, OpenOptions, Permissions, TryLockError};
 use std::io::{self, ErrorKind, Write};
 use std::os::fd::AsRawFd;
-use std::os::unix::fs::{DirBuilderExt, FileExt, OpenOptionsExt, PermissionsExt};
+use std::os::unix::fs::{DirBuilderExt, FileExt, MetadataExt, OpenOptionsExt, PermissionsExt};
+use std::os::unix::net::UnixStream;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail};
+use nix::sys::socket::{getsockopt, sockopt::PeerCredentials};
 use zeroize::Zeroizing;
+
+use crate::rootless;
 
 pub const ADMIN_KEY: &str = "admin.key";
 pub const MASTER_KEY: &str = "master.key";
@@ -23,8 +28,44 @@ const SECTOR: usize = 512;
 
 pub struct Home(PathBuf);
 
+/// Where a user's own files are.
+#[derive(Clone, Copy)]
+pub enum Xdg {
+    Cache,
+    Config,
+    Data,
+    State,
+}
+
+impl Xdg {
+    pub const ALL: [Xdg; 4] = [Xdg::Cache, Xdg::Config, Xdg::Data, Xdg::State];
+
+    pub fn folder(self) -> PathBuf {
+        self.folder_of(&std::env::home_dir().unwrap_or("/nonexistent".into()))
+    }
+
+    pub fn folder_of(self, user_home: &Path) -> PathBuf {
+        let (variable, default) = match self {
+            Xdg::Cache => ("XDG_CACHE_HOME", ".cache"),
+            Xdg::Config => ("XDG_CONFIG_HOME", ".config"),
+            Xdg::Data => ("XDG_DATA_HOME", ".local/share"),
+            Xdg::State => ("XDG_STATE_HOME", ".local/state"),
+        };
+        // The specification has a relative path ignored.
+        let chosen = std::env::var_os(variable).map(PathBuf::from);
+        let chosen = chosen.filter(|path| path.is_absolute());
+        chosen.unwrap_or(user_home.join(default)).join("postern")
+    }
+}
+
 pub fn cache() -> PathBuf {
-    folder_from("POSTERN_CACHE", "/var/cache/postern")
+    folder_from("POSTERN_CACHE", "/var/cache/postern", Xdg::Cache)
+}
+
+/// With its parents, for this user alone.
+pub fn make_private_folder(folder: &Path) -> Result<()> {
+    let made = DirBuilder::new().recursive(true).mode(0o700).create(folder);
+    made.with_context(|| format!("cannot make {}", folder.display()))
 }
 
 /// An empty variable counts as unset, as it does for most shell tools.
@@ -32,34 +73,45 @@ pub fn variable(name: &str) -> Option<String> {
     std::env::var(name).ok().filter(|value| !value.is_empty())
 }
 
-fn folder_from(variable: &str, default: &str) -> PathBuf {
-    let chosen = std::env::var_os(variable).filter(|path| !path.is_empty());
-    let path = chosen.map_or_else(|| default.into(), PathBuf::from);
+fn folder_from(variable: &str, of_root: &str, of_user: Xdg) -> PathBuf {
+    let path = match std::env::var_os(variable).filter(|path| !path.is_empty()) {
+        Some(chosen) => chosen.into(),
+        None if rootless::is_ordinary_user() => of_user.folder(),
+        None => PathBuf::from(of_root),
+    };
     std::path::absolute(&path).unwrap_or(path)
 }
 
 impl Home {
     pub fn from_environment() -> Home {
-        Home(folder_from("POSTERN_HOME", "/var/lib/postern"))
+        Home(folder_from("POSTERN_HOME", "/var/lib/postern", Xdg::Data))
     }
 
     pub fn path(&self) -> &Path {
         &self.0
     }
 
-    /// Makes the home private and ours for as long as the returned file stays open.
-    pub fn claim(&self) -> Result<File> {
+    pub fn is_own(&self) -> bool {
+        fs::metadata(&self.0).is_ok_and(|it| it.uid() == nix::unistd::geteuid().as_raw())
+    }
+
+    pub fn has_been_used(&self) -> bool {
+        self.0.join(URL).exists()
+    }
+
+    /// Whether a gateway has it now.
+    pub fn is_claimed(&self) -> bool {
+        File::open(self.0.join(LOCK)).is_ok_and(|lock| lock.try_lock_shared().is_err())
+    }
+
+    /// Makes it if need be, and makes it private.
+    pub fn create(&self) -> Result<()> {
         let home = self.0.display();
         let step = || format!("cannot use {home}; set POSTERN_HOME to a writable folder");
         if let Some(parent) = self.0.parent() {
             fs::create_dir_all(parent).with_context(step)?;
         }
-        let mut folder = DirBuilder::new();
-        folder
-            .recursive(true)
-            .mode(0o700)
-            .create(&self.0)
-            .with_context(step)?;
+        make_private_folder(&self.0).with_context(step)?;
         // Making a shared folder such as /tmp private, or sweeping a stranger's, would do harm.
         let shared = fs::metadata(&self.0)
             .with_context(step)?
@@ -72,14 +124,37 @@ impl Home {
             bail!("{home} is used by something else; set POSTERN_HOME to a folder of its own");
         }
         fs::set_permissions(&self.0, Permissions::from_mode(0o700)).with_context(step)?;
-        let lock = File::create(self.0.join(LOCK)).with_context(step)?;
+        self.lock_file(LOCK).map(drop).with_context(step)
+    }
+
+    /// Makes the home ours for as long as the returned file stays open.
+    pub fn claim(&self) -> Result<File> {
+        self.create()?;
+        let lock = self.lock_file(LOCK).context(LOCK)?;
         match lock.try_lock() {
             Ok(()) => Ok(lock),
             Err(TryLockError::WouldBlock) => {
-                bail!("another gateway is running in {home}; stop it, or set another POSTERN_HOME")
+                let process = self.connect().and_then(|socket| gateway_pid(&socket));
+                let process = process.map(|pid| format!(" as process {pid}"));
+                bail!(
+                    "another gateway is running in {}{}; stop it, or set another POSTERN_HOME",
+                    self.0.display(),
+                    process.unwrap_or_default()
+                )
             }
-            Err(TryLockError::Error(error)) => Err(error).with_context(step),
+            Err(TryLockError::Error(error)) => Err(error).context(LOCK),
         }
+    }
+
+    pub fn lock_file(&self, name: &str) -> io::Result<File> {
+        let mut options = OpenOptions::new();
+        options.write(true).create(true).truncate(false);
+        options.open(self.0.join(name))
+    }
+
+    /// To the guard socket of the gateway that runs here.
+    pub fn connect(&self) -> io::Result<UnixStream> {
+        self.with_guard_socket(|path| UnixStream::connect(path))
     }
 
     pub fn read(&self, name: &str) -> io::Result<Zeroizing<String>> {
@@ -146,4 +221,8 @@ impl Home {
         let folder = File::open(&self.0)?;
         act(format!("/proc/self/fd/{}/guard.sock", folder.as_raw_fd()).as_ref())
     }
+}
+
+pub fn gateway_pid(socket: &UnixStream) -> io::Result<u32> {
+    Ok(getsockopt(socket, PeerCredentials)?.pid().cast_unsigned())
 }

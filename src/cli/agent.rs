@@ -14,7 +14,7 @@ use postern_protocol::connect::{Code, Failure};
 
 use super::client::Client;
 use super::endpoint::{Endpoint, Refused};
-use super::exit::{NOT_FOUND, Stopped, TIMED_OUT};
+use crate::exit::{NOT_FOUND, Stopped, TIMED_OUT};
 
 #[derive(Clone)]
 pub struct Agent {

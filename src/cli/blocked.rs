@@ -1,26 +1,29 @@
-//! The line that ends `exec` and `guard` when the policy blocked something.
+//! The line that ends `exec`, `guard` and `run` when the policy blocked something.
 
 use std::time::{Duration, Instant};
 
-use postern_common::text::one_line;
 use postern_netpolicy::Record;
 
 use super::client::Client;
 use super::log;
+use crate::terminal::notify;
 
 const MAX_NAMED: usize = 3;
 const MAX_READ: usize = 500;
 const TIMEOUT: Duration = Duration::from_secs(5);
 
-/// Only a hint, so a gateway that cannot tell changes nothing about the command's outcome.
 pub async fn report(client: &Client, sandbox: &str, started: Instant) {
+    summary(client, sandbox, started)
+        .await
+        .inspect(|it| notify(it));
+}
+
+/// Only a hint, so a gateway that cannot tell changes nothing about the command's outcome.
+pub async fn summary(client: &Client, sandbox: &str, started: Instant) -> Option<String> {
     let within = started.elapsed().as_millis();
     let query = format!("sandbox={sandbox}&denied=true&withinMs={within}&limit={MAX_READ}");
-    if let Ok(Ok(denials)) = tokio::time::timeout(TIMEOUT, log::fetch(client, &query)).await
-        && let Some(line) = summarise(sandbox, &denials)
-    {
-        eprintln!("postern: {}", one_line(&line));
-    }
+    let denials = tokio::time::timeout(TIMEOUT, log::fetch(client, &query)).await;
+    summarise(sandbox, &denials.ok()?.ok()?)
 }
 
 fn summarise(sandbox: &str, denials: &[Record]) -> Option<String> {

@@ -2,7 +2,7 @@
 
 use std::io::ErrorKind;
 
-use anyhow::{Context, Result, anyhow, bail};
+use anyhow::{Context, Result, anyhow};
 use bytes::Bytes;
 use futures_util::future::BoxFuture;
 use http::{Method, Uri, header};
@@ -18,6 +18,7 @@ use tokio_tungstenite::tungstenite::protocol::Role;
 use zeroize::Zeroizing;
 
 use super::endpoint::{Endpoint, root_cause};
+use super::personal::{self, Start};
 use crate::gateway::config::origin;
 use crate::home::{self, Home};
 
@@ -32,25 +33,30 @@ pub struct Client {
 pub struct Reply(pub Bytes);
 
 impl Client {
-    /// From `POSTERN_URL` and `POSTERN_API_KEY`, else from `POSTERN_HOME`.
     pub fn from_environment() -> Result<Client> {
+        Client::find(Start::IfUsedBefore)
+    }
+
+    /// From `POSTERN_URL` and `POSTERN_API_KEY`, else from `POSTERN_HOME`.
+    pub fn find(start: Start) -> Result<Client> {
         let key = home::variable("POSTERN_API_KEY").map(Zeroizing::new);
-        let (url, key) = match (home::variable("POSTERN_URL"), key) {
-            (Some(url), Some(key)) => (origin(&url).context("POSTERN_URL")?, key),
-            // The local key must not be sent to whatever gateway the variable names.
-            (Some(url), None) => match local_url_and_key() {
-                Ok(local) if origin(&url).is_ok_and(|url| url == local.0) => local,
-                _ => bail!("POSTERN_URL is set, so POSTERN_API_KEY must be too"),
-            },
-            (None, Some(key)) => (local_url_and_key()?.0, key),
-            (None, None) => return Client::local(),
+        let url = home::variable("POSTERN_URL").map(|url| origin(&url));
+        let url = url.transpose().context("POSTERN_URL")?;
+        let is_local = |url: &Uri| local_url_and_key().is_ok_and(|(local, _)| local == *url);
+        let Some(url) = url.filter(|url| !is_local(url)) else {
+            let local = Client::local(start)?;
+            let key = key.unwrap_or(local.key);
+            return Ok(Client { key, ..local });
         };
+        // The local key must not be sent to whatever gateway the variable names.
+        let key = key.context("POSTERN_URL is set, so POSTERN_API_KEY must be too")?;
         let endpoint = Endpoint::new(url)?;
         Ok(Client { endpoint, key })
     }
 
     /// The gateway of `POSTERN_HOME`.
-    pub fn local() -> Result<Client> {
+    pub fn local(start: Start) -> Result<Client> {
+        personal::ensure(&Home::from_environment(), start)?;
         let (url, key) = local_url_and_key()?;
         let endpoint = Endpoint::new(url)?;
         Ok(Client { endpoint, key })
@@ -144,7 +150,7 @@ fn local_url_and_key() -> Result<(Uri, Zeroizing<String>)> {
         let home = home.path().display();
         match error.kind() {
             ErrorKind::NotFound => anyhow!(
-                "no gateway has run in {home}; start one with `sudo postern up`, or set \
+                "no gateway has run in {home}; start one with `postern up`, or set \
                  POSTERN_URL and POSTERN_API_KEY"
             ),
             _ => anyhow!(

@@ -28,7 +28,7 @@ pub struct Create {
     lifecycle: Lifecycle,
 }
 
-/// The flags that `create` and `template build` share.
+/// The flags that `create`, `run` and `template build` share.
 #[derive(clap::Args)]
 pub struct Size {
     /// [default: the template's, at first 2]
@@ -93,12 +93,9 @@ impl Create {
             ..asked
         };
         let client = Client::from_environment()?;
-        let response = tokio::select! {
-            response = client.post("/sandboxes", &request) => response?,
-            never = show_progress(&client) => match never {},
-        };
+        let sandbox = with_progress(&client, &request).await?;
         policy_source::warn_of_files_secrets(&client, policy.as_deref()).await;
-        output::print(response.json::<wire::Sandbox>()?.id)
+        output::print(sandbox.id)
     }
 }
 
@@ -119,6 +116,10 @@ impl Lifecycle {
 }
 
 impl Common {
+    pub fn policy(&self) -> Option<&str> {
+        self.policy.as_deref()
+    }
+
     pub fn request(self) -> Result<wire::CreateSandbox> {
         Ok(wire::CreateSandbox {
             name: self.name,
@@ -130,6 +131,17 @@ impl Common {
             }),
             ..wire::CreateSandbox::default()
         })
+    }
+}
+
+/// Creates it, and shows the steps of a template that must be built first.
+pub async fn with_progress(
+    client: &Client,
+    request: &wire::CreateSandbox,
+) -> Result<wire::Sandbox> {
+    tokio::select! {
+        response = client.post("/sandboxes", request) => response?.json(),
+        never = show_progress(client) => match never {},
     }
 }
 

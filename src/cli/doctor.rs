@@ -13,13 +13,16 @@ use postern_netpolicy::{
 };
 use postern_templates::BaseImage;
 use postern_versions::set_aside_in;
-use postern_vmm_worker::{WorkerKind, choose};
+use postern_vmm_worker::WorkerKind;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use super::client::Client;
 use super::output::{self, Format};
+use super::personal::Start;
+use crate::gateway::worker::choose;
 use crate::home::{self, Home};
+use crate::rootless;
 use crate::units::show_bytes;
 
 /// The base image and one booted template.
@@ -43,9 +46,10 @@ enum Status {
 
 type Outcome = Result<(Status, String)>;
 
-pub async fn run(format: Format) -> Result<ExitCode> {
+/// `entered` is how an ordinary user's entry into a user namespace went.
+pub async fn run(format: Format, entered: Result<()>) -> Result<ExitCode> {
     let outcomes = [
-        ("root", root()),
+        ("root", entered.map(|()| root())),
         ("worker", worker()),
         ("network", network().await),
         ("base image", base_image()),
@@ -82,12 +86,11 @@ pub async fn run(format: Format) -> Result<ExitCode> {
     Ok(u8::from(failed).into())
 }
 
-fn root() -> Outcome {
-    ensure!(
-        nix::unistd::geteuid().is_root(),
-        "the gateway needs root, and so do these checks; run `sudo postern doctor`"
-    );
-    Ok((Status::Ok, "running as root".into()))
+fn root() -> (Status, String) {
+    if rootless::is_ordinary_user() {
+        return (Status::Ok, "not needed: user namespaces work".into());
+    }
+    (Status::Ok, "running as root".into())
 }
 
 fn worker() -> Outcome {
@@ -107,17 +110,21 @@ async fn network() -> Outcome {
         resolver: Resolver::new(&[]).context("give `postern up` a --resolver")?,
         log,
         host: Arc::new(HostAddresses::new()?),
+        spare: Default::default(),
     };
     let rules = Arc::new(Rules::from(Policy::parse("doctor", b"allow: []")?));
-    for link in [Link::Tap, Link::Veth] {
+    // The worker's check names what a tap lacks.
+    let tap = rootless::vm_obstacle().is_none().then_some(Link::Tap);
+    let works = match tap {
+        Some(_) => "namespaces, taps, veth and nftables work",
+        None => "namespaces, veth and nftables work",
+    };
+    for link in tap.into_iter().chain([Link::Veth]) {
         let names = SavedNames::default();
         let network = Network::start("doctor", link, rules.clone(), names, services.clone());
         network.await?.close().await;
     }
-    Ok((
-        Status::Ok,
-        "namespaces, taps, veth and nftables work".into(),
-    ))
+    Ok((Status::Ok, works.into()))
 }
 
 fn base_image() -> Outcome {
@@ -189,5 +196,5 @@ async fn gateway() -> (Status, String) {
 }
 
 async fn ask<T: DeserializeOwned>(path: &str) -> Result<T> {
-    Client::from_environment()?.get(path).await
+    Client::find(Start::Never)?.get(path).await
 }

@@ -4,10 +4,11 @@ use std::fmt::Write;
 
 use clap::Command;
 
-const GROUPS: [(&str, &[&str]); 7] = [
+const GROUPS: [(&str, &[&str]); 8] = [
+    ("On this machine", &["run", "runs", "guard"]),
     (
         "Sandboxes",
-        &["create", "guard", "ls", "inspect", "freeze", "wake", "kill"],
+        &["create", "ls", "inspect", "freeze", "wake", "kill"],
     ),
     (
         "Working in a sandbox",

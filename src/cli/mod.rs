@@ -10,7 +10,6 @@ mod database;
 mod doctor;
 mod endpoint;
 mod exec;
-mod exit;
 mod forward;
 mod guard;
 mod help;
@@ -18,10 +17,13 @@ mod log;
 mod nodes;
 mod output;
 mod owners;
+mod personal;
 mod placement;
 mod policy;
 mod policy_files;
 mod policy_source;
+mod project;
+mod run;
 mod run_code;
 mod sandboxes;
 mod secrets;
@@ -33,18 +35,21 @@ mod sudo;
 mod templates;
 mod versions;
 
+use std::io::Write;
 use std::process::ExitCode;
+use std::time::Duration;
 
 use anyhow::Result;
 use clap::{CommandFactory, FromArgMatches, Parser, Subcommand};
 use postern_common::text::multi_line;
 use postern_netpolicy::{PolicyError, TargetError};
 
-use exit::{INVALID_INPUT, OWN_FAILURE, Stopped};
-pub use guard::reaper;
+use crate::exit::{INVALID_INPUT, OWN_FAILURE, Stopped};
+use crate::home::Home;
+use crate::rootless;
 
 /// These pass on their command's code, so even a usage error exits with `OWN_FAILURE`.
-const RUN_A_COMMAND: [&str; 4] = ["attach", "exec", "guard", "shell"];
+const RUN_A_COMMAND: [&str; 5] = ["attach", "exec", "guard", "run", "shell"];
 
 /// A self-hosted gateway for AI-agent sandboxes
 #[derive(Parser)]
@@ -59,6 +64,10 @@ struct Cli {
 
 #[derive(Subcommand)]
 enum Command {
+    /// Run a coding agent on a copy of this repository; its work comes back as a branch
+    Run(run::Run),
+    /// List the runs that can be resumed
+    Runs(output::Format),
     /// Run the gateway
     Up(Box<crate::gateway::Options>),
     /// Print the variables that let a shell use the gateway
@@ -83,7 +92,7 @@ enum Command {
     RunCode(run_code::RunCode),
     /// Forward a local TCP port to a sandbox's port
     Forward(forward::Forward),
-    /// Run a host command with a sandbox's network rules and credentials
+    /// Run a host command confined to the working folder and a policy
     Guard(guard::Guard),
     #[command(flatten)]
     Sandbox(sandboxes::Command),
@@ -119,27 +128,30 @@ enum Command {
 }
 
 pub fn main() -> ExitCode {
-    let runs_a_command = std::env::args_os()
-        .nth(1)
-        .is_some_and(|word| RUN_A_COMMAND.iter().any(|name| word == *name));
-    let matches = help::grouped(Cli::command()).try_get_matches();
-    let cli = match matches.and_then(|matches| Cli::from_arg_matches(&matches)) {
-        Ok(cli) => cli,
+    let first_word = std::env::args_os().nth(1).unwrap_or_default();
+    let runs_a_command = RUN_A_COMMAND.iter().any(|name| first_word == *name);
+    let command = match parse(first_word == "guard") {
+        Ok(command) => command,
         Err(usage) if usage.use_stderr() && runs_a_command => {
             let _ = usage.print();
             return OWN_FAILURE.into();
         }
         Err(usage) => usage.exit(),
     };
-    let runs_code = matches!(cli.command, Command::RunCode(_));
-    let error = match block_on(cli.command) {
+    let runs_code = matches!(command, Command::RunCode(_));
+    let error = match block_on(command) {
         Ok(code) => return code,
         Err(error) => error,
     };
     if error.is::<output::ReaderGone>() {
         return (128 + libc::SIGPIPE as u8).into();
     }
-    eprintln!("postern: {}", multi_line(&format!("{error:#}")));
+    // The terminal may have been closed.
+    let _ = writeln!(
+        std::io::stderr(),
+        "postern: {}",
+        multi_line(&format!("{error:#}"))
+    );
     match () {
         () if let Some(Stopped { code, .. }) = error.downcast_ref() => (*code).into(),
         () if runs_a_command || runs_code => OWN_FAILURE.into(),
@@ -148,21 +160,54 @@ pub fn main() -> ExitCode {
     }
 }
 
+/// Describing every command takes milliseconds, which `guard` adds to each command that it runs.
+fn parse(is_guard: bool) -> Result<Command, clap::Error> {
+    if is_guard && let Ok(guard) = guard::Guard::try_parse_from(std::env::args_os().skip(1)) {
+        return Ok(Command::Guard(guard));
+    }
+    let matches = help::grouped(Cli::command()).try_get_matches()?;
+    Ok(Cli::from_arg_matches(&matches)?.command)
+}
+
+/// Before any thread exists.
+fn enter_user_namespace(command: &Command) -> Result<()> {
+    match command {
+        Command::Up(options) if !options.check && rootless::is_ordinary_user() => {
+            let home = Home::from_environment();
+            home.create()?;
+            rootless::enter(Some(&home))
+        }
+        Command::Up(_) | Command::Prepare(_) | Command::Doctor(_) => rootless::enter(None),
+        _ => Ok(()),
+    }
+}
+
 fn block_on(command: Command) -> Result<ExitCode> {
+    let entered = enter_user_namespace(&command);
     let mut runtime = match command {
         Command::Up(_) => tokio::runtime::Builder::new_multi_thread(),
         _ => tokio::runtime::Builder::new_current_thread(),
     };
+    if matches!(command, Command::Guard(_) | Command::Run(_)) {
+        // They fork, which waits until no other thread is left.
+        runtime.thread_keep_alive(Duration::from_millis(1));
+    }
     let runtime = runtime.enable_all().build()?;
-    let result = runtime.block_on(run(command));
+    let result = runtime.block_on(run(command, entered));
     // A thread may still be blocked on stdin, or on an image build.
     runtime.shutdown_background();
     result
 }
 
-async fn run(command: Command) -> Result<ExitCode> {
+/// `entered` is the outcome of [`enter_user_namespace`].
+async fn run(command: Command, entered: Result<()>) -> Result<ExitCode> {
     match command {
-        Command::Up(options) => crate::gateway::run(*options).await?,
+        Command::Up(options) => {
+            entered?;
+            crate::gateway::run(*options).await?
+        }
+        Command::Run(run) => return run.run().await,
+        Command::Runs(format) => run::list(format)?,
         Command::Env { trust } => setup::print_environment(trust).await?,
         Command::Create(create) => create.run().await?,
         Command::Exec(exec) => return exec.run().await,
@@ -180,10 +225,10 @@ async fn run(command: Command) -> Result<ExitCode> {
         Command::Policy(command) => return command.run().await,
         Command::Secret(command) => command.run().await?,
         Command::Log(log) => log.run().await?,
-        Command::Prepare(prepare) => prepare.run()?,
+        Command::Prepare(prepare) => entered.and_then(|()| prepare.run())?,
         Command::Database(command) => command.run().await?,
         Command::Node(command) => command.run().await?,
-        Command::Doctor(format) => return doctor::run(format).await,
+        Command::Doctor(format) => return doctor::run(format, entered).await,
         Command::Skill(skill) => skill.run()?,
         Command::Completions { shell } => print_completions(shell)?,
     }

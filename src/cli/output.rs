@@ -1,12 +1,10 @@
 //! Printing results. Text that came from a guest or another user stays text.
 
 use std::io::{ErrorKind, Write};
-use std::os::fd::AsRawFd;
 
 use anyhow::Result;
 use chrono::{DateTime, SecondsFormat, Utc};
 use postern_common::text::{escape, is_unprintable, multi_line, one_line};
-use postern_protocol::process::Size;
 use serde::Serialize;
 use serde_json::{Map, Value};
 
@@ -91,30 +89,9 @@ pub fn for_terminal(text: &str) -> String {
     })
 }
 
-/// Unlike `eprintln`, it survives a closed stderr, and so does a guarded command.
-pub fn notify(message: &str) {
-    let line = format!("postern: {}\n", one_line(message));
-    let _ = std::io::stderr().write_all(line.as_bytes());
-}
-
 /// A table's cell for a value that may be absent.
 pub fn or_dash(value: Option<impl ToString>) -> String {
     value.map_or("-".into(), |value| value.to_string())
-}
-
-pub fn terminal_size(terminal: impl AsRawFd) -> Size {
-    let mut size = libc::winsize {
-        ws_row: 0,
-        ws_col: 0,
-        ws_xpixel: 0,
-        ws_ypixel: 0,
-    };
-    // SAFETY: the request writes one winsize, which outlives the call.
-    unsafe { libc::ioctl(terminal.as_raw_fd(), libc::TIOCGWINSZ, &mut size) };
-    match (size.ws_col, size.ws_row) {
-        (0, _) | (_, 0) => Size { cols: 80, rows: 24 },
-        (cols, rows) => Size { cols, rows },
-    }
 }
 
 pub fn time(time: DateTime<Utc>) -> String {

@@ -10,10 +10,12 @@ use postern_netpolicy::learn_from;
 use super::client::{Client, encode, sandbox_path};
 use super::output::{self, Format};
 use super::owners::ListOptions;
-use super::{log, policy_files, policy_source};
+use super::{log, policy_files, policy_source, project};
 
 #[derive(clap::Subcommand)]
 pub enum Command {
+    #[command(flatten)]
+    Project(project::Command),
     #[command(flatten)]
     Offline(policy_files::Command),
     #[command(flatten)]
@@ -55,6 +57,7 @@ pub enum Online {
 impl Command {
     pub async fn run(self) -> Result<ExitCode> {
         match self {
+            Command::Project(command) => command.run().map(|()| ExitCode::SUCCESS),
             Command::Offline(command) => command.run().await,
             Command::Online(command) => command.run().await.map(|()| ExitCode::SUCCESS),
         }

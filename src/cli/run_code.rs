@@ -21,8 +21,8 @@ use tokio::time::{Instant, sleep, timeout};
 
 use super::client::Client;
 use super::endpoint::{Endpoint, Lines, Refused, small_json};
-use super::exit::TIMED_OUT;
 use super::output;
+use crate::exit::TIMED_OUT;
 use crate::units;
 use report::Report;
 

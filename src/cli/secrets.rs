@@ -18,6 +18,7 @@ use zeroize::Zeroizing;
 use super::client::{Client, encode};
 use super::output::{self, Format};
 use super::owners::ListOptions;
+use super::personal::Start;
 
 /// Above the gateway's own limit, so that it is the gateway that explains.
 const MAX_READ: u64 = 64 * 1024;
@@ -139,13 +140,13 @@ fn path(name: &str) -> String {
 
 impl Command {
     pub async fn run(self) -> Result<()> {
-        let client = Client::from_environment()?;
+        let client = Client::from_environment;
         match self {
-            Command::Set(set) => set.run(&client).await,
+            Command::Set(set) => set.run(&Client::find(Start::Always)?).await,
             Command::Ls(ListOptions { owners, format }) => {
-                list(client.get(&owners.added_to("/secrets")).await?, format)
+                list(client()?.get(&owners.added_to("/secrets")).await?, format)
             }
-            Command::Rm { name } => client.delete(&path(&name)).await.map(drop),
+            Command::Rm { name } => client()?.delete(&path(&name)).await.map(drop),
         }
     }
 }

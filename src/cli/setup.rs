@@ -1,12 +1,12 @@
 //! `postern env` and `postern prepare`.
 
-use anyhow::{Result, anyhow};
+use anyhow::{Result, anyhow, bail};
 use postern_api::wire;
 use postern_templates::{BASE, prepare_image};
 
 use super::client::Client;
 use super::{output, shell_trust};
-use crate::home;
+use crate::{home, rootless};
 
 pub async fn print_environment(trust: bool) -> Result<()> {
     let client = Client::from_environment()?;
@@ -51,13 +51,16 @@ fn quoted(value: &str) -> String {
 
 #[derive(clap::Args)]
 pub struct Prepare {
-    /// Built-in templates: base, code-interpreter
+    /// Built-in templates: base, code-interpreter, agent
     #[arg(value_name = "TEMPLATE", default_value = BASE)]
     templates: Vec<String>,
 }
 
 impl Prepare {
     pub fn run(self) -> Result<()> {
+        if let Some(obstacle) = rootless::image_obstacle() {
+            bail!(obstacle);
+        }
         let cache = home::cache();
         for name in self.templates {
             let id = prepare_image(&name, &cache, &|step| eprintln!("{step}"))?;

@@ -3,7 +3,7 @@
 use std::fs::{self, Permissions};
 use std::io::Write;
 use std::os::unix::fs::PermissionsExt;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
 use anyhow::{Context, Result};
 use base64::Engine;
@@ -13,7 +13,7 @@ use postern_trust::pem_blocks;
 use ring::digest::{SHA256, digest};
 use tempfile::NamedTempFile;
 
-use super::guard::system_bundles;
+use crate::confine::system_bundles;
 use crate::home;
 
 /// What follows this line in a bundle is from an earlier `postern env`.
@@ -21,7 +21,7 @@ const MARKER: &str = "# Postern's port URLs\n";
 
 /// Writes a bundle for each variable, with the roots that it names now and `authority`.
 pub fn variables(authority: &str) -> Result<Vec<(&'static str, String)>> {
-    let folder = cache()?.join("trust");
+    let folder = home::cache().join("trust");
     // What `sudo postern env` writes, the user's shell must read.
     let mask = umask(Mode::S_IWGRP | Mode::S_IWOTH);
     let made = fs::create_dir_all(&folder);
@@ -56,15 +56,6 @@ fn bundle(roots: &str, authority: &str) -> String {
     let own = roots.split(MARKER).next().unwrap_or_default();
     let blocks = pem_blocks(own).chain([MARKER.to_owned()]);
     blocks.chain(pem_blocks(authority)).collect()
-}
-
-fn cache() -> Result<PathBuf> {
-    if nix::unistd::geteuid().is_root() {
-        return Ok(home::cache());
-    }
-    let chosen = home::variable("XDG_CACHE_HOME").map(PathBuf::from);
-    let cache = chosen.or(std::env::home_dir().map(|home| home.join(".cache")));
-    Ok(cache.context("HOME is not set")?.join("postern"))
 }
 
 fn replace(folder: &Path, path: &Path, content: &str) -> Result<()> {

@@ -8,20 +8,22 @@ use postern_api::{Api, wire};
 use postern_broker::{Authority, Broker, BrokerConfig};
 use postern_cluster::{Cluster, Mirror};
 use postern_common::Clock;
+use postern_common::names::new_id;
 use postern_netpolicy::{DecisionLog, HostAddresses, LogConfig, Resolver};
 use postern_sandboxes::{Builds, Elsewhere, Host, Metrics, Sandboxes, SoleOwner};
 use postern_templates::Templates;
 use postern_tenants::{Accounts, ApiKeys, Policies, Secrets};
 use postern_versions::{Sharing, Versions, set_aside_in};
-use postern_vmm_worker::choose;
 use prometheus::Registry;
 use tokio_util::sync::CancellationToken;
 
 use super::config::Config;
 use super::node::Joined;
 use super::policy_files::PolicySources;
+use super::worker::choose;
 use super::{backups, database};
 use crate::home::{self, Home};
+use crate::rootless;
 
 /// For a node, also returns the address at which the others reach it.
 pub async fn assemble(
@@ -36,7 +38,7 @@ pub async fn assemble(
         Ok(choice) => (Ok(choice.kind), choice.reason),
         // `guard` is still of use on a host that can run no VM.
         Err(error) if config.worker.is_none() => (Err(error.to_string()), error.to_string()),
-        Err(error) => return Err(error.into()),
+        Err(error) => return Err(error),
     };
     let kind = worker.as_ref().ok().copied();
     let metrics = Registry::new();
@@ -52,6 +54,7 @@ pub async fn assemble(
         resolver: Resolver::new(&config.resolvers).context("cannot set up DNS; give --resolver")?,
         log: log.clone(),
         host: Arc::new(HostAddresses::new().context("cannot read the host's addresses")?),
+        spare: Default::default(),
     };
     let addresses = config.addresses(bound);
     let info = wire::Gateway {
@@ -62,6 +65,8 @@ pub async fn assemble(
         scheme: addresses.scheme,
         domain: addresses.domain,
         port_authority,
+        // A name that nobody can foresee, and so take first.
+        guard_socket: (!rootless::is_ordinary_user()).then(|| format!("postern-{}", new_id())),
         building: None,
     };
     let store = Arc::new(database::open(config.database.as_deref(), home).await?);

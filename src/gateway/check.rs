@@ -9,10 +9,10 @@ use std::path::Path;
 use anyhow::{Context, Result};
 use nix::fcntl::OFlag;
 use postern_store::Store;
-use postern_vmm_worker::choose;
 
 use super::config::Config;
 use super::policy_files::PolicySources;
+use super::worker::choose;
 use super::{backups, database, ingress};
 use crate::home::{self, Home};
 

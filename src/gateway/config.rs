@@ -14,6 +14,8 @@ use postern_vmm_worker::WorkerKind;
 use super::ingress_settings::IngressSettings;
 use super::node::NodeSettings;
 use super::options::{Options, period};
+use super::personal;
+use crate::home::Home;
 use crate::units;
 
 const DEFAULT_LISTEN: &str = "127.0.0.1:7070";
@@ -36,6 +38,8 @@ pub struct Config {
     pub retention: Retention,
     pub reserves: Reserves,
     pub snapshot_every: Option<Duration>,
+    /// For a personal gateway.
+    pub end_when_unused: Option<Duration>,
     pub ingress: IngressSettings,
     pub(super) node: NodeSettings,
 }
@@ -51,7 +55,12 @@ pub struct Addresses {
 
 impl Options {
     pub fn resolve(self) -> Result<Config> {
-        let options = self.with_file()?;
+        let is_personal = self.personal;
+        let mut options = self.with_file()?;
+        if is_personal && options.listen.is_none() {
+            options.listen = Some(personal::address(&Home::from_environment()).to_string());
+        }
+        let unused = period("--personal-timeout", options.personal_timeout.take(), "5m")?;
         let ingress = IngressSettings::resolve(&options)?;
         let node = NodeSettings::resolve(&options)?;
         let listen = options.listen.as_deref().unwrap_or(DEFAULT_LISTEN);
@@ -66,6 +75,7 @@ impl Options {
         Ok(Config {
             upstream_proxy: upstream_proxy(options.upstream_proxy, by_name)?,
             snapshot_every: period("--snapshot-every", options.snapshot_every, usual_period)?,
+            end_when_unused: unused.filter(|_| is_personal),
             ingress,
             node,
             listen: (listen.parse()).map_err(|_| {

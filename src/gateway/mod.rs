@@ -11,16 +11,18 @@ mod leases;
 pub mod master_key;
 mod node;
 mod options;
+pub mod personal;
 pub mod policy_files;
 mod systemd;
 mod upgrade;
+pub mod worker;
 
 use std::io::IsTerminal;
 use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result};
 use futures_util::FutureExt;
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use postern_api::Api;
@@ -31,10 +33,11 @@ use tokio::signal::unix::{SignalKind, signal};
 use tokio::task::JoinHandle;
 
 use crate::home::{self, Home};
+use crate::rootless;
 use assembly::assemble;
 use config::Config;
 use leases::ForIngress;
-pub use options::Options;
+pub use options::{CONFIG_FILE, Options};
 use policy_files::PolicySources;
 use upgrade::Successor;
 
@@ -46,6 +49,7 @@ const HANDOVER_TIMEOUT: Duration = Duration::from_secs(30);
 
 pub async fn run(options: Options) -> Result<()> {
     let only_checks = options.check;
+    let start = options.kind_of_start();
     let config = options.resolve()?;
     let sources = PolicySources {
         default: config.default_policy.clone(),
@@ -54,10 +58,6 @@ pub async fn run(options: Options) -> Result<()> {
     if only_checks {
         return check::run(&config, &sources).await;
     }
-    ensure!(
-        nix::unistd::geteuid().is_root(),
-        "the gateway needs root to make network namespaces; run `sudo postern up`"
-    );
     start_logging();
     raise_descriptor_limit();
     let mut terminations = signal(SignalKind::terminate())?;
@@ -78,12 +78,20 @@ pub async fn run(options: Options) -> Result<()> {
         .as_ref()
         .map(|it| it.constrained_pem(&config.domain));
     let (api, advertised) = assemble(&config, &home, bound, &sources, root.transpose()?).await?;
+    if rootless::is_ordinary_user() {
+        start.note(&home)?;
+    }
+    // Before the socket, which tells a command that this address is the gateway's.
+    home.write(home::URL, &config.addresses(bound).local_url)?;
     let guards = home.with_guard_socket(|path| {
         let _ = std::fs::remove_file(path);
         UnixListener::bind(path)
     });
     let guards = guards.context("cannot open the socket for `postern guard`")?;
-    home.write(home::URL, &config.addresses(bound).local_url)?;
+    let users_guards = api.info.guard_socket.as_ref();
+    let users_guards = users_guards.map(|name| UnixListener::bind(format!("\0{name}")));
+    let users_guards = users_guards.transpose();
+    let users_guards = users_guards.context("cannot open the socket for other users' `guard`")?;
 
     let ingress_config = FrontDoorConfig {
         domain: config.domain.clone(),
@@ -102,7 +110,9 @@ pub async fn run(options: Options) -> Result<()> {
     .with_cluster(api.cluster().map(|it| it.clone() as _));
     let accepting = TcpListener::from_std(listener.try_clone()?)?;
     let ingress = tokio::spawn(ingress.serve(accepting, api.closing.clone()));
-    tokio::spawn(postern_api::guard::serve(api.clone(), guards));
+    for listener in [guards].into_iter().chain(users_guards) {
+        tokio::spawn(postern_api::guard::serve(api.clone(), listener));
+    }
     tokio::spawn(sources.follow(stamps, hangups, api.sandboxes.clone()));
     print_banner(&api, advertised.as_deref(), &config, &home);
     systemd::notify(systemd::READY);
@@ -128,7 +138,19 @@ pub async fn run(options: Options) -> Result<()> {
             None => std::future::pending().await,
         }
     };
+    let unused = async {
+        match config.end_when_unused {
+            Some(timeout) => personal::unused(&api, &home, timeout).await,
+            None => std::future::pending().await,
+        }
+    };
+    let mut _commands_wait = None;
     tokio::select! {
+        lock = unused => {
+            _commands_wait = Some(lock?);
+            tracing::info!("ending, since nothing uses this gateway");
+            drop(listener);
+        }
         error = lease_lost => {
             tokio::time::sleep(HALT_GRACE).await;
             return Err(error.into());
@@ -242,6 +264,11 @@ fn print_banner(api: &Api, advertised: Option<&str>, config: &Config, home: &Hom
         eprintln!("  Warning    Keys and tokens cross the network unencrypted; see --tls-cert.");
     }
     if std::io::stderr().is_terminal() {
-        eprintln!("In another terminal: eval \"$(sudo postern env)\" && postern create");
+        let first = if rootless::is_ordinary_user() {
+            ""
+        } else {
+            "eval \"$(sudo postern env)\" && "
+        };
+        eprintln!("In another terminal: {first}postern create");
     }
 }

@@ -9,8 +9,13 @@ use clap::builder::BoolishValueParser;
 use serde::{Deserialize, Deserializer, Serialize};
 use serde_json::{Map, Value, json};
 
+use super::personal::LastStart;
 use super::policy_files::names_a_file;
-use crate::units;
+use crate::home::Xdg;
+use crate::{rootless, units};
+
+/// In an ordinary user's folder of settings.
+pub const CONFIG_FILE: &str = "postern.toml";
 
 #[derive(clap::Args, Default, Serialize, Deserialize)]
 #[serde(default, deny_unknown_fields, rename_all = "kebab-case")]
@@ -207,20 +212,41 @@ pub struct Options {
     #[arg(long, env = "POSTERN_MAX_CLIENT_CONNECTIONS", value_name = "N")]
     #[serde(alias = "max_client_connections")]
     pub(super) max_client_connections: Option<NonZeroUsize>,
-    /// A TOML file whose keys are these flags
+    /// How long a personal gateway waits without a command or a running sandbox [default: 5m]
+    #[arg(long, env = "POSTERN_PERSONAL_TIMEOUT", value_name = "DUR|never")]
+    #[serde(alias = "personal_timeout")]
+    pub(super) personal_timeout: Option<String>,
+    /// Run as a command starts it: on a free port, and only until it is unused
+    #[arg(long)]
+    #[serde(skip)]
+    pub(super) personal: bool,
+    /// A TOML file whose keys are these flags [default, but for root: ~/.config/postern/postern.toml]
     #[arg(long, env = "POSTERN_CONFIG", value_name = "FILE")]
     #[serde(skip)]
     pub(super) config: Option<PathBuf>,
     /// Only check the settings and the files that they name
     #[arg(long)]
     #[serde(skip)]
-    pub(super) check: bool,
+    pub check: bool,
 }
 
 impl Options {
+    pub(super) fn kind_of_start(&self) -> LastStart {
+        if self.personal {
+            LastStart::ByCommand
+        } else if self.config.is_some() || json!(self) != json!(Options::default()) {
+            LastStart::WithOwnSettings
+        } else {
+            LastStart::ByHand
+        }
+    }
+
     /// Takes from the config file each setting that no flag or variable gives.
     pub(super) fn with_file(self) -> Result<Options> {
-        let Some(path) = &self.config else {
+        let users = Some(Xdg::Config.folder().join(CONFIG_FILE));
+        let users =
+            users.filter(|path| rootless::is_ordinary_user() && path.symlink_metadata().is_ok());
+        let Some(path) = self.config.as_ref().or(users.as_ref()) else {
             return Ok(self);
         };
         let mut merged = json!(Options::read(path)?);

@@ -145,6 +145,7 @@ impl Launch {
         let jail = Jail {
             cgroup,
             network,
+            user: pending.user,
             mount_point: run_dir.clone(),
             // A full disk with its qcow2 tables, or the device state.
             max_file_size: chain.disk_size() + chain.disk_size() / 64 + jail::MAX_STATE_BYTES,

@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::error::{Result, Step};
 use crate::jail::Cgroup;
-use crate::process::Identity;
+use crate::process::{Identity, Process};
 use crate::version::Platform;
 use crate::{Error, Machine, WorkerKind};
 
@@ -33,6 +33,12 @@ pub struct Record {
 pub struct Guest {
     pub memory_address: u64,
     pub platform: Platform,
+}
+
+/// The process id of the worker of a run, while that runs.
+pub fn worker_pid(run_dir: &Path) -> Option<u32> {
+    let identity = Record::read(run_dir).ok()??.process;
+    Process::find(&identity).ok()?.map(|_| identity.pid)
 }
 
 impl Record {

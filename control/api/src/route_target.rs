@@ -187,6 +187,7 @@ impl Api {
             return Ok((node, true));
         }
         let template = caller.template(asked.template.as_deref().unwrap_or(BASE))?;
+        let template = self.templates.unaliased(template).await?;
         let version = self.templates.peek(&template).await?;
         let key = head.headers.get("idempotency-key");
         let key = key.map(|it| build_id(&String::from_utf8_lossy(it.as_bytes())));

@@ -188,7 +188,7 @@ impl Api {
 
     /// The stored name of a template that the caller may start from.
     pub(crate) async fn usable_template(&self, caller: &Caller, name: &str) -> Reply<TemplateRef> {
-        let name = caller.template(name)?;
+        let name = self.templates.unaliased(caller.template(name)?).await?;
         if caller.policy.is_some() {
             let tags = self.templates.tags(&name).await?;
             if !tags.iter().all(|listing| may_use(caller, listing)) {

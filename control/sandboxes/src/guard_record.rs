@@ -2,12 +2,15 @@
 //!
 //! The record is a file in memory that `postern guard` holds open and the gateway rewrites at each
 //! change. It therefore outlasts any gateway, needs no room on a disk, and vanishes with the
-//! command. An empty record says that the sandbox has ended. Its content is trusted, since only
-//! root can present one.
+//! command. An empty record says that the sandbox has ended.
+//!
+//! `guard` may be another user's, so it gets a descriptor that can neither read nor write, to a
+//! file that only the gateway's user can open. That is why the content can be trusted.
 
-use std::fs::File;
-use std::os::fd::{AsFd, OwnedFd};
-use std::os::unix::fs::{FileExt, MetadataExt};
+use std::fs::{self, File, Permissions};
+use std::io;
+use std::os::fd::{AsFd, AsRawFd, OwnedFd};
+use std::os::unix::fs::{FileExt, MetadataExt, OpenOptionsExt, PermissionsExt};
 
 use chrono::{DateTime, Utc};
 use nix::sys::memfd::{MFdFlags, memfd_create};
@@ -22,6 +25,7 @@ use zeroize::Zeroizing;
 use crate::{Sandbox, Settings};
 
 const FORMAT: u32 = 1;
+const NAME: &str = "postern-guard";
 /// Far more than the largest policies, settings and network state together.
 const MAX_RECORD_BYTES: u64 = 256 << 20;
 
@@ -48,9 +52,8 @@ pub(crate) struct SavedGuard {
 
 impl GuardRecord {
     pub fn create(namespace: &Namespace) -> Result<GuardRecord> {
-        let file = memfd_create("postern-guard", MFdFlags::MFD_CLOEXEC);
         Ok(GuardRecord {
-            file: file.context("cannot make the command's record")?.into(),
+            file: new_file().context("cannot make the command's record")?,
             namespace: inode_of(namespace)?,
         })
     }
@@ -58,7 +61,7 @@ impl GuardRecord {
     /// Fails unless the record was made for `namespace`, so that no other has its links changed.
     pub fn open(file: OwnedFd, namespace: &Namespace) -> Result<(GuardRecord, SavedGuard)> {
         const STEP: &str = "cannot read the command's record";
-        let file = File::from(file);
+        let file = reopen(file.into()).context(STEP)?;
         let length = file.metadata().context(STEP)?.len().min(MAX_RECORD_BYTES);
         let mut text = Zeroizing::new(vec![0; length as usize]);
         file.read_exact_at(&mut text, 0).context(STEP)?;
@@ -99,9 +102,35 @@ impl GuardRecord {
     }
 
     pub fn share(&self) -> Result<OwnedFd> {
-        let shared = self.file.as_fd().try_clone_to_owned();
+        let mut options = File::options();
+        options.read(true).custom_flags(nix::libc::O_PATH);
+        let shared = options.open(path_of(&self.file)).map(OwnedFd::from);
         shared.context("cannot share the command's record")
     }
+}
+
+fn new_file() -> io::Result<File> {
+    let file = File::from(memfd_create(NAME, MFdFlags::MFD_CLOEXEC)?);
+    file.set_permissions(Permissions::from_mode(0o600))?;
+    Ok(file)
+}
+
+/// Opens for writing only what [`new_file`] made: anyone can present a handle to any file.
+fn reopen(handle: File) -> io::Result<File> {
+    let describe = |file: &File| {
+        let metadata = file.metadata()?;
+        let name = fs::read_link(path_of(file))?;
+        io::Result::Ok((name, metadata.dev(), metadata.uid(), metadata.mode()))
+    };
+    if describe(&handle)? != describe(&new_file()?)? {
+        return Err(io::Error::other("no gateway made it"));
+    }
+    let mut options = File::options();
+    options.read(true).write(true).open(path_of(&handle))
+}
+
+fn path_of(file: &File) -> String {
+    format!("/proc/self/fd/{}", file.as_raw_fd())
 }
 
 fn inode_of(namespace: &Namespace) -> Result<u64> {

@@ -9,9 +9,11 @@ use postern_versions::BootFiles;
 use tokio::sync::OnceCell;
 
 use crate::catalog::no_template;
-use crate::definition::{BASE, CODE_INTERPRETER, Definition, Template, builtin_named};
+use crate::definition::{
+    AGENT, AGENT_ALIAS, BASE, CODE_INTERPRETER, Definition, Template, builtin_named,
+};
 use crate::hashing::sha256;
-use crate::image::{CachedImage, DISK, ensure_interpreter};
+use crate::image::{CachedImage, DISK, Derived};
 use crate::{BaseImage, Templates};
 
 /// What this process has prepared of them.
@@ -19,6 +21,7 @@ pub(crate) struct Builtins {
     cache: PathBuf,
     base: OnceCell<Base>,
     interpreter: OnceCell<()>,
+    agent: OnceCell<()>,
 }
 
 /// The kernel and agent that every template boots, and the disk of `base`.
@@ -34,19 +37,27 @@ pub(crate) fn meant_by(name: &TemplateRef) -> Option<&'static str> {
 }
 
 /// Builds the image of a built-in template, unless `cache` has it, and returns the image's id.
-/// It blocks for minutes, and needs root and Debian's archive but no gateway.
+/// It blocks for minutes, and needs Debian's archive but no gateway.
 pub fn prepare_image(name: &str, cache: &Path, progress: &(dyn Fn(&str) + Sync)) -> Result<String> {
-    let name = builtin_named(name).ok_or_else(|| {
+    let aliased = (name == AGENT_ALIAS).then_some(AGENT);
+    let name = builtin_named(name).or(aliased).ok_or_else(|| {
         Error::Invalid(format!(
-            "{name:?} is not a built-in template; those are {BASE} and {CODE_INTERPRETER}"
+            "{name:?} is not a built-in template; those are {BASE}, {CODE_INTERPRETER} and {AGENT_ALIAS}"
         ))
     })?;
     let base = BaseImage::ensure(cache, progress).context("cannot build the base image")?;
-    if name == BASE {
-        return Ok(base.id);
+    match derived_named(name) {
+        Some(image) => Ok(image.ensure(cache, &base, progress)?.id),
+        None => Ok(base.id),
     }
-    let image = ensure_interpreter(cache, &base, progress);
-    Ok(image.context("cannot build the code-interpreter image")?.id)
+}
+
+fn derived_named(name: &str) -> Option<&'static Derived> {
+    match name {
+        CODE_INTERPRETER => Some(&Derived::INTERPRETER),
+        AGENT => Some(&Derived::AGENT),
+        _ => None,
+    }
 }
 
 impl Builtins {
@@ -55,21 +66,30 @@ impl Builtins {
             cache,
             base: OnceCell::new(),
             interpreter: OnceCell::new(),
+            agent: OnceCell::new(),
         }
     }
 }
 
 impl Templates {
+    /// `name` itself, unless it is `agent` and its owner has no such template.
+    pub async fn unaliased(&self, name: TemplateRef) -> Result<TemplateRef> {
+        let is_alias = name.stem() == AGENT_ALIAS && name.tag() == DEFAULT_TAG;
+        if is_alias && self.tags(&name).await?.is_empty() {
+            return Ok(TemplateRef::from_raw(AGENT));
+        }
+        Ok(name)
+    }
+
     /// The built-in template under `name`, which is as [`builtin_named`] spells it.
     pub(crate) async fn builtin(&self, name: &str) -> Result<Template> {
         let base = self.base().await?;
-        if name == CODE_INTERPRETER {
-            let import = || {
-                self.progress
-                    .during(Box::pin(self.import_interpreter(base)))
-            };
-            self.builtins.interpreter.get_or_try_init(import).await?;
-        }
+        let import = || Box::pin(self.import(name, base));
+        match name {
+            CODE_INTERPRETER => self.builtins.interpreter.get_or_try_init(import).await?,
+            AGENT => self.builtins.agent.get_or_try_init(import).await?,
+            _ => &(),
+        };
         match self.stored(&TemplateRef::from_raw(name)).await {
             Ok(Some(it)) if self.services.versions.is_within_reach(&it.version).await? => Ok(it),
             // Its row is damaged, or the node that imported it was lost before it had uploaded it.
@@ -93,10 +113,10 @@ impl Templates {
             )));
         };
         let base = self.base().await?;
-        let disk = match name {
-            BASE => base.image.disk.clone(),
-            _ => {
-                let image = self.interpreter_image(base, |_| ()).await?;
+        let disk = match derived_named(name) {
+            None => base.image.disk.clone(),
+            Some(image) => {
+                let image = self.derived_image(image, base, |_| ()).await?;
                 image.folder.join(DISK)
             }
         };
@@ -124,22 +144,30 @@ impl Templates {
             let all = DateTime::<Utc>::MAX_UTC;
             self.services.versions.delete_templates(name, all).await?;
         }
-        match name {
-            BASE => self.progress.during(self.import_base(base)).await?,
-            _ => self.progress.during(self.import_interpreter(base)).await?,
-        }
+        self.import(name, base).await?;
         let imported = self.stored(&reference).await?;
         imported.ok_or_else(|| no_template(&reference))
     }
 
-    pub(crate) async fn interpreter_image(
+    async fn import(&self, name: &str, base: &Base) -> Result<()> {
+        let importing = async {
+            match name {
+                CODE_INTERPRETER => self.import_interpreter(base).await,
+                AGENT => self.import_agent(base).await,
+                _ => self.import_base(base).await,
+            }
+        };
+        self.progress.during(importing).await
+    }
+
+    pub(crate) async fn derived_image(
         &self,
+        image: &'static Derived,
         base: &Base,
         progress: impl Fn(&str) + Send + 'static,
     ) -> Result<CachedImage> {
         let (cache, from) = (self.builtins.cache.clone(), base.image.clone());
-        let image = blocking(move || ensure_interpreter(&cache, &from, &progress)).await?;
-        image.context("cannot build the code-interpreter image")
+        blocking(move || image.ensure(&cache, &from, &progress)).await?
     }
 
     pub(crate) async fn base(&self) -> Result<&Base> {
@@ -174,10 +202,29 @@ impl Templates {
             version: VersionId::from_raw(""),
             definition: Definition::of_base(),
         };
+        let files = base.boot_files(base.image.disk.clone());
+        self.import_image(&template, files).await
+    }
+
+    async fn import_agent(&self, base: &Base) -> Result<()> {
+        let progress = self.progress.clone();
+        let report = move |step: &str| progress.report(step);
+        let image = self.derived_image(&Derived::AGENT, base, report).await?;
+        let template = Template {
+            name: TemplateRef::from_raw(AGENT),
+            fingerprint: format!("{}-{}", base.fingerprint, image.id),
+            version: VersionId::from_raw(""),
+            definition: Definition::of_agent(),
+        };
+        let files = base.boot_files(image.folder.join(DISK));
+        self.import_image(&template, files).await
+    }
+
+    async fn import_image(&self, template: &Template, files: BootFiles) -> Result<()> {
         let row = template.row("")?;
         if self.version_of(&row).await?.is_none() {
-            self.progress.report("Importing the base image");
-            let files = base.boot_files(base.image.disk.clone());
+            let name = template.name.trim_start_matches('_');
+            self.progress.report(&format!("Importing the {name} image"));
             self.services.versions.import_root(&row, files).await?;
         }
         Ok(())

@@ -18,7 +18,7 @@ use crate::announcements::Announcements;
 use crate::builtin::{self, Builtins};
 use crate::cache::Cache;
 use crate::claim::Claim;
-use crate::definition::{BASE, CODE_INTERPRETER, Definition, Template, builtin_named};
+use crate::definition::{AGENT, BASE, CODE_INTERPRETER, Definition, Template, builtin_named};
 use crate::services::Services;
 use crate::tags::{build_id, count_builds};
 use crate::uploads::Uploads;
@@ -140,7 +140,8 @@ impl Templates {
         }
         *known = HashMap::from_iter(listings.iter().map(|it| (it.name.clone(), it.clone())));
         let interpreter = (CODE_INTERPRETER, Definition::of_interpreter());
-        for (name, definition) in [interpreter, (BASE, Definition::of_base())] {
+        let agent = (AGENT, Definition::of_agent());
+        for (name, definition) in [agent, interpreter, (BASE, Definition::of_base())] {
             if !known.contains_key(name) {
                 listings.insert(0, Listing::new(name, name, definition));
             }

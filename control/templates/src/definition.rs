@@ -12,6 +12,10 @@ use serde::{Deserialize, Serialize};
 
 pub const BASE: &str = "base";
 pub const CODE_INTERPRETER: &str = "code-interpreter";
+/// Users could store templates as `agent` before it was built in, and no name of theirs starts so.
+pub const AGENT: &str = "_agent";
+/// Means [`AGENT`] to an owner who has no template of this name.
+pub(crate) const AGENT_ALIAS: &str = "agent";
 pub const DEFAULT_BUILD_TIMEOUT: Duration = Duration::from_secs(2 * 3600);
 pub const MAX_BUILD_TIMEOUT: Duration = Duration::from_secs(24 * 3600);
 pub(crate) const DEFAULT_MACHINE: Machine = Machine {
@@ -83,6 +87,17 @@ impl Definition {
         }
     }
 
+    /// With room for an agent and a compiler.
+    pub fn of_agent() -> Definition {
+        Definition {
+            machine: Machine {
+                memory_mib: 4096,
+                ..DEFAULT_MACHINE
+            },
+            ..Definition::of_base()
+        }
+    }
+
     pub fn of_base() -> Definition {
         Definition {
             source: "built in".into(),
@@ -101,6 +116,7 @@ impl Definition {
 pub fn builtin_named(name: &str) -> Option<&'static str> {
     match name {
         BASE => Some(BASE),
+        AGENT => Some(AGENT),
         // The E2B SDKs ask for the second.
         CODE_INTERPRETER | "code-interpreter-v1" => Some(CODE_INTERPRETER),
         _ => None,

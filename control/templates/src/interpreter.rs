@@ -13,7 +13,7 @@ use crate::Templates;
 use crate::builtin::Base;
 use crate::definition::{CODE_INTERPRETER, Definition, Readiness, Template};
 use crate::hashing::sha256;
-use crate::image::DISK;
+use crate::image::{DISK, Derived};
 
 const FOLDER: &str = "/opt/postern/interpreter";
 /// `start` has the server make this once the libraries are imported.
@@ -51,7 +51,9 @@ impl Templates {
     pub(crate) async fn import_interpreter(&self, base: &Base) -> Result<()> {
         let progress = self.progress.clone();
         let report = move |step: &str| progress.report(step);
-        let image = self.interpreter_image(base, report).await?;
+        let image = self
+            .derived_image(&Derived::INTERPRETER, base, report)
+            .await?;
 
         let server = pack_server().context("cannot pack the interpreter")?;
         let hash = &sha256(&server)[..16];

@@ -32,7 +32,8 @@ pub use cache::CacheListing;
 pub use catalog::{Listing, Templates, no_template};
 pub use claim::Claim;
 pub use definition::{
-    BASE, BootSize, CODE_INTERPRETER, DEFAULT_BUILD_TIMEOUT, MAX_BUILD_TIMEOUT, builtin_named,
+    AGENT, BASE, BootSize, CODE_INTERPRETER, DEFAULT_BUILD_TIMEOUT, MAX_BUILD_TIMEOUT,
+    builtin_named,
 };
 pub use image::initramfs::agent_entries;
 pub use image::{BaseImage, ImageError};

@@ -15,7 +15,7 @@ use super::names::{Names, SavedNames};
 use super::namespace::Namespace;
 use super::openings::{self, Opening};
 use super::{nft, ruleset};
-use crate::{Hostname, Rules};
+use crate::{Hostname, KernelPlan, Rules};
 
 pub(crate) struct Firewall {
     rules: ArcSwap<Rules>,
@@ -37,12 +37,18 @@ pub(crate) struct Admission<'a> {
 }
 
 impl Firewall {
-    /// Installs the rules in the namespace of the calling thread.
-    pub(super) fn install(rules: Arc<Rules>, saved: SavedNames) -> Result<Firewall, NetworkError> {
+    /// Installs the rules in the namespace of the calling thread. `plan` is theirs, unless the
+    /// namespace has it already.
+    pub(super) fn install(
+        rules: Arc<Rules>,
+        plan: Option<KernelPlan>,
+        saved: SavedNames,
+    ) -> Result<Firewall, NetworkError> {
         let names = Names::restore(saved)?;
         let openings = openings_of(&names, &rules);
-        // A wake waits for this, and `nft` is slow to read many addresses.
-        commit(&rules, &BTreeSet::new())?;
+        if let Some(plan) = plan {
+            commit_plan(&plan)?;
+        }
         let socket = openings::connect().map_err(cannot("reach nftables"))?;
         openings::fill(&socket, &openings).map_err(cannot("admit the saved addresses"))?;
         Ok(Firewall {
@@ -142,6 +148,11 @@ fn openings_of(names: &Names, rules: &Rules) -> BTreeSet<Opening> {
         .pairs()
         .flat_map(|(address, name)| Opening::all_for(address, &rules.ports_for(name, now)))
         .collect()
+}
+
+/// Without openings: a wake waits for this, and `nft` is slow to read many addresses.
+pub(super) fn commit_plan(plan: &KernelPlan) -> Result<(), NetworkError> {
+    nft::commit(&ruleset::compile(plan, &BTreeSet::new()))
 }
 
 fn commit(rules: &Rules, openings: &BTreeSet<Opening>) -> Result<(), NetworkError> {

@@ -20,6 +20,7 @@ mod ruleset;
 mod services;
 mod setup;
 mod sockets;
+mod spare;
 
 use std::io;
 use std::net::{IpAddr, SocketAddr};
@@ -27,6 +28,7 @@ use std::os::fd::OwnedFd;
 use std::sync::Arc;
 
 use arc_swap::ArcSwapOption;
+use chrono::Utc;
 use netlink_sys::Socket;
 use parking_lot::Mutex;
 use socket2::Type;
@@ -49,6 +51,7 @@ pub(crate) use self::ruleset::is_deliverable;
 pub use self::services::Services;
 use self::setup::{Device, LinkDescriptors};
 use self::sockets::RelaySockets;
+pub use self::spare::Spare;
 use crate::dns::{Filter, serve};
 use crate::tasks::Tasks;
 use crate::{Hostname, Rules};
@@ -57,10 +60,10 @@ use crate::{Hostname, Rules};
 pub enum Link {
     /// For a VM: see [`Network::take_tap`].
     Tap,
-    /// For a host command: see [`Network::guest_namespace`].
+    /// To a new namespace: see [`Network::guest_namespace`].
     Veth,
-    /// The guest namespace of a host command that outlived its gateway, which gets a new link.
-    Relink(Namespace),
+    /// To the namespace of a guarded command, in place of a former gateway's link.
+    Command(Namespace),
     /// The namespace of a VM that outlived its gateway.
     Adopt(Namespace),
 }
@@ -75,6 +78,8 @@ pub struct Network {
     /// Taken by the teardown, which closes them where it may block.
     refusals: Mutex<Option<Vec<Arc<AsyncFd<Socket>>>>>,
     torn_down: CancellationToken,
+    /// For a command's network, what its teardown refills.
+    spare: Option<Arc<Spare>>,
 }
 
 impl Network {
@@ -90,13 +95,20 @@ impl Network {
             let created = Namespace::create().await;
             created.map_err(cannot("create a network namespace"))
         };
+        let mut plan = Some(rules.kernel_plan(Utc::now()));
+        let spare = matches!(link, Link::Command(_)).then(|| services.spare.clone());
         let (namespace, device) = match link {
             Link::Tap => (create().await?, Device::Tap),
             Link::Veth => (create().await?, Device::VethTo(create().await?)),
-            Link::Relink(guest) => {
+            Link::Command(guest) => {
                 let removed = guest.run(link::remove_veth).await;
                 removed.map_err(cannot("remove the command's former link"))?;
-                (create().await?, Device::VethTo(guest))
+                let ready = plan.as_ref().and_then(|plan| services.spare.take(plan));
+                plan = plan.filter(|_| ready.is_none());
+                match ready {
+                    Some(namespace) => (namespace, Device::VethTo(guest)),
+                    None => (create().await?, Device::VethTo(guest)),
+                }
             }
             Link::Adopt(namespace) => (namespace, Device::Existing),
         };
@@ -105,7 +117,7 @@ impl Network {
             Device::Tap | Device::Existing => None,
         };
         let (descriptors, firewall) = namespace
-            .run(move || Ok(setup::fill(device, rules, names)))
+            .run(move || Ok(setup::fill(device, rules, plan, names)))
             .await
             .map_err(cannot("enter the sandbox's network namespace"))??;
 
@@ -118,6 +130,7 @@ impl Network {
             tasks: Tasks::default(),
             refusals: Mutex::new(Some(Vec::new())),
             torn_down: CancellationToken::new(),
+            spare,
         };
         let served = network.serve(sandbox, descriptors, services);
         served.map_err(cannot("watch the sandbox's sockets"))?;
@@ -186,6 +199,8 @@ impl Network {
 
     /// Ends every task and closes every socket, as dropping does without waiting. The namespace
     /// goes with its last user: this value, a worker, or a connection that it gave out.
+    ///
+    /// A command waits for this as it exits, so its netfilter sockets close afterwards.
     pub async fn close(&self) {
         self.start_teardown();
         self.torn_down.cancelled().await;
@@ -235,12 +250,17 @@ impl Network {
         self.relay.store(None);
         let (tap, firewall, tasks) = (self.take_tap(), self.firewall.clone(), self.tasks.clone());
         let done = self.torn_down.clone().drop_guard();
+        let spare = self.spare.clone();
         let started = self.namespace.run_detached(move || {
-            let _done = done;
             tasks.wait_blocking();
+            let _done = spare.is_none().then_some(done);
             firewall.close();
             drop((refusals, tap));
-            link::hasten_teardown()
+            link::hasten_teardown()?;
+            if let Some(spare) = spare {
+                spare.refill(firewall.rules().kernel_plan(Utc::now()));
+            }
+            Ok(())
         });
         if let Err(error) = started {
             tracing::warn!("closed a sandbox's network on the calling thread: {error}");

@@ -24,11 +24,13 @@ impl Namespace {
 
     /// A new namespace, with nothing in it but a loopback device that is down.
     pub(super) async fn create() -> io::Result<Namespace> {
-        on_own_thread(|| {
-            unshare(CloneFlags::CLONE_NEWNET)?;
-            Namespace::open("/proc/thread-self/ns/net")
-        })
-        .await
+        on_own_thread(Namespace::enter_new).await
+    }
+
+    /// As [`Namespace::create`], but the calling thread stays inside.
+    pub(super) fn enter_new() -> io::Result<Namespace> {
+        unshare(CloneFlags::CLONE_NEWNET)?;
+        Namespace::open("/proc/thread-self/ns/net")
     }
 
     /// Runs `work` inside. It runs to its end even if the future is dropped.

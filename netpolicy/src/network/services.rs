@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use super::host::HostAddresses;
+use super::spare::Spare;
 use crate::dns::Resolver;
 use crate::log::DecisionLog;
 
@@ -12,4 +13,5 @@ pub struct Services {
     pub resolver: Resolver,
     pub log: Arc<DecisionLog>,
     pub host: Arc<HostAddresses>,
+    pub spare: Arc<Spare>,
 }

@@ -15,7 +15,7 @@ use super::namespace::Namespace;
 use super::ruleset::{FIRST_REFUSALS, REPEATED_REFUSALS};
 use super::sockets::Endpoint;
 use super::{link, refusals};
-use crate::Rules;
+use crate::{KernelPlan, Rules};
 
 pub(super) enum Device {
     Tap,
@@ -33,18 +33,19 @@ pub(super) struct LinkDescriptors {
 pub(super) fn fill(
     device: Device,
     rules: Arc<Rules>,
+    plan: Option<KernelPlan>,
     names: SavedNames,
 ) -> Result<(LinkDescriptors, Firewall), NetworkError> {
     if let Device::Existing = device {
         link::check_adoptable().map_err(cannot("adopt the network namespace"))?;
         // The sockets come first: they fail if another gateway still serves this guest.
         let descriptors = open_descriptors(device)?;
-        return Ok((descriptors, Firewall::install(rules, names)?));
+        return Ok((descriptors, Firewall::install(rules, plan, names)?));
     }
     // No guest is attached yet, so `nft` can run meanwhile. Its thread inherits the namespace.
     thread::scope(|scope| {
         let firewall = thread::Builder::new()
-            .spawn_scoped(scope, || Firewall::install(rules, names))
+            .spawn_scoped(scope, || Firewall::install(rules, plan, names))
             .map_err(cannot("start a thread"))?;
         let descriptors = open_descriptors(device);
         let firewall = firewall

@@ -1,16 +1,13 @@
 //! Finds the parts of a copy that git on this host would run, or take commands from.
 
 use std::collections::HashSet;
-use std::ffi::OsStr;
-use std::fs;
 use std::io::ErrorKind;
-use std::os::unix::ffi::OsStrExt;
-use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
-use std::process::{Command, Stdio};
 
 use nix::unistd::User;
 use postern_archive::tree::EntryKind;
+
+use crate::git::{Executed, Reader, is_named};
 
 /// In a git directory, these hold commands or say where git finds them.
 const CONTROL_FILES: [&str; 8] = [
@@ -27,45 +24,12 @@ const CONTROL_FILES: [&str; 8] = [
 const REPOSITORY_PARTS: [&str; 2] = ["commondir", "objects"];
 /// Matched in any folder, since it may be another account's home.
 const USER_SETTINGS: [&str; 2] = [".gitconfig", ".config/git"];
-/// Where hook managers keep the commands that their installed hooks run.
-const HOOK_MANAGERS: [&str; 9] = [
-    ".husky",
-    ".lefthook",
-    ".lefthook.yaml",
-    ".lefthook.yml",
-    ".overcommit.yml",
-    ".pre-commit-config.yaml",
-    "lefthook-local.yml",
-    "lefthook.yaml",
-    "lefthook.yml",
-];
-/// The last parts of the settings whose value is a command.
-const COMMAND_SETTINGS: [&str; 16] = [
-    "askpass",
-    "clean",
-    "cmd",
-    "command",
-    "difffilter",
-    "driver",
-    "editor",
-    "external",
-    "fsmonitor",
-    "helper",
-    "pager",
-    "process",
-    "program",
-    "smudge",
-    "sshcommand",
-    "textconv",
-];
-
 pub struct GitFilter {
     /// In lower case, as some file systems ignore it. A relative one matches in any folder.
     protected: HashSet<PathBuf>,
     /// The working trees whose settings have been read.
     known_roots: HashSet<PathBuf>,
-    /// Whose settings count, if not this process's own.
-    user: Option<User>,
+    reader: Reader,
 }
 
 impl GitFilter {
@@ -73,16 +37,11 @@ impl GitFilter {
         let mut filter = GitFilter {
             protected: USER_SETTINGS.map(PathBuf::from).into(),
             known_roots: HashSet::new(),
-            user,
+            reader: Reader::new(user),
         };
         // A relative path among the user's own settings also applies to a repository that is new.
-        let hooks = filter.git(Path::new("/"), &["config", "--path", "core.hooksPath"]);
-        let hooks = path_of(hooks.trim_ascii_end());
-        let hooks = hooks.strip_prefix(".").unwrap_or(hooks);
-        if hooks.file_name().is_some() {
-            filter.protected.insert(lowercase(hooks));
-        }
-        filter.read_settings(Path::new("/"));
+        let hooks = filter.read_settings(Path::new("/")).hooks_in_any_tree;
+        filter.protected.extend(hooks.as_deref().map(lowercase));
         filter
     }
 
@@ -109,92 +68,12 @@ impl GitFilter {
         })
     }
 
-    /// Only this host's own settings are ever read here, since no copy brings any.
-    fn read_settings(&mut self, root: &Path) {
+    fn read_settings(&mut self, root: &Path) -> Executed {
         self.known_roots.insert(root.to_owned());
-        let hooks = self.git(root, &["rev-parse", "--git-path", "hooks"]);
-        if !hooks.is_empty() {
-            self.protect_hooks(root, &root.join(path_of(hooks.trim_ascii_end())));
-        }
-        const LIST: [&str; 5] = ["config", "--list", "--includes", "--show-origin", "--null"];
-        let mut listing = self.git(root, &LIST);
-        // Also by name, since an earlier copy may have broken `HEAD` to hide the repository.
-        let own = follow(root, &root.join(".git"), "gitdir:").unwrap_or(root.join(".git"));
-        let common = follow(&own, &own.join("commondir"), "").unwrap_or(own.clone());
-        self.protect_hooks(root, &common.join("hooks"));
-        for file in [common.join("config"), own.join("config.worktree")] {
-            if file.is_file() {
-                let file = format!("--file={}", file.display());
-                listing.extend(self.git(root, &[&LIST[..], &[&file]].concat()));
-            }
-        }
-        let fields = Vec::from_iter(listing.split(|byte| *byte == 0));
-        for [origin, setting] in fields.as_chunks().0 {
-            let Some(file) = origin.strip_prefix(b"file:") else {
-                continue;
-            };
-            let file = root.join(path_of(file));
-            self.protect(&file);
-            if let Some((key, value)) = String::from_utf8_lossy(setting).split_once('\n') {
-                self.read_setting(root, &file, key, value);
-            }
-        }
-    }
-
-    fn protect_hooks(&mut self, root: &Path, hooks: &Path) {
-        self.protect(hooks);
-        for hook in fs::read_dir(hooks).into_iter().flatten().flatten() {
-            if hook.path().extension() != Some("sample".as_ref()) {
-                self.protect(&hook.path());
-                for name in HOOK_MANAGERS {
-                    self.protect(&root.join(name));
-                }
-            }
-        }
-    }
-
-    fn read_setting(&mut self, root: &Path, file: &Path, key: &str, value: &str) {
-        let section = key.split('.').next().unwrap_or_default();
-        let name = key.rsplit('.').next().unwrap_or_default();
-        let home = self.user.as_ref().map(|user| user.dir.clone());
-        let in_home = value
-            .strip_prefix("~/")
-            .zip(home.or_else(std::env::home_dir));
-        let path = in_home.map_or(value.into(), |(rest, home)| home.join(rest));
-        if matches!((section, name), ("include" | "includeif", "path")) {
-            self.protect(&file.with_file_name("").join(path));
-        } else if key == "core.hookspath" && !value.is_empty() {
-            self.protect_hooks(root, &root.join(path));
-        } else if matches!(section, "alias" | "pager") || COMMAND_SETTINGS.contains(&name) {
-            for word in value.split([' ', '\t', '!', '"', '\'', ';']) {
-                let program = root.join(word);
-                if program.is_file() {
-                    self.protect(&program);
-                }
-            }
-        }
-    }
-
-    /// Under its own name, and under that of the file which it links to. Neither need exist yet.
-    fn protect(&mut self, path: &Path) {
-        let folder = path.parent().unwrap_or(path);
-        let own = resolve(folder).join(path.file_name().unwrap_or_default());
-        let target = fs::read_link(path).map(|target| resolve(&folder.join(target)));
-        let names = [own, resolve(path)].into_iter().chain(target);
-        self.protected.extend(names.map(|name| lowercase(&name)));
-    }
-
-    /// Empty if git is missing or fails. The calls that this module makes run no other program.
-    fn git(&self, folder: &Path, arguments: &[&str]) -> Vec<u8> {
-        let mut git = Command::new("git");
-        // An earlier copy under sudo may have left the repository to root.
-        git.args(["-c", "safe.directory=*"]).args(arguments);
-        if let Some(user) = &self.user {
-            git.uid(user.uid.as_raw()).gid(user.gid.as_raw());
-            git.env("HOME", &user.dir);
-        }
-        let output = git.current_dir(folder).stdin(Stdio::null()).output();
-        output.map(|output| output.stdout).unwrap_or_default()
+        let executed = self.reader.read(root);
+        self.protected
+            .extend(executed.paths.iter().map(|it| lowercase(it)));
+        executed
     }
 }
 
@@ -238,43 +117,19 @@ fn controls_a_repository(path: &Path, kind: EntryKind) -> bool {
         || (is_head && path.parent().is_some_and(completes_a_repository))
 }
 
-/// As on Windows' file systems, which ignore case and final dots, and have a short name for `.git`.
-fn is_named(path: &Path, wanted: &str) -> bool {
-    let name = path.file_name().unwrap_or_default().to_string_lossy();
-    let name = name.trim_end_matches(['.', ' ']);
-    name.eq_ignore_ascii_case(wanted) || (wanted == ".git" && name.eq_ignore_ascii_case("git~1"))
-}
-
 fn may_exist(path: &Path) -> bool {
     let error = path.symlink_metadata().err();
     error.is_none_or(|error| error.kind() != ErrorKind::NotFound)
-}
-
-/// As `canonicalize`, for a path whose end may be missing.
-fn resolve(path: &Path) -> PathBuf {
-    let real = |start: &Path| {
-        let rest = path.strip_prefix(start).ok()?;
-        Some(start.canonicalize().ok()?.join(rest))
-    };
-    path.ancestors().find_map(real).unwrap_or(path.to_owned())
 }
 
 fn lowercase(path: &Path) -> PathBuf {
     path.as_os_str().to_ascii_lowercase().into()
 }
 
-fn path_of(bytes: &[u8]) -> &Path {
-    Path::new(OsStr::from_bytes(bytes))
-}
-
-/// Where a file such as a submodule's `.git` points.
-fn follow(folder: &Path, file: &Path, prefix: &str) -> Option<PathBuf> {
-    let text = fs::read_to_string(file).ok()?;
-    Some(folder.join(text.strip_prefix(prefix)?.trim()))
-}
-
 #[cfg(test)]
 mod tests {
+    use std::fs;
+
     use super::*;
 
     #[test]

@@ -7,6 +7,7 @@ mod progress;
 
 use std::ffi::OsString;
 use std::io::ErrorKind;
+use std::path::PathBuf;
 use std::process::ExitCode;
 
 use anyhow::{Context, Result, anyhow, bail};
@@ -139,4 +140,12 @@ impl Cp {
             _ = stop => bail!("interrupted"),
         }
     }
+}
+
+/// Copies a local folder into the guest's folder `path`, as `name`.
+pub async fn upload(agent: &Agent, source: PathBuf, path: &str, name: &str) -> Result<()> {
+    let (stream, reading) = local::read(source);
+    let written = agent.client().write_tree(stream, path, name).await;
+    written.map_err(explain)?;
+    Ok(reading.await??)
 }

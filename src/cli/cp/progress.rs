@@ -54,7 +54,7 @@ impl Progress {
                 None => format!("{copied}  {rate}"),
             };
             // A line that wraps could not be cleared.
-            let width = usize::from(output::terminal_size(stderr()).cols) - 1;
+            let width = usize::from(crate::terminal::size(stderr()).cols) - 1;
             draw(&format!("{line:.width$}"));
             tokio::time::sleep(REFRESH).await;
         }

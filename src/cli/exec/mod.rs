@@ -1,9 +1,9 @@
 //! `postern exec`, and its siblings `shell`, `jobs` and `attach`.
 
+mod escape;
 pub mod jobs;
 mod process;
 pub mod shell;
-mod terminal;
 
 use std::io::{IsTerminal, stdin};
 use std::process::ExitCode;
@@ -11,8 +11,8 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
 use postern_protocol::connect::Base64;
-use postern_protocol::process::{Input, Start};
-use tokio::io::AsyncReadExt;
+use postern_protocol::process::{Input, ProcessConfig, Start};
+use tokio::io::{AsyncRead, AsyncReadExt};
 use tokio::signal::unix::{SignalKind, signal};
 
 use super::agent::{Agent, explain};
@@ -47,34 +47,53 @@ impl Exec {
         let client = &Client::from_environment()?;
         let started = Instant::now();
         let agent = Agent::of(client, &self.sandbox, self.options.user.as_deref()).await?;
-        // Reading a terminal would stop us when we run in the background.
-        let forwards_input = !self.detach && !stdin().is_terminal();
-        let start = Start {
-            process: self.options.config(&self.command),
-            stdin: Some(forwards_input),
-            job: self.detach,
-            ..Start::default()
-        };
-        let running = agent.client().start(&start, self.timeout).await;
-        let (pid, mut events) = running.map_err(explain)?;
+        let process = self.options.config(&self.command);
         if self.detach {
-            output::print(pid)?;
+            let start = Start {
+                process,
+                stdin: Some(false),
+                job: true,
+                ..Start::default()
+            };
+            let running = agent.client().start(&start, self.timeout).await;
+            output::print(running.map_err(explain)?.0)?;
             return Ok(ExitCode::SUCCESS);
         }
-        let code = tokio::select! {
-            code = copy_output(&mut events) => code,
-            code = forward_signals(&agent, pid) => code,
-            Err(error) = forward_input(&agent, pid), if forwards_input => Err(error),
-        };
-        let failed_here = |error: &anyhow::Error| {
-            error.is::<output::ReaderGone>() || error.is::<UnreadableInput>()
-        };
-        if code.as_ref().is_err_and(failed_here) {
-            send_signal(&agent, pid, "SIGTERM").await;
-        }
+        let code = follow(&agent, process, self.timeout).await;
         blocked::report(client, &agent.sandbox.id, started).await;
         code
     }
+}
+
+/// Runs a command with this process's streams and signals.
+pub async fn follow(
+    agent: &Agent,
+    process: ProcessConfig,
+    timeout: Option<Duration>,
+) -> Result<ExitCode> {
+    // Reading a terminal would stop us when we run in the background.
+    let forwards_input = !stdin().is_terminal();
+    let start = Start {
+        process,
+        stdin: Some(forwards_input),
+        ..Start::default()
+    };
+    let (pid, mut events) = agent
+        .client()
+        .start(&start, timeout)
+        .await
+        .map_err(explain)?;
+    let code = tokio::select! {
+        code = copy_output(&mut events) => code,
+        code = forward_signals(agent, pid) => code,
+        Err(error) = forward_input(agent, pid, tokio::io::stdin()), if forwards_input => Err(error),
+    };
+    let failed_here =
+        |error: &anyhow::Error| error.is::<output::ReaderGone>() || error.is::<UnreadableInput>();
+    if code.as_ref().is_err_and(failed_here) {
+        send_signal(agent, pid, "SIGTERM").await;
+    }
+    code
 }
 
 #[derive(Debug, thiserror::Error)]
@@ -82,9 +101,12 @@ impl Exec {
 struct UnreadableInput;
 
 /// After a failure the command's input stays open, so that it cannot take a part for the whole.
-async fn forward_input(agent: &Agent, pid: u32) -> Result<()> {
+pub async fn forward_input(
+    agent: &Agent,
+    pid: u32,
+    mut source: impl AsyncRead + Unpin,
+) -> Result<()> {
     let mut client = agent.client();
-    let mut source = tokio::io::stdin();
     let mut chunk = vec![0; INPUT_CHUNK];
     while let length @ 1.. = source.read(&mut chunk).await.context(UnreadableInput)? {
         let stdin = Some(Base64(chunk[..length].to_vec()));

@@ -1,23 +1,24 @@
 //! `postern shell`.
 
-use std::io::{IsTerminal, stdin};
+use std::io::{IsTerminal, Write, stdin};
 use std::process::ExitCode;
 use std::time::Instant;
 
 use anyhow::{Context, Result, bail};
 use postern_protocol::connect::Base64;
-use postern_protocol::process::{Input, Pty, Start};
+use postern_protocol::process::{Input, ProcessConfig, Pty, Start};
 use tokio::io::AsyncReadExt;
 use tokio::signal::unix::{Signal, SignalKind, signal};
 use tokio::sync::mpsc;
 
 use super::Exec;
+use super::escape::Escape;
 use super::process::{ProcessOptions, copy_output, was_accepted};
-use super::terminal::{Escape, RawMode};
 use crate::cli::agent::{Agent, explain};
+use crate::cli::blocked;
 use crate::cli::client::Client;
 use crate::cli::signals::TerminationSignals;
-use crate::cli::{blocked, output};
+use crate::terminal::{self, RawMode};
 
 /// The user's own shell, if the image has it and it lets anyone in.
 const LOGIN: &str = r#"case $SHELL in */nologin | */false) SHELL= ;; esac
@@ -60,35 +61,10 @@ impl Shell {
         if !stdin().is_terminal() {
             return self.without_terminal().run().await;
         }
-        self.options.env.splice(..0, terminal_variables());
         let client = &Client::from_environment()?;
         let started = Instant::now();
         let agent = Agent::of(client, &self.sandbox, self.options.user.as_deref()).await?;
-        let resizes = signal(SignalKind::window_change())?;
-        let start = Start {
-            process: self.options.config(&self.command),
-            pty: Some(Pty {
-                size: output::terminal_size(stdin()),
-            }),
-            hang_up: true,
-            ..Start::default()
-        };
-        let (pid, mut events) = agent.client().start(&start, None).await.map_err(explain)?;
-
-        let mut signals = TerminationSignals::catch()?;
-        let raw_mode = RawMode::enter().context("cannot take over the terminal")?;
-        let (typed, keys) = mpsc::channel(WAITING_READS);
-        let code = tokio::select! {
-            code = copy_output(&mut events) => code,
-            code = signals.next() => return Ok(code),
-            Err(error) = read_keys(typed) => Err(error),
-            Err(error) = send_keys(&agent, pid, keys) => Err(error),
-            Err(error) = send_sizes(&agent, pid, resizes) => Err(error),
-        };
-        drop((raw_mode, events));
-        if code.is_err() {
-            eprintln!();
-        }
+        let code = on_terminal(&agent, self.options.config(&self.command)).await;
         blocked::report(client, &agent.sandbox.id, started).await;
         code
     }
@@ -103,6 +79,37 @@ impl Shell {
             command: self.command,
         }
     }
+}
+
+/// Runs a command on a terminal in the guest, which the user's own shows meanwhile.
+pub async fn on_terminal(agent: &Agent, mut process: ProcessConfig) -> Result<ExitCode> {
+    process.envs = terminal_variables().chain(process.envs).collect();
+    let resizes = signal(SignalKind::window_change())?;
+    let start = Start {
+        process,
+        pty: Some(Pty {
+            size: terminal::size(stdin()),
+        }),
+        hang_up: true,
+        ..Start::default()
+    };
+    let (pid, mut events) = agent.client().start(&start, None).await.map_err(explain)?;
+
+    let mut signals = TerminationSignals::catch()?;
+    let raw_mode = RawMode::enter(stdin()).context("cannot take over the terminal")?;
+    let (typed, keys) = mpsc::channel(WAITING_READS);
+    let code = tokio::select! {
+        code = copy_output(&mut events) => code,
+        code = signals.next() => Ok(code),
+        Err(error) = read_keys(typed) => Err(error),
+        Err(error) = send_keys(agent, pid, keys) => Err(error),
+        Err(error) = send_sizes(agent, pid, resizes) => Err(error),
+    };
+    drop((raw_mode, events));
+    if code.is_err() {
+        let _ = writeln!(std::io::stderr());
+    }
+    code
 }
 
 fn terminal_variables() -> impl Iterator<Item = (String, String)> {
@@ -135,7 +142,7 @@ async fn send_keys(agent: &Agent, pid: u32, mut typed: mpsc::Receiver<Vec<u8>>) 
 
 async fn send_sizes(agent: &Agent, pid: u32, mut resizes: Signal) -> Result<()> {
     while resizes.recv().await.is_some() {
-        let size = output::terminal_size(stdin());
+        let size = terminal::size(stdin());
         was_accepted(agent.client().resize(pid, size).await).await?;
     }
     Ok(())

@@ -1,39 +1,40 @@
-//! `postern guard`: asks the local gateway for a namespace and runs a command in it.
+//! `postern guard`: runs a command on this host, confined to its folder and a sandbox's network.
 
-mod browsers;
-mod command;
-mod mounts;
-pub mod reaper;
+mod local_gateway;
 mod session;
 
-use std::ffi::OsString;
-use std::io::{self, ErrorKind};
-use std::os::unix::process::ExitStatusExt;
+use std::ffi::{OsStr, OsString};
+use std::os::unix::ffi::OsStrExt;
+use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 use std::time::Instant;
 
 use anyhow::{Context, Result, ensure};
-use nix::sys::signal::{Signal, kill};
-use nix::unistd::Pid;
-use postern_api::guard::Request;
-use postern_common::text::one_line;
-use tokio::process::{Child, Command};
-use tokio::signal::unix::{SignalKind, signal};
-use tokio::sync::mpsc;
+use postern_api::wire::CreateSandbox;
 
-use super::client::Client;
-use super::exit::{CANNOT_RUN, NOT_FOUND};
+use super::sudo::sudo_user;
 use super::{blocked, create};
-use crate::home::{self, Home};
-use mounts::Mounts;
-pub use mounts::system_bundles;
-use reaper::Reaper;
+use crate::confine::{Account, Confined, Share, Spec, is_shareable};
+use crate::terminal::notify;
+pub use local_gateway::LocalGateway;
 use session::Session;
 
-#[derive(clap::Args)]
+/// The command needs its own of each.
+const NEVER_SHARED: [&str; 4] = ["/", "/dev", "/proc", "/run"];
+
+#[derive(clap::Parser)]
 pub struct Guard {
     #[command(flatten)]
     common: create::Common,
+    /// Also let it read this file or folder, or use this socket or device; repeatable
+    #[arg(long, value_name = "PATH")]
+    read: Vec<PathBuf>,
+    /// Also let it change this file or folder; repeatable
+    #[arg(long, value_name = "PATH")]
+    write: Vec<PathBuf>,
+    /// Pass on this variable, or set it; repeatable
+    #[arg(long, value_name = "NAME[=VALUE]")]
+    env: Vec<OsString>,
     /// The program and its arguments; no shell reads them
     #[arg(value_name = "CMD", required = true, trailing_var_arg = true)]
     command: Vec<OsString>,
@@ -41,94 +42,83 @@ pub struct Guard {
 
 impl Guard {
     pub async fn run(self) -> Result<ExitCode> {
-        let request = Request::Start {
-            key: home::variable("POSTERN_API_KEY"),
-            sandbox: self.common.request()?.into(),
-        };
-        ensure!(
-            nix::unistd::geteuid().is_root(),
-            "`guard` needs root to enter a namespace; use sudo, and the command still runs as you"
-        );
-        let home = Home::from_environment();
-        let client = Client::local()?;
-        let started = Instant::now();
-        let mut session = Session::start(&home, &request).await?;
-        let reaper = Reaper::start(&session.namespace);
-        let reaper =
-            reaper.context("cannot start the process that ends the command with `guard`")?;
-
-        let command = command::confined(&self.command, &session.grant)?;
-        let spawned = spawn(command, &session, &home).await;
-        let code = match spawned.context("cannot confine the command")? {
-            Ok(child) => tokio::select! {
-                biased;
-                code = supervise(child) => code?,
-                never = session.maintain(&home) => match never {},
-            },
-            Err(error) => {
-                let program = one_line(&self.command[0].to_string_lossy());
-                eprintln!("postern: cannot run {program}: {error}");
-                if error.kind() == ErrorKind::NotFound {
-                    NOT_FOUND
-                } else {
-                    CANNOT_RUN
-                }
-            }
-        };
-        drop(reaper);
-        session.release().await;
-        blocked::report(&client, &session.grant.id, started).await;
+        let spec = self.spec()?;
+        let sandbox = self.common.request()?;
+        let gateway = LocalGateway::find()?;
+        let (code, denied) = run_confined(&gateway, spec, sandbox).await?;
+        denied.inspect(|it| notify(it));
         Ok(code.into())
+    }
+
+    fn spec(&self) -> Result<Spec> {
+        let account = Account::new(sudo_user()?)?;
+        let folder = std::env::current_dir().context("cannot find the working folder")?;
+        let mut shares = Vec::new();
+        for (paths, is_writable) in [(&self.write, true), (&self.read, false)] {
+            for path in paths {
+                shares.push(Share::in_place(checked(path)?, is_writable));
+            }
+        }
+        let is_named = |share: &Share| share.source.canonicalize().is_ok_and(|it| it == folder);
+        if is_shareable(&folder, &account) {
+            shares.insert(0, Share::in_place(folder.clone(), true));
+        } else if !shares.iter().any(is_named) && folder != Path::new("/") {
+            notify(&format!(
+                "the command has an empty {} of its own; `--read .` or `--write .` shows yours",
+                folder.display()
+            ));
+        }
+        let mut spec = Spec::new(self.command.clone(), account, folder, shares);
+        // Or the command could widen its own next run.
+        spec.protected.extend(
+            self.common
+                .policy()
+                .and_then(|it| Path::new(it).canonicalize().ok()),
+        );
+        for setting in &self.env {
+            let mut parts = setting
+                .as_bytes()
+                .splitn(2, |byte| *byte == b'=')
+                .map(OsStr::from_bytes);
+            let name = parts.next().filter(|name| !name.is_empty());
+            let name = name.context("--env takes NAME or NAME=VALUE")?;
+            let value = parts.next().map(OsString::from).or(std::env::var_os(name));
+            spec.own_env.extend(value.map(|value| (name.into(), value)));
+        }
+        Ok(spec)
     }
 }
 
-/// Starts the command from a thread that stays in its namespaces, to maintain its mounts. The outer
-/// error is of confining it, and the inner of running it.
-async fn spawn(mut command: Command, session: &Session, home: &Home) -> Result<io::Result<Child>> {
-    let namespace = session.namespace.clone();
-    let trusted_pem = session.grant.trusted_pem.clone();
-    let home = home.path().to_owned();
-    let runtime = tokio::runtime::Handle::current();
-    let (sender, mut outcome) = mpsc::unbounded_channel();
-    std::thread::Builder::new().spawn(move || {
-        let ended: io::Result<()> = namespace.run_blocking(|| {
-            let mounts = Mounts::arrange(&home, trusted_pem)?;
-            let _runtime = runtime.enter();
-            let _ = sender.send(Ok(command.spawn()));
-            mounts.maintain()
-        });
-        if let Err(error) = ended {
-            let _ = sender.send(Err(error));
-        }
-    })?;
-    Ok(outcome.recv().await.context("its thread ended")??)
-}
-
-/// Waits for the command, passing on the signals meant to end it.
-async fn supervise(mut child: Child) -> Result<u8> {
-    let pid = child.id().context("the command has no process id")?;
-    let pid = Pid::from_raw(pid.try_into()?);
-    let mut interrupts = signal(SignalKind::interrupt())?;
-    let mut terminations = signal(SignalKind::terminate())?;
-    let mut hangups = signal(SignalKind::hangup())?;
-    let status = loop {
-        let signal = tokio::select! {
-            status = child.wait() => break status?,
-            _ = terminations.recv() => Signal::SIGTERM,
-            _ = hangups.recv() => Signal::SIGHUP,
-            _ = interrupts.recv() => Signal::SIGINT,
-        };
-        // A terminal has sent its Ctrl-C to the command already.
-        if signal != Signal::SIGINT || !in_foreground() {
-            let _ = kill(pid, signal);
-        }
+/// Returns the command's exit code, and a line about what the policy denied it.
+pub async fn run_confined(
+    gateway: &LocalGateway,
+    mut spec: Spec,
+    sandbox: CreateSandbox,
+) -> Result<(u8, Option<String>)> {
+    let started = Instant::now();
+    let socket = gateway.connect().await?;
+    spec.gateway = gateway.to_join(&socket)?;
+    let (mut confined, namespace) = Confined::prepare(spec).await?;
+    let mut session = Session::start(socket, namespace, sandbox).await?;
+    let grant = &session.grant;
+    let running = confined.run(grant.env.clone(), grant.trusted_pem.clone());
+    let id = grant.id.clone();
+    let code = tokio::select! {
+        biased;
+        code = running => code?,
+        never = session.maintain(gateway) => match never {},
     };
-    let code = status.code().or(status.signal().map(|signal| 128 + signal));
-    let code = code.and_then(|code| u8::try_from(code).ok());
-    Ok(code.unwrap_or(u8::MAX))
+    session.release().await;
+    Ok((code, blocked::summary(&gateway.client, &id, started).await))
 }
 
-fn in_foreground() -> bool {
-    let terminal = std::fs::File::open("/dev/tty");
-    terminal.is_ok_and(|terminal| nix::unistd::tcgetpgrp(terminal) == Ok(nix::unistd::getpgrp()))
+fn checked(path: &Path) -> Result<PathBuf> {
+    let real = path.canonicalize();
+    let real = real.with_context(|| format!("cannot give the command {}", path.display()))?;
+    ensure!(
+        !NEVER_SHARED.iter().any(|it| real == Path::new(it)) && !real.starts_with("/proc"),
+        "the command needs its own {}; name the files or folders that it should see",
+        real.display()
+    );
+    Ok(std::path::absolute(path)?.components().collect())
 }

@@ -8,13 +8,15 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow};
 use postern_api::guard::{Answer, Grant, Request, message};
+use postern_api::wire::CreateSandbox;
 use postern_netpolicy::Namespace;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::UnixStream;
 use tokio::time::{sleep, timeout};
 
-use crate::cli::output::notify;
-use crate::home::Home;
+use super::local_gateway::LocalGateway;
+use crate::home;
+use crate::terminal::notify;
 
 const TEARDOWN_TIMEOUT: Duration = Duration::from_secs(10);
 const RECONNECT_INTERVAL: Duration = Duration::from_millis(100);
@@ -22,7 +24,7 @@ const REFUSAL_RETRY_INTERVAL: Duration = Duration::from_secs(1);
 
 pub struct Session {
     pub grant: Grant,
-    pub namespace: Namespace,
+    namespace: Namespace,
     /// The gateway's record of the sandbox, which it empties when that is killed.
     record: File,
     /// `None` while no gateway serves the command.
@@ -30,24 +32,25 @@ pub struct Session {
 }
 
 impl Session {
-    pub async fn start(home: &Home, request: &Request) -> Result<Session> {
-        let mut gateway = connect(home)
-            .context("cannot reach a gateway on this host; is `postern up` running?")?;
-        let answered = ask(&mut gateway, &[], request).await;
-        let (answer, descriptors) = answered.context("the gateway did not answer")?;
+    pub async fn start(
+        gateway: std::os::unix::net::UnixStream,
+        namespace: Namespace,
+        sandbox: CreateSandbox,
+    ) -> Result<Session> {
+        let answered = ask(gateway, &[namespace.as_fd()], Some(sandbox)).await;
+        let (gateway, answer, descriptors) = answered.context("the gateway did not answer")?;
         let grant = answer.map_err(|refusal| anyhow!(refusal))?;
-        let [namespace, record] = <[OwnedFd; 2]>::try_from(descriptors)
-            .map_err(|_| anyhow!("the gateway sent no namespace and record"))?;
+        let record = descriptors.into_iter().next();
         Ok(Session {
             grant,
-            namespace: namespace.into(),
-            record: record.into(),
+            namespace,
+            record: record.context("the gateway sent no record")?.into(),
             gateway: Some(gateway),
         })
     }
 
     /// Has each next gateway serve the command, and tells the user when it has no network.
-    pub async fn maintain(&mut self, home: &Home) -> Infallible {
+    pub async fn maintain(&mut self, local: &LocalGateway) -> Infallible {
         while let Some(gateway) = &mut self.gateway {
             let _ = gateway.read_u8().await;
             self.gateway = None;
@@ -59,7 +62,7 @@ impl Session {
                 break;
             }
             notify("lost the gateway; the command has no network until it is back");
-            self.gateway = Some(self.resume(home).await);
+            self.gateway = Some(self.resume(local).await);
             notify("the gateway is back; the command has its network and port URLs again");
         }
         std::future::pending().await
@@ -74,17 +77,17 @@ impl Session {
         }
     }
 
-    async fn resume(&self, home: &Home) -> UnixStream {
+    async fn resume(&self, local: &LocalGateway) -> UnixStream {
         let descriptors = [self.namespace.as_fd(), self.record.as_fd()];
         let mut last_refusal = None;
         loop {
             sleep(RECONNECT_INTERVAL).await;
-            let Ok(mut gateway) = connect(home) else {
+            let Ok(gateway) = local.reconnect().await else {
                 continue;
             };
-            match ask(&mut gateway, &descriptors, &Request::Resume).await {
-                Ok((Ok(_), _)) => return gateway,
-                Ok((Err(refusal), _)) => {
+            match ask(gateway, &descriptors, None).await {
+                Ok((gateway, Ok(_), _)) => return gateway,
+                Ok((_, Err(refusal), _)) => {
                     if last_refusal.as_ref() != Some(&refusal) {
                         notify(&format!("still no network, and trying on: {refusal}"));
                     }
@@ -98,18 +101,19 @@ impl Session {
     }
 }
 
-fn connect(home: &Home) -> io::Result<UnixStream> {
-    let socket = home.with_guard_socket(|path| std::os::unix::net::UnixStream::connect(path))?;
-    socket.set_nonblocking(true)?;
-    UnixStream::from_std(socket)
-}
-
 async fn ask(
-    gateway: &mut UnixStream,
+    gateway: std::os::unix::net::UnixStream,
     descriptors: &[BorrowedFd<'_>],
-    request: &Request,
-) -> io::Result<(Answer, Vec<OwnedFd>)> {
-    message::send(gateway, descriptors, request).await?;
-    let answer = message::receive(gateway).await?;
-    Ok((serde_json::from_slice(&answer.line)?, answer.descriptors))
+    sandbox: Option<CreateSandbox>,
+) -> io::Result<(UnixStream, Answer, Vec<OwnedFd>)> {
+    gateway.set_nonblocking(true)?;
+    let mut gateway = UnixStream::from_std(gateway)?;
+    let request = Request {
+        key: home::variable("POSTERN_API_KEY"),
+        sandbox: sandbox.map(Box::new),
+    };
+    message::send(&mut gateway, descriptors, &request).await?;
+    let answer = message::receive(&mut gateway).await?;
+    let parsed = serde_json::from_slice(&answer.line)?;
+    Ok((gateway, parsed, answer.descriptors))
 }

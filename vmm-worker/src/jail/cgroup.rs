@@ -1,13 +1,15 @@
 //! A worker's own cgroup, which bounds its memory, CPU time and threads.
 //!
-//! Under cgroup v2 it is `postern/NAME` at the top of the hierarchy, since a cgroup that holds the
-//! gateway cannot hand controllers down. Under v1 it lies below the gateway's own cgroup.
+//! Under cgroup v2 it is `postern/NAME` at the top of what the gateway may write, since a cgroup
+//! that holds the gateway cannot hand controllers down. For root that is the whole hierarchy, and
+//! for a user the part that systemd delegates. Under v1 it lies below the gateway's own cgroup.
 
 use std::fs;
 use std::io;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
+use nix::unistd::{AccessFlags, access};
 use serde::{Deserialize, Serialize};
 
 use crate::Machine;
@@ -33,30 +35,46 @@ struct Group {
     controllers: Vec<String>,
 }
 
+/// Whether workers get all of their limits.
+pub fn has_cgroups() -> bool {
+    Cgroup::find("any").is_ok_and(|cgroup| cgroup.is_complete())
+}
+
 impl Cgroup {
     /// Decides the folders without making them, so that they can be recorded first.
     pub fn plan(name: &str) -> Result<Self> {
-        let read = |path| fs::read(path).step_on("read", Path::new(path));
-        let (mounts, own) = (read("/proc/self/mountinfo")?, read("/proc/self/cgroup")?);
-        let text = String::from_utf8_lossy;
-        let cgroup = Self::locate(name, &text(&mounts), &text(&own));
-        let controllers = cgroup.groups.iter().flat_map(|group| &group.controllers);
-        if controllers.count() < CONTROLLERS.len() {
+        let cgroup = Self::find(name)?;
+        if !cgroup.is_complete() {
             tracing::warn!("no writable cgroup hierarchy: the worker runs without some limits");
         }
         Ok(cgroup)
     }
 
-    fn locate(name: &str, mounts: &str, own: &str) -> Self {
+    fn find(name: &str) -> Result<Self> {
+        let read = |path| fs::read(path).step_on("read", Path::new(path));
+        let (mounts, own) = (read("/proc/self/mountinfo")?, read("/proc/self/cgroup")?);
+        let text = String::from_utf8_lossy;
+        let is_writable = |folder: &Path| access(folder, AccessFlags::W_OK).is_ok();
+        Ok(Self::locate(name, &text(&mounts), &text(&own), is_writable))
+    }
+
+    fn is_complete(&self) -> bool {
+        let controllers = self.groups.iter().flat_map(|group| &group.controllers);
+        controllers.count() == CONTROLLERS.len()
+    }
+
+    fn locate(name: &str, mounts: &str, own: &str, is_writable: fn(&Path) -> bool) -> Self {
         let mounts: Vec<_> = mounts.lines().filter_map(Mount::parse).collect();
         let mut groups: Vec<Group> = Vec::new();
         for controller in CONTROLLERS {
             let (path, unified) = if let Some(own) = own_v1_path(own, controller) {
                 let found = mounts.iter().find_map(|m| m.v1_folder(controller, own));
+                let found = found.filter(|own| is_writable(own));
                 (found.map(|own| own.join(format!("postern-{name}"))), false)
             } else {
                 let found = mounts.iter().find(|mount| mount.kind == "cgroup2");
-                (found.map(|m| m.point.join("postern").join(name)), true)
+                let top = found.and_then(|m| m.v2_folders(own).find(|it| is_writable(it)));
+                (top.map(|top| top.join("postern").join(name)), true)
             };
             let Some(path) = path else { continue };
             match groups.iter_mut().find(|group| group.path == path) {
@@ -164,6 +182,15 @@ impl<'a> Mount<'a> {
         lists(mount.next()?, "rw").then_some(parsed)
     }
 
+    /// From the mount point down to the gateway's own cgroup.
+    fn v2_folders(&self, own: &str) -> impl Iterator<Item = PathBuf> {
+        let cgroup = own.lines().find_map(|line| line.strip_prefix("0::"));
+        let below_root = Path::new(cgroup.unwrap_or_default()).strip_prefix(self.root);
+        let upwards = below_root.unwrap_or(Path::new("")).ancestors();
+        let folders = Vec::from_iter(upwards.map(|folder| self.point.join(folder)));
+        folders.into_iter().rev()
+    }
+
     fn v1_folder(&self, controller: &str, cgroup: &str) -> Option<PathBuf> {
         let below_root = Path::new(cgroup).strip_prefix(self.root).ok()?;
         (self.kind == "cgroup" && lists(self.options, controller))
@@ -187,7 +214,7 @@ mod tests {
     use super::*;
 
     fn paths(mounts: &str, own: &str) -> Vec<PathBuf> {
-        let groups = Cgroup::locate("vm", mounts, own).groups;
+        let groups = Cgroup::locate("vm", mounts, own, |_| true).groups;
         groups.into_iter().map(|group| group.path).collect()
     }
 
@@ -197,6 +224,17 @@ mod tests {
         let own = "0::/system.slice/postern.service";
         assert_eq!(paths(mounts, own), [Path::new("/cg/postern/vm")]);
         assert!(paths(&mounts.replace("rw,nosuid", "ro"), own).is_empty());
+    }
+
+    #[test]
+    fn a_users_workers_lie_in_the_part_that_is_delegated() {
+        let mounts = "35 24 0:30 / /cg rw,nosuid shared:9 - cgroup2 cgroup2 rw,nsdelegate";
+        let is_writable = |folder: &Path| folder.starts_with("/cg/users/user@7.service");
+        let locate = |own| Cgroup::locate("vm", mounts, own, is_writable).groups;
+        let delegated = locate("0::/users/user@7.service/app.slice/terminal.scope");
+        let expected = Path::new("/cg/users/user@7.service/postern/vm");
+        assert_eq!(delegated[0].path, expected);
+        assert!(locate("0::/users/session-1.scope").is_empty());
     }
 
     #[test]

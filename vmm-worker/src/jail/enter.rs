@@ -18,18 +18,15 @@ use nix::unistd::{self, Gid, Uid};
 use super::{Contents, Jail, MAX_STATE_BYTES, STATE_PATH};
 use crate::error::{Result, Step};
 
-/// A worker's user and group are this plus its pid, so no two workers share one. The range lies
-/// above those that distributions give to users and containers.
-const FIRST_ID: u32 = 0x7000_0000;
 const NONE: Option<&str> = None;
 
 pub fn enter(jail: Jail) -> Result<()> {
-    let id = FIRST_ID + std::process::id();
+    let id = jail.user;
     jail.cgroup.join()?;
     setns(jail.network.take::<OwnedFd>(), CloneFlags::CLONE_NEWNET)
         .step("enter the sandbox's network namespace")?;
     unshare(CloneFlags::CLONE_NEWNS | CloneFlags::CLONE_NEWIPC | CloneFlags::CLONE_NEWUTS)
-        .step("make the worker's namespaces (the gateway must run as root)")?;
+        .step("make the worker's namespaces")?;
     unistd::sethostname("postern").step("set the worker's host name")?;
     change_root(&jail.mount_point, jail.contents, id).step("build the worker's root")?;
     limit(jail.max_file_size).step("set the worker's limits")?;
@@ -103,6 +100,16 @@ fn limit(max_file_size: u64) -> nix::Result<()> {
 }
 
 fn drop_privileges(id: u32) -> nix::Result<()> {
+    let (user, group) = (Uid::from_raw(id), Gid::from_raw(id));
+    drop_capabilities(|| {
+        unistd::setgroups(&[])?;
+        unistd::setresgid(group, group, group)?;
+        unistd::setresuid(user, user, user)
+    })
+}
+
+/// Leaves the calling thread none, and no way to gain one. `change_user` still has them.
+pub fn drop_capabilities(change_user: impl FnOnce() -> nix::Result<()>) -> nix::Result<()> {
     for capability in 0..libc::c_ulong::from(u64::BITS) {
         // SAFETY: the call takes no pointers.
         match Errno::result(unsafe { libc::prctl(libc::PR_CAPBSET_DROP, capability, 0, 0, 0) }) {
@@ -110,10 +117,7 @@ fn drop_privileges(id: u32) -> nix::Result<()> {
             dropped => dropped?,
         };
     }
-    let (user, group) = (Uid::from_raw(id), Gid::from_raw(id));
-    unistd::setgroups(&[])?;
-    unistd::setresgid(group, group, group)?;
-    unistd::setresuid(user, user, user)?;
+    change_user()?;
 
     // Changing user leaves the inheritable set, and under some secure bits the others too.
     const VERSION_3_OF_THIS_THREAD: [u32; 2] = [0x2008_0522, 0];

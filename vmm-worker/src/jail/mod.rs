@@ -3,6 +3,7 @@
 mod cgroup;
 mod enter;
 mod spawn;
+mod user;
 
 use std::io::{self, Write};
 use std::os::fd::{FromRawFd, OwnedFd, RawFd};
@@ -10,7 +11,8 @@ use std::path::PathBuf;
 
 use serde::{Deserialize, Serialize};
 
-pub use cgroup::Cgroup;
+pub use cgroup::{Cgroup, has_cgroups};
+pub use enter::drop_capabilities;
 pub use spawn::{PendingWorker, Program, Setup, WORKER_ARGUMENT, worker_main};
 
 use crate::error::Result;
@@ -53,6 +55,8 @@ impl Descriptors {
 pub struct Jail {
     pub cgroup: Cgroup,
     pub network: Slot,
+    /// Also its group.
+    pub user: u32,
     /// Any folder; the jail's root is mounted over it, unseen by the host.
     pub mount_point: PathBuf,
     pub max_file_size: u64,

@@ -16,6 +16,7 @@ use std::process::{Child, Command};
 use nix::sys::socket::{ControlMessage, ControlMessageOwned, MsgFlags, recvmsg, sendmsg};
 use serde::{Deserialize, Serialize};
 
+use super::user::user_for;
 use super::{Descriptors, FIRST_DESCRIPTOR, Jail, enter, exit};
 use crate::error::{Result, Step, damaged};
 use crate::{emulated, kvm};
@@ -25,6 +26,8 @@ pub const WORKER_ARGUMENT: &str = "vmm-worker";
 
 /// Below the kernel's limit of 253.
 const DESCRIPTORS_PER_MESSAGE: usize = 200;
+/// A worker's user follows from its pid, so one whose user is taken is started again.
+const MAX_SPAWNS: usize = 16;
 const MORE_DESCRIPTORS: u8 = 1;
 const SETUP_FOLLOWS: u8 = 0;
 
@@ -43,22 +46,30 @@ pub enum Program {
 /// A worker process that has not been told what to run.
 pub struct PendingWorker {
     pub child: Child,
+    pub user: u32,
     input: UnixStream,
 }
 
 impl PendingWorker {
     pub fn spawn(name: &str, console: File) -> io::Result<Self> {
-        let (input, theirs) = UnixStream::pair()?;
-        // This path still works after the binary on disk has been replaced.
-        let child = Command::new("/proc/self/exe")
-            .arg0("postern")
-            .args([WORKER_ARGUMENT, name])
-            .env_clear()
-            .stdin(OwnedFd::from(theirs))
-            .stdout(console.try_clone()?)
-            .stderr(console)
-            .spawn()?;
-        Ok(Self { child, input })
+        for _ in 0..MAX_SPAWNS {
+            let (input, theirs) = UnixStream::pair()?;
+            // This path still works after the binary on disk has been replaced.
+            let mut child = Command::new("/proc/self/exe")
+                .arg0("postern")
+                .args([WORKER_ARGUMENT, name])
+                .env_clear()
+                .stdin(OwnedFd::from(theirs))
+                .stdout(console.try_clone()?)
+                .stderr(console.try_clone()?)
+                .spawn()?;
+            if let Some(user) = user_for(child.id()) {
+                return Ok(Self { child, user, input });
+            }
+            child.kill()?;
+            child.wait()?;
+        }
+        Err(io::Error::other("no user id is free for it"))
     }
 
     pub fn release(mut self, descriptors: Descriptors, setup: &Setup) -> io::Result<()> {

@@ -58,7 +58,8 @@ pub fn open() -> Result<Kvm> {
     Kvm::new().map_err(|error| {
         let remedy = match error.errno() {
             libc::EACCES | libc::EPERM => {
-                "run as root, and in a container pass the device with `--device /dev/kvm`"
+                "join its group with `sudo usermod -aG kvm $USER` and log in again, or in a \
+                 container pass it with `--device /dev/kvm`"
             }
             _ => "run `modprobe kvm_intel` or `modprobe kvm_amd`",
         };

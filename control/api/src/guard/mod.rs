@@ -1,40 +1,46 @@
-//! The local socket that gives `postern guard` a namespace. Only root can reach it, because it
-//! lies in the gateway's home.
+//! The local sockets on which `postern guard` asks for a link to its command's namespace. One lies
+//! in the gateway's home. A gateway that runs as root has a second one for other users, who need a
+//! key.
 //!
-//! The client sends one [`message`], a [`Request`], and the gateway one, an [`Answer`]. A grant
-//! carries two descriptors: the command's namespace and the sandbox's record. The sandbox lasts
+//! The client sends one [`message`], a [`Request`] with the namespace's descriptor, and the gateway
+//! one, an [`Answer`]. A grant carries the descriptor of the sandbox's record. The sandbox lasts
 //! until the client closes its side. The gateway closes its own once the sandbox is gone, and
 //! empties the record first unless a later gateway is to resume it.
 
 pub mod message;
+mod peer;
 
 use std::collections::BTreeMap;
-use std::os::fd::{AsFd, OwnedFd};
+use std::os::fd::AsFd;
 use std::sync::Arc;
 use std::time::Duration;
 
+use postern_common::Error;
+use postern_netpolicy::Namespace;
 use postern_sandboxes::{Guarded, Settings};
 use postern_tenants::Key;
 use serde::{Deserialize, Serialize};
 use tokio::io::AsyncReadExt;
 use tokio::net::{UnixListener, UnixStream};
+use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
 use crate::error::parse_secret_body;
 use crate::wire::CreateSandbox;
 use crate::{Api, ApiError, Caller, Reply, Scope};
+use peer::Peer;
 
 const REQUEST_TIMEOUT: Duration = Duration::from_secs(30);
+/// On each socket. Any user can connect, and a request may be as large as a policy.
+const MAX_UNADMITTED: usize = 16;
+/// Guarded commands have no VM, so an owner's caps do not bound them.
+const MAX_COMMANDS_OF_OWNER: usize = 256;
 
 #[derive(Serialize, Deserialize)]
-#[serde(rename_all = "lowercase")]
-pub enum Request {
-    Start {
-        /// The API key to act as. Without one, root acts as the gateway's own.
-        key: Option<String>,
-        sandbox: Box<CreateSandbox>,
-    },
-    /// With the two descriptors that an earlier gateway granted.
-    Resume,
+pub struct Request {
+    /// The API key to act as. Without one, the gateway's own user acts as its admin.
+    pub key: Option<String>,
+    /// `None` resumes the sandbox whose record is the message's second descriptor.
+    pub sandbox: Option<Box<CreateSandbox>>,
 }
 
 pub type Answer = Result<Grant, String>;
@@ -47,9 +53,10 @@ pub struct Grant {
 }
 
 pub async fn serve(api: Arc<Api>, listener: UnixListener) {
-    loop {
+    let unadmitted = Arc::new(Semaphore::new(MAX_UNADMITTED));
+    while let Ok(turn) = unadmitted.clone().acquire_owned().await {
         match listener.accept().await {
-            Ok((stream, _)) => drop(tokio::spawn(attend(api.clone(), stream))),
+            Ok((stream, _)) => drop(tokio::spawn(attend(api.clone(), stream, turn))),
             Err(error) => {
                 tracing::warn!("cannot accept a guard: {error}");
                 tokio::time::sleep(Duration::from_secs(1)).await;
@@ -58,12 +65,15 @@ pub async fn serve(api: Arc<Api>, listener: UnixListener) {
     }
 }
 
-async fn attend(api: Arc<Api>, mut stream: UnixStream) {
-    let guarded = match admit(&api, &mut stream).await {
+async fn attend(api: Arc<Api>, mut stream: UnixStream, turn: OwnedSemaphorePermit) {
+    let admitted = admit(&api, &mut stream).await;
+    drop(turn);
+    let guarded = match admitted {
         Ok(guarded) => guarded,
         Err(error) => {
             let refusal = Answer::Err(error.message);
-            return drop(message::send(&mut stream, &[], &refusal).await);
+            let refusing = message::send(&mut stream, &[], &refusal);
+            return drop(tokio::time::timeout(REQUEST_TIMEOUT, refusing).await);
         }
     };
     let grant = Answer::Ok(Grant {
@@ -71,50 +81,82 @@ async fn attend(api: Arc<Api>, mut stream: UnixStream) {
         env: guarded.env,
         trusted_pem: guarded.trusted_pem,
     });
-    let descriptors = [guarded.namespace.as_fd(), guarded.record.as_fd()];
-    let granted = message::send(&mut stream, &descriptors, &grant).await;
-    drop((guarded.namespace, guarded.record, grant));
-    if granted.is_ok() {
-        tokio::select! {
-            _ = stream.read_u8() => {}
-            () = guarded.sandbox.gone() => {}
+    let serving = async {
+        let granted = message::send(&mut stream, &[guarded.record.as_fd()], &grant).await;
+        drop((guarded.record, grant));
+        if granted.is_ok() {
+            let _ = stream.read_u8().await;
         }
+    };
+    tokio::select! {
+        () = serving => {}
+        () = guarded.sandbox.gone() => {}
     }
     let _ = guarded.sandbox.kill().await;
 }
 
 async fn admit(api: &Api, stream: &mut UnixStream) -> Reply<Guarded> {
+    let invalid = |error: std::io::Error| ApiError::invalid(error.to_string());
+    let peer = Peer::of(stream).map_err(invalid)?;
     let received = tokio::time::timeout(REQUEST_TIMEOUT, message::receive(stream)).await;
     let received = received.map_err(|_| ApiError::invalid("the request did not arrive in time"))?;
-    let received = received.map_err(|error| ApiError::invalid(error.to_string()))?;
+    let received = received.map_err(invalid)?;
     let shape = "a request of this release's `postern guard`";
-    match parse_secret_body(&received.line, shape)? {
-        Request::Start { key, sandbox } => {
-            let caller = match key {
-                Some(key) => api.identify_key(key.as_bytes()).await?,
-                None => Caller(Key::admin().into()),
-            };
-            start(api, &caller, &sandbox).await
+    let request: Request = parse_secret_body(&received.line, shape)?;
+    let mut descriptors = received.descriptors.into_iter();
+    let mut descriptor = || {
+        let missing = || ApiError::invalid(format!("that is not {shape}"));
+        descriptors.next().ok_or_else(missing)
+    };
+    // The gateway's own user keeps a command that was started with a key since deleted.
+    let is_trusted = peer == Peer::Own && (request.key.is_none() || request.sandbox.is_none());
+    let caller = match request.key {
+        _ if is_trusted => Caller(Key::admin().into()),
+        Some(key) => api.identify_key(key.as_bytes()).await?,
+        None => {
+            return Err(ApiError::forbidden(
+                "`guard` needs a key; set POSTERN_API_KEY",
+            ));
         }
-        Request::Resume => {
-            let Ok([namespace, record]) = <[OwnedFd; 2]>::try_from(received.descriptors) else {
-                return Err(ApiError::invalid("resuming needs a namespace and a record"));
-            };
-            Ok(api.sandboxes.resume_guard(namespace, record).await?)
-        }
-    }
-}
-
-/// It makes a sandbox and runs a command there, so it needs what `create` and `exec` do.
-async fn start(api: &Api, caller: &Caller, request: &CreateSandbox) -> Reply<Guarded> {
+    };
+    // It makes a sandbox and runs a command there, so it needs what `create` and `exec` do.
     caller.require_no_grant()?;
     caller.require(Scope::Create, "`guard`")?;
     caller.require(Scope::Exec, "`guard`")?;
+    let namespace = peer.namespace(descriptor()?).map_err(invalid)?;
+    if peer != Peer::Own {
+        check_count(api, &caller.owner)?;
+    }
+    if let Some(sandbox) = request.sandbox {
+        return start(api, &caller, &sandbox, namespace).await;
+    }
+    let owner = (!is_trusted).then_some(caller.owner.as_str());
+    let resuming = api.sandboxes.resume_guard(namespace, descriptor()?, owner);
+    Ok(resuming.await?)
+}
+
+async fn start(
+    api: &Api,
+    caller: &Caller,
+    request: &CreateSandbox,
+    namespace: Namespace,
+) -> Reply<Guarded> {
     let settings = Settings {
         owner: caller.owner.clone(),
         ..api.plain_settings()
     };
     let new = api.new_sandbox(caller, request, settings).await?;
     let _reservation = api.reserve_documents(&new, 1).await?;
-    Ok(api.sandboxes.guard(new).await?)
+    Ok(api.sandboxes.guard(new, namespace).await?)
+}
+
+fn check_count(api: &Api, owner: &str) -> Result<(), Error> {
+    let own = api.sandboxes.list().into_iter();
+    let commands = own.filter(|it| it.owner == owner && it.settings().vm.is_none());
+    if commands.count() < MAX_COMMANDS_OF_OWNER {
+        return Ok(());
+    }
+    Err(Error::CapReached(format!(
+        "{owner} has {MAX_COMMANDS_OF_OWNER} guarded commands already; end some"
+    )))
 }

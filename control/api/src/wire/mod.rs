@@ -31,6 +31,9 @@ pub struct Gateway {
     pub domain: String,
     /// As PEM, the root under which port URLs answer TLS. Null if the gateway has a certificate.
     pub port_authority: Option<String>,
+    /// The abstract Unix socket on which this host's users ask for `guard`. Null unless the
+    /// gateway runs as root.
+    pub guard_socket: Option<String>,
     /// The step that a template build has reached, while one runs.
     pub building: Option<String>,
 }

@@ -1,12 +1,12 @@
 //! Sandboxes that are only a network, for the commands of `postern guard`.
 
 use std::collections::{BTreeMap, HashSet};
-use std::os::fd::{AsFd, OwnedFd};
+use std::os::fd::OwnedFd;
 use std::sync::Arc;
 
 use postern_broker::EgressState;
 use postern_common::names::SandboxId;
-use postern_common::{Context, Error, Result, Token};
+use postern_common::{Error, Result, Token};
 use postern_netpolicy::{Link, Namespace};
 
 use super::rows::row_of;
@@ -20,7 +20,6 @@ use crate::run::Run;
 /// What `postern guard` needs to start its command.
 pub struct Guarded {
     pub sandbox: Arc<Sandbox>,
-    pub namespace: OwnedFd,
     /// For [`Sandboxes::resume_guard`]. It is emptied when the sandbox is killed.
     pub record: OwnedFd,
     pub env: BTreeMap<String, String>,
@@ -28,20 +27,29 @@ pub struct Guarded {
 }
 
 impl Sandboxes {
-    /// Makes a sandbox that is only a network. It lasts until killed.
-    pub async fn guard(&self, new: NewSandbox) -> Result<Guarded> {
+    /// Makes a sandbox that is only a network, for a command's namespace. It lasts until killed.
+    pub async fn guard(&self, new: NewSandbox, namespace: Namespace) -> Result<Guarded> {
         let identity = Identity::new(SandboxId::random());
-        self.start_guard(identity, new, Link::Veth, None, EgressState::default())
+        let record = GuardRecord::create(&namespace)?;
+        self.start_guard(identity, new, namespace, record, EgressState::default())
             .await
     }
 
     /// Serves a command that outlived its gateway, with the id, tokens and policy that it last had.
-    pub async fn resume_guard(&self, namespace: OwnedFd, record: OwnedFd) -> Result<Guarded> {
+    /// With `owner`, only that owner's.
+    pub async fn resume_guard(
+        &self,
+        namespace: Namespace,
+        record: OwnedFd,
+        owner: Option<&str>,
+    ) -> Result<Guarded> {
         if self.services.closing.is_cancelled() {
             return Err(shutting_down());
         }
-        let namespace = Namespace::from(namespace);
         let (record, mut saved) = GuardRecord::open(record, &namespace)?;
+        if owner.is_some_and(|owner| owner != saved.settings.owner) {
+            return Err(Error::Invalid("the command is another owner's".into()));
+        }
         // Keys may have been deleted while it was away.
         let keys: HashSet<_> = self.services.store.key_ids().await?.into_iter().collect();
         let holders = &mut saved.settings.token_holders;
@@ -57,8 +65,7 @@ impl Sandboxes {
             policy: Some(saved.policy),
             settings: saved.settings,
         };
-        let link = Link::Relink(namespace);
-        self.start_guard(identity, new, link, Some(record), saved.egress)
+        self.start_guard(identity, new, namespace, record, saved.egress)
             .await
     }
 
@@ -66,8 +73,8 @@ impl Sandboxes {
         &self,
         identity: Identity,
         new: NewSandbox,
-        link: Link,
-        record: Option<GuardRecord>,
+        namespace: Namespace,
+        record: GuardRecord,
         egress: EgressState,
     ) -> Result<Guarded> {
         self.check(&new)?;
@@ -78,15 +85,10 @@ impl Sandboxes {
             let policies = &self.services.policies;
             let plan = sandbox.plan(&settings, policies, egress).await?;
             self.services.ownership.check()?;
-            let run = Run::guarded(&self.services, &plan, link).await?;
-            let missing = || Error::Failed("the network has no side for a command".into());
-            let namespace = run.egress.network().guest_namespace().ok_or_else(missing)?;
-            let record = record.map_or_else(|| GuardRecord::create(namespace), Ok)?;
+            let run = Run::guarded(&self.services, &plan, Link::Command(namespace)).await?;
             record.save(&sandbox, plan.egress.clone())?;
-            let namespace = namespace.as_fd().try_clone_to_owned();
             let guarded = Guarded {
                 sandbox: sandbox.clone(),
-                namespace: namespace.context("cannot share the namespace")?,
                 record: record.share()?,
                 env: plan.environment(),
                 trusted_pem: self.services.broker.trusted_pem().to_owned(),

@@ -24,6 +24,16 @@ const SUITE: &str = "trixie";
 const KEYRING: &str = "/usr/share/keyrings/debian-archive-keyring.gpg";
 pub(super) const DISK_BYTES: u64 = (crate::definition::DEFAULT_DISK_MIB as u64) << 20;
 const SCRIPT: &str = include_str!("recipe.sh");
+/// Runs the script `$1` in the image `$0`, with the host's own device files, since a user namespace
+/// can make none. The mounts end with the tool's namespace.
+const ENTER: &str = r#"mount -t proc proc "$0/proc"
+mount -t tmpfs -o mode=755 tmpfs "$0/dev"
+for device in full null random urandom zero; do
+    touch "$0/dev/$device"
+    mount --bind "/dev/$device" "$0/dev/$device"
+done
+ln -s /proc/self/fd "$0/dev/fd"
+exec chroot "$0" /bin/sh -c "$1" recipe "$2""#;
 
 /// Programs that the build runs on the host, each with its package.
 const PROGRAMS: [(&str, &str); 4] = [
@@ -47,9 +57,6 @@ const BOOTSTRAP_REMEDY: &str = "\nCheck that this machine reaches Debian's archi
     debootstrap packages.";
 
 pub(super) fn check_host() -> Result<(), ImageError> {
-    if !nix::unistd::geteuid().is_root() {
-        return Err(ImageError::NotRoot);
-    }
     let mut absent = Vec::from(PROGRAMS);
     absent.retain(|(program, _)| !tool::is_installed(program));
     if !Path::new(KEYRING).exists() {
@@ -97,7 +104,9 @@ pub(super) fn build(
 fn bootstrap(root: &Path) -> Result<(), ImageError> {
     configure_dpkg(root)?;
     // Without a named keyring, debootstrap goes on unverified when it finds none.
-    Tool::new("debootstrap")
+    // As in a container, it mounts the host's device files if it may not make its own.
+    Tool::new("env")
+        .args(["container=lxc", "debootstrap"])
         .args(["--variant=minbase", "--arch=amd64", "--keyring", KEYRING])
         .args([SUITE.as_ref(), root])
         .run("debootstrap", BOOTSTRAP_REMEDY)
@@ -116,11 +125,10 @@ pub(super) fn configure_dpkg(root: &Path) -> Result<(), ImageError> {
 }
 
 pub(super) fn recipe(root: &Path, step: &str) -> Tool {
-    // The mount ends with the tool's namespace.
-    let script = format!("SUITE={SUITE}\nmount -t proc proc /proc || exit\n{SCRIPT}");
-    Tool::new("chroot")
+    Tool::new("sh")
+        .args(["-ec", ENTER])
         .args([root])
-        .args(["/bin/sh", "-c", &script, "recipe", step])
+        .args([&format!("SUITE={SUITE}\n{SCRIPT}"), step])
 }
 
 fn take_kernel(outside: &Path, into: &Path) -> Result<(), ImageError> {

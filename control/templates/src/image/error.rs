@@ -5,8 +5,6 @@ use std::path::{Path, PathBuf};
 
 #[derive(Debug, thiserror::Error)]
 pub enum ImageError {
-    #[error("building an image needs root; run `sudo postern prepare` with the template's name")]
-    NotRoot,
     #[error("building an image needs {missing}; install with `sudo apt-get install {packages}`")]
     Missing { missing: String, packages: String },
     #[error("{step} failed ({status}). Its last output:\n{output}{remedy}")]

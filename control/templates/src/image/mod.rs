@@ -2,16 +2,16 @@
 
 mod build;
 mod cache_entry;
+mod derived;
 mod error;
 mod extract;
 pub(crate) mod initramfs;
-mod interpreter;
 mod kernel;
 mod tool;
 
 pub(crate) use build::{DISK, write_disk};
 pub(crate) use cache_entry::CachedImage;
-pub(crate) use interpreter::ensure_interpreter;
+pub(crate) use derived::Derived;
 
 use std::fs;
 use std::io;
@@ -55,8 +55,8 @@ impl BaseImage {
         BASE_ENTRY.look(cache).map(BaseImage::at)
     }
 
-    /// The image in `cache`, built first if need be. A build blocks for minutes and needs root and
-    /// Debian's archive; `progress` receives lines to show to a person.
+    /// The image in `cache`, built first if need be. A build blocks for minutes and needs root, if
+    /// only of a user namespace, and Debian's archive; `progress` receives lines to show to a person.
     pub fn ensure(cache: &Path, progress: &(dyn Fn(&str) + Sync)) -> Result<BaseImage, ImageError> {
         if let Some(image) = BaseImage::cached(cache) {
             return Ok(image);

@@ -1,5 +1,5 @@
 # Turns a minimal Debian into the built-in images. Runs inside it, as root, one step a call.
-# When a change here alters an image, raise its RECIPE, in mod.rs or interpreter.rs.
+# When a change here alters an image, raise its RECIPE, in build.rs or derived.rs.
 set -eu
 umask 022
 export DEBIAN_FRONTEND=noninteractive
@@ -59,12 +59,14 @@ settings() {
     tidy
 }
 
-# Starts from the finished base image, whose copy has no device files.
-interpreter() {
-    mount -t tmpfs -o mode=755 tmpfs /dev
-    mknod -m 666 /dev/null c 1 3
-    mknod -m 666 /dev/urandom c 1 9
-    ln -s /proc/self/fd /dev/fd
+# The next two start from the finished base image.
+agent() {
+    $apt update --error-on=any
+    $apt install build-essential fd-find file gh jq less pkgconf python3-dev ripgrep
+    tidy
+}
+
+code_interpreter() {
     $apt update --error-on=any
     $apt install libopenblas0-pthread python3-ipython python3-matplotlib python3-numpy \
         python3-pandas

@@ -65,9 +65,9 @@ fn a_failed_build_leaves_nothing_and_clears_up_after_a_killed_one() {
     let failed = BASE_ENTRY.fill(cache.path(), &|_| {}, |_, into| {
         assert!(names_in(into).is_empty());
         empty_files(into, "half")?;
-        Err(ImageError::NotRoot)
+        Err(ImageError::Kernel("broken".into()))
     });
-    assert!(matches!(failed, Err(ImageError::NotRoot)));
+    assert!(matches!(failed, Err(ImageError::Kernel(_))));
     assert_eq!(names_in(cache.path()), [LOCK]);
 }
 

@@ -1,0 +1,85 @@
+//! Which content of a repository's `postern.yaml` the user has accepted. That is noted outside the
+//! repository, so that neither a clone nor an agent can widen its own policy.
+
+use std::fs;
+use std::io::{IsTerminal, Write, stderr, stdin};
+use std::os::unix::ffi::OsStrExt;
+use std::path::PathBuf;
+
+use anyhow::{Context, Result, ensure};
+use postern_common::text::multi_line;
+use postern_netpolicy::Policy;
+use ring::digest::{SHA256, digest};
+use serde_json::{Value, json};
+
+use super::FILE;
+use crate::git::Repository;
+use crate::home::{Xdg, make_private_folder};
+
+/// `None` if the repository has no such file. Asks the user about one that is new or changed.
+pub fn load_accepted(repository: &Repository) -> Result<Option<Policy>> {
+    let path = repository.root.join(FILE);
+    if path.symlink_metadata().is_err() {
+        return Ok(None);
+    }
+    ensure!(path.is_file(), "{} is no file", path.display());
+    let policy = Policy::load(&path)?;
+    if fs::read_to_string(receipt_path(repository)).is_ok_and(|it| it == receipt(&policy)) {
+        return Ok(Some(policy));
+    }
+    let is_accepted = stdin().is_terminal() && stderr().is_terminal() && ask(&policy)?;
+    ensure!(
+        is_accepted,
+        "this repository's {FILE} is new or has changed, and you have not accepted it; read it and \
+         run `postern policy accept`, or give --policy"
+    );
+    accept(repository, &policy)?;
+    Ok(Some(policy))
+}
+
+pub(super) fn accept(repository: &Repository, policy: &Policy) -> Result<()> {
+    let path = receipt_path(repository);
+    make_private_folder(&path.with_file_name(""))?;
+    fs::write(&path, receipt(policy)).with_context(|| format!("cannot write {}", path.display()))
+}
+
+fn ask(policy: &Policy) -> Result<bool> {
+    let rules = multi_line(&in_full(policy));
+    eprint!(
+        "This repository's {FILE} is new or has changed. In full, it says:\n\n{rules}\nRun under it? [y/N] "
+    );
+    stderr().flush()?;
+    let mut answer = String::new();
+    stdin().read_line(&mut answer)?;
+    Ok(matches!(&*answer.trim().to_lowercase(), "y" | "yes"))
+}
+
+/// What would be enforced, which comments and included files cannot disguise. A rule is a line.
+pub(super) fn in_full(policy: &Policy) -> String {
+    let mut text = String::new();
+    for (key, value) in json!(policy.document()).as_object().into_iter().flatten() {
+        match value {
+            _ if key == "tests" => {}
+            Value::Array(rules) => {
+                text += &format!("{key}:\n");
+                text.extend(rules.iter().map(|rule| format!("  - {rule}\n")));
+            }
+            other => text += &format!("{key}: {other}\n"),
+        }
+    }
+    text
+}
+
+fn receipt_path(repository: &Repository) -> PathBuf {
+    let name = sha256(repository.root.as_os_str().as_bytes());
+    Xdg::State.folder().join("accepted").join(name)
+}
+
+/// Of the policy with its includes inlined, since those are the repository's too.
+fn receipt(policy: &Policy) -> String {
+    format!("v1:{}\n", sha256(policy.text().as_bytes()))
+}
+
+pub(super) fn sha256(bytes: &[u8]) -> String {
+    hex::encode(digest(&SHA256, bytes))
+}

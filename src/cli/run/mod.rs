@@ -1,0 +1,177 @@
+//! `postern run`: an agent works on a copy of the repository, and its work comes back as a branch.
+
+mod agents;
+mod copy;
+mod delivery;
+mod listing;
+mod native;
+mod place;
+mod record;
+mod session;
+mod summary;
+mod vm;
+
+use std::process::ExitCode;
+
+use anyhow::{Context, Result, bail, ensure};
+use http::StatusCode;
+use postern_common::names::check_name;
+
+use super::client::{Client, encode};
+use super::create::Size;
+use super::endpoint::status_of;
+use super::guard::LocalGateway;
+use super::sudo::sudo_user;
+use super::{policy_source, project};
+use crate::git::Repository;
+use crate::units;
+pub use agents::CodingAgent;
+pub use listing::list;
+use record::{Folder, Record};
+use session::Session;
+
+const BRANCH_PREFIX: &str = "postern/";
+const MAX_UNNAMED_RUNS: u32 = 100_000;
+
+#[derive(clap::Args)]
+#[command(
+    override_usage = "postern run [OPTIONS] <AGENT> [ARGUMENT]...\n       postern run [OPTIONS] -- <CMD>...",
+    after_help = "AGENT is claude, codex, gemini, opencode, or one of your own in ~/.config/postern/agents.
+With --name and neither, it only brings back that run's work."
+)]
+pub struct Run {
+    /// Its work arrives on the branch postern/NAME, and the same name resumes it [default: AGENT-1, AGENT-2, …]
+    #[arg(long)]
+    name: Option<String>,
+    /// A file, a stored policy or a preset [default: postern.yaml, or else the agent's provider, the forge and your package registries]
+    #[arg(long)]
+    policy: Option<String>,
+    /// Run it in a VM, even an emulated one [default where KVM works]
+    #[arg(long, conflicts_with = "native")]
+    vm: bool,
+    /// Confine it on this host, with this host's tools
+    #[arg(long, conflicts_with_all = ["template", "cpus", "memory", "disk"])]
+    native: bool,
+    /// Of its VM [default: agent]
+    #[arg(long)]
+    template: Option<String>,
+    #[command(flatten)]
+    size: Size,
+    /// A variable; repeatable
+    #[arg(long, value_name = "K=V", value_parser = units::pair)]
+    env: Vec<(String, String)>,
+    /// Delete its sandbox once its work has arrived
+    #[arg(long)]
+    rm: bool,
+    /// An agent and its arguments, or `--` and any command
+    #[arg(
+        value_name = "AGENT",
+        trailing_var_arg = true,
+        required_unless_present = "name"
+    )]
+    words: Vec<String>,
+}
+
+impl Run {
+    pub async fn run(self) -> Result<ExitCode> {
+        ensure!(
+            !nix::unistd::geteuid().is_root() || sudo_user()?.is_none_or(|it| it.uid.is_root()),
+            "`run` needs no sudo, under which it would leave root's files in your repository. For \
+             the machine's gateway, first run: eval \"$(sudo postern env)\""
+        );
+        let repository = project::current_repository()?;
+        let agent = self.agent_name().map(CodingAgent::named).transpose()?;
+        if let Some(name) = &self.name {
+            check_branch_name(name)?;
+        }
+        ensure!(
+            repository.commit("refs/heads/postern").is_none(),
+            "git cannot have the branch postern/NAME beside your branch `postern`; rename that"
+        );
+        let policy = match &self.policy {
+            _ if self.words.is_empty() => None,
+            Some(source) => Some(policy_source::for_api(source)?),
+            None => {
+                let accepted = project::load_accepted(&repository)?;
+                accepted
+                    .map(|it| serde_json::value::to_raw_value(&it.document()))
+                    .transpose()?
+            }
+        };
+        let gateway = LocalGateway::find()?;
+        if let Some(provider) = agent
+            .as_ref()
+            .and_then(|it| it.provider.as_ref())
+            .filter(|_| policy.is_none())
+        {
+            check_secret(&gateway.client, provider).await?;
+        }
+
+        let folder = match &self.name {
+            Some(name) => Folder::open(name)?,
+            None => self.unnamed_folder(&repository, &gateway.client).await?,
+        };
+        let session = Session {
+            options: &self,
+            repository: &repository,
+            gateway: &gateway,
+            folder: &folder,
+            agent,
+            policy,
+        };
+        let outcome = session.run().await;
+        // Without a record it was never set up, or has been deleted.
+        if matches!(Record::read(&folder.name), Ok(None)) {
+            folder.remove()?;
+        }
+        outcome
+    }
+
+    /// `None` for a command, which follows `--`. Clap does not say whether it saw that.
+    fn agent_name(&self) -> Option<&str> {
+        let before_words = std::env::args_os().rev().nth(self.words.len());
+        let name = self.words.first().map(String::as_str);
+        name.filter(|_| before_words.is_none_or(|it| it != "--"))
+    }
+
+    async fn unnamed_folder(&self, repository: &Repository, client: &Client) -> Result<Folder> {
+        let stem = self.agent_name().unwrap_or("run");
+        let runs = record::names();
+        let branches = repository
+            .git(["for-each-ref", "--format=%(refname)", "refs/heads/postern"])
+            .text()?;
+        for name in (1..MAX_UNNAMED_RUNS).map(|number| format!("{stem}-{number}")) {
+            let branch = format!("refs/heads/{BRANCH_PREFIX}{name}");
+            if runs.contains(&name)
+                || branches.lines().any(|it| it == branch)
+                || client.sandbox(&name).await.is_ok()
+            {
+                continue;
+            }
+            if let Some(folder) = Folder::create(&name)? {
+                return Ok(folder);
+            }
+        }
+        bail!("every name from {stem}-1 on is taken; give --name")
+    }
+}
+
+fn check_branch_name(name: &str) -> Result<()> {
+    check_name("run", name)?;
+    ensure!(
+        !name.contains("..") && !name.ends_with('.') && !name.ends_with(".lock"),
+        "git allows no branch {BRANCH_PREFIX}{name}; choose another --name"
+    );
+    Ok(())
+}
+
+/// A key that may not list secrets passes.
+async fn check_secret(client: &Client, provider: &str) -> Result<()> {
+    let found = client
+        .get::<serde_json::Value>(&format!("/secrets/{}", encode(provider)))
+        .await;
+    let is_missing = found.is_err_and(|error| status_of(&error) == Some(StatusCode::NOT_FOUND));
+    (!is_missing).then_some(()).with_context(|| {
+        format!("the gateway has no API key for {provider}; give it one with `postern secret set {provider}`")
+    })
+}

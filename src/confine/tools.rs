@@ -1,0 +1,129 @@
+//! The programs that a user has installed outside the system's folders, and what they need.
+
+use std::ffi::OsStr;
+use std::path::{Path, PathBuf};
+
+use nix::unistd::{AccessFlags, access};
+
+use super::spec::{SYSTEM, Spec, is_shareable};
+
+/// Only folders of programs: beside several of them lie their managers' credentials.
+const IN_HOME: [&str; 31] = [
+    ".asdf",
+    ".bun/bin",
+    ".bun/install/global",
+    ".cargo/bin",
+    ".config/nvm",
+    ".deno/bin",
+    ".ghcup",
+    ".local/bin",
+    ".local/include",
+    ".local/lib",
+    ".local/pipx/shared",
+    ".local/pipx/venvs",
+    ".local/share/claude",
+    ".local/share/fnm",
+    ".local/share/gem/ruby",
+    ".local/share/mise/installs",
+    ".local/share/pipx/shared",
+    ".local/share/pipx/venvs",
+    ".local/share/pnpm",
+    ".local/share/uv/python",
+    ".local/share/uv/tools",
+    ".nvm",
+    ".pyenv",
+    ".rbenv",
+    ".rustup",
+    ".sdkman/candidates",
+    ".tool-versions",
+    ".volta",
+    "bin",
+    "go/bin",
+    "sdk",
+];
+/// Each names a folder of programs, and is passed on.
+const LOCATORS: [&str; 9] = [
+    "ASDF_DATA_DIR",
+    "GOROOT",
+    "JAVA_HOME",
+    "NVM_DIR",
+    "PYENV_ROOT",
+    "RBENV_ROOT",
+    "RUSTUP_HOME",
+    "VIRTUAL_ENV",
+    "VOLTA_HOME",
+];
+/// They choose among installed versions.
+const SELECTORS: [&str; 3] = ["PYENV_VERSION", "RBENV_VERSION", "RUSTUP_TOOLCHAIN"];
+/// What the programs in a `bin` look for beside it.
+const BESIDE_BIN: [&str; 5] = ["include", "lib", "lib64", "libexec", "pyvenv.cfg"];
+
+pub(super) fn is_locator(name: &str) -> bool {
+    LOCATORS.contains(&name) || SELECTORS.contains(&name)
+}
+
+/// As the shell would find it.
+pub fn find_program(name: &str) -> Option<PathBuf> {
+    let mut candidates = search_path().map(|folder| folder.join(name));
+    candidates.find(|path| is_program(path))
+}
+
+/// What to show read-only. Some of the paths may not exist.
+pub(super) fn paths(spec: &Spec) -> Vec<PathBuf> {
+    let mut named = Vec::from_iter(
+        LOCATORS
+            .iter()
+            .flat_map(std::env::var_os)
+            .map(PathBuf::from),
+    );
+    for folder in search_path() {
+        let prefix = folder.parent().unwrap_or(&folder);
+        if folder.ends_with("node_modules/.bin") {
+            named.push(prefix.into());
+        } else if folder.ends_with("bin") && prefix != spec.account.home {
+            named.extend(BESIDE_BIN.map(|name| prefix.join(name)));
+        }
+        named.push(folder);
+    }
+    let is_system = |path: &Path| SYSTEM.iter().any(|it| path.starts_with(it));
+    // Where a copy stands in for a folder, nothing of the original may show through.
+    let copies = spec.shares.iter().filter_map(|share| share.target.clone());
+    let mut writable = spec.writable_in_place();
+    writable.extend(copies.filter(|target| *target != spec.account.home));
+    let is_writable = |path: &Path| writable.iter().any(|it| path.starts_with(it));
+    // An earlier command may have turned a folder in its reach into a link to somewhere secret.
+    let is_safe = |path: &Path| {
+        let real = path.canonicalize().unwrap_or_default();
+        let is_link_to_other = real.file_name() != path.file_name() && !real.ends_with("lib");
+        !is_link_to_other && !is_writable(&real) && is_shareable(&real, &spec.account)
+    };
+    named.retain(|path| {
+        path.is_absolute() && !is_system(path) && !is_writable(path) && is_safe(path)
+    });
+
+    let program = Path::new(&spec.program);
+    let program = match program.to_str().filter(|name| !name.contains('/')) {
+        Some(name) => find_program(name),
+        None => Some(program.into()).filter(|it: &PathBuf| it.is_absolute() && is_program(it)),
+    };
+    named.extend(program.filter(|it| !is_system(it) && !is_writable(it)));
+    let in_home = IN_HOME.map(|name| spec.account.home.join(name));
+    named.extend(in_home.into_iter().filter(|path| !is_writable(path)));
+    named
+}
+
+/// `PATH` without the folders that a confined command can write, for what runs unconfined.
+pub(super) fn trusted_search_path(writable: &[PathBuf]) -> Vec<PathBuf> {
+    let is_trusted = |folder: &PathBuf| !writable.iter().any(|it| folder.starts_with(it));
+    search_path().filter(is_trusted).collect()
+}
+
+fn search_path() -> impl Iterator<Item = PathBuf> {
+    let path = std::env::var_os("PATH");
+    let folders = std::env::split_paths(path.as_deref().unwrap_or(OsStr::new("/usr/bin:/bin")));
+    Vec::from_iter(folders.filter(|folder| folder.is_absolute())).into_iter()
+}
+
+fn is_program(path: &Path) -> bool {
+    path.is_file() && access(path, AccessFlags::X_OK).is_ok()
+}
