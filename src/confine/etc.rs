@@ -89,7 +89,11 @@ fn link_entries(from: &Path, into: &Path, except: &[&str]) -> io::Result<()> {
         if !except.iter().any(|it| OsStr::new(it) == name) {
             // A link stays as it is, since programs read the time zone's name from one.
             let is_link = entry.file_type().is_ok_and(|kind| kind.is_symlink());
-            let target = if is_link { fs::read_link(entry.path())? } else { entry.path() };
+            let target = if is_link {
+                fs::read_link(entry.path())?
+            } else {
+                entry.path()
+            };
             symlink(target, into.join(name))?;
         }
     }

@@ -76,7 +76,8 @@ fn script(name: &str) -> PathBuf {
 }
 
 fn start_app(gateway: &Gateway, name: &str) -> Started {
-    let mut guard = gateway.command(&["guard", "--name", name, "--"]);
+    let mut guard = gateway.command(&["guard", "--name", name, "--read"]);
+    guard.arg(tests_folder()).arg("--");
     let mut app = guard.arg(tool(NODE)).arg(script("app.js")).start();
     wait_until("the application listens", || {
         assert!(app.is_running(), "{}", app.stderr_so_far());

@@ -40,9 +40,18 @@ fn guarded(gateway: &Gateway, script: &str) -> String {
 fn chromium_under_guard_trusts_the_gateway_and_the_users_own_browser_does_not() {
     let world = World::start().unwrap();
     let (gateway, _origin) = start(&world);
+    assert_contains(&guarded(&gateway, &format!("chromium {LOAD}")), GREETING);
+    assert_eq!(fs::read_dir(gateway.path("user")).unwrap().count(), 0);
     // The second run finds the database that the first one made.
     for _ in 0..2 {
-        assert_contains(&guarded(&gateway, &format!("chromium {LOAD}")), GREETING);
+        let mut command = gateway.guard(
+            "--policy policy.yaml --write user",
+            &format!("chromium {LOAD}"),
+        );
+        assert_contains(
+            &command.env("HOME", gateway.path("user")).succeed(),
+            GREETING,
+        );
     }
     let modules = fs::read_to_string(gateway.path("user/.pki/nssdb/pkcs11.txt"));
     assert_eq!(modules.unwrap(), "");
@@ -63,7 +72,10 @@ fn so_does_that_of_a_sudo_user_whose_links_lead_root_nowhere() {
     let passwd = gateway.path("passwd");
     mount(Some(&passwd), "/etc/passwd", NONE, MsFlags::MS_BIND, NONE).unwrap();
     let as_user = |script: &str| {
-        let policy = format!("--policy {}", gateway.path("policy.yaml").display());
+        let policy = format!(
+            "--write . --policy {}",
+            gateway.path("policy.yaml").display()
+        );
         let mut command = gateway.guard(&policy, script);
         command.env("SUDO_UID", "4242").current_dir(home);
         command.finish().expect_code(0)

@@ -49,14 +49,15 @@ fn greeters(world: &World) -> [Origin; 2] {
 
 /// Under `guard`, with the test tools on the path and none of this machine's client settings.
 fn guarded(gateway: &Gateway, script: &str) -> Command {
-    let mut command = gateway.guard("--policy policy.yaml", script);
+    let mut command = gateway.guard(
+        &format!("--policy policy.yaml --read {FIXTURES} --env FIXTURES"),
+        script,
+    );
     let path = [tool("clients/bin"), tool("tools/bin")].map(|bin| bin.display().to_string());
     command
         .env_clear()
         .env("PATH", path.join(":") + ":/usr/bin:/bin");
-    command
-        .env("POSTERN_HOME", gateway.home())
-        .env("HOME", gateway.path(""));
+    command.env("POSTERN_HOME", gateway.home());
     command.env("FIXTURES", FIXTURES);
     command
 }

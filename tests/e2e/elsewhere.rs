@@ -28,6 +28,18 @@ fn versions_on_the_kvm_worker() {
     expect_passes(on_kvm(&binary(), &tests), tests.len());
 }
 
+/// The lab's kernel is also one that cannot itself refuse a confined command the host's sockets.
+#[test]
+#[ignore = "slow: make test-full"]
+fn an_ordinary_user_on_the_kvm_worker() {
+    let tests = [
+        "--include-ignored",
+        "a_users_vm_runs",
+        "a_hostile_command_reaches",
+    ];
+    expect_passes(on_kvm(&binary(), &tests), 2);
+}
+
 #[test]
 #[ignore = "slow: make test-full"]
 fn cargo_install_gives_a_binary_that_needs_no_checkout() {
@@ -76,7 +88,11 @@ fn on_kvm(binary: &Path, tests: &[&str]) -> Output {
         std::env::current_exe().unwrap(),
         &arguments,
         &env,
-        &[binary],
+        &[
+            binary,
+            Path::new("/usr/bin/newuidmap"),
+            Path::new("/usr/bin/newgidmap"),
+        ],
     )
     .unwrap()
 }

@@ -1,6 +1,8 @@
 //! `postern guard`: a host command with a sandbox's network.
 
+mod confinement;
 mod lifetime;
+mod repositories;
 
 use postern_harness::World;
 
@@ -61,7 +63,9 @@ fn a_guarded_command_has_no_privileges_and_no_view_of_the_home() {
     let script = format!(
         "env; grep -E '^(Cap|NoNew)' /proc/self/status; echo files: $(ls -A {home}).
          umount {home}; cat {home}/admin.key /proc/$PPID/root{home}/admin.key /proc/$PPID/environ
-         cat /proc/{}/root{home}/admin.key; echo uid: $(id -u)",
+         cat /proc/{}/root{home}/admin.key; echo uid: $(id -u); echo shadow: $(cat /etc/shadow).
+         for setting in /proc/sys/kernel/core_pattern /proc/sysrq-trigger; do
+             test -w $setting && echo writable; done; true",
         gateway.pid()
     );
     for uid in ["0", "65534"] {
@@ -76,6 +80,8 @@ fn a_guarded_command_has_no_privileges_and_no_view_of_the_home() {
         }
         assert_contains(&seen, "NoNewPrivs:\t1");
         assert_contains(&seen, "files: .");
+        assert_contains(&seen, "shadow: .");
+        assert!(!seen.contains("writable"), "{seen}");
         assert_contains(&seen, &format!("uid: {uid}"));
     }
     let mut inside = gateway.guard("", "ls -A");
@@ -145,7 +151,8 @@ fn guard_exits_with_its_commands_code_and_leaves_nothing() {
     );
     assert_eq!(gateway.run("ls --json"), "[]");
     wait_until("its network is gone", || {
-        gateway.kernel_objects().is_subset(&at_rest)
+        // But for the namespace that is ready for the next command.
+        gateway.kernel_objects().difference(&at_rest).count() <= 1
     });
 }
 

@@ -37,6 +37,8 @@ mod policy_commands;
 mod postgres;
 mod pressure;
 mod retention;
+mod rootless;
+mod run;
 mod scopes;
 mod sdks;
 mod secrets;

@@ -58,7 +58,9 @@ fn env_makes_clients_trust_port_urls_and_no_other_host() {
         "allow: [{host: api.example.test, methods: [GET]}]",
     );
     let script = format!("curl -sS --cacert {bundle} --capath /nowhere https://api.example.test/");
-    let refused = gateway.guard("--policy policy.yaml", &script).finish();
+    let refused = gateway
+        .guard(&format!("--policy policy.yaml --read {bundle}"), &script)
+        .finish();
     assert_contains(&refused.expect_code(60).stderr, "permitted subtree");
 }
 

@@ -1,7 +1,7 @@
 //! The command line as a person meets it: `shell` on a real terminal, `cp`, and input to `exec`.
 
 mod copies;
-mod pty;
+pub mod pty;
 mod repositories;
 mod shells;
 mod skill;

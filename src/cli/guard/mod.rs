@@ -108,8 +108,10 @@ pub async fn run_confined(
         code = running => code?,
         never = session.maintain(gateway) => match never {},
     };
+    // First, since a key that is bound to a policy cannot read the log of a sandbox that is gone.
+    let denied = blocked::summary(&gateway.client, &id, started).await;
     session.release().await;
-    Ok((code, blocked::summary(&gateway.client, &id, started).await))
+    Ok((code, denied))
 }
 
 fn checked(path: &Path) -> Result<PathBuf> {

@@ -169,7 +169,10 @@ impl<'a> Vm<'a> {
 
     pub async fn freeze(&self) -> Result<()> {
         let whole = Freeze { disk_only: false };
-        self.client.post(&self.path("/freeze"), &whole).await.map(drop)
+        self.client
+            .post(&self.path("/freeze"), &whole)
+            .await
+            .map(drop)
     }
 
     pub async fn kill(&self) -> Result<()> {

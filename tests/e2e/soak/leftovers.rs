@@ -39,8 +39,9 @@ impl Baseline {
         println!("before: {self:?}\nafter:  {:?}", Baseline::take(gateway));
         wait_until("the gateway is back at its baseline", || {
             let now = Baseline::now(gateway);
-            now.descriptors <= self.descriptors
-                && now.namespaces_and_sockets <= self.namespaces_and_sockets
+            // One namespace stays ready for the next guarded command.
+            now.descriptors <= self.descriptors + 1
+                && now.namespaces_and_sockets <= self.namespaces_and_sockets + 1
                 && now.versions == self.versions
                 && now.memory_kib <= self.memory_kib + SPARE_KIB
         });

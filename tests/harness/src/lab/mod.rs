@@ -35,6 +35,7 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result, bail, ensure};
 use nix::sys::signal::Signal;
 
+use crate::support::cache;
 pub use job::shared_libraries;
 
 const INSIDE: &str = "POSTERN_IN_LAB";
@@ -103,10 +104,6 @@ pub fn run(
             bail!("the lab failed ({cause}); its console ends with:\n{tail}")
         }
     }
-}
-
-fn cache() -> PathBuf {
-    std::env::var_os("POSTERN_CACHE").map_or("/var/cache/postern".into(), PathBuf::from)
 }
 
 /// `/dev/kvm` alone proves nothing: a software KVM such as PVM cannot boot a stock kernel.

@@ -40,8 +40,8 @@ impl<'world> Gateway<'world> {
 
     pub fn stopped(world: &'world World, flags: &[&str]) -> Self {
         // Beside the base image, which can then be linked and need not be copied.
-        let cache = std::env::var("POSTERN_CACHE").unwrap_or("/var/cache/postern".into());
-        let prepared = Path::new(&cache).join("base").exists();
+        let cache = cache();
+        let prepared = cache.join("base").exists();
         assert!(prepared, "there is no base image; run `postern prepare`");
         let mut folder = tempfile::Builder::new();
         let readable = std::os::unix::fs::PermissionsExt::from_mode(0o755);
@@ -152,12 +152,10 @@ impl<'world> Gateway<'world> {
             }
         }
         command.env("POSTERN_HOME", self.home());
-        // These write files there, which must go with the test.
-        match arguments.first() {
-            Some(&"env") => command.env("POSTERN_CACHE", self.path("env-cache")),
-            Some(&"guard") => command.env("HOME", self.path("")),
-            _ => &mut command,
-        };
+        // It writes files there, which must go with the test.
+        if arguments.first() == Some(&"env") {
+            command.env("POSTERN_CACHE", self.path("env-cache"));
+        }
         command.current_dir(self.folder.path()).args(arguments);
         command
     }
@@ -367,6 +365,10 @@ impl<'world> Gateway<'world> {
             answers
         })
     }
+}
+
+pub(crate) fn cache() -> PathBuf {
+    std::env::var_os("POSTERN_CACHE").map_or("/var/cache/postern".into(), PathBuf::from)
 }
 
 /// Workers outlive their gateway by design, so they are ended here.

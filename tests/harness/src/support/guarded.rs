@@ -14,12 +14,12 @@ pub struct Guarded {
 
 impl Guarded {
     pub fn start(gateway: &Gateway, flags: &str) -> Guarded {
-        let mut command = gateway.guard(flags, "echo $$; exec sleep 3600").start();
+        let mut command = gateway.guard(flags, "echo; exec sleep 3600").start();
         wait_until("the guarded command starts", || {
             assert!(command.is_running(), "{}", command.stderr_so_far());
             command.stdout_so_far().ends_with('\n')
         });
-        let path = format!("/proc/{}/ns/net", command.stdout_so_far().trim());
+        let path = format!("/proc/{}/ns/net", command.descendants()[0]);
         Guarded {
             network: Namespace::from_fd(File::open(path).unwrap()).unwrap(),
             _command: command,

@@ -1,6 +1,7 @@
 //! The gateway as its users meet it: the binary, its commands and its URLs.
 
 mod counter;
+mod developer;
 mod gateway;
 mod guarded;
 mod http;
@@ -12,7 +13,9 @@ mod visitor;
 mod volume;
 
 pub use counter::{COUNTER, Counter};
+pub use developer::Developer;
 pub use gateway::Gateway;
+pub(crate) use gateway::cache;
 pub use guarded::Guarded;
 pub use http::Answer;
 pub use registries::Registries;

@@ -66,6 +66,23 @@ impl Started {
         text_of(&self.outputs[1])
     }
 
+    /// The ids by which this host knows its children, theirs and so on, the nearest first.
+    pub fn descendants(&self) -> Vec<u32> {
+        let mut found = vec![self.process.id()];
+        let mut next = 0;
+        while let Some(pid) = found.get(next) {
+            let children = std::fs::read_to_string(format!("/proc/{pid}/task/{pid}/children"));
+            found.extend(
+                children
+                    .unwrap_or_default()
+                    .split_whitespace()
+                    .flat_map(str::parse::<u32>),
+            );
+            next += 1;
+        }
+        found.split_off(1)
+    }
+
     pub fn is_running(&mut self) -> bool {
         self.process.try_wait().unwrap().is_none()
     }
