@@ -31,7 +31,11 @@ fn expect_return(developer: &Developer, guard: &Started, count: usize) {
     wait_until("the gateway is back", is_back);
     developer.write("app/ask", "");
     wait_until("it calls the API", || {
-        assert!(!guard.stderr_so_far().contains("curl"), "{}", guard.stderr_so_far());
+        assert!(
+            !guard.stderr_so_far().contains("curl"),
+            "{}",
+            guard.stderr_so_far()
+        );
         guard.stdout_so_far().matches("hello from").count() == count
     });
 }

@@ -33,7 +33,8 @@ pub struct CodingAgent {
     /// A pattern below the home that matches once there is a conversation to resume.
     #[serde(default)]
     pub history: String,
-    /// The arguments that resume it, separated by spaces.
+    /// The arguments that resume it, separated by spaces. `${session}` is the newest match's name,
+    /// without its extension.
     #[serde(default)]
     pub resume: String,
     #[serde(default)]

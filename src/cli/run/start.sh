@@ -13,6 +13,12 @@ shift
 export PATH="$HOME/.agent/bin:$PATH"
 # The folder may be one that is ignored, and so was not copied.
 [ ! -d "./$folder" ] || cd "./$folder" || exit
-# shellcheck disable=SC2086  # a pattern, and a list of words
-if [ -n "$history" ] && ls -d "$HOME"/$history >/dev/null 2>&1; then set -- "$@" $resume; fi
+# shellcheck disable=SC2012,SC2086  # the newest match of a pattern
+[ -z "$history" ] || history=$(ls -dt "$HOME"/$history 2>/dev/null | head -n 1)
+session=${history##*/}
+for word in ${history:+$resume}; do
+    # shellcheck disable=SC2016  # as the agent's file spells it
+    [ "$word" != '${session}' ] || word=${session%.*}
+    set -- "$@" "$word"
+done
 exec "$@"

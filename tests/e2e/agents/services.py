@@ -1,4 +1,4 @@
-"""Mocks of Anthropic's, OpenAI's and Slack's APIs on port 443: `services.py CERTIFICATE KEY`.
+"""Mocks of vendors' APIs and an npm registry on port 443: `services.py CERTIFICATE KEY PACKAGES`.
 
 Prints `listening`, then a line of JSON for each request, with every key that it carried.
 Each model asks for one shell command, and ends its turn once it has the result.
@@ -10,22 +10,41 @@ import json
 import ssl
 import struct
 import sys
+import tarfile
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
-from urllib.parse import parse_qs, urlsplit
+from pathlib import Path
+from urllib.parse import parse_qs, unquote, urlsplit
 
 COMMAND = "echo written by the agent > done.txt"
+SHELL_CALL = {"command": COMMAND, "description": "Write the file"}
 LAST_WORDS = "The task is finished."
 WEBSOCKET_GUID = "258EAFA5-E914-47DA-95CA-C5AB0DC85B11"
 TEXT, CLOSE = 1, 8
+KEY_HEADERS = ["authorization", "x-api-key", "x-goog-api-key"]
+REGISTRY = "npm.example.test"
+PACKAGES = Path(sys.argv[3])
+
+
+def packument(name):
+    """Of the tarballs that `npm pack` wrote."""
+    versions = {}
+    for path in PACKAGES.glob(name.lstrip("@").replace("/", "-") + "-[0-9]*.tgz"):
+        with tarfile.open(path) as tarball:
+            entry = next(each for each in tarball if each.name == "package/package.json")
+            manifest = json.load(tarball.extractfile(entry))
+        manifest["dist"] = {"tarball": f"https://{REGISTRY}/{path.name}"}
+        versions[manifest["version"]] = manifest
+    latest = min(versions, key=len, default=None)
+    return latest and {"name": name, "dist-tags": {"latest": latest}, "versions": versions}
 
 
 def claude_events(request):
-    has_shell = any(tool["name"] == "Bash" for tool in request.get("tools", []))
+    shell = next((it["name"] for it in request.get("tools", []) if it["name"].lower() == "bash"), 0)
     contents = [message["content"] for message in request["messages"]]
     blocks = [block for content in contents if isinstance(content, list) for block in content]
-    if has_shell and not any(block["type"] == "tool_result" for block in blocks):
-        block = {"type": "tool_use", "id": "toolu_1", "name": "Bash", "input": {}}
-        delta = {"type": "input_json_delta", "partial_json": json.dumps({"command": COMMAND})}
+    if shell and not any(block["type"] == "tool_result" for block in blocks):
+        block = {"type": "tool_use", "id": "toolu_1", "name": shell, "input": {}}
+        delta = {"type": "input_json_delta", "partial_json": json.dumps(SHELL_CALL)}
         stop_reason = "tool_use"
     else:
         block = {"type": "text", "text": ""}
@@ -60,6 +79,15 @@ def codex_events(request):
     ]
 
 
+def gemini_reply(request):
+    parts = [part for content in request["contents"] for part in content["parts"]]
+    if "tools" in request and not any("functionResponse" in part for part in parts):
+        part = {"functionCall": {"name": "run_shell_command", "args": SHELL_CALL}}
+    else:
+        part = {"text": LAST_WORDS}
+    return {"candidates": [{"content": {"role": "model", "parts": [part]}, "finishReason": "STOP"}]}
+
+
 class Handler(BaseHTTPRequestHandler):
     protocol_version = "HTTP/1.1"
 
@@ -73,6 +101,13 @@ class Handler(BaseHTTPRequestHandler):
             self.send_events(claude_events(json.loads(body)))
         elif target == "GET api.openai.com/v1/responses":
             self.serve_websocket()
+        elif target.endswith(":streamGenerateContent"):
+            event = f"data: {json.dumps(gemini_reply(json.loads(body)))}\n\n"
+            self.send_body(200, "text/event-stream", event.encode())
+        elif target.startswith(f"GET {REGISTRY}/") and target.endswith(".tgz"):
+            self.send_body(200, "application/gzip", (PACKAGES / self.path[1:]).read_bytes())
+        elif target.startswith(f"GET {REGISTRY}/") and (found := packument(unquote(self.path[1:]))):
+            self.send_json(200, found)
         elif target == "POST slack.com/api/auth.test":
             self.send_json(200, {"ok": True, "user_id": "U1", "bot_id": "B1"})
         elif target == "POST slack.com/api/chat.postMessage":
@@ -85,7 +120,7 @@ class Handler(BaseHTTPRequestHandler):
     do_GET = do_HEAD = do_POST = answer
 
     def report(self, target, form):
-        keys = {name: self.headers.get_all(name) for name in ["authorization", "x-api-key"]}
+        keys = {name: self.headers.get_all(name) for name in KEY_HEADERS}
         keys["token"] = form.get("token")
         keys = [f"{name}: {value}" for name, values in keys.items() for value in values or []]
         # One write, so that the lines of two threads never mix.
@@ -139,7 +174,7 @@ class Handler(BaseHTTPRequestHandler):
 
 
 context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
-context.load_cert_chain(*sys.argv[1:])
+context.load_cert_chain(*sys.argv[1:3])
 server = ThreadingHTTPServer(("0.0.0.0", 443), Handler, bind_and_activate=False)
 server.socket = context.wrap_socket(server.socket, server_side=True, do_handshake_on_connect=False)
 # Not `server_bind`, which waits for a reverse lookup.
