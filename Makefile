@@ -16,6 +16,10 @@ build:
 
 install: build
 	$(AS_ROOT) install target/release/postern /usr/local/bin/
+	if [ -e /etc/apparmor.d/abi/4.0 ] && aa-enabled --quiet; then \
+		$(AS_ROOT) install -m644 tools/packaging/apparmor /etc/apparmor.d/postern && \
+		$(AS_ROOT) apparmor_parser --replace /etc/apparmor.d/postern; \
+	fi
 
 deb:
 	tools/packages build run

@@ -20,7 +20,7 @@ use serde::de::DeserializeOwned;
 use super::client::Client;
 use super::output::{self, Format};
 use super::personal::Start;
-use crate::gateway::worker::choose;
+use crate::gateway::worker::{choose, lacks};
 use crate::home::{self, Home};
 use crate::rootless;
 use crate::units::show_bytes;
@@ -95,11 +95,13 @@ fn root() -> (Status, String) {
 
 fn worker() -> Outcome {
     let choice = choose(None)?;
+    let lack = lacks();
     let status = match choice.kind {
-        WorkerKind::Kvm => Status::Ok,
-        WorkerKind::Emulated => Status::Note,
+        WorkerKind::Kvm if lack.is_none() => Status::Ok,
+        _ => Status::Note,
     };
-    Ok((status, format!("{}: {}", choice.kind, choice.reason)))
+    let lack = lack.map(|it| format!(". Also, {it}")).unwrap_or_default();
+    Ok((status, format!("{}: {}{lack}", choice.kind, choice.reason)))
 }
 
 /// Makes a real sandbox network, with no guest in it, and takes it down again.

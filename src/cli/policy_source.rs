@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 use std::path::Path;
 use std::sync::Arc;
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use http::StatusCode;
 use postern_api::wire;
 use postern_common::text::one_line;
@@ -13,11 +13,17 @@ use serde_json::value::{RawValue, to_raw_value};
 
 use super::client::{Client, encode, sandbox_path};
 use super::endpoint::status_of;
-use crate::gateway::policy_files::names_a_file;
+use crate::gateway::policy_files::{looks_like_a_path, names_a_file};
 
 /// As the API takes it: a file becomes its document, with includes inlined; a name stays one.
 pub fn for_api(source: &str) -> Result<Box<RawValue>> {
     if names_a_file(source, Path::new("")) {
+        // A cloned repository or a guarded command could have put it there.
+        ensure!(
+            looks_like_a_path(source),
+            "{source} may be a stored policy, and is also a file here; write ./{source} for the \
+             file, or else move that away"
+        );
         return Ok(to_raw_value(&Policy::load(source.as_ref())?.document())?);
     }
     Ok(to_raw_value(source)?)

@@ -20,7 +20,7 @@ use tokio_util::sync::CancellationToken;
 use super::config::Config;
 use super::node::Joined;
 use super::policy_files::PolicySources;
-use super::worker::choose;
+use super::worker::{self, choose};
 use super::{backups, database};
 use crate::home::{self, Home};
 use crate::rootless;
@@ -61,6 +61,7 @@ pub async fn assemble(
         version: env!("CARGO_PKG_VERSION").into(),
         worker: kind.map(|it| it.to_string()),
         worker_reason,
+        worker_lacks: kind.and_then(|_| worker::lacks()),
         api_url: addresses.api_url,
         scheme: addresses.scheme,
         domain: addresses.domain,

@@ -260,6 +260,9 @@ fn print_banner(api: &Api, advertised: Option<&str>, config: &Config, home: &Hom
     if worker == WorkerKind::Emulated.to_string() {
         eprintln!("             An emulated VM is slow, and it is not a hardened boundary.");
     }
+    if let Some(lack) = &info.worker_lacks {
+        eprintln!("  Warning    {lack}");
+    }
     if !config.listen.ip().is_loopback() && info.scheme == "http" {
         eprintln!("  Warning    Keys and tokens cross the network unencrypted; see --tls-cert.");
     }

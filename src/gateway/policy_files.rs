@@ -82,8 +82,11 @@ fn load(source: &str) -> Result<GatewayPolicy> {
 /// A preset's name is never a file, so a stray `./none` cannot open a sandbox up. What looks
 /// like a path is one even if it is missing, so that a typo is reported as that.
 pub fn names_a_file(source: &str, folder: &Path) -> bool {
-    let extensions = [".yaml", ".yml", ".json"];
-    source.contains('/')
-        || extensions.iter().any(|it| source.ends_with(it))
+    looks_like_a_path(source)
         || (!Policy::preset_names().contains(&source) && folder.join(source).is_file())
+}
+
+pub fn looks_like_a_path(source: &str) -> bool {
+    let extensions = [".yaml", ".yml", ".json"];
+    source.contains('/') || extensions.iter().any(|it| source.ends_with(it))
 }

@@ -3,10 +3,12 @@
 use std::ffi::OsStr;
 use std::fs::File;
 use std::io::{ErrorKind, Seek, Write};
+use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 
 use anyhow::{Context, Result, bail, ensure};
+use nix::sys::resource::{Resource, setrlimit};
 use postern_common::text::truncate;
 
 /// As in a hook, these would send every call to one repository.
@@ -19,6 +21,8 @@ const LOCATING_VARIABLES: [&str; 6] = [
     "GIT_WORK_TREE",
 ];
 const MAX_COMPLAINT_CHARS: usize = 2000;
+const MAX_MEMORY_BYTES: u64 = 4 << 30;
+const MAX_CPU_SECONDS: u64 = 600;
 
 pub struct Repository {
     /// Of its working tree.
@@ -46,7 +50,7 @@ impl Repository {
             .text()?;
         let [root, common, index, object_format] = Vec::from_iter(listed.lines())[..] else {
             bail!(
-                "the path of {} has a line break, or git is older than 2.31",
+                "the path of {} has a line break, or git is older than 2.34",
                 folder.display()
             );
         };
@@ -58,7 +62,7 @@ impl Repository {
         })
     }
 
-    pub fn git<const N: usize>(&self, arguments: [&str; N]) -> Git {
+    pub fn git<'a>(&self, arguments: impl IntoIterator<Item = &'a str>) -> Git {
         let mut git = Git::within(&self.root);
         git.args(arguments);
         git
@@ -122,6 +126,19 @@ impl Git {
 
     pub fn args(&mut self, arguments: impl IntoIterator<Item: AsRef<OsStr>>) -> &mut Git {
         self.0.args(arguments);
+        self
+    }
+
+    /// For work on what a sandbox has sent, where a small pack can unfold to any size.
+    pub fn bounded(mut self) -> Git {
+        let limit = || {
+            // The user's own limits may be lower.
+            let _ = setrlimit(Resource::RLIMIT_DATA, MAX_MEMORY_BYTES, MAX_MEMORY_BYTES);
+            let _ = setrlimit(Resource::RLIMIT_CPU, MAX_CPU_SECONDS, MAX_CPU_SECONDS);
+            Ok(())
+        };
+        // SAFETY: the closure only makes system calls.
+        unsafe { self.0.pre_exec(limit) };
         self
     }
 

@@ -1,5 +1,6 @@
 //! `postern run`: the copy that a command gets, and the branch that comes back.
 
+mod leftovers;
 mod policies;
 
 use postern_harness::World;
@@ -80,7 +81,7 @@ fn commits_and_leftovers_arrive_whatever_the_exit_code() {
     let expected = "Dev Eloper: Add what was left uncommitted\n\nleft over\nnested/file\nDev Eloper: one\n\none";
     assert_eq!(log, expected);
     assert_eq!(
-        developer.run("git log -1 --format=%s postern/run-1.branch-experiment"),
+        developer.run("git log -1 --format=%s postern/run-1+experiment"),
         "tried"
     );
     assert_eq!(
@@ -89,7 +90,7 @@ fn commits_and_leftovers_arrive_whatever_the_exit_code() {
     );
 
     developer.run("echo edited >>notes.txt");
-    assert_contains(&run(&developer, "", "true").1, "it has changed nothing");
+    assert_contains(&run(&developer, "", "true").1, "it has no new work");
     assert_eq!(developer.run("git branch --list postern/run-2"), "");
     assert_contains(&developer.run("postern runs"), "run-2  native");
     developer
@@ -125,17 +126,17 @@ fn a_name_resumes_and_no_commit_of_the_users_or_the_agents_is_lost() {
 
     developer.run("git switch -q postern/fix");
     let (_, said) = run(&developer, "--name fix", &commit("c"));
-    assert_contains(&said, "postern/fix is checked out");
+    assert_contains(&said, "postern/fix is in use");
     assert_eq!(developer.run("git status --short; git switch -q main"), "");
     run(
         &developer,
         "--name fix",
         "git commit -q --amend -m amended; mkdir -p ~/a/b; chmod 0 ~/a",
     );
-    let all = ["fix", "fix.2"].map(subjects);
+    let all = ["fix", "fix+2"].map(subjects);
     assert_eq!(all, ["amended b users a", "c b users a"]);
 
-    developer.run("git branch -qD postern/fix postern/fix.2; git reflog expire --all --expire=now; git gc -q --prune=now");
+    developer.run("git branch -qD postern/fix postern/fix+2; git reflog expire --all --expire=now; git gc -q --prune=now");
     developer.run("postern run --name fix --rm");
     assert_eq!(subjects("fix"), "amended b users a");
     assert_eq!(developer.run("ls ~/.local/state/postern/runs"), "");

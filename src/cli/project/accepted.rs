@@ -2,7 +2,7 @@
 //! repository, so that neither a clone nor an agent can widen its own policy.
 
 use std::fs;
-use std::io::{IsTerminal, Write, stderr, stdin};
+use std::io::{ErrorKind, IsTerminal, Write, stderr, stdin};
 use std::os::unix::ffi::OsStrExt;
 use std::path::PathBuf;
 
@@ -15,16 +15,32 @@ use serde_json::{Value, json};
 use super::FILE;
 use crate::git::Repository;
 use crate::home::{Xdg, make_private_folder};
+use crate::terminal::notify;
 
-/// `None` if the repository has no such file. Asks the user about one that is new or changed.
+/// Starts a receipt, whose rest is the policy with its includes inlined.
+const FORMAT: &str = "v1:";
+
+/// `None` if the repository has never had such a file. Asks the user about one that is new or changed.
 pub fn load_accepted(repository: &Repository) -> Result<Option<Policy>> {
     let path = repository.root.join(FILE);
+    let receipt = match fs::read_to_string(receipt_path(repository)) {
+        Err(error) if error.kind() == ErrorKind::NotFound => None,
+        receipt => Some(receipt.context("cannot read the policy that you last accepted")?),
+    };
+    let last = receipt
+        .as_ref()
+        .map(|it| it.strip_prefix(FORMAT).unwrap_or_default());
     if path.symlink_metadata().is_err() {
-        return Ok(None);
+        // Deleting the file must not widen the policy either.
+        let Some(last) = last else { return Ok(None) };
+        notify(&format!(
+            "{FILE} is gone, so the run has the policy that you last accepted; `postern policy accept` ends that"
+        ));
+        return Ok(Some(Policy::restore(FILE, last.into())?));
     }
     ensure!(path.is_file(), "{} is no file", path.display());
     let policy = Policy::load(&path)?;
-    if fs::read_to_string(receipt_path(repository)).is_ok_and(|it| it == receipt(&policy)) {
+    if last == Some(policy.text()) {
         return Ok(Some(policy));
     }
     let is_accepted = stdin().is_terminal() && stderr().is_terminal() && ask(&policy)?;
@@ -40,7 +56,13 @@ pub fn load_accepted(repository: &Repository) -> Result<Option<Policy>> {
 pub(super) fn accept(repository: &Repository, policy: &Policy) -> Result<()> {
     let path = receipt_path(repository);
     make_private_folder(&path.with_file_name(""))?;
-    fs::write(&path, receipt(policy)).with_context(|| format!("cannot write {}", path.display()))
+    let receipt = format!("{FORMAT}{}", policy.text());
+    fs::write(&path, receipt).with_context(|| format!("cannot write {}", path.display()))
+}
+
+pub(super) fn forget(repository: &Repository) -> Result<()> {
+    fs::remove_file(receipt_path(repository))
+        .with_context(|| format!("this repository has no {FILE}; `postern policy init` writes one"))
 }
 
 fn ask(policy: &Policy) -> Result<bool> {
@@ -73,11 +95,6 @@ pub(super) fn in_full(policy: &Policy) -> String {
 fn receipt_path(repository: &Repository) -> PathBuf {
     let name = sha256(repository.root.as_os_str().as_bytes());
     Xdg::State.folder().join("accepted").join(name)
-}
-
-/// Of the policy with its includes inlined, since those are the repository's too.
-fn receipt(policy: &Policy) -> String {
-    format!("v1:{}\n", sha256(policy.text().as_bytes()))
 }
 
 pub(super) fn sha256(bytes: &[u8]) -> String {

@@ -49,6 +49,11 @@ impl Command {
         let path = repository.root.join(FILE);
         match self {
             Command::Init { agents } => init(&repository, &path, agents),
+            Command::Accept if path.symlink_metadata().is_err() => {
+                accepted::forget(&repository)?;
+                eprintln!("There is no {FILE}, so `postern run` uses its default policy here.");
+                Ok(())
+            }
             Command::Accept => {
                 let policy = Policy::load(&path)?;
                 output::print(accepted::in_full(&policy))?;

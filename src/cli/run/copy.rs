@@ -10,9 +10,18 @@ use std::path::Path;
 use anyhow::{Context, Result, anyhow};
 
 use super::BRANCH_PREFIX;
-use super::record::{Folder, Part};
+use super::record::{Folder, Part, Submodule};
+use super::summary::some_of;
 use crate::cli::project::remotes_of;
 use crate::git::{Git, Repository, Settings, quoted};
+use crate::terminal::notify;
+
+const UNFINISHED: [&str; 4] = [
+    "CHERRY_PICK_HEAD",
+    "MERGE_HEAD",
+    "rebase-apply",
+    "rebase-merge",
+];
 
 /// Returns its parts, in the order of [`Record::parts`](super::record::Record::parts).
 pub fn make(repository: &Repository, folder: &Folder) -> Result<Vec<Part>> {
@@ -36,27 +45,14 @@ fn copy_with_submodules(
         settings: source.settings()?,
         head: source.commit("HEAD"),
     };
-    let made = copy.make();
-    let (start_tree, links) =
-        made.with_context(|| format!("cannot copy {}", source.root.display()))?;
-    for link in links {
-        let root = source.root.join(&link);
-        if root.join(".git").exists() {
-            let path = Path::new(path).join(link);
-            copy_with_submodules(
-                &Repository::around(&root)?,
-                &path.to_string_lossy(),
-                folder,
-                parts,
-            )?;
-        }
+    let made = copy.make(path);
+    let part = made.with_context(|| format!("cannot copy {}", source.root.display()))?;
+    for submodule in part.submodules.iter().filter(|it| it.is_copied) {
+        let source = Repository::around(&source.root.join(&submodule.path))?;
+        let path = Path::new(path).join(&submodule.path);
+        copy_with_submodules(&source, &path.to_string_lossy(), folder, parts)?;
     }
-    parts.push(Part {
-        path: path.into(),
-        start_commit: copy.head,
-        start_tree,
-        delivered: None,
-    });
+    parts.push(part);
     Ok(())
 }
 
@@ -70,37 +66,62 @@ struct Copy<'a> {
 }
 
 impl Copy<'_> {
-    /// Returns the tree that it starts with, and the paths of its submodules.
-    fn make(&self) -> Result<(String, Vec<String>)> {
+    fn make(&self, path: &str) -> Result<Part> {
         fs::create_dir_all(self.root)?;
         let format = format!("--object-format={}", self.source.object_format);
-        self.git(&[
-            "init",
-            "--quiet",
-            "--template=",
-            "--initial-branch",
-            &self.branch,
-            &format,
-        ])
-        .output()?;
+        let mut git = self.git("init --quiet --template= --initial-branch");
+        git.args([&self.branch, &format]).output()?;
         self.copy_settings()?;
+        self.say_what_differs();
         let refs = self.write_refs()?;
-        std::thread::scope(|scope| {
+        let (start_tree, links) = std::thread::scope(|scope| {
             let packing = scope.spawn(|| self.pack_history(&refs));
-            let checked_out = self.check_out();
+            let checked_out = self
+                .stage()
+                .and_then(|tree| Ok((tree.clone(), self.check_out(&tree)?)));
             packing.join().map_err(|_| anyhow!("packing panicked"))??;
             checked_out
+        })?;
+        let submodule = |path: String| Submodule {
+            is_copied: self.source.root.join(&path).join(".git").exists(),
+            path,
+        };
+        Ok(Part {
+            path: path.into(),
+            start_commit: self.head.clone(),
+            start_tree,
+            start_refs: refs.lines().map(String::from).collect(),
+            submodules: links.into_iter().map(submodule).collect(),
+            delivered: None,
         })
     }
 
+    fn say_what_differs(&self) {
+        let root = self.source.root.display();
+        if UNFINISHED
+            .iter()
+            .any(|name| self.source.index.with_file_name(name).exists())
+        {
+            notify(&format!(
+                "a merge or the like is unfinished in {root}; the copy has its state as plain edits"
+            ));
+        }
+        let attributes = fs::read(self.source.root.join(".gitattributes")).unwrap_or_default();
+        if String::from_utf8_lossy(&attributes).contains("filter=") {
+            notify(
+                "no filter runs in the copy, so files such as those of Git LFS are as git stores them",
+            );
+        }
+    }
+
     /// In the copy, without the user's settings: their filters may be programs that it will lack.
-    fn git(&self, arguments: &[&str]) -> Git {
+    fn git(&self, line: &str) -> Git {
         let mut git = Git::within(self.root);
         git.0
             .env("GIT_CONFIG_GLOBAL", "/dev/null")
             .env("GIT_CONFIG_NOSYSTEM", "1");
         git.0.env("GIT_DEFAULT_REF_FORMAT", "files");
-        git.args(arguments);
+        git.args(line.split(' '));
         git
     }
 
@@ -181,37 +202,28 @@ impl Copy<'_> {
         );
         fs::write(self.root.join(".git/packed-refs"), packed)?;
         let objects = String::from_iter(refs.iter().map(|(object, _)| format!("{object}\n")));
-        // The export tells the agent's branches from the user's by this.
-        fs::write(self.root.join(".git/postern-start"), &objects)?;
         Ok(objects)
     }
 
     fn pack_history(&self, tips: &str) -> Result<()> {
         let objects = self.root.join(".git/objects");
         // Existing deltas are reused, and no new ones are looked for.
-        let mut git = self.source.git([
-            "pack-objects",
-            "--quiet",
-            "--revs",
-            "--non-empty",
-            "--window=0",
-        ]);
-        git.args(["--delta-base-offset"])
-            .args(self.is_partial().then_some("--missing=allow-any"));
-        git.args([objects.join("pack/pack")])
-            .objects_in(&objects, &[&self.source.objects()]);
-        for pack in git
+        let line = "pack-objects --quiet --revs --non-empty --window=0 --delta-base-offset";
+        let mut git = self.source.git(line.split(' '));
+        git.args(self.is_partial().then_some("--missing=allow-any"));
+        git.args([objects.join("pack/pack")]);
+        let packs = git
+            .objects_in(&objects, &[&self.source.objects()])
             .input(tips)?
-            .text()?
-            .lines()
-            .filter(|_| self.is_partial())
-        {
+            .text()?;
+        for pack in packs.lines().filter(|_| self.is_partial()) {
             fs::write(objects.join(format!("pack/pack-{pack}.promisor")), "")?;
         }
         Ok(())
     }
 
-    fn check_out(&self) -> Result<(String, Vec<String>)> {
+    /// Returns the tree of the user's files as they are, by way of an index of its own.
+    fn stage(&self) -> Result<String> {
         let scratch = tempfile::tempdir_in(self.start_objects)?;
         let index = scratch.path().join("index");
         if let Ok(original) = self.source.index.metadata() {
@@ -219,51 +231,59 @@ impl Copy<'_> {
             // Git trusts what the index says of a file only if that is older than the index.
             File::open(&index)?.set_modified(original.modified()?)?;
         }
-        let sources = self.source.objects();
-        let staging = |arguments: &[&str]| {
+        let git = |line: &str| {
             let mut git =
                 self.source
                     .git(["-c", "core.splitIndex=false", "-c", "core.safecrlf=false"]);
             git.0.env("GIT_INDEX_FILE", &index);
-            git.args(arguments)
-                .objects_in(self.start_objects, &[&sources])
-                .output()
+            git.args(line.split(' '))
+                .objects_in(self.start_objects, &[&self.source.objects()]);
+            git
         };
-        staging(&["add", "--all", "--no-warn-embedded-repo"])?;
-        let tree = String::from_utf8(staging(&["write-tree"])?)?
-            .trim()
-            .to_owned();
+        // An untracked repository within this one has its own idea of what is ignored.
+        let listed = git("ls-files -z --others --exclude-standard --modified").output()?;
+        let listed = String::from_utf8_lossy(&listed);
+        let nested = Vec::from_iter(listed.split('\0').filter(|path| path.ends_with('/')));
+        if let Some(paths) = some_of(nested.iter().copied()) {
+            notify(&format!(
+                "the copy lacks {paths}, since that is a repository but no submodule"
+            ));
+        }
+        if !listed.is_empty() || self.source.root.join(".gitmodules").exists() {
+            let left_out = nested
+                .iter()
+                .map(|path| format!(":(exclude,literal){path}"));
+            git("add --all --sparse -- .").args(left_out).output()?;
+        }
+        git("write-tree").text()
+    }
 
-        let own = self.root.join(".git/objects");
-        let in_copy = |arguments: &[&str]| {
-            self.git(arguments)
+    /// Returns the paths of its submodules.
+    fn check_out(&self, tree: &str) -> Result<Vec<String>> {
+        let (own, sources) = (self.root.join(".git/objects"), self.source.objects());
+        let git = |line: &str| {
+            self.git(line)
                 .objects_in(&own, &[self.start_objects, &sources])
                 .output()
         };
-        in_copy(&[
-            "-c",
-            "checkout.workers=0",
-            "read-tree",
-            "--reset",
-            "-u",
-            &tree,
-        ])?;
-        let links = git_link_paths(&in_copy(&["ls-files", "--stage", "-z"])?)?;
+        git(&format!(
+            "-c checkout.workers=0 read-tree --reset -u {tree}"
+        ))?;
+        let links = git_link_paths(&git("ls-files --stage -z")?)?;
         // The user's changes are uncommitted here too.
-        match &self.head {
-            Some(head)
-                if self
-                    .source
-                    .git(["rev-parse", &format!("{head}^{{tree}}")])
-                    .text()?
-                    == tree => {}
-            Some(_) => {
-                self.git(&["hash-object", "-w", "/dev/null"]).output()?;
-                in_copy(&["reset", "--quiet", "--intent-to-add"])?;
-            }
-            None => drop(in_copy(&["read-tree", "--empty"])?),
+        let Some(head) = &self.head else {
+            return git("read-tree --empty").map(|_| links);
+        };
+        if self
+            .source
+            .git(["rev-parse", &format!("{head}^{{tree}}")])
+            .text()?
+            != tree
+        {
+            self.git("hash-object -w /dev/null").output()?;
+            git("reset --quiet --intent-to-add")?;
         }
-        Ok((tree, links))
+        Ok(links)
     }
 }
 

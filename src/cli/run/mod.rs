@@ -1,31 +1,33 @@
 //! `postern run`: an agent works on a copy of the repository, and its work comes back as a branch.
 
 mod agents;
+mod author;
 mod copy;
 mod delivery;
+mod export;
 mod listing;
 mod native;
 mod place;
 mod record;
 mod session;
 mod summary;
+mod turn;
 mod vm;
 
 use std::process::ExitCode;
 
-use anyhow::{Context, Result, bail, ensure};
-use http::StatusCode;
+use anyhow::{Result, bail, ensure};
 use postern_common::names::check_name;
 
-use super::client::{Client, encode};
+use super::client::Client;
 use super::create::Size;
-use super::endpoint::status_of;
 use super::guard::LocalGateway;
+use super::project;
 use super::sudo::sudo_user;
-use super::{policy_source, project};
 use crate::git::Repository;
 use crate::units;
 pub use agents::CodingAgent;
+use author::Author;
 pub use listing::list;
 use record::{Folder, Record};
 use session::Session;
@@ -63,6 +65,9 @@ pub struct Run {
     /// Delete its sandbox once its work has arrived
     #[arg(long)]
     rm: bool,
+    /// Delete the run with this --name, and whatever of its work has not arrived
+    #[arg(long, requires = "name", conflicts_with_all = ["words", "rm"])]
+    discard: bool,
     /// An agent and its arguments, or `--` and any command
     #[arg(
         value_name = "AGENT",
@@ -79,34 +84,18 @@ impl Run {
             "`run` needs no sudo, under which it would leave root's files in your repository. For \
              the machine's gateway, first run: eval \"$(sudo postern env)\""
         );
+        self.name.as_deref().map(check_branch_name).transpose()?;
+        if let Some(name) = self.name.as_ref().filter(|_| self.discard) {
+            return discard(name).await.map(|()| ExitCode::SUCCESS);
+        }
         let repository = project::current_repository()?;
         let agent = self.agent_name().map(CodingAgent::named).transpose()?;
-        if let Some(name) = &self.name {
-            check_branch_name(name)?;
-        }
         ensure!(
             repository.commit("refs/heads/postern").is_none(),
             "git cannot have the branch postern/NAME beside your branch `postern`; rename that"
         );
-        let policy = match &self.policy {
-            _ if self.words.is_empty() => None,
-            Some(source) => Some(policy_source::for_api(source)?),
-            None => {
-                let accepted = project::load_accepted(&repository)?;
-                accepted
-                    .map(|it| serde_json::value::to_raw_value(&it.document()))
-                    .transpose()?
-            }
-        };
+        let author = Author::of(&repository)?;
         let gateway = LocalGateway::find()?;
-        if let Some(provider) = agent
-            .as_ref()
-            .and_then(|it| it.provider.as_ref())
-            .filter(|_| policy.is_none())
-        {
-            check_secret(&gateway.client, provider).await?;
-        }
-
         let folder = match &self.name {
             Some(name) => Folder::open(name)?,
             None => self.unnamed_folder(&repository, &gateway.client).await?,
@@ -117,7 +106,7 @@ impl Run {
             gateway: &gateway,
             folder: &folder,
             agent,
-            policy,
+            author,
         };
         let outcome = session.run().await;
         // Without a record it was never set up, or has been deleted.
@@ -156,6 +145,18 @@ impl Run {
     }
 }
 
+async fn discard(name: &str) -> Result<()> {
+    ensure!(
+        record::names().iter().any(|it| it == name),
+        "there is no run {name}; `postern runs` lists them"
+    );
+    let folder = Folder::open(name)?;
+    if let Ok(Some(Record { vm: Some(vm), .. })) = Record::read(name) {
+        vm::discard(&Client::from_environment()?, &vm).await?;
+    }
+    folder.remove()
+}
+
 fn check_branch_name(name: &str) -> Result<()> {
     check_name("run", name)?;
     ensure!(
@@ -163,15 +164,4 @@ fn check_branch_name(name: &str) -> Result<()> {
         "git allows no branch {BRANCH_PREFIX}{name}; choose another --name"
     );
     Ok(())
-}
-
-/// A key that may not list secrets passes.
-async fn check_secret(client: &Client, provider: &str) -> Result<()> {
-    let found = client
-        .get::<serde_json::Value>(&format!("/secrets/{}", encode(provider)))
-        .await;
-    let is_missing = found.is_err_and(|error| status_of(&error) == Some(StatusCode::NOT_FOUND));
-    (!is_missing).then_some(()).with_context(|| {
-        format!("the gateway has no API key for {provider}; give it one with `postern secret set {provider}`")
-    })
 }

@@ -4,14 +4,22 @@ use std::collections::BTreeMap;
 use std::fs::File;
 use std::io::{Read, Seek};
 use std::process::ExitCode;
+use std::time::Duration;
 
-use anyhow::{Result, ensure};
+use anyhow::{Result, bail, ensure};
 use postern_api::wire::CreateSandbox;
+use tokio::time::sleep;
 
 use super::native::Native;
 use super::vm::Vm;
+use crate::cli::signals::TerminationSignals;
+use crate::terminal::notify;
 
 const START: &str = include_str!("start.sh");
+pub const MAX_OUTPUT_BYTES: u64 = 4 << 30;
+/// The agent's settings can make git wait for ever.
+const SCRIPT_TIMEOUT: Duration = Duration::from_secs(30 * 60);
+const QUIET_TIME: Duration = Duration::from_secs(20);
 const MAX_COMPLAINT_BYTES: u64 = 2000;
 
 pub enum Place<'a> {
@@ -72,13 +80,28 @@ impl Place<'_> {
 
     /// Runs a shell script of ours in the copy, and returns its output.
     pub async fn script(&self, script: &str, arguments: &[&str], input: File) -> Result<File> {
-        let words = ["sh", "-c", script, "postern"]
+        // In blocks of 512 bytes. A lower limit of the user's stays.
+        let script = format!("ulimit -f {} 2>/dev/null\n{script}", MAX_OUTPUT_BYTES / 512);
+        let words = ["sh", "-c", &script, "postern"]
             .into_iter()
             .chain(arguments.iter().copied());
         let words = Vec::from_iter(words.map(String::from));
-        let (code, [mut output, mut errors]) = match self {
-            Place::Native(native) => native.capture(words, input).await?,
-            Place::Vm(vm) => vm.capture(&words, Some(&vm.record.folder), input).await?,
+        let capturing = async {
+            match self {
+                Place::Native(native) => native.capture(words, input).await,
+                Place::Vm(vm) => vm.capture(&words, Some(&vm.record.folder), input).await,
+            }
+        };
+        let giving_up = async {
+            sleep(QUIET_TIME).await;
+            notify("waiting for git in the sandbox");
+            sleep(SCRIPT_TIMEOUT).await;
+        };
+        let mut signals = TerminationSignals::catch()?;
+        let (code, [mut output, mut errors]) = tokio::select! {
+            captured = capturing => captured?,
+            () = giving_up => bail!("git in its sandbox does not finish"),
+            _ = signals.next() => bail!("interrupted"),
         };
         let mut complaint = Vec::new();
         errors.rewind()?;

@@ -7,6 +7,7 @@ use std::process::Command;
 
 use anyhow::{Context, Result, bail, ensure};
 use serde::{Deserialize, Serialize};
+use serde_json::value::RawValue;
 
 use crate::cli::project::registries::Registry;
 use crate::home::{Xdg, make_private_folder};
@@ -22,6 +23,8 @@ pub struct Record {
     pub repository: PathBuf,
     /// `None` for a native run.
     pub vm: Option<VmRecord>,
+    /// What `--policy` last gave, so that resuming without it widens nothing.
+    pub policy: Option<Box<RawValue>>,
     /// Submodules come before what holds them, and the repository itself last.
     pub parts: Vec<Part>,
 }
@@ -29,7 +32,9 @@ pub struct Record {
 #[derive(Clone, Serialize, Deserialize)]
 pub struct VmRecord {
     pub id: String,
-    /// Of the copy.
+    /// The home of the gateway that has it, or the address of one that is not the user's own.
+    pub gateway: String,
+    /// Of the copy. Empty until that is there.
     pub folder: String,
     /// What its own clients named, before any agent had run.
     pub registries: Vec<Registry>,
@@ -44,8 +49,19 @@ pub struct Part {
     pub start_commit: Option<String>,
     /// With the user's uncommitted changes.
     pub start_tree: String,
+    /// The objects that its branches and tags named, which tell the agent's from the user's.
+    pub start_refs: Vec<String>,
+    pub submodules: Vec<Submodule>,
     /// The branch that its work last arrived on, and the commit.
     pub delivered: Option<(String, String)>,
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Submodule {
+    /// Below the root of what holds it.
+    pub path: String,
+    /// Whether the user had it checked out.
+    pub is_copied: bool,
 }
 
 /// A run's folder, which one process holds at a time.
@@ -61,6 +77,7 @@ impl Record {
             version: FORMAT,
             repository,
             vm: None,
+            policy: None,
             parts,
         }
     }

@@ -1,31 +1,25 @@
 //! One session of a run: setting it up or resuming it, the agent's turn, and bringing back its work.
 
-use std::collections::{BTreeMap, BTreeSet};
 use std::process::ExitCode;
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Result, bail, ensure};
 use postern_api::wire::{self, CreateSandbox, Limit};
-use postern_netpolicy::Policy;
 use postern_vmm_worker::WorkerKind;
-use serde_json::json;
 use serde_json::value::{RawValue, to_raw_value};
 
+use super::author::Author;
+use super::delivery::{Delivered, Delivery};
 use super::native::Native;
-use super::place::{Launch, Outcome, Place};
+use super::place::Place;
 use super::record::{Folder, Record, remove_tree};
-use super::vm::Vm;
-use super::{CodingAgent, Run, copy, delivery};
+use super::summary::some_of;
+use super::vm::{self, Vm};
+use super::{CodingAgent, Run, copy};
 use crate::cli::guard::LocalGateway;
-use crate::cli::policy_source;
 use crate::cli::project::registries::{self, Registry};
-use crate::cli::project::{self, remotes_of};
-use crate::git::{Repository, identity_settings};
+use crate::git::Repository;
 use crate::home::make_private_folder;
 use crate::terminal::notify;
-
-/// The installed program lands where `start.sh` looks for it. Its chatter is no result.
-const INSTALL: &str =
-    r#"cd && export NPM_CONFIG_PREFIX="$HOME/.agent" && exec sh -c "$0" </dev/null >&2"#;
 
 pub struct Session<'a> {
     pub options: &'a Run,
@@ -33,165 +27,149 @@ pub struct Session<'a> {
     pub gateway: &'a LocalGateway,
     pub folder: &'a Folder,
     pub agent: Option<CodingAgent>,
-    /// `None` for the one that needs no writing.
-    pub policy: Option<Box<RawValue>>,
-}
-
-/// The user's name and address in git.
-struct Author {
-    name: String,
-    email: String,
+    pub author: Author,
 }
 
 impl<'a> Session<'a> {
     pub async fn run(&self) -> Result<ExitCode> {
-        let author = Author::of(self.repository)?;
-        let has_command = !self.options.words.is_empty();
-        let mut registries = if has_command {
-            registries::of_host()
+        let resumed = self.resumable().await?;
+        let (mut record, place, outcome);
+        if self.options.words.is_empty() {
+            let Some(resumed) = resumed else {
+                bail!(
+                    "there is no run {}; `postern runs` lists them",
+                    self.folder.name
+                );
+            };
+            place = self.place_of(&resumed).await?;
+            (record, outcome) = (resumed, Ok((ExitCode::SUCCESS, None)));
         } else {
-            Vec::new()
-        };
-        let (mut record, place) = match self.resumable().await? {
-            Some(record) => self.resume(record, &author).await?,
-            None if has_command => self.set_up(&author, &registries).await?,
-            None if self.options.rm => return Ok(ExitCode::SUCCESS),
-            None => bail!(
-                "there is no run {}; `postern runs` lists them",
-                self.folder.name
-            ),
-        };
-        registries.extend(record.vm.iter().flat_map(|vm| vm.registries.clone()));
+            let policy = self.choose_policy(resumed.as_ref()).await?;
+            let mut registries = registries::of_host();
+            (record, place) = match resumed {
+                Some(record) => self.resume(record).await?,
+                None => self.set_up(&registries).await?,
+            };
+            if self.options.policy.is_some() {
+                record.policy = policy.clone();
+            }
+            self.folder.write(&record)?;
+            registries.extend(record.vm.iter().flat_map(|vm| vm.registries.clone()));
+            outcome = self.attend(&place, policy, &registries).await;
+        }
 
-        let outcome = match has_command {
-            true => self.attend(&place, &author, &registries).await,
-            false => Ok((ExitCode::SUCCESS, None)),
-        };
         // Also after a failure, since the agent may have worked until then.
         let delivered = self.deliver(&place, &mut record).await;
-        if let Ok((_, Some(denied))) = &outcome {
-            notify(denied);
+        match &outcome {
+            Ok((_, Some(denied))) => notify(denied),
+            Err(error) if delivered.is_err() => notify(&format!("{error:#}")),
+            _ => {}
         }
-        let ended = self.end(&place, delivered.is_ok()).await;
-        if let (Err(error), Err(_)) = (&outcome, &delivered) {
-            notify(&format!("{error:#}"));
-        }
+        let ended = self.end(&place, matches!(delivered, Ok(true))).await;
         delivered?;
         outcome.and_then(|(code, _)| ended.map(|()| code))
     }
 
+    pub(super) fn sandbox(&self, policy: Box<RawValue>) -> CreateSandbox {
+        CreateSandbox {
+            name: Some(self.folder.name.clone()),
+            policy: Some(policy),
+            network: Some(wire::Network {
+                allow_public_traffic: Some(false),
+                ..wire::Network::default()
+            }),
+            ..CreateSandbox::default()
+        }
+    }
+
     async fn resumable(&self) -> Result<Option<Record>> {
-        let name = &self.folder.name;
-        let Some(record) = Record::read(name)? else {
+        let (name, client) = (&self.folder.name, &self.gateway.client);
+        let Some(mut record) = Record::read(name)? else {
             return Ok(None);
         };
-        let is_only_deleting = self.options.rm && self.options.words.is_empty();
-        if is_only_deleting && !record.repository.exists() {
-            if let Some(vm) = record.vm
-                && let Ok(vm) =
-                    Vm::find(&self.gateway.client, self.folder, vm, BTreeMap::new()).await
-            {
-                vm.kill().await?;
+        if record.repository != self.repository.root {
+            let start = record.parts.last().and_then(|it| it.start_commit.as_ref());
+            let has_start = start.is_none_or(|it| self.repository.commit(it).is_some());
+            ensure!(
+                !record.repository.exists() && has_start,
+                "the run {name} belongs to {}; go to that repository, choose another --name, or \
+                 delete the run with --discard",
+                record.repository.display()
+            );
+            record.repository = self.repository.root.clone();
+        }
+        if let Some(vm) = &record.vm {
+            let is_there = vm::exists(client, vm).await?;
+            // Without a folder, it was interrupted before it had its copy.
+            if !is_there || vm.folder.is_empty() {
+                notify(&format!("the VM of {name} is gone"));
+                vm::discard(client, vm).await?;
+                return self.folder.empty().map(|()| None);
             }
-            return self.folder.empty().map(|()| None);
         }
+        let (is_otherwise, place) = match record.vm {
+            Some(_) => (self.options.native, "in a VM"),
+            None => (self.asks_for_vm(), "native"),
+        };
         ensure!(
-            record.repository == self.repository.root,
-            "the run {name} belongs to {}; go there, or choose another --name",
-            record.repository.display()
-        );
-        if let Some(vm) = &record.vm
-            && Vm::is_gone(&self.gateway.client, vm).await
-        {
-            notify(&format!("this gateway no longer has the VM of {name}"));
-            return self.folder.empty().map(|()| None);
-        }
-        let is_vm = record.vm.is_some();
-        ensure!(
-            if is_vm {
-                !self.options.native
-            } else {
-                !self.asks_for_vm()
-            },
-            "the run {name} is {}, and stays so; choose another --name",
-            if is_vm { "in a VM" } else { "native" }
+            !is_otherwise,
+            "the run {name} is {place}, and stays so; choose another --name"
         );
         Ok(Some(record))
     }
 
-    async fn resume(&self, mut record: Record, author: &Author) -> Result<(Record, Place<'a>)> {
-        let (place, how) = match record.vm.clone() {
-            Some(vm) => {
-                let vm =
-                    Vm::find(&self.gateway.client, self.folder, vm, author.variables()).await?;
-                (Place::Vm(vm), "in its VM")
-            }
-            None => (self.native(author), "confined on this host"),
+    async fn resume(&self, mut record: Record) -> Result<(Record, Place<'a>)> {
+        let how = if record.vm.is_some() {
+            "in its VM"
+        } else {
+            "confined on this host"
         };
-        if let Some(part) = record
-            .parts
-            .last_mut()
-            .filter(|_| !self.options.words.is_empty())
-        {
-            notify(&format!("{} goes on {how}", self.folder.name));
-            delivery::catch_up(&place, self.folder, self.repository, part).await?;
+        notify(&format!("{} goes on {how}", self.folder.name));
+        let place = self.place_of(&record).await?;
+        if let Some(part) = record.parts.last_mut() {
+            self.delivery(&place, self.repository)
+                .catch_up(part)
+                .await?;
         }
         Ok((record, place))
     }
 
-    async fn set_up(
-        &self,
-        author: &Author,
-        registries: &[Registry],
-    ) -> Result<(Record, Place<'a>)> {
+    async fn set_up(&self, registries: &[Registry]) -> Result<(Record, Place<'a>)> {
         let is_vm = self.choose_place().await?;
         self.folder.empty()?;
         let parts = copy::make(self.repository, self.folder)?;
         let mut record = Record::new(self.repository.root.clone(), parts);
-        if !is_vm {
-            make_private_folder(&self.folder.home())?;
+        if is_vm {
+            let Run { template, size, .. } = self.options;
+            let request = CreateSandbox {
+                template: template.clone().or(Some(postern_templates::AGENT.into())),
+                cpu_count: size.cpus,
+                memory_mib: size.memory,
+                disk_mib: size.disk,
+                timeout: Some(Limit::NEVER),
+                ..self.sandbox(to_raw_value("none")?)
+            };
+            record.vm = Some(vm::create(&self.gateway.client, &request).await?);
             self.folder.write(&record)?;
-            return Ok((record, self.native(author)));
+        } else {
+            make_private_folder(&self.folder.home())?;
         }
-        let options = self.options;
-        let request = CreateSandbox {
-            template: Some(
-                options
-                    .template
-                    .clone()
-                    .unwrap_or(postern_templates::AGENT.into()),
-            ),
-            cpu_count: options.size.cpus,
-            memory_mib: options.size.memory,
-            disk_mib: options.size.disk,
-            timeout: Some(Limit::NEVER),
-            ..self.sandbox(to_raw_value("none")?)
-        };
-        let mut vm = Vm::create(
-            &self.gateway.client,
-            self.folder,
-            &request,
-            author.variables(),
-        )
-        .await?;
-        if let Err(error) = vm.fill(&self.repository.root, registries).await {
-            let _ = vm.kill().await;
-            return Err(error);
+        let mut place = self.place_of(&record).await?;
+        if let Place::Vm(vm) = &mut place {
+            if let Err(error) = vm.fill(&self.repository.root, registries).await {
+                vm::discard(&self.gateway.client, &vm.record).await?;
+                return self.folder.empty().and(Err(error));
+            }
+            record.vm = Some(vm.record.clone());
+            remove_tree(&self.folder.copy())?;
         }
-        record.vm = Some(vm.record.clone());
-        self.folder.write(&record)?;
-        remove_tree(&self.folder.copy())?;
-        Ok((record, Place::Vm(vm)))
+        Ok((record, place))
     }
 
     fn asks_for_vm(&self) -> bool {
-        let Run {
-            vm, template, size, ..
-        } = self.options;
-        *vm || template.is_some()
-            || [size.cpus, size.memory, size.disk]
-                .iter()
-                .any(Option::is_some)
+        let Run { template, size, .. } = self.options;
+        let has_size = size.cpus.or(size.memory).or(size.disk).is_some();
+        self.options.vm || template.is_some() || has_size
     }
 
     /// Says whether it is a VM, and tells the user why.
@@ -205,137 +183,46 @@ impl<'a> Session<'a> {
         let reason = gateway.worker_reason;
         let (is_vm, how) = match gateway.worker.and_then(|it| it.parse().ok()) {
             Some(WorkerKind::Kvm) => (true, "in a VM"),
-            Some(_) if self.asks_for_vm() => (
-                true,
-                "in an emulated VM, which is slow and no hardened boundary",
-            ),
+            Some(_) if self.asks_for_vm() => {
+                (true, "in an emulated VM, which is no hardened boundary")
+            }
             None if self.asks_for_vm() => bail!("the gateway can run no VM: {reason}"),
             _ => (false, "confined on this host, not in a VM"),
         };
         notify(&format!("{name} runs {how}: {reason}"));
+        if let Some(lack) = gateway.worker_lacks.filter(|_| is_vm) {
+            notify(&lack);
+        }
         Ok(is_vm)
     }
 
-    fn native(&self, author: &Author) -> Place<'a> {
-        Place::Native(Native {
-            gateway: self.gateway,
-            folder: self.folder,
-            repository: &self.repository.root,
-            identity: author.variables(),
+    async fn place_of(&self, record: &Record) -> Result<Place<'a>> {
+        let (folder, identity) = (self.folder, self.author.variables());
+        Ok(match record.vm.clone() {
+            Some(vm) => Place::Vm(Vm::find(&self.gateway.client, folder, vm, identity).await?),
+            None => Place::Native(Native {
+                gateway: self.gateway,
+                repository: &self.repository.root,
+                folder,
+                identity,
+            }),
         })
     }
 
-    fn sandbox(&self, policy: Box<RawValue>) -> CreateSandbox {
-        CreateSandbox {
-            name: Some(self.folder.name.clone()),
-            policy: Some(policy),
-            network: Some(wire::Network {
-                allow_public_traffic: Some(false),
-                ..wire::Network::default()
-            }),
-            ..CreateSandbox::default()
+    fn delivery<'b>(&'b self, place: &'b Place<'b>, repository: &'b Repository) -> Delivery<'b> {
+        Delivery {
+            place,
+            folder: self.folder,
+            repository,
         }
     }
 
-    async fn attend(
-        &self,
-        place: &Place<'_>,
-        author: &Author,
-        registries: &[Registry],
-    ) -> Result<Outcome> {
-        let here = std::env::current_dir()?;
-        let below_root = here
-            .strip_prefix(&self.repository.root)
-            .unwrap_or("".as_ref());
-        let mut launch = Launch {
-            command: self.options.words.clone(),
-            files: registries::settings_files(registries),
-            folder: below_root.to_string_lossy().into(),
-            ..Launch::default()
-        };
-        launch.files.insert(
-            ".gitconfig".into(),
-            identity_settings(Some(&author.name), Some(&author.email)),
-        );
-        if let Some(agent) = &self.agent {
-            if !place.has_program(&agent.program).await {
-                self.install(place, agent, launch.clone(), registries)
-                    .await?;
-            }
-            if launch.command.len() == 1 {
-                launch.resuming = [agent.history.clone(), agent.resume.clone()];
-            }
-            launch.command.splice(
-                ..1,
-                [agent.program.clone()]
-                    .into_iter()
-                    .chain(agent.args.clone()),
-            );
-            launch.env = agent.env.clone();
-            let root = json!(place.root()).to_string();
-            let files = agent.files.iter();
-            launch
-                .files
-                .extend(files.map(|(path, text)| (path.clone(), text.replace("${folder}", &root))));
+    /// Says whether all of its work has arrived.
+    async fn deliver(&self, place: &Place<'_>, record: &mut Record) -> Result<bool> {
+        if let Place::Vm(vm) = place {
+            vm.end_processes().await;
         }
-        launch.env.extend(self.options.env.clone());
-
-        let client = &self.gateway.client;
-        let policy = match &self.policy {
-            Some(policy) => {
-                if let Ok(document) = Policy::parse("the policy", policy.get().as_bytes()) {
-                    policy_source::warn_of_missing_secrets(client, &document).await;
-                }
-                policy.clone()
-            }
-            None => {
-                let providers = self
-                    .agent
-                    .iter()
-                    .flat_map(|it| it.provider.clone())
-                    .collect();
-                document_of(&project::write(
-                    &providers,
-                    &remotes_of(self.repository)?,
-                    registries,
-                ))?
-            }
-        };
-        place.attend(&launch, self.sandbox(policy)).await
-    }
-
-    /// It may reach the registries and nothing else, whatever the run's own policy says.
-    async fn install(
-        &self,
-        place: &Place<'_>,
-        agent: &CodingAgent,
-        mut launch: Launch,
-        registries: &[Registry],
-    ) -> Result<()> {
-        let program = &agent.program;
-        let install = agent.install.as_ref();
-        let install = install.with_context(|| {
-            format!("{program} is not installed, and its file does not say how to")
-        })?;
-        let tool = install.split_whitespace().next().unwrap_or_default();
-        ensure!(
-            place.has_program(tool).await,
-            "{program} is not installed, and installing it needs {tool}; install either"
-        );
-        notify(&format!("installing {program} in the sandbox: {install}"));
-        launch.command = ["sh", "-c", INSTALL, install].map(String::from).into();
-        let policy = document_of(&project::write(&BTreeSet::new(), &[], registries))?;
-        let (code, denied) = place.attend(&launch, self.sandbox(policy)).await?;
-        let denied = denied.map(|it| format!("; {it}")).unwrap_or_default();
-        ensure!(
-            code == ExitCode::SUCCESS,
-            "cannot install {program}{denied}"
-        );
-        Ok(())
-    }
-
-    async fn deliver(&self, place: &Place<'_>, record: &mut Record) -> Result<()> {
-        let (mut is_new, mut failure) = (false, None);
+        let (mut all, mut failure) = (Delivered::default(), None);
         for part in &mut record.parts {
             let root = self.repository.root.join(&part.path);
             let is_submodule = !part.path.is_empty();
@@ -345,76 +232,52 @@ impl<'a> Session<'a> {
                     .transpose()?;
                 let repository = own.as_ref().unwrap_or(self.repository);
                 ensure!(repository.root == root, "it is no longer a repository");
-                delivery::deliver(place, self.folder, repository, part).await
+                self.delivery(place, repository).deliver(part).await
             };
             match delivering.await {
-                Ok(has_arrived) => is_new |= has_arrived,
+                Ok(mut delivered) => {
+                    all.is_new |= delivered.is_new;
+                    all.left.append(&mut delivered.left);
+                }
                 Err(error) => {
-                    failure = Some(
-                        error.context(format!("cannot bring back the work on {}", root.display())),
-                    )
+                    let step = format!("cannot bring back the work on {}", root.display());
+                    failure = Some(error.context(step));
                 }
             }
         }
-        if is_new {
+        if all.is_new {
             self.folder.write(record)?;
-        } else if failure.is_none() {
-            notify("it has changed nothing");
         }
-        failure.map_or(Ok(()), Err)
+        if let Some(paths) = some_of(all.left.iter().map(String::as_str)) {
+            notify(&format!(
+                "the work in {paths} has no place in your repository, and stays in the sandbox"
+            ));
+        } else if !all.is_new && failure.is_none() {
+            notify("it has no new work");
+        }
+        failure.map_or(Ok(all.left.is_empty()), Err)
     }
 
     async fn end(&self, place: &Place<'_>, has_delivered: bool) -> Result<()> {
         let is_deleted = self.options.rm && has_delivered;
         match place {
-            Place::Vm(vm) if is_deleted => vm.kill().await?,
+            Place::Vm(vm) if is_deleted => vm::discard(&self.gateway.client, &vm.record).await?,
             Place::Vm(vm) => vm.freeze().await?,
             Place::Native(_) => {}
         }
         if is_deleted {
             return self.folder.empty();
         }
-        let name = &self.folder.name;
-        let next = match self.options.agent_name() {
-            Some(agent) if has_delivered => agent,
-            _ => "-- sh",
-        };
+        let run = format!("postern run --name {}", self.folder.name);
+        let agent = self
+            .options
+            .agent_name()
+            .filter(|_| has_delivered)
+            .unwrap_or("-- sh");
+        let deleting = if has_delivered { "--rm" } else { "--discard" };
         notify(&format!(
-            "resume it with `postern run --name {name} {next}`, or delete it with `postern run --name {name} --rm`"
+            "resume it with `{run} {agent}`, or delete it with `{run} {deleting}`"
         ));
         Ok(())
     }
-}
-
-impl Author {
-    /// Git would refuse to commit for a user who has not told it theirs.
-    fn of(repository: &Repository) -> Result<Author> {
-        let settings = repository.settings()?;
-        Ok(Author {
-            name: settings.get("user.name").unwrap_or("Postern").into(),
-            email: settings
-                .get("user.email")
-                .unwrap_or("postern@localhost")
-                .into(),
-        })
-    }
-
-    fn variables(&self) -> BTreeMap<String, String> {
-        let of_role = |role| {
-            [
-                (format!("GIT_{role}_NAME"), self.name.clone()),
-                (format!("GIT_{role}_EMAIL"), self.email.clone()),
-            ]
-        };
-        ["AUTHOR", "COMMITTER"]
-            .into_iter()
-            .flat_map(of_role)
-            .collect()
-    }
-}
-
-fn document_of(text: &str) -> Result<Box<RawValue>> {
-    Ok(to_raw_value(
-        &Policy::parse("the default policy", text.as_bytes())?.document(),
-    )?)
 }

@@ -4,15 +4,14 @@ use std::collections::BTreeMap;
 use std::fs::File;
 use std::io::{IsTerminal, Read, Seek, Write, stdin, stdout};
 use std::path::Path;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
 use http::{Method, StatusCode};
 use postern_api::wire::{CreateSandbox, Freeze};
 use postern_protocol::process::{Event, ProcessConfig, Start};
 
-use super::delivery::MAX_PACK_BYTES;
-use super::place::{Launch, Outcome};
+use super::place::{Launch, MAX_OUTPUT_BYTES, Outcome};
 use super::record::{Folder, VmRecord};
 use crate::cli::agent::{Agent, explain};
 use crate::cli::client::{Client, sandbox_path};
@@ -20,10 +19,19 @@ use crate::cli::endpoint::status_of;
 use crate::cli::project::registries::{PackageClient, Registry};
 use crate::cli::{blocked, cp, create, exec};
 use crate::git::file_of;
+use crate::home::Home;
 
 const FIND_PROGRAM: &str = r#"PATH=$HOME/.agent/bin:$PATH command -v "$0""#;
 const FIND_HOME: &str = r#"command -v git >/dev/null && printf %s "$HOME""#;
+/// Marks the agent's processes, unlike those that its template started.
+const MARK: &str = "POSTERN_RUN";
+const END_PROCESSES: &str = r#"for _ in 1 2 3 4 5; do
+    marked=$(grep -lsz "^$0=" /proc/[0-9]*/environ | cut -d / -f 3)
+    [ -n "$marked" ] || break
+    kill -KILL $marked
+done"#;
 const MAX_ANSWER_BYTES: u64 = 1 << 20;
+const END_TIMEOUT: Duration = Duration::from_secs(60);
 
 pub struct Vm<'a> {
     pub record: VmRecord,
@@ -34,22 +42,47 @@ pub struct Vm<'a> {
     identity: BTreeMap<String, String>,
 }
 
-impl<'a> Vm<'a> {
-    /// It holds no copy yet.
-    pub async fn create(
-        client: &'a Client,
-        folder: &'a Folder,
-        request: &CreateSandbox,
-        identity: BTreeMap<String, String>,
-    ) -> Result<Vm<'a>> {
-        let record = VmRecord {
-            id: create::with_progress(client, request).await?.id,
-            folder: String::new(),
-            registries: Vec::new(),
-        };
-        Vm::find(client, folder, record, identity).await
-    }
+/// It holds no copy yet.
+pub async fn create(client: &Client, request: &CreateSandbox) -> Result<VmRecord> {
+    Ok(VmRecord {
+        id: create::with_progress(client, request).await?.id,
+        gateway: name_of_gateway(client),
+        folder: String::new(),
+        registries: Vec::new(),
+    })
+}
 
+/// Fails if another gateway has it, whose answer alone could show that it is gone.
+pub async fn exists(client: &Client, vm: &VmRecord) -> Result<bool> {
+    match client.sandbox(&vm.id).await {
+        Err(error) if status_of(&error) == Some(StatusCode::NOT_FOUND) => {
+            ensure!(
+                vm.gateway == name_of_gateway(client),
+                "its VM is on the gateway of {}; set or unset POSTERN_URL to use that",
+                vm.gateway
+            );
+            Ok(false)
+        }
+        found => found.map(|_| true),
+    }
+}
+
+pub async fn discard(client: &Client, vm: &VmRecord) -> Result<()> {
+    if exists(client, vm).await? {
+        client.delete(&sandbox_path(&vm.id, "")).await?;
+    }
+    Ok(())
+}
+
+/// A personal gateway may change its port.
+fn name_of_gateway(client: &Client) -> String {
+    match client.is_local() {
+        true => Home::from_environment().path().display().to_string(),
+        false => client.endpoint.url.to_string(),
+    }
+}
+
+impl<'a> Vm<'a> {
     pub async fn find(
         client: &'a Client,
         folder: &'a Folder,
@@ -63,11 +96,6 @@ impl<'a> Vm<'a> {
             folder,
             identity,
         })
-    }
-
-    pub async fn is_gone(client: &Client, record: &VmRecord) -> bool {
-        let found = client.sandbox(&record.id).await;
-        found.is_err_and(|error| status_of(&error) == Some(StatusCode::NOT_FOUND))
     }
 
     /// Gives it the copy, and asks those of its clients for their registries that the host lacks.
@@ -100,8 +128,9 @@ impl<'a> Vm<'a> {
         self.client
             .submit(Method::PUT, &self.path("/policy"), &sandbox.policy)
             .await?;
+        let mark = (MARK.to_owned(), self.folder.name.clone());
         let process = ProcessConfig {
-            envs: launch.env.clone().into_iter().collect(),
+            envs: launch.env.clone().into_iter().chain([mark]).collect(),
             cwd: Some(self.record.folder.clone()),
             ..ProcessConfig::new(&launch.words())
         };
@@ -146,9 +175,9 @@ impl<'a> Vm<'a> {
                     Event::Data { stdout, stderr } => {
                         total += (stdout.0.len() + stderr.0.len()) as u64;
                         ensure!(
-                            total <= MAX_PACK_BYTES,
+                            total <= MAX_OUTPUT_BYTES,
                             "it sends more than {} GiB",
-                            MAX_PACK_BYTES >> 30
+                            MAX_OUTPUT_BYTES >> 30
                         );
                         output.write_all(&stdout.0)?;
                         errors.write_all(&stderr.0)?;
@@ -167,16 +196,18 @@ impl<'a> Vm<'a> {
         Ok((code, [output, errors]))
     }
 
+    /// So that nothing writes to the copy after its work has been taken.
+    pub async fn end_processes(&self) {
+        let ending = self.ask(&["sh", "-c", END_PROCESSES, MARK]);
+        let _ = tokio::time::timeout(END_TIMEOUT, ending).await;
+    }
+
     pub async fn freeze(&self) -> Result<()> {
         let whole = Freeze { disk_only: false };
         self.client
             .post(&self.path("/freeze"), &whole)
             .await
             .map(drop)
-    }
-
-    pub async fn kill(&self) -> Result<()> {
-        self.client.delete(&self.path("")).await.map(drop)
     }
 
     fn path(&self, rest: &str) -> String {

@@ -116,3 +116,29 @@ fn a_repositorys_file_counts_only_as_the_user_has_accepted_it() {
         .attempt("cd ../clone; postern run -- true")
         .expect_code(125);
 }
+
+#[test]
+fn neither_resuming_nor_a_file_that_comes_or_goes_widens_it() {
+    let world = World::start().unwrap();
+    let _servers = ["a", "b"].map(|name| world.https(&format!("{name}.example.test")).start());
+    let developer = Developer::with_repository(&world);
+    developer.run("git remote add origin https://a.example.test/app");
+    let reached = |flags: &str| developer.confined(flags, PROBE).succeed();
+    assert_eq!(reached("run --name x --policy none"), "");
+    assert_eq!(reached("run --name x"), "");
+
+    developer.run(
+        "echo 'allow: [b.example.test]' >postern.yaml; postern policy accept; rm postern.yaml",
+    );
+    assert_eq!(reached("run --rm"), "b");
+    developer.run("postern policy accept");
+    assert_eq!(reached("run --rm"), "a");
+
+    developer.run("echo 'allow: []' >../s.yaml; postern policy set strict ../s.yaml; echo 'default: allow' >strict");
+    for command in ["run", "guard"] {
+        let refused = developer
+            .confined(&format!("{command} --policy strict"), PROBE)
+            .finish();
+        assert_contains(&refused.expect_code(125).stderr, "write ./strict");
+    }
+}

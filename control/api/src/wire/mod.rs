@@ -26,6 +26,8 @@ pub struct Gateway {
     /// Null if no VM can run on this host.
     pub worker: Option<String>,
     pub worker_reason: String,
+    /// A limit that this host cannot put on workers, with the remedy.
+    pub worker_lacks: Option<String>,
     pub api_url: String,
     pub scheme: String,
     pub domain: String,
