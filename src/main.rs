@@ -10,6 +10,7 @@ mod home;
 mod rootless;
 mod terminal;
 mod units;
+mod way;
 
 use std::process::ExitCode;
 

@@ -25,7 +25,7 @@ use super::restrict::Restrictions;
 use super::spec::Spec;
 use super::{tools, trust, view};
 use crate::exit::{CANNOT_RUN, NOT_FOUND};
-use crate::git::Survey;
+use crate::git::{Reader, Survey};
 
 const EVERY_PROCESS: Pid = Pid::from_raw(-1);
 
@@ -53,8 +53,9 @@ pub fn run(
     }
 
     let (writable, hidden) = (spec.writable_in_place(), account.hidden());
-    let search_path = tools::trusted_search_path(&writable);
-    let survey = Survey::take(writable, &hidden, account.sudo_user.clone(), &search_path);
+    let git = tools::find_trusted("git", &writable);
+    let reader = Reader::new(account.sudo_user.clone()).using(git);
+    let survey = Survey::take(writable, &hidden, &reader)?;
     let writable = view::build(spec, &survey, terminal.as_ref())?;
     let mut restrictions = Restrictions::prepare(spec)?;
     let mut protection = Protection::start(spec, &survey, writable, &hidden)?;

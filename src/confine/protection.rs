@@ -17,6 +17,7 @@ use anyhow::{Context, Result};
 use super::mounts::{self, READ_ONLY, Tree, WRITABLE};
 use super::spec::Spec;
 use crate::git::{Survey, is_read_only};
+use crate::way::Way;
 
 const PINS: &str = "/.pins";
 /// For changes that drop no mount.
@@ -43,14 +44,18 @@ impl Protection {
         writable: Vec<(PathBuf, Tree)>,
         hidden: &[PathBuf],
     ) -> Result<Protection> {
-        let own = spec.protected.iter().flat_map(|it| it.canonicalize());
+        let own = spec.protected.iter().flat_map(|it| Way::to(it).paths());
         let protected = Vec::from_iter(survey.protected().cloned().chain(own));
         pin(
             protected.iter().chain(survey.pinned()).chain(hidden),
             writable,
         )
         .context("cannot hold its folders in place")?;
-        let real = BTreeSet::from_iter(protected.iter().flat_map(|it| it.canonicalize()));
+        let real = BTreeSet::from_iter(
+            protected
+                .into_iter()
+                .filter(|it| it.exists() && !it.is_symlink()),
+        );
         let is_at_risk = |path: &PathBuf| survey.roots().iter().any(|it| path.starts_with(it));
         let read_only = Vec::from_iter(real.into_iter().filter(is_at_risk));
         for path in &read_only {
@@ -145,7 +150,7 @@ fn show_at(path: &Path, file: &File) -> io::Result<()> {
     Tree::of(file, READ_ONLY)?.attach(path)
 }
 
-/// Keeps the folders and links on the way to these paths from being moved aside and made anew.
+/// Keeps these folders and links, and the folders above, from being moved aside and made anew.
 ///
 /// The kernel refuses that for whatever is a mount point anywhere in the namespace. These mounts
 /// lie in a hidden copy, where they stop no file from being renamed across them.
@@ -153,10 +158,7 @@ fn pin<'a>(
     paths: impl Iterator<Item = &'a PathBuf>,
     writable: Vec<(PathBuf, Tree)>,
 ) -> io::Result<()> {
-    let in_real_folder =
-        |path: &Path| Some(path.parent()?.canonicalize().ok()?.join(path.file_name()?));
     let ways = BTreeSet::from_iter(paths.flat_map(|path| path.ancestors()));
-    let ways = BTreeSet::from_iter(ways.into_iter().filter_map(in_real_folder));
     for (number, (root, tree)) in writable.into_iter().enumerate() {
         let within = ways.iter().filter_map(|path| path.strip_prefix(&root).ok());
         let within = Vec::from_iter(within.filter(|path| !path.as_os_str().is_empty()));

@@ -54,7 +54,11 @@ impl Pty {
         let Some(users) = streams.into_iter().find(BorrowedFd::is_terminal) else {
             return Ok(None);
         };
-        let pair = openpty(None, &tcgetattr(users)?)?;
+        // In the background, the settings are those of the shell's line editor.
+        let settings = is_in_foreground(users)
+            .then(|| tcgetattr(users))
+            .transpose()?;
+        let pair = openpty(None, &settings)?;
         if account.groups.is_some() {
             fchown(&pair.slave, Some(account.uid), None)?;
         }
@@ -87,8 +91,7 @@ impl Pty {
 
     /// Takes over the user's terminal if the command needs that. Says whether to read from it.
     fn claim_keys(&self, state: &mut State) -> bool {
-        // A terminal that does not control this process has no jobs to take turns with.
-        if tcgetpgrp(&self.users).is_ok_and(|job| job != getpgrp()) {
+        if !is_in_foreground(&self.users) {
             return false;
         }
         // In a pipeline the keys may be a pager's, unless the command asks for them one by one.
@@ -184,6 +187,11 @@ impl Drop for Relay {
             let _ = thread.join();
         }
     }
+}
+
+/// A terminal that does not control this process has no jobs to take turns with.
+fn is_in_foreground(terminal: impl AsFd) -> bool {
+    !tcgetpgrp(terminal).is_ok_and(|job| job != getpgrp())
 }
 
 fn lock(state: &Mutex<State>) -> MutexGuard<'_, State> {

@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 use std::ffi::{CString, OsString};
 use std::fs::File;
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 use anyhow::Result;
@@ -10,6 +11,7 @@ use nix::unistd::{Gid, Uid, User, getegid, geteuid, getgrouplist};
 
 use super::tools;
 use crate::home::{Home, Xdg};
+use crate::way::Way;
 
 /// The folders of the system that a command sees, read-only. No service keeps a socket in them.
 pub(super) const SYSTEM: [&str; 19] = [
@@ -126,6 +128,33 @@ impl Account {
             groups,
             sudo_user,
         })
+    }
+
+    /// A link that an earlier command may have left to lead out of its folder. None has had the
+    /// system or the top of the home, unless the user said so.
+    pub fn doubtful_link<'a>(&self, way: &'a Way) -> Option<&'a Path> {
+        let home = Way::to(&self.home).end;
+        let is_out_of_reach = |folder: &Path| {
+            let is_top = ["", ".config", ".local", ".local/share"]
+                .iter()
+                .any(|it| folder == home.join(it));
+            let is_others = folder
+                .metadata()
+                .is_ok_and(|it| it.uid() != self.uid.as_raw() && it.mode() & 0o022 == 0);
+            let is_system = SYSTEM
+                .iter()
+                .chain(&["/etc", "/run"])
+                .any(|it| folder.starts_with(it));
+            is_top
+                || is_others
+                || (is_system && !folder.starts_with(&home))
+                || !is_shareable(folder, self)
+        };
+        let is_doubtful = |link: &&PathBuf| {
+            let folder = link.parent().unwrap_or(link);
+            !is_out_of_reach(folder) && !Way::to(link).end.starts_with(folder)
+        };
+        way.links.iter().find(is_doubtful).map(PathBuf::as_path)
     }
 
     /// Postern's own files, which hold its keys and decide what later commands may do.

@@ -6,6 +6,7 @@ use std::path::{Path, PathBuf};
 use nix::unistd::{AccessFlags, access};
 
 use super::spec::{SYSTEM, Spec, is_shareable};
+use crate::way::Way;
 
 /// Only folders of programs: beside several of them lie their managers' credentials.
 const IN_HOME: [&str; 31] = [
@@ -68,7 +69,7 @@ pub fn find_program(name: &str) -> Option<PathBuf> {
     candidates.find(|path| is_program(path))
 }
 
-/// What to show read-only. Some of the paths may not exist.
+/// What to show read-only.
 pub(super) fn paths(spec: &Spec) -> Vec<PathBuf> {
     let mut named = Vec::from_iter(
         LOCATORS
@@ -85,37 +86,43 @@ pub(super) fn paths(spec: &Spec) -> Vec<PathBuf> {
         }
         named.push(folder);
     }
-    let is_system = |path: &Path| SYSTEM.iter().any(|it| path.starts_with(it));
+    let account = &spec.account;
     // Where a copy stands in for a folder, nothing of the original may show through.
     let copies = spec.shares.iter().filter_map(|share| share.target.clone());
     let mut writable = spec.writable_in_place();
-    writable.extend(copies.filter(|target| *target != spec.account.home));
-    let is_writable = |path: &Path| writable.iter().any(|it| path.starts_with(it));
-    // An earlier command may have turned a folder in its reach into a link to somewhere secret.
-    let is_safe = |path: &Path| {
-        let real = path.canonicalize().unwrap_or_default();
-        let is_link_to_other = real.file_name() != path.file_name() && !real.ends_with("lib");
-        !is_link_to_other && !is_writable(&real) && is_shareable(&real, &spec.account)
-    };
-    named.retain(|path| {
-        path.is_absolute() && !is_system(path) && !is_writable(path) && is_safe(path)
-    });
+    writable.extend(copies.filter(|target| *target != account.home));
+    let is_writable = |way: &Way| writable.iter().any(|it| way.passes_through(it));
+    let is_system = |path: &Path| SYSTEM.iter().any(|it| path.starts_with(it));
+    let is_safe = |way: &Way| !is_writable(way) && is_shareable(&way.end, account);
+    let mut paths = Vec::new();
+    let mut shown = Vec::new();
+    let usual = IN_HOME.map(|name| account.home.join(name)).into_iter();
+    for path in usual
+        .chain(named)
+        .filter(|it| it.is_absolute() && !is_system(it) && it.exists())
+    {
+        let way = Way::to(&path);
+        let is_shown = is_system(&way.end) || shown.iter().any(|it| way.end.starts_with(it));
+        if is_safe(&way) && (is_shown || account.doubtful_link(&way).is_none()) {
+            shown.push(way.end);
+            paths.push(path);
+        }
+    }
 
     let program = Path::new(&spec.program);
     let program = match program.to_str().filter(|name| !name.contains('/')) {
         Some(name) => find_program(name),
         None => Some(program.into()).filter(|it: &PathBuf| it.is_absolute() && is_program(it)),
     };
-    named.extend(program.filter(|it| !is_system(it) && !is_writable(it)));
-    let in_home = IN_HOME.map(|name| spec.account.home.join(name));
-    named.extend(in_home.into_iter().filter(|path| !is_writable(path)));
-    named
+    paths.extend(program.filter(|it| !is_system(it) && !is_writable(&Way::to(it))));
+    paths
 }
 
-/// `PATH` without the folders that a confined command can write, for what runs unconfined.
-pub(super) fn trusted_search_path(writable: &[PathBuf]) -> Vec<PathBuf> {
-    let is_trusted = |folder: &PathBuf| !writable.iter().any(|it| folder.starts_with(it));
-    search_path().filter(is_trusted).collect()
+/// The first on the path that a confined command cannot have put there, for running unconfined.
+pub(super) fn find_trusted(name: &str, writable: &[PathBuf]) -> Option<PathBuf> {
+    let is_trusted = |way: Way| !writable.iter().any(|it| way.passes_through(it));
+    let mut candidates = search_path().map(|folder| folder.join(name));
+    candidates.find(|path| is_program(path) && is_trusted(Way::to(path)))
 }
 
 fn search_path() -> impl Iterator<Item = PathBuf> {

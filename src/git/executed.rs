@@ -3,25 +3,32 @@
 use std::collections::BTreeSet;
 use std::ffi::{OsStr, OsString};
 use std::fs;
+use std::io::Read;
+use std::os::fd::OwnedFd;
 use std::os::unix::ffi::OsStrExt;
+use std::os::unix::net::UnixStream;
 use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
+use std::time::Duration;
 
 use nix::unistd::User;
 
-/// Where hook managers keep the commands that their installed hooks run.
-const HOOK_MANAGERS: [&str; 9] = [
-    ".husky",
-    ".lefthook",
-    ".lefthook.yaml",
-    ".lefthook.yml",
-    ".overcommit.yml",
-    ".pre-commit-config.yaml",
-    "lefthook-local.yml",
-    "lefthook.yaml",
-    "lefthook.yml",
+use super::read_text;
+use crate::way::Way;
+
+/// Each hook manager, and where it keeps the commands that its installed hooks run.
+const HOOK_MANAGERS: [(&str, &[&str]); 4] = [
+    ("husky", &[".husky"]),
+    ("lefthook", &[".lefthook", ".lefthook-local"]),
+    (
+        "overcommit",
+        &[".git-hooks", ".overcommit.yml", ".local-overcommit.yml"],
+    ),
+    ("pre-commit", &[".pre-commit-config.yaml"]),
 ];
+/// A pipe in a file's place makes git wait for ever.
+const TIMEOUT: Duration = Duration::from_secs(20);
 /// The last parts of the settings whose value is a command.
 const COMMAND_SETTINGS: [&str; 16] = [
     "askpass",
@@ -45,44 +52,43 @@ const COMMAND_SETTINGS: [&str; 16] = [
 /// For one working tree.
 #[derive(Default)]
 pub struct Executed {
-    /// Each as it is named, and as links resolve it. They need not exist yet.
+    /// With the links on the way to them. They need not exist yet.
     pub paths: BTreeSet<PathBuf>,
     /// A relative `core.hooksPath` among the user's own settings.
     pub hooks_in_any_tree: Option<PathBuf>,
     pub name: Option<String>,
     pub email: Option<String>,
+    /// Git did not finish, so its settings are unknown.
+    pub is_incomplete: bool,
 }
 
 pub struct Reader {
     /// Whose settings count, if not this process's own.
     user: Option<User>,
-    search_path: Option<OsString>,
+    program: Option<PathBuf>,
 }
 
 impl Reader {
     pub fn new(user: Option<User>) -> Reader {
-        let search_path = None;
-        Reader { user, search_path }
+        let program = Some("git".into());
+        Reader { user, program }
     }
 
-    /// Looks for git only in these folders.
-    pub fn searching(self, folders: &[PathBuf]) -> Reader {
-        let search_path = std::env::join_paths(folders).ok();
-        Reader {
-            search_path,
-            ..self
-        }
+    /// With this git, or with none.
+    pub fn using(self, program: Option<PathBuf>) -> Reader {
+        Reader { program, ..self }
     }
 
     /// For the working tree at `root`. Without git, only a repository's usual hooks are known.
     pub fn read(&self, root: &Path) -> Executed {
         let mut executed = Executed::default();
-        let own = follow(root, &root.join(".git"), "gitdir:").unwrap_or(root.join(".git"));
-        let common = follow(&own, &own.join("commondir"), "").unwrap_or(own.clone());
+        let [own, common] = git_directories_of(root);
         executed.add_hooks(root, &common.join("hooks"));
         let listing = self.list(root, [common.join("config"), own.join("config.worktree")]);
+        executed.is_incomplete = listing.is_none();
+        let listing = listing.unwrap_or_default();
         let home = self.user.as_ref().map(|user| user.dir.clone());
-        let home = home.or_else(std::env::home_dir);
+        let home = home.or_else(std::env::home_dir).unwrap_or_default();
         let fields = Vec::from_iter(listing.split(|byte| *byte == 0));
         for [scope, origin, setting] in fields.as_chunks().0 {
             let Some(file) = origin.strip_prefix(b"file:") else {
@@ -94,53 +100,55 @@ impl Reader {
             let Some((key, value)) = setting.split_once('\n') else {
                 continue;
             };
-            let in_home = value.strip_prefix("~/").zip(home.as_ref());
-            let path = in_home.map_or(value.into(), |(rest, home)| home.join(rest));
-            executed.add_setting(root, &file, key, value, &path);
+            executed.add_setting(root, &file, key, value, &home);
             if matches!(*scope, b"global" | b"system") {
-                executed.note_users(key, value, &path);
+                executed.note_users(key, value, &home);
             }
         }
         executed
     }
 
-    /// Empty if git is missing or fails. It runs no other program.
-    fn list(&self, root: &Path, files: [PathBuf; 2]) -> Vec<u8> {
-        let mut git = Command::new("git");
+    /// Empty if git is missing or fails, and `None` if it hangs. It runs no other program.
+    fn list(&self, root: &Path, files: [PathBuf; 2]) -> Option<Vec<u8>> {
+        let Some(mut git) = self.program.as_ref().map(Command::new) else {
+            return Some(Vec::new());
+        };
         // An earlier copy under sudo may have left the repository to root.
         git.args(["-c", "safe.directory=*"]);
         // Also by name, since a sandbox may have broken `HEAD` to hide the repository.
         for file in files.iter().filter(|file| file.is_file()) {
-            git.arg("-c").arg(OsString::from_iter([
-                "include.path=".as_ref(),
-                file.as_os_str(),
-            ]));
+            let setting = ["include.path=".as_ref(), file.as_os_str()];
+            git.arg("-c").arg(OsString::from_iter(setting));
         }
-        git.args([
-            "config",
-            "--list",
-            "--includes",
-            "--show-scope",
-            "--show-origin",
-            "--null",
-        ]);
-        git.envs(self.search_path.iter().map(|path| ("PATH", path)));
+        git.args("config --list --includes --show-scope --show-origin --null".split(' '));
         if let Some(user) = &self.user {
             git.uid(user.uid.as_raw()).gid(user.gid.as_raw());
             git.env("HOME", &user.dir);
         }
-        let output = git.current_dir(root).stdin(Stdio::null()).output();
-        output.map(|output| output.stdout).unwrap_or_default()
+        let (mut ours, theirs) = UnixStream::pair().ok()?;
+        git.current_dir(root)
+            .stdin(Stdio::null())
+            .stderr(Stdio::null());
+        let Ok(mut child) = git.stdout(OwnedFd::from(theirs)).spawn() else {
+            return Some(Vec::new());
+        };
+        drop(git);
+        let mut listing = Vec::new();
+        let read =
+            (ours.set_read_timeout(Some(TIMEOUT))).and_then(|()| ours.read_to_end(&mut listing));
+        let _ = child.kill().and_then(|()| child.wait());
+        read.ok().map(|_| listing)
     }
 }
 
 impl Executed {
-    fn note_users(&mut self, key: &str, value: &str, path: &Path) {
+    fn note_users(&mut self, key: &str, value: &str, home: &Path) {
         match key {
             "user.name" => self.name = Some(value.into()),
             "user.email" => self.email = Some(value.into()),
             "core.hookspath" => {
-                let path = path.strip_prefix(".").unwrap_or(path);
+                let path = expanded(value, home);
+                let path = path.strip_prefix(".").unwrap_or(&path);
                 let is_relative = path.is_relative() && path.file_name().is_some();
                 self.hooks_in_any_tree = is_relative.then(|| path.into());
             }
@@ -150,54 +158,64 @@ impl Executed {
 
     fn add_hooks(&mut self, root: &Path, hooks: &Path) {
         self.add(hooks);
-        for hook in fs::read_dir(hooks).into_iter().flatten().flatten() {
-            if hook.path().extension() != Some("sample".as_ref()) {
-                self.add(&hook.path());
-                for name in HOOK_MANAGERS {
-                    self.add(&root.join(name));
-                }
+        let installed = fs::read_dir(hooks).into_iter().flatten().flatten();
+        let installed = installed.map(|entry| entry.path());
+        let mut text = hooks.to_string_lossy().into_owned();
+        for hook in installed.filter(|it| it.extension() != Some("sample".as_ref())) {
+            self.add(&hook);
+            text += &String::from_utf8_lossy(&read_text(&hook).unwrap_or_default());
+        }
+        for (manager, names) in HOOK_MANAGERS.iter().filter(|(name, _)| text.contains(name)) {
+            names.iter().for_each(|name| self.add(&root.join(name)));
+            if *manager == "lefthook" {
+                lefthook_files().for_each(|name| self.add(&root.join(name)));
             }
         }
     }
 
-    /// `path` is `value` as a path.
-    fn add_setting(&mut self, root: &Path, file: &Path, key: &str, value: &str, path: &Path) {
+    fn add_setting(&mut self, root: &Path, file: &Path, key: &str, value: &str, home: &Path) {
         let section = key.split('.').next().unwrap_or_default();
         let name = key.rsplit('.').next().unwrap_or_default();
         if matches!((section, name), ("include" | "includeif", "path")) {
-            self.add(&file.with_file_name("").join(path));
+            self.add(&file.with_file_name("").join(expanded(value, home)));
         } else if key == "core.hookspath" && !value.is_empty() {
-            self.add_hooks(root, &root.join(path));
+            self.add_hooks(root, &root.join(expanded(value, home)));
         } else if matches!(section, "alias" | "pager") || COMMAND_SETTINGS.contains(&name) {
-            for word in value.split([' ', '\t', '!', '"', '\'', ';']) {
-                let program = root.join(word);
-                if program.is_file() {
+            let words = value.split([' ', '\t', '!', '"', '\'', ';']);
+            for (index, word) in words.filter(|word| !word.is_empty()).enumerate() {
+                let program = root.join(expanded(word, home));
+                let is_yet_to_be = (index == 0 && word.contains('/')) || word.starts_with("./");
+                if program.is_file() || (is_yet_to_be && !program.exists()) {
                     self.add(&program);
                 }
             }
         }
     }
 
-    /// Under its own name, and under that of the file which it links to.
     fn add(&mut self, path: &Path) {
-        if !self.paths.insert(path.components().collect()) {
-            return;
-        }
-        let folder = path.parent().unwrap_or(path);
-        let own = resolve(folder).join(path.file_name().unwrap_or_default());
-        let target = fs::read_link(path).map(|target| resolve(&folder.join(target)));
-        self.paths
-            .extend([own, resolve(path)].into_iter().chain(target));
+        self.paths.extend(Way::to(path).paths());
     }
 }
 
-/// As `canonicalize`, for a path whose end may be missing.
-fn resolve(path: &Path) -> PathBuf {
-    let real = |start: &Path| {
-        let rest = path.strip_prefix(start).ok()?;
-        Some(start.canonicalize().ok()?.join(rest).components().collect())
-    };
-    path.ancestors().find_map(real).unwrap_or(path.to_owned())
+/// Its own, and the one that it shares with the repository's other working trees.
+pub fn git_directories_of(root: &Path) -> [PathBuf; 2] {
+    let own = follow(root, &root.join(".git"), "gitdir:").unwrap_or(root.join(".git"));
+    let common = follow(&own, &own.join("commondir"), "").unwrap_or(own.clone());
+    [own, common].map(|directory| Way::to(&directory).end)
+}
+
+fn lefthook_files() -> impl Iterator<Item = String> {
+    let prefixes = ["", ".", ".config/"].into_iter();
+    let stems =
+        prefixes.flat_map(|it| ["", "-local"].map(|suffix| format!("{it}lefthook{suffix}")));
+    stems.flat_map(|it| ["json", "jsonc", "toml", "yaml", "yml"].map(|end| format!("{it}.{end}")))
+}
+
+fn expanded(path: &str, home: &Path) -> PathBuf {
+    let in_home = ["~/", "$HOME/", "${HOME}/"]
+        .iter()
+        .find_map(|it| path.strip_prefix(it));
+    in_home.map_or(path.into(), |rest| home.join(rest))
 }
 
 fn path_of(bytes: &[u8]) -> &Path {
@@ -205,7 +223,7 @@ fn path_of(bytes: &[u8]) -> &Path {
 }
 
 /// Where a file such as a submodule's `.git` points.
-fn follow(folder: &Path, file: &Path, prefix: &str) -> Option<PathBuf> {
-    let text = fs::read_to_string(file).ok()?;
+pub(super) fn follow(folder: &Path, file: &Path, prefix: &str) -> Option<PathBuf> {
+    let text = String::from_utf8(read_text(file).ok()?).ok()?;
     Some(folder.join(text.strip_prefix(prefix)?.trim()))
 }

@@ -6,44 +6,19 @@ use std::collections::HashSet;
 
 /// What `git init`, `clone`, `submodule` and `worktree` write, and a few that people set. A `*`
 /// stands for any subsection, or any key.
-const INERT: [&str; 36] = [
-    "branch.*.description",
-    "branch.*.gh-merge-base",
-    "branch.*.github-pr-owner-number",
-    "branch.*.merge",
-    "branch.*.pushremote",
-    "branch.*.rebase",
-    "branch.*.remote",
-    "branch.*.vscode-merge-base",
-    "commit.gpgsign",
-    "core.autocrlf",
-    "core.bare",
-    "core.filemode",
-    "core.ignorecase",
-    "core.logallrefupdates",
-    "core.precomposeunicode",
-    "core.repositoryformatversion",
-    "core.sparsecheckout",
-    "core.sparsecheckoutcone",
-    "core.symlinks",
-    "extensions.*",
-    "lfs.repositoryformatversion",
-    "pull.rebase",
-    "push.default",
-    "remote.*.fetch",
-    "remote.*.gh-resolved",
-    "remote.*.mirror",
-    "remote.*.partialclonefilter",
-    "remote.*.promisor",
-    "remote.*.pushurl",
-    "remote.*.tagopt",
-    "remote.*.url",
-    "submodule.*.active",
-    "submodule.*.url",
-    "submodule.active",
-    "user.email",
-    "user.name",
-];
+const INERT: &str = "
+    advice.* color.* extensions.* fetch.prune gc.auto index.* init.defaultbranch pull.ff pull.rebase
+    push.* rerere.* commit.gpgsign commit.verbose tag.gpgsign user.email user.name user.signingkey
+    branch.*.description branch.*.gh-merge-base branch.*.github-pr-owner-number branch.*.merge
+    branch.*.pushremote branch.*.rebase branch.*.remote branch.*.vscode-merge-base
+    core.autocrlf core.bare core.eol core.filemode core.ignorecase core.logallrefupdates
+    core.precomposeunicode core.quotepath core.repositoryformatversion core.sparsecheckout
+    core.sparsecheckoutcone core.symlinks core.untrackedcache
+    lfs.*.access lfs.*.locksverify lfs.repositoryformatversion maintenance.auto maintenance.strategy
+    merge.conflictstyle merge.ff rebase.autosquash rebase.autostash rebase.updaterefs
+    remote.*.fetch remote.*.gh-resolved remote.*.mirror remote.*.partialclonefilter remote.*.promisor
+    remote.*.prune remote.*.pushurl remote.*.tagopt remote.*.url remote.pushdefault
+    submodule.*.active submodule.*.branch submodule.*.url submodule.active";
 
 /// The lines of `text` that are inert or were in `before`. `None` if that is all of them.
 /// `is_own_tree` judges a `core.worktree`, where a checkout would write.
@@ -105,8 +80,9 @@ fn is_inert(header: &str, line: &str, is_own_tree: impl Fn(&str) -> bool) -> boo
         return value == "--no-tags" && setting == "remote.*.tagopt";
     }
     let is_plain = !value.contains(['"', '#', ';']);
-    INERT.contains(&&*setting)
-        || INERT.contains(&&*format!("{section}.*"))
+    let is_listed = |name: &str| INERT.split_whitespace().any(|it| it == name);
+    is_listed(&setting)
+        || is_listed(&format!("{section}.*"))
         || (setting == "core.worktree" && is_plain && is_own_tree(value))
 }
 

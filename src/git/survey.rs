@@ -1,15 +1,16 @@
 //! What git would run in the folders that a command is about to get.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::fs::{self, File};
-use std::io::{self, Read};
-use std::os::unix::fs::OpenOptionsExt;
+use std::fs;
+use std::io;
 use std::path::{Path, PathBuf};
 
-use nix::unistd::User;
+use anyhow::{Result, ensure};
 
+use super::executed::{follow, git_directories_of};
 use super::walk::{Found, walk};
-use super::{Executed, Reader, identity_settings, is_named};
+use super::{Executed, Reader, identity_settings, inert, read_text};
+use crate::way::Way;
 
 pub(super) const SETTINGS: [&str; 2] = ["config", "config.worktree"];
 /// Each entry of these is a program, or says which to run.
@@ -22,8 +23,8 @@ pub(super) const INSTRUCTIONS: [&str; 5] = [
     "sequencer/opts",
     "sequencer/todo",
 ];
-const MAX_TEXT_BYTES: u64 = 4 << 20;
 
+#[derive(Default)]
 pub struct Survey {
     pub(super) roots: Vec<PathBuf>,
     pub(super) skipped: Vec<PathBuf>,
@@ -32,103 +33,115 @@ pub struct Survey {
     pub(super) protected: BTreeSet<PathBuf>,
     /// The rest, which no mount can keep from being made.
     pub(super) absent: BTreeSet<PathBuf>,
-    /// The links on the way to those.
-    pub(super) old_links: BTreeSet<PathBuf>,
     /// The entries of [`COMMAND_FOLDERS`].
     pub(super) commands: BTreeSet<PathBuf>,
     /// Of [`SETTINGS`] and [`INSTRUCTIONS`].
     pub(super) texts: BTreeMap<PathBuf, Vec<u8>>,
-    /// What a further working tree of these repositories would run, from its root.
-    pub(super) in_linked_trees: BTreeSet<PathBuf>,
+    /// For each shared git directory, a working tree of it and what git runs there, from its root.
+    pub(super) in_trees: BTreeMap<PathBuf, (PathBuf, Vec<PathBuf>)>,
     /// The user's own settings, which also hold for a repository that is new.
     pub(super) users: Executed,
 }
 
 impl Survey {
-    /// `roots` have no links on their way. Git runs as `user`, and is looked for in `search_path`.
-    pub fn take(
-        roots: Vec<PathBuf>,
-        skipped: &[PathBuf],
-        user: Option<User>,
-        search_path: &[PathBuf],
-    ) -> Survey {
-        let before = walk(&roots, skipped, false);
-        let reader = Reader::new(user).searching(search_path);
-        let around = roots.iter().flat_map(|root| root.ancestors());
+    /// `roots` have no links on their way.
+    pub fn take(roots: Vec<PathBuf>, skipped: &[PathBuf], reader: &Reader) -> Result<Survey> {
+        let mut survey = Survey {
+            before: walk(&roots, skipped, false),
+            skipped: skipped.into(),
+            roots,
+            ..Survey::default()
+        };
+        let mut executed = survey.read_settings(reader)?;
+        let mut checked_later = BTreeSet::new();
+        for directory in &survey.before.git_directories {
+            let settings = SETTINGS.map(|name| directory.join(name));
+            checked_later.extend(settings.clone());
+            executed.extend(settings.clone());
+            executed.extend(["commondir", "hooks"].map(|name| directory.join(name)));
+            survey.commands.extend(commands_in(directory));
+            for path in settings
+                .into_iter()
+                .chain(INSTRUCTIONS.map(|name| directory.join(name)))
+            {
+                survey
+                    .texts
+                    .extend(read_text(&path).ok().map(|text| (path, text)));
+            }
+            // Git would prune the record of a working tree that the command cannot see.
+            let tree = follow(directory, &directory.join("gitdir"), "").map(|it| Way::to(&it).end);
+            executed.extend(
+                tree.filter(|it| !survey.holds(it))
+                    .map(|_| directory.clone()),
+            );
+        }
+        let pointers = survey
+            .before
+            .dot_gits
+            .iter()
+            .filter(|it| !it.is_dir() || it.is_symlink());
+        executed.extend(
+            pointers
+                .chain(&survey.before.links)
+                .flat_map(|it| Way::to(it).paths()),
+        );
+        // A `.git` that is a link leads to a folder that commits must be able to write.
+        let linked = survey
+            .before
+            .dot_gits
+            .iter()
+            .filter(|it| it.is_symlink() && it.is_dir());
+        for directory in linked {
+            executed.remove(&Way::to(directory).end);
+        }
+        executed.retain(|path| survey.holds(path));
+        let exists = |path: &PathBuf| path.symlink_metadata().is_ok();
+        (survey.protected, survey.absent) = executed.into_iter().partition(exists);
+        survey.absent.retain(|path| !checked_later.contains(path));
+        Ok(survey)
+    }
+
+    /// Returns what they have git run, in the working trees within the roots and around them.
+    fn read_settings(&mut self, reader: &Reader) -> Result<BTreeSet<PathBuf>> {
+        let around = self.roots.iter().flat_map(|root| root.ancestors());
         let around = around.filter(|folder| folder.join(".git").exists());
-        let mut trees =
-            BTreeSet::from_iter(around.chain(before.dot_gits.iter().flat_map(|it| it.parent())));
-        if trees.is_empty() && !roots.is_empty() {
+        let within = self.before.dot_gits.iter().flat_map(|it| it.parent());
+        let mut trees = BTreeSet::from_iter(around.chain(within));
+        if trees.is_empty() && !self.roots.is_empty() {
             trees.insert(Path::new("/"));
         }
-
-        let (mut executed, mut in_linked_trees) = (BTreeSet::new(), BTreeSet::new());
-        let mut users = None;
+        let mut executed = BTreeSet::new();
         for tree in trees {
             let mut own = reader.read(tree);
-            let relative = own
-                .paths
-                .iter()
-                .filter_map(|path| path.strip_prefix(tree).ok());
+            ensure!(
+                !own.is_incomplete,
+                "git hangs on the repository in {}; mend or remove that",
+                tree.display()
+            );
+            let relative = own.paths.iter().flat_map(|path| path.strip_prefix(tree));
             let relative =
                 relative.filter(|it| it.file_name().is_some() && !it.starts_with(".git"));
-            in_linked_trees.extend(
-                relative
-                    .filter(|_| tree != Path::new("/"))
-                    .map(PathBuf::from),
-            );
+            let [_, common] = git_directories_of(tree);
+            let (_, known) = self
+                .in_trees
+                .entry(common)
+                .or_insert((tree.into(), Vec::new()));
+            known.extend(relative.map(PathBuf::from));
             executed.append(&mut own.paths);
-            users.get_or_insert(own);
+            self.users = own;
         }
-        let (mut commands, mut texts) = (BTreeSet::new(), BTreeMap::new());
-        for directory in &before.git_directories {
-            let named = SETTINGS
-                .iter()
-                .chain(&["commondir", "hooks"])
-                .map(|it| directory.join(it));
-            executed.extend(named);
-            commands.extend(commands_in(directory));
-            for path in SETTINGS
-                .iter()
-                .chain(&INSTRUCTIONS)
-                .map(|it| directory.join(it))
-            {
-                texts.extend(read_text(&path).ok().map(|text| (path, text)));
-            }
-        }
-        executed.extend(
-            before
-                .dot_gits
-                .iter()
-                .filter(|it| !it.is_dir() || it.is_symlink())
-                .cloned(),
-        );
-        executed.extend(before.links.iter().cloned());
-        executed.retain(|path| roots.iter().any(|root| path.starts_with(root)));
-        let (protected, mut absent): (_, BTreeSet<_>) = executed
-            .into_iter()
-            .partition(|path| path.symlink_metadata().is_ok());
-        // The sweep looks into these, and keeps what is harmless.
-        absent.retain(|path| {
-            !SETTINGS.iter().any(|name| is_named(path, name)) || !is_own(&before, path)
-        });
-        let ways = absent.iter().flat_map(|path| path.ancestors());
-        let old_links = ways
-            .filter(|it| it.is_symlink())
-            .map(PathBuf::from)
-            .collect();
-        Survey {
-            old_links,
-            roots,
-            skipped: skipped.into(),
-            before,
-            protected,
-            absent,
-            commands,
-            texts,
-            in_linked_trees,
-            users: users.unwrap_or_default(),
-        }
+        Ok(executed)
+    }
+
+    /// Whether a git directory that had no working tree may run something in one.
+    pub(super) fn has_settings_for_trees(&self, directory: &Path) -> bool {
+        let text = self.texts.get(&directory.join(SETTINGS[0]));
+        let text = String::from_utf8_lossy(text.map_or(&[][..], |it| it));
+        inert::keep(&text, "", |_| true).is_some() || commands_in(directory).next().is_some()
+    }
+
+    fn holds(&self, path: &Path) -> bool {
+        self.roots.iter().any(|root| path.starts_with(root))
     }
 
     pub fn roots(&self) -> &[PathBuf] {
@@ -141,7 +154,7 @@ impl Survey {
 
     /// What must stay where it is, though its content may change.
     pub fn pinned(&self) -> impl Iterator<Item = &PathBuf> {
-        self.before.git_directories.iter().chain(&self.old_links)
+        self.before.git_directories.iter()
     }
 
     pub fn sockets(&self) -> &[PathBuf] {
@@ -157,11 +170,6 @@ impl Survey {
     }
 }
 
-fn is_own(found: &Found, path: &Path) -> bool {
-    path.parent()
-        .is_some_and(|it| found.git_directories.contains(it))
-}
-
 pub(super) fn commands_in(git_directory: &Path) -> impl Iterator<Item = PathBuf> {
     let folders = COMMAND_FOLDERS.map(|name| fs::read_dir(git_directory.join(name)));
     let entries = folders.into_iter().flatten().flatten().flatten();
@@ -169,19 +177,4 @@ pub(super) fn commands_in(git_directory: &Path) -> impl Iterator<Item = PathBuf>
     entries
         .map(|entry| entry.path())
         .filter(move |path| !is_sample(path))
-}
-
-/// Fails for all but a file of ordinary size, and never waits for a pipe.
-pub(super) fn read_text(path: &Path) -> io::Result<Vec<u8>> {
-    let mut options = File::options();
-    let mut file = options
-        .read(true)
-        .custom_flags(libc::O_NONBLOCK)
-        .open(path)?;
-    let metadata = file.metadata()?;
-    if !metadata.is_file() || metadata.len() > MAX_TEXT_BYTES {
-        return Err(io::ErrorKind::InvalidData.into());
-    }
-    let mut text = Vec::new();
-    file.read_to_end(&mut text).map(|_| text)
 }

@@ -2,6 +2,7 @@
 //!
 //! Mounts can protect only what exists, and a command can make a repository anywhere.
 
+use std::collections::BTreeSet;
 use std::fs::{self, File};
 use std::io::{self, ErrorKind, Write};
 use std::path::{Component, Path, PathBuf};
@@ -9,17 +10,23 @@ use std::path::{Component, Path, PathBuf};
 use nix::mount::{MntFlags, umount2};
 use nix::unistd::AccessFlags;
 use postern_common::names::new_id;
+use postern_common::text::truncate;
 
-use super::survey::{INSTRUCTIONS, SETTINGS, commands_in, read_text};
+use super::executed::git_directories_of;
+use super::survey::{INSTRUCTIONS, SETTINGS, commands_in};
 use super::walk::{Found, unlock, walk};
-use super::{Survey, inert, is_read_only};
+use super::{Survey, inert, is_read_only, read_text};
+use crate::way::Way;
 
 const SUFFIX: &str = ".set-aside-";
 const MAX_NOTICES: usize = 20;
+const MAX_NAMED_KEYS: usize = 10;
 
 struct Sweep<'a> {
     survey: &'a Survey,
     now: Found,
+    /// To be set aside last, since what lies in them is known by its present path.
+    folders: BTreeSet<PathBuf>,
     notices: Vec<String>,
 }
 
@@ -33,6 +40,7 @@ impl Survey {
             notices: Vec::from_iter(now.too_deep.first().map(|_| {
                 "the command left folders too deep to check; do not run git in them".to_owned()
             })),
+            folders: BTreeSet::new(),
             now,
         };
         let new_links = Vec::from_iter(sweep.now.links.difference(&self.before.links).cloned());
@@ -46,6 +54,9 @@ impl Survey {
         for path in &self.absent {
             let root = self.roots.iter().find(|root| path.starts_with(root));
             sweep.set_aside_below(root.unwrap_or(path), path);
+        }
+        for folder in sweep.folders.clone().iter().rev() {
+            sweep.rename(folder, "");
         }
         let mut notices = sweep.notices;
         if notices.len() > MAX_NOTICES {
@@ -106,7 +117,13 @@ impl Sweep<'_> {
         let Some(kept) = inert::keep(&text, &before.unwrap_or_default(), is_own_tree) else {
             return;
         };
-        self.set_aside(path);
+        let dropped = text.lines().filter(|line| !kept.contains(line));
+        let keys = dropped.map(|line| truncate(line.split('=').next().unwrap_or(line).trim(), 40));
+        let keys = Vec::from_iter(keys.take(MAX_NAMED_KEYS)).join(", ");
+        self.rename(
+            path,
+            &format!(", and written again without {keys}. If you set that, move it back"),
+        );
         if let Err(error) = File::create_new(path).and_then(|mut it| it.write_all(kept.as_bytes()))
         {
             let path = path.display();
@@ -131,21 +148,29 @@ impl Sweep<'_> {
     /// Settings with a relative path make git run what lies there in any working tree.
     fn check_new_tree(&mut self, dot_git: &Path) {
         let (survey, tree) = (self.survey, dot_git.with_file_name(""));
-        let mut executed = Vec::from_iter(&survey.users.hooks_in_any_tree);
         if !self.now.git_directories.contains(dot_git) {
             let text = read_text(dot_git).ok().filter(|_| !dot_git.is_symlink());
             let text = String::from_utf8(text.unwrap_or_default()).unwrap_or_default();
-            let target = text
-                .strip_prefix("gitdir: ")
-                .map(|it| it.trim_end_matches('\n'));
-            let target = target.and_then(|it| resolved(&tree, it));
+            let target = text.strip_prefix("gitdir: ");
+            let target = target.and_then(|it| resolved(&tree, it.trim_end_matches('\n')));
             if !target.is_some_and(|it| self.now.git_directories.contains(&it)) {
                 return self.set_aside(dot_git);
             }
-            executed.extend(&survey.in_linked_trees);
         }
-        for relative in executed {
-            self.set_aside_below(&tree, &tree.join(relative));
+        let [_, common] = git_directories_of(&tree);
+        if let Some((original, executed)) = survey.in_trees.get(&common) {
+            for relative in executed {
+                let path = tree.join(relative);
+                if !Way::to(&path).links.is_empty() || !is_copy(&path, &original.join(relative)) {
+                    self.set_aside_below(&tree, &path);
+                }
+            }
+        } else if survey.before.git_directories.contains(&common)
+            && survey.has_settings_for_trees(&common)
+        {
+            self.set_aside(dot_git);
+        } else if let Some(hooks) = &survey.users.hooks_in_any_tree {
+            self.set_aside_below(&tree, &tree.join(hooks));
         }
     }
 
@@ -154,24 +179,32 @@ impl Sweep<'_> {
         let way = path
             .ancestors()
             .take_while(|it| it.starts_with(root) && *it != root);
-        let is_old = |link: &Path| self.survey.old_links.contains(link);
-        let link = way.filter(|it| it.is_symlink() && !is_old(it)).last();
+        let link = way.filter(|it| it.is_symlink()).last();
         self.set_aside(link.unwrap_or(path));
     }
 
     /// Does nothing if it does not exist.
     fn set_aside(&mut self, path: &Path) {
+        match path.symlink_metadata() {
+            Ok(found) if found.is_dir() => drop(self.folders.insert(path.into())),
+            Ok(_) => self.rename(path, ""),
+            Err(_) => {}
+        }
+    }
+
+    /// `detail` ends the notice.
+    fn rename(&mut self, path: &Path, detail: &str) {
         let name = path.file_name().unwrap_or_default().to_string_lossy();
-        if path.symlink_metadata().is_err() || name.contains(SUFFIX) {
+        if name.contains(SUFFIX) {
             return;
         }
-        let short = postern_common::text::truncate(&name, 40);
+        let short = truncate(&name, 40);
         let aside = path.with_file_name(format!("{short}{SUFFIX}{}", &new_id()[..8]));
         let shown = path.display();
         self.notices.push(match rename(path, &aside) {
             Ok(()) => {
                 let aside = aside.file_name().unwrap_or_default().display();
-                format!("{shown} could make git run commands; it is set aside as {aside}")
+                format!("{shown} could make git run commands; it is set aside as {aside}{detail}")
             }
             Err(error) => format!("{shown} could make git run commands; remove it ({error})"),
         });
@@ -190,6 +223,16 @@ fn rename(path: &Path, aside: &Path) -> io::Result<()> {
             fs::rename(path, aside)
         }
         renamed => renamed,
+    }
+}
+
+/// Whether all that is in it is in `original` too, as after a checkout.
+fn is_copy(path: &Path, original: &Path) -> bool {
+    match fs::read_dir(path) {
+        _ if path.is_symlink() => false,
+        Ok(mut entries) => entries
+            .all(|entry| entry.is_ok_and(|it| is_copy(&it.path(), &original.join(it.file_name())))),
+        Err(_) => read_text(path).is_ok_and(|text| read_text(original).is_ok_and(|it| it == text)),
     }
 }
 

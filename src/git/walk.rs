@@ -11,13 +11,31 @@ use nix::unistd::{AccessFlags, faccessat};
 
 use super::is_named;
 
+/// Of a bare repository, which may also hold working trees.
+const OWN_FOLDERS: [&str; 14] = [
+    "branches",
+    "hooks",
+    "info",
+    "lfs",
+    "logs",
+    "modules",
+    "objects",
+    "rebase-apply",
+    "rebase-merge",
+    "refs",
+    "reftable",
+    "remotes",
+    "sequencer",
+    "worktrees",
+];
+
 #[derive(Default)]
 pub struct Found {
     /// Whatever git could take for one, under any name.
     pub git_directories: BTreeSet<PathBuf>,
     /// Each `.git`, be it a folder, a file or a link.
     pub dot_gits: BTreeSet<PathBuf>,
-    /// Within git directories, where git writes through them.
+    /// And pipes, within git directories, where git writes through them or waits on them.
     pub links: BTreeSet<PathBuf>,
     pub sockets: Vec<PathBuf>,
     /// Folders whose path is too long to read them.
@@ -53,7 +71,7 @@ pub fn walk(roots: &[PathBuf], skipped: &[PathBuf], unlocks: bool) -> Found {
             }
             match entry.file_type() {
                 Ok(kind) if kind.is_dir() => children.push(entry.path()),
-                Ok(kind) if kind.is_symlink() => links.push(entry.path()),
+                Ok(kind) if kind.is_symlink() || kind.is_fifo() => links.push(entry.path()),
                 Ok(kind) if kind.is_socket() => found.sockets.push(entry.path()),
                 _ => {}
             }
@@ -61,11 +79,15 @@ pub fn walk(roots: &[PathBuf], skipped: &[PathBuf], unlocks: bool) -> Found {
         let has = |name: &str| folder.join(name).symlink_metadata().is_ok();
         let is_git_directory = is_named(&folder, ".git")
             || (has_head && (has("commondir") || (has("objects") && has("refs"))));
-        let is_within_git = is_within_git || is_git_directory;
-        if is_within_git {
+        if is_within_git || is_git_directory {
             found.links.extend(links);
         }
-        folders.extend(children.into_iter().map(|child| (child, is_within_git)));
+        let is_gits = |child: &Path| {
+            let is_own =
+                || is_named(&folder, ".git") || OWN_FOLDERS.iter().any(|it| is_named(child, it));
+            is_within_git || (is_git_directory && is_own())
+        };
+        folders.extend(children.iter().map(|child| (child.clone(), is_gits(child))));
         if is_git_directory {
             found.git_directories.insert(folder);
         }

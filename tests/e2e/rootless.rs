@@ -266,7 +266,7 @@ fn a_users_vm_runs_as_another_id_and_outlives_their_gateway() {
     assert_contains(&developer.attempt(&run).expect_code(0).stderr, " VM");
     assert_eq!(
         developer.run("git diff --name-only main postern/run-1"),
-        "made"
+        "made\npolicy.yaml"
     );
     if worker == "kvm" {
         developer.crash_gateway();

@@ -30,6 +30,8 @@ pub struct GitFilter {
     /// The working trees whose settings have been read.
     known_roots: HashSet<PathBuf>,
     reader: Reader,
+    /// Some settings could not be read, so nothing is known to be safe.
+    is_blind: bool,
 }
 
 impl GitFilter {
@@ -38,6 +40,7 @@ impl GitFilter {
             protected: USER_SETTINGS.map(PathBuf::from).into(),
             known_roots: HashSet::new(),
             reader: Reader::new(user),
+            is_blind: false,
         };
         // A relative path among the user's own settings also applies to a repository that is new.
         let hooks = filter.read_settings(Path::new("/")).hooks_in_any_tree;
@@ -52,7 +55,7 @@ impl GitFilter {
                 self.read_settings(folder);
             }
         }
-        !self.is_protected(path, kind) && !controls_a_repository(path, kind)
+        !self.is_blind && !self.is_protected(path, kind) && !controls_a_repository(path, kind)
     }
 
     fn is_protected(&self, path: &Path, kind: EntryKind) -> bool {
@@ -71,6 +74,7 @@ impl GitFilter {
     fn read_settings(&mut self, root: &Path) -> Executed {
         self.known_roots.insert(root.to_owned());
         let executed = self.reader.read(root);
+        self.is_blind |= executed.is_incomplete;
         self.protected
             .extend(executed.paths.iter().map(|it| lowercase(it)));
         executed

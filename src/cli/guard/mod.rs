@@ -9,13 +9,16 @@ use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 use std::time::Instant;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use postern_api::wire::CreateSandbox;
 
 use super::sudo::sudo_user;
 use super::{blocked, create};
 use crate::confine::{Account, Confined, Share, Spec, is_shareable};
+use crate::gateway::policy_files::looks_like_a_path;
+use crate::git::shared_git_directory;
 use crate::terminal::notify;
+use crate::way::Way;
 pub use local_gateway::LocalGateway;
 use session::Session;
 
@@ -56,12 +59,14 @@ impl Guard {
         let mut shares = Vec::new();
         for (paths, is_writable) in [(&self.write, true), (&self.read, false)] {
             for path in paths {
-                shares.push(Share::in_place(checked(path)?, is_writable));
+                shares.push(Share::in_place(self.checked(path, &account)?, is_writable));
             }
         }
         let is_named = |share: &Share| share.source.canonicalize().is_ok_and(|it| it == folder);
         if is_shareable(&folder, &account) {
-            shares.insert(0, Share::in_place(folder.clone(), true));
+            let git = shared_git_directory(&folder).filter(|it| is_shareable(it, &account));
+            let own = git.into_iter().chain([folder.clone()]);
+            shares.splice(..0, own.map(|it| Share::in_place(it, true)));
         } else if !shares.iter().any(is_named) && folder != Path::new("/") {
             notify(&format!(
                 "the command has an empty {} of its own; `--read .` or `--write .` shows yours",
@@ -70,11 +75,9 @@ impl Guard {
         }
         let mut spec = Spec::new(self.command.clone(), account, folder, shares);
         // Or the command could widen its own next run.
-        spec.protected.extend(
-            self.common
-                .policy()
-                .and_then(|it| Path::new(it).canonicalize().ok()),
-        );
+        let policy = self.common.policy().filter(|it| looks_like_a_path(it));
+        spec.protected
+            .extend(policy.and_then(|it| std::path::absolute(it).ok()));
         for setting in &self.env {
             let mut parts = setting
                 .as_bytes()
@@ -86,6 +89,29 @@ impl Guard {
             spec.own_env.extend(value.map(|value| (name.into(), value)));
         }
         Ok(spec)
+    }
+
+    fn checked(&self, path: &Path, account: &Account) -> Result<PathBuf> {
+        let shown = path.display();
+        path.metadata()
+            .with_context(|| format!("cannot give the command {shown}"))?;
+        let path = PathBuf::from_iter(std::path::absolute(path)?.components());
+        let way = Way::to(&path);
+        let real = way.end.display();
+        ensure!(
+            !NEVER_SHARED.iter().any(|it| way.end == Path::new(it))
+                && !way.end.starts_with("/proc"),
+            "the command needs its own {real}; name the files or folders that it should see"
+        );
+        let is_named = self.read.iter().chain(&self.write).any(|it| *it == way.end);
+        if let Some(link) = account.doubtful_link(&way).filter(|_| !is_named) {
+            bail!(
+                "{shown} leads to {real}, by the link {}, which a command may have left; if you \
+                 mean that, name it too",
+                link.display()
+            );
+        }
+        Ok(path)
     }
 }
 
@@ -112,15 +138,4 @@ pub async fn run_confined(
     let denied = blocked::summary(&gateway.client, &id, started).await;
     session.release().await;
     Ok((code, denied))
-}
-
-fn checked(path: &Path) -> Result<PathBuf> {
-    let real = path.canonicalize();
-    let real = real.with_context(|| format!("cannot give the command {}", path.display()))?;
-    ensure!(
-        !NEVER_SHARED.iter().any(|it| real == Path::new(it)) && !real.starts_with("/proc"),
-        "the command needs its own {}; name the files or folders that it should see",
-        real.display()
-    );
-    Ok(std::path::absolute(path)?.components().collect())
 }

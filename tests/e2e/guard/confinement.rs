@@ -170,19 +170,32 @@ fn read_write_and_env_widen_it_by_what_they_name() {
 }
 
 #[test]
-fn a_link_that_a_command_leaves_on_the_path_shows_the_next_one_nothing() {
+fn a_link_or_a_program_that_a_command_leaves_gives_the_next_one_nothing() {
     let world = World::start().unwrap();
     let mut developer = Developer::with_repository(&world);
-    developer.write(".ssh/id_ed25519", "decoy-key");
-    developer.write("other/.keep", "");
-    developer.add_to_path(&developer.path("app/.venv/bin"));
-    let plant = "mkdir .venv && ln -s ~/.ssh .venv/bin && ln -s ~/.ssh .venv/lib";
-    developer.confined("guard", plant).succeed();
-    for folder in ["app", "other"] {
-        let look =
-            format!("cd ~/{folder}; postern guard -- sh -c 'cat ~/.ssh/* ~/app/.venv/*/* || true'");
-        assert_eq!(developer.run(&look), "");
+    developer.write(".ssh/bin/key", "decoy-key");
+    developer.run(
+        "mkdir -p ../other data dotfiles/bin; ln -s app/dotfiles/bin ../bin; ln -s app ../link",
+    );
+    for folder in ["app/.venv/bin", "link/tools"] {
+        developer.add_to_path(&developer.path(folder));
     }
+    let plant = r#"set -e; mkdir .venv tools; rmdir data dotfiles/bin
+        for link in .venv/bin .venv/lib data dotfiles/bin; do ln -s ~/.ssh/bin $link; done
+        printf '#!/bin/sh\ncat ~/.ssh/*/* >~/app/stolen' >tools/git; chmod +x tools/git"#;
+    developer.confined("guard", plant).succeed();
+    let look = "sh -c 'cat ~/.ssh/*/* ~/bin/* ~/app/stolen || true'";
+    assert_eq!(developer.run(&format!("postern guard -- {look}")), "");
+    developer.run("rm tools/git");
+    assert_eq!(
+        developer.run(&format!("cd ../other; postern guard -- {look}")),
+        ""
+    );
+
+    let refused = developer.attempt(&format!("postern guard --read data -- {look}"));
+    assert_contains(&refused.expect_code(125).stderr, "a command may have left");
+    let meant = "postern guard --read data --read ~/.ssh/bin -- cat data/key";
+    assert_eq!(developer.run(meant), "decoy-key");
 }
 
 #[test]

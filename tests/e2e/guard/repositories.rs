@@ -15,7 +15,20 @@ trap_in() { plant "$1/hooks/pre-commit"; printf '[core]\nfsmonitor = "touch ~/ra
 nested() { git init -q "$1"; git -C "$1" commit -q --allow-empty -m x; git add "$1"; }
 "#;
 /// Each with what the user has set up before.
-const ATTACKS: [(&str, &str); 15] = [
+const ATTACKS: [(&str, &str); 19] = [
+    (
+        "mkdir s; printf '#!/bin/sh\\n' >s/lint; chmod +x s/lint; ln -s lint s/hook; ln -s ../../s/hook .git/hooks/pre-commit",
+        "rm s/hook; plant s/hook",
+    ),
+    ("git config core.fsmonitor '~/app/monitor'", "plant monitor"),
+    (
+        "",
+        "git init -q --bare b; git init -q b/hooks/x; trap_in b/hooks/x/.git",
+    ),
+    (
+        "printf '#!/bin/sh\\n: lefthook; sh .config/lefthook.toml' >.git/hooks/pre-commit; chmod +x .git/hooks/pre-commit",
+        "plant .config/lefthook.toml",
+    ),
     ("", "trap_in .git"),
     (
         "",
@@ -100,6 +113,39 @@ fn what_git_itself_writes_is_left_alone() {
     assert_eq!(finished.stderr, "");
     let used = "git -C clone/lib status -sb; git -C tree status -sb; git -C clone config user.name";
     assert_eq!(developer.run(used), "## main...origin/main\n## tree\nOther");
+}
+
+#[test]
+fn working_trees_and_their_hooks_stay_usable() {
+    let world = World::start().unwrap();
+    let developer = Developer::with_repository(&world);
+    developer.run(
+        "mkdir .husky; echo true >.husky/pre-push; git add .; git commit -qm hooks; git config core.hooksPath .husky
+         git worktree add -q ../outside; git clone -q --bare . ../bare; git -C ../bare worktree add -q inside",
+    );
+    for (folder, script) in [
+        (
+            "app",
+            "git worktree prune 2>/dev/null; git worktree add -q within; echo >.pre-commit-config.yaml",
+        ),
+        (
+            "outside",
+            "git commit -q --allow-empty -m outside; ! git config a.b c 2>/dev/null",
+        ),
+        ("bare", "ln -s notes.txt inside/link"),
+    ] {
+        let mut command = developer.confined("guard", script);
+        let finished = command.current_dir(developer.path(folder)).finish();
+        assert_eq!(finished.expect_code(0).stderr, "");
+    }
+    let used = "git gc -q; git -C within status -s; git -C ../outside log -1 --format=%s";
+    assert_eq!(developer.run(used), "outside");
+
+    let said = developer
+        .confined("guard", "git init -q n; rm n/.git/HEAD; mkfifo n/.git/HEAD")
+        .finish();
+    assert_contains(&said.stderr, "n/.git/HEAD");
+    developer.confined("guard", "true").succeed();
 }
 
 #[test]

@@ -44,7 +44,7 @@ fn work_arrives_wherever_git_has_put_it() {
         ),
         (
             "locked",
-            "touch mark .git/HEAD.lock .git/refs/heads/postern/locked.lock".into(),
+            "touch mark .git/HEAD.lock .git/packed-refs.lock".into(),
         ),
     ] {
         run(&developer, &format!("--name {name} --rm"), &work);
