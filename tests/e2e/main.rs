@@ -47,6 +47,7 @@ mod story;
 mod templates;
 mod tenants;
 mod terminal;
+mod tutorials;
 mod upgrade;
 mod versions;
 
