@@ -32,7 +32,7 @@ pub use language::{
 pub use log::{DecisionLog, LogConfig, LogCursor, LogQuery};
 pub use network::{
     GATEWAY_MAC, GATEWAY_V4, GATEWAY_V6, GUEST_MAC, GUEST_V4, GUEST_V6, HostAddresses, Link,
-    Namespace, Network, NetworkError, SavedNames, Services, Spare,
+    Namespace, Network, NetworkError, SavedNames, Services, Spares,
 };
 pub use record::{Layer, Record, Verdict};
 pub use target::{Destination, NameSource, Protocol, Target, TargetError};

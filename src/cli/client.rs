@@ -50,7 +50,7 @@ impl Client {
         };
         // The local key must not be sent to whatever gateway the variable names.
         let key = key.context("POSTERN_URL is set, so POSTERN_API_KEY must be too")?;
-        let endpoint = Endpoint::new(url)?;
+        let endpoint = Endpoint::new(url);
         Ok(Client { endpoint, key })
     }
 
@@ -58,7 +58,7 @@ impl Client {
     pub fn local(start: Start) -> Result<Client> {
         personal::ensure(&Home::from_environment(), start)?;
         let (url, key) = local_url_and_key()?;
-        let endpoint = Endpoint::new(url)?;
+        let endpoint = Endpoint::new(url);
         Ok(Client { endpoint, key })
     }
 

@@ -112,7 +112,7 @@ async fn network() -> Outcome {
         resolver: Resolver::new(&[]).context("give `postern up` a --resolver")?,
         log,
         host: Arc::new(HostAddresses::new()?),
-        spare: Default::default(),
+        spares: Default::default(),
     };
     let rules = Arc::new(Rules::from(Policy::parse("doctor", b"allow: []")?));
     // The worker's check names what a tap lacks.

@@ -1,5 +1,6 @@
 //! HTTP to a gateway's front door. It holds no API key, so no request to a guest can carry that.
 
+use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use anyhow::{Result, anyhow, bail, ensure};
@@ -33,13 +34,22 @@ pub struct LineTooLong;
 #[derive(Clone)]
 pub struct Endpoint {
     pub url: Uri,
-    http: reqwest::Client,
+    /// Made at the first request, which `guard` may never send.
+    http: Arc<OnceLock<reqwest::Client>>,
 }
 
 impl Endpoint {
-    pub fn new(url: Uri) -> Result<Endpoint> {
+    pub fn new(url: Uri) -> Endpoint {
+        let http = Arc::default();
+        Endpoint { url, http }
+    }
+
+    fn http(&self) -> Result<&reqwest::Client> {
+        if let Some(http) = self.http.get() {
+            return Ok(http);
+        }
         let mut roots = rustls::RootCertStore::empty();
-        if url.scheme_str() == Some("https") {
+        if self.url.scheme_str() == Some("https") {
             roots.add_parsable_certificates(rustls_native_certs::load_native_certs().certs);
         }
         let tls = rustls::ClientConfig::builder_with_provider(postern_common::tls_provider())
@@ -57,7 +67,7 @@ impl Endpoint {
             .tcp_user_timeout(None)
             .tcp_keepalive(None)
             .build()?;
-        Ok(Endpoint { url, http })
+        Ok(self.http.get_or_init(|| http))
     }
 
     /// `target` is a percent-encoded path, with any query.
@@ -68,7 +78,7 @@ impl Endpoint {
             target.split('?').next() == Some(url.path()),
             "`.` and `..` are not names"
         );
-        Ok(self.http.request(method, url))
+        Ok(self.http()?.request(method, url))
     }
 
     /// A request to a port of a sandbox, with the token of its agent.
@@ -166,7 +176,7 @@ mod tests {
 
     #[test]
     fn a_name_of_dots_selects_no_other_route() {
-        let endpoint = Endpoint::new(Uri::from_static("http://127.0.0.1:7070")).unwrap();
+        let endpoint = Endpoint::new(Uri::from_static("http://127.0.0.1:7070"));
         let is_accepted = |target: &str| endpoint.request(Method::GET, target).is_ok();
         assert!(is_accepted("/sandboxes/a%2E%2E/wake?name=%2E%2E"));
         assert!(!is_accepted("/sandboxes/%2E%2E/wake"));

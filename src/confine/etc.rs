@@ -11,7 +11,7 @@ use std::path::{Path, PathBuf};
 
 use postern_netpolicy::GATEWAY_V4;
 
-use super::mounts;
+use super::mounts::{self, Tree};
 use super::spec::Account;
 
 /// The host's `/etc`, as deep as that so that its relative links hold.
@@ -25,10 +25,20 @@ const FIREFOX_FOLDERS: [&str; 4] = [
     "/usr/lib64/firefox",
 ];
 
-pub fn fill(account: &Account) -> io::Result<()> {
+pub fn show_hosts(tree: Tree) -> io::Result<()> {
+    fs::create_dir(HOSTS)?;
+    tree.attach(Path::new(HOSTS))
+}
+
+/// Needs the command's `/dev` and its system folders.
+pub fn finish(account: &Account) -> io::Result<()> {
     if account.uid.is_root() {
         cover_secrets(Path::new(HOSTS))?;
     }
+    make_room_for_firefox()
+}
+
+pub fn fill(account: &Account) -> io::Result<()> {
     let hosts = |name| fs::read_to_string(Path::new(HOSTS).join(name)).unwrap_or_default();
     // The host's daemons for names and accounts are out of reach.
     let switch = "passwd: files\ngroup: files\nhosts: files dns\n";
@@ -56,7 +66,7 @@ pub fn fill(account: &Account) -> io::Result<()> {
     for (name, content) in own {
         fs::write(Path::new("/etc").join(name), content)?;
     }
-    make_room_for_firefox()
+    Ok(())
 }
 
 /// Where Firefox's policies can be written, if it is installed.

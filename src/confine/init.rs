@@ -23,9 +23,10 @@ use super::keeper::release_streams;
 use super::protection::Protection;
 use super::restrict::Restrictions;
 use super::spec::Spec;
-use super::{tools, trust, view};
+use super::trust::{self, Roots};
+use super::view;
 use crate::exit::{CANNOT_RUN, NOT_FOUND};
-use crate::git::{Reader, Survey};
+use crate::git::Survey;
 
 const EVERY_PROCESS: Pid = Pid::from_raw(-1);
 
@@ -52,22 +53,24 @@ pub fn run(
         setfsuid(account.uid);
     }
 
-    let (writable, hidden) = (spec.writable_in_place(), account.hidden());
-    let git = tools::find_trusted("git", &writable);
-    let reader = Reader::new(account.sudo_user.clone()).using(git);
-    let survey = Survey::take(writable, &hidden, &reader)?;
-    let writable = view::build(spec, &survey, terminal.as_ref())?;
-    let mut restrictions = Restrictions::prepare(spec)?;
-    let mut protection = Protection::start(spec, &survey, writable, &hidden)?;
-    if !restrictions.stop_sockets() {
-        protection.cover_sockets(spec, &survey, hosts_sockets)?;
-    }
-    view::seal()?;
-
-    let Some(Order::Start { env, trusted_pem }) = channel.receive() else {
+    let public_roots = trust::open_public_roots()?;
+    let (confined, started) = std::thread::scope(|scope| {
+        let starting = scope.spawn(|| match channel.receive() {
+            Some(Order::Start { env, trusted_pem }) => {
+                Some((env, Roots::new(public_roots, trusted_pem)))
+            }
+            _ => None,
+        });
+        (
+            confine(spec, terminal.as_ref(), hosts_sockets),
+            starting.join(),
+        )
+    });
+    let (survey, mut restrictions, mut protection) = confined?;
+    let Ok(Some((env, roots))) = started else {
         return Ok(());
     };
-    for problem in trust::arrange(&account.home, &trusted_pem, &mut protection)? {
+    for problem in roots?.arrange(&account.home, &mut protection)? {
         channel.send(Report::Notice(problem));
     }
     std::env::set_current_dir(&spec.folder)
@@ -83,7 +86,7 @@ pub fn run(
         restrictions.apply()?;
         Ok(SigSet::all().thread_unblock()?)
     };
-    // SAFETY: this process has one thread, so the child finds no lock held.
+    // SAFETY: the other threads have ended, so the child finds no lock held.
     let spawned = unsafe { command.pre_exec(enter) }.spawn();
     release_streams()?;
     let code = match spawned {
@@ -108,6 +111,29 @@ pub fn run(
     }
     channel.send(Report::Exited(code?));
     Ok(())
+}
+
+/// Enters the command's view of the files.
+fn confine(
+    spec: &Spec,
+    terminal: Option<&OwnedFd>,
+    hosts_sockets: File,
+) -> Result<(Survey, Restrictions, Protection)> {
+    let (hidden, reader) = (spec.account.hidden(), spec.git_reader());
+    let survey = Survey::take(
+        spec.writable_in_place(),
+        &hidden,
+        &reader,
+        spec.asked_ahead.as_ref(),
+    )?;
+    let writable = view::build(spec, &survey, terminal)?;
+    let restrictions = Restrictions::prepare(spec)?;
+    let protection = Protection::start(spec, &survey, writable, &hidden)?;
+    if !restrictions.stop_sockets() {
+        protection.cover_sockets(spec, &survey, hosts_sockets)?;
+    }
+    view::seal()?;
+    Ok((survey, restrictions, protection))
 }
 
 fn environment(spec: &Spec, gateways: BTreeMap<String, String>) -> BTreeMap<OsString, OsString> {

@@ -8,7 +8,7 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
-use nix::sched::{CloneFlags, unshare};
+use nix::sched::{CloneFlags, setns, unshare};
 use nix::sys::signal::SigSet;
 use nix::sys::wait::waitpid;
 use nix::unistd::{ForkResult, Pid, dup2_stderr, dup2_stdin, dup2_stdout, geteuid, isatty, setsid};
@@ -33,7 +33,12 @@ pub fn fork(mut spec: Spec, channel: UnixStream, terminal: Option<OwnedFd>) -> R
         SigSet::all().thread_block()?;
         setsid()?;
         set_streams(spec.redirection.take(), terminal.as_ref())?;
-        let own = [Some(channel.as_fd()), terminal.as_ref().map(AsFd::as_fd)];
+        let own = [
+            Some(channel.as_fd()),
+            terminal.as_ref().map(AsFd::as_fd),
+            spec.network.as_ref().map(AsFd::as_fd),
+            spec.asked_ahead.as_ref().map(AsFd::as_fd),
+        ];
         close_all_but(Vec::from_iter(own.iter().flatten().map(AsRawFd::as_raw_fd)));
         run(&spec, &mut channel, terminal)
     };
@@ -47,13 +52,19 @@ pub fn fork(mut spec: Spec, channel: UnixStream, terminal: Option<OwnedFd>) -> R
 /// Returns in both the keeper and process 1.
 fn run(spec: &Spec, channel: &mut Channel, terminal: Option<OwnedFd>) -> Result<()> {
     let hosts_sockets = File::open("/proc/self/net/unix")?;
-    if !geteuid().is_root() {
-        if let Some((gateway, home)) = &spec.gateway {
-            rootless::join(*gateway, home).context("cannot join the gateway's user namespace")?;
-        }
+    let is_root = geteuid().is_root();
+    if let Some((gateway, home)) = &spec.gateway {
+        rootless::join(*gateway, home).context("cannot join the gateway's user namespace")?;
+    }
+    if let Some(network) = &spec.network {
+        setns(network, CloneFlags::CLONE_NEWNET).context("cannot enter its network namespace")?;
+    }
+    if !is_root {
         rootless::unshare_as(spec.account.uid, spec.account.gid)?;
     }
-    unshare(CloneFlags::CLONE_NEWNET).context("cannot make a network namespace")?;
+    if spec.network.is_none() {
+        unshare(CloneFlags::CLONE_NEWNET).context("cannot make a network namespace")?;
+    }
     channel.send(Report::Ready);
     unshare(CloneFlags::CLONE_NEWPID).context("cannot make a process namespace")?;
     // SAFETY: this process has never had another thread.

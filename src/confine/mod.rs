@@ -45,31 +45,36 @@ pub struct Confined {
     keeper: Keeper,
 }
 
-struct Keeper(Pid);
+/// `None` once there is nothing left to wait for.
+struct Keeper(Option<Pid>);
 
 impl Confined {
-    /// Also returns the command's network namespace, which has no link yet.
-    pub async fn prepare(spec: Spec) -> Result<(Confined, Namespace)> {
+    /// Has its namespaces and its view made, without waiting for them.
+    pub fn prepare(spec: Spec) -> Result<Confined> {
         let (ours, theirs) = UnixStream::pair()?;
         let (pty, slave) = match spec.redirection {
             Some(_) => None,
             None => Pty::open(&spec.account).context("cannot make a terminal")?,
         }
         .unzip();
-        let keeper = Keeper(keeper::fork(spec, theirs, slave)?);
+        let keeper = Keeper(Some(keeper::fork(spec, theirs, slave)?));
         ours.set_nonblocking(true)?;
-        let mut confined = Confined {
+        Ok(Confined {
             channel: BufReader::new(ours.try_into()?),
             line: Vec::new(),
             pty,
             keeper,
-        };
-        confined.receive().await?;
-        let namespace = Namespace::of_process(confined.keeper.0.as_raw().cast_unsigned());
-        // If it has ended, it has said why.
-        match namespace {
-            Ok(namespace) => Ok((confined, namespace)),
-            Err(error) => Err(confined.receive().await.err().unwrap_or(error.into())),
+        })
+    }
+
+    /// The network namespace that was made for it, which has no link yet.
+    pub async fn network(&mut self) -> Result<Namespace> {
+        self.receive().await?;
+        let keeper = self.keeper.0.context("the command has ended")?;
+        match Namespace::of_process(keeper.as_raw().cast_unsigned()) {
+            Ok(namespace) => Ok(namespace),
+            // If it has ended, it has said why.
+            Err(error) => Err(self.receive().await.err().unwrap_or(error.into())),
         }
     }
 
@@ -87,7 +92,11 @@ impl Confined {
         loop {
             let order = tokio::select! {
                 report = self.receive() => match report? {
-                    Report::Exited(code) => return Ok(code),
+                    Report::Exited(code) => {
+                        self.keeper.0 = None;
+                        return Ok(code);
+                    }
+                    Report::Ready => continue,
                     Report::Notice(notice) => {
                         notify(&notice);
                         continue;
@@ -129,6 +138,6 @@ impl Confined {
 impl Drop for Keeper {
     fn drop(&mut self) {
         // The channel has been closed by now, since its field comes first.
-        let _ = waitpid(self.0, None);
+        let _ = self.0.map(|keeper| waitpid(keeper, None));
     }
 }

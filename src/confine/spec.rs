@@ -8,8 +8,10 @@ use std::path::{Path, PathBuf};
 
 use anyhow::Result;
 use nix::unistd::{Gid, Uid, User, getegid, geteuid, getgrouplist};
+use postern_netpolicy::Namespace;
 
 use super::tools;
+use crate::git::{Lister, Listing, Reader};
 use crate::home::{Home, Xdg};
 use crate::way::Way;
 
@@ -70,6 +72,9 @@ pub struct Spec {
     pub own_env: BTreeMap<OsString, OsString>,
     /// The process id and the home of an ordinary user's gateway.
     pub gateway: Option<(u32, PathBuf)>,
+    /// `None` for a new one.
+    pub network: Option<Namespace>,
+    pub(super) asked_ahead: Option<Listing>,
     /// Its stdin, stdout and stderr, in place of the caller's.
     pub redirection: Option<[File; 3]>,
 }
@@ -204,8 +209,23 @@ impl Spec {
             env,
             own_env: BTreeMap::new(),
             gateway: None,
+            network: None,
+            asked_ahead: None,
             redirection: None,
         }
+    }
+
+    /// Has git list the settings of the working folder meanwhile, until the result is dropped.
+    pub fn ask_git_ahead(&mut self) -> Option<Lister> {
+        let tree = self.folder.ancestors().find(|it| it.join(".git").exists());
+        let (listing, lister) = self.git_reader().start(tree.unwrap_or(Path::new("/")))?;
+        self.asked_ahead = Some(listing);
+        Some(lister)
+    }
+
+    pub(super) fn git_reader(&self) -> Reader {
+        let git = tools::find_trusted("git", &self.writable_in_place());
+        Reader::new(self.account.sudo_user.clone()).using(git)
     }
 
     /// The folders that the command can change and the host goes on using.

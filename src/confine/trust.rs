@@ -40,32 +40,51 @@ pub fn variables() -> Vec<(&'static str, String)> {
     files.variables()
 }
 
-/// Returns what failed for a browser, which most commands do not start.
-pub fn arrange(home: &Path, trusted_pem: &str, protection: &mut Protection) -> Result<Vec<String>> {
-    let public = system_bundles()
-        .next()
-        .map(fs::read_to_string)
-        .transpose()?;
-    let all = format!("{}\n{trusted_pem}", public.unwrap_or_default());
-    let [bundle, ours, keystore] = files();
-    fs::create_dir(FOLDER)?;
-    fs::write(&bundle, &all)?;
-    fs::write(ours, trusted_pem)?;
-    fs::write(keystore, java_keystore(&all))?;
-    for path in system_bundles() {
-        protection.replace(Path::new(path).canonicalize()?, File::open(&bundle)?)?;
+/// Before the host's files are out of sight.
+pub fn open_public_roots() -> io::Result<Option<File>> {
+    system_bundles().next().map(File::open).transpose()
+}
+
+pub struct Roots {
+    trusted_pem: String,
+    /// With the public ones.
+    bundle: String,
+    keystore: Vec<u8>,
+}
+
+impl Roots {
+    pub fn new(public: Option<File>, trusted_pem: String) -> io::Result<Roots> {
+        let public = public.map(io::read_to_string).transpose()?;
+        let bundle = format!("{}\n{trusted_pem}", public.unwrap_or_default());
+        Ok(Roots {
+            keystore: java_keystore(&bundle),
+            bundle,
+            trusted_pem,
+        })
     }
-    let outcomes = [
-        ("Chromium", arrange_nss(home, trusted_pem)),
-        ("Firefox", arrange_firefox(trusted_pem)),
-    ];
-    let problem = |(browser, outcome): (_, Result<()>)| {
-        Some(format!(
-            "{browser} will refuse intercepted hosts: {:#}",
-            outcome.err()?
-        ))
-    };
-    Ok(outcomes.into_iter().filter_map(problem).collect())
+
+    /// Returns what failed for a browser, which most commands do not start.
+    pub fn arrange(&self, home: &Path, protection: &mut Protection) -> Result<Vec<String>> {
+        let ([bundle, ours, keystore], trusted_pem) = (files(), &self.trusted_pem);
+        fs::create_dir(FOLDER)?;
+        fs::write(&bundle, &self.bundle)?;
+        fs::write(ours, trusted_pem)?;
+        fs::write(keystore, &self.keystore)?;
+        for path in system_bundles() {
+            protection.replace(Path::new(path).canonicalize()?, File::open(&bundle)?)?;
+        }
+        let outcomes = [
+            ("Chromium", arrange_nss(home, trusted_pem)),
+            ("Firefox", arrange_firefox(trusted_pem)),
+        ];
+        let problem = |(browser, outcome): (_, Result<()>)| {
+            Some(format!(
+                "{browser} will refuse intercepted hosts: {:#}",
+                outcome.err()?
+            ))
+        };
+        Ok(outcomes.into_iter().filter_map(problem).collect())
+    }
 }
 
 fn files() -> [PathBuf; 3] {

@@ -70,10 +70,25 @@ pub fn build(
     let copy = |root: &PathBuf| Ok((root.clone(), Tree::copy(root, WRITABLE)?));
     let writable = survey.roots().iter().map(copy).collect::<io::Result<_>>()?;
 
+    let hosts_etc = Tree::copy(Path::new("/etc"), READ_ONLY)?;
+
     let mask = umask(Mode::from_bits_truncate(0o022));
     let processes = enter_empty_root().context("cannot make its root folder")?;
-    let has_own_home = plan.attach(spec)?;
-    etc::fill(&spec.account).context("cannot make its /etc")?;
+    let account = &spec.account;
+    etc::show_hosts(hosts_etc).context("cannot show it /etc")?;
+    // Its many links take as long as all the mounts.
+    let (filled, attached) = std::thread::scope(|scope| {
+        let filling = scope.spawn(|| etc::fill(account));
+        let attached = plan.attach(spec);
+        (
+            filling.join().unwrap_or(Err(ErrorKind::Other.into())),
+            attached,
+        )
+    });
+    let has_own_home = attached?;
+    filled
+        .and_then(|()| etc::finish(account))
+        .context("cannot make its /etc")?;
     if has_own_home {
         survey.write_identity(&spec.account.home.join(".gitconfig"))?;
     }
@@ -121,8 +136,6 @@ impl Plan {
         }
         plan.links
             .extend(DEVICE_LINKS.map(|(link, target)| (link.into(), target.into())));
-        let tree = Tree::copy(Path::new("/etc"), READ_ONLY)?;
-        plan.parts.push((etc::HOSTS.into(), Part::Host(tree)));
         let home = plan.place_of(&spec.account.home);
         plan.parts.push((home.clone(), Part::Empty("mode=700")));
 

@@ -54,7 +54,7 @@ pub async fn assemble(
         resolver: Resolver::new(&config.resolvers).context("cannot set up DNS; give --resolver")?,
         log: log.clone(),
         host: Arc::new(HostAddresses::new().context("cannot read the host's addresses")?),
-        spare: Default::default(),
+        spares: Default::default(),
     };
     let addresses = config.addresses(bound);
     let info = wire::Gateway {

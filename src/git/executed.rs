@@ -4,12 +4,12 @@ use std::collections::BTreeSet;
 use std::ffi::{OsStr, OsString};
 use std::fs;
 use std::io::Read;
-use std::os::fd::OwnedFd;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::net::UnixStream;
 use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
-use std::process::{Command, Stdio};
+use std::process::{Child, Command, Stdio};
 use std::time::Duration;
 
 use nix::unistd::User;
@@ -62,6 +62,15 @@ pub struct Executed {
     pub is_incomplete: bool,
 }
 
+/// The settings of one working tree, as git prints them.
+pub struct Listing {
+    pub root: PathBuf,
+    output: UnixStream,
+}
+
+/// The git that prints them. Dropping it ends that.
+pub struct Lister(Child);
+
 pub struct Reader {
     /// Whose settings count, if not this process's own.
     user: Option<User>,
@@ -81,12 +90,18 @@ impl Reader {
 
     /// For the working tree at `root`. Without git, only a repository's usual hooks are known.
     pub fn read(&self, root: &Path) -> Executed {
+        let started = self.start(root);
+        self.finish(root, started.as_ref().map(|(listing, _)| listing))
+    }
+
+    /// As [`Reader::read`], once [`Reader::start`] has been called.
+    pub fn finish(&self, root: &Path, started: Option<&Listing>) -> Executed {
         let mut executed = Executed::default();
-        let [own, common] = git_directories_of(root);
+        let [_, common] = git_directories_of(root);
         executed.add_hooks(root, &common.join("hooks"));
-        let listing = self.list(root, [common.join("config"), own.join("config.worktree")]);
-        executed.is_incomplete = listing.is_none();
-        let listing = listing.unwrap_or_default();
+        let mut listing = Vec::new();
+        executed.is_incomplete =
+            started.is_some_and(|it| (&it.output).read_to_end(&mut listing).is_err());
         let home = self.user.as_ref().map(|user| user.dir.clone());
         let home = home.or_else(std::env::home_dir).unwrap_or_default();
         let fields = Vec::from_iter(listing.split(|byte| *byte == 0));
@@ -108,11 +123,11 @@ impl Reader {
         executed
     }
 
-    /// Empty if git is missing or fails, and `None` if it hangs. It runs no other program.
-    fn list(&self, root: &Path, files: [PathBuf; 2]) -> Option<Vec<u8>> {
-        let Some(mut git) = self.program.as_ref().map(Command::new) else {
-            return Some(Vec::new());
-        };
+    /// `None` if git is missing. It runs no other program.
+    pub fn start(&self, root: &Path) -> Option<(Listing, Lister)> {
+        let mut git = Command::new(self.program.as_ref()?);
+        let [own, common] = git_directories_of(root);
+        let files = [common.join("config"), own.join("config.worktree")];
         // An earlier copy under sudo may have left the repository to root.
         git.args(["-c", "safe.directory=*"]);
         // Also by name, since a sandbox may have broken `HEAD` to hide the repository.
@@ -125,19 +140,26 @@ impl Reader {
             git.uid(user.uid.as_raw()).gid(user.gid.as_raw());
             git.env("HOME", &user.dir);
         }
-        let (mut ours, theirs) = UnixStream::pair().ok()?;
+        let (output, theirs) = UnixStream::pair().ok()?;
+        output.set_read_timeout(Some(TIMEOUT)).ok()?;
         git.current_dir(root)
             .stdin(Stdio::null())
             .stderr(Stdio::null());
-        let Ok(mut child) = git.stdout(OwnedFd::from(theirs)).spawn() else {
-            return Some(Vec::new());
-        };
-        drop(git);
-        let mut listing = Vec::new();
-        let read =
-            (ours.set_read_timeout(Some(TIMEOUT))).and_then(|()| ours.read_to_end(&mut listing));
-        let _ = child.kill().and_then(|()| child.wait());
-        read.ok().map(|_| listing)
+        let child = git.stdout(OwnedFd::from(theirs)).spawn().ok()?;
+        let root = root.into();
+        Some((Listing { root, output }, Lister(child)))
+    }
+}
+
+impl AsFd for Listing {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.output.as_fd()
+    }
+}
+
+impl Drop for Lister {
+    fn drop(&mut self) {
+        let _ = self.0.kill().and_then(|()| self.0.wait());
     }
 }
 

@@ -14,7 +14,7 @@ use std::path::{Path, PathBuf};
 
 use nix::sys::statvfs::{FsFlags, statvfs};
 
-pub use executed::{Executed, Reader};
+pub use executed::{Executed, Lister, Listing, Reader};
 pub use repository::{Git, Repository, Settings, file_of};
 pub use survey::Survey;
 

@@ -9,7 +9,7 @@ use anyhow::{Result, ensure};
 
 use super::executed::{follow, git_directories_of};
 use super::walk::{Found, walk};
-use super::{Executed, Reader, identity_settings, inert, read_text};
+use super::{Executed, Listing, Reader, identity_settings, inert, read_text};
 use crate::way::Way;
 
 pub(super) const SETTINGS: [&str; 2] = ["config", "config.worktree"];
@@ -45,14 +45,19 @@ pub struct Survey {
 
 impl Survey {
     /// `roots` have no links on their way.
-    pub fn take(roots: Vec<PathBuf>, skipped: &[PathBuf], reader: &Reader) -> Result<Survey> {
+    pub fn take(
+        roots: Vec<PathBuf>,
+        skipped: &[PathBuf],
+        reader: &Reader,
+        started: Option<&Listing>,
+    ) -> Result<Survey> {
         let mut survey = Survey {
             before: walk(&roots, skipped, false),
             skipped: skipped.into(),
             roots,
             ..Survey::default()
         };
-        let mut executed = survey.read_settings(reader)?;
+        let mut executed = survey.read_settings(reader, started)?;
         let mut checked_later = BTreeSet::new();
         for directory in &survey.before.git_directories {
             let settings = SETTINGS.map(|name| directory.join(name));
@@ -102,7 +107,11 @@ impl Survey {
     }
 
     /// Returns what they have git run, in the working trees within the roots and around them.
-    fn read_settings(&mut self, reader: &Reader) -> Result<BTreeSet<PathBuf>> {
+    fn read_settings(
+        &mut self,
+        reader: &Reader,
+        started: Option<&Listing>,
+    ) -> Result<BTreeSet<PathBuf>> {
         let around = self.roots.iter().flat_map(|root| root.ancestors());
         let around = around.filter(|folder| folder.join(".git").exists());
         let within = self.before.dot_gits.iter().flat_map(|it| it.parent());
@@ -112,7 +121,10 @@ impl Survey {
         }
         let mut executed = BTreeSet::new();
         for tree in trees {
-            let mut own = reader.read(tree);
+            let mut own = match started.filter(|it| it.root == tree) {
+                None => reader.read(tree),
+                started => reader.finish(tree, started),
+            };
             ensure!(
                 !own.is_incomplete,
                 "git hangs on the repository in {}; mend or remove that",

@@ -1,7 +1,7 @@
 //! What `guard` and `run --native` add to a command, for an ordinary user whose gateway is running.
 
 use postern_harness::World;
-use postern_harness::bench::{Target, interleave, is_wanted, report};
+use postern_harness::bench::measure::{Target, interleave, is_wanted, report};
 use postern_harness::support::{Developer, Run};
 
 /// The namespaces of a guarded command, and the least of its mounts.

@@ -19,7 +19,7 @@ fn main() -> Result<()> {
             resolver: Resolver::new(&[world.dns().address()])?,
             log: DecisionLog::open(world.dir(), LogConfig::default(), &Default::default())?,
             host: Arc::new(HostAddresses::new()?),
-            spare: Default::default(),
+            spares: Default::default(),
         };
         println!("address rules  saved addresses     start     apply     close  (medians)");
         for (ranges, saved, rounds) in [(10, 10, 41), (10, 4096, 5), (100_000, 10, 3)] {

@@ -9,6 +9,8 @@ use postern_harness::World;
 use crate::support::COUNTER;
 use crate::support::{Gateway, Run, assert_contains, wait_until};
 
+/// Of the two networks that stay ready for the next commands.
+pub const SPARE_DESCRIPTORS: usize = 20;
 const KEY: &str = "made-up-key-90b3d1";
 
 #[test]
@@ -149,10 +151,9 @@ fn guard_exits_with_its_commands_code_and_leaves_nothing() {
             .stderr,
         "nope",
     );
-    assert_eq!(gateway.run("ls --json"), "[]");
+    wait_until("it is gone", || gateway.run("ls --json") == "[]");
     wait_until("its network is gone", || {
-        // But for the namespace that is ready for the next command.
-        gateway.kernel_objects().difference(&at_rest).count() <= 1
+        gateway.kernel_objects().difference(&at_rest).count() <= SPARE_DESCRIPTORS
     });
 }
 

@@ -129,6 +129,8 @@ fn the_package_holds_a_sound_unit_settings_that_start_and_alerts_on_real_series(
     let mut resolve = Command::new("apt-get");
     let plan = resolve.args(["install", "--simulate", &package]).succeed();
     assert_contains(&plan, "Inst postern");
+    let profile = fs::read_to_string(root.join("usr/share/postern/apparmor")).unwrap();
+    assert_contains(&profile, "userns,");
 
     let unit = root.join("lib/systemd/system/postern.service");
     let program = root.join("usr/bin/postern");

@@ -162,7 +162,7 @@ def ask(sandbox, descriptors):
     gateway.connect("\0" + sys.argv[1])
     socket.send_fds(gateway, [b"\0"], descriptors)
     gateway.sendall(json.dumps({"key": os.getenv("POSTERN_API_KEY"), "sandbox": sandbox}).encode() + b"\n")
-    granted = socket.recv_fds(gateway, 1, 1)[1]
+    granted = socket.recv_fds(gateway, 1, 2)[1]
     print(json.loads(gateway.makefile().readline()).get("Err", "granted"))
     return gateway, granted
 namespace = lambda: os.open("/proc/self/ns/net", os.O_RDONLY)
@@ -172,7 +172,7 @@ connect = socket.socket
 early = [connect(socket.AF_UNIX) for _ in range(3)]
 socket.socket = lambda _: early.pop()
 assert ctypes.CDLL(None).unshare(0x50000000) == 0
-held, [record] = ask({}, [namespace()])
+held, [_, record] = ask({}, [namespace()])
 try: os.open(f"/proc/self/fd/{record}", os.O_RDONLY)
 except PermissionError: print("unreadable")
 ask(None, [namespace(), os.memfd_create("postern-guard")])

@@ -79,7 +79,7 @@ fn in_trial(test: impl AsyncFnOnce(&mut Trial<'_>) -> Result<()>) -> Result<()> 
                 &Default::default(),
             )?,
             host: Arc::new(HostAddresses::new()?),
-            spare: Default::default(),
+            spares: Default::default(),
         };
         let broker = Broker::new(BrokerConfig {
             authority: Authority::open(&world.dir().join("ca"))?,

@@ -94,7 +94,7 @@ impl Fixture {
                     resolver: Resolver::new(&[world.dns().address()])?,
                     log: log.clone(),
                     host: Arc::new(HostAddresses::new()?),
-                    spare: Default::default(),
+                    spares: Default::default(),
                 },
                 own_listeners: vec![([0; 4], GATEWAY_PORT).into()],
             };

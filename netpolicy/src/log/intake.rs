@@ -181,6 +181,10 @@ impl Intake {
         std::mem::take(&mut state.work)
     }
 
+    pub fn has_records(&self, sandbox: &str) -> bool {
+        self.state.lock().inboxes.contains_key(sandbox)
+    }
+
     pub fn recent_denials(&self, sandbox: &str) -> Vec<Record> {
         let state = self.state.lock();
         let inbox = state.inboxes.get(sandbox);

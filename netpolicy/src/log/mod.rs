@@ -134,6 +134,11 @@ impl DecisionLog {
         self.followers.subscribe()
     }
 
+    /// Whether the sandbox has had a record lately.
+    pub fn has_records(&self, sandbox: &str) -> bool {
+        self.intake.has_records(sandbox)
+    }
+
     /// The last few targets denied to a sandbox, each once, oldest first.
     pub fn recent_denials(&self, sandbox: &str) -> Vec<Record> {
         self.intake.recent_denials(sandbox)

@@ -41,13 +41,13 @@ impl Firewall {
     /// namespace has it already.
     pub(super) fn install(
         rules: Arc<Rules>,
-        plan: Option<KernelPlan>,
+        plan: Option<&KernelPlan>,
         saved: SavedNames,
     ) -> Result<Firewall, NetworkError> {
         let names = Names::restore(saved)?;
         let openings = openings_of(&names, &rules);
         if let Some(plan) = plan {
-            commit_plan(&plan)?;
+            commit_plan(plan)?;
         }
         let socket = openings::connect().map_err(cannot("reach nftables"))?;
         openings::fill(&socket, &openings).map_err(cannot("admit the saved addresses"))?;

@@ -51,7 +51,7 @@ pub(crate) use self::ruleset::is_deliverable;
 pub use self::services::Services;
 use self::setup::{Device, LinkDescriptors};
 use self::sockets::RelaySockets;
-pub use self::spare::Spare;
+pub use self::spare::Spares;
 use crate::dns::{Filter, serve};
 use crate::tasks::Tasks;
 use crate::{Hostname, Rules};
@@ -62,8 +62,8 @@ pub enum Link {
     Tap,
     /// To a new namespace: see [`Network::guest_namespace`].
     Veth,
-    /// To the namespace of a guarded command, in place of a former gateway's link.
-    Command(Namespace),
+    /// For a guarded command: to its namespace, in place of a former gateway's link, or as `Veth`.
+    Command(Option<Namespace>),
     /// The namespace of a VM that outlived its gateway.
     Adopt(Namespace),
 }
@@ -78,8 +78,9 @@ pub struct Network {
     /// Taken by the teardown, which closes them where it may block.
     refusals: Mutex<Option<Vec<Arc<AsyncFd<Socket>>>>>,
     torn_down: CancellationToken,
-    /// For a command's network, what its teardown refills.
-    spare: Option<Arc<Spare>>,
+    is_commands: bool,
+    /// What its teardown refills.
+    spares: Option<Arc<Spares>>,
 }
 
 impl Network {
@@ -95,29 +96,29 @@ impl Network {
             let created = Namespace::create().await;
             created.map_err(cannot("create a network namespace"))
         };
-        let mut plan = Some(rules.kernel_plan(Utc::now()));
-        let spare = matches!(link, Link::Command(_)).then(|| services.spare.clone());
+        let plan = rules.kernel_plan(Utc::now());
+        let is_commands = matches!(link, Link::Command(_));
+        let spares = matches!(link, Link::Command(None)).then(|| services.spares.clone());
         let (namespace, device) = match link {
+            _ if let Some(spare) = spares.as_ref().and_then(|it| it.take(&plan)) => (
+                spare.namespace,
+                Device::Spare(spare.guest, spare.descriptors),
+            ),
             Link::Tap => (create().await?, Device::Tap),
-            Link::Veth => (create().await?, Device::VethTo(create().await?)),
-            Link::Command(guest) => {
+            Link::Veth | Link::Command(None) => (create().await?, Device::VethTo(create().await?)),
+            Link::Command(Some(guest)) => {
                 let removed = guest.run(link::remove_veth).await;
                 removed.map_err(cannot("remove the command's former link"))?;
-                let ready = plan.as_ref().and_then(|plan| services.spare.take(plan));
-                plan = plan.filter(|_| ready.is_none());
-                match ready {
-                    Some(namespace) => (namespace, Device::VethTo(guest)),
-                    None => (create().await?, Device::VethTo(guest)),
-                }
+                (create().await?, Device::VethTo(guest))
             }
             Link::Adopt(namespace) => (namespace, Device::Existing),
         };
         let guest_namespace = match &device {
-            Device::VethTo(guest) => Some(guest.clone()),
+            Device::VethTo(guest) | Device::Spare(guest, _) => Some(guest.clone()),
             Device::Tap | Device::Existing => None,
         };
         let (descriptors, firewall) = namespace
-            .run(move || Ok(setup::fill(device, rules, plan, names)))
+            .run(move || Ok(setup::fill(device, rules, &plan, names)))
             .await
             .map_err(cannot("enter the sandbox's network namespace"))??;
 
@@ -130,7 +131,8 @@ impl Network {
             tasks: Tasks::default(),
             refusals: Mutex::new(Some(Vec::new())),
             torn_down: CancellationToken::new(),
-            spare,
+            is_commands,
+            spares,
         };
         let served = network.serve(sandbox, descriptors, services);
         served.map_err(cannot("watch the sandbox's sockets"))?;
@@ -250,15 +252,15 @@ impl Network {
         self.relay.store(None);
         let (tap, firewall, tasks) = (self.take_tap(), self.firewall.clone(), self.tasks.clone());
         let done = self.torn_down.clone().drop_guard();
-        let spare = self.spare.clone();
+        let (is_commands, spares) = (self.is_commands, self.spares.clone());
         let started = self.namespace.run_detached(move || {
             tasks.wait_blocking();
-            let _done = spare.is_none().then_some(done);
+            let _done = (!is_commands).then_some(done);
             firewall.close();
             drop((refusals, tap));
             link::hasten_teardown()?;
-            if let Some(spare) = spare {
-                spare.refill(firewall.rules().kernel_plan(Utc::now()));
+            if let Some(spares) = spares {
+                spares.refill(&firewall.rules().kernel_plan(Utc::now()));
             }
             Ok(())
         });

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use super::host::HostAddresses;
-use super::spare::Spare;
+use super::spare::Spares;
 use crate::dns::Resolver;
 use crate::log::DecisionLog;
 
@@ -13,5 +13,5 @@ pub struct Services {
     pub resolver: Resolver,
     pub log: Arc<DecisionLog>,
     pub host: Arc<HostAddresses>,
-    pub spare: Arc<Spare>,
+    pub spares: Arc<Spares>,
 }

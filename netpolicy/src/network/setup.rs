@@ -20,6 +20,8 @@ use crate::{KernelPlan, Rules};
 pub(super) enum Device {
     Tap,
     VethTo(Namespace),
+    /// A veth pair to this namespace, made ahead with the sockets and the rules.
+    Spare(Namespace, LinkDescriptors),
     Existing,
 }
 
@@ -33,9 +35,13 @@ pub(super) struct LinkDescriptors {
 pub(super) fn fill(
     device: Device,
     rules: Arc<Rules>,
-    plan: Option<KernelPlan>,
+    plan: &KernelPlan,
     names: SavedNames,
 ) -> Result<(LinkDescriptors, Firewall), NetworkError> {
+    if let Device::Spare(_, descriptors) = device {
+        return Ok((descriptors, Firewall::install(rules, None, names)?));
+    }
+    let plan = Some(plan);
     if let Device::Existing = device {
         link::check_adoptable().map_err(cannot("adopt the network namespace"))?;
         // The sockets come first: they fail if another gateway still serves this guest.
@@ -55,7 +61,7 @@ pub(super) fn fill(
     })
 }
 
-fn open_descriptors(device: Device) -> Result<LinkDescriptors, NetworkError> {
+pub(super) fn open_descriptors(device: Device) -> Result<LinkDescriptors, NetworkError> {
     link::tune().map_err(cannot("configure the sandbox's network namespace"))?;
     let tap = match device {
         Device::Tap => Some(link::add_tap().map_err(cannot("create the sandbox's tap"))?),
@@ -63,7 +69,7 @@ fn open_descriptors(device: Device) -> Result<LinkDescriptors, NetworkError> {
             link::add_veth(&guest).map_err(cannot("create the sandbox's veth pair"))?;
             None
         }
-        Device::Existing => None,
+        Device::Spare(..) | Device::Existing => None,
     };
     let relay = Family::available().iter().copied().map(Endpoint::for_relay);
     let refusals = [FIRST_REFUSALS, REPEATED_REFUSALS]

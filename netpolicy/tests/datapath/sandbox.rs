@@ -42,7 +42,7 @@ pub fn services(world: &World, upstream: SocketAddr, registry: &Registry) -> Res
         resolver: Resolver::new(&[upstream])?,
         log: DecisionLog::open(&dir, LogConfig::default(), registry)?,
         host: Arc::new(HostAddresses::new()?),
-        spare: Default::default(),
+        spares: Default::default(),
     })
 }
 

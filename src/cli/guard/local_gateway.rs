@@ -30,6 +30,11 @@ impl LocalGateway {
         Ok(LocalGateway { home, client })
     }
 
+    /// Whether it runs as this user.
+    pub fn is_own(&self) -> bool {
+        self.home.is_some()
+    }
+
     pub async fn connect(&self) -> Result<UnixStream> {
         if let Some(home) = &self.home {
             let unreached = "cannot reach a gateway on this host; is `postern up` running?";

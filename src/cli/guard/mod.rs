@@ -7,7 +7,7 @@ use std::ffi::{OsStr, OsString};
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail, ensure};
 use postern_api::wire::CreateSandbox;
@@ -24,6 +24,8 @@ use session::Session;
 
 /// The command needs its own of each.
 const NEVER_SHARED: [&str; 4] = ["/", "/dev", "/proc", "/run"];
+/// The gateway forgets in time whether a sandbox had records.
+const BRIEF: Duration = Duration::from_secs(10);
 
 #[derive(clap::Parser)]
 pub struct Guard {
@@ -45,7 +47,8 @@ pub struct Guard {
 
 impl Guard {
     pub async fn run(self) -> Result<ExitCode> {
-        let spec = self.spec()?;
+        let mut spec = self.spec()?;
+        let _git = spec.ask_git_ahead();
         let sandbox = self.common.request()?;
         let gateway = LocalGateway::find()?;
         let (code, denied) = run_confined(&gateway, spec, sandbox).await?;
@@ -124,8 +127,16 @@ pub async fn run_confined(
     let started = Instant::now();
     let socket = gateway.connect().await?;
     spec.gateway = gateway.to_join(&socket)?;
-    let (mut confined, namespace) = Confined::prepare(spec).await?;
-    let mut session = Session::start(socket, namespace, sandbox).await?;
+    let is_named = sandbox.name.is_some();
+    let (mut session, mut confined);
+    if gateway.is_own() {
+        session = Session::start(socket, None, sandbox).await?;
+        spec.network = Some(session.namespace.clone());
+        confined = Confined::prepare(spec)?;
+    } else {
+        confined = Confined::prepare(spec)?;
+        session = Session::start(socket, Some(&confined.network().await?), sandbox).await?;
+    }
     let grant = &session.grant;
     let running = confined.run(grant.env.clone(), grant.trusted_pem.clone());
     let id = grant.id.clone();
@@ -134,6 +145,10 @@ pub async fn run_confined(
         code = running => code?,
         never = session.maintain(gateway) => match never {},
     };
+    // There is nothing to report, no log to complete and no name to free.
+    if !is_named && started.elapsed() < BRIEF && session.is_unused().await {
+        return Ok((code, None));
+    }
     // First, since a key that is bound to a policy cannot read the log of a sandbox that is gone.
     let denied = blocked::summary(&gateway.client, &id, started).await;
     session.release().await;

@@ -7,7 +7,7 @@ use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow};
-use postern_api::guard::{Answer, Grant, Request, message};
+use postern_api::guard::{Answer, Grant, Request, UNUSED, message};
 use postern_api::wire::CreateSandbox;
 use postern_netpolicy::Namespace;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
@@ -24,7 +24,7 @@ const REFUSAL_RETRY_INTERVAL: Duration = Duration::from_secs(1);
 
 pub struct Session {
     pub grant: Grant,
-    namespace: Namespace,
+    pub namespace: Namespace,
     /// The gateway's record of the sandbox, which it empties when that is killed.
     record: File,
     /// `None` while no gateway serves the command.
@@ -32,21 +32,32 @@ pub struct Session {
 }
 
 impl Session {
+    /// `own` is the command's namespace, for a gateway of another user.
     pub async fn start(
         gateway: std::os::unix::net::UnixStream,
-        namespace: Namespace,
+        own: Option<&Namespace>,
         sandbox: CreateSandbox,
     ) -> Result<Session> {
-        let answered = ask(gateway, &[namespace.as_fd()], Some(sandbox)).await;
+        let answered = ask(gateway, own.map(AsFd::as_fd).as_slice(), Some(sandbox)).await;
         let (gateway, answer, descriptors) = answered.context("the gateway did not answer")?;
         let grant = answer.map_err(|refusal| anyhow!(refusal))?;
-        let record = descriptors.into_iter().next();
+        let [namespace, record] = <[OwnedFd; 2]>::try_from(descriptors)
+            .map_err(|_| anyhow!("the gateway sent no namespace and record"))?;
         Ok(Session {
             grant,
-            namespace,
-            record: record.context("the gateway sent no record")?.into(),
+            namespace: namespace.into(),
+            record: record.into(),
             gateway: Some(gateway),
         })
+    }
+
+    /// Whether the gateway has logged nothing of the command lately. Ask once, at its end.
+    pub async fn is_unused(&mut self) -> bool {
+        let Some(gateway) = &mut self.gateway else {
+            return false;
+        };
+        let asking = async { gateway.write_u8(0).await.and(gateway.read_u8().await) };
+        matches!(timeout(TEARDOWN_TIMEOUT, asking).await, Ok(Ok(UNUSED)))
     }
 
     /// Has each next gateway serve the command, and tells the user when it has no network.

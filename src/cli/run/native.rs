@@ -52,7 +52,7 @@ impl Native<'_> {
         let output = tempfile::tempfile_in(self.folder.path())?;
         let errors = tempfile::tempfile_in(self.folder.path())?;
         spec.redirection = Some([input, output.try_clone()?, errors.try_clone()?]);
-        let (mut confined, _) = Confined::prepare(spec).await?;
+        let mut confined = Confined::prepare(spec)?;
         Ok((
             confined.run(BTreeMap::new(), String::new()).await?,
             [output, errors],

@@ -4,6 +4,7 @@ use std::fs;
 use std::process::Command;
 use std::time::Duration;
 
+use crate::guard::SPARE_DESCRIPTORS;
 use crate::support::{Gateway, Run, kib_of, wait_until};
 
 /// What the allocator keeps for each thread after the greedy tenant's bodies and policies, and the
@@ -39,9 +40,8 @@ impl Baseline {
         println!("before: {self:?}\nafter:  {:?}", Baseline::take(gateway));
         wait_until("the gateway is back at its baseline", || {
             let now = Baseline::now(gateway);
-            // One namespace stays ready for the next guarded command.
-            now.descriptors <= self.descriptors + 1
-                && now.namespaces_and_sockets <= self.namespaces_and_sockets + 1
+            now.descriptors <= self.descriptors + SPARE_DESCRIPTORS
+                && now.namespaces_and_sockets <= self.namespaces_and_sockets + SPARE_DESCRIPTORS
                 && now.versions == self.versions
                 && now.memory_kib <= self.memory_kib + SPARE_KIB
         });

@@ -1,11 +1,14 @@
-//! The local sockets on which `postern guard` asks for a link to its command's namespace. One lies
+//! The local sockets on which `postern guard` asks for its command's network. One lies
 //! in the gateway's home. A gateway that runs as root has a second one for other users, who need a
 //! key.
 //!
-//! The client sends one [`message`], a [`Request`] with the namespace's descriptor, and the gateway
-//! one, an [`Answer`]. A grant carries the descriptor of the sandbox's record. The sandbox lasts
-//! until the client closes its side. The gateway closes its own once the sandbox is gone, and
-//! empties the record first unless a later gateway is to resume it.
+//! The client sends one [`message`], a [`Request`], and the gateway one, an [`Answer`]. Another user
+//! could enter no namespace of the gateway's, so their request carries their own. A grant carries
+//! two descriptors: the command's namespace and the sandbox's record.
+//!
+//! The sandbox lasts until the client closes its side. Before that it may send a byte, to which the
+//! gateway answers [`UNUSED`] if the log has nothing of the sandbox. The gateway closes its own side
+//! once the sandbox is gone, and empties the record first unless a later gateway is to resume it.
 
 pub mod message;
 mod peer;
@@ -20,7 +23,7 @@ use postern_netpolicy::Namespace;
 use postern_sandboxes::{Guarded, Settings};
 use postern_tenants::Key;
 use serde::{Deserialize, Serialize};
-use tokio::io::AsyncReadExt;
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::{UnixListener, UnixStream};
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
@@ -29,6 +32,7 @@ use crate::wire::CreateSandbox;
 use crate::{Api, ApiError, Caller, Reply, Scope};
 use peer::Peer;
 
+pub const UNUSED: u8 = 1;
 const REQUEST_TIMEOUT: Duration = Duration::from_secs(30);
 /// On each socket. Any user can connect, and a request may be as large as a policy.
 const MAX_UNADMITTED: usize = 16;
@@ -82,14 +86,18 @@ async fn attend(api: Arc<Api>, mut stream: UnixStream, turn: OwnedSemaphorePermi
         trusted_pem: guarded.trusted_pem,
     });
     let serving = async {
-        let granted = message::send(&mut stream, &[guarded.record.as_fd()], &grant).await;
-        drop((guarded.record, grant));
-        if granted.is_ok() {
-            let _ = stream.read_u8().await;
-        }
+        let descriptors = [guarded.namespace.as_fd(), guarded.record.as_fd()];
+        message::send(&mut stream, &descriptors, &grant).await?;
+        drop((guarded.namespace, guarded.record, grant));
+        stream.read_u8().await?;
+        let is_used = api.log.has_records(&guarded.sandbox.id);
+        stream
+            .write_u8(if is_used { !UNUSED } else { UNUSED })
+            .await?;
+        stream.read_u8().await
     };
     tokio::select! {
-        () = serving => {}
+        _ = serving => {}
         () = guarded.sandbox.gone() => {}
     }
     let _ = guarded.sandbox.kill().await;
@@ -123,12 +131,15 @@ async fn admit(api: &Api, stream: &mut UnixStream) -> Reply<Guarded> {
     caller.require_no_grant()?;
     caller.require(Scope::Create, "`guard`")?;
     caller.require(Scope::Exec, "`guard`")?;
+    if let Some(sandbox) = request.sandbox.as_ref().filter(|_| peer == Peer::Own) {
+        return start(api, &caller, sandbox, None).await;
+    }
     let namespace = peer.namespace(descriptor()?).map_err(invalid)?;
     if peer != Peer::Own {
         check_count(api, &caller.owner)?;
     }
     if let Some(sandbox) = request.sandbox {
-        return start(api, &caller, &sandbox, namespace).await;
+        return start(api, &caller, &sandbox, Some(namespace)).await;
     }
     let owner = (!is_trusted).then_some(caller.owner.as_str());
     let resuming = api.sandboxes.resume_guard(namespace, descriptor()?, owner);
@@ -139,7 +150,7 @@ async fn start(
     api: &Api,
     caller: &Caller,
     request: &CreateSandbox,
-    namespace: Namespace,
+    namespace: Option<Namespace>,
 ) -> Reply<Guarded> {
     let settings = Settings {
         owner: caller.owner.clone(),

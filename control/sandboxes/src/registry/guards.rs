@@ -20,6 +20,7 @@ use crate::run::Run;
 /// What `postern guard` needs to start its command.
 pub struct Guarded {
     pub sandbox: Arc<Sandbox>,
+    pub namespace: Namespace,
     /// For [`Sandboxes::resume_guard`]. It is emptied when the sandbox is killed.
     pub record: OwnedFd,
     pub env: BTreeMap<String, String>,
@@ -27,11 +28,10 @@ pub struct Guarded {
 }
 
 impl Sandboxes {
-    /// Makes a sandbox that is only a network, for a command's namespace. It lasts until killed.
-    pub async fn guard(&self, new: NewSandbox, namespace: Namespace) -> Result<Guarded> {
+    /// Makes a sandbox that is only a network, for a command's namespace or a new one. It lasts until killed.
+    pub async fn guard(&self, new: NewSandbox, namespace: Option<Namespace>) -> Result<Guarded> {
         let identity = Identity::new(SandboxId::random());
-        let record = GuardRecord::create(&namespace)?;
-        self.start_guard(identity, new, namespace, record, EgressState::default())
+        self.start_guard(identity, new, namespace, None, EgressState::default())
             .await
     }
 
@@ -65,7 +65,7 @@ impl Sandboxes {
             policy: Some(saved.policy),
             settings: saved.settings,
         };
-        self.start_guard(identity, new, namespace, record, saved.egress)
+        self.start_guard(identity, new, Some(namespace), Some(record), saved.egress)
             .await
     }
 
@@ -73,8 +73,8 @@ impl Sandboxes {
         &self,
         identity: Identity,
         new: NewSandbox,
-        namespace: Namespace,
-        record: GuardRecord,
+        namespace: Option<Namespace>,
+        record: Option<GuardRecord>,
         egress: EgressState,
     ) -> Result<Guarded> {
         self.check(&new)?;
@@ -86,9 +86,13 @@ impl Sandboxes {
             let plan = sandbox.plan(&settings, policies, egress).await?;
             self.services.ownership.check()?;
             let run = Run::guarded(&self.services, &plan, Link::Command(namespace)).await?;
+            let missing = || Error::Failed("the network has no side for a command".into());
+            let namespace = run.egress.network().guest_namespace().ok_or_else(missing)?;
+            let record = record.map_or_else(|| GuardRecord::create(namespace), Ok)?;
             record.save(&sandbox, plan.egress.clone())?;
             let guarded = Guarded {
                 sandbox: sandbox.clone(),
+                namespace: namespace.clone(),
                 record: record.share()?,
                 env: plan.environment(),
                 trusted_pem: self.services.broker.trusted_pem().to_owned(),
