@@ -3,12 +3,13 @@
 import { ApiError, gateway, get, storedKey, storeKey } from "./lib/api.js";
 import { fill, h } from "./lib/dom.js";
 import { reasonOf } from "./lib/format.js";
-import { lacks, limitedToGrant, setKey } from "./lib/key.js";
+import { lacks, limitedToSandboxes, setKey } from "./lib/key.js";
 import { within } from "./lib/live.js";
 import { frame, restoreTheme } from "./pages/frame.js";
 import { networkPage } from "./pages/network.js";
 import { nodesPage } from "./pages/nodes.js";
 import { policiesPage, policyPage } from "./pages/policies.js";
+import { requestsPage } from "./pages/requests.js";
 import { sandboxPage } from "./pages/sandbox.js";
 import { sandboxesPage } from "./pages/sandboxes.js";
 import { signInPage } from "./pages/sign-in.js";
@@ -81,9 +82,10 @@ function pageFor(section, item, signal) {
   const reason = lacks("read");
   if (reason) return { element: empty("lock", "This key cannot see anything here", h("p", {}, reason)) };
   if (section === "sandboxes") return item ? sandboxPage(item, signal) : { element: sandboxesPage(signal) };
-  const grant = limitedToGrant();
-  if (grant && ["policies", "usage"].includes(section)) return { element: empty("lock", "Not available to this key", h("p", {}, grant)) };
+  const limit = limitedToSandboxes();
+  if (limit && ["policies", "usage"].includes(section)) return { element: empty("lock", "Not available to this key", h("p", {}, limit)) };
   if (section === "policies") return { element: item ? policyPage(item, signal) : policiesPage(signal) };
+  if (section === "requests") return { element: requestsPage(signal) };
   if (section === "network") return { element: networkPage(signal) };
   if (section === "nodes") return { element: nodesPage(signal) };
   if (section === "usage") return { element: usagePage(signal) };

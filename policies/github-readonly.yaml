@@ -1,6 +1,6 @@
 # yaml-language-server: $schema=policy.schema.json
-# Clone, fetch and download from GitHub over HTTPS, and read its REST API.
-# No push, no SSH, and no GraphQL, whose reads and writes look alike.
+# Clone, fetch and download from GitHub over HTTPS, and read its REST and GraphQL APIs.
+# No push, no SSH and no mutation.
 default: deny
 
 allow:
@@ -15,6 +15,7 @@ allow:
     methods: [POST]
     paths: ["/*/*/info/lfs/objects/batch"]
   - {name: github api reads, host: "api.github.com:443", methods: [GET, HEAD]}
+  - {name: github graphql reads, host: "api.github.com:443", paths: [/graphql], graphql: {query: ["*"]}}
   - {host: "codeload.github.com:443", methods: [GET, HEAD]}
   - {host: "raw.githubusercontent.com:443", methods: [GET, HEAD]}
   - {host: "gist.githubusercontent.com:443", methods: [GET, HEAD]}
@@ -50,6 +51,7 @@ tests:
   - allow: GET https://github.com/acme/app.git/info/refs
   - allow: POST https://github.com/acme/app.git/git-upload-pack
   - allow: GET https://api.github.com/repos/acme/app/issues
+  - allow: GRAPHQL https://api.github.com/graphql query repository
   - allow: GET https://api.github.com/repositories/1234/issues # as `Link` headers spell it
   - allow: POST https://github.com/acme/app.git/info/lfs/objects/batch
   - allow: GET https://github-cloud.githubusercontent.com/alambic/media/1/ab/cd/abcd
@@ -60,7 +62,7 @@ tests:
   - deny: POST https://lfs.github.com/acme/app/objects/abcd/verify
   - deny: POST https://github.com/acme/app.git/info/lfs/locks
   - deny: POST https://github.com/acme/app.git/git-receive-pack
-  - deny: POST https://api.github.com/graphql
+  - deny: GRAPHQL https://api.github.com/graphql mutation addComment
   - deny: DELETE https://api.github.com/repos/acme/app
   - deny: tcp://github.com:22
   - deny: https://uploads.github.com/

@@ -16,6 +16,7 @@ use crate::rootless;
 
 pub const ADMIN_KEY: &str = "admin.key";
 pub const MASTER_KEY: &str = "master.key";
+pub const WEBHOOK_KEY: &str = "webhook.key";
 /// Tells this home from others, for a database that lies outside it.
 pub const ID: &str = "home.id";
 /// Where a CLI on this host finds the gateway.

@@ -2,8 +2,28 @@
 
 use std::time::Duration;
 
+use chrono::{DateTime, NaiveDate, NaiveTime, Utc};
 use postern_api::wire::Limit;
 use postern_common::size;
+
+#[derive(Clone, Copy)]
+pub enum Moment {
+    Ago(Duration),
+    At(DateTime<Utc>),
+}
+
+/// A date alone is its start in UTC, in which all times are printed.
+pub fn moment(text: &str) -> Result<Moment, String> {
+    let date = || {
+        text.parse::<NaiveDate>()
+            .map(|it| it.and_time(NaiveTime::MIN).and_utc())
+    };
+    let time = text
+        .parse::<DateTime<Utc>>()
+        .or_else(|_| date())
+        .map(Moment::At);
+    time.or_else(|_| duration(text).map(Moment::Ago)).map_err(|_| "give how long ago, such as 10m or 7d, a date such as 2027-01-31, or a time with its zone".into())
+}
 
 pub fn duration(text: &str) -> Result<Duration, String> {
     match humantime::parse_duration(text) {

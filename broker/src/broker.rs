@@ -3,6 +3,7 @@
 use std::net::SocketAddr;
 use std::path::PathBuf;
 use std::sync::Arc;
+use std::time::Duration;
 
 use postern_common::Shards;
 use postern_netpolicy::Services;
@@ -21,6 +22,8 @@ pub struct BrokerConfig {
     pub services: Services,
     /// Where the gateway listens. No policy opens these.
     pub own_listeners: Vec<SocketAddr>,
+    /// How long traffic waits for a person.
+    pub approval_wait: Duration,
 }
 
 pub struct Broker {
@@ -30,6 +33,7 @@ pub struct Broker {
     pub(crate) secrets: Arc<dyn Secrets>,
     pub(crate) services: Services,
     pub(crate) own_listeners: Vec<SocketAddr>,
+    pub(crate) approval_wait: Duration,
     pub(crate) tokens: Tokens,
     pub(crate) vault_cache: VaultCache,
     pub(crate) shards: Shards,
@@ -50,6 +54,7 @@ impl Broker {
             secrets: config.secrets,
             services: config.services,
             own_listeners: config.own_listeners,
+            approval_wait: config.approval_wait,
             tokens: Tokens::default(),
             vault_cache: VaultCache::default(),
             shards: Shards::start("egress"),

@@ -11,7 +11,7 @@ use tokio::sync::{Mutex, Notify};
 
 use crate::gate::Gate;
 use crate::sandbox::{MemoryBudget, Sandbox, Tasks};
-use crate::{Broker, BrokerError, relay};
+use crate::{Approver, Broker, BrokerError, relay};
 
 const STATE_FORMAT: u32 = 1;
 /// Timers do not follow the wall clock when it is stepped or the host sleeps.
@@ -49,13 +49,14 @@ struct Changes {
 }
 
 impl Broker {
-    /// Gives a sandbox its network and starts relaying for it.
+    /// Gives a sandbox its network and starts relaying for it. Without an approver, what asks is refused.
     pub async fn attach(
         self: &Arc<Self>,
         id: &str,
         link: Link,
         rules: Arc<Rules>,
         saved: EgressState,
+        approver: Option<Arc<dyn Approver>>,
     ) -> Result<Egress, BrokerError> {
         if saved.version != STATE_FORMAT {
             return Err(BrokerError::StateFormat(saved.version));
@@ -66,6 +67,8 @@ impl Broker {
             id: id.to_owned(),
             network: Network::start(id, link, rules, saved.names, services).await?,
             gate,
+            approver,
+            event_streams: Default::default(),
             broker: self.clone(),
             memory_budget: MemoryBudget::default(),
             tasks: Tasks::default(),

@@ -1,15 +1,17 @@
 //! The code that reads a guest's bytes, as functions for fuzz targets. Each panics if the input
 //! breaks a property that the relay relies on.
 
-use http::header::{CONTENT_LENGTH, HOST, TRANSFER_ENCODING};
+use http::header::{CONTENT_LENGTH, CONTENT_TYPE, HOST, TRANSFER_ENCODING};
 use http::uri::Scheme;
 use http::{Request, request};
-use postern_netpolicy::Target;
+use postern_netpolicy::{CallKind, Dialect, Operation, Target};
+use serde_json::{Value, json};
 
 use crate::http::Version;
 use crate::http::framing::Framing;
 use crate::http::git::commands::Reader;
-use crate::http::head;
+use crate::http::mcp::{Events, without_tools};
+use crate::http::{calls, head};
 use crate::sniff::{MAX_OPENING, Opening, Watch, WatchVerdict, classify, quic};
 
 /// The first bytes of a connection or flow, arriving in two parts.
@@ -87,8 +89,90 @@ pub fn requests(bytes: &[u8], cut: usize) -> Option<Target> {
         port: 443,
         method: sent.method.to_string(),
         path: sent.uri.path().to_owned(),
-        push: None,
+        operation: None,
     })
+}
+
+/// The body of a POST to an MCP endpoint. What is read must be what another parser finds.
+pub fn mcp(bytes: &[u8], cut: usize) {
+    let (first, second) = bytes.split_at(cut.min(bytes.len()));
+    let mut parted = Events::default();
+    let events = [first, second]
+        .into_iter()
+        .flat_map(|part| parted.feed(part));
+    assert!(
+        events
+            .map(|it| it.0)
+            .eq(Events::default().feed(bytes).into_iter().map(|it| it.0))
+    );
+    if let Ok(listing) = str::from_utf8(bytes)
+        && let Some(filtered) = without_tools(listing, |name| name.starts_with('d'))
+    {
+        assert_eq!(without_tools(&filtered, |_| false), Some(filtered.clone()));
+    }
+
+    let Some(operations) = read_calls(Dialect::Mcp, bytes) else {
+        return;
+    };
+    // This parser has a limit on depth, and takes no lone surrogate or huge number.
+    let Ok(parsed) = serde_json::from_slice::<Value>(bytes) else {
+        return;
+    };
+    for message in parsed.as_array().unwrap_or(&vec![parsed.clone()]) {
+        let expected = match message["method"].as_str() {
+            Some("tools/call") => format!(
+                "tools/call {}",
+                message["params"]["name"].as_str().expect("a name")
+            ),
+            method => method.unwrap_or("response").into(),
+        };
+        assert!(operations.iter().any(|it| it.to_string() == expected));
+    }
+}
+
+/// A GraphQL document, or the body that carries one. Returns its root fields.
+pub fn graphql(bytes: &[u8]) -> Option<Vec<Operation>> {
+    read_calls(Dialect::GraphQl, bytes);
+    let document = str::from_utf8(bytes).ok()?;
+    let read = |text: &str| {
+        read_calls(
+            Dialect::GraphQl,
+            json!({"query": text}).to_string().as_bytes(),
+        )
+    };
+    let operations = read(document)?;
+    // Nothing that was left open in it may swallow what follows.
+    let longer = read(&format!("{document}\nmutation {{ appended }}")).unwrap_or_default();
+    let is_appended = |it: &Operation| {
+        it.call()
+            .is_some_and(|call| (call.kind(), call.name()) == (CallKind::Mutation, "appended"))
+    };
+    assert!(longer.is_empty() || longer.iter().any(is_appended));
+    Some(operations)
+}
+
+fn read_calls(dialect: Dialect, body: &[u8]) -> Option<Vec<Operation>> {
+    let request = Request::post("/")
+        .header(CONTENT_TYPE, "application/json")
+        .body(());
+    let head = request.expect("a valid request").into_parts().0;
+    let operations = calls::read(&[dialect], &head, body).ok()?.operations;
+    assert!(
+        !operations.is_empty(),
+        "a POST passed for one without calls"
+    );
+    for operation in &operations {
+        let target = "POST https://a.test/"
+            .parse::<Target>()
+            .expect("a target")
+            .performing(operation.clone());
+        assert_eq!(
+            target.to_string().parse(),
+            Ok(target),
+            "the log names another call"
+        );
+    }
+    Some(operations)
 }
 
 /// The same steps as hyper's own, which is not public.

@@ -1,13 +1,14 @@
 //! Writes each connection, request and flow to the decision log.
 
+use std::collections::BTreeSet;
 use std::error::Error;
 use std::io;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
 
-use chrono::Utc;
-use http::StatusCode;
+use chrono::{DateTime, Utc};
+use http::{HeaderMap, StatusCode};
 use parking_lot::Mutex;
 use postern_netpolicy::{DecisionLog, Layer, Permit, Record, Target, Verdict};
 use tokio::time::sleep;
@@ -23,6 +24,7 @@ const MAX_NAMED_KEYS: usize = 8;
 /// A record in the making. It is written when dropped, whatever became of the traffic.
 pub(crate) struct Entry {
     log: Arc<DecisionLog>,
+    began: DateTime<Utc>,
     draft: Mutex<Draft>,
     bytes_up: AtomicU64,
     bytes_down: AtomicU64,
@@ -42,26 +44,17 @@ impl Entry {
             None => &claim.target.clone().at(claim.address),
         };
         let record = Record {
-            time: Utc::now(),
-            sandbox: sandbox.id.clone(),
             // Readers of the log take the name in a TLS record to have been spoken.
             layer: match (layer, target) {
                 (Layer::Tls, Target::Connection { name: None, .. }) => Layer::Tcp,
                 _ => layer,
             },
-            target: target.to_string(),
-            verdict: Verdict::Deny,
-            rule: String::new(),
-            address: None,
-            credential: None,
-            suggestion: None,
-            bytes_up: 0,
-            bytes_down: 0,
             outcome: Some("the sandbox stopped".to_owned()),
-            status: None,
+            ..Record::denial(&sandbox.id, layer, target.to_string(), "")
         };
         Entry {
             log: sandbox.broker.services.log.clone(),
+            began: record.time,
             draft: Mutex::new(Draft {
                 record,
                 remark: String::new(),
@@ -78,6 +71,8 @@ impl Entry {
         *record = Record {
             // Set once it really is added.
             credential: None,
+            secret: None,
+            traceparent: record.traceparent.take(),
             outcome: record.outcome.take(),
             ..Record::of(&record.sandbox, record.layer, &admission.target, &decision)
         };
@@ -86,7 +81,29 @@ impl Entry {
     pub fn injected(&self, permit: &Permit) {
         let name = permit.credential().map(|credential| &credential.name);
         let rule = || permit.headers().map(|_| "header rule".to_owned());
-        self.draft.lock().record.credential = name.cloned().or_else(rule);
+        let of_credential = permit
+            .credential()
+            .map(|credential| credential.secret.as_str());
+        let of_headers = permit.headers().into_iter().flat_map(|rule| rule.secrets());
+        let secrets = BTreeSet::from_iter(of_headers.chain(of_credential));
+        let record = &mut self.draft.lock().record;
+        record.credential = name.cloned().or_else(rule);
+        record.secret = (!secrets.is_empty()).then(|| Vec::from_iter(secrets).join(","));
+    }
+
+    /// Notes the guest's trace context, if it has the one form that it can.
+    pub fn traced(&self, headers: &HeaderMap) {
+        let is_hex = |part: &str| {
+            part.bytes()
+                .all(|byte| matches!(byte, b'0'..=b'9' | b'a'..=b'f'))
+        };
+        let value = headers.get("traceparent").and_then(|it| it.to_str().ok());
+        let value = value.filter(|it| {
+            it.split('-').map(str::len).eq([2, 32, 16, 2]) && it.split('-').all(is_hex)
+        });
+        if let Some(value) = value {
+            self.draft.lock().record.traceparent = Some(value.into());
+        }
     }
 
     pub fn removed_keys(&self, names: &[String]) {
@@ -135,11 +152,13 @@ impl Entry {
         record.verdict = Verdict::Deny;
         record.rule = refusal.rule().to_owned();
         record.outcome = Some(refusal.to_string());
-        (record.credential, record.suggestion, record.status) = (None, None, None);
+        (record.credential, record.secret) = (None, None);
+        (record.suggestion, record.status) = (None, None);
         if let Some(target) = refusal.target() {
             // A request stays a request, even if its connection is what was refused.
-            if record.layer != Layer::Http || target.push().is_some() {
+            if record.layer != Layer::Http || target.operation().is_some() {
                 record.target = target.to_string();
+                record.operation = target.operation().map(ToString::to_string);
             }
             record.address = target.destination().map(|destination| destination.ip);
             if let Reason::Policy(denial) = refusal.reason() {
@@ -189,8 +208,10 @@ impl Entry {
     }
 
     fn with_bytes(&self, record: &Record) -> Record {
+        let time = Utc::now();
         Record {
-            time: Utc::now(),
+            time,
+            duration_ms: (time - self.began).num_milliseconds().try_into().ok(),
             bytes_up: self.bytes_up.load(Ordering::Relaxed),
             bytes_down: self.bytes_down.load(Ordering::Relaxed),
             ..record.clone()

@@ -4,11 +4,13 @@
 //! sandbox's kernel rules admit passes through these modules in order:
 //!
 //! 1. `sniff` tells TLS, HTTP and protocols without a name apart.
-//! 2. `gate` judges it and issues a pass, which a later policy can revoke.
+//! 2. `gate` judges it and issues a pass, which a later policy can revoke. Where the policy says
+//!    so, `asking` first holds it until a person answers.
 //! 3. `dial` opens the upstream socket, to the address on the pass and no other.
 //! 4. `relay` copies the bytes, or `tls` and `http` judge each request.
 //! 5. `credentials` adds a secret to a request, and `mask` keeps it out of the response.
 
+mod asking;
 mod broker;
 mod call;
 mod credentials;
@@ -29,6 +31,7 @@ mod socket;
 mod tls;
 mod upstream_proxy;
 
+pub use asking::{Answer, Approver, Content, Question, Submitted};
 pub use broker::{Broker, BrokerConfig};
 pub use egress::{Egress, EgressState};
 pub use error::BrokerError;

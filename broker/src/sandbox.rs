@@ -8,14 +8,17 @@ use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
-use crate::Broker;
 use crate::gate::{Claim, Gate, Provenance, Visibility, connection_to};
+use crate::http::mcp::EventStreams;
+use crate::{Approver, Broker};
 
 pub(crate) struct Sandbox {
     pub id: String,
     pub broker: Arc<Broker>,
     pub network: Network,
     pub gate: Arc<Gate>,
+    pub approver: Option<Arc<dyn Approver>>,
+    pub event_streams: EventStreams,
     pub tasks: Tasks,
     pub memory_budget: MemoryBudget,
 }
@@ -58,7 +61,9 @@ impl Sandbox {
             provenance: Provenance::Dialled,
             neighbours: self.network.names_for(address.ip).into(),
             visibility,
-            other_refs: Arc::default(),
+            other_operations: Arc::default(),
+            is_read: false,
+            approvals: Arc::default(),
         }
     }
 

@@ -80,6 +80,13 @@ impl Socket {
         (Reader { half, unread }, writer)
     }
 
+    /// Returns if the peer closes before it sends anything more.
+    pub async fn hung_up(&self) {
+        if let Ok(1..) = self.stream.peek(&mut [0]).await {
+            std::future::pending().await
+        }
+    }
+
     pub fn reset_on_drop(&mut self, reset: bool) {
         self.reset_on_drop = reset;
     }

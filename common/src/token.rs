@@ -18,6 +18,8 @@ pub struct Token {
     value: Arc<str>,
     /// Tells derived tokens apart without revealing them; `None` for a sandbox's own.
     label: Option<u32>,
+    /// Whom it was derived for.
+    holder: Option<Arc<str>>,
     /// Each with its end.
     derived: Arc<[(Token, Option<SystemTime>)]>,
 }
@@ -27,6 +29,7 @@ impl Token {
         Self {
             value: value.into(),
             label: None,
+            holder: None,
             derived: Arc::default(),
         }
     }
@@ -45,6 +48,7 @@ impl Token {
         let label = hash.as_ref().first_chunk().copied().map(u32::from_be_bytes);
         Token {
             label,
+            holder: Some(holder.into()),
             ..Token::new(value)
         }
     }
@@ -88,6 +92,10 @@ impl Token {
 
     pub fn label(&self) -> u32 {
         self.label.unwrap_or(0)
+    }
+
+    pub fn holder(&self) -> Option<&str> {
+        self.holder.as_deref()
     }
 
     pub fn is_derived(&self) -> bool {

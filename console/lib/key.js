@@ -1,6 +1,6 @@
 // Who is signed in, and what their key may do. The gateway decides; this only explains.
 
-/** @typedef {"read" | "create" | "exec" | "policy" | "secrets" | "admin"} Scope */
+/** @typedef {"read" | "create" | "exec" | "policy" | "secrets" | "approve" | "admin"} Scope */
 
 /**
  * @typedef {object} Key
@@ -8,7 +8,7 @@
  * @property {Scope[]} scopes
  * @property {string | null} [name]
  * @property {string | null} [expiresAt]
- * @property {string[] | null} [sandboxes] The only ones that it reaches, if it is a grant.
+ * @property {string[] | null} [sandboxes] The only ones that it reaches, if it is limited to some.
  * @property {string | null} [policy] The stored policy that it is bound to.
  */
 
@@ -25,7 +25,7 @@ export function isAdmin() {
 }
 
 /** Why the key cannot reach beyond a few sandboxes, or null. */
-export function limitedToGrant() {
+export function limitedToSandboxes() {
   return key.sandboxes ? "Your key is limited to the sandboxes that it was granted." : null;
 }
 
@@ -36,7 +36,7 @@ export function lacks(scope) {
 
 /** Why the key cannot make sandboxes, or null. */
 export function cannotCreate() {
-  return lacks("create") ?? limitedToGrant();
+  return lacks("create") ?? limitedToSandboxes();
 }
 
 /** Why the key cannot open more than a policy allows now, or null. */
@@ -46,5 +46,5 @@ export function cannotWiden() {
 
 /** Why the key cannot change stored policies, or null. */
 export function cannotStore() {
-  return cannotWiden() ?? limitedToGrant();
+  return cannotWiden() ?? limitedToSandboxes();
 }

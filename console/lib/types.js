@@ -54,7 +54,7 @@
  * @property {boolean} [uploaded] Only in a cluster.
  */
 
-/** @typedef {"allow" | "deny" | "observe"} Verdict */
+/** @typedef {"allow" | "ask" | "deny" | "observe"} Verdict */
 
 /**
  * @typedef {object} Decision
@@ -76,7 +76,7 @@
 /** @typedef {{line: number | null, target: string, expected: Verdict, failure: string | null}} TestResult */
 /** @typedef {{effect: string, traffic: string, before: string, after: string, count: number | null}} Change */
 /** @typedef {{traffic: Change[], complete: boolean, removed: string[], added: string[], recorded: Change[]}} Diff */
-/** @typedef {{allowed: boolean | null, reasons: string[], suggestion: string | null}} Trial */
+/** @typedef {{allowed: boolean | null, asks: boolean, reasons: string[], suggestion: string | null}} Trial */
 
 /**
  * @typedef {object} Review

@@ -9,6 +9,7 @@ import { button, notice } from "../ui/widgets.js";
 /** @type {[string, string, import("../ui/icons.js").Icon][]} */
 const SECTIONS = [
   ["sandboxes", "Sandboxes", "box"],
+  ["requests", "Requests", "check"],
   ["network", "Network", "network"],
   ["policies", "Policies", "shield"],
   ["usage", "Usage", "gauge"],

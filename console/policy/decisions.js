@@ -17,7 +17,7 @@ import { follow } from "./feed.js";
 const REDRAW_MS = 200;
 const NAMES_MS = 3000;
 const ROUTINE = /^(completed|closed|\w+: (answered|no records))$/;
-const VERDICTS = { allow: "allowed", deny: "denied", observe: "observed" };
+const VERDICTS = { allow: "allowed", ask: "asked", deny: "denied", observe: "observed" };
 
 /** For each rule that was added from here, the time of the last denial that it answers. @type {Map<string, string>} */
 const answered = new Map();

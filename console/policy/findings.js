@@ -61,10 +61,10 @@ export function tests(results, goTo) {
 }
 
 /** @param {import("../lib/types.js").Trial} trial */
-export function verdict({ allowed, reasons, suggestion }) {
+export function verdict({ allowed, asks, reasons, suggestion }) {
   return notice(
     allowed ? "good" : "warn",
-    h("strong", {}, allowed === null ? "Not a target" : allowed ? "Allowed" : "Denied"),
+    h("strong", {}, allowed === null ? "Not a target" : allowed ? "Allowed" : asks ? "Waits for a person" : "Denied"),
     ...reasons.map((reason) => h("p", {}, reason)),
     suggestion && h("p", {}, "This entry would allow it: ", code(suggestion)),
   );

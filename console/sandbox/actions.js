@@ -3,7 +3,7 @@
 import { get, path, post, request } from "../lib/api.js";
 import { h } from "../lib/dom.js";
 import { counted } from "../lib/format.js";
-import { cannotWiden, key, lacks, limitedToGrant } from "../lib/key.js";
+import { cannotWiden, key, lacks, limitedToSandboxes } from "../lib/key.js";
 import { isGuard, nameOf } from "../lib/types.js";
 import { ask } from "../ui/dialog.js";
 import { toast } from "../ui/toast.js";
@@ -78,7 +78,7 @@ export function forkButton(sandbox, version) {
     });
   };
   const ofVersion = version ? { kind: "small", label: `Fork from ${version}` } : {};
-  return button("Fork", open, { icon: "fork", unavailable: cannotSave(sandbox) ?? limitedToGrant(), ...ofVersion });
+  return button("Fork", open, { icon: "fork", unavailable: cannotSave(sandbox) ?? limitedToSandboxes(), ...ofVersion });
 }
 
 /** @param {Sandbox} sandbox */

@@ -8,8 +8,8 @@ use ipnet::{IpNet, Ipv4Net, Ipv4Subnets};
 /// The name under which a guest reaches the loopback of the gateway's host.
 pub const HOST_ALIAS: &str = "host.postern.internal";
 
-/// Stands in for the addresses of names that only an upstream proxy can resolve. It counts as
-/// public, and no host has been there since RFC 7526.
+/// Stands in for the addresses of names that wait for a person, or that only an upstream proxy can
+/// resolve. It counts as public, and no host has been there since RFC 7526.
 pub(crate) const STAND_INS: Ipv4Net = net([192, 88, 99, 0], 24);
 
 /// In ascending order. The documentation ranges count as public.

@@ -18,7 +18,7 @@ pub fn dns_reply(rules: &Rules, query: &[u8]) -> Option<Vec<u8>> {
         Triage::Local(answer) => answer,
         Triage::InvalidName => blocked(ResponseCode::NXDomain, &question.spelling()),
         Triage::Denied(_, denial) => blocked(ResponseCode::NXDomain, denial.rule()),
-        Triage::Allowed(..) => {
+        Triage::Allowed(..) | Triage::Asks(..) => {
             let address = std::net::Ipv4Addr::new(192, 0, 2, 1);
             Answer::with_records(vec![RData::A(address.into())], 1)
         }

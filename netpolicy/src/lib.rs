@@ -10,6 +10,7 @@ mod host;
 mod language;
 mod log;
 mod network;
+mod operation;
 mod record;
 mod suggestion;
 mod target;
@@ -19,25 +20,26 @@ mod tools;
 
 pub use address::{is_internal, is_stand_in};
 pub use decision::{
-    Denial, HeaderRule, HeaderRules, HeaderTemplate, KernelPlan, Limits, Permit, Piece, Rules,
-    UploadLimit,
+    Approval, Denial, Depth, HeaderRule, HeaderRules, HeaderTemplate, KernelPlan, Limits, Permit,
+    Piece, Rules, UploadLimit,
 };
 pub use dns::{ResolveError, Resolver};
 pub use git::{InvalidRef, RECEIVE_PACK, RefUpdate};
 pub use host::{Host, HostError, Hostname};
 pub use language::{
-    Aws, Credential, CredentialKind, Grant, NamePattern, OAuth2, Origin, PLACEHOLDER, Policy,
-    PolicyError, Position, SECRET_SLOT, TokenUrl,
+    Aws, Credential, CredentialKind, GrantEntry, GrantType, NamePattern, OAuth2, Origin,
+    PLACEHOLDER, Policy, PolicyError, Position, SECRET_SLOT, TokenUrl,
 };
-pub use log::{DecisionLog, LogConfig, LogCursor, LogQuery};
+pub use log::{DecisionLog, LogConfig, LogCursor, LogFormat, LogQuery};
 pub use network::{
     GATEWAY_MAC, GATEWAY_V4, GATEWAY_V6, GUEST_MAC, GUEST_V4, GUEST_V6, HostAddresses, Link,
     Namespace, Network, NetworkError, SavedNames, Services, Spares,
 };
-pub use record::{Layer, Record, Verdict};
+pub use operation::{Call, CallKind, Dialect, InvalidCall, Operation};
+pub use record::{Attribution, Layer, Record, Verdict};
 pub use target::{Destination, NameSource, Protocol, Target, TargetError};
 pub use tools::{
     Diff, Effect, Explanation, Replay, Replayed, Ruling, Stage, Step, TestReport, TestResult,
-    TrafficChange, Warning, WarningKind, diff, explain, explain_target, learn, learn_from, replay,
-    run_tests,
+    TrafficChange, Warning, WarningKind, diff, explain, explain_target, grant_obstacle, learn,
+    learn_from, outcome_of, replay, run_tests,
 };

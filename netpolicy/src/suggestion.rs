@@ -1,11 +1,12 @@
 //! The `allow` entry that admits a target. There is none where no entry would work on the wire.
 
 use crate::address::{HOST_ALIAS, is_link_local};
-use crate::decision::Denial;
+use crate::decision::{DEFAULT_RULE, Denial, Depth};
 use crate::git::RECEIVE_PACK;
 use crate::host::Host;
-use crate::language::{GitAccess, METHODS, PathPattern};
+use crate::language::{Calls, GitAccess, METHODS, PathPattern};
 use crate::network::is_deliverable;
+use crate::operation::Operation;
 use crate::target::{Protocol, Target, shown_path};
 use crate::text::yaml_scalar;
 
@@ -14,12 +15,17 @@ impl Denial {
     pub fn suggestion(&self, target: &Target) -> Option<String> {
         let (address, is_narrowed) = match self {
             Denial::Default | Denial::Unnamed { .. } | Denial::Quic => (None, false),
-            Denial::Narrowed { .. } | Denial::Push { .. } => (None, true),
+            Denial::Narrowed { .. } | Denial::Operation { .. } => (None, true),
+            Denial::Ask { rule, depth, .. } if **rule == *DEFAULT_RULE => {
+                (None, *depth > Depth::Host)
+            }
             Denial::Internal {
                 address,
                 is_narrowed,
             } => (Some(*address), *is_narrowed),
             Denial::Rule { .. }
+            | Denial::Ask { .. }
+            | Denial::Unread { .. }
             | Denial::NotHttp { .. }
             | Denial::Malformed { .. }
             | Denial::Damaged { .. }
@@ -48,6 +54,17 @@ impl Denial {
 }
 
 impl Target {
+    /// The entry of a grant that answers a question of this depth, if one can be written.
+    pub fn grant_entry(&self, depth: Depth) -> Option<String> {
+        let host = self.suggested_rule()?;
+        if depth == Depth::Host {
+            return Some(host);
+        }
+        // In an entry, a star would stand for other paths too.
+        let keys = self.request_keys().filter(|keys| !keys.contains('*'))?;
+        Some(format!("{{host: {host}, {keys}}}"))
+    }
+
     /// The one-line entry for this target. It names no method or path, since those would close the
     /// rest of the host.
     pub(crate) fn suggested_rule(&self) -> Option<String> {
@@ -80,6 +97,10 @@ impl Target {
             return Some(format!("git: {}", git.to_yaml()));
         }
         let path = yaml_scalar(PathPattern::for_request(&path)?.as_str());
+        if let Some(Operation::Call(call)) = self.operation() {
+            let calls = Calls::of(call.kind().dialect(), [call]);
+            return Some(format!("paths: [{path}], {}", calls.to_yaml()));
+        }
         (METHODS.contains(&method.as_str()))
             .then(|| format!("methods: [{method}], paths: [{path}]"))
     }

@@ -9,6 +9,7 @@ use serde::{Deserialize, Serialize};
 use crate::address::is_internal;
 use crate::git::{InvalidRef, RECEIVE_PACK, RefUpdate};
 use crate::host::{Host, HostError, Hostname};
+use crate::operation::{Call, CallKind, Dialect, InvalidCall, Operation};
 use crate::text::quoted;
 
 /// Longer paths are cut in the text form, which bounds a log record.
@@ -59,8 +60,8 @@ pub enum Target {
         method: String,
         /// As sent, without the query.
         path: String,
-        /// One of the refs in the body of a git push.
-        push: Option<RefUpdate>,
+        /// One of those in its body.
+        operation: Option<Operation>,
     },
 }
 
@@ -74,8 +75,14 @@ pub enum TargetError {
     Ref(#[from] InvalidRef),
     #[error("a push is written like `PUSH https://github.com/acme/app main`")]
     Push,
+    #[error(transparent)]
+    Name(#[from] InvalidCall),
     #[error(
-        "{0} is not a target: write a name, `host:port`, `udp://host:port`, a URL, `METHOD URL` or `PUSH URL BRANCH`"
+        "a call is written like `MCP URL TOOL`, `MCP URL method resources/read` or `GRAPHQL URL mutation FIELD`"
+    )]
+    Call,
+    #[error(
+        "{0} is not a target: write a name, `host:port`, `udp://host:port`, a URL, `METHOD URL`, `PUSH URL BRANCH`, `MCP URL TOOL` or `GRAPHQL URL query FIELD`"
     )]
     Shape(String),
 }
@@ -142,22 +149,27 @@ impl Target {
         self
     }
 
-    /// The same request, as a push of this ref.
-    pub fn pushing(mut self, update: RefUpdate) -> Target {
-        if let Target::Request { push, .. } = &mut self {
-            *push = Some(update);
+    /// The same request, with this in its body.
+    pub fn performing(mut self, performed: Operation) -> Target {
+        if let Target::Request { operation, .. } = &mut self {
+            *operation = Some(performed);
         }
         self
     }
 
-    pub fn push(&self) -> Option<&RefUpdate> {
+    pub fn operation(&self) -> Option<&Operation> {
         match self {
-            Target::Request { push, .. } => push.as_ref(),
+            Target::Request { operation, .. } => operation.as_ref(),
             _ => None,
         }
     }
 
-    pub(crate) fn host(&self) -> Option<Host> {
+    pub fn push(&self) -> Option<&RefUpdate> {
+        self.operation()?.push()
+    }
+
+    /// Its name, else its address.
+    pub fn host(&self) -> Option<Host> {
         let name = self.name().cloned().map(Host::Name);
         name.or_else(|| Some(Host::Address(self.destination()?.ip)))
     }
@@ -203,7 +215,7 @@ impl Target {
             port,
             method: method.into(),
             path,
-            push: None,
+            operation: None,
         }
     }
 
@@ -232,7 +244,15 @@ impl FromStr for Target {
 
     fn from_str(text: &str) -> Result<Self, TargetError> {
         let shape = || TargetError::Shape(quoted(text));
-        let words: Vec<&str> = text.split_whitespace().take(4).collect();
+        let words: Vec<&str> = text.split_whitespace().take(5).collect();
+        let first = words.first().unwrap_or(&"");
+        if let Some(dialect) = Dialect::ALL
+            .into_iter()
+            .find(|it| first.eq_ignore_ascii_case(it.key()))
+            && words.len() > 1
+        {
+            return parse_call(dialect, &words[1..]);
+        }
         let (method, location) = match words[..] {
             [push, url, update] if push.eq_ignore_ascii_case("PUSH") => {
                 return parse_push(url, update);
@@ -275,7 +295,26 @@ fn parse_push(url: &str, update: &str) -> Result<Target, TargetError> {
     };
     *method = "POST".into();
     *path = format!("{}/{RECEIVE_PACK}", path.trim_end_matches('/'));
-    Ok(target.pushing(update.parse()?))
+    Ok(target.performing(Operation::Push(update.parse()?)))
+}
+
+fn parse_call(dialect: Dialect, words: &[&str]) -> Result<Target, TargetError> {
+    let (url, kind, name) = match (dialect, words) {
+        (Dialect::Mcp, [url, name]) => (url, Some(CallKind::Tool), name),
+        (Dialect::Mcp, [url, "method", name]) => (url, Some(CallKind::Method), name),
+        (Dialect::GraphQl, [url, kind, name]) => (
+            url,
+            dialect.kinds().iter().copied().find(|it| it.key() == *kind),
+            name,
+        ),
+        _ => return Err(TargetError::Call),
+    };
+    let mut target = url.parse()?;
+    let (Target::Request { method, .. }, Some(kind)) = (&mut target, kind) else {
+        return Err(TargetError::Call);
+    };
+    *method = "POST".into();
+    Ok(target.performing(Operation::Call(Call::new(kind, name)?)))
 }
 
 fn host_and_port(authority: &str) -> Result<(Host, Option<u16>), TargetError> {
@@ -330,11 +369,15 @@ impl fmt::Display for Target {
                 port,
                 method,
                 path,
-                push,
+                operation,
                 ..
             } => {
-                let (method, path) = match (push, path.rsplit_once('/')) {
-                    (Some(_), Some((repository, _))) => ("PUSH", repository),
+                let (method, path) = match (operation, path.rsplit_once('/')) {
+                    (Some(Operation::Push(_)), Some((repository, _))) => ("PUSH", repository),
+                    (Some(Operation::Call(call)), _) if call.kind().dialect() == Dialect::Mcp => {
+                        ("MCP", path.as_str())
+                    }
+                    (Some(Operation::Call(_)), _) => ("GRAPHQL", path.as_str()),
                     _ => (method.as_str(), path.as_str()),
                 };
                 for byte in method.bytes().take(MAX_SHOWN_METHOD) {
@@ -347,7 +390,11 @@ impl fmt::Display for Target {
                     write!(f, ":{port}")?;
                 }
                 f.write_str(&shown_path(path))?;
-                push.iter().try_for_each(|update| write!(f, " {update}"))
+                match operation {
+                    Some(Operation::Push(update)) => write!(f, " {update}"),
+                    Some(Operation::Call(call)) => write!(f, " {}", call.words()),
+                    None => Ok(()),
+                }
             }
         }
     }

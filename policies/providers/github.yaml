@@ -1,5 +1,4 @@
-# Reads GitHub with a token: git, LFS, the REST API and downloads.
-# No GraphQL, whose reads and writes look alike, and which would reach past `repos`.
+# Reads GitHub with a token: git, LFS, the REST and GraphQL APIs, and downloads.
 default: deny
 
 parameters:
@@ -7,6 +6,7 @@ parameters:
   repos: [] # only these, such as acme/app or "acme/*"
   repo_ids: [] # their numbers, which the `Link` header of a long list has in place of the name
   push: [] # branches of `repos`; also opens pull requests, comments and LFS uploads
+  graphql: [] # with `repos`, the root fields that may be queried. Most lead on to other repositories
 
 allow:
   # Without `repos`: whatever the token can read.
@@ -14,6 +14,12 @@ allow:
     without: repos
     host: api.github.com:443
     methods: [GET, HEAD]
+    credential: github
+  - name: github graphql reads
+    without: repos
+    host: api.github.com:443
+    paths: [/graphql]
+    graphql: {query: ["*"]}
     credential: github
   - name: github fetch
     without: repos
@@ -43,6 +49,12 @@ allow:
     host: api.github.com:443
     methods: [GET, HEAD]
     paths: ["/repos/${repos}/**", /user, /rate_limit]
+    credential: github
+  - name: github graphql reads
+    with: repos
+    host: api.github.com:443
+    paths: [/graphql]
+    graphql: {query: ["${graphql}"]}
     credential: github
   - name: github api reads by id
     with: repos
@@ -142,6 +154,7 @@ credentials:
 tests:
   - {allow: "GET https://api.github.com/repos/acme/app/issues", credential: github}
   - {allow: "GET https://api.github.com/repositories/1234/issues", credential: github}
+  - {allow: "GRAPHQL https://api.github.com/graphql query repository", credential: github}
   - {allow: "POST https://github.com/acme/app.git/git-upload-pack", credential: github-git}
   - {allow: "POST https://github.com/acme/app.git/info/lfs/objects/batch", credential: github-git}
   - {allow: "GET https://github-cloud.githubusercontent.com/alambic/media/1", credential: null}
@@ -149,5 +162,5 @@ tests:
   - deny: PUSH https://github.com/acme/app agent/fix
   - deny: PUT https://github-cloud.s3.amazonaws.com/alambic/media/1/ab/cd/abcd
   - deny: POST https://api.github.com/repos/acme/app/pulls
-  - deny: POST https://api.github.com/graphql
+  - deny: GRAPHQL https://api.github.com/graphql mutation addComment
   - deny: tcp://github.com:22

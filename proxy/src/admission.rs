@@ -117,6 +117,15 @@ pub(crate) fn is_agent_call(path: &str) -> bool {
     methods.any(is_plain_segment)
 }
 
+/// Of the interpreter, whatever is not known to run no code.
+pub(crate) fn starts_command(port: u16, path: &str) -> bool {
+    match port {
+        AGENT_PORT => path == "/process.Process/Start",
+        INTERPRETER_PORT => !is_contexts(path) && path != "/health",
+        _ => false,
+    }
+}
+
 fn is_contexts(path: &str) -> bool {
     let below = path.strip_prefix("/contexts/");
     path == "/contexts" || below.is_some_and(|rest| rest.split('/').all(is_plain_segment))

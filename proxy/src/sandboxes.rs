@@ -29,6 +29,9 @@ pub trait Sandboxes: Send + Sync + 'static {
         None
     }
 
+    /// A command is about to start there, for whoever holds this token.
+    fn note_command(&self, _id: &str, _token: &Token) {}
+
     /// Wakes the sandbox if needed. Must be cancel-safe: other requests may share the wake.
     async fn lease(&self, id: &str) -> Result<Box<dyn Lease>, WakeError>;
 

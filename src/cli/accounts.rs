@@ -19,7 +19,7 @@ pub enum Command {
     Usage(ListOptions),
     /// Change an owner's caps, budget or prices; `none` lifts a limit
     Limit(Box<Limit>),
-    /// Show administrative actions, oldest first
+    /// Show who did what, oldest first
     Audit {
         /// Only what this owner's keys did
         #[arg(long)]
@@ -44,7 +44,7 @@ pub enum KeyCommand {
 
 #[derive(clap::Args)]
 pub struct NewKey {
-    /// read, create, exec, policy, secrets or admin; repeatable
+    /// read, create, exec, policy, secrets, approve or admin; repeatable
     #[arg(long, required = true, num_args = 1.., value_delimiter = ',', value_parser = scope)]
     scope: Vec<Scope>,
     /// Whose sandboxes, templates and secrets it sees [default: yours]
@@ -286,7 +286,7 @@ fn list_actions(actions: Vec<wire::Action>, format: Format) -> Result<()> {
 
 fn scope(text: &str) -> Result<Scope, String> {
     serde_json::from_value(json!(text))
-        .map_err(|_| "choose from read, create, exec, policy, secrets and admin".into())
+        .map_err(|_| "choose from read, create, exec, policy, secrets, approve and admin".into())
 }
 
 fn count(text: &str) -> Result<Value, &'static str> {

@@ -16,7 +16,10 @@ const GROUPS: [(&str, &[&str]); 8] = [
             "exec", "shell", "jobs", "attach", "cp", "run-code", "url", "token", "forward",
         ],
     ),
-    ("Policy and credentials", &["policy", "secret", "log"]),
+    (
+        "Policy and credentials",
+        &["policy", "requests", "approve", "reject", "secret", "log"],
+    ),
     (
         "Versions and templates",
         &[

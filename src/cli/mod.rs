@@ -2,6 +2,7 @@
 
 mod accounts;
 mod agent;
+mod approvals;
 mod blocked;
 mod client;
 mod cp;
@@ -23,6 +24,7 @@ mod policy;
 mod policy_files;
 mod policy_source;
 mod project;
+mod revisions;
 mod run;
 mod run_code;
 mod sandboxes;
@@ -109,6 +111,8 @@ enum Command {
     Secret(secrets::Command),
     #[command(flatten)]
     Account(accounts::Command),
+    #[command(flatten)]
+    Approval(approvals::Command),
     /// Show what was allowed and denied
     Log(log::Log),
     /// Build the images of built-in templates now, so that the first `create` needs no download
@@ -224,6 +228,7 @@ async fn run(command: Command, entered: Result<()>) -> Result<ExitCode> {
         Command::Template(command) => command.run().await?,
         Command::Policy(command) => return command.run().await,
         Command::Secret(command) => command.run().await?,
+        Command::Approval(command) => command.run().await?,
         Command::Log(log) => log.run().await?,
         Command::Prepare(prepare) => entered.and_then(|()| prepare.run())?,
         Command::Database(command) => command.run().await?,

@@ -39,6 +39,20 @@ pub fn print_listing(items: &[impl Serialize]) -> Result<()> {
 }
 
 fn print_renamed(items: Value) -> Result<()> {
+    let items: Vec<Map<_, _>> = serde_json::from_value(items)?;
+    print_json(&Vec::from_iter(items.into_iter().map(renamed)))
+}
+
+/// One item of such a list, on one line.
+pub fn print_listed_line(item: &impl Serialize) -> Result<()> {
+    let item = renamed(serde_json::from_value(serde_json::to_value(item)?)?);
+    write_all(
+        std::io::stdout().lock(),
+        format!("{}\n", Value::Object(item)).as_bytes(),
+    )
+}
+
+fn renamed(item: Map<String, Value>) -> Map<String, Value> {
     let rename = |(field, value): (String, Value)| {
         let field = match field.as_str() {
             "cpuCount" => "cpus".into(),
@@ -48,9 +62,7 @@ fn print_renamed(items: Value) -> Result<()> {
         };
         (field, value)
     };
-    let items: Vec<Map<_, _>> = serde_json::from_value(items)?;
-    let renamed = |item: Map<_, _>| Map::from_iter(item.into_iter().map(rename));
-    print_json(&Vec::from_iter(items.into_iter().map(renamed)))
+    item.into_iter().map(rename).collect()
 }
 
 pub fn print_json(value: &impl Serialize) -> Result<()> {

@@ -5,12 +5,13 @@ use std::process::ExitCode;
 use anyhow::{Result, ensure};
 use http::Method;
 use postern_api::wire;
-use postern_netpolicy::learn_from;
+use postern_netpolicy::{Target, learn_from};
 
 use super::client::{Client, encode, sandbox_path};
 use super::output::{self, Format};
 use super::owners::ListOptions;
-use super::{log, policy_files, policy_source, project};
+use super::revisions::{self, Precondition};
+use super::{approvals, log, policy_files, policy_source, project};
 
 #[derive(clap::Subcommand)]
 pub enum Command {
@@ -20,6 +21,10 @@ pub enum Command {
     Offline(policy_files::Command),
     #[command(flatten)]
     Online(Online),
+    #[command(flatten)]
+    Grant(approvals::GrantCommand),
+    #[command(flatten)]
+    Revision(revisions::Command),
 }
 
 #[derive(clap::Subcommand)]
@@ -36,7 +41,20 @@ pub enum Online {
         sandbox: String,
     },
     /// Store a policy under a name; returns once the sandboxes under that name enforce it
-    Set { name: String, file: String },
+    Set {
+        name: String,
+        file: String,
+        #[command(flatten)]
+        precondition: Precondition,
+    },
+    /// List the sandboxes and stored policies that can reach a target
+    WhoCan {
+        /// As for `explain`
+        #[arg(required = true, num_args = 1..=4, value_name = "TARGET")]
+        words: Vec<String>,
+        #[command(flatten)]
+        format: Format,
+    },
     /// List stored policies and presets
     Ls(ListOptions),
     /// Print a stored policy or a preset, with its includes inlined
@@ -59,6 +77,8 @@ impl Command {
         match self {
             Command::Project(command) => command.run().map(|()| ExitCode::SUCCESS),
             Command::Offline(command) => command.run().await,
+            Command::Grant(command) => command.run().await.map(|()| ExitCode::SUCCESS),
+            Command::Revision(command) => command.run().await.map(|()| ExitCode::SUCCESS),
             Command::Online(command) => command.run().await.map(|()| ExitCode::SUCCESS),
         }
     }
@@ -78,11 +98,20 @@ impl Online {
                 Ok(())
             }
             Online::Learn { sandbox } => learn(&client()?, &sandbox).await,
-            Online::Set { name, file } => {
+            Online::WhoCan { words, format } => who_can(&words.join(" "), format).await,
+            Online::Set {
+                name,
+                file,
+                precondition,
+            } => {
                 let policy = policy_source::load(&file).await?;
                 let client = client()?;
                 client
-                    .submit(Method::PUT, &stored(&name), &policy.document())
+                    .submit(
+                        Method::PUT,
+                        &precondition.added_to(&stored(&name)),
+                        &policy.document(),
+                    )
                     .await?;
                 // Another owner's policy names that owner's secrets.
                 if !name.contains('/') {
@@ -116,6 +145,31 @@ async fn learn(client: &Client, sandbox: &str) -> Result<()> {
     output::print(learn_from(&records, Some(&current)))
 }
 
+async fn who_can(target: &str, format: Format) -> Result<()> {
+    target.parse::<Target>()?;
+    let path = format!("/who-can?target={}", encode(target));
+    let found: Vec<wire::Reach> = Client::from_environment()?.get(&path).await?;
+    if format.json {
+        return output::print_listing(&found);
+    }
+    let header = ["SANDBOX", "NAME", "OWNER", "VERDICT", "CREDENTIAL", "RULE"];
+    output::print_table(header, found, |it| {
+        let verdict = if it.partly {
+            "some requests".into()
+        } else {
+            it.verdict
+        };
+        [
+            it.sandbox.unwrap_or("(stored policy)".into()),
+            output::or_dash(it.name),
+            it.owner,
+            verdict,
+            output::or_dash(it.credential),
+            it.rule,
+        ]
+    })
+}
+
 fn list(policies: Vec<wire::PolicyListing>, format: Format) -> Result<()> {
     if format.json {
         return output::print_listing(&policies);
@@ -123,8 +177,13 @@ fn list(policies: Vec<wire::PolicyListing>, format: Format) -> Result<()> {
     let row = |policy: wire::PolicyListing| {
         let kind = if policy.preset { "preset" } else { "stored" };
         let updated = output::or_dash(policy.updated_at.map(output::time));
-        [policy.name, kind.into(), updated]
+        [
+            policy.name,
+            kind.into(),
+            updated,
+            output::or_dash(policy.revision),
+        ]
     };
-    let header = ["NAME", "KIND", "UPDATED"];
+    let header = ["NAME", "KIND", "UPDATED", "REVISION"];
     output::print_table(header, policies, row)
 }

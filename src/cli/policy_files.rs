@@ -30,14 +30,14 @@ pub enum Command {
     },
     /// Run a policy's `tests`. Exits 0 if all pass, 1 if not or if it has none
     Test(Subject),
-    /// Say what a policy does with a target, and why. Exits 0 if allowed, 1 if denied
+    /// Say what a policy does with a target, and why. Exits 0 if allowed, 1 if denied or asked about
     #[command(
         override_usage = "postern policy explain [OPTIONS] <FILE> <TARGET>...\n       \
                                 postern policy explain [OPTIONS] --sandbox <SB> <TARGET>..."
     )]
     Explain {
-        /// The policy, then host:port, ip:port, tcp://host:port, udp://host:port, a URL, METHOD URL or PUSH URL BRANCH
-        #[arg(required = true, num_args = 1..=4, value_name = "FILE TARGET")]
+        /// The policy, then host:port, ip:port, tcp://host:port, udp://host:port, a URL, METHOD URL, PUSH URL BRANCH, MCP URL TOOL or GRAPHQL URL query|mutation FIELD
+        #[arg(required = true, num_args = 1..=5, value_name = "FILE TARGET")]
         words: Vec<String>,
         /// Judge as the gateway does for this sandbox, with its narrowings, in place of FILE
         #[arg(long, value_name = "SB", conflicts_with_all = ["ceiling", "no_ceiling"])]
@@ -52,6 +52,9 @@ pub enum Command {
         /// Also list this sandbox's recorded traffic whose verdict would change
         #[arg(long, value_name = "SB")]
         replay: Option<String>,
+        /// Exit 1 if the change opens anything
+        #[arg(long)]
+        fail_on_open: bool,
         #[command(flatten)]
         options: Options,
     },
@@ -114,11 +117,9 @@ impl Command {
                 old,
                 new,
                 replay,
+                fail_on_open,
                 options,
-            } => {
-                compare(&old, &new, replay, &options).await?;
-                true
-            }
+            } => !(compare(&old, &new, replay, &options).await? && fail_on_open),
         };
         Ok(u8::from(!succeeded).into())
     }
@@ -139,7 +140,8 @@ async fn check(source: &str, options: &Options) -> Result<bool> {
     Ok(warnings.is_empty())
 }
 
-async fn compare(old: &str, new: &str, sandbox: Option<String>, options: &Options) -> Result<()> {
+/// Returns whether the change opens anything.
+async fn compare(old: &str, new: &str, sandbox: Option<String>, options: &Options) -> Result<bool> {
     let mut old = options.rules(old).await?;
     if let Some(sandbox) = &sandbox {
         let own = policy_source::rules_of(&Client::from_environment()?, sandbox).await?;
@@ -152,15 +154,17 @@ async fn compare(old: &str, new: &str, sandbox: Option<String>, options: &Option
     let now = Utc::now();
     let changes = diff(&old, &new, now);
     let Some(sandbox) = sandbox else {
-        return options.print(&changes);
+        return options.print(&changes).map(|()| changes.opens);
     };
     let query = format!("sandbox={}", encode(&sandbox));
     let records = log::fetch(&Client::from_environment()?, &query).await?;
     let replayed = replay(&old, &new, &records, now);
     if options.format.json {
-        return output::print_json(&json!({"diff": changes, "replay": replayed}));
+        output::print_json(&json!({"diff": changes, "replay": replayed}))?;
+    } else {
+        output::print(format!("{}\n\n{replayed}", changes.to_string().trim_end()))?;
     }
-    output::print(format!("{}\n\n{replayed}", changes.to_string().trim_end()))
+    Ok(changes.opens)
 }
 
 /// A file or a preset is judged without one if no gateway answers.

@@ -8,7 +8,7 @@ use anyhow::{Result, ensure};
 use http::StatusCode;
 use postern_api::wire;
 use postern_common::text::one_line;
-use postern_netpolicy::{NamePattern, Policy, Rules};
+use postern_netpolicy::{GrantEntry, NamePattern, Policy, Rules};
 use serde_json::value::{RawValue, to_raw_value};
 
 use super::client::{Client, encode, sandbox_path};
@@ -35,6 +35,11 @@ pub fn optional_for_api(source: Option<&str>) -> Result<Option<Box<RawValue>>> {
 
 /// Asks the gateway only for a stored policy.
 pub async fn load(source: &str) -> Result<Policy> {
+    if let Some((name, revision)) = as_revision(source) {
+        let path = format!("/policies/{}/revisions/{revision}", encode(name));
+        let document: Box<RawValue> = Client::from_environment()?.get(&path).await?;
+        return Ok(Policy::restore(source, document.get().into())?);
+    }
     if names_a_file(source, Path::new("")) {
         return Ok(Policy::load(source.as_ref())?);
     }
@@ -47,6 +52,14 @@ pub async fn load(source: &str) -> Result<Policy> {
     };
     let document: Box<RawValue> = client.get(&format!("/policies/{}", encode(source))).await?;
     Ok(Policy::restore(source, document.get().into())?)
+}
+
+/// `NAME@REVISION`, unless there is such a file.
+fn as_revision(source: &str) -> Option<(&str, u32)> {
+    let (name, revision) = source
+        .rsplit_once('@')
+        .filter(|_| !Path::new(source).exists())?;
+    Some((name, revision.parse().ok()?))
 }
 
 /// Whether `source` is the name of a policy that only a gateway has.
@@ -85,7 +98,9 @@ pub async fn rules_of(client: &Client, sandbox: &str) -> Result<Rules> {
             rules.narrowed_by(narrowing)
         };
     }
-    Ok(rules)
+    let lasting = in_force.grants.iter().filter(|it| !it.once);
+    let grants = lasting.map(|it| Ok((&*it.id, GrantEntry::parse(&it.entry)?, it.until)));
+    Ok(rules.granting(grants.collect::<Result<Vec<_>>>()?))
 }
 
 /// Only a hint, since a secret may be set later, and not every key can list them.

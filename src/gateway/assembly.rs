@@ -4,7 +4,7 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 
 use anyhow::{Context, Result};
-use postern_api::{Api, wire};
+use postern_api::{Api, Audit, wire};
 use postern_broker::{Authority, Broker, BrokerConfig};
 use postern_cluster::{Cluster, Mirror};
 use postern_common::Clock;
@@ -15,13 +15,14 @@ use postern_templates::Templates;
 use postern_tenants::{Accounts, ApiKeys, Policies, Secrets};
 use postern_versions::{Sharing, Versions, set_aside_in};
 use prometheus::Registry;
+use tokio::sync::broadcast;
 use tokio_util::sync::CancellationToken;
 
 use super::config::Config;
 use super::node::Joined;
 use super::policy_files::PolicySources;
 use super::worker::{self, choose};
-use super::{backups, database};
+use super::{backups, database, webhook};
 use crate::home::{self, Home};
 use crate::rootless;
 
@@ -46,6 +47,7 @@ pub async fn assemble(
     let log_config = LogConfig {
         clock: clock.clone(),
         siem_file: config.log_file.clone(),
+        siem_format: config.log_format,
         ..LogConfig::default()
     };
     let log = DecisionLog::open(&home.path().join("log"), log_config, &metrics);
@@ -91,6 +93,7 @@ pub async fn assemble(
         secrets: secrets.clone(),
         services: network_services,
         own_listeners: vec![bound],
+        approval_wait: config.approval_wait,
     });
     let broker = broker.context("cannot start the broker")?;
     let host = Arc::new(Host::open(home.path().to_owned(), config.reserves, worker)?);
@@ -106,7 +109,9 @@ pub async fn assemble(
     let accounts = Arc::new(Accounts::load(store.clone()).await?);
 
     let lease = node.as_ref().map(|node| &node.lease);
+    let (new_requests, announced) = broadcast::channel(webhook::BACKLOG);
     let services = Arc::new(postern_sandboxes::Services {
+        new_requests,
         store: store.clone(),
         policies: policies.clone(),
         accounts: accounts.clone(),
@@ -137,6 +142,7 @@ pub async fn assemble(
     };
     let mut api = Api {
         keys: ApiKeys::new(store.clone(), clock),
+        audit: Audit::start(store.clone()),
         quotas: Default::default(),
         creations: Default::default(),
         templates: Arc::new(Templates::new(services, home::cache())),
@@ -166,7 +172,10 @@ pub async fn assemble(
     if let Some(mirror) = mirror {
         api.cluster = Some(Cluster::start(mirror, api.log.clone(), &api.metrics).await?);
     }
-    Ok((Arc::new(api), advertised))
+    let api = Arc::new(api);
+    sources.audit_ceiling(&api).await;
+    webhook::start(config, home, &api, announced).await?;
+    Ok((api, advertised))
 }
 
 async fn load_sandboxes(

@@ -7,7 +7,7 @@ use std::time::Duration;
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use http::Uri;
 use postern_broker::UpstreamProxy;
-use postern_netpolicy::Hostname;
+use postern_netpolicy::{Hostname, LogFormat};
 use postern_sandboxes::{Reserves, Retention};
 use postern_vmm_worker::WorkerKind;
 
@@ -15,9 +15,12 @@ use super::ingress_settings::IngressSettings;
 use super::node::NodeSettings;
 use super::options::{Options, period};
 use super::personal;
+use super::telemetry::Signals;
+use super::webhook;
 use crate::home::Home;
 use crate::units;
 
+const MAX_APPROVAL_WAIT: Duration = Duration::from_secs(24 * 60 * 60);
 const DEFAULT_LISTEN: &str = "127.0.0.1:7070";
 
 pub struct Config {
@@ -33,6 +36,10 @@ pub struct Config {
     pub default_policy: String,
     pub ceiling: Option<String>,
     pub log_file: Option<PathBuf>,
+    pub log_format: LogFormat,
+    pub signals: Signals,
+    pub approval_wait: Duration,
+    pub approval_webhook: Option<reqwest::Url>,
     pub database: Option<String>,
     pub backup_store: Option<String>,
     pub retention: Retention,
@@ -94,7 +101,20 @@ impl Options {
             upstream_ca: options.upstream_ca.into_iter().map(PathBuf::from).collect(),
             default_policy: options.default_policy.unwrap_or("open".into()),
             ceiling: options.ceiling,
+            log_format: log_format(options.log_format.as_deref(), options.log_file.is_some())?,
             log_file: options.log_file.map(PathBuf::from),
+            // The variables of the shell that happens to start a personal gateway are not meant for it.
+            signals: if is_personal {
+                Signals::default()
+            } else {
+                Signals::from_environment()?
+            },
+            approval_wait: approval_wait(options.approval_wait.as_deref())?,
+            approval_webhook: options
+                .approval_webhook
+                .as_deref()
+                .map(webhook::parse_url)
+                .transpose()?,
             database: options.database,
             backup_store: options.backup_store,
             retention: Retention {
@@ -160,6 +180,25 @@ pub fn origin(text: &str) -> Result<Uri> {
 fn size(flag: &str, given: Option<String>, default: &str) -> Result<u64> {
     let mib = units::mebibytes(given.as_deref().unwrap_or(default));
     Ok(u64::from(mib.map_err(|problem| anyhow!("{flag}: {problem}"))?) << 20)
+}
+
+fn log_format(given: Option<&str>, has_file: bool) -> Result<LogFormat> {
+    match given {
+        None | Some("postern") => Ok(LogFormat::Postern),
+        Some("ocsf") if has_file => Ok(LogFormat::Ocsf),
+        Some("ocsf") => Err(anyhow!("--log-format is that of --log-file; give that too")),
+        Some(other) => Err(anyhow!("--log-format takes postern or ocsf, not {other:?}")),
+    }
+}
+
+fn approval_wait(given: Option<&str>) -> Result<Duration> {
+    match units::duration(given.unwrap_or("90s")) {
+        Ok(wait) if wait <= MAX_APPROVAL_WAIT => Ok(wait),
+        Ok(_) => Err(anyhow!(
+            "--approval-wait takes at most 24h; a request stays listed after its wait"
+        )),
+        Err(problem) => Err(anyhow!("--approval-wait: {problem}")),
+    }
 }
 
 fn worker(text: Option<&str>) -> Result<Option<WorkerKind>> {

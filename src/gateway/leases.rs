@@ -3,10 +3,11 @@
 use std::io;
 use std::sync::Arc;
 
+use postern_api::Api;
 use postern_common::{Access, Error, Token};
 use postern_protocol::machine::Listener;
 use postern_proxy::WakeError;
-use postern_sandboxes::{Direction, Lease, Sandboxes};
+use postern_sandboxes::{Direction, Lease};
 use tokio::net::TcpStream;
 use tokio_util::sync::CancellationToken;
 
@@ -14,27 +15,36 @@ use tokio_util::sync::CancellationToken;
 pub struct ForIngress<T>(pub T);
 
 #[async_trait::async_trait]
-impl postern_proxy::Sandboxes for ForIngress<Arc<Sandboxes>> {
+impl postern_proxy::Sandboxes for ForIngress<Arc<Api>> {
     fn access(&self, id: &str) -> Option<Access> {
-        Some(self.0.by_id(id)?.access())
+        Some(self.0.sandboxes.by_id(id)?.access())
     }
 
     fn is_reachable(&self, id: &str) -> bool {
-        self.0.by_id(id).is_some_and(|it| it.accepts_traffic())
+        self.0
+            .sandboxes
+            .by_id(id)
+            .is_some_and(|it| it.accepts_traffic())
     }
 
     fn is_running(&self, id: &str) -> bool {
-        self.0.by_id(id).is_some_and(|it| it.is_serving())
+        self.0.sandboxes.by_id(id).is_some_and(|it| it.is_serving())
     }
 
     fn find_by_access_token(&self, test: &dyn Fn(&Token) -> bool) -> Option<String> {
-        let mut all = self.0.walk(None, Direction::NewestFirst);
+        let mut all = self.0.sandboxes.walk(None, Direction::NewestFirst);
         let found = all.find(|sandbox| test(&sandbox.access().access_token))?;
         Some(found.id.to_string())
     }
 
+    fn note_command(&self, id: &str, token: &Token) {
+        if let Some(sandbox) = self.0.sandboxes.by_id(id) {
+            self.0.audit.record_exec(&sandbox, token.holder());
+        }
+    }
+
     async fn lease(&self, id: &str) -> Result<Box<dyn postern_proxy::Lease>, WakeError> {
-        let sandbox = self.0.by_id(id).ok_or(WakeError::NotFound)?;
+        let sandbox = self.0.sandboxes.by_id(id).ok_or(WakeError::NotFound)?;
         match sandbox.lease().await {
             Ok(lease) => Ok(Box::new(ForIngress(lease))),
             Err(Error::NotFound(_)) => Err(WakeError::NotFound),
@@ -48,7 +58,9 @@ impl postern_proxy::Sandboxes for ForIngress<Arc<Sandboxes>> {
     }
 
     async fn lease_if_running(&self, id: &str) -> Option<Box<dyn postern_proxy::Lease>> {
-        Some(Box::new(ForIngress(self.0.by_id(id)?.lease_if_running()?)))
+        Some(Box::new(ForIngress(
+            self.0.sandboxes.by_id(id)?.lease_if_running()?,
+        )))
     }
 }
 

@@ -14,7 +14,9 @@ mod options;
 pub mod personal;
 pub mod policy_files;
 mod systemd;
+mod telemetry;
 mod upgrade;
+mod webhook;
 pub mod worker;
 
 use std::io::IsTerminal;
@@ -39,6 +41,7 @@ use config::Config;
 use leases::ForIngress;
 pub use options::{CONFIG_FILE, Options};
 use policy_files::PolicySources;
+use telemetry::Telemetry;
 use upgrade::Successor;
 
 /// How long replies that are already under way get once the sandboxes are frozen.
@@ -78,6 +81,7 @@ pub async fn run(options: Options) -> Result<()> {
         .as_ref()
         .map(|it| it.constrained_pem(&config.domain));
     let (api, advertised) = assemble(&config, &home, bound, &sources, root.transpose()?).await?;
+    let telemetry = Telemetry::start(config.signals, &api, &config.upstream_ca)?;
     if rootless::is_ordinary_user() {
         start.note(&home)?;
     }
@@ -103,7 +107,7 @@ pub async fn run(options: Options) -> Result<()> {
     }
     let ingress = FrontDoor::new(
         ingress_config,
-        Arc::new(ForIngress(api.sandboxes.clone())),
+        Arc::new(ForIngress(api.clone())),
         &api.metrics,
     )
     .with_settings(ingress::settings(&config, certificates, authority))
@@ -113,7 +117,7 @@ pub async fn run(options: Options) -> Result<()> {
     for listener in [guards].into_iter().chain(users_guards) {
         tokio::spawn(postern_api::guard::serve(api.clone(), listener));
     }
-    tokio::spawn(sources.follow(stamps, hangups, api.sandboxes.clone()));
+    tokio::spawn(sources.follow(stamps, hangups, api.clone()));
     print_banner(&api, advertised.as_deref(), &config, &home);
     systemd::notify(systemd::READY);
 
@@ -159,6 +163,7 @@ pub async fn run(options: Options) -> Result<()> {
         true = async { upgrade::predecessor_was_to_stop() } => drop(listener),
         () = upgrade_asked => {
             hand_on(&api, ingress).await;
+            telemetry.close().await;
             return successor.exec(&listener, stop().now_or_never().is_some());
         }
     }
@@ -171,7 +176,9 @@ pub async fn run(options: Options) -> Result<()> {
     api.closing.cancel();
     let _ = tokio::time::timeout(LAST_REPLIES_TIMEOUT, ingress).await;
     api.log.flush().await;
+    api.audit.flush().await;
     api.store.close().await;
+    telemetry.close().await;
     frozen.context("a sandbox is left running without a network, until the next start adopts it")
 }
 
@@ -207,6 +214,7 @@ async fn hand_on(api: &Api, ingress: JoinHandle<()>) {
         Err(_) => tracing::warn!("not waiting any longer for a sandbox's transition"),
     }
     api.log.flush().await;
+    api.audit.flush().await;
     api.store.close().await;
 }
 

@@ -82,6 +82,23 @@ pub struct Options {
     #[arg(long, env = "POSTERN_LOG_FILE", value_name = "FILE")]
     #[serde(alias = "log_file")]
     pub(super) log_file: Option<String>,
+    /// Of --log-file [default: postern]
+    #[arg(long, env = "POSTERN_LOG_FORMAT", value_name = "postern|ocsf")]
+    #[serde(alias = "log_format")]
+    pub(super) log_format: Option<String>,
+    /// How long traffic waits for a person, where its policy asks [default: 90s]
+    #[arg(long, env = "POSTERN_APPROVAL_WAIT", value_name = "DUR")]
+    #[serde(alias = "approval_wait")]
+    pub(super) approval_wait: Option<String>,
+    /// Gets a signed POST for each request that begins to wait for a person
+    #[arg(
+        long,
+        env = "POSTERN_APPROVAL_WEBHOOK",
+        value_name = "URL",
+        hide_env_values = true
+    )]
+    #[serde(alias = "approval_webhook")]
+    pub(super) approval_webhook: Option<String>,
     /// sqlite:///PATH or postgres://USER@HOST/DATABASE [default: SQLite in POSTERN_HOME]
     #[arg(
         long,

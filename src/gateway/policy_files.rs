@@ -6,9 +6,10 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
+use postern_api::Api;
 use postern_common::names::Qualified;
 use postern_netpolicy::Policy;
-use postern_sandboxes::Sandboxes;
+
 use postern_tenants::GatewayPolicy;
 use tokio::signal::unix::Signal;
 
@@ -46,7 +47,7 @@ impl PolicySources {
 
     /// Reloads on SIGHUP, and when a file has changed and then stayed as it is, so that a file
     /// half written is not enforced.
-    pub async fn follow(self, mut loaded: Stamps, mut hangups: Signal, sandboxes: Arc<Sandboxes>) {
+    pub async fn follow(self, mut loaded: Stamps, mut hangups: Signal, api: Arc<Api>) {
         let mut seen = loaded.clone();
         loop {
             let hung_up = tokio::time::timeout(LOOK_EVERY, hangups.recv())
@@ -55,7 +56,7 @@ impl PolicySources {
             let before = std::mem::replace(&mut seen, self.stamps());
             if hung_up || (seen == before && seen != loaded) {
                 loaded.clone_from(&seen);
-                match self.reload(&sandboxes).await {
+                match self.reload(&api).await {
                     Ok(()) => tracing::info!("the default policy and the ceiling are reloaded"),
                     Err(error) => tracing::error!("cannot reload the policies: {error:#}"),
                 }
@@ -63,10 +64,21 @@ impl PolicySources {
         }
     }
 
-    async fn reload(&self, sandboxes: &Sandboxes) -> Result<()> {
+    async fn reload(&self, api: &Api) -> Result<()> {
         let sources = self.clone();
         let (default, ceiling) = tokio::task::spawn_blocking(move || sources.load()).await??;
-        Ok(sandboxes.configure_policies(default, ceiling).await?)
+        let enforced = api.sandboxes.configure_policies(default, ceiling).await;
+        // Also if some sandbox could not take it.
+        self.audit_ceiling(api).await;
+        Ok(enforced?)
+    }
+
+    pub async fn audit_ceiling(&self, api: &Api) {
+        let node = api.cluster().map(|it| it.lease().node());
+        let ceiling = api.policies.configured_ceiling();
+        api.audit
+            .record_ceiling(node, self.ceiling.as_deref(), ceiling.as_ref())
+            .await;
     }
 }
 

@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use chrono::{TimeDelta, Utc};
 use postern_harness::World;
-use postern_netpolicy::{DecisionLog, Layer, LogConfig, LogQuery, Record, Verdict};
+use postern_netpolicy::{Attribution, DecisionLog, Layer, LogConfig, LogQuery, Record};
 use serde_json::{Value, json};
 
 use crate::support::{Gateway, Guarded, Run, Site, Volume, assert_contains, kib_of, wait_until};
@@ -82,21 +82,7 @@ fn id_of(gateway: &Gateway, key: &str) -> String {
 }
 
 fn record(sandbox: &str, target: String) -> Record {
-    Record {
-        time: Utc::now(),
-        sandbox: sandbox.into(),
-        layer: Layer::Http,
-        target,
-        verdict: Verdict::Deny,
-        rule: "r".repeat(400),
-        address: None,
-        credential: None,
-        suggestion: None,
-        bytes_up: 0,
-        bytes_down: 0,
-        outcome: None,
-        status: None,
-    }
+    Record::denial(sandbox, Layer::Http, target, &"r".repeat(400))
 }
 
 /// Leaves records in the home of a gateway that is not running.
@@ -389,8 +375,13 @@ fn on_a_full_disk_a_flood_displaces_only_its_own_waiting_records() {
         };
         world.run(log.query(&query)).unwrap().len()
     };
-    let fill = |sandbox: &str, owner, records| {
-        log.set_owner(sandbox, owner);
+    let fill = |sandbox: &str, owner: &str, records| {
+        let attribution = Attribution {
+            owner: owner.into(),
+            ..Attribution::default()
+        }
+        .into();
+        log.attribute(sandbox, &attribution);
         (0..records).for_each(|index: u32| log.record(record(sandbox, index.to_string())));
         world.run(log.flush());
     };

@@ -14,7 +14,7 @@ use crate::support::{
 const KEY: &str = "made-up-key-12345";
 /// `x-access-token:` and the key.
 const GIT_AUTHORIZATION: &str = "Basic eC1hY2Nlc3MtdG9rZW46bWFkZS11cC1rZXktMTIzNDU=";
-const FIXTURES: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/e2e/fixtures/clients");
+pub const FIXTURES: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/e2e/fixtures/clients");
 /// An intercepted host and an uninspected one.
 const URLS: &str = "https://api.example.test/ https://plain.example.test/";
 const GREETINGS: &str = "hello from api.example.test\nhello from plain.example.test";
@@ -48,7 +48,7 @@ fn greeters(world: &World) -> [Origin; 2] {
 }
 
 /// Under `guard`, with the test tools on the path and none of this machine's client settings.
-fn guarded(gateway: &Gateway, script: &str) -> Command {
+pub fn guarded(gateway: &Gateway, script: &str) -> Command {
     let mut command = gateway.guard(
         &format!("--policy policy.yaml --read {FIXTURES} --env FIXTURES"),
         script,

@@ -32,6 +32,14 @@ fn a_denial_is_allowed_and_a_policy_is_edited_in_the_browser() {
 }
 
 #[test]
+fn requests_are_answered_in_the_browser() {
+    let world = World::start().unwrap();
+    let _origins =
+        ["api.example.test", "docs.example.test"].map(|name| world.https(name).start().unwrap());
+    browse(&world, &Gateway::start(&world), "requests.js");
+}
+
+#[test]
 fn a_vm_is_watched_used_forked_and_rolled_back_in_the_browser() {
     let world = World::start().unwrap();
     browse(&world, &Gateway::start(&world), "machines.js");

@@ -7,12 +7,12 @@ use serde_json::json;
 
 use crate::support::{Gateway, Run, wait_until};
 
-const SCOPES: [&str; 5] = ["read", "create", "exec", "policy", "secrets"];
+const SCOPES: [&str; 6] = ["read", "create", "exec", "policy", "secrets", "approve"];
 const OPEN: &str = "open";
 const ANY_KEY: &str = "any";
 
 /// Each route, what it needs, and a body that it accepts. `+grant`: a key that is limited to
-/// sandboxes may use it.
+/// sandboxes may use it. `a|b`: either scope.
 const ROUTES: &str = r#"
 GET    /                                            open
 GET    /console                                     open
@@ -62,6 +62,12 @@ GET    /sandboxes/{id}/terminal                     exec+grant
 GET    /sandboxes/{id}/ports/{port}/tunnel          exec+grant
 PUT    /sandboxes/{id}/policy                       policy+grant   "none"
 PUT    /sandboxes/{id}/network                      policy+grant
+GET    /sandboxes/{id}/grants                       read|approve+grant
+POST   /sandboxes/{id}/grants                       policy+grant   {"entry":"a.test"}
+DELETE /sandboxes/{id}/grants/{grant}               policy|approve+grant
+GET    /requests                                    read|approve+grant
+POST   /requests/{request}/approve                  approve+grant
+POST   /requests/{request}/reject                   approve+grant
 POST   /sandboxes/{id}/backups                      admin
 GET    /backups                                     admin
 POST   /backups/{id}/restore                        admin
@@ -72,6 +78,10 @@ GET    /policies                                    read
 GET    /policies/{name}                             read
 PUT    /policies/{name}                             policy         {}
 DELETE /policies/{name}                             policy
+GET    /policies/{name}/revisions                   read
+GET    /policies/{name}/revisions/{revision}        read
+POST   /policies/{name}/revisions/{revision}/revert policy
+GET    /who-can                                     read
 GET    /secrets                                     secrets
 POST   /secrets                                     secrets        {"name":"alice/kept","value":"x"}
 GET    /secrets/{name}                              secrets
@@ -120,7 +130,7 @@ struct Route {
     method: &'static str,
     path: &'static str,
     needs: Vec<&'static str>,
-    admits_grants: bool,
+    admits_limited_keys: bool,
     body: &'static str,
 }
 
@@ -134,7 +144,7 @@ fn routes() -> Vec<Route> {
                 .split('+')
                 .filter(|word| !["grant", ANY_KEY].contains(word))
                 .collect(),
-            admits_grants: words[2].ends_with("+grant"),
+            admits_limited_keys: words[2].ends_with("+grant"),
             body: words.get(3).unwrap_or(&""),
         }
     };
@@ -151,7 +161,8 @@ impl Route {
                 .map_or("1", |(_, value)| value),
             None => segment,
         };
-        self.path.split('/').map(fill).collect::<Vec<_>>().join("/")
+        let path = self.path.split('/').map(fill).collect::<Vec<_>>().join("/");
+        path.replace("/who-can", "/who-can?target=a.example.test:443")
     }
 }
 
@@ -211,7 +222,10 @@ fn every_route_admits_just_the_keys_with_its_scopes() {
         for (scopes, key) in sets.iter().zip(&keys) {
             let may = is_open
                 || *scopes == ["admin"]
-                || route.needs.iter().all(|scope| scopes.contains(scope));
+                || route
+                    .needs
+                    .iter()
+                    .all(|need| need.split('|').any(|scope| scopes.contains(&scope)));
             let status = status(key);
             assert!(
                 status < 500 && status != 401 && (status != 403) == may,
@@ -311,8 +325,8 @@ fn no_route_shows_or_changes_what_another_owner_has() {
     wait_until("the other sandbox exists", || {
         guarded.stdout_so_far().contains("ready")
     });
-    let grant =
-        gateway.run("key create --owner alice --scope read,create,exec,policy --sandbox other");
+    let grant = gateway
+        .run("key create --owner alice --scope read,create,exec,policy,approve --sandbox other");
     for stranger in [key_of("bob"), key_of("default"), grant.clone()] {
         for route in routes().into_iter().filter(is_about_things) {
             for (id, name) in [
@@ -339,7 +353,7 @@ fn no_route_shows_or_changes_what_another_owner_has() {
                     route.at(&values(id, name))
                 );
                 match answer.status {
-                    _ if stranger == grant && !route.admits_grants => {
+                    _ if stranger == grant && !route.admits_limited_keys => {
                         assert_eq!(answer.status, 403, "{context}")
                     }
                     403 => assert_eq!(route.needs, ["admin"], "{context}"),

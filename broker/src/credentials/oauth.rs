@@ -12,7 +12,7 @@ use chrono::Utc;
 use http::Request;
 use http::header::{AUTHORIZATION, CONTENT_TYPE};
 use parking_lot::Mutex;
-use postern_netpolicy::{Credential, Destination, Grant, Hostname, OAuth2, Rules};
+use postern_netpolicy::{Credential, Destination, GrantType, Hostname, OAuth2, Rules};
 use ring::digest::{SHA256, digest};
 use serde_json::{Value, json};
 use tokio::sync::OwnedMutexGuard;
@@ -81,7 +81,7 @@ pub(super) async fn token(
     is_for_host()?;
     let secret = secret_for(broker, name, issuer).await?;
     let client_secret = match &oauth.grant {
-        Grant::RefreshToken {
+        GrantType::RefreshToken {
             client_secret: Some(name),
         } => Some(secret_for(broker, name, issuer).await?),
         _ => None,
@@ -135,7 +135,7 @@ impl TokenRequest {
             oauth.client_id,
             oauth.scopes,
             oauth.audience,
-            oauth.grant == Grant::ClientCredentials,
+            oauth.grant == GrantType::ClientCredentials,
             self.client_secret.as_ref().map(fingerprint),
         ]);
         fingerprint(&Secret::of(request.to_string()))
@@ -145,7 +145,7 @@ impl TokenRequest {
         let (stored, record) = match self.lock_record(&account.fingerprint).await {
             Ok((stored, record)) => (Some(stored), record),
             // Asking twice costs no grant, so this one does without the database.
-            Err(_) if self.oauth.grant == Grant::ClientCredentials => {
+            Err(_) if self.oauth.grant == GrantType::ClientCredentials => {
                 (None, Record::read(None, &account.fingerprint)?)
             }
             Err(cause) => return Err(cause),
@@ -196,7 +196,7 @@ impl TokenRequest {
             tried.lock().extend(is_open.then_some(address));
             is_open
         };
-        let is_refresh = self.oauth.grant != Grant::ClientCredentials;
+        let is_refresh = self.oauth.grant != GrantType::ClientCredentials;
         // A full database must refuse now, and not once the refresh token is spent.
         if let Some(stored) = stored.filter(|_| is_refresh)
             && !stored.replace(&record.with_room()).await?
@@ -260,11 +260,11 @@ impl TokenRequest {
         let scope = oauth.scopes.join(" ");
         let mut form: Vec<(&str, &[u8])> = Vec::new();
         let client_secret = match oauth.grant {
-            Grant::ClientCredentials => {
+            GrantType::ClientCredentials => {
                 form.push(("grant_type", b"client_credentials"));
                 Some(secret)
             }
-            Grant::RefreshToken { .. } => {
+            GrantType::RefreshToken { .. } => {
                 form.push(("grant_type", b"refresh_token"));
                 form.push(("refresh_token", secret.expose()));
                 self.client_secret.as_ref()

@@ -5,8 +5,8 @@ use std::sync::Arc;
 
 use chrono::{DateTime, Utc};
 use postern_netpolicy::{
-    Denial, Destination, Hostname, NameSource, Permit, Protocol, RefUpdate, Rules, Target,
-    is_stand_in,
+    Approval, Denial, Destination, Hostname, NameSource, Operation, Permit, Protocol, Rules,
+    Target, is_stand_in,
 };
 
 use super::{Reason, Refusal};
@@ -21,8 +21,12 @@ pub(crate) struct Claim {
     /// The names that `address` was handed out for, newest first.
     pub neighbours: Arc<[Hostname]>,
     pub visibility: Visibility,
-    /// The refs of a git push after the one in `target`. All must be admitted.
-    pub other_refs: Arc<[RefUpdate]>,
+    /// The refs or calls of a request after the one in `target`. All must be admitted.
+    pub other_operations: Arc<[Operation]>,
+    /// Whether the request was searched for calls.
+    pub is_read: bool,
+    /// What a person has admitted of this traffic, once.
+    pub approvals: Arc<[Approval]>,
 }
 
 /// Where a claim's address comes from.
@@ -88,7 +92,7 @@ impl Claim {
         let name = self.target.name().map(|name| (name.clone(), source));
         Claim {
             target: self.connection(name),
-            other_refs: Arc::default(),
+            other_operations: Arc::default(),
             ..self.clone()
         }
     }
@@ -96,18 +100,19 @@ impl Claim {
     /// The same request, sent over a connection that was opened for `carrier`.
     pub fn over(&self, carrier: &Claim) -> Claim {
         Claim {
-            target: self.target.clone(),
-            other_refs: self.other_refs.clone(),
-            ..carrier.clone()
+            address: carrier.address,
+            provenance: carrier.provenance,
+            neighbours: carrier.neighbours.clone(),
+            ..self.clone()
         }
     }
 
-    /// The same request, as a push of these refs.
-    pub fn pushing(&self, updates: &[RefUpdate]) -> Claim {
-        let first = updates.iter().take(1).cloned();
+    /// The same request, with these in its body.
+    pub fn performing(&self, operations: &[Operation]) -> Claim {
+        let first = operations.iter().take(1).cloned();
         Claim {
-            target: first.fold(self.target.clone(), Target::pushing),
-            other_refs: updates.get(1..).unwrap_or_default().into(),
+            target: first.fold(self.target.clone(), Target::performing),
+            other_operations: operations.get(1..).unwrap_or_default().into(),
             ..self.clone()
         }
     }
@@ -132,12 +137,27 @@ impl Claim {
                 None => evaluation.nameless(),
             }
         };
-        let mut admission = evaluate(self)?;
-        for update in self.other_refs.iter() {
-            let other = evaluate(&self.pushing(std::slice::from_ref(update)))?;
-            let mixed = Refusal::under(&other.permit, Reason::MixedPush).about(other.target);
-            admission.permit = admission.permit.joined(other.permit).ok_or(mixed)?;
+        // A rule may have come while the request, or its WebSocket, was under way.
+        if !self.is_read && !rules.dialects_at(&self.target, now).is_empty() {
+            return Err(Refusal::new(Reason::UnreadableCall(
+                "it began before the rule for its endpoint did".into(),
+            )));
         }
+        let mut verdict = evaluate(self);
+        for operation in self.other_operations.iter() {
+            verdict = match (
+                verdict,
+                evaluate(&self.performing(std::slice::from_ref(operation))),
+            ) {
+                (Ok(admission), Ok(other)) => admission.joined(other),
+                // Nobody is asked about a request of which some part is denied.
+                (Err(refusal), _) | (_, Err(refusal)) if !refusal.is_question() => {
+                    return Err(refusal);
+                }
+                (Err(question), _) | (_, Err(question)) => Err(question),
+            };
+        }
+        let admission = verdict?;
         if self.provenance != Provenance::Dialled
             && reaches_listener(self.address, self.port(), own_listeners)
         {
@@ -168,6 +188,14 @@ impl Claim {
     }
 }
 
+impl Admission {
+    fn joined(self, other: Admission) -> Result<Admission, Refusal> {
+        let mixed = Refusal::under(&other.permit, Reason::MixedCredentials).about(other.target);
+        let permit = self.permit.joined(other.permit).ok_or(mixed)?;
+        Ok(Admission { permit, ..self })
+    }
+}
+
 pub(crate) fn reaches_listener(address: Destination, port: u16, listeners: &[SocketAddr]) -> bool {
     let Destination { ip, host_owned } = address;
     let is_local = host_owned || ip.is_loopback();
@@ -187,11 +215,14 @@ struct Evaluation<'a> {
 impl Evaluation<'_> {
     fn named(&self, name: &Hostname) -> Result<Admission, Refusal> {
         let claim = self.claim;
-        let at_address = || self.ask(claim.target.clone().at(claim.address), Route::Address);
+        let at_address = || self.admit(claim.target.clone().at(claim.address), Route::Address);
         if claim.provenance == Provenance::Resolved {
             return at_address();
         }
-        let by_name = self.ask(claim.target.clone(), Route::Name(name.clone()));
+        let by_name = self.admit(claim.target.clone(), Route::Name(name.clone()));
+        if self.is_at_stand_in() {
+            return by_name;
+        }
         if let Ok(admission) = &by_name
             && claim.provenance == Provenance::Dialled
         {
@@ -216,8 +247,16 @@ impl Evaluation<'_> {
 
     fn nameless(&self) -> Result<Admission, Refusal> {
         let claim = self.claim;
+        if let (true, Visibility::Opaque, Some(name)) = (
+            self.is_at_stand_in(),
+            claim.visibility,
+            claim.neighbours.first(),
+        ) {
+            let inferred = claim.connection(Some((name.clone(), NameSource::Dns)));
+            return self.admit(inferred, Route::Name(name.clone()));
+        }
         self.consult_neighbours()?;
-        let by_address = self.ask(claim.target.clone().at(claim.address), Route::Address);
+        let by_address = self.admit(claim.target.clone().at(claim.address), Route::Address);
         if claim.visibility == Visibility::Inspected {
             return by_address;
         }
@@ -232,7 +271,7 @@ impl Evaluation<'_> {
                 Ok(_) => Route::Address,
                 Err(_) => Route::Name(name.clone()),
             };
-            self.ask(inferred.at(claim.address), route)
+            self.admit(inferred.at(claim.address), route)
         });
         // Among equals the first wins, so the log shows a name where there is one.
         let best = by_names
@@ -242,6 +281,11 @@ impl Evaluation<'_> {
                 Err(_) => 2,
             });
         best.unwrap_or(by_address)
+    }
+
+    /// No rule for addresses may admit it then, or a name would go upstream that none allows.
+    fn is_at_stand_in(&self) -> bool {
+        self.claim.provenance == Provenance::Dialled && is_stand_in(self.claim.address.ip)
     }
 
     fn address_alone(&self) -> Result<Permit, Refusal> {
@@ -266,7 +310,7 @@ impl Evaluation<'_> {
         Ok(())
     }
 
-    fn ask(&self, target: Target, route: Route) -> Result<Admission, Refusal> {
+    fn admit(&self, target: Target, route: Route) -> Result<Admission, Refusal> {
         let permit = self.decide(&target)?;
         if permit.needs_inspection() && self.claim.visibility == Visibility::Opaque {
             return Err(Refusal::under(&permit, Reason::NeedsInspection).about(target));
@@ -279,7 +323,9 @@ impl Evaluation<'_> {
     }
 
     fn decide(&self, target: &Target) -> Result<Permit, Refusal> {
-        let decision = self.rules.decide(target, self.now);
+        let decision = self
+            .rules
+            .decide_approved(target, &self.claim.approvals, self.now);
         decision.map_err(|denial| Refusal::new(Reason::Policy(denial)).about(target.clone()))
     }
 }

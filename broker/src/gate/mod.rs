@@ -16,6 +16,7 @@ use std::sync::{Arc, OnceLock};
 use chrono::{DateTime, Utc};
 use parking_lot::Mutex;
 use postern_netpolicy::{HeaderRule, Permit, Rules};
+use tokio::sync::watch;
 use tokio_util::sync::CancellationToken;
 
 use bandwidth::Bandwidth;
@@ -28,6 +29,8 @@ use uploads::Uploads;
 
 pub(crate) struct Gate {
     state: Mutex<State>,
+    /// Marked at each change of rules.
+    changes: watch::Sender<()>,
     own_listeners: Vec<SocketAddr>,
     upward: Bandwidth,
     downward: Bandwidth,
@@ -86,6 +89,7 @@ impl Gate {
                 passes: HashMap::new(),
                 next_id: 0,
             }),
+            changes: watch::Sender::new(()),
             own_listeners,
             upward: Bandwidth::new(limits.bandwidth),
             downward: Bandwidth::new(limits.bandwidth),
@@ -96,6 +100,10 @@ impl Gate {
 
     pub fn rules(&self) -> Arc<Rules> {
         self.state.lock().rules.clone()
+    }
+
+    pub fn changes(&self) -> watch::Receiver<()> {
+        self.changes.subscribe()
     }
 
     /// The first `until` that [`Gate::enforce`] has not acted on. It may lie in the past.
@@ -153,6 +161,7 @@ impl Gate {
         }
         state.next_expiry = rules.next_expiry(now);
         state.rules = rules;
+        self.changes.send_replace(());
         async move {
             for released in closing {
                 released.cancelled().await;

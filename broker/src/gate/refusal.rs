@@ -2,6 +2,7 @@
 
 use std::fmt;
 use std::sync::Arc;
+use std::time::Duration;
 
 use http::StatusCode;
 use postern_netpolicy::{Denial, Hostname, Permit, Target};
@@ -60,8 +61,18 @@ pub(crate) enum Reason {
     OtherPath(String),
     #[error("the push cannot be judged by its refs: {0}")]
     UnreadablePush(&'static str),
-    #[error("the refs of this push get different credentials; push them separately")]
-    MixedPush,
+    #[error("the call cannot be judged: {0}")]
+    UnreadableCall(String),
+    #[error("the refs or calls of this request get different credentials; send them separately")]
+    MixedCredentials,
+    #[error("a person rejected request {id}{}", reason.as_ref().map(|it| format!(": {it}")).unwrap_or_default())]
+    Rejected { id: String, reason: Option<String> },
+    #[error(
+        "nobody answered request {id} within {wait:?}; it stays listed, so try again after `postern approve {id}`"
+    )]
+    Unanswered { id: String, wait: Duration },
+    #[error("it needs a person's approval, but {0}")]
+    CannotAsk(String),
     #[error("the credential that this request carried is no longer granted")]
     CredentialWithdrawn,
 }
@@ -99,9 +110,16 @@ impl Refusal {
         self
     }
 
-    /// The same rule's refusal, for a more telling reason.
+    /// The same refusal, for a more telling reason.
     pub fn because(mut self, reason: Reason) -> Refusal {
-        Arc::make_mut(&mut self.0).reason = reason;
+        let details = Arc::make_mut(&mut self.0);
+        // As for a yes, the answer stands for the rule, which the question's record has.
+        match &reason {
+            Reason::Rejected { id, .. } => details.rule = format!("rejection: {id}"),
+            Reason::Unanswered { id, .. } => details.rule = format!("time-out: {id}"),
+            _ => {}
+        }
+        details.reason = reason;
         self
     }
 
@@ -128,11 +146,27 @@ impl Refusal {
         }
     }
 
-    /// Whether a rule forbids the traffic, as opposed to none allowing it.
+    /// Whether a rule stops the traffic, as opposed to none allowing it.
     pub(super) fn is_prohibition(&self) -> bool {
+        match self.denial() {
+            Some(Denial::Ask { .. }) => self.rule() != "default",
+            denial => matches!(
+                denial,
+                Some(Denial::Rule { .. } | Denial::Narrowed { .. } | Denial::NotHttp { .. })
+            ),
+        }
+    }
+
+    /// Whether a person's yes would lift it.
+    pub fn is_question(&self) -> bool {
+        matches!(self.reason(), Reason::Policy(denial) if denial.is_question())
+    }
+
+    /// Whether it is what came of a question.
+    pub fn is_answer(&self) -> bool {
         matches!(
-            self.denial(),
-            Some(Denial::Rule { .. } | Denial::Narrowed { .. } | Denial::NotHttp { .. })
+            self.reason(),
+            Reason::Rejected { .. } | Reason::Unanswered { .. } | Reason::CannotAsk(_)
         )
     }
 
@@ -140,7 +174,12 @@ impl Refusal {
     pub fn is_about_requests(&self) -> bool {
         matches!(
             self.denial(),
-            Some(Denial::Narrowed { .. } | Denial::Push { .. })
+            Some(
+                Denial::Narrowed { .. }
+                    | Denial::Operation { .. }
+                    | Denial::Unread { .. }
+                    | Denial::Ask { .. }
+            )
         )
     }
 
@@ -158,7 +197,11 @@ impl Refusal {
             Reason::Secret(_) => forbidden("secret_unavailable"),
             Reason::Token(_) => (StatusCode::BAD_GATEWAY, "token_unavailable"),
             Reason::Signing(_) => forbidden("aws_signing_unsupported"),
+            Reason::Rejected { .. } => forbidden("rejected"),
+            Reason::Unanswered { .. } => forbidden("unanswered"),
             Reason::Policy(_)
+            | Reason::CannotAsk(_)
+            | Reason::UnreadableCall(_)
             | Reason::NeedsInspection
             | Reason::Unnamed(_)
             | Reason::OwnListener
@@ -169,7 +212,7 @@ impl Refusal {
             | Reason::OtherKey(_)
             | Reason::OtherPath(_)
             | Reason::UnreadablePush(_)
-            | Reason::MixedPush
+            | Reason::MixedCredentials
             | Reason::CredentialWithdrawn => forbidden("denied"),
         }
     }

@@ -7,7 +7,7 @@ use std::pin::pin;
 use std::sync::Arc;
 use std::time::Duration;
 
-use http::header::{EXPECT, UPGRADE};
+use http::header::{ACCEPT_ENCODING, UPGRADE};
 use http::uri::{Authority, Scheme};
 use http::{HeaderValue, Request, Response, StatusCode, request};
 use http_body_util::Either;
@@ -16,11 +16,13 @@ use hyper::upgrade::OnUpgrade;
 use hyper_util::rt::TokioIo;
 use postern_netpolicy::{Host, Layer, Permit, Target};
 use tokio::sync::oneshot;
-use tokio::time::{sleep, timeout};
+use tokio::time::sleep;
 
 use super::answers::{self, Answer};
 use super::body::{self, Outgoing, Pumped, Side};
+use super::calls::Reading;
 use super::git::commands::Commands;
+use super::mcp::Listing;
 use super::pool::{Upstream, UpstreamRequest};
 use super::session::Session;
 use super::source::Source;
@@ -35,9 +37,7 @@ use crate::relay::copy_both_ways;
 use crate::sandbox::Reserved;
 
 /// How long a body is still read after its request was answered.
-const UPLOAD_GRACE: Duration = Duration::from_secs(5);
-/// Git reads no report until it has sent its whole pack.
-const PACK_GRACE: Duration = Duration::from_secs(120);
+pub(super) const UPLOAD_GRACE: Duration = Duration::from_secs(5);
 
 pub(super) struct Exchange<'a> {
     pub session: &'a Session,
@@ -48,12 +48,13 @@ pub(super) struct Exchange<'a> {
     pub claim: Claim,
     pub injection: Option<Injection>,
     pub push: Option<Commands>,
+    pub calls: Option<Reading>,
     /// Pays for `push` and its report.
     pub reserved: Option<Reserved>,
     is_unsent: bool,
     /// Each of these is taken when it is put to use.
     pub body: Option<Source>,
-    reply: Option<oneshot::Sender<Answer>>,
+    pub reply: Option<oneshot::Sender<Answer>>,
     guest_upgrade: Option<OnUpgrade>,
 }
 
@@ -87,10 +88,11 @@ pub(super) async fn run(
         port: session.dialled.port(),
         method: head.method.to_string(),
         path: head.uri.path().to_owned(),
-        push: None,
+        operation: None,
     };
     let claim = (session.sandbox).claim_at(target, session.destination, Visibility::Inspected);
     let entry = Entry::new(&session.sandbox, Layer::Http, &claim);
+    entry.traced(&head.headers);
     let mut exchange = Exchange {
         session: &session,
         entry: &entry,
@@ -103,6 +105,7 @@ pub(super) async fn run(
         reserved: None,
         is_unsent: false,
         push: None,
+        calls: None,
         body: Some(Source::new(body)),
         reply: Some(reply),
     };
@@ -116,41 +119,6 @@ pub(super) async fn run(
 }
 
 impl Exchange<'_> {
-    async fn explain(mut self, failure: &Failure) {
-        self.entry.failed(failure);
-        let Some(reply) = self.reply.take() else {
-            return;
-        };
-        let report = match (failure, &self.push) {
-            (Failure::Refused(refusal), Some(push)) => push.report(
-                &refusal.to_string(),
-                refusal.target().and_then(Target::push),
-            ),
-            _ => None,
-        };
-        // Logged before it is answered, so that a guest that asks why finds the record.
-        if let Some(report) = report {
-            self.entry.finish();
-            self.discard_body(PACK_GRACE).await;
-            let _ = reply.send(answers::git_report(report));
-            return;
-        }
-        self.entry.answered(answers::status_of(failure).0);
-        let record = self.entry.finish();
-        let _ = reply.send(answers::explain(failure, &record, &self.head.headers));
-        // Many clients read no answer until they have sent everything. Over HTTP/2, an unread body
-        // resets the stream, and curl then reports that in place of the answer.
-        if !self.head.headers.contains_key(EXPECT) {
-            self.discard_body(UPLOAD_GRACE).await;
-        }
-    }
-
-    async fn discard_body(&mut self, time_limit: Duration) {
-        if let Some(body) = &mut self.body {
-            let _ = timeout(time_limit, body.discard()).await;
-        }
-    }
-
     async fn perform(&mut self) -> Result<(), Failure> {
         let session = self.session;
         let mut reply = self.reply.take();
@@ -232,7 +200,7 @@ impl Exchange<'_> {
         pass.carry(Direction::Up, size).await?;
         entry.count(Direction::Up, size);
 
-        self.log_other_refs();
+        self.log_other_operations();
 
         let side = Side::Request(filter.into());
         let (outgoing, mut pump) = match self.body.take().map(|body| body::pipe(body, side)) {
@@ -296,6 +264,10 @@ impl Exchange<'_> {
         if self.needles(upstream).is_some() {
             mask::narrow_request(&mut head.headers);
         }
+        if self.may_list_tools() {
+            head.headers
+                .insert(ACCEPT_ENCODING, HeaderValue::from_static("identity"));
+        }
         if let Some(proxy) = self.proxy_of(upstream) {
             proxy
                 .address(&mut head, &self.host, self.claim.port())
@@ -335,6 +307,9 @@ impl Exchange<'_> {
         }
         let (mut head, body) = response.into_parts();
         let (mut body, mut mask) = (Source::new(body), None);
+        if self.may_list_tools() {
+            body = Listing::filter(&self.session.sandbox, &self.claim, &mut head.headers, body)?;
+        }
         if let Some(injection) = &self.injection {
             injection.answered(head.status);
         }

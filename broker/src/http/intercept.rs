@@ -1,6 +1,7 @@
 //! Ends the guest's TLS at the gateway, for hosts with a credential or HTTP rules.
 
 use std::io;
+use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -13,10 +14,11 @@ use tokio_rustls::server::TlsStream;
 
 use super::Version;
 use super::session::Session;
-use crate::gate::Pass;
+use crate::gate::{Pass, Refusal};
 use crate::journal::Entry;
 use crate::sandbox::Sandbox;
 use crate::socket::Socket;
+use crate::tls::ALPN_HTTP1;
 
 const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(60);
 const DISTRUST: &str = "it may not trust the gateway's certificate authority";
@@ -55,6 +57,35 @@ pub(crate) async fn intercept(sandbox: &Arc<Sandbox>, guest: Socket, host: Host,
         () = serving => return,
     }
     handle.reset().await;
+}
+
+/// Answers one request with the refusal. Over HTTP/1 only, whose connection ends with the answer, so
+/// that a retry is judged anew.
+pub(crate) async fn refuse_inside_tls(
+    sandbox: &Arc<Sandbox>,
+    guest: Socket,
+    host: Host,
+    dialled: SocketAddr,
+    refusal: Refusal,
+) {
+    let handle = guest.handle();
+    let refusing = async {
+        let config = sandbox
+            .broker
+            .leaves
+            .config_for(&host, OffsetDateTime::now_utc())?;
+        let mut config = Arc::unwrap_or_clone(config);
+        config.alpn_protocols = vec![ALPN_HTTP1.into()];
+        let stream = TlsAcceptor::from(Arc::new(config)).accept(guest).await?;
+        let session = Session {
+            tls_host: Some(host),
+            refusal: Some(refusal),
+            ..Session::new(sandbox, handle, dialled, Version::Http1)
+        };
+        io::Result::Ok(session.serve(stream).await)
+    };
+    // The log has the refusal already.
+    let _ = timeout(HANDSHAKE_TIMEOUT, refusing).await;
 }
 
 async fn accept(sandbox: &Sandbox, guest: Socket, host: &Host) -> io::Result<TlsStream<Socket>> {

@@ -2,19 +2,25 @@
 
 mod answers;
 mod body;
+pub(crate) mod calls;
 mod exchange;
 pub(crate) mod framing;
 pub(crate) mod git;
+pub(crate) mod graphql;
 pub(crate) mod head;
+mod info;
 mod intercept;
+pub(crate) mod mcp;
 mod pool;
 mod prepare;
+mod refusing;
 mod server;
 mod session;
 pub(crate) mod source;
 
-pub(crate) use intercept::intercept;
-pub(crate) use server::{serve_info, serve_plain};
+pub(crate) use info::serve_info;
+pub(crate) use intercept::{intercept, refuse_inside_tls};
+pub(crate) use server::serve_plain;
 
 /// The most that the head of a guest's request may take.
 const MAX_HEAD: usize = 64 * 1024;

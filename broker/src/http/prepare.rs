@@ -1,14 +1,18 @@
-//! What an exchange works out before anything is dialled: the verdict, the refs and the credential.
+//! What an exchange works out before anything is dialled: its operations, the verdict and the
+//! credential.
 
 use std::io;
 use std::time::Duration;
 
-use postern_netpolicy::{Layer, Permit};
+use chrono::Utc;
+use http::Method;
+use postern_netpolicy::{Call, CallKind, Dialect, Layer, Operation, Permit};
 use tokio::time::timeout;
 
 use super::exchange::Exchange;
 use super::source::Source;
-use super::{git, head};
+use super::{calls, git, head, mcp};
+use crate::Content;
 use crate::credentials::{Injection, MAX_CHUNK};
 use crate::dial::Failure;
 use crate::gate::{Admission, Reason, Refusal};
@@ -17,6 +21,9 @@ use crate::sandbox::MemoryBudget;
 
 /// Of a body that must be hashed or filled in before its request is sent.
 const MAX_WHOLE_BODY: usize = 32 << 20;
+/// How much of a body is read, and for how long, to tell a request that asks from others.
+const MAX_ASKING_BODY: usize = 1 << 20;
+const ASKING_BODY_TIMEOUT: Duration = Duration::from_secs(2);
 const READ_AHEAD_TIMEOUT: Duration = Duration::from_secs(120);
 
 impl Exchange<'_> {
@@ -31,6 +38,90 @@ impl Exchange<'_> {
     }
 
     async fn judge(&mut self) -> Result<Option<Admission>, Refusal> {
+        let sandbox = &self.session.sandbox;
+        let dialects = sandbox
+            .gate
+            .rules()
+            .dialects_at(&self.claim.target, Utc::now());
+        let verdict = if dialects.is_empty() {
+            self.judge_by_refs().await
+        } else {
+            let read = Box::pin(self.read_calls(&dialects)).await;
+            read.map_err(|obstacle| Refusal::new(Reason::UnreadableCall(obstacle)))?;
+            sandbox.gate.judge(&self.claim).map(Some)
+        };
+        match verdict {
+            Err(refusal) if refusal.is_question() => Box::pin(self.ask()).await.map(Some),
+            verdict => verdict,
+        }
+    }
+
+    async fn read_calls(&mut self, dialects: &[Dialect]) -> Result<(), calls::Obstacle> {
+        let mut whole = &[][..];
+        if let Some(body) = &mut self.body {
+            let budget = &self.session.sandbox.memory_budget;
+            if read_up_to(body, budget, calls::MAX_BODY, READ_AHEAD_TIMEOUT)
+                .await
+                .is_err()
+            {
+                return Err(format!(
+                    "its body is cut short, or over {} MiB",
+                    calls::MAX_BODY >> 20
+                ));
+            }
+            // Some servers merge them into the headers.
+            body.length().ok_or("it has trailers")?;
+            whole = body.start();
+        }
+        let reading = calls::read(dialects, &self.head, whole)?;
+        self.claim = self.claim.performing(&reading.operations);
+        self.claim.is_read = true;
+        self.calls = Some(reading);
+        Ok(())
+    }
+
+    async fn ask(&mut self) -> Result<Admission, Refusal> {
+        let sandbox = &self.session.sandbox;
+        let mut is_complete = true;
+        if let Some(body) = self.body.as_mut().filter(|_| self.calls.is_none()) {
+            is_complete = read_up_to(
+                body,
+                &sandbox.memory_budget,
+                MAX_ASKING_BODY,
+                ASKING_BODY_TIMEOUT,
+            )
+            .await
+            .is_ok();
+        }
+        let body = self.body.as_ref().map_or(&[][..], Source::start);
+        let is_mcp = self
+            .calls
+            .as_ref()
+            .is_some_and(|it| it.dialect == Dialect::Mcp);
+        let parameters = is_mcp.then(|| mcp::parameters(body));
+        let body = parameters.as_ref().map_or(body, String::as_bytes);
+        let content = Content::of(
+            self.head.uri.path(),
+            self.head.uri.query(),
+            body,
+            is_complete,
+        );
+        sandbox
+            .ask(&mut self.claim, Layer::Http, Some(content))
+            .await
+    }
+
+    /// Any answer may come on a stream that a GET opens.
+    pub(super) fn may_list_tools(&self) -> bool {
+        let lists =
+            |call: &Call| call.kind() == CallKind::Method && call.name() == Call::LIST_TOOLS;
+        self.calls.as_ref().is_some_and(|reading| {
+            let mut calls = reading.operations.iter().filter_map(Operation::call);
+            reading.dialect == Dialect::Mcp && (self.head.method == Method::GET || calls.any(lists))
+        })
+    }
+
+    async fn judge_by_refs(&mut self) -> Result<Option<Admission>, Refusal> {
         let sandbox = &self.session.sandbox;
         let unread = sandbox.gate.judge(&self.claim);
         let depends_on_refs = git::is_push(&self.head)
@@ -48,7 +139,8 @@ impl Exchange<'_> {
             Ok(commands) => {
                 let commands = self.push.insert(commands);
                 if !commands.has_options {
-                    self.claim = self.claim.pushing(&commands.updates);
+                    let updates = commands.updates.iter().cloned().map(Operation::Push);
+                    self.claim = self.claim.performing(&Vec::from_iter(updates));
                     return sandbox.gate.judge(&self.claim).map(Some);
                 }
                 "it has push options, which can act on other branches"
@@ -98,19 +190,34 @@ impl Exchange<'_> {
         Ok(())
     }
 
-    /// The exchange's own record names the first ref of a push. Each other ref gets one here.
-    pub(super) fn log_other_refs(&self) {
+    /// The exchange's own record names its first operation. Each other gets one here.
+    pub(super) fn log_other_operations(&self) {
         let sandbox = &self.session.sandbox;
-        for update in self.claim.other_refs.iter() {
-            let claim = self.claim.pushing(std::slice::from_ref(update));
+        for operation in self.claim.other_operations.iter() {
+            let claim = self.claim.performing(std::slice::from_ref(operation));
             if let Ok(admission) = sandbox.gate.judge(&claim) {
                 let entry = Entry::new(sandbox, Layer::Http, &claim);
                 entry.admitted(&admission);
                 entry.injected(&admission.permit);
-                entry.ended("sent in one push with other refs");
+                entry.ended(match operation {
+                    Operation::Push(_) => "sent in one push with other refs",
+                    Operation::Call(_) => "sent in one request with other calls",
+                });
             }
         }
     }
+}
+
+async fn read_up_to<'a>(
+    body: &'a mut Source,
+    budget: &MemoryBudget,
+    limit: usize,
+    time_limit: Duration,
+) -> io::Result<&'a [u8]> {
+    let limit = body.length().unwrap_or(u64::MAX).min(limit as u64) as usize;
+    body.reserved = None;
+    body.reserved = Some(budget.reserve(limit).await);
+    timeout(time_limit, body.read_all(limit)).await?
 }
 
 async fn read_whole<'a>(
@@ -118,11 +225,7 @@ async fn read_whole<'a>(
     budget: &MemoryBudget,
     permit: &Permit,
 ) -> Result<&'a [u8], Failure> {
-    let limit = body.length().unwrap_or(u64::MAX).min(MAX_WHOLE_BODY as u64) as usize;
-    body.reserved = None;
-    body.reserved = Some(budget.reserve(limit).await);
-    let read = timeout(READ_AHEAD_TIMEOUT, body.read_all(limit)).await;
-    match read.map_err(io::Error::from)? {
+    match read_up_to(body, budget, MAX_WHOLE_BODY, READ_AHEAD_TIMEOUT).await {
         Err(error) if error.kind() == io::ErrorKind::FileTooLarge => {
             let reason = match permit.credential().and_then(|it| it.form_field.as_ref()) {
                 Some(_) => {

@@ -1,7 +1,5 @@
 //! Runs hyper's server on a guest's connection, and starts an exchange for each request.
 
-use std::convert::Infallible;
-use std::future::ready;
 use std::net::SocketAddr;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
@@ -18,7 +16,7 @@ use tokio::sync::oneshot;
 
 use super::framing::{Followed, Framing};
 use super::session::Session;
-use super::{MAX_HEAD, MAX_HEADERS, Version, answers, exchange};
+use super::{MAX_HEAD, MAX_HEADERS, Version, exchange};
 use crate::gate::Refusal;
 use crate::journal::Entry;
 use crate::sandbox::Sandbox;
@@ -44,14 +42,7 @@ pub(crate) async fn serve_plain(
     session.serve(guest).await;
 }
 
-pub(crate) async fn serve_info(sandbox: &Sandbox, guest: Socket) {
-    let service = service_fn(|_| ready(Ok::<_, Infallible>(answers::info(sandbox))));
-    let mut server = http1_server();
-    server.keep_alive(false).half_close(true);
-    let _ = server.serve_connection(TokioIo::new(guest), service).await;
-}
-
-fn http1_server() -> http1::Builder {
+pub(super) fn http1_server() -> http1::Builder {
     let mut server = http1::Builder::new();
     server
         .timer(TokioTimer::new())

@@ -3,8 +3,10 @@
 use std::io;
 
 use bytes::{Bytes, BytesMut};
+use futures_util::Stream;
 use http::HeaderMap;
-use http_body_util::BodyExt;
+use http_body_util::combinators::BoxBody;
+use http_body_util::{BodyExt, Either, StreamBody};
 use hyper::body::{Body, Frame, Incoming};
 
 use crate::sandbox::Reserved;
@@ -13,13 +15,23 @@ pub(crate) struct Source {
     ahead: BytesMut,
     trailers: Option<HeaderMap>,
     /// `None` once it has ended.
-    rest: Option<Incoming>,
+    rest: Option<Either<Incoming, BoxBody<Bytes, io::Error>>>,
     /// Pays for `ahead`.
     pub reserved: Option<Reserved>,
 }
 
 impl Source {
     pub fn new(body: Incoming) -> Source {
+        Source::of(Either::Left(body))
+    }
+
+    pub fn of_stream(
+        frames: impl Stream<Item = io::Result<Frame<Bytes>>> + Send + Sync + 'static,
+    ) -> Source {
+        Source::of(Either::Right(BoxBody::new(StreamBody::new(frames))))
+    }
+
+    fn of(body: Either<Incoming, BoxBody<Bytes, io::Error>>) -> Source {
         Source {
             ahead: BytesMut::new(),
             trailers: None,
@@ -69,6 +81,11 @@ impl Source {
             }
         }
         Err(io::ErrorKind::FileTooLarge.into())
+    }
+
+    /// What has been read ahead.
+    pub fn start(&self) -> &[u8] {
+        &self.ahead
     }
 
     /// In place of what [`Source::read_all`] has read.

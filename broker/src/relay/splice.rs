@@ -6,7 +6,7 @@ use tokio::io::AsyncWriteExt;
 use super::copy::{copy_both_ways, pipe_both_ways};
 use super::copy_half::Screen;
 use crate::dial::{Failure, dial};
-use crate::gate::{Claim, Pass, Reason, Refusal};
+use crate::gate::{Admission, Claim, Pass, Reason, Refusal};
 use crate::journal::Entry;
 use crate::sandbox::Sandbox;
 use crate::sniff::{Watch, WatchVerdict};
@@ -15,21 +15,33 @@ use crate::socket::Socket;
 /// A fatal `access_denied` alert.
 const ACCESS_DENIED: [u8; 7] = [0x15, 3, 3, 0, 2, 2, 49];
 
-/// Hands the connection back untouched if its host must be intercepted.
+/// Hands the connection back untouched if its host must be intercepted, or with a person's refusal,
+/// which an alert could not carry.
 pub(super) async fn splice_tls(
     sandbox: &Sandbox,
     mut guest: Socket,
     claim: &Claim,
-) -> Option<Socket> {
+) -> Option<(Socket, Option<Refusal>)> {
     let entry = Entry::new(sandbox, Layer::Tls, claim);
-    match connect(sandbox, claim, &entry).await {
+    let mut claim = claim.clone();
+    let verdict = tokio::select! {
+        biased;
+        verdict = sandbox.judge_or_ask(&mut claim, Layer::Tls) => verdict,
+        // A yes for one use is then left for its retry.
+        () = guest.hung_up() => return None,
+    };
+    match connect(sandbox, &claim, verdict, &entry).await {
         Ok((pass, origin)) => {
             carry(&mut guest, origin, &pass, &entry, None::<Screen>).await;
             drop(guest);
         }
         Err(Failure::Refused(refusal)) if matches!(refusal.reason(), Reason::NeedsInspection) => {
             entry.discard();
-            return Some(guest);
+            return Some((guest, None));
+        }
+        Err(Failure::Refused(refusal)) if refusal.is_answer() => {
+            entry.refused(&refusal);
+            return Some((guest, Some(refusal)));
         }
         Err(Failure::Refused(refusal)) => refuse_tls(guest, entry, &refusal).await,
         Err(failure) => {
@@ -56,7 +68,9 @@ pub(super) async fn splice_nameless(
     claim: &Claim,
 ) -> Option<Socket> {
     let entry = Entry::new(sandbox, Layer::Tcp, claim);
-    let (pass, origin) = match connect(sandbox, claim, &entry).await {
+    let mut claim = claim.clone();
+    let verdict = sandbox.judge_or_ask(&mut claim, Layer::Tcp).await;
+    let (pass, origin) = match connect(sandbox, &claim, verdict, &entry).await {
         Ok(connected) => connected,
         Err(failure) => {
             entry.failed(&failure);
@@ -88,9 +102,10 @@ pub(super) async fn splice_nameless(
 async fn connect(
     sandbox: &Sandbox,
     claim: &Claim,
+    verdict: Result<Admission, Refusal>,
     entry: &Entry,
 ) -> Result<(Pass, Socket), Failure> {
-    let admission = sandbox.gate.judge(claim)?;
+    let admission = verdict?;
     entry.admitted(&admission);
     sandbox.gate.uploads.check(&admission.permit, 1)?;
     dial(sandbox, claim, &admission.route, false).await

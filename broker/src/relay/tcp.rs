@@ -145,18 +145,20 @@ impl Arrival {
             return self.refuse_tls(guest, None, &refusal).await;
         }
         let claim = self.claim(hello.name.clone());
-        let Some(guest) = splice_tls(&self.sandbox, guest, &claim).await else {
+        let Some((guest, refusal)) = splice_tls(&self.sandbox, guest, &claim).await else {
             return;
         };
+        let host = (hello.name.clone()).map_or(Host::Address(self.dialled.ip()), Host::Name);
+        if let Some(refusal) = refusal {
+            return http::refuse_inside_tls(&self.sandbox, guest, host, self.dialled, refusal)
+                .await;
+        }
         let inspected = Claim {
             visibility: Visibility::Inspected,
             ..claim
         };
         match self.sandbox.gate.admit(inspected) {
-            Ok(pass) => {
-                let host = (hello.name).map_or(Host::Address(self.dialled.ip()), Host::Name);
-                http::intercept(&self.sandbox, guest, host, pass).await;
-            }
+            Ok(pass) => http::intercept(&self.sandbox, guest, host, pass).await,
             Err(refusal) => self.refuse_tls(guest, hello.name, &refusal).await,
         }
     }

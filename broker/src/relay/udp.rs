@@ -114,9 +114,10 @@ impl Flow {
     }
 
     async fn run(&self, datagrams: mpsc::Receiver<Datagram>) -> Result<(), Failure> {
-        let admission = self.sandbox.gate.judge(&self.claim)?;
+        let mut claim = self.claim.clone();
+        let admission = self.sandbox.judge_or_ask(&mut claim, Layer::Udp).await?;
         self.entry.admitted(&admission);
-        let claims = candidates(&self.sandbox, &self.claim, &admission.route).await?;
+        let claims = candidates(&self.sandbox, &claim, &admission.route).await?;
         let mut failure = Failure::Broken(io::ErrorKind::HostUnreachable.into());
         for claim in claims {
             let pass = self.sandbox.gate.admit(claim)?;

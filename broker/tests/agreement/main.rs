@@ -88,6 +88,7 @@ fn in_trial(test: impl AsyncFnOnce(&mut Trial<'_>) -> Result<()>) -> Result<()> 
             secrets: Arc::new(AnySecret),
             services: services.clone(),
             own_listeners: Vec::new(),
+            approval_wait: std::time::Duration::from_secs(90),
         })?;
         let mut trial = Trial {
             world: &world,
@@ -139,7 +140,7 @@ impl Trial<'_> {
         let state = EgressState::default();
         let egress = self
             .broker
-            .attach("sb1", Link::Veth, case.rules.clone(), state)
+            .attach("sb1", Link::Veth, case.rules.clone(), state, None)
             .await?;
         let guest = egress.network().guest_namespace().context("no guest")?;
         let client = Client::new(guest.clone(), self.broker.trusted_pem(), self.log.clone())?;

@@ -44,7 +44,7 @@ impl Trial<'_> {
     async fn follow_suggestions(&mut self, case: &mut Case, probe: &Probe) -> Result<bool> {
         let (id, state) = (format!("sb{}", self.tokens), EgressState::default());
         let egress = (self.broker)
-            .attach(&id, Link::Veth, case.rules.clone(), state)
+            .attach(&id, Link::Veth, case.rules.clone(), state, None)
             .await?;
         let guest = egress.network().guest_namespace().context("no guest")?;
         let client = Client::new(guest.clone(), self.broker.trusted_pem(), self.log.clone())?;

@@ -97,11 +97,12 @@ impl Fixture {
                     spares: Default::default(),
                 },
                 own_listeners: vec![([0; 4], GATEWAY_PORT).into()],
+                approval_wait: std::time::Duration::from_secs(90),
             };
             adjust(&mut config);
             let broker = Broker::new(config)?;
             let fresh = EgressState::default();
-            let egress = broker.attach("sb", Link::Veth, rules(policy)?, fresh);
+            let egress = broker.attach("sb", Link::Veth, rules(policy)?, fresh, None);
             let egress = egress.await?;
             anyhow::Ok((log, broker, egress))
         };
@@ -131,7 +132,9 @@ impl Fixture {
     pub fn restart(&mut self, policy: &str) -> Result<()> {
         self.block_on(self.egress.close())?;
         let saved = serde_json::from_str(&serde_json::to_string(&self.egress.state())?)?;
-        let attaching = self.broker.attach("sb", Link::Veth, rules(policy)?, saved);
+        let attaching = self
+            .broker
+            .attach("sb", Link::Veth, rules(policy)?, saved, None);
         self.egress = self.block_on(attaching)??;
         self.guest = guest_of(&self.egress)?;
         Ok(())

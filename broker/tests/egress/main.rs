@@ -2,6 +2,7 @@
 
 mod aws;
 mod bulk;
+mod calls;
 mod changes;
 mod credentials;
 mod fidelity;

@@ -53,7 +53,13 @@ async fn restore(
     let wire::NewVersion { disk_only, name } = parse_body(&body)?;
     let backup = api.backups()?.open(&id).await?;
     let sandboxes = &api.sandboxes;
-    let restoring = sandboxes.restore(&backup, name, keep(disk_only), api.require_private);
+    let restoring = sandboxes.restore(
+        &backup,
+        name,
+        keep(disk_only),
+        api.require_private,
+        &caller.id,
+    );
     let restored = api.detail(&caller, &*restoring.await?).await?;
     Ok((StatusCode::CREATED, Json(restored)))
 }

@@ -40,7 +40,7 @@ impl Caller {
         )))
     }
 
-    pub fn require_no_grant(&self) -> Reply<()> {
+    pub fn require_unlimited(&self) -> Reply<()> {
         match self.sandboxes {
             None => Ok(()),
             Some(_) => Err(ApiError::forbidden(
@@ -59,7 +59,7 @@ impl Caller {
         is_within_reach && binding.is_none_or(|bound| sandbox.is_bound_to(bound))
     }
 
-    /// Whether a list of these owners' sandboxes shows it. A grant shows whoever owns it.
+    /// Whether a list of these owners' sandboxes shows it. A limited key lists its own, whoever owns them.
     pub fn lists(&self, sandbox: &Sandbox, owners: &Owners) -> bool {
         (self.sandboxes.is_some() || owners.include(&sandbox.owner)) && self.sees(sandbox)
     }

@@ -7,17 +7,19 @@ use std::time::Duration;
 
 use axum::body::Bytes;
 use axum::http::{HeaderMap, StatusCode};
+use axum::response::IntoResponse;
 use axum::{Extension, Json};
 use postern_sandboxes::{NewSandbox, Pausing, Sandbox, Settings};
 use postern_templates::{BASE, Shape};
 use postern_tenants::{DocumentReservation, PolicyChoice};
 use serde_json::{Value, json};
 
+use crate::audit::Detail;
 use crate::connection::HungUp;
 use crate::error::parse_body;
 use crate::policies::AskedPolicy;
 use crate::wire::{self, Limit};
-use crate::{Api, ApiError, Caller, Created, Reply, Route, RouteTarget, Scope, Shared, tokens};
+use crate::{Api, ApiError, Caller, Reply, Route, RouteTarget, Scope, Shared, tokens};
 pub(crate) use copies::CopyKind;
 
 const DEFAULT_IDLE: Limit = Limit::Seconds(600);
@@ -32,6 +34,7 @@ pub(crate) fn routes() -> Vec<Route> {
         Route::post(path, Scope::Create, create)
             .about("Start a sandbox")
             .at(RouteTarget::Creation)
+            .audited_as_use()
             .body_with_policy::<wire::CreateSandbox>()
             .reply::<wire::Sandbox>(201)
             .reply::<wire::Sandbox>(200)
@@ -45,7 +48,7 @@ async fn create(
     Extension(hung_up): Extension<HungUp>,
     headers: HeaderMap,
     body: Bytes,
-) -> Created<wire::Sandbox> {
+) -> Reply<impl IntoResponse> {
     let request: wire::CreateSandbox = parse_body(&body)?;
     let creation = match headers.get("idempotency-key") {
         Some(key) => api.creations.under(&caller.id, key.as_bytes())?,
@@ -62,7 +65,8 @@ async fn create(
         None => api.create_if_missing(&caller, &request, &hung_up).await?,
     };
     *earlier = Some((sandbox.id.to_string(), hash));
-    Ok((status, Json(api.detail(&caller, &sandbox).await?)))
+    let described = api.detail(&caller, &sandbox).await?;
+    Ok((status, Extension(Detail::of_new(&sandbox)), Json(described)))
 }
 
 /// What is not given stays as it is.
@@ -218,6 +222,8 @@ impl Api {
             // `None` would take the gateway's default.
             settings.snapshot_every = Some(period.duration().unwrap_or(Duration::MAX));
         }
+        settings.key = Some(caller.id.clone());
+        settings.approvals = Arc::default();
         settings.token_holders.clear();
         tokens::add_token_holder(&mut settings, caller);
         settings.labels.extend(labels);

@@ -16,7 +16,7 @@ const RETRY_SOON: (&str, &str) = ("retry-after", "1");
 const MAX_MESSAGE_BYTES: usize = 64 << 10;
 
 pub(crate) struct ApiError {
-    status: StatusCode,
+    pub status: StatusCode,
     pub message: String,
     /// For programs, where the status says too little.
     code: Option<&'static str>,

@@ -38,6 +38,7 @@ pub(crate) fn routes() -> Vec<Route> {
             .reply::<Vec<Job>>(200),
         Route::post("/sandboxes/{id}/jobs", Scope::Exec, start)
             .about("Start a command whose output and exit code are kept")
+            .audited_as_use()
             .body::<NewJob>()
             .reply::<Job>(201),
         Route::get("/sandboxes/{id}/jobs/{job}", Scope::Exec, describe)

@@ -51,9 +51,9 @@ async fn create(api: Shared, caller: Caller, body: Bytes) -> Reply<impl IntoResp
     }
     let is_admin = asked.scopes.contains(&Scope::Admin);
     let problem = match (&asked.sandboxes, &asked.policy) {
-        _ if asked.scopes.is_empty() => {
-            Some("a key needs at least one scope: read, create, exec, policy, secrets or admin")
-        }
+        _ if asked.scopes.is_empty() => Some(
+            "a key needs at least one scope: read, create, exec, policy, secrets, approve or admin",
+        ),
         _ if asked.ttl == Some(0) => Some("a key's ttl must be at least 1 second"),
         (Some(_), _) | (_, Some(_)) if is_admin => Some(
             "an admin key can make other keys, so it cannot be limited to sandboxes or a policy",

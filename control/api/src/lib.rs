@@ -3,6 +3,7 @@
 //! Shapes follow E2B's wire protocol; what E2B lacks is added as further fields and routes.
 
 mod accounts;
+mod approvals;
 mod audit;
 mod backups;
 mod body;
@@ -24,6 +25,7 @@ mod openapi;
 mod paging;
 mod policies;
 mod ports;
+mod revisions;
 mod route_target;
 mod routes;
 mod sandboxes;
@@ -35,6 +37,7 @@ mod tokens;
 pub mod tunnel;
 mod uploads;
 mod versions;
+mod who_can;
 pub mod wire;
 
 use std::sync::Arc;
@@ -54,6 +57,7 @@ use postern_versions::backup::Backups;
 use tokio::net::UnixStream;
 use tokio_util::sync::CancellationToken;
 
+pub use audit::Audit;
 use caller::{Caller, PathSandbox};
 use connection::serve;
 use error::ApiError;
@@ -83,6 +87,7 @@ pub struct Api {
     /// `None` for a gateway on its own.
     pub cluster: Option<Arc<Cluster>>,
     pub log: Arc<DecisionLog>,
+    pub audit: Audit,
     pub metrics: prometheus::Registry,
     pub info: wire::Gateway,
     pub require_private: bool,
@@ -112,6 +117,9 @@ fn all_routes() -> Vec<Route> {
         tunnel::routes(),
         network::routes(),
         policies::routes(),
+        revisions::routes(),
+        who_can::routes(),
+        approvals::routes(),
         versions::routes(),
         snapshots::routes(),
         backups::routes(),

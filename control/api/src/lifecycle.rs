@@ -28,7 +28,8 @@ pub(crate) fn routes() -> Vec<Route> {
     };
     vec![
         Route::delete("/sandboxes/{id}", Scope::Create, kill)
-            .about("Delete a sandbox and all that it holds"),
+            .about("Delete a sandbox and all that it holds")
+            .audited_as_use(),
         Route::post("/sandboxes/{id}/freeze", Scope::Create, freeze)
             .about("Save a sandbox and end its process; any use wakes it")
             .body::<wire::Freeze>(),

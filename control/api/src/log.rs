@@ -1,6 +1,6 @@
 //! The decision log as JSON Lines, optionally followed as it grows.
 
-use std::collections::VecDeque;
+use std::collections::{HashSet, VecDeque};
 use std::hash::{BuildHasher, RandomState};
 use std::sync::Arc;
 use std::time::Duration;
@@ -13,9 +13,9 @@ use axum::response::IntoResponse;
 use chrono::{DateTime, TimeDelta, Utc};
 use futures_util::stream::BoxStream;
 use futures_util::{Stream, TryStreamExt, stream};
-use postern_cluster::{Followed, LogSearch};
+use postern_cluster::{Followed, search_log};
 use postern_common::Error;
-use postern_netpolicy::Record;
+use postern_netpolicy::{LogQuery, Record};
 use postern_tenants::Permit;
 use serde::Deserialize;
 use tokio::sync::broadcast::{self, error::RecvError};
@@ -24,7 +24,7 @@ use tokio::sync::mpsc;
 use crate::caller::Owners;
 use crate::connection::HungUp;
 use crate::routes::{JSON_LINES, json_line};
-use crate::{Api, Caller, Reply, Route, Scope, Shared, wire};
+use crate::{Api, ApiError, Caller, Reply, Route, Scope, Shared, wire};
 
 /// An empty line this often keeps proxies from closing a quiet stream.
 const KEEPALIVE: Duration = Duration::from_secs(20);
@@ -39,7 +39,7 @@ const CHUNK_BYTES: usize = 16 << 10;
 struct Reader {
     past: Option<(BoxStream<'static, Result<Record, Error>>, Permit)>,
     live: Option<Live>,
-    search: LogSearch,
+    search: LogQuery,
     api: Arc<Api>,
     caller: Caller,
     /// What arrived while the past was searched may be in both: hashes of its last lines.
@@ -62,6 +62,18 @@ struct Parameters {
     since: Option<DateTime<Utc>>,
     /// Like `since`, for a caller whose clock may differ from ours.
     within_ms: Option<u64>,
+    until: Option<DateTime<Utc>>,
+    /// Likewise for `until`.
+    before_ms: Option<u64>,
+    /// A name, `*.` and a name, or an address.
+    host: Option<String>,
+    /// Its name, or `OWNER/NAME`.
+    secret: Option<String>,
+    owner: Option<String>,
+    /// The id of the key that made the sandbox.
+    key: Option<String>,
+    /// The labels that the sandbox must have, encoded as a query is: `team=a&env=ci`.
+    labels: Option<String>,
     limit: Option<usize>,
     follow: bool,
 }
@@ -70,7 +82,7 @@ pub(crate) fn routes() -> Vec<Route> {
     vec![
         Route::get("/log", Scope::Read, read)
             .about("Read or follow the decisions on the sandboxes that the key sees")
-            .for_grants()
+            .for_limited_keys()
             .query::<Parameters>()
             .reply_as(200, JSON_LINES),
     ]
@@ -82,19 +94,38 @@ async fn read(
     Extension(hung_up): Extension<HungUp>,
     Query(asked): Query<Parameters>,
 ) -> Reply<impl IntoResponse> {
-    let within = |ms| Utc::now().checked_sub_signed(TimeDelta::try_milliseconds(ms)?);
-    let recently = asked
-        .within_ms
-        .and_then(|ms| within(i64::try_from(ms).ok()?));
-    let search = LogSearch {
+    let ago = |ms: u64| {
+        let delta = TimeDelta::try_milliseconds(ms.try_into().unwrap_or(i64::MAX));
+        delta
+            .and_then(|it| Utc::now().checked_sub_signed(it))
+            .unwrap_or(DateTime::UNIX_EPOCH)
+            .max(DateTime::UNIX_EPOCH)
+    };
+    let host = |text: &str| {
+        let problem =
+            || format!("{text:?} is not a host; give a name, *.NAME or an address, with no port");
+        LogQuery::parse_host(text).ok_or_else(|| ApiError::invalid(problem()))
+    };
+    let labels = form_urlencoded::parse(asked.labels.as_deref().unwrap_or_default().as_bytes());
+    let search = LogQuery {
         sandboxes: match &asked.sandbox {
-            Some(reference) => Some(vec![sandbox_id(&api, &caller, reference).await?]),
+            Some(reference) => Some([sandbox_id(&api, &caller, reference).await?].into()),
             None => None,
         },
         denied: asked.denied,
-        since: asked.since.max(recently),
+        and_those_of: None,
+        since: asked.since.max(asked.within_ms.map(ago)),
+        until: asked
+            .until
+            .into_iter()
+            .chain(asked.before_ms.map(ago))
+            .min(),
+        host: asked.host.as_deref().map(host).transpose()?,
+        labels: labels.into_owned().collect(),
+        secret: asked.secret,
+        owner: asked.owner,
+        key: asked.key,
         limit: asked.limit,
-        ..LogSearch::default()
     };
     let searches = api.quotas.searches_of(&caller.owner);
     let turn = hung_up.0.run_until_cancelled(searches.acquire()).await;
@@ -105,7 +136,7 @@ async fn read(
         false => None,
     };
     let visible = visible_part(&api, &caller, search.clone()).await?;
-    let found = visible.open(&api.log, api.cluster.as_deref()).await?;
+    let found = search_log(&visible, &api.log, api.cluster.as_deref()).await?;
     let permit = api.quotas.take_for_reply(&caller, found.footprint)?;
     drop(turn);
     let missing = found.missing;
@@ -128,12 +159,14 @@ async fn read(
     Ok(([(header::CONTENT_TYPE, JSON_LINES)], missing, body))
 }
 
-async fn visible_part(api: &Api, caller: &Caller, mut search: LogSearch) -> Reply<LogSearch> {
+async fn visible_part(api: &Api, caller: &Caller, mut search: LogQuery) -> Reply<LogQuery> {
     if search.sandboxes.is_none() && !caller.has(Scope::Admin) {
         let present = api.sandboxes_of(caller, &Owners(None));
-        let mut ids = Vec::from_iter(present.iter().map(|sandbox| sandbox.id.to_string()));
+        let mut ids = HashSet::from_iter(present.iter().map(|sandbox| sandbox.id.to_string()));
         if caller.sees_all_of(&caller.owner) {
+            // The log lacks the owner of the oldest.
             ids.extend(api.store.former_ids(&caller.owner).await?);
+            search.and_those_of = Some(caller.owner.clone());
         }
         search.sandboxes = Some(ids);
     }
@@ -142,26 +175,27 @@ async fn visible_part(api: &Api, caller: &Caller, mut search: LogSearch) -> Repl
 
 impl Api {
     /// For a search with a small limit.
-    pub(crate) async fn search_log(&self, search: &LogSearch) -> Reply<Vec<Record>> {
-        let found = search.open(&self.log, self.cluster.as_deref()).await?;
+    pub(crate) async fn search_log(&self, search: &LogQuery) -> Reply<Vec<Record>> {
+        let found = search_log(search, &self.log, self.cluster.as_deref()).await?;
         Ok(found.records.try_collect().await?)
     }
 }
 
-/// Records outlive their sandbox, and even the gateway's memory of its name and owner.
+/// Records outlive their sandbox, and even the gateway's memory of it.
 async fn sandbox_id(api: &Api, caller: &Caller, reference: &str) -> Reply<String> {
     if let Ok(sandbox) = api.sandbox(caller, reference) {
         return Ok(sandbox.id.to_string());
     }
     let unknown = match api.former(caller, reference).await {
         Ok((id, ..)) => return Ok(id.to_string()),
-        Err(unknown) if !caller.has(Scope::Admin) => return Err(unknown),
+        Err(unknown) if !caller.sees_all_of(&caller.owner) => return Err(unknown),
         Err(unknown) => unknown,
     };
-    let any_record = LogSearch {
-        sandboxes: Some(vec![reference.to_owned()]),
+    let any_record = LogQuery {
+        sandboxes: Some([reference.to_owned()].into()),
+        owner: (!caller.has(Scope::Admin)).then(|| caller.owner.clone()),
         limit: Some(1),
-        ..LogSearch::default()
+        ..LogQuery::default()
     };
     match api.search_log(&any_record).await {
         Ok(records) if !records.is_empty() => Ok(reference.to_owned()),
@@ -170,7 +204,7 @@ async fn sandbox_id(api: &Api, caller: &Caller, reference: &str) -> Reply<String
 }
 
 impl Live {
-    async fn subscribe(api: &Api, search: &LogSearch) -> Live {
+    async fn subscribe(api: &Api, search: &LogQuery) -> Live {
         let own = api.log.subscribe();
         let others = match api.cluster() {
             Some(cluster) => Some(cluster.follow_others(search.clone()).await),
@@ -258,6 +292,8 @@ impl Reader {
         self.search.matches(record)
             && (self.search.sandboxes.is_some()
                 || self.caller.has(Scope::Admin)
+                || (record.attribution.as_ref())
+                    .is_some_and(|it| self.caller.sees_all_of(&it.owner))
                 || self.api.sandbox(&self.caller, &record.sandbox).is_ok())
     }
 }

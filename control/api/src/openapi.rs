@@ -42,14 +42,17 @@ fn operation(route: &Route, schemas: &mut SchemaGenerator) -> Value {
         }
     }
     let mut operation = json!({
-        "summary": route.summary,
-        "parameters": parameters(route, schemas),
-        "responses": responses,
-        "security": match &route.gate {
-            Some(gate) => json!([{"key": gate.scopes}, {"bearer": gate.scopes}]),
-            None => json!([]),
-        },
-    });
+            "summary": route.summary,
+            "parameters": parameters(route, schemas),
+            "responses": responses,
+            "security": match &route.gate {
+                Some(gate) => {
+        let choices = [gate.scopes.clone()].into_iter().chain(gate.other_scope.map(|it| vec![it]));
+        choices.flat_map(|scopes| [json!({"key": scopes}), json!({"bearer": scopes})]).collect()
+    }
+                None => json!([]),
+            },
+        });
     if let Some(body) = &route.body {
         operation["requestBody"] = json!({"content": describe(body, schemas)});
     }

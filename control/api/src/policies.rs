@@ -8,12 +8,14 @@ use std::sync::Arc;
 use axum::body::{Body, Bytes};
 use axum::extract::{Path, Query};
 use axum::http::{StatusCode, header};
-use axum::response::IntoResponse;
+use axum::response::{IntoResponse, Response};
 use axum::{Extension, Json};
 use postern_common::names::Qualified;
 use postern_netpolicy::Policy;
 use postern_sandboxes::{Sandbox, Settings};
-use postern_tenants::{Policies, PolicyChoice, no_policy};
+use postern_tenants::{Policies, PolicyChoice, PolicyWrite, no_policy};
+use schemars::JsonSchema;
+use serde::Deserialize;
 use serde_json::{Value, json};
 
 use crate::audit::Detail;
@@ -36,7 +38,15 @@ pub(crate) struct Chosen {
     parsed: Arc<Policy>,
 }
 
-const JSON: [(header::HeaderName, &str); 1] = [(header::CONTENT_TYPE, "application/json")];
+#[derive(Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields, rename_all = "camelCase")]
+pub(crate) struct Precondition {
+    /// Fail with 409 unless the policy is at this revision, or it is 0 and there is none.
+    based_on: Option<u32>,
+}
+
+pub(crate) const JSON: [(header::HeaderName, &str); 1] =
+    [(header::CONTENT_TYPE, "application/json")];
 
 pub(crate) fn routes() -> Vec<Route> {
     vec![
@@ -50,6 +60,7 @@ pub(crate) fn routes() -> Vec<Route> {
         Route::put("/policies/{name}", Scope::Policy, set)
             .about("Store a policy; returns once the sandboxes under it enforce it")
             .at(RouteTarget::Everywhere)
+            .query::<Precondition>()
             .policy_body(),
         Route::delete("/policies/{name}", Scope::Policy, remove)
             .about("Delete a stored policy that nothing uses")
@@ -77,18 +88,26 @@ async fn list(
         owners.include(listing.name.owner()) || api.is_shared_with(&caller, &listing.name)
     });
     let listings = listings.into_iter().map(|listing| wire::PolicyListing {
-        owner: listing.updated_at.map(|_| listing.name.owner().into()),
+        owner: listing
+            .revision
+            .as_ref()
+            .map(|_| listing.name.owner().into()),
         name: caller.shown(&listing.name),
-        preset: listing.updated_at.is_none(),
-        updated_at: listing.updated_at,
+        preset: listing.revision.is_none(),
+        updated_at: listing.revision.as_ref().map(|it| it.written_at),
+        revision: listing.revision.map(|it| it.number),
     });
     Ok(Json(listings.collect()))
 }
 
 async fn show(api: Shared, caller: Caller, name: Path<String>) -> Reply<impl IntoResponse> {
     let name = api.policy_name(&caller, &name)?;
-    let policy = api.policies.named(&name)?;
-    Ok((JSON, text_of(&policy)))
+    let (policy, revision) = api.policies.named_with_revision(&name)?;
+    Ok((JSON, revision.map(etag), text_of(&policy)))
+}
+
+fn etag(revision: i64) -> [(header::HeaderName, String); 1] {
+    [(header::ETAG, format!("\"{revision}\""))]
 }
 
 async fn show_ceiling(api: Shared) -> Reply<impl IntoResponse> {
@@ -104,14 +123,11 @@ async fn set(
     api: Shared,
     caller: Caller,
     name: Path<String>,
+    Query(precondition): Query<Precondition>,
     body: Bytes,
-) -> Reply<impl IntoResponse> {
+) -> Reply<Response> {
     let name = api.changeable(&caller, &name).await?;
-    let policy = Policies::accept(&caller.owner, body).await?;
-    check_rights(&caller, &policy)?;
-    let detail = summary(&policy);
-    api.sandboxes.set_policy(&name, policy).await?;
-    Ok((StatusCode::NO_CONTENT, Extension(detail)))
+    api.store_policy(&caller, &name, body, precondition).await
 }
 
 async fn remove(api: Shared, caller: Caller, name: Path<String>) -> Reply<StatusCode> {
@@ -151,7 +167,11 @@ async fn of_sandbox(api: Shared, caller: Caller, id: Path<String>) -> Reply<impl
         parts.extend((position > 0).then(|| Bytes::from(",")));
         parts.push(text_of(narrowing));
     }
-    let rest = format!(r#"],"inherited":{},"ceiling":"#, rules.inherited_count());
+    let (inherited, grants) = (
+        rules.inherited_count(),
+        json!(wire::Grant::all_of(&settings.approvals)),
+    );
+    let rest = format!(r#"],"inherited":{inherited},"grants":{grants},"ceiling":"#);
     parts.extend([rest.into(), ceiling_text(&api)?, "}".into()]);
     let length: usize = parts.iter().map(Bytes::len).sum();
     let length = [(header::CONTENT_LENGTH, length)];
@@ -179,6 +199,13 @@ async fn apply(
     detail.0["name"] = json!(name.transpose()?);
 
     let is_bound = caller.policy.is_some();
+    // Whoever cuts a sandbox off means all of it.
+    if chosen.policy.is_preset("none") && !sandbox.approvals().is_empty() {
+        detail.0["revoked"] = json!(wire::Grant::all_of(&sandbox.approvals()));
+        sandbox
+            .change(edit(|settings| settings.approvals = Arc::default()))
+            .await?;
+    }
     let before = sandbox.settings().narrowing;
     let mut after = before.clone();
     after.policy = chosen.narrowing;
@@ -229,6 +256,29 @@ async fn apply(
 }
 
 impl Api {
+    pub(crate) async fn store_policy(
+        &self,
+        caller: &Caller,
+        name: &Qualified,
+        source: Bytes,
+        precondition: Precondition,
+    ) -> Reply<Response> {
+        let policy = Policies::accept(&caller.owner, source).await?;
+        check_rights(caller, &policy)?;
+        let mut detail = summary(&policy);
+        let write = PolicyWrite {
+            policy,
+            author: caller.id.clone(),
+            based_on: precondition.based_on.map(i64::from),
+        };
+        let revision = self.sandboxes.set_policy(name, write).await?;
+        detail.0["revision"] = json!(revision);
+        if self.policies.is_ceiling(name) {
+            detail.0["ceiling"] = json!(true);
+        }
+        Ok((StatusCode::NO_CONTENT, etag(revision), Extension(detail)).into_response())
+    }
+
     /// What the caller's wish for a policy comes to. A bound key's can only narrow its own.
     pub(crate) async fn choose_policy(&self, caller: &Caller, asked: AskedPolicy) -> Reply<Chosen> {
         if caller.policy.is_none() {
@@ -269,7 +319,7 @@ impl Api {
 
     /// The policy of the bound key that made the sandbox. Where none is recorded, another owner's
     /// stored policy shows it too, since the sandbox's owner cannot have chosen that.
-    fn binding_of(&self, sandbox: &Sandbox) -> Option<Qualified> {
+    pub(crate) fn binding_of(&self, sandbox: &Sandbox) -> Option<Qualified> {
         let is_foreign =
             |name: &&Qualified| name.owner() != sandbox.owner && !self.is_for_all(name);
         let implied = || sandbox.policy().name().filter(is_foreign).cloned();
@@ -296,7 +346,7 @@ impl Api {
     }
 
     /// The stored name of a policy that the caller may replace or delete.
-    async fn changeable(&self, caller: &Caller, name: &str) -> Reply<Qualified> {
+    pub(crate) async fn changeable(&self, caller: &Caller, name: &str) -> Reply<Qualified> {
         if caller.policy.is_some() {
             return Err(ApiError::forbidden(
                 "this key is bound to a policy, so it cannot change stored ones",

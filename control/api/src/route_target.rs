@@ -12,6 +12,7 @@ use hyper::upgrade::OnUpgrade;
 use hyper_util::rt::TokioIo;
 use postern_cluster::{Cluster, Need, Tunnel};
 use postern_common::Error;
+use postern_sandboxes::Sandbox;
 use postern_templates::{BASE, build_id};
 
 use crate::connection::HungUp;
@@ -26,7 +27,7 @@ pub(crate) enum RouteTarget {
     Here,
     /// Here, and answered once it holds on all nodes.
     Everywhere,
-    /// The node of the sandbox in its path.
+    /// The node of the sandbox, or the request, in its path.
     Sandbox(Need),
     /// The best node for the sandbox that its body asks for.
     Creation,
@@ -156,6 +157,25 @@ impl Api {
         Err(Error::Moved.into())
     }
 
+    /// The one that the path names, itself or by one of its requests.
+    pub(crate) async fn sandbox_in_path(
+        &self,
+        caller: &Caller,
+        head: &mut Parts,
+    ) -> Option<Arc<Sandbox>> {
+        let is_of_sandbox = head
+            .uri
+            .path()
+            .trim_start_matches("/v2")
+            .starts_with("/sandboxes/");
+        let parameters = RawPathParams::from_request_parts(head, &()).await.ok()?;
+        parameters.iter().find_map(|(name, value)| match name {
+            "id" if is_of_sandbox => self.sandbox(caller, value).ok(),
+            "request" => Some(self.request(caller, value).ok()?.0),
+            _ => None,
+        })
+    }
+
     /// The handler here says what is wrong with a path that names none.
     async fn node_in_path(
         &self,
@@ -164,9 +184,7 @@ impl Api {
         head: &mut Parts,
         need: Need,
     ) -> Reply<Option<Tunnel>> {
-        let parameters = RawPathParams::from_request_parts(head, &()).await.ok();
-        let reference = parameters.iter().flatten().find(|(name, _)| *name == "id");
-        match reference.and_then(|(_, it)| self.sandbox(caller, it).ok()) {
+        match self.sandbox_in_path(caller, head).await {
             Some(sandbox) => Ok(cluster.api_of_sandbox(&sandbox.id, need).await?),
             None => Ok(None),
         }

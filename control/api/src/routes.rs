@@ -18,9 +18,11 @@ use postern_tenants::Resource;
 use schemars::{JsonSchema, Schema, SchemaGenerator};
 use tokio_util::sync::CancellationToken;
 
+use crate::audit::Series;
 use crate::body::{BodyKind, paced};
 use crate::connection::{Connection, HungUp};
 use crate::route_target::is_handled_elsewhere;
+use crate::wire::Action;
 use crate::{Api, ApiError, Caller, Reply, RouteTarget, Scope};
 
 pub(crate) const JSON: &str = "application/json";
@@ -50,9 +52,11 @@ pub(crate) struct Route {
 pub(crate) struct Gate {
     /// A key needs all of them.
     pub scopes: Vec<Scope>,
+    /// One that does in their place.
+    pub other_scope: Option<Scope>,
     /// Whether a key that is limited to some sandboxes may use it.
-    pub admits_grants: bool,
-    is_audited: bool,
+    pub admits_limited_keys: bool,
+    audited_as: Option<Series>,
     route_target: RouteTarget,
 }
 
@@ -104,14 +108,19 @@ impl Route {
         let is_of_sandbox = unversioned.starts_with("/sandboxes/{id}");
         let gate = scope.map(|scope| Gate {
             scopes: vec![scope],
-            admits_grants: is_of_sandbox,
+            other_scope: None,
+            admits_limited_keys: is_of_sandbox,
             route_target: match (is_of_sandbox, method == Method::GET) {
                 (true, true) => RouteTarget::Sandbox(Need::Look),
                 (true, false) => RouteTarget::Sandbox(Need::Change),
                 (false, _) => RouteTarget::Here,
             },
-            is_audited: method != Method::GET
-                && matches!(scope, Scope::Policy | Scope::Secrets | Scope::Admin),
+            audited_as: (method != Method::GET
+                && matches!(
+                    scope,
+                    Scope::Policy | Scope::Secrets | Scope::Approve | Scope::Admin
+                ))
+            .then_some(Series::Administration),
         });
         Route {
             method,
@@ -134,22 +143,31 @@ impl Route {
         self.gated(|gate| gate.scopes.push(scope))
     }
 
-    /// Every valid key may use it.
-    pub fn for_any_key(self) -> Route {
-        self.gated(|gate| gate.scopes.clear()).for_grants()
+    pub fn or_has(self, scope: Scope) -> Route {
+        self.gated(|gate| gate.other_scope = Some(scope))
     }
 
-    pub fn for_grants(self) -> Route {
-        self.gated(|gate| gate.admits_grants = true)
+    /// Every valid key may use it.
+    pub fn for_any_key(self) -> Route {
+        self.gated(|gate| gate.scopes.clear()).for_limited_keys()
+    }
+
+    pub fn for_limited_keys(self) -> Route {
+        self.gated(|gate| gate.admits_limited_keys = true)
     }
 
     /// It makes something beside the sandbox in its path.
-    pub fn not_for_grants(self) -> Route {
-        self.gated(|gate| gate.admits_grants = false)
+    pub fn not_for_limited_keys(self) -> Route {
+        self.gated(|gate| gate.admits_limited_keys = false)
     }
 
     pub fn audited(self) -> Route {
-        self.gated(|gate| gate.is_audited = true)
+        self.gated(|gate| gate.audited_as = Some(Series::Administration))
+    }
+
+    /// It makes, enters or ends a sandbox.
+    pub fn audited_as_use(self) -> Route {
+        self.gated(|gate| gate.audited_as = Some(Series::Use))
     }
 
     pub fn at(self, route_target: RouteTarget) -> Route {
@@ -294,12 +312,21 @@ impl Gate {
         let is_repeatable = request.method() == Method::GET;
         let action = format!("{} {}", request.method(), request.uri().path());
         let require = |scope: &Scope| caller.require(*scope, "this route");
-        let mut allowed = self.scopes.iter().try_for_each(require);
-        if !self.admits_grants {
-            allowed = allowed.and_then(|()| caller.require_no_grant());
+        let mut allowed = match self.other_scope {
+            Some(scope) if caller.has(scope) => Ok(()),
+            _ => self.scopes.iter().try_for_each(require),
+        };
+        if !self.admits_limited_keys {
+            allowed = allowed.and_then(|()| caller.require_unlimited());
         }
         request.extensions_mut().insert(caller.clone());
         let hung_up = request.extensions().get::<HungUp>().cloned();
+        let (mut head, body) = request.into_parts();
+        // Beforehand, since it may be gone afterwards.
+        let subject = match self.audited_as {
+            Some(_) => api.sandbox_in_path(&caller, &mut head).await,
+            None => None,
+        };
         let watching = async {
             api.watch_key(&caller).await;
             if let Some(HungUp(token)) = hung_up {
@@ -309,7 +336,6 @@ impl Gate {
         };
         let handling = async {
             allowed?;
-            let (mut head, body) = request.into_parts();
             if bounds.body == BodyKind::Unread {
                 // Another node must not wait for it.
                 head.headers.remove(header::CONTENT_LENGTH);
@@ -324,9 +350,15 @@ impl Gate {
             outcome = handling => outcome.into_response(),
             never = watching => match never {},
         };
-        if self.is_audited && !is_handled_elsewhere(&response) {
-            let detail = response.extensions().get();
-            api.record(&caller, action, response.status(), detail).await;
+        if let Some(series) = self.audited_as.filter(|_| !is_handled_elsewhere(&response)) {
+            let action = Action::of(&caller, &action, response.status());
+            let action = action
+                .about(subject.as_deref())
+                .with(response.extensions().get());
+            match series {
+                Series::Administration => api.audit.record(action).await,
+                Series::Use => api.audit.record_use(action),
+            }
         }
         match api.bound_reply(&caller, &connection, &response) {
             // A request that has changed something gets its reply all the same.

@@ -53,12 +53,12 @@ pub(crate) fn routes() -> Vec<Route> {
     vec![
         Route::get("/sandboxes", Scope::Read, list)
             .about("List sandboxes")
-            .for_grants()
+            .for_limited_keys()
             .query::<Filter>()
             .reply::<Vec<wire::Sandbox>>(200),
         Route::get("/v2/sandboxes", Scope::Read, paged)
             .about("List sandboxes, 100 to a page")
-            .for_grants()
+            .for_limited_keys()
             .query::<Filter>()
             .reply::<Vec<wire::Sandbox>>(200),
         Route::get("/sandboxes/{id}", Scope::Read, show)

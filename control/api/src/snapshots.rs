@@ -49,7 +49,7 @@ pub(crate) fn routes() -> Vec<Route> {
     vec![
         Route::post("/sandboxes/{id}/snapshots", Scope::Create, create)
             .about("Save a sandbox as a template")
-            .not_for_grants()
+            .not_for_limited_keys()
             .audited()
             .body::<NewSnapshot>()
             .reply::<Snapshot>(201),

@@ -41,12 +41,14 @@ pub(crate) fn routes() -> Vec<Route> {
             .about("Keep the disk and boot afresh"),
         Route::post("/sandboxes/{id}/forks", Scope::Create, fork)
             .about("Start copies of a sandbox; all start or none does")
-            .not_for_grants()
+            .not_for_limited_keys()
+            .audited_as_use()
             .body_with_policy::<wire::Fork>()
             .reply::<Vec<wire::Sandbox>>(201),
         Route::post("/sandboxes/{id}/fork", Scope::Create, fork_for_sdk)
             .about("Start copies of a sandbox, in E2B's shape")
-            .not_for_grants()
+            .not_for_limited_keys()
+            .audited_as_use()
             .body::<wire::SdkFork>()
             .reply::<Vec<wire::Forked>>(201),
     ]
@@ -74,7 +76,7 @@ async fn snapshot(
     api.accounts.admit_storage(&sandbox.owner)?;
     let id = match name {
         Some(name) => {
-            caller.require_no_grant()?;
+            caller.require_unlimited()?;
             api.changeable_template(&caller, &name).await?;
             api.templates
                 .name_snapshot(&template_name(&sandbox, &name)?, &sandbox, keep(disk_only))

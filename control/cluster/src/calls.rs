@@ -2,9 +2,9 @@
 
 use std::sync::Arc;
 
-use chrono::{DateTime, Utc};
 use postern_common::names::VersionId;
 use postern_common::{Context, Error, Result};
+use postern_netpolicy::LogQuery;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use serde_json::value::{RawValue, to_raw_value};
@@ -37,17 +37,14 @@ pub(crate) enum Call {
     /// Answered with a `nodes::Status`.
     Status,
     /// Answered with a line for each `Followed`, without end.
-    Follow(LogSearch),
+    Follow(Box<LogSearch>),
 }
 
-#[derive(Clone, Default, Serialize, Deserialize)]
-pub struct LogSearch {
-    /// `None` for all.
-    pub sandboxes: Option<Vec<String>>,
-    pub denied: bool,
-    pub since: Option<DateTime<Utc>>,
-    pub limit: Option<usize>,
-    /// Between nodes: a `Call::Follow` for the stored records, in place of those to come.
+#[derive(Serialize, Deserialize)]
+pub(crate) struct LogSearch {
+    #[serde(flatten)]
+    pub query: LogQuery,
+    /// For the stored records, in place of those to come.
     #[serde(default)]
     pub is_past: bool,
 }
@@ -95,7 +92,7 @@ impl Cluster {
             return;
         }
         let outcome = match serde_json::from_slice(&asked).context(STEP) {
-            Ok(Call::Follow(search)) => return self.feed(search, tunnel.into_inner()).await,
+            Ok(Call::Follow(search)) => return self.feed(*search, tunnel.into_inner()).await,
             Ok(call) => self.answer(call).await,
             Err(error) => Err(error),
         };

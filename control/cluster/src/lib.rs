@@ -40,10 +40,9 @@ use tokio::runtime::Handle;
 use tokio::time::{sleep, timeout};
 use tokio_util::sync::CancellationToken;
 
-pub use calls::LogSearch;
 pub use lease::{Applicant, Lease};
 pub use link::Tunnel;
-pub use log::{Followed, Found};
+pub use log::{Followed, Found, search_log};
 use mirror::unless_database_hangs;
 pub use mirror::{Mirror, Recovery, Services};
 pub use nodes::{Listing, NodeState};

@@ -1,13 +1,13 @@
 //! The decision log of the cluster. Each node keeps the decisions that it made.
 
-use std::collections::{HashMap, HashSet};
+use std::collections::HashMap;
 use std::sync::Arc;
 use std::time::Duration;
 
 use futures_util::future::join_all;
 use futures_util::stream::{self, BoxStream, StreamExt, TryStreamExt};
 use postern_common::{Context, Error, Result};
-use postern_netpolicy::{DecisionLog, LogQuery, Record, Verdict};
+use postern_netpolicy::{DecisionLog, LogQuery, Record};
 use serde::{Deserialize, Serialize};
 use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader, BufWriter, Lines};
 use tokio::sync::broadcast::error::RecvError;
@@ -55,60 +55,49 @@ struct Part {
     records: Records,
 }
 
-impl LogSearch {
-    /// In this node's log, and those of the others if there is a cluster.
-    pub async fn open(&self, log: &DecisionLog, cluster: Option<&Cluster>) -> Result<Found> {
-        let mut parts = Vec::new();
-        let mut missing = Vec::new();
-        if let Some(cluster) = cluster {
-            cluster.lease.freshen_roster().await?;
-            let mut others = cluster.lease.roster().nodes.clone();
-            others.retain(|node| node.id() != cluster.lease.id);
-            let searches = others.iter().map(|node| cluster.search_node(node, self));
-            let answers = join_all(searches.map(|search| timeout(SEARCH_TIMEOUT, search))).await;
-            for (node, answer) in others.iter().zip(answers) {
-                match answer {
-                    Ok(Some(part)) => parts.push(part),
-                    _ => missing.push(node.details.name.clone()),
-                }
+/// In this node's log, and those of the others if there is a cluster.
+pub async fn search_log(
+    query: &LogQuery,
+    log: &DecisionLog,
+    cluster: Option<&Cluster>,
+) -> Result<Found> {
+    let mut parts = Vec::new();
+    let mut missing = Vec::new();
+    if let Some(cluster) = cluster {
+        cluster.lease.freshen_roster().await?;
+        let mut others = cluster.lease.roster().nodes.clone();
+        others.retain(|node| node.id() != cluster.lease.id);
+        let searches = others.iter().map(|node| cluster.search_node(node, query));
+        let answers = join_all(searches.map(|search| timeout(SEARCH_TIMEOUT, search))).await;
+        for (node, answer) in others.iter().zip(answers) {
+            match answer {
+                Ok(Some(part)) => parts.push(part),
+                _ => missing.push(node.details.name.clone()),
             }
         }
-        parts.push(self.open_here(log).await?);
-        let count: usize = parts.iter().map(|part| part.header.count).sum();
-        let limit = self.limit.unwrap_or(usize::MAX).min(LogQuery::MAX_RECORDS);
-        Ok(Found {
-            footprint: parts.iter().map(|part| part.header.footprint).sum(),
-            records: merge(parts, count.saturating_sub(limit)),
-            missing,
-        })
     }
+    parts.push(search_here(query, log).await?);
+    let count: usize = parts.iter().map(|part| part.header.count).sum();
+    let limit = query.limit.unwrap_or(usize::MAX).min(LogQuery::MAX_RECORDS);
+    Ok(Found {
+        footprint: parts.iter().map(|part| part.header.footprint).sum(),
+        records: merge(parts, count.saturating_sub(limit)),
+        missing,
+    })
+}
 
-    pub fn matches(&self, record: &Record) -> bool {
-        self.sandboxes
-            .as_ref()
-            .is_none_or(|ids| ids.contains(&record.sandbox))
-            && (!self.denied || record.verdict == Verdict::Deny)
-    }
-
-    async fn open_here(&self, log: &DecisionLog) -> Result<Part> {
-        let query = LogQuery {
-            sandboxes: self.sandboxes.clone().map(HashSet::from_iter),
-            denied: self.denied,
-            since: self.since,
-            limit: self.limit,
-        };
-        let cursor = log.search(query).await.context(STEP)?;
-        let header = Header {
-            count: cursor.remaining(),
-            footprint: cursor.footprint(),
-        };
-        let records = stream::try_unfold(cursor, |mut cursor| async {
-            let record = cursor.next_record().await.context(STEP)?;
-            Ok(record.map(|record| (record, cursor)))
-        });
-        let records = records.boxed();
-        Ok(Part { header, records })
-    }
+async fn search_here(query: &LogQuery, log: &DecisionLog) -> Result<Part> {
+    let cursor = log.search(query.clone()).await.context(STEP)?;
+    let header = Header {
+        count: cursor.remaining(),
+        footprint: cursor.footprint(),
+    };
+    let records = stream::try_unfold(cursor, |mut cursor| async {
+        let record = cursor.next_record().await.context(STEP)?;
+        Ok(record.map(|record| (record, cursor)))
+    });
+    let records = records.boxed();
+    Ok(Part { header, records })
 }
 
 /// By time, without the oldest `surplus` records.
@@ -156,7 +145,7 @@ fn receive(lines: Lines<BufReader<Tunnel>>, node: String) -> Records {
 
 impl Cluster {
     /// What the other nodes decide from now on, those that join later too.
-    pub async fn follow_others(self: &Arc<Self>, search: LogSearch) -> mpsc::Receiver<Followed> {
+    pub async fn follow_others(self: &Arc<Self>, search: LogQuery) -> mpsc::Receiver<Followed> {
         let (sink, followed) = mpsc::channel(BACKLOG);
         let mut followers = Followers {
             cluster: self.clone(),
@@ -181,7 +170,7 @@ impl Cluster {
     /// The first line is empty, and says that nothing from then on is missed.
     pub(crate) async fn feed(&self, search: LogSearch, mut tunnel: Tunnel) {
         if search.is_past {
-            return self.send_past(&search, tunnel).await.unwrap_or(());
+            return self.send_past(&search.query, tunnel).await.unwrap_or(());
         }
         let (mut records, mut next) = (self.log.subscribe(), b"\n".to_vec());
         while tunnel.write_all(&next).await.is_ok() {
@@ -191,7 +180,7 @@ impl Cluster {
                 () = self.leaving.cancelled() => return,
             };
             next = match event {
-                Ok(record) if search.matches(&record) => line(&Followed::Ok(record)),
+                Ok(record) if search.query.matches(&record) => line(&Followed::Ok(record)),
                 Ok(_) => Vec::new(),
                 Err(RecvError::Lagged(missed)) => line(&Followed::Err(missed)),
                 Err(RecvError::Closed) => return,
@@ -199,8 +188,8 @@ impl Cluster {
         }
     }
 
-    async fn send_past(&self, search: &LogSearch, tunnel: Tunnel) -> Option<()> {
-        let mut part = search.open_here(&self.log).await.ok()?;
+    async fn send_past(&self, query: &LogQuery, tunnel: Tunnel) -> Option<()> {
+        let mut part = search_here(query, &self.log).await.ok()?;
         let mut tunnel = BufWriter::new(tunnel);
         tunnel.write_all(&line(&part.header)).await.ok()?;
         while let Some(record) = part.records.try_next().await.ok()? {
@@ -210,14 +199,14 @@ impl Cluster {
         tunnel.shutdown().await.ok()
     }
 
-    async fn search_node(&self, node: &Node, search: &LogSearch) -> Option<Part> {
+    async fn search_node(&self, node: &Node, query: &LogQuery) -> Option<Part> {
         if !node.has_lease() {
             return None;
         }
-        let call = Call::Follow(LogSearch {
+        let call = Call::Follow(Box::new(LogSearch {
+            query: query.clone(),
             is_past: true,
-            ..search.clone()
-        });
+        }));
         let mut lines = BufReader::new(self.send(node, &call).await.ok()?).lines();
         let first = lines.next_line().await.ok()??;
         let mut header: Header = serde_json::from_str(&first).ok()?;
@@ -229,9 +218,13 @@ impl Cluster {
     async fn subscribe_to(
         &self,
         node: &Node,
-        search: &LogSearch,
+        query: &LogQuery,
     ) -> Option<Lines<BufReader<Tunnel>>> {
-        let tunnel = self.send(node, &Call::Follow(search.clone())).await.ok()?;
+        let call = Call::Follow(Box::new(LogSearch {
+            query: query.clone(),
+            is_past: false,
+        }));
+        let tunnel = self.send(node, &call).await.ok()?;
         let mut lines = BufReader::new(tunnel).lines();
         let first = timeout(FOLLOW_TIMEOUT, lines.next_line()).await;
         matches!(first, Ok(Ok(Some(_)))).then_some(lines)
@@ -240,7 +233,7 @@ impl Cluster {
 
 struct Followers {
     cluster: Arc<Cluster>,
-    search: LogSearch,
+    search: LogQuery,
     sink: mpsc::Sender<Followed>,
     tasks: JoinSet<()>,
     by_node: HashMap<String, AbortHandle>,

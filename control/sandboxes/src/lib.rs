@@ -4,6 +4,7 @@
 //! transitions in turn; everything else asks that actor, or takes a [`Lease`] on the current run.
 
 mod actor;
+mod asking;
 mod builds;
 mod directory;
 mod guard_record;

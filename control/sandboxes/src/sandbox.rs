@@ -8,20 +8,22 @@ use parking_lot::Mutex;
 use postern_broker::EgressState;
 use postern_common::names::{Qualified, SandboxId, VersionId};
 use postern_common::{Access, Error, Result};
+use postern_netpolicy::Attribution;
 use postern_protocol::machine::Listener;
 use postern_store::Holder;
-use postern_tenants::{Narrowing, Policies, PolicyChoice, Restrictions};
+use postern_tenants::{Narrowing, PolicyChoice, Restrictions};
 use postern_versions::{Origin, VersionKind};
 use postern_vmm_worker::{Keep, WorkerKind};
 use tokio::sync::{mpsc, oneshot};
 use tokio_util::sync::CancellationToken;
 
+use crate::asking::{SandboxApprover, Waiters};
 use crate::ownership::Ownership;
 use crate::run::{Lease, Plan, Run};
 use crate::samples::{Sample, Samples};
 use crate::state::State;
 use crate::waiting::WaitCause;
-use crate::{Defaults, Pausing, Settings};
+use crate::{Defaults, Pausing, Services, Settings};
 
 /// How many requests may wait for one transition.
 pub(crate) const QUEUE_LENGTH: usize = 1024;
@@ -34,6 +36,7 @@ pub struct Sandbox {
     pub owner: String,
     pub created_at: DateTime<Utc>,
     pub(crate) status: Mutex<Status>,
+    pub(crate) waiters: Waiters,
     pub location: Location,
 }
 
@@ -124,6 +127,16 @@ impl Sandbox {
         self.status.lock().access.clone()
     }
 
+    pub fn attribution(&self) -> Arc<Attribution> {
+        let settings = &self.status.lock().settings;
+        Arc::new(Attribution {
+            owner: self.owner.clone(),
+            key: settings.key.clone(),
+            name: self.name.clone(),
+            labels: settings.labels.clone(),
+        })
+    }
+
     pub fn restrictions(&self) -> Restrictions {
         let status = self.status.lock();
         Restrictions {
@@ -202,7 +215,7 @@ impl Sandbox {
         self.ask(|reply| Request::Change(change, reply)).await
     }
 
-    /// For its [`Narrowing`]. Returns once that is enforced.
+    /// For its [`Narrowing`] and its grants. Returns once they are enforced.
     pub async fn narrow(&self, change: Change) -> Result<()> {
         self.ask(|reply| Request::Narrow(change, reply)).await
     }
@@ -228,16 +241,20 @@ impl Sandbox {
     }
 
     pub(crate) async fn plan<'a>(
-        &'a self,
+        self: &'a Arc<Self>,
         settings: &'a Settings,
-        policies: &Policies,
+        services: &Services,
         egress: EgressState,
     ) -> Result<Plan<'a>> {
         static NO_DEFAULTS: LazyLock<Defaults> = LazyLock::new(Defaults::default);
         Ok(Plan {
             id: &self.id,
-            owner: &self.owner,
-            rules: settings.rules(policies, &self.policy()).await?,
+            attribution: self.attribution(),
+            approver: Some(Arc::new(SandboxApprover {
+                sandbox: Arc::downgrade(self),
+                new_requests: services.new_requests.clone(),
+            })),
+            rules: settings.rules(&services.policies, &self.policy()).await?,
             egress,
             env: &settings.env,
             defaults: settings.vm.as_ref().map_or(&NO_DEFAULTS, |vm| &vm.defaults),

@@ -5,10 +5,12 @@ use std::time::Duration;
 
 use postern_broker::Broker;
 use postern_common::Clock;
+use postern_common::names::SandboxId;
 use postern_netpolicy::DecisionLog;
 use postern_store::Store;
 use postern_tenants::{Accounts, Policies};
 use postern_versions::Versions;
+use tokio::sync::broadcast;
 use tokio_util::sync::CancellationToken;
 
 use crate::host::Host;
@@ -25,6 +27,8 @@ pub struct Services {
     pub host: Arc<Host>,
     pub ownership: Arc<dyn Ownership>,
     pub metrics: Metrics,
+    /// Gets the id of each request that begins to wait for a person, with its sandbox's.
+    pub new_requests: broadcast::Sender<(SandboxId, String)>,
     /// For every rule that deletes by age.
     pub clock: Clock,
     pub retention: Retention,

@@ -1,13 +1,14 @@
 //! What a sandbox was created with. Stored as JSON under the database's schema version.
 
 use std::collections::BTreeMap;
+use std::sync::Arc;
 use std::time::Duration;
 
 use chrono::{DateTime, TimeDelta, Utc};
 use postern_common::names::{DEFAULT_OWNER, TemplateRef, check_name};
 use postern_common::{Clock, Error, Ingress, Result, Token};
 use postern_netpolicy::Rules;
-use postern_tenants::{MAX_ENTRIES, Narrowing, Policies, PolicyChoice, check_entries};
+use postern_tenants::{Approvals, MAX_ENTRIES, Narrowing, Policies, PolicyChoice, check_entries};
 use postern_vmm_worker::Machine;
 use serde::{Deserialize, Serialize};
 
@@ -20,11 +21,17 @@ const MIN_TIMEOUT_AFTER_RESUME: Duration = Duration::from_secs(300);
 #[serde(default)]
 pub struct Settings {
     pub owner: String,
+    /// The id of the API key that made it.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub key: Option<String>,
     /// `None` for a guarded host command, which has no VM.
     pub vm: Option<VmSettings>,
     pub public: bool,
     pub ingress: Ingress,
     pub narrowing: Narrowing,
+    /// No copy inherits them.
+    #[serde(skip_serializing_if = "Approvals::is_empty")]
+    pub approvals: Arc<Approvals>,
     pub lifecycle: Lifecycle,
     /// The API keys that hold derived tokens, by id, with when each expires.
     #[serde(rename = "borrowers")]
@@ -96,6 +103,8 @@ impl Default for Settings {
     fn default() -> Settings {
         Settings {
             owner: DEFAULT_OWNER.into(),
+            key: None,
+            approvals: Arc::default(),
             vm: None,
             public: false,
             ingress: Ingress::default(),
@@ -125,9 +134,8 @@ impl Lifecycle {
 impl Settings {
     /// All that a sandbox with this policy is under, but for the ceiling.
     pub async fn rules(&self, policies: &Policies, policy: &PolicyChoice) -> Result<Rules> {
-        policies
-            .rules_of(&self.owner, policy, &self.narrowing)
-            .await
+        let rules = policies.rules_of(&self.owner, policy, &self.narrowing);
+        Ok(self.approvals.added_to(rules.await?))
     }
 
     /// Sets the deadline this far off, keeping its action. `None` lifts it.

@@ -3,10 +3,10 @@
 use sqlx::{AnyConnection, AssertSqlSafe};
 
 use crate::engine::{Subject, sought};
-use crate::sql::execute;
+use crate::sql::{execute, scalar};
 use crate::{Result, Store};
 
-/// For each key, so that none can push out another's.
+/// For each series of entries, such as one key's, so that none can push out another's.
 const KEPT: i64 = 10_000;
 /// Deleted keys' entries stay, so the table needs a bound of its own.
 const MAX_ENTRIES: i64 = 1_000_000;
@@ -15,7 +15,7 @@ const COUNT_EVERY: i64 = 1000;
 const MAX_NUMBER: i64 = 1 << 62;
 
 impl Store {
-    pub async fn record_action(&self, key: &str, owner: &str, entry: &str) -> Result<()> {
+    pub async fn record_action(&self, series: &str, owner: &str, entry: &str) -> Result<()> {
         let mut transaction = self.begin(Subject::Audit).await?;
         let last = sqlx::query_scalar(
             "SELECT CAST(COALESCE(MAX(number), 0) AS BIGINT) FROM audit WHERE number < $1",
@@ -23,19 +23,27 @@ impl Store {
         let last: i64 = last.bind(MAX_NUMBER).fetch_one(&mut *transaction).await?;
         let number = last + 1;
         let sql = "INSERT INTO audit (number, key_id, owner, entry) VALUES ($1, $2, $3, $4)";
-        execute(&mut *transaction, sql, &[&number, &key, &owner, &entry]).await?;
+        execute(&mut *transaction, sql, &[&number, &series, &owner, &entry]).await?;
         let sql = "DELETE FROM audit WHERE key_id = $1 AND number <=
                (SELECT number FROM audit WHERE key_id = $1 ORDER BY number DESC LIMIT 1 OFFSET $2)";
-        let trimmed = execute(&mut *transaction, sql, &[&key, &KEPT]).await?;
+        let trimmed = execute(&mut *transaction, sql, &[&series, &KEPT]).await?;
         if number % COUNT_EVERY == 0 {
             if trimmed > 0 {
                 tracing::info!(
-                    "key {key} has {KEPT} audit entries, so each new one deletes its oldest"
+                    "key {series} has {KEPT} audit entries, so each new one deletes its oldest"
                 );
             }
             trim_largest_owner(&mut transaction).await?;
         }
         transaction.commit().await
+    }
+
+    pub async fn last_action(&self, series: &str) -> Result<Option<Vec<u8>>> {
+        let query = format!(
+            "SELECT {} FROM audit WHERE key_id = $1 ORDER BY number DESC LIMIT 1",
+            self.as_bytes("entry")
+        );
+        Ok(scalar(&self.pool, AssertSqlSafe(query), &[&series]).await?)
     }
 
     /// The latest entries with their numbers, oldest first.

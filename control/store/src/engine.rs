@@ -27,6 +27,7 @@ pub(crate) enum Subject {
     Audit,
     Secrets,
     Locks,
+    Policies,
 }
 
 pub(crate) struct Transaction<'pool> {

@@ -43,7 +43,7 @@ pub use damage::UNNAMED_SANDBOX;
 use engine::{Engine, Subject};
 pub use former::FormerSandbox;
 pub use master_key::MasterKey;
-pub use policies::PolicyRow;
+pub use policies::{NewPolicy, PolicyRow, Revision};
 pub use sandboxes::{SandboxRow, Tokens};
 pub use secrets::{DamagedSecret, SecretRow};
 pub use templates::{StoredTemplate, TemplateRow};
@@ -116,6 +116,10 @@ pub enum StoreError {
     NotHere,
     #[error("another node changed a version meanwhile; try again")]
     Outdated,
+    #[error(
+        "the policy is at revision {current}, not {based_on}; `postern policy history` shows what has changed since"
+    )]
+    OtherRevision { current: i64, based_on: i64 },
 }
 
 impl From<sqlx::Error> for StoreError {
@@ -235,7 +239,9 @@ impl From<StoreError> for postern_common::Error {
     fn from(error: StoreError) -> Self {
         match error {
             StoreError::NotHere => Self::Moved,
-            StoreError::Outdated => Self::Conflict(error.to_string()),
+            StoreError::Outdated | StoreError::OtherRevision { .. } => {
+                Self::Conflict(error.to_string())
+            }
             StoreError::DiskFull | StoreError::Unresponsive => Self::Unavailable(error.to_string()),
             error => Self::Failed(error.to_string()),
         }

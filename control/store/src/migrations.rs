@@ -9,6 +9,7 @@ const MIGRATIONS: &[&str] = &[
     include_str!("../migrations/0002_owners.sql"),
     include_str!("../migrations/0003_nodes.sql"),
     include_str!("../migrations/0004_template_heads.sql"),
+    include_str!("../migrations/0005_policy_revisions.sql"),
 ];
 
 pub(crate) async fn apply(mut transaction: Transaction<'_>) -> Result<()> {

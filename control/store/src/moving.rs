@@ -10,11 +10,12 @@ use crate::sql::execute;
 use crate::{Result, Store, StoreError};
 
 /// Each after those that it refers to. Only a cluster, which cannot move, fills the others.
-const TABLES: [&str; 10] = [
+const TABLES: [&str; 11] = [
     "settings",
     "api_keys",
     "secrets",
     "policies",
+    "policy_revisions",
     "versions",
     "templates",
     "sandboxes",

@@ -1,6 +1,8 @@
 //! Facts about the database itself: whose it is, and whether it is still the one in use.
 
+use postern_common::names::random_bytes;
 use sqlx::{Any, Executor};
+use zeroize::Zeroizing;
 
 use crate::engine::Engine;
 use crate::sql::{execute, scalar};
@@ -19,6 +21,13 @@ impl Store {
     pub async fn claim_for_home(&self, id: &str) -> Result<()> {
         let is_own = self.engine == Engine::Sqlite || self.set_once(HOME, id).await? == id;
         is_own.then_some(()).ok_or(StoreError::OtherHome)
+    }
+
+    /// Random bytes that are made once, and are then the same for every gateway on this database.
+    pub async fn shared_secret(&self, purpose: &str) -> Result<Zeroizing<Vec<u8>>> {
+        let fresh = self.master_key.seal(purpose, &random_bytes::<32>());
+        self.master_key
+            .open(purpose, &self.set_once(purpose, &fresh).await?)
     }
 
     /// Refuses a wrong key at start-up, before anything is sealed under it.

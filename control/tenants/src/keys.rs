@@ -36,16 +36,18 @@ pub enum Scope {
     Exec,
     Policy,
     Secrets,
+    Approve,
     Admin,
 }
 
 impl Scope {
-    pub const ALL: [Scope; 6] = [
+    pub const ALL: [Scope; 7] = [
         Scope::Read,
         Scope::Create,
         Scope::Exec,
         Scope::Policy,
         Scope::Secrets,
+        Scope::Approve,
         Scope::Admin,
     ];
 }
@@ -129,7 +131,11 @@ impl ApiKeys {
     pub fn decode(&self, id: &str, details: &[u8]) -> Option<Key> {
         let key = serde_json::from_slice::<Key>(details).ok();
         // Under another id, deleting it would not end its streams and tokens.
-        let key = key.filter(|key| key.id == id && key.id != ADMIN_KEY);
+        let mut key = key.filter(|key| key.id == id && key.id != ADMIN_KEY);
+        // Also those that a later release adds.
+        if let Some(admin) = key.as_mut().filter(|key| key.has(Scope::Admin)) {
+            admin.scopes = Scope::ALL.into();
+        }
         if key.is_none() {
             let cause = "its record cannot be read; `postern key rm` deletes it";
             self.store.report_damage(KIND, id, cause);

@@ -9,7 +9,7 @@ use ipnet::IpNet;
 use super::Rules;
 use crate::address::PUBLIC_RANGES;
 use crate::host::Hostname;
-use crate::language::{HostPattern, Mode, Policy, Ports, Rule};
+use crate::language::{Action, HostPattern, Policy, Ports, Rule};
 use crate::target::Protocol;
 
 const PROTOCOLS: [Protocol; 2] = [Protocol::Tcp, Protocol::Udp];
@@ -32,7 +32,8 @@ impl Rules {
         let gate = self.gate();
         let mut plan = KernelPlan::default();
         for protocol in PROTOCOLS {
-            let mut admitted = by_range(gate.rules.iter().filter(|it| admits(it, protocol, now)));
+            let rules = self.gate_with_grants().flat_map(|policy| &policy.rules);
+            let mut admitted = by_range(rules.filter(|it| admits(it, protocol, now)));
             if is_open(gate) {
                 for range in PUBLIC_RANGES.iter() {
                     admitted.insert(*range, Ports::all().ranges().collect());
@@ -57,7 +58,10 @@ impl Rules {
     ) -> Vec<(Protocol, RangeInclusive<u16>)> {
         let mut open = Vec::new();
         for protocol in PROTOCOLS {
-            let allows = rules_naming(self.gate(), name).filter(|it| admits(it, protocol, now));
+            let rules = self
+                .gate_with_grants()
+                .flat_map(|it| rules_naming(it, name));
+            let allows = rules.filter(|it| admits(it, protocol, now));
             let allowed: Ports = allows.flat_map(|rule| rule.ports.ranges()).collect();
             let rules = self.policies().flat_map(|it| rules_naming(it, name));
             let denies = rules.filter(|it| refuses(it, protocol, now));
@@ -74,10 +78,15 @@ impl Rules {
             .find(|policy| !is_open(policy))
             .unwrap_or(&self.policy)
     }
+
+    fn gate_with_grants(&self) -> impl Iterator<Item = &Policy> {
+        std::iter::once(self.gate()).chain(self.grants.as_deref())
+    }
 }
 
+/// What waits for a person does so in the relay.
 fn is_open(policy: &Policy) -> bool {
-    policy.allows_by_default() || policy.mode == Mode::Observe
+    policy.passes_by_default() || policy.default_action() == Action::Ask
 }
 
 fn admits(rule: &Rule, protocol: Protocol, now: DateTime<Utc>) -> bool {

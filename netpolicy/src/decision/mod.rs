@@ -5,6 +5,7 @@ mod judge;
 mod kernel;
 mod outcome;
 mod summary;
+mod traffic;
 mod variables;
 
 use std::collections::{BTreeMap, HashSet};
@@ -15,13 +16,15 @@ use chrono::{DateTime, Utc};
 use serde::Serialize;
 
 pub use headers::{HeaderRule, HeaderRules, HeaderTemplate, Piece};
-use judge::{Role, judge};
+use judge::{Answers, Role, judge};
 pub use kernel::KernelPlan;
-pub use outcome::{Denial, Permit, UploadLimit};
+pub(crate) use outcome::DEFAULT_RULE;
+pub use outcome::{Approval, Denial, Depth, Permit, UploadLimit};
 
 use crate::address::is_link_local;
 use crate::host::{Host, Hostname};
-use crate::language::{Credential, OAuth2, Policy};
+use crate::language::{Credential, GrantEntry, OAuth2, Policy, Readings};
+use crate::operation::Dialect;
 use crate::target::{Destination, Protocol, Target};
 
 const DEFAULT_LOOKUPS: u32 = 1000;
@@ -36,6 +39,8 @@ pub struct Rules {
     narrowings: Vec<Arc<Policy>>,
     /// How many of the first narrowings are inherited.
     inherited: usize,
+    /// They admit what `policy` leaves out or asks about, and nothing that it denies.
+    grants: Option<Arc<Policy>>,
     headers: Arc<HeaderRules>,
     /// Replace the policy's credentials of the same name.
     credentials: BTreeMap<String, Arc<Credential>>,
@@ -56,6 +61,7 @@ impl Rules {
             ceiling,
             narrowings: Vec::new(),
             inherited: 0,
+            grants: None,
             headers: Arc::default(),
             credentials: BTreeMap::new(),
         }
@@ -76,6 +82,16 @@ impl Rules {
         self.narrowings.insert(self.inherited, source);
         self.inherited += 1;
         self
+    }
+
+    /// Replaces the grants. Each has an id, and may have an end.
+    pub fn granting<'a>(
+        self,
+        grants: impl IntoIterator<Item = (&'a str, GrantEntry, Option<DateTime<Utc>>)>,
+    ) -> Rules {
+        let grants = Policy::of_grants(grants);
+        let grants = (!grants.rules.is_empty()).then(|| Arc::new(grants));
+        Rules { grants, ..self }
     }
 
     /// Another policy under the same ceiling and narrowings.
@@ -114,9 +130,14 @@ impl Rules {
         self.inherited
     }
 
+    /// Whether some traffic may wait for a person.
+    pub fn asks(&self) -> bool {
+        self.policies().any(Policy::asks)
+    }
+
     /// Whether any of the policies speaks of this name.
     pub fn has_rule_for(&self, name: &Hostname) -> bool {
-        (self.policies()).any(|policy| policy.index.for_name(name).next().is_some())
+        (self.with_grants()).any(|policy| policy.index.for_name(name).next().is_some())
     }
 
     pub fn policy(&self) -> &Arc<Policy> {
@@ -128,31 +149,63 @@ impl Rules {
     }
 
     pub fn decide(&self, target: &Target, now: DateTime<Utc>) -> Result<Permit, Denial> {
-        let own = judge(&self.policy, Role::Guarding, target, now);
+        self.decide_approved(target, &[], now)
+    }
+
+    /// As [`Rules::decide`], where a person has said yes to some of this very traffic.
+    pub fn decide_approved(
+        &self,
+        target: &Target,
+        approvals: &[Approval],
+        now: DateTime<Utc>,
+    ) -> Result<Permit, Denial> {
+        let answers = Answers {
+            grants: self.grants.as_deref(),
+            approval: approvals.iter().find(|it| it.is_for(target)),
+            admit_unasked: true,
+        };
+        let own = judge(&self.policy, Role::Guarding, answers, target, now);
         if let Err(Denial::Rule { .. }) = own {
             return own;
         }
         // These denials come first, since no change to the policy would lift them.
-        let enforced = |policy, role| match judge(policy, role, target, now) {
+        let enforced = |policy, role, answers| match judge(policy, role, answers, target, now) {
             Ok(cap) if cap.observed => Err(Denial::Default),
             other => other,
         };
         let mut caps = Vec::new();
         if let Some(ceiling) = &self.ceiling {
-            let cap = enforced(ceiling, Role::Guarding);
+            let cap = enforced(ceiling, Role::Guarding, Answers::NONE);
             caps.push(("ceiling", cap.map_err(Denial::by_ceiling)?));
         }
+        let answers = Answers {
+            admit_unasked: false,
+            ..answers
+        };
+        let mut question = None;
         for (position, narrowing) in self.narrowings.iter().enumerate() {
             let cap = if position < self.inherited {
-                judge(narrowing, Role::Guarding, target, now)
+                judge(narrowing, Role::Guarding, answers, target, now)
             } else {
-                enforced(narrowing, Role::Narrowing)
+                enforced(narrowing, Role::Narrowing, answers)
             };
-            caps.push(("narrowing", cap.map_err(Denial::by_narrowing)?));
+            match cap {
+                Err(Denial::Ask { rule, depth, .. }) => question = Some((rule, depth)),
+                cap => caps.push(("narrowing", cap.map_err(Denial::by_narrowing)?)),
+            }
         }
         let mut permit = own?;
+        if let Some((rule, depth)) = question {
+            let credential = permit.credential().map(|it| it.name.clone());
+            return Err(Denial::Ask {
+                rule,
+                depth,
+                credential,
+            });
+        }
         for (source, cap) in caps {
             permit.http_rules |= cap.http_rules;
+            permit.asks_later = permit.asks_later.or(cap.asks_later);
             let limits = cap.upload_limits.into_iter().map(|limit| UploadLimit {
                 key: format!("{source}: {}", limit.key),
                 ..limit
@@ -170,14 +223,39 @@ impl Rules {
         Ok(permit)
     }
 
-    /// Whether DNS may hand out this address for this name: some port must be open there.
+    /// The protocols in which the rules expect this request to make its calls.
+    pub fn dialects_at(&self, target: &Target, now: DateTime<Utc>) -> Vec<Dialect> {
+        let mut policies = self
+            .with_grants()
+            .filter(|it| it.index.has_calls)
+            .peekable();
+        let (Target::Request { path, port, .. }, Some(_)) = (target, policies.peek()) else {
+            return Vec::new();
+        };
+        // The decision refuses such a path.
+        let Ok(path) = Readings::of(path) else {
+            return Vec::new();
+        };
+        let rules =
+            policies.flat_map(|policy| judge::rules_for(policy, target, *port, path.stem()));
+        let rules = rules.filter(|rule| {
+            rule.terms.calls.is_some() && rule.is_live(now) && rule.catches_path(&path)
+        });
+        let mut dialects =
+            Vec::from_iter(rules.filter_map(|rule| Some(rule.terms.calls.as_ref()?.dialect)));
+        dialects.sort_unstable();
+        dialects.dedup();
+        dialects
+    }
+
+    /// Whether DNS may hand out this address for this name: some port must be open there, or ask.
     pub fn decide_answer(
         &self,
         name: &Hostname,
         address: Destination,
         now: DateTime<Utc>,
-    ) -> Result<Permit, Denial> {
-        let rules = self.policies().flat_map(|policy| {
+    ) -> Result<(), Denial> {
+        let rules = self.with_grants().flat_map(|policy| {
             let by_address = policy.index.for_range(address.ip.to_canonical().into());
             policy.rules_in(policy.index.for_name(name).chain(by_address))
         });
@@ -190,7 +268,7 @@ impl Rules {
             for protocol in [Protocol::Tcp, Protocol::Udp] {
                 let target = Target::connection(protocol, Host::Name(name.clone()), port);
                 match self.decide(&target.at(address), now) {
-                    Ok(permit) => return Ok(permit),
+                    Ok(_) | Err(Denial::Ask { .. }) => return Ok(()),
                     Err(denial) if reason == Denial::Default => reason = denial,
                     Err(_) => {}
                 }
@@ -230,7 +308,7 @@ impl Rules {
         now: DateTime<Utc>,
     ) -> bool {
         let target = Target::connection(Protocol::Tcp, host, port).at(address);
-        let opens = |policy: &Policy| judge(policy, Role::Guarding, &target, now).is_ok();
+        let opens = |policy: &Policy| policy.judge_alone(&target, now).is_ok();
         let is_opened = (is_marked_internal && !is_link_local(address.ip)) || opens(&self.policy);
         !address.is_internal() || (is_opened && self.ceiling.as_deref().is_none_or(opens))
     }
@@ -238,7 +316,7 @@ impl Rules {
     /// When the next rule's `until` comes.
     pub fn next_expiry(&self, now: DateTime<Utc>) -> Option<DateTime<Utc>> {
         let later = (Bound::Excluded(now), Bound::Unbounded);
-        self.policies()
+        self.with_grants()
             .filter_map(|policy| policy.index.expiries.range(later).next())
             .min()
             .copied()
@@ -267,6 +345,10 @@ impl Rules {
         let caps = self.ceiling.iter().chain(&self.narrowings);
         std::iter::once(&self.policy).chain(caps).map(Arc::as_ref)
     }
+
+    fn with_grants(&self) -> impl Iterator<Item = &Policy> {
+        self.policies().chain(self.grants.as_deref())
+    }
 }
 
 impl Policy {
@@ -276,7 +358,7 @@ impl Policy {
         target: &Target,
         now: DateTime<Utc>,
     ) -> Result<Permit, Denial> {
-        judge(self, Role::Guarding, target, now)
+        judge(self, Role::Guarding, Answers::NONE, target, now)
     }
 }
 

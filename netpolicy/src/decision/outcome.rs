@@ -4,10 +4,13 @@ use std::net::IpAddr;
 use std::sync::Arc;
 
 use super::HeaderRule;
+use crate::host::Host;
 use crate::language::Credential;
+use crate::operation::Operation;
+use crate::target::Target;
 
 /// The rule that is reported when none matches.
-pub(super) const DEFAULT_RULE: &str = "default";
+pub(crate) const DEFAULT_RULE: &str = "default";
 
 /// Permission for the traffic to pass. Only the decision makes one.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -15,11 +18,48 @@ pub struct Permit {
     pub(super) rule: Option<Arc<str>>,
     pub(super) observed: bool,
     pub(super) http_rules: bool,
+    /// The rule under which the requests of this connection will wait for a person.
+    pub(crate) asks_later: Option<Arc<str>>,
     pub(super) host_has_credential: bool,
     pub(super) credential: Option<Arc<Credential>>,
     pub(super) aws_actions: Vec<String>,
     pub(super) headers: Option<Arc<HeaderRule>>,
     pub(super) upload_limits: Vec<UploadLimit>,
+}
+
+/// How closely a rule looks. A grant answers only a question that looks no closer than it does.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Depth {
+    Host,
+    /// At the method or the path.
+    Request,
+    /// At the refs or calls in the body.
+    Operation,
+}
+
+/// A person's yes to one connection or request, which the caller holds for as long as that lasts.
+#[derive(Clone, Debug)]
+pub struct Approval {
+    pub(super) label: Arc<str>,
+    host: Option<Host>,
+    operation: Option<Operation>,
+}
+
+impl Approval {
+    pub fn new(request_id: &str, target: &Target) -> Approval {
+        Approval {
+            label: format!("approval: {request_id}").into(),
+            host: target.host(),
+            operation: target.operation().cloned(),
+        }
+    }
+
+    /// A request's also holds for the connection that carries it.
+    pub(super) fn is_for(&self, target: &Target) -> bool {
+        self.host == target.host()
+            && (matches!(target, Target::Connection { .. })
+                || self.operation.as_ref() == target.operation())
+    }
 }
 
 /// A `max_upload` that the traffic counts against.
@@ -39,7 +79,16 @@ pub enum Denial {
     #[error("only certain requests are allowed on this host and port, such as `{rule}`")]
     Narrowed { rule: Arc<str> },
     #[error("the rule `{rule}` {objection}")]
-    Push { rule: Arc<str>, objection: String },
+    Operation { rule: Arc<str>, objection: String },
+    #[error("the rule `{rule}` judges what is in the body, and that is not known here")]
+    Unread { rule: Arc<str> },
+    #[error("{}, so it needs a person's approval", why_it_asks(rule))]
+    Ask {
+        rule: Arc<str>,
+        depth: Depth,
+        /// The name of the one that a yes would add.
+        credential: Option<String>,
+    },
     #[error(
         "the rule `{rule}` needs HTTP requests on this port, and this traffic cannot be read as such"
     )]
@@ -64,6 +113,13 @@ pub enum Denial {
     Ceiling { rule: Arc<str>, reason: Box<Denial> },
     #[error("the sandbox's own network settings forbid it: {reason}")]
     Narrowing { rule: Arc<str>, reason: Box<Denial> },
+}
+
+fn why_it_asks(rule: &str) -> String {
+    match rule {
+        DEFAULT_RULE => "no rule allows it, and the default is ask".into(),
+        rule => format!("the rule `{rule}` asks"),
+    }
 }
 
 impl Permit {
@@ -132,11 +188,17 @@ impl Denial {
             Denial::Damaged { .. } => "damaged policy",
             Denial::Rule { rule }
             | Denial::Narrowed { rule }
-            | Denial::Push { rule, .. }
+            | Denial::Operation { rule, .. }
+            | Denial::Unread { rule }
+            | Denial::Ask { rule, .. }
             | Denial::NotHttp { rule }
             | Denial::Ceiling { rule, .. }
             | Denial::Narrowing { rule, .. } => rule,
         }
+    }
+
+    pub fn is_question(&self) -> bool {
+        matches!(self, Denial::Ask { .. })
     }
 
     /// Whether the request gets 400 instead of 403.

@@ -14,8 +14,7 @@ use super::answers::{dialable, without_bypasses};
 use super::recent::{CachedReply, KEPT_FOR, ReplyCache};
 use super::resolver::{Found, LOOKUP_TIMEOUT, ResolveError, timed_out};
 use super::wire::{Answer, Question, Reason, Rejected, Transport};
-use crate::network::{Firewall, GATEWAY_V4, INFO_HOST, Services};
-use crate::record::plain_denial;
+use crate::network::{Admission, Firewall, GATEWAY_V4, INFO_HOST, Services};
 use crate::{Denial, Hostname, Layer, Permit, Record, Rules, Target};
 
 /// Each upstream query takes a socket on the host.
@@ -24,6 +23,7 @@ const MAX_UPSTREAM_QUERIES: usize = 32;
 const MAX_PENDING_QUERIES: usize = 512;
 const MAX_RECORDS: usize = 128;
 const LOCAL_TTL: u32 = 3600;
+const STAND_IN_TTL: u32 = 1;
 const INVALID_NAME_RULE: &str = "built-in";
 
 pub(crate) struct Filter {
@@ -40,6 +40,8 @@ pub(crate) enum Triage {
     Local(Answer),
     InvalidName,
     Denied(Hostname, Denial),
+    /// Its traffic will wait for a person, so the name gets a stand-in and stays on the host.
+    Asks(Hostname, Denial),
     Allowed(Hostname, Permit),
 }
 
@@ -72,6 +74,7 @@ pub(crate) fn triage(question: &Question, rules: &Rules) -> Triage {
         return Triage::Local(Answer::with_records(records, LOCAL_TTL));
     }
     match rules.decide(&Target::Lookup(name.clone()), Utc::now()) {
+        Err(denial) if denial.is_question() => Triage::Asks(name, denial),
         Err(denial) => Triage::Denied(name, denial),
         Ok(_) if !question.is_ordinary() => Triage::Local(Answer::empty(ResponseCode::NotImp)),
         Ok(permit) => Triage::Allowed(name, permit),
@@ -126,24 +129,35 @@ impl Filter {
             Triage::Local(answer) => answer,
             Triage::InvalidName => self.refuse_invalid(&question),
             Triage::Denied(name, denial) => self.refuse(&question, &name, denial),
-            Triage::Allowed(name, permit) => match self.pending.clone().try_acquire_owned() {
-                Ok(_pending) => {
-                    return Progress::Forward(Box::new(Forward {
-                        question,
-                        name,
-                        datagram: (transport == Transport::Udp).then(|| query.to_vec()),
-                        _pending,
-                    }));
-                }
-                Err(_) => {
-                    let outcome = "too many lookups at once";
-                    let record = self.record(&question, &name, Ok(permit), outcome);
-                    self.services.log.record(record);
-                    Answer::empty(ResponseCode::ServFail).because(Reason::Other, outcome)
-                }
-            },
+            Triage::Asks(name, denial) => return self.forward(question, name, Err(denial), None),
+            Triage::Allowed(name, permit) => {
+                let datagram = (transport == Transport::Udp).then(|| query.to_vec());
+                return self.forward(question, name, Ok(permit), datagram);
+            }
         };
         Progress::Done(question.reply(answer))
+    }
+
+    fn forward(
+        &self,
+        question: Question,
+        name: Hostname,
+        decision: Result<Permit, Denial>,
+        datagram: Option<Vec<u8>>,
+    ) -> Progress {
+        let Ok(_pending) = self.pending.clone().try_acquire_owned() else {
+            let outcome = "too many lookups at once";
+            let record = self.record(&question, &name, decision, outcome);
+            self.services.log.record(record);
+            let answer = Answer::empty(ResponseCode::ServFail).because(Reason::Other, outcome);
+            return Progress::Done(question.reply(answer));
+        };
+        Progress::Forward(Box::new(Forward {
+            question,
+            name,
+            datagram,
+            _pending,
+        }))
     }
 
     pub(super) async fn finish(&self, forward: Box<Forward>) -> Option<Vec<u8>> {
@@ -154,10 +168,15 @@ impl Filter {
     }
 
     async fn ask_upstream(&self, name: &Hostname, kind: RecordType) -> Result<Found, ResolveError> {
-        let _permit = self.upstream.acquire().await;
-        // The rules may have changed during the wait.
         let lookup = Target::Lookup(name.clone());
-        if self.firewall.rules().decide(&lookup, Utc::now()).is_err() {
+        let is_allowed = || self.firewall.rules().decide(&lookup, Utc::now()).is_ok();
+        let permit = if is_allowed() {
+            self.upstream.acquire().await.ok()
+        } else {
+            None
+        };
+        // The rules may have changed during the wait.
+        if permit.is_none() || !is_allowed() {
             return Err(ResolveError::Failed("the policy changed meanwhile".into()));
         }
         self.services.resolver.query(name, kind).await
@@ -175,6 +194,9 @@ impl Filter {
         let now = Utc::now();
         let permit = match rules.decide(&Target::Lookup(name.clone()), now) {
             Ok(permit) => permit,
+            Err(denial) if denial.is_question() => {
+                return question.reply(self.stand_in(&mut admission, question, name, denial));
+            }
             Err(denial) => return question.reply(self.refuse(question, name, denial)),
         };
         let Found { records, ttl } = match found {
@@ -236,6 +258,26 @@ impl Filter {
         Some(reply)
     }
 
+    /// The relay asks once the guest connects there, and looks the name up only after a yes.
+    fn stand_in(
+        &self,
+        admission: &mut Admission<'_>,
+        question: &Question,
+        name: &Hostname,
+        denial: Denial,
+    ) -> Answer {
+        let mut records = Vec::new();
+        if question.is_ordinary() && question.kind() == RecordType::A {
+            match admission.admit_stand_in(name) {
+                Ok(address) => records.push(RData::A(address.into())),
+                Err(_) => return Answer::empty(ResponseCode::ServFail),
+            }
+        }
+        let record = self.record(question, name, Err(denial), "not sent upstream");
+        self.services.log.record(record);
+        Answer::with_records(records, STAND_IN_TTL)
+    }
+
     fn refuse(&self, question: &Question, name: &Hostname, denial: Denial) -> Answer {
         let answer = blocked(ResponseCode::NXDomain, denial.rule());
         let record = self.record(question, name, Err(denial), "refused");
@@ -245,7 +287,7 @@ impl Filter {
 
     fn refuse_invalid(&self, question: &Question) -> Answer {
         let name = question.spelling();
-        let mut record = plain_denial(&self.sandbox, Layer::Dns, name, INVALID_NAME_RULE);
+        let mut record = Record::denial(&self.sandbox, Layer::Dns, name, INVALID_NAME_RULE);
         record.outcome = Some("not a host name".into());
         self.services.log.record(record);
         blocked(ResponseCode::NXDomain, INVALID_NAME_RULE)

@@ -54,7 +54,7 @@ pub struct OAuth2 {
     pub client_id: String,
     pub scopes: Vec<String>,
     pub audience: Option<String>,
-    pub grant: Grant,
+    pub grant: GrantType,
     /// Whether the client's id and secret go in the form, for servers that refuse Basic.
     pub client_in_body: bool,
     /// Whether the token URL may be at an internal address.
@@ -70,7 +70,7 @@ pub struct TokenUrl {
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub enum Grant {
+pub enum GrantType {
     /// The credential's secret is the client's.
     ClientCredentials,
     /// The credential's secret is the refresh token. `client_secret` names another, if any.
@@ -109,7 +109,7 @@ impl Credential {
     pub(crate) fn secrets_mut(&mut self) -> impl Iterator<Item = &mut String> {
         let second = match &mut self.kind {
             CredentialKind::OAuth2(OAuth2 {
-                grant: Grant::RefreshToken { client_secret },
+                grant: GrantType::RefreshToken { client_secret },
                 ..
             }) => client_secret.as_mut(),
             CredentialKind::Aws(aws) => aws.session_token.as_mut(),
@@ -164,8 +164,8 @@ impl Credential {
 impl OAuth2 {
     fn entries(&self) -> Vec<(&'static str, Value)> {
         let (grant, client_secret) = match &self.grant {
-            Grant::ClientCredentials => (None, &None),
-            Grant::RefreshToken { client_secret } => (Some("refresh_token"), client_secret),
+            GrantType::ClientCredentials => (None, &None),
+            GrantType::RefreshToken { client_secret } => (Some("refresh_token"), client_secret),
         };
         vec![
             ("token_url", json!(self.token_url.to_string())),

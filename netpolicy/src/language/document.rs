@@ -26,6 +26,7 @@ impl Policy {
             ("default", json!(self.stated_default())),
             ("mode", json!(mode)),
             ("allow", rules(Action::Allow)),
+            ("ask", rules(Action::Ask)),
             ("deny", rules(Action::Deny)),
             ("credentials", Value::Object(credentials.collect())),
             ("limits", limits),
@@ -41,7 +42,7 @@ impl Terms {
             return host;
         }
         let paths = self.paths.iter().map(PathPattern::as_str);
-        object([
+        let mut rule = object([
             ("name", json!(self.name)),
             ("host", host),
             ("methods", json!(self.methods)),
@@ -52,7 +53,11 @@ impl Terms {
             ("aws_actions", json!(self.aws_actions)),
             ("until", json!(self.until.map(format_instant))),
             ("max_upload", json!(self.max_upload.map(format_size))),
-        ])
+        ]);
+        if let Some(calls) = &self.calls {
+            rule[calls.dialect.key()] = calls.document();
+        }
+        rule
     }
 }
 

@@ -43,7 +43,9 @@ impl Node {
 
     pub fn choice<T: Copy>(&self, choices: &[(&str, T)]) -> Result<T, Problem> {
         let words: Vec<_> = choices.iter().map(|(word, _)| quoted(word)).collect();
-        let expected = words.join(" or ");
+        let expected = words
+            .join(" or ")
+            .replacen(" or ", ", ", words.len().saturating_sub(2));
         let text = self.text(&expected)?;
         match choices.iter().find(|it| it.0.eq_ignore_ascii_case(text)) {
             Some(&(_, value)) => Ok(value),
@@ -139,7 +141,7 @@ impl<'a> Fields<'a> {
     pub fn list<T>(
         &self,
         key: &str,
-        parse: fn(&str) -> Result<T, Problem>,
+        parse: impl Fn(&str) -> Result<T, Problem>,
     ) -> Result<Vec<T>, Problem> {
         let Some(node) = self.get(key) else {
             return Ok(Vec::new());
@@ -152,7 +154,7 @@ impl<'a> Fields<'a> {
             items if items.len() > MAX_LIST => Err(too_long(node, key)),
             items => {
                 let expected = format!("an entry of `{key}`");
-                let read = |item: &Node| item.parse(&expected, parse);
+                let read = |item: &Node| item.parse(&expected, &parse);
                 items.iter().map(read).collect()
             }
         }

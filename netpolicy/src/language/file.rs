@@ -16,12 +16,13 @@ use crate::target::Target;
 use crate::text::quoted;
 
 pub(super) const FORMAT_VERSION: u32 = 1;
-const KEYS: [&str; 11] = [
+const KEYS: [&str; 12] = [
     "default",
     "mode",
     "include",
     "providers",
     "allow",
+    "ask",
     "deny",
     "credentials",
     "limits",
@@ -157,14 +158,13 @@ fn check_version(text: &str) -> Result<(), Problem> {
 }
 
 fn read_test(node: &Node, origin: Origin) -> Result<Test, Problem> {
-    let fields = node.fields("a test", &["allow", "deny", "credential", "address"])?;
-    let (expected, subject) = match (fields.get("allow"), fields.get("deny")) {
-        (Some(subject), None) => (Action::Allow, subject),
-        (None, Some(subject)) => (Action::Deny, subject),
-        _ => {
-            let problem = node.problem("a test has either `allow` or `deny`");
-            return Err(problem.help("start each test with its own `- `"));
-        }
+    let fields = node.fields("a test", &["allow", "ask", "deny", "credential", "address"])?;
+    let stated = Action::KEYWORDS
+        .into_iter()
+        .filter_map(|(key, action)| Some((action, fields.get(key)?)));
+    let [(expected, subject)] = Vec::from_iter(stated)[..] else {
+        let problem = node.problem("a test has one of `allow`, `ask` and `deny`");
+        return Err(problem.help("start each test with its own `- `"));
     };
     let target: Target = subject.parse("one target", |text| text.parse().map_err(Problem::new))?;
     if expected == Action::Deny {

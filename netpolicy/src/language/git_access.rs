@@ -88,19 +88,25 @@ impl GitAccess {
             }
     }
 
+    /// For an ask rule. One that lists branches asks for those, and lets fetches pass.
+    pub fn catches(&self, push: Option<&RefUpdate>) -> bool {
+        self.push.is_empty() || push.is_some_and(|update| self.lists(update))
+    }
+
+    fn lists(&self, update: &RefUpdate) -> bool {
+        let name = segments(update.name());
+        self.refs.iter().any(|refs| glob::matches(refs, &name))
+    }
+
     pub fn concerns(&self, path: &Readings) -> bool {
         PathPattern::admit(&self.paths, path)
     }
 
     /// Why the push is not admitted, as the rest of a sentence that starts with the rule.
     pub fn objection(&self, push: Option<&RefUpdate>) -> Option<String> {
-        let is_listed = |update: &RefUpdate| {
-            let name = segments(update.name());
-            self.refs.iter().any(|refs| glob::matches(refs, &name))
-        };
         match push {
             _ if self.push.is_empty() => Some("allows fetching only".into()),
-            Some(update) if is_listed(update) => {
+            Some(update) if self.lists(update) => {
                 (update.deletes() && !self.delete).then(|| "does not allow deleting".into())
             }
             _ => Some(format!("allows pushing only to {}", some_of(&self.push, 8))),

@@ -3,6 +3,8 @@
 //!
 //! A list of segments is one string with a slash before each, so the empty string has none.
 
+use std::collections::HashSet;
+
 #[derive(Clone, Copy)]
 struct Segments<'a>(&'a [u8]);
 
@@ -29,6 +31,65 @@ pub(super) fn overlap(left: &str, right: &str) -> bool {
             && sequences_overlap(left.iter(), right.iter(), is_star, u8::eq)
     };
     sequences_overlap(segments(left), segments(right), is_any_depth, agree)
+}
+
+/// For a name that is no list, in which `*` is any text.
+pub(crate) fn word_matches(pattern: &str, word: &str) -> bool {
+    segment_matches(pattern.as_bytes(), word.as_bytes())
+}
+
+/// A pattern for some of the words that match both, if any do.
+pub(crate) fn common_word(left: &str, right: &str) -> Option<String> {
+    let same = |left: &u8, right: &u8| (left == right).then_some(*left);
+    let mut dead_ends = HashSet::new();
+    let mut word = common_reversed(
+        [left.as_bytes(), right.as_bytes()],
+        &is_star,
+        &same,
+        &mut dead_ends,
+    )?;
+    word.reverse();
+    word.dedup_by(|a, b| is_star(a) && is_star(b));
+    String::from_utf8(word).ok()
+}
+
+/// Likewise for lists.
+pub(crate) fn common_list(left: &str, right: &str) -> Option<String> {
+    let [left, right] = [left, right].map(|it| Vec::from_iter(it.split('/').map(String::from)));
+    let merge = |left: &String, right: &String| common_word(left, right);
+    let is_wild = |segment: &String| is_any_depth(segment.as_bytes());
+    let mut list = common_reversed([&left, &right], &is_wild, &merge, &mut HashSet::new())?;
+    list.reverse();
+    list.dedup_by(|a, b| is_wild(a) && is_wild(b));
+    Some(list.join("/"))
+}
+
+/// `dead_ends` holds the lengths that were tried in vain.
+fn common_reversed<T: Clone>(
+    [left, right]: [&[T]; 2],
+    is_wild: &dyn Fn(&T) -> bool,
+    merge: &dyn Fn(&T, &T) -> Option<T>,
+    dead_ends: &mut HashSet<[usize; 2]>,
+) -> Option<Vec<T>> {
+    if !dead_ends.insert([left.len(), right.len()]) {
+        return None;
+    }
+    // Each takes so many items from the left and the right, and may give one.
+    let steps = match (left.first(), right.first()) {
+        (None, None) => return Some(Vec::new()),
+        (Some(a), Some(b)) if is_wild(a) => vec![(0, 1, Some(b.clone())), (1, 0, None)],
+        (Some(a), Some(b)) if is_wild(b) => vec![(1, 0, Some(a.clone())), (0, 1, None)],
+        (Some(a), Some(b)) => vec![(1, 1, Some(merge(a, b)?))],
+        (Some(a), None) if is_wild(a) => vec![(1, 0, None)],
+        (None, Some(b)) if is_wild(b) => vec![(0, 1, None)],
+        _ => return None,
+    };
+    steps.into_iter().find_map(|(from_left, from_right, item)| {
+        let rest = [&left[from_left..], &right[from_right..]];
+        let mut common = common_reversed(rest, is_wild, merge, dead_ends)?;
+        common.extend(item);
+        Some(common)
+    })
 }
 
 /// The lists of the first zero, one, two and so on up to all of these segments.

@@ -38,6 +38,8 @@ pub(crate) struct Index {
     pub expiries: BTreeSet<DateTime<Utc>>,
     /// Whether some rule takes knowing a connection's name to restrict it.
     pub restricts_by_name: bool,
+    /// Whether some rule has `mcp` or `graphql`.
+    pub has_calls: bool,
 }
 
 struct RangeEntry {
@@ -55,7 +57,7 @@ pub(crate) struct Bucket {
 
 #[derive(Default)]
 struct SubIndex {
-    /// The longest-lived allow rule, and the same of the deny rules that refuse lookups.
+    /// The longest-lived rule of each kind that has a say on lookups.
     lookup: Vec<usize>,
     /// These two hold the rules without paths, and one stand-in for each kind of rule with paths.
     by_port: HashMap<u16, Vec<usize>>,
@@ -78,7 +80,8 @@ impl Index {
             by_pattern.entry(rule.hosts()).or_default().push(id);
             index.expiries.extend(rule.terms.until);
             index.restricts_by_name |= !rule.hosts().is_range()
-                && (!rule.allows() || rule.is_http() || rule.terms.max_upload.is_some());
+                && (!rule.allows_unasked() || rule.is_http() || rule.terms.max_upload.is_some());
+            index.has_calls |= rule.terms.calls.is_some();
         }
         let key = |name: &Hostname| Name::from(name.as_str().as_bytes());
         let mut ranges = BTreeMap::new();
@@ -234,7 +237,14 @@ impl SubIndex {
         let longest_lived =
             |wanted: fn(&Rule) -> bool| ids.iter().copied().find(|&id| wanted(&rules[id]));
         let mut sub_index = SubIndex::default();
-        let lookup = [Rule::allows, Rule::denies_everything].map(longest_lived);
+        let asks_for_host = |rule: &Rule| rule.asks() && !rule.is_http();
+        let lookup = [
+            Rule::allows_unasked,
+            Rule::asks,
+            asks_for_host,
+            Rule::denies_everything,
+        ]
+        .map(longest_lived);
         sub_index.lookup.extend(lookup.into_iter().flatten());
 
         let mut kinds = std::collections::HashSet::new();

@@ -168,7 +168,7 @@ fn finish(mut loader: Loader, source: &Source<'_>, top: File) -> Result<Policy, 
     overlap::check(&loader.rules).map_err(|(rule, problem)| loader.error(&rule.origin, problem))?;
     let mode = top.mode.unwrap_or(Mode::Enforce);
     let overruled = |(_, theirs, their_mode): &(Origin, Option<Action>, Option<Mode>)| {
-        (*theirs == Some(Action::Allow) && top.default != *theirs)
+        (theirs.is_some_and(|it| it != Action::Deny) && top.default != *theirs)
             || their_mode.is_some_and(|theirs| theirs != mode)
     };
     let overruled_includes = loader.included_defaults.into_iter().filter(overruled);

@@ -1,5 +1,6 @@
 //! The policy language: from a file as someone saved it to a checked [`Policy`].
 
+mod calls;
 mod credential;
 mod document;
 mod encoding;
@@ -8,7 +9,8 @@ mod error;
 mod fields;
 mod file;
 mod git_access;
-mod glob;
+pub(crate) mod glob;
+mod grant;
 mod index;
 mod json;
 mod limits;
@@ -28,14 +30,16 @@ mod stored;
 mod write;
 mod yaml;
 
+pub(crate) use calls::Calls;
 pub use credential::{
-    Aws, Credential, CredentialKind, Grant, OAuth2, PLACEHOLDER, SECRET_SLOT, TokenUrl,
+    Aws, Credential, CredentialKind, GrantType, OAuth2, PLACEHOLDER, SECRET_SLOT, TokenUrl,
 };
 pub use endpoint::NamePattern;
 pub(crate) use endpoint::{Endpoint, HostPattern};
 pub use error::{Origin, PolicyError, Position};
 pub(crate) use file::Test;
 pub(crate) use git_access::GitAccess;
+pub use grant::GrantEntry;
 pub(crate) use index::{Bucket, Index};
 pub(crate) use limits::MAX_LIST;
 pub(crate) use path::{PathPattern, Readings};

@@ -24,8 +24,8 @@ struct Expander<'a> {
     defaults: Arguments,
     /// What filling has written so far, in all files of the policy.
     bytes: &'a mut usize,
-    /// A deny rule loses only the item that has no value, since losing the rule would open more.
-    is_in_deny: bool,
+    /// A deny or ask rule loses only the item that has no value, since losing the rule would open more.
+    is_restricting: bool,
     /// The parameters of the entry that is being filled.
     mentioned: Vec<String>,
     /// Those of the entries that were kept.
@@ -78,7 +78,7 @@ pub(super) fn fill(root: Node, given: &Arguments, bytes: &mut usize) -> Result<N
         given,
         defaults: defaults.transpose()?.unwrap_or_default(),
         bytes,
-        is_in_deny: false,
+        is_restricting: false,
         lacking: BTreeMap::new(),
         mentioned: Vec::new(),
         used: BTreeSet::new(),
@@ -96,10 +96,10 @@ pub(super) fn fill(root: Node, given: &Arguments, bytes: &mut usize) -> Result<N
     }
     let mut nodes = Vec::new();
     for [key, value] in pairs.iter().filter(|[key, _]| !is_key(key, PARAMETERS)) {
-        expander.is_in_deny = is_key(key, "deny");
+        expander.is_restricting = is_key(key, "deny") || is_key(key, "ask");
         let filled = match (key.text("a key")?, &value.value) {
             ("credentials", _) | ("providers", Value::Map(_)) => expander.named_entries(value)?,
-            ("allow" | "deny" | "providers" | "tests", _) => expander.entries(value)?,
+            ("allow" | "ask" | "deny" | "providers" | "tests", _) => expander.entries(value)?,
             _ => value.clone(),
         };
         nodes.extend([key.clone(), filled]);
@@ -187,7 +187,7 @@ impl Expander<'_> {
             Value::List(items) if depth < MAX_NESTING => {
                 for item in items.iter() {
                     match self.fill(item, depth + 1)? {
-                        none if none.is_empty() && !self.is_in_deny => return Ok(none),
+                        none if none.is_empty() && !self.is_restricting => return Ok(none),
                         filled => children.extend(filled),
                     }
                 }

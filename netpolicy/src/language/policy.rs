@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
 use std::sync::{Arc, OnceLock};
 
-use super::credential::{Credential, CredentialKind, Grant};
+use super::credential::{Credential, CredentialKind, GrantType};
 use super::error::{Origin, PolicyError, Problem};
 use super::file::{StatedLimits, Test};
 use super::index::{Bucket, Index};
@@ -47,7 +47,7 @@ impl Policy {
             match &credential.kind {
                 CredentialKind::OAuth2(oauth) => {
                     add(&credential.secret, &oauth.token_url.host);
-                    if let Grant::RefreshToken { client_secret } = &oauth.grant
+                    if let GrantType::RefreshToken { client_secret } = &oauth.grant
                         && let Some(name) = client_secret
                     {
                         add(name, &oauth.token_url.host);
@@ -72,9 +72,14 @@ impl Policy {
         self.rules.len()
     }
 
-    /// `allow` or `deny`, if it states one.
+    /// `allow`, `ask` or `deny`, if it states one.
     pub fn stated_default(&self) -> Option<String> {
         self.default.map(|action| action.to_string())
+    }
+
+    /// Whether some of its traffic may wait for a person.
+    pub fn asks(&self) -> bool {
+        self.default == Some(Action::Ask) || self.rules.iter().any(Rule::asks)
     }
 
     /// Whether any rule or token URL opens internal addresses.
@@ -88,6 +93,9 @@ impl Policy {
                 .help("add `default: allow` to forbid only what it denies, or `default: deny` to forbid all it does not allow")
         } else if self.mode == Mode::Observe {
             Problem::new("a ceiling is always enforced").help("remove `mode: observe`")
+        } else if self.asks() {
+            Problem::new("a ceiling cannot ask, since no approval passes it")
+                .help("deny here, and ask in the sandboxes' policies")
         } else {
             return Ok(());
         };
@@ -111,6 +119,11 @@ impl Policy {
 
     pub(crate) fn allows_by_default(&self) -> bool {
         self.default_action() == Action::Allow
+    }
+
+    /// Whether what no rule speaks of passes, be it only observed.
+    pub(crate) fn passes_by_default(&self) -> bool {
+        self.allows_by_default() || self.mode == Mode::Observe
     }
 
     pub(crate) fn default_action(&self) -> Action {

@@ -2,7 +2,9 @@
 
 use postern_common::text::is_unprintable;
 
-use super::credential::{Aws, Credential, CredentialKind, Grant, OAuth2, SECRET_SLOT, TokenUrl};
+use super::credential::{
+    Aws, Credential, CredentialKind, GrantType, OAuth2, SECRET_SLOT, TokenUrl,
+};
 use super::error::Problem;
 use super::fields::Fields;
 use super::yaml::Node;
@@ -140,11 +142,11 @@ fn read_oauth2(fields: &Fields<'_>) -> Result<CredentialKind, Problem> {
     let grants = [("client_credentials", false), ("refresh_token", true)];
     let grant = if fields.choice("grant", &grants)? == Some(true) {
         let client_secret = fields.parse("client_secret", parse_name)?;
-        Grant::RefreshToken { client_secret }
+        GrantType::RefreshToken { client_secret }
     } else {
         let reason = "goes only with `grant: refresh_token`; here `secret` names the client's";
         fields.refuse(&["client_secret"], reason)?;
-        Grant::ClientCredentials
+        GrantType::ClientCredentials
     };
     let client_auth = fields.choice("client_auth", &[("basic", false), ("body", true)])?;
     Ok(CredentialKind::OAuth2(OAuth2 {

@@ -1,10 +1,11 @@
-//! Reads one entry of `allow` or `deny`.
+//! Reads one entry of `allow`, `ask` or `deny`.
 
 use postern_common::text::is_unprintable;
 
+use super::calls::Calls;
 use super::endpoint::Endpoint;
 use super::error::Problem;
-use super::fields::too_long;
+use super::fields::{Fields, too_long};
 use super::git_access::GitAccess;
 use super::path::PathPattern;
 use super::ports::Ports;
@@ -12,10 +13,11 @@ use super::quantity::{parse_instant, parse_size};
 use super::rule::{Action, Terms};
 use super::yaml::{Node, Value};
 use super::{MAX_LIST, METHODS};
+use crate::operation::Dialect;
 use crate::target::Protocol;
 use crate::text::{did_you_mean, quoted};
 
-const KEYS: [&str; 11] = [
+const KEYS: [&str; 13] = [
     "host",
     "ports",
     "name",
@@ -26,6 +28,8 @@ const KEYS: [&str; 11] = [
     "until",
     "max_upload",
     "git",
+    "mcp",
+    "graphql",
     "aws_actions",
 ];
 const HOST: &str = "a host such as `api.example.com`";
@@ -52,7 +56,7 @@ pub(super) fn read_rule(node: &Node, action: Action) -> Result<Terms, Problem> {
     };
     let Endpoint { hosts, ports, .. } = &terms.endpoint;
     let is_udp = terms.endpoint.protocol == Some(Protocol::Udp);
-    if action == Action::Allow && is_udp && ports.is_none() && !hosts.is_range() {
+    if action != Action::Deny && is_udp && ports.is_none() && !hosts.is_range() {
         let problem = node.problem("a UDP rule for a name needs a port");
         return Err(problem.help(format!("write it like `udp://{hosts}:123`")));
     }
@@ -74,7 +78,7 @@ fn read_long_form(node: &Node, action: Action) -> Result<Terms, Problem> {
     let fields = node.fields("a rule", &KEYS)?;
     if fields.get("git").is_some() {
         let reason = "cannot stand beside `git`; give it a rule of its own";
-        fields.refuse(&["methods", "paths"], reason)?;
+        fields.refuse(&["methods", "paths", "mcp", "graphql"], reason)?;
     }
     if action == Action::Deny {
         let reason = "has no meaning in a deny rule";
@@ -90,7 +94,10 @@ fn read_long_form(node: &Node, action: Action) -> Result<Terms, Problem> {
     }
     if endpoint.protocol == Some(Protocol::Udp) {
         let reason = "has no meaning in a UDP rule";
-        fields.refuse(&["methods", "paths", "credential", "git"], reason)?;
+        fields.refuse(
+            &["methods", "paths", "credential", "git", "mcp", "graphql"],
+            reason,
+        )?;
     }
     if endpoint.hosts.is_range() {
         let reason = "needs a host name, to check the certificate against";
@@ -115,6 +122,7 @@ fn read_long_form(node: &Node, action: Action) -> Result<Terms, Problem> {
         methods,
         paths,
         git: fields.get("git").map(read_git).transpose()?,
+        calls: read_calls(&fields, action)?,
         internal: fields.flag("internal")?,
         credential: fields.parse("credential", |name| Ok(name.into()))?,
         // The loader knows whether `none` is a credential's name.
@@ -123,6 +131,28 @@ fn read_long_form(node: &Node, action: Action) -> Result<Terms, Problem> {
         until: fields.parse("until", parse_instant)?,
         max_upload: fields.parse("max_upload", parse_size)?,
     })
+}
+
+fn read_calls(fields: &Fields<'_>, action: Action) -> Result<Option<Box<Calls>>, Problem> {
+    let stated = |dialect: Dialect| Some((dialect, fields.get(dialect.key())?));
+    let Some((dialect, node)) = Dialect::ALL.into_iter().find_map(stated) else {
+        return Ok(None);
+    };
+    if dialect == Dialect::Mcp {
+        fields.refuse(
+            &["graphql"],
+            "cannot stand beside `mcp`; give it a rule of its own",
+        )?;
+    }
+    // Any other endpoint of the host would act on such a request without reading its body.
+    if action != Action::Deny && fields.get("paths").is_none() {
+        let key = dialect.key();
+        let problem = node.problem(format!(
+            "`{key}` needs `paths`, to say where the endpoint is"
+        ));
+        return Err(problem.help(format!("add `paths: [/{key}]`, or whatever path it has")));
+    }
+    Calls::read(dialect, node, action == Action::Allow).map(|calls| Some(calls.into()))
 }
 
 fn parse_method(text: &str) -> Result<&'static str, Problem> {

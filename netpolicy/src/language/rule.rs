@@ -1,4 +1,4 @@
-//! One entry of `allow` or `deny`.
+//! One entry of `allow`, `ask` or `deny`.
 
 use std::cmp::Reverse;
 use std::fmt;
@@ -6,13 +6,16 @@ use std::sync::Arc;
 
 use chrono::{DateTime, Utc};
 
+use super::calls::Calls;
 use super::endpoint::{Endpoint, HostPattern};
 use super::error::Origin;
 use super::git_access::GitAccess;
 use super::path::{PathPattern, Readings};
 use super::ports::Ports;
 use crate::address::{HOST_ALIAS, is_internal_range};
-use crate::git::RefUpdate;
+use crate::decision::Depth;
+use crate::git::RECEIVE_PACK;
+use crate::operation::Operation;
 use crate::target::Protocol;
 
 pub(super) const NO_CREDENTIAL: &str = "none";
@@ -45,6 +48,7 @@ pub(crate) const METHODS: [&str; 21] = [
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) enum Action {
     Allow,
+    Ask,
     Deny,
 }
 
@@ -74,6 +78,7 @@ pub(crate) struct Terms {
     pub methods: Vec<&'static str>,
     pub paths: Vec<PathPattern>,
     pub git: Option<Box<GitAccess>>,
+    pub calls: Option<Box<Calls>>,
     pub internal: bool,
     pub credential: Option<String>,
     /// `credential: none`: its requests get no other rule's credential either.
@@ -93,6 +98,7 @@ impl Terms {
             methods: Vec::new(),
             paths: Vec::new(),
             git: None,
+            calls: None,
             internal: false,
             credential: None,
             withholds_credential: false,
@@ -119,9 +125,13 @@ impl Terms {
         let needs_gap = self.endpoint.hosts.is_range() && !paths.is_empty();
         let gap = if needs_gap { " " } else { "" };
         let scope = format!("{methods}{space}{}{gap}{}", self.endpoint, paths.join(" "));
-        match self.paths.len() - paths.len() {
+        let scope = match self.paths.len() - paths.len() {
             0 => scope,
             more => format!("{scope} and {more} more"),
+        };
+        match &self.calls {
+            Some(calls) => format!("{scope} {}", calls.scope(shown_paths)),
+            None => scope,
         }
     }
 }
@@ -130,7 +140,7 @@ impl Rule {
     pub fn new(terms: Terms, origin: Origin) -> Rule {
         let ports = match (&terms.endpoint.ports, terms.action) {
             (Some(ports), _) => ports.clone(),
-            (None, Action::Allow) if !terms.endpoint.hosts.is_range() => Ports::web(),
+            (None, Action::Allow | Action::Ask) if !terms.endpoint.hosts.is_range() => Ports::web(),
             (None, _) => Ports::all(),
         };
         Rule {
@@ -150,8 +160,27 @@ impl Rule {
         &self.terms.endpoint.hosts
     }
 
+    /// Whether it admits traffic, if only once a person has said yes.
     pub fn allows(&self) -> bool {
+        self.terms.action != Action::Deny
+    }
+
+    pub fn asks(&self) -> bool {
+        self.terms.action == Action::Ask
+    }
+
+    pub fn allows_unasked(&self) -> bool {
         self.terms.action == Action::Allow
+    }
+
+    pub fn depth(&self) -> Depth {
+        if self.terms.git.is_some() || self.terms.calls.is_some() {
+            Depth::Operation
+        } else if self.is_http() {
+            Depth::Request
+        } else {
+            Depth::Host
+        }
     }
 
     /// The paths that it is written for, or that its repositories have. Empty means any.
@@ -162,13 +191,13 @@ impl Rule {
 
     /// Whether it takes reading the requests to apply this rule.
     pub fn is_http(&self) -> bool {
-        !self.terms.methods.is_empty() || !self.paths().is_empty()
+        !self.terms.methods.is_empty() || !self.paths().is_empty() || self.terms.calls.is_some()
     }
 
     /// Whether only HTTP rules admit its host's traffic once it is there. An exception to a
     /// credential leaves the rest of the host as it was.
     pub fn narrows(&self) -> bool {
-        self.allows() && self.is_http() && !self.terms.withholds_credential
+        self.allows_unasked() && self.is_http() && !self.terms.withholds_credential
     }
 
     /// Whether the rule only allows or denies its hosts and ports.
@@ -221,21 +250,65 @@ impl Rule {
                 && matches!(self.hosts(), HostPattern::Range(range) if is_internal_range(range)))
     }
 
-    pub fn matches_request(&self, method: &str, path: &Readings, push: Option<&RefUpdate>) -> bool {
-        if let Some(git) = &self.terms.git {
-            return git.admits(method, path, push);
+    /// Matches as narrowly as an allow rule must.
+    pub fn admits_request(
+        &self,
+        method: &str,
+        path: &Readings,
+        operation: Option<&Operation>,
+    ) -> bool {
+        let Terms {
+            methods,
+            paths,
+            git,
+            calls,
+            ..
+        } = &self.terms;
+        if let Some(git) = git {
+            return git.admits(method, path, operation.and_then(Operation::push));
         }
-        let Terms { methods, paths, .. } = &self.terms;
-        match self.terms.action {
-            Action::Allow => {
-                (methods.is_empty() || methods.contains(&method))
-                    && (paths.is_empty() || PathPattern::admit(paths, path))
-            }
-            Action::Deny => {
-                (methods.is_empty() || methods.iter().any(|own| own.eq_ignore_ascii_case(method)))
-                    && (paths.is_empty() || PathPattern::catch(paths, path))
-            }
-        }
+        (methods.is_empty() || methods.contains(&method))
+            && (paths.is_empty() || PathPattern::admit(paths, path))
+            && calls
+                .as_ref()
+                .is_none_or(|it| it.admits(method, operation.and_then(Operation::call)))
+    }
+
+    /// Matches as widely as a rule must that denies or asks.
+    pub fn catches_request(
+        &self,
+        method: &str,
+        path: &Readings,
+        operation: Option<&Operation>,
+    ) -> bool {
+        let Terms {
+            methods,
+            git,
+            calls,
+            ..
+        } = &self.terms;
+        let call = operation.and_then(Operation::call);
+        (methods.is_empty() || methods.iter().any(|own| own.eq_ignore_ascii_case(method)))
+            && self.catches_path(path)
+            && git
+                .as_ref()
+                .is_none_or(|it| it.catches(operation.and_then(Operation::push)))
+            && calls
+                .as_ref()
+                .is_none_or(|it| call.is_some_and(|call| it.catches(call)))
+    }
+
+    pub fn catches_path(&self, path: &Readings) -> bool {
+        self.paths().is_empty() || PathPattern::catch(self.paths(), path)
+    }
+
+    /// Whether it cannot judge this request without the operations in its body.
+    pub fn needs_operation(&self, method: &str, path: &Readings) -> bool {
+        let asks_for_pushes =
+            self.asks() && self.terms.git.is_some() && path.stem().ends_with(RECEIVE_PACK);
+        (self.terms.calls.is_some() || asks_for_pushes)
+            && !matches!(method, "GET" | "HEAD" | "DELETE" | "OPTIONS")
+            && self.catches_path(path)
     }
 
     /// Whether this rule matches all the traffic that `other` does, leaving time aside.
@@ -245,6 +318,7 @@ impl Rule {
             !their.methods.is_empty() && their.methods.iter().all(|m| own.methods.contains(m));
         let has_path = |path: &PathPattern| self.paths().iter().any(|outer| outer.covers(path));
         let has_protocol = |protocol| self.has_protocol(protocol) || !other.has_protocol(protocol);
+        let has_calls = |own: &Calls| their.calls.as_ref().is_some_and(|their| own.covers(their));
         let their_git = their.git.as_deref();
         let has_pushes = |own: &GitAccess| their_git.is_some_and(|their| own.pushes_all_of(their));
         self.hosts().covers(other.hosts())
@@ -254,6 +328,7 @@ impl Rule {
             && (self.paths().is_empty()
                 || (!other.paths().is_empty() && other.paths().iter().all(has_path)))
             && own.git.as_deref().is_none_or(has_pushes)
+            && own.calls.as_deref().is_none_or(has_calls)
     }
 
     /// Of several matching rules the least is reported, so that their order never shows.
@@ -269,7 +344,11 @@ impl Rule {
 }
 
 impl Action {
-    pub const KEYWORDS: [(&str, Action); 2] = [("allow", Action::Allow), ("deny", Action::Deny)];
+    pub const KEYWORDS: [(&str, Action); 3] = [
+        ("allow", Action::Allow),
+        ("ask", Action::Ask),
+        ("deny", Action::Deny),
+    ];
 }
 
 impl Mode {
@@ -288,6 +367,7 @@ impl fmt::Display for Action {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.pad(match self {
             Action::Allow => "allow",
+            Action::Ask => "ask",
             Action::Deny => "deny",
         })
     }

@@ -73,8 +73,9 @@ impl Policy {
     fn decides_as(&self, other: &Policy) -> bool {
         let has_same_rules = |action| self.terms(action).eq(other.terms(action));
         (self.default, self.mode, self.limits) == (other.default, other.mode, other.limits)
-            && has_same_rules(Action::Allow)
-            && has_same_rules(Action::Deny)
+            && Action::KEYWORDS
+                .iter()
+                .all(|(_, action)| has_same_rules(*action))
             && self.credentials().eq(other.credentials())
     }
 

@@ -33,6 +33,7 @@ impl Terms {
             (!self.methods.is_empty()).then(|| format!("methods: [{}]", self.methods.join(", "))),
             (!paths.is_empty()).then(|| format!("paths:{}", write_paths(&paths))),
             git.map(|git| format!("git: {}", git.to_yaml())),
+            self.calls.as_ref().map(|calls| calls.to_yaml()),
             self.internal.then(|| "internal: true".into()),
             self.stated_credential()
                 .map(|name| text("credential", name)),

@@ -20,8 +20,10 @@ use super::deletions::{Bound, Deletions};
 use super::intake::Novelty;
 use super::metrics::{Loss, Metrics};
 use super::owners::{self, OWNER_FILE};
-use super::search::{Content, Source};
+use super::query::LogQuery;
+use super::source::{Content, Owner, Source};
 use super::{LogConfig, line};
+use crate::Attribution;
 
 /// Sizes are counted in whole blocks, as the disk does.
 const BLOCK: u64 = 4096;
@@ -69,6 +71,8 @@ struct SegmentSeries {
     sandbox: Option<String>,
     /// As its owner file has it.
     owner: Option<String>,
+    /// Whether this process has seen to that file.
+    is_attributed: bool,
     /// By novelty, oldest first.
     runs: [VecDeque<Segment>; 3],
     bytes: u64,
@@ -110,7 +114,7 @@ impl Archive {
     pub fn append(
         &mut self,
         sandbox: &str,
-        owner: Option<&str>,
+        attribution: Option<&Attribution>,
         novelty: Novelty,
         lines: &mut &[Line],
     ) -> io::Result<()> {
@@ -118,7 +122,7 @@ impl Archive {
         while !lines.is_empty() {
             let series = self.all_series.entry(folder.clone()).or_default();
             series.sandbox.get_or_insert_with(|| sandbox.to_owned());
-            let noted = self.note_owner(&folder, owner);
+            let noted = self.note_owner(&folder, attribution);
             match noted.and_then(|()| self.append_some(&folder, novelty, lines)) {
                 Ok(count) => *lines = &lines[count..],
                 Err(error) => {
@@ -138,21 +142,22 @@ impl Archive {
         disk.is_none_or(|disk| disk.blocks_available() * disk.fragment_size() >= RESUME_BYTES)
     }
 
-    pub fn sources(&self, sandboxes: Option<&HashSet<String>>) -> Vec<Source> {
-        let series_of = |sandbox: &String| self.all_series.get(&folder_name(sandbox));
-        let all_series: Vec<&SegmentSeries> = match sandboxes {
-            Some(sandboxes) => sandboxes.iter().filter_map(series_of).collect(),
-            None => self.all_series.values().collect(),
-        };
-        all_series
-            .iter()
-            .flat_map(|series| series.runs.iter().flatten())
-            .filter(|segment| segment.bytes > 0)
-            .map(|segment| Source {
-                content: Content::File(segment.path.clone(), segment.bytes),
-                newest: segment.newest,
-            })
-            .collect()
+    pub fn sources(&self, query: &LogQuery) -> Vec<Source> {
+        let listed = query.sandboxes.iter().flatten().map(|it| folder_name(it));
+        let listed = HashSet::<_>::from_iter(listed);
+        let mut sources = Vec::new();
+        for (folder, series) in &self.all_series {
+            if query.takes_sandbox(listed.contains(folder), series.owner.as_deref()) {
+                let owner_file = Arc::<Path>::from(self.root.join(folder).join(OWNER_FILE));
+                let segments = series.runs.iter().flatten().filter(|it| it.bytes > 0);
+                sources.extend(segments.map(|segment| Source {
+                    content: Content::File(segment.path.clone(), segment.bytes),
+                    owner: Owner::File(owner_file.clone()),
+                    newest: segment.newest,
+                }));
+            }
+        }
+        sources
     }
 
     /// Removes the segments whose records are all past the age limit.
@@ -210,7 +215,7 @@ impl Archive {
         let not_ours = || io::Error::other(NOT_OURS);
         let name = file.file_name();
         if name == OWNER_FILE && file.file_type()?.is_file() {
-            series.owner = owners::read(&file.path());
+            series.owner = owners::read(&file.path()).map(|it| it.owner);
             return Ok(());
         }
         let parsed = name.to_str().and_then(parse_segment_name);
@@ -234,15 +239,19 @@ impl Archive {
         Ok(())
     }
 
-    fn note_owner(&mut self, folder: &str, owner: Option<&str>) -> io::Result<()> {
-        let series = self.all_series.get_mut(folder);
-        if let (Some(series @ SegmentSeries { owner: None, .. }), Some(owner)) = (series, owner) {
+    fn note_owner(&mut self, folder: &str, attribution: Option<&Attribution>) -> io::Result<()> {
+        let series = self
+            .all_series
+            .get_mut(folder)
+            .filter(|it| !it.is_attributed);
+        if let (Some(series), Some(attribution)) = (series, attribution) {
             let path = self.root.join(folder);
-            let write = |()| owners::write(&path.join(OWNER_FILE), owner);
+            let write = |()| owners::write(&path.join(OWNER_FILE), attribution);
             match private_folder(&path).and_then(write) {
                 Err(error) if is_shortage(&error) => return Err(error),
-                _ => series.owner = Some(owner.to_owned()),
+                _ => series.owner = Some(attribution.owner.clone()),
             }
+            series.is_attributed = true;
         }
         Ok(())
     }

@@ -1,14 +1,16 @@
 //! Records that wait in memory while the disk is full.
 
-use std::collections::{HashMap, HashSet, VecDeque};
+use std::collections::{HashMap, VecDeque};
 use std::sync::Arc;
 
 use chrono::{DateTime, Utc};
 
 use super::archive::Line;
 use super::intake::Novelty;
-use super::owners::{self, Owners};
-use super::search::{Content, Source};
+use super::owners;
+use super::query::LogQuery;
+use super::source::{Content, Owner, Source};
+use crate::Attribution;
 
 /// What a batch takes beside its lines.
 const BATCH_OVERHEAD: u64 = 128;
@@ -21,8 +23,9 @@ pub(super) struct Backlog {
 }
 
 #[derive(Default)]
-struct Queue {
-    batches: VecDeque<Batch>,
+pub(super) struct Queue {
+    pub attribution: Option<Arc<Attribution>>,
+    pub batches: VecDeque<Batch>,
     bytes: u64,
 }
 
@@ -41,7 +44,13 @@ impl Backlog {
         }
     }
 
-    pub fn push(&mut self, sandbox: &str, novelty: Novelty, lines: &[Line]) {
+    pub fn push(
+        &mut self,
+        sandbox: &str,
+        attribution: Option<&Arc<Attribution>>,
+        novelty: Novelty,
+        lines: &[Line],
+    ) {
         let Some(newest) = lines.iter().map(|line| line.time).max() else {
             return;
         };
@@ -53,6 +62,7 @@ impl Backlog {
             records: lines.len() as u64,
         };
         let queue = self.queues.entry((sandbox.into(), novelty)).or_default();
+        queue.attribution = attribution.cloned().or(queue.attribution.take());
         queue.bytes += batch.footprint();
         self.bytes += batch.footprint();
         queue.batches.push_back(batch);
@@ -60,12 +70,12 @@ impl Backlog {
 
     /// If the backlog is over its limit, takes the oldest batch in the longest queue of the owner
     /// with the most bytes.
-    pub fn pop_surplus(&mut self, owners: &Owners) -> Option<(String, Novelty, Batch)> {
+    pub fn pop_surplus(&mut self) -> Option<(String, Novelty, Batch)> {
         if self.bytes <= self.max_bytes {
             return None;
         }
         let queues = self.queues.iter();
-        let sizes = queues.map(|(key, queue)| (key, owners.of(&key.0), queue.bytes));
+        let sizes = queues.map(|(key, queue)| (key, queue.owner(), queue.bytes));
         let largest = owners::with_most(sizes.clone().map(|(_, owner, bytes)| (owner, bytes)));
         let (key, ..) = sizes
             .filter(|(_, owner, _)| *owner == largest)
@@ -81,21 +91,30 @@ impl Backlog {
         Some((key.0, key.1, batch))
     }
 
-    pub fn take_all(&mut self) -> impl Iterator<Item = (String, Novelty, VecDeque<Batch>)> + use<> {
+    pub fn take_all(&mut self) -> impl Iterator<Item = (String, Novelty, Queue)> + use<> {
         self.bytes = 0;
         let queues = std::mem::take(&mut self.queues).into_iter();
-        queues.map(|((sandbox, novelty), queue)| (sandbox, novelty, queue.batches))
+        queues.map(|((sandbox, novelty), queue)| (sandbox, novelty, queue))
     }
 
-    pub fn sources(&self, sandboxes: Option<&HashSet<String>>) -> impl Iterator<Item = Source> {
-        let queues = self.queues.iter();
-        queues
-            .filter(move |((sandbox, _), _)| sandboxes.is_none_or(|ids| ids.contains(sandbox)))
-            .flat_map(|(_, queue)| &queue.batches)
-            .map(|batch| Source {
-                content: Content::Memory(batch.text.clone()),
-                newest: batch.newest,
-            })
+    pub fn sources(&self, query: &LogQuery) -> Vec<Source> {
+        let mut sources = Vec::new();
+        for ((sandbox, _), queue) in &self.queues {
+            if query.takes_sandbox(query.lists(sandbox), queue.owner()) {
+                sources.extend(queue.batches.iter().map(|batch| Source {
+                    content: Content::Memory(batch.text.clone()),
+                    owner: Owner::Known(queue.attribution.clone()),
+                    newest: batch.newest,
+                }));
+            }
+        }
+        sources
+    }
+}
+
+impl Queue {
+    fn owner(&self) -> Option<&str> {
+        Some(&self.attribution.as_ref()?.owner)
     }
 }
 

@@ -18,6 +18,7 @@ pub(super) fn record(mut record: Record) -> Record {
     record.rule = bounded_line(record.rule, MAX_TEXT_BYTES);
     let name = |name| bounded_line(name, MAX_TEXT_BYTES);
     record.credential = record.credential.map(name);
+    record.operation = record.operation.map(name);
     let prose = |text, limit| bounded_line(without_queries(text), limit);
     record.suggestion = record.suggestion.map(|text| prose(text, MAX_TARGET_BYTES));
     record.outcome = record.outcome.map(|text| prose(text, MAX_TEXT_BYTES));

@@ -9,6 +9,7 @@ use postern_common::Clock;
 pub struct LogConfig {
     /// A JSON Lines file for a SIEM to follow.
     pub siem_file: Option<PathBuf>,
+    pub siem_format: LogFormat,
     /// The most that this file and its one predecessor, `NAME.1`, hold together.
     pub siem_bytes: u64,
     pub total_bytes: u64,
@@ -22,10 +23,17 @@ pub struct LogConfig {
     pub clock: Clock,
 }
 
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum LogFormat {
+    Postern,
+    Ocsf,
+}
+
 impl Default for LogConfig {
     fn default() -> LogConfig {
         LogConfig {
             siem_file: None,
+            siem_format: LogFormat::Postern,
             siem_bytes: 256 << 20,
             total_bytes: 1 << 30,
             sandbox_bytes: 16 << 20,

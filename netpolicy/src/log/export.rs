@@ -6,8 +6,12 @@ use std::os::unix::fs::{FileExt, OpenOptionsExt};
 use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
+use super::config::{LogConfig, LogFormat};
 use super::damage::is_shortage;
+use super::intake::Queued;
 use super::metrics::{Loss, Metrics};
+use super::{line, ocsf};
+use crate::{Attribution, Record};
 
 /// The memory for lines that wait for disk space.
 const MAX_WAITING_BYTES: usize = 16 << 20;
@@ -15,6 +19,7 @@ const RETRY_EVERY: Duration = Duration::from_secs(1);
 
 pub(super) struct Export {
     path: PathBuf,
+    format: LogFormat,
     file_bytes: u64,
     metrics: Metrics,
     waiting: Vec<u8>,
@@ -22,10 +27,11 @@ pub(super) struct Export {
 }
 
 impl Export {
-    pub fn open(path: PathBuf, total_bytes: u64, metrics: Metrics) -> io::Result<Export> {
+    pub fn open(path: PathBuf, config: &LogConfig, metrics: Metrics) -> io::Result<Export> {
         let export = Export {
             path,
-            file_bytes: total_bytes / 2,
+            format: config.siem_format,
+            file_bytes: config.siem_bytes / 2,
             metrics,
             waiting: Vec::new(),
             failed_at: Instant::now(),
@@ -40,8 +46,26 @@ impl Export {
         !self.waiting.is_empty()
     }
 
+    pub fn write(&mut self, records: &[Queued]) -> io::Result<()> {
+        let encode = |queued: &Queued| {
+            let record = Record {
+                time: queued.time,
+                attribution: queued.attribution.as_ref().map(Attribution::for_export),
+                ..queued.prepared.record.clone()
+            };
+            match self.format {
+                LogFormat::Postern => line::encode(queued.sequence, &record),
+                LogFormat::Ocsf => {
+                    format!("{}\n", ocsf::event(queued.sequence, &record)).into_bytes()
+                }
+            }
+        };
+        let lines = Vec::from_iter(records.iter().filter(|it| it.export).map(encode));
+        self.append(&Vec::from_iter(lines.iter().map(Vec::as_slice)))
+    }
+
     /// Writes the lines that wait for disk space first, then `lines`.
-    pub fn append(&mut self, lines: &[&[u8]]) -> io::Result<()> {
+    fn append(&mut self, lines: &[&[u8]]) -> io::Result<()> {
         if self.is_behind() && self.failed_at.elapsed() < RETRY_EVERY {
             self.hold(lines);
             return Ok(());

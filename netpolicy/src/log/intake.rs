@@ -1,7 +1,7 @@
 //! Records on their way to the disk. Each sandbox has queues of its own, so a flood fills no other.
 
 use std::collections::{HashMap, HashSet, VecDeque};
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 
 use chrono::{DateTime, Utc};
@@ -11,8 +11,9 @@ use tokio::sync::oneshot;
 
 use super::metrics::{Loss, Metrics};
 use super::prepared::Prepared;
-use super::search::Source;
-use crate::{Record, Verdict};
+use super::query::LogQuery;
+use super::source::Source;
+use crate::{Attribution, Record, Verdict};
 
 /// For each sandbox and novelty, as are the three figures below.
 const QUEUE_RECORDS: usize = 4096;
@@ -50,6 +51,7 @@ pub(super) struct Queued {
     pub sequence: u64,
     pub time: DateTime<Utc>,
     pub prepared: Arc<Prepared>,
+    pub attribution: Option<Arc<Attribution>>,
     pub novelty: Novelty,
     pub export: bool,
 }
@@ -57,14 +59,12 @@ pub(super) struct Queued {
 /// Answered once the records queued before it are written.
 pub(super) enum Request {
     Flush(oneshot::Sender<()>),
-    Sources(Option<HashSet<String>>, oneshot::Sender<Vec<Source>>),
+    Sources(Arc<LogQuery>, oneshot::Sender<Vec<Source>>),
     Stop,
 }
 
 #[derive(Default)]
 pub(super) struct Work {
-    /// Sandboxes, each with its owner.
-    pub owners: Vec<(String, String)>,
     pub records: Vec<Queued>,
     pub requests: Vec<Request>,
 }
@@ -78,6 +78,8 @@ pub(super) struct Intake {
 #[derive(Default)]
 struct State {
     inboxes: HashMap<String, Inbox>,
+    /// By sandbox, for as long as that runs.
+    attributions: HashMap<String, Weak<Attribution>>,
     work: Work,
     /// Counts the writer's visits.
     round: u64,
@@ -147,6 +149,10 @@ impl Intake {
             sequence: state.sequence,
             time,
             prepared: prepared.clone(),
+            attribution: state
+                .attributions
+                .get(&record.sandbox)
+                .and_then(Weak::upgrade),
             novelty,
             export,
         });
@@ -157,9 +163,13 @@ impl Intake {
         export
     }
 
-    pub fn set_owner(&self, sandbox: &str, owner: &str) {
-        let pair = (sandbox.to_owned(), owner.to_owned());
-        self.state.lock().work.owners.push(pair);
+    pub fn attribute(&self, sandbox: &str, attribution: &Arc<Attribution>) {
+        let attributions = &mut self.state.lock().attributions;
+        attributions.insert(sandbox.to_owned(), Arc::downgrade(attribution));
+    }
+
+    pub fn attribution(&self, sandbox: &str) -> Option<Arc<Attribution>> {
+        self.state.lock().attributions.get(sandbox)?.upgrade()
     }
 
     pub fn request(&self, request: Request) {
@@ -203,6 +213,7 @@ impl Intake {
         let mut state = self.state.lock();
         let mut times = Vec::from_iter(state.inboxes.values().map(|inbox| inbox.last_record));
         times.sort_unstable();
+        state.attributions.retain(|_, it| it.strong_count() > 0);
         let oldest_kept = times.get(times.len().saturating_sub(MAX_INBOXES)).copied();
         state.inboxes.retain(|_, inbox| {
             Some(inbox.last_record) >= oldest_kept && inbox.last_record.elapsed() < QUIET
@@ -269,12 +280,11 @@ mod tests {
 
     use super::*;
     use crate::Layer;
-    use crate::record::plain_denial;
 
     #[test]
     fn records_that_share_their_text_have_a_longer_queue() {
         let intake = Intake::new(Metrics::register(&Default::default()).unwrap());
-        let record = plain_denial("one", Layer::Dns, "a.test".into(), "default");
+        let record = Record::denial("one", Layer::Dns, "a.test".into(), "default");
         let prepared = Arc::new(Prepared::new(record.clone(), &Default::default()));
         intake.offer(&prepared, record.time);
         intake.take(Duration::ZERO);

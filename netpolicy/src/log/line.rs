@@ -1,29 +1,28 @@
-//! A record as one line of JSON, in the archive and in the SIEM file alike.
+//! A record as one line of JSON. In the archive it lacks its attribution.
 
 use chrono::{DateTime, Utc};
 use serde::{Deserialize, Serialize};
 
 use super::prepared::Prepared;
-use crate::{Record, Verdict};
+use crate::Record;
 
 const VERSION: u32 = 1;
 
-#[derive(Deserialize)]
-struct Line {
+#[derive(Serialize, Deserialize)]
+struct Line<R> {
     version: u32,
     /// Orders records of the same time.
     sequence: u64,
     #[serde(flatten)]
-    record: Record,
+    record: R,
 }
 
-/// What a search selects and orders by.
+/// What a search orders by.
 #[derive(Deserialize)]
 pub(super) struct Head {
     version: u32,
     pub sequence: u64,
     pub time: DateTime<Utc>,
-    pub verdict: Verdict,
 }
 
 /// Lines, one after the other.
@@ -71,9 +70,23 @@ fn put(bytes: &mut Vec<u8>, value: &impl Serialize) {
     serde_json::to_writer(bytes, value).expect("a record holds only text and numbers");
 }
 
+pub(super) fn encode(sequence: u64, record: &Record) -> Vec<u8> {
+    let mut bytes = Vec::new();
+    put(
+        &mut bytes,
+        &Line {
+            version: VERSION,
+            sequence,
+            record,
+        },
+    );
+    bytes.push(b'\n');
+    bytes
+}
+
 /// `None` for a line that a crash cut short, or that has another version.
 pub(super) fn decode(bytes: &[u8]) -> Option<(u64, Record)> {
-    let line: Line = serde_json::from_slice(bytes).ok()?;
+    let line: Line<Record> = serde_json::from_slice(bytes).ok()?;
     (line.version == VERSION).then_some((line.sequence, line.record))
 }
 
@@ -101,11 +114,10 @@ mod tests {
 
     use super::*;
     use crate::Layer;
-    use crate::record::plain_denial;
 
     #[test]
     fn a_repeat_differs_only_in_its_time_and_sequence() {
-        let record = plain_denial("one", Layer::Dns, "a,\"b".into(), "default");
+        let record = Record::denial("one", Layer::Dns, "a,\"b".into(), "default");
         let prepared = Prepared::new(record.clone(), &Default::default());
         for (sequence, seconds) in [(1, [0, 1, 1]), (u64::MAX, [2, 3, 0])] {
             let times = seconds.map(|later| record.time + TimeDelta::seconds(later));

@@ -15,7 +15,12 @@ const LAYERS: [Layer; 6] = [
     Layer::Tls,
     Layer::Http,
 ];
-const VERDICTS: [Verdict; 3] = [Verdict::Allow, Verdict::Deny, Verdict::Observe];
+const VERDICTS: [Verdict; 4] = [
+    Verdict::Allow,
+    Verdict::Deny,
+    Verdict::Observe,
+    Verdict::Ask,
+];
 const LOSSES: [&str; 5] = ["kernel", "queue", "disk", "evicted", "export"];
 
 /// Where a record was lost.
@@ -36,7 +41,7 @@ pub(crate) enum Loss {
 #[derive(Clone)]
 pub(super) struct Metrics {
     /// By layer and verdict, and by loss, so that a record need not search for its series.
-    decisions: Arc<[[IntCounter; 3]; 6]>,
+    decisions: Arc<[[IntCounter; 4]; 6]>,
     lost: Arc<[IntCounter; 5]>,
     stored_bytes: IntGauge,
 }

@@ -10,9 +10,12 @@ mod export;
 mod intake;
 mod line;
 mod metrics;
+mod ocsf;
 mod owners;
 mod prepared;
+mod query;
 mod search;
+mod source;
 mod writer;
 
 use std::hash::RandomState;
@@ -27,16 +30,17 @@ use tokio::sync::{broadcast, oneshot};
 
 use self::archive::Archive;
 use self::backlog::Backlog;
-pub use self::config::LogConfig;
+pub use self::config::{LogConfig, LogFormat};
 use self::damage::Damage;
 use self::export::Export;
 use self::intake::{Intake, Request};
 pub(crate) use self::metrics::Loss;
 use self::metrics::Metrics;
 pub(crate) use self::prepared::Prepared;
-pub use self::search::{LogCursor, LogQuery};
+pub use self::query::LogQuery;
+pub use self::search::LogCursor;
 use self::writer::Writer;
-use crate::Record;
+use crate::{Attribution, Record};
 
 /// More than one sandbox's burst, so that no single guest can make a follower miss records.
 const FOLLOWER_BACKLOG: usize = 16_384;
@@ -58,7 +62,7 @@ impl DecisionLog {
         registry: &Registry,
     ) -> io::Result<Arc<DecisionLog>> {
         let metrics = Metrics::register(registry).map_err(io::Error::other)?;
-        let open_export = |path| Export::open(path, config.siem_bytes, metrics.clone());
+        let open_export = |path| Export::open(path, &config, metrics.clone());
         let export = config.siem_file.clone().map(open_export).transpose()?;
         let damage = Damage::default();
         let backlog = Backlog::new(config.backlog_bytes);
@@ -78,9 +82,9 @@ impl DecisionLog {
         }))
     }
 
-    /// Call before its first record, so that other owners' sandboxes cannot displace them.
-    pub fn set_owner(&self, sandbox: &str, owner: &str) {
-        self.intake.set_owner(sandbox, owner);
+    /// Holds for the sandbox's records for as long as the caller keeps `attribution`.
+    pub fn attribute(&self, sandbox: &str, attribution: &Arc<Attribution>) {
+        self.intake.attribute(sandbox, attribution);
     }
 
     /// Never waits for the disk. What does not fit the sandbox's own queue is counted as lost.
@@ -98,16 +102,21 @@ impl DecisionLog {
         self.metrics.count(&prepared.record);
         if self.intake.offer(prepared, time) && self.followers.receiver_count() > 0 {
             let record = prepared.record.clone();
+            let attribution = self.intake.attribution(&record.sandbox);
             // It is no error that the last follower has just left.
-            drop(self.followers.send(Arc::new(Record { time, ..record })));
+            drop(self.followers.send(Arc::new(Record {
+                time,
+                attribution,
+                ..record
+            })));
         }
     }
 
     /// Sees whatever was recorded before the call.
-    pub async fn search(&self, mut query: LogQuery) -> io::Result<LogCursor> {
+    pub async fn search(&self, query: LogQuery) -> io::Result<LogCursor> {
+        let query = Arc::new(query);
         let (reply, sources) = oneshot::channel();
-        self.intake
-            .request(Request::Sources(query.sandboxes.take(), reply));
+        self.intake.request(Request::Sources(query.clone(), reply));
         let stopped = |_| io::Error::other("the decision log has stopped");
         let sources = sources.await.map_err(stopped)?;
         let damage = self.damage.clone();

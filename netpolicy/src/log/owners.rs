@@ -1,6 +1,7 @@
-//! Whose each sandbox is, so that room is made at the cost of the owner who takes the most.
+//! Whose each sandbox is: for its records, and so that room is made at the cost of the owner who
+//! takes the most.
 
-use std::collections::{HashMap, VecDeque};
+use std::collections::HashMap;
 use std::fs::{File, OpenOptions};
 use std::io::{self, Read, Write};
 use std::os::unix::fs::OpenOptionsExt;
@@ -8,52 +9,42 @@ use std::path::Path;
 
 use serde::{Deserialize, Serialize};
 
+use crate::Attribution;
+
 /// In a sandbox's folder.
 pub(super) const OWNER_FILE: &str = "owner.json";
 const VERSION: u32 = 1;
-const MAX_FILE_BYTES: u64 = 4096;
-const MAX_REMEMBERED: usize = 32_768;
-
-/// The owners of the sandboxes that started last. A folder's owner file outlasts this map.
-#[derive(Default)]
-pub(super) struct Owners {
-    by_sandbox: HashMap<String, String>,
-    oldest_first: VecDeque<String>,
-}
+/// Room for the most labels, with every character escaped.
+const MAX_FILE_BYTES: u64 = 512 << 10;
 
 #[derive(Serialize, Deserialize)]
 struct OwnerFile {
     version: u32,
-    owner: String,
+    #[serde(flatten)]
+    attribution: Attribution,
 }
 
-impl Owners {
-    pub fn insert(&mut self, sandbox: String, owner: String) {
-        if self.by_sandbox.insert(sandbox.clone(), owner).is_none() {
-            self.oldest_first.push_back(sandbox);
-        }
-        if self.oldest_first.len() > MAX_REMEMBERED
-            && let Some(oldest) = self.oldest_first.pop_front()
-        {
-            self.by_sandbox.remove(&oldest);
-        }
+pub(super) fn read(path: &Path) -> Option<Attribution> {
+    let mut options = OpenOptions::new();
+    let file: File = options
+        .read(true)
+        .custom_flags(libc::O_NONBLOCK)
+        .open(path)
+        .ok()?;
+    let mut text = Vec::with_capacity(1024);
+    file.take(MAX_FILE_BYTES).read_to_end(&mut text).ok()?;
+    let stored: OwnerFile = serde_json::from_slice(&text).ok()?;
+    (stored.version == VERSION).then_some(stored.attribution)
+}
+
+/// Leaves a file alone that says so already, so that no crash can empty it.
+pub(super) fn write(path: &Path, attribution: &Attribution) -> io::Result<()> {
+    if read(path).as_ref() == Some(attribution) {
+        return Ok(());
     }
-
-    pub fn of(&self, sandbox: &str) -> Option<&str> {
-        self.by_sandbox.get(sandbox).map(String::as_str)
-    }
-}
-
-pub(super) fn read(path: &Path) -> Option<String> {
-    let file = File::open(path).ok()?.take(MAX_FILE_BYTES);
-    let stored: OwnerFile = serde_json::from_reader(io::BufReader::new(file)).ok()?;
-    (stored.version == VERSION).then_some(stored.owner)
-}
-
-pub(super) fn write(path: &Path, owner: &str) -> io::Result<()> {
     let text = serde_json::to_vec(&OwnerFile {
         version: VERSION,
-        owner: owner.to_owned(),
+        attribution: attribution.clone(),
     })?;
     let mut options = OpenOptions::new();
     options.write(true).create(true).truncate(true).mode(0o600);

@@ -2,51 +2,24 @@
 //! the records are, and the second reads a few at a time.
 
 use std::cmp::Reverse;
-use std::collections::{BinaryHeap, HashSet, VecDeque};
-use std::fs::File;
-use std::io::{self, Read};
-use std::os::unix::fs::FileExt;
-use std::path::Path;
+use std::collections::{BinaryHeap, VecDeque};
+use std::io;
 use std::sync::Arc;
 
 use chrono::{DateTime, Utc};
+use memchr::memmem::Finder;
+use parking_lot::Mutex;
 
-use super::damage::{Damage, is_shortage};
+use super::damage::Damage;
 use super::line;
-use crate::{Record, Verdict};
+use super::query::LogQuery;
+use super::source::{Content, OwnerCache, Source};
+use crate::Record;
 
 const BATCH_BYTES: usize = 32 << 10;
-
-#[derive(Clone, Debug, Default)]
-pub struct LogQuery {
-    /// `None` for all.
-    pub sandboxes: Option<HashSet<String>>,
-    /// Only records whose verdict is `deny`.
-    pub denied: bool,
-    /// Only records of this time or later.
-    pub since: Option<DateTime<Utc>>,
-    /// Only the newest so many. There are never more than [`LogQuery::MAX_RECORDS`].
-    pub limit: Option<usize>,
-}
-
-impl LogQuery {
-    /// More than one sandbox can hold under the default bounds.
-    pub const MAX_RECORDS: usize = 200_000;
-}
-
-/// A segment, or a batch that waits for the disk.
-pub(super) struct Source {
-    pub content: Content,
-    /// No record in it is later.
-    pub newest: DateTime<Utc>,
-}
-
-#[derive(Clone)]
-pub(super) enum Content {
-    /// With its length when the query began.
-    File(Arc<Path>, u64),
-    Memory(Arc<[u8]>),
-}
+/// A search of less than this has one thread, and a larger one up to so many.
+const MIN_SHARED_BYTES: u64 = 16 << 20;
+const MAX_THREADS: usize = 4;
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 struct Position {
@@ -55,12 +28,92 @@ struct Position {
     length: u32,
 }
 
+/// By its time and sequence.
+type Hit = Reverse<(DateTime<Utc>, u64, Position)>;
+
+/// The first pass, which its threads share.
+struct Scan<'a> {
+    /// Newest first, so that the rest can go unread once enough is found.
+    sources: &'a [Source],
+    query: &'a LogQuery,
+    limit: usize,
+    damage: &'a Damage,
+    /// How many sources are taken, and the newest hits in them.
+    progress: Mutex<(usize, BinaryHeap<Hit>)>,
+}
+
 /// The records that a query found, oldest first.
 pub struct LogCursor {
-    sources: Arc<[Content]>,
+    reader: Arc<Reader>,
     unread: VecDeque<Position>,
     batch: std::vec::IntoIter<Record>,
+}
+
+struct Reader {
+    sources: Vec<Source>,
+    owners: Mutex<OwnerCache>,
     damage: Damage,
+}
+
+impl Scan<'_> {
+    fn run(&self) -> io::Result<()> {
+        let finder = self.query.needle().map(Finder::new);
+        let (mut text, mut hits, mut owners) = (Vec::new(), Vec::new(), OwnerCache::default());
+        while let Some(number) = self.trade(&mut hits) {
+            let Source { content, owner, .. } = &self.sources[number];
+            if !self.query.needs_attribution()
+                || self.query.takes_attribution(owners.get(owner).as_deref())
+            {
+                content.skip_damaged(content.read(&mut text), self.damage)?;
+                self.search(number, &text, finder.as_ref(), &mut hits);
+            }
+        }
+        Ok(())
+    }
+
+    /// Takes a thread's hits, and gives it the next source that can hold any that count.
+    fn trade(&self, hits: &mut Vec<Hit>) -> Option<usize> {
+        let (taken, found) = &mut *self.progress.lock();
+        for hit in hits.drain(..) {
+            found.push(hit);
+            if found.len() > self.limit {
+                found.pop();
+            }
+        }
+        let oldest_kept = found.peek().map(|Reverse((time, ..))| *time);
+        let horizon = oldest_kept
+            .filter(|_| found.len() >= self.limit)
+            .or(self.query.since);
+        let newest = self.sources.get(*taken)?.newest;
+        *taken += 1;
+        (self.limit > 0 && horizon.is_none_or(|horizon| newest >= horizon)).then_some(*taken - 1)
+    }
+
+    fn search(&self, source: usize, text: &[u8], finder: Option<&Finder<'_>>, hits: &mut Vec<Hit>) {
+        let query = self.query;
+        let mut end = 0;
+        while end < text.len()
+            && let Some(skipped) = finder.map_or(Some(0), |it| it.find(&text[end..]))
+        {
+            let found = end + skipped;
+            let start = memchr::memrchr(b'\n', &text[end..found]).map_or(end, |at| end + at + 1);
+            end = memchr::memchr(b'\n', &text[found..]).map_or(text.len(), |at| found + at + 1);
+            let bytes = &text[start..end];
+            if query.takes_line(bytes, &text[found..end])
+                && let Some(head) = line::decode_head(bytes).filter(|it| query.takes_time(it.time))
+                && (query.host.is_none()
+                    || line::decode(bytes).is_some_and(|(_, it)| query.takes_host(&it)))
+            {
+                // No source is near 4 GiB.
+                let position = Position {
+                    source: source as u32,
+                    offset: start as u32,
+                    length: bytes.len() as u32,
+                };
+                hits.push(Reverse((head.time, head.sequence, position)));
+            }
+        }
+    }
 }
 
 impl LogCursor {
@@ -69,47 +122,55 @@ impl LogCursor {
         query: &LogQuery,
         damage: Damage,
     ) -> io::Result<LogCursor> {
-        let limit = query.limit.unwrap_or(usize::MAX).min(LogQuery::MAX_RECORDS);
-        let mut found = BinaryHeap::<Reverse<(DateTime<Utc>, u64, Position)>>::new();
-        let mut used = Vec::new();
-        // Newest first, so that the rest can go unread once enough is found.
         sources.sort_by_key(|source| Reverse(source.newest));
-        for source in sources {
-            let oldest_kept = found.peek().map(|Reverse((time, ..))| *time);
-            let horizon = oldest_kept.filter(|_| found.len() >= limit).or(query.since);
-            if limit == 0 || horizon.is_some_and(|horizon| source.newest < horizon) {
-                break;
-            }
-            let text = source.content.read();
-            let Some(text) = source.content.skip_damaged(text, &damage)? else {
-                continue;
+        let scan = Scan {
+            sources: &sources,
+            query,
+            limit: query.limit.unwrap_or(usize::MAX).min(LogQuery::MAX_RECORDS),
+            damage: &damage,
+            progress: Mutex::default(),
+        };
+        let is_large = sources.iter().map(|it| it.content.len()).sum::<u64>() >= MIN_SHARED_BYTES;
+        let cores = || std::thread::available_parallelism().map_or(1, usize::from);
+        let helpers = if is_large && query.needle().is_some() {
+            cores().min(MAX_THREADS) - 1
+        } else {
+            0
+        };
+        std::thread::scope(|scope| {
+            // With fewer threads it only takes longer.
+            let start = |_| {
+                std::thread::Builder::new()
+                    .spawn_scoped(scope, || scan.run())
+                    .ok()
             };
-            let mut offset = 0;
-            let mut is_used = false;
-            for bytes in text.split_inclusive(|byte| *byte == b'\n') {
-                // No source is near 4 GiB.
-                let position = Position {
-                    source: used.len() as u32,
-                    offset,
-                    length: bytes.len() as u32,
-                };
-                offset += position.length;
-                if let Some(head) = line::decode_head(bytes).filter(|head| wanted(head, query)) {
-                    found.push(Reverse((head.time, head.sequence, position)));
-                    is_used = true;
-                }
-                if found.len() > limit {
-                    found.pop();
-                }
+            let helpers = Vec::from_iter((0..helpers).filter_map(start));
+            scan.run()?;
+            helpers
+                .into_iter()
+                .try_for_each(|it| it.join().unwrap_or(Err(io::ErrorKind::Other.into())))
+        })?;
+
+        let found = scan.progress.into_inner().1.into_sorted_vec();
+        let mut unread = VecDeque::from_iter(found.iter().rev().map(|Reverse(hit)| hit.2));
+        let mut sources = Vec::from_iter(sources.into_iter().map(|source| (Some(source), 0)));
+        let mut used = Vec::new();
+        for position in &mut unread {
+            let (source, number) = &mut sources[position.source as usize];
+            if let Some(source) = source.take() {
+                *number = used.len() as u32;
+                used.push(source);
             }
-            used.extend(is_used.then_some(source.content));
+            position.source = *number;
         }
-        let found = found.into_sorted_vec();
         Ok(LogCursor {
-            sources: used.into(),
-            unread: found.iter().rev().map(|Reverse(entry)| entry.2).collect(),
+            reader: Arc::new(Reader {
+                sources: used,
+                owners: Mutex::default(),
+                damage,
+            }),
+            unread,
             batch: Vec::new().into_iter(),
-            damage,
         })
     }
 
@@ -120,11 +181,18 @@ impl LogCursor {
 
     /// About how much memory it holds.
     pub fn footprint(&self) -> usize {
-        let sources = self.sources.iter().map(|content| match content {
-            Content::File(..) => size_of::<Content>(),
-            Content::Memory(text) => size_of::<Content>() + text.len(),
-        });
-        sources.sum::<usize>() + self.unread.capacity() * size_of::<Position>() + 2 * BATCH_BYTES
+        let sources = self
+            .reader
+            .sources
+            .iter()
+            .map(|source| match &source.content {
+                Content::File(..) => size_of::<Source>(),
+                Content::Memory(text) => size_of::<Source>() + text.len(),
+            });
+        OwnerCache::footprint(sources.len())
+            + sources.sum::<usize>()
+            + self.unread.capacity() * size_of::<Position>()
+            + 2 * BATCH_BYTES
     }
 
     pub async fn next_record(&mut self) -> io::Result<Option<Record>> {
@@ -137,79 +205,30 @@ impl LogCursor {
                 bytes += position.length as usize;
                 positions.push(position);
             }
-            let sources = self.sources.clone();
-            let damage = self.damage.clone();
-            let read = move || read_batch(&sources, &positions, &damage);
+            let reader = self.reader.clone();
+            let read = move || reader.read(&positions);
             self.batch = tokio::task::spawn_blocking(read).await??.into_iter();
         }
         Ok(self.batch.next())
     }
 }
 
-fn wanted(head: &line::Head, query: &LogQuery) -> bool {
-    (!query.denied || head.verdict == Verdict::Deny)
-        && query.since.is_none_or(|since| head.time >= since)
-}
-
-fn read_batch(
-    sources: &[Content],
-    positions: &[Position],
-    damage: &Damage,
-) -> io::Result<Vec<Record>> {
-    let mut records = Vec::with_capacity(positions.len());
-    for neighbours in positions.chunk_by(|one, next| one.source == next.source) {
-        let content = &sources[neighbours[0].source as usize];
-        let read = content.read_records(neighbours);
-        records.extend(content.skip_damaged(read, damage)?.into_iter().flatten());
-    }
-    Ok(records)
-}
-
-impl Content {
-    fn read(&self) -> io::Result<Vec<u8>> {
-        match self {
-            Content::File(path, length) => {
-                let mut text = Vec::with_capacity(*length as usize);
-                File::open(path)?.take(*length).read_to_end(&mut text)?;
-                Ok(text)
-            }
-            Content::Memory(text) => Ok(text.to_vec()),
-        }
-    }
-
-    fn read_records(&self, positions: &[Position]) -> io::Result<Vec<Record>> {
-        let mut records = Vec::new();
-        let mut keep = |bytes: &[u8]| records.extend(line::decode(bytes).map(|line| line.1));
-        match self {
-            Content::File(path, _) => {
-                let file = File::open(path)?;
-                let mut bytes = Vec::new();
-                for position in positions {
-                    bytes.resize(position.length as usize, 0);
-                    file.read_exact_at(&mut bytes, position.offset.into())?;
-                    keep(&bytes);
-                }
-            }
-            Content::Memory(text) => {
-                for position in positions {
-                    keep(&text[position.offset as usize..][..position.length as usize]);
-                }
-            }
+impl Reader {
+    fn read(&self, positions: &[Position]) -> io::Result<Vec<Record>> {
+        let mut records = Vec::with_capacity(positions.len());
+        for neighbours in positions.chunk_by(|one, next| one.source == next.source) {
+            let Source { content, owner, .. } = &self.sources[neighbours[0].source as usize];
+            let attribution = self.owners.lock().get(owner);
+            let ranges = neighbours.iter().map(|it| (it.offset, it.length));
+            let read = content.read_parts(ranges, |bytes| {
+                let attribution = attribution.clone();
+                records.extend(line::decode(bytes).map(|(_, record)| Record {
+                    attribution,
+                    ..record
+                }));
+            });
+            content.skip_damaged(read, &self.damage)?;
         }
         Ok(records)
-    }
-
-    /// A file that is gone or unreadable costs a query only that file's records.
-    fn skip_damaged<T>(&self, read: io::Result<T>, damage: &Damage) -> io::Result<Option<T>> {
-        match (read, self) {
-            (Err(error), Content::File(path, _)) if !is_shortage(&error) => {
-                // If it is not found, it was evicted since the query began.
-                if error.kind() != io::ErrorKind::NotFound {
-                    damage.report(path, error);
-                }
-                Ok(None)
-            }
-            (read, _) => read.map(Some),
-        }
     }
 }

@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::io;
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use super::archive::{Archive, Line};
@@ -11,7 +12,7 @@ use super::export::Export;
 use super::intake::{Intake, Novelty, Queued, Request};
 use super::line::Lines;
 use super::metrics::{Loss, Metrics};
-use super::owners::Owners;
+use crate::Attribution;
 
 const TIDY_EVERY: Duration = Duration::from_secs(60);
 const RETRY_EVERY: Duration = Duration::from_secs(1);
@@ -20,7 +21,7 @@ pub(super) struct Writer {
     archive: Archive,
     backlog: Backlog,
     export: Option<Export>,
-    owners: Owners,
+
     metrics: Metrics,
     /// Set by a shortage. Records then go to the backlog, until a retry finds room.
     is_waiting: bool,
@@ -46,7 +47,7 @@ impl Writer {
             archive,
             backlog,
             export,
-            owners: Owners::default(),
+
             metrics,
             is_waiting: false,
             warned: [None; 3],
@@ -59,9 +60,7 @@ impl Writer {
         loop {
             let is_behind = self.is_waiting || self.export.as_ref().is_some_and(Export::is_behind);
             let work = intake.take(if is_behind { RETRY_EVERY } else { TIDY_EVERY });
-            for (sandbox, owner) in work.owners {
-                self.owners.insert(sandbox, owner);
-            }
+
             if tidied.elapsed() >= TIDY_EVERY {
                 self.archive.expire();
                 intake.forget_quiet_sandboxes();
@@ -85,9 +84,9 @@ impl Writer {
                         self.retry();
                         reply.send(()).unwrap_or(());
                     }
-                    Request::Sources(sandboxes, reply) => {
-                        let mut sources = self.archive.sources(sandboxes.as_ref());
-                        sources.extend(self.backlog.sources(sandboxes.as_ref()));
+                    Request::Sources(query, reply) => {
+                        let mut sources = self.archive.sources(&query);
+                        sources.extend(self.backlog.sources(&query));
                         drop(reply.send(sources));
                     }
                     Request::Stop => return self.retry(),
@@ -105,34 +104,40 @@ impl Writer {
         };
         let ranges = Vec::from_iter(records.iter().map(encode));
 
-        let mut by_sandbox: BTreeMap<&str, [Vec<Line>; 3]> = BTreeMap::new();
-        let mut exported = Vec::new();
+        let mut by_sandbox: BTreeMap<&str, (Option<&Arc<Attribution>>, [Vec<Line>; 3])> =
+            BTreeMap::new();
         for (queued, range) in records.iter().zip(ranges) {
             let sandbox = &queued.prepared.record.sandbox;
-            let streams = by_sandbox.entry(sandbox).or_default();
+            let (attribution, streams) = by_sandbox.entry(sandbox).or_default();
+            *attribution = queued.attribution.as_ref().or(*attribution);
             let time = queued.time;
             let bytes = &lines.bytes[range];
             streams[queued.novelty as usize].push(Line { time, bytes });
-            exported.extend(queued.export.then_some(bytes));
         }
-        for (sandbox, streams) in by_sandbox {
+        for (sandbox, (attribution, streams)) in by_sandbox {
             for (novelty, lines) in Novelty::ALL.into_iter().zip(streams) {
-                self.store(sandbox, novelty, &lines);
+                self.store(sandbox, attribution, novelty, &lines);
             }
         }
-        while let Some((sandbox, novelty, batch)) = self.backlog.pop_surplus(&self.owners) {
+        while let Some((sandbox, novelty, batch)) = self.backlog.pop_surplus() {
             let cause = io::Error::other("too many wait for room on the disk");
             self.lose(&sandbox, novelty, batch.records, &cause);
         }
-        if let Some(Err(error)) = self.export.as_mut().map(|export| export.append(&exported)) {
+        if let Some(Err(error)) = self.export.as_mut().map(|export| export.write(records)) {
             self.warn(Warning::Export, &error);
         }
     }
 
-    fn store(&mut self, sandbox: &str, novelty: Novelty, mut lines: &[Line]) {
+    fn store(
+        &mut self,
+        sandbox: &str,
+        attribution: Option<&Arc<Attribution>>,
+        novelty: Novelty,
+        mut lines: &[Line],
+    ) {
         if !self.is_waiting {
-            let owner = self.owners.of(sandbox);
-            let Err(error) = self.archive.append(sandbox, owner, novelty, &mut lines) else {
+            let known = attribution.map(Arc::as_ref);
+            let Err(error) = self.archive.append(sandbox, known, novelty, &mut lines) else {
                 return;
             };
             if !is_shortage(&error) {
@@ -141,14 +146,19 @@ impl Writer {
             self.warn(Warning::Waiting, &error);
             self.is_waiting = true;
         }
-        self.backlog.push(sandbox, novelty, lines);
+        self.backlog.push(sandbox, attribution, novelty, lines);
     }
 
     fn retry(&mut self) {
         self.is_waiting = false;
-        for (sandbox, novelty, batches) in self.backlog.take_all() {
-            for batch in batches {
-                self.store(&sandbox, novelty, &Vec::from_iter(batch.lines()));
+        for (sandbox, novelty, queue) in self.backlog.take_all() {
+            for batch in queue.batches {
+                self.store(
+                    &sandbox,
+                    queue.attribution.as_ref(),
+                    novelty,
+                    &Vec::from_iter(batch.lines()),
+                );
             }
         }
     }

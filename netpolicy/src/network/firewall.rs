@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 use std::io;
-use std::net::IpAddr;
+use std::net::{IpAddr, Ipv4Addr};
 use std::sync::Arc;
 
 use arc_swap::ArcSwap;
@@ -114,6 +114,11 @@ impl Firewall {
 impl Admission<'_> {
     pub fn rules(&self) -> Arc<Rules> {
         self.firewall.rules()
+    }
+
+    pub fn admit_stand_in(&mut self, name: &Hostname) -> io::Result<Ipv4Addr> {
+        let address = self.firewall.names.lock().stand_in_for(name);
+        self.admit(name, &[address.into()]).map(|()| address)
     }
 
     /// Opens the name's ports at these addresses. The kernel admits them on return.

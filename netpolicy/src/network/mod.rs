@@ -41,7 +41,7 @@ pub use self::addresses::{
 };
 pub use self::error::NetworkError;
 use self::error::cannot;
-pub(crate) use self::firewall::Firewall;
+pub(crate) use self::firewall::{Admission, Firewall};
 pub use self::host::HostAddresses;
 pub use self::names::SavedNames;
 pub use self::namespace::Namespace;

@@ -4,12 +4,13 @@
 //! nothing, since the relay resolves the name afresh. Only the size is bounded.
 
 use std::collections::{BTreeMap, HashMap};
-use std::net::IpAddr;
+use std::net::{IpAddr, Ipv4Addr};
 
 use serde::{Deserialize, Serialize};
 
 use super::error::NetworkError;
 use crate::Hostname;
+use crate::address::STAND_INS;
 
 const FORMAT: u32 = 1;
 /// Pairs of name and address, per sandbox.
@@ -99,6 +100,19 @@ impl Names {
         self.mark_used(address);
         let entry = self.entries.get(&address);
         entry.is_some_and(|entry| entry.newest_first.first() == Some(name))
+    }
+
+    /// The one that it has, else the one unused for longest. Only its address tells the relay which
+    /// name a protocol such as SSH is after.
+    pub fn stand_in_for(&self, name: &Hostname) -> Ipv4Addr {
+        let rank = |address: &Ipv4Addr| match self.entries.get(&IpAddr::V4(*address)) {
+            Some(entry) => (entry.newest_first.first() != Some(name), entry.last_use),
+            None => (true, 0),
+        };
+        STAND_INS
+            .hosts()
+            .min_by_key(rank)
+            .unwrap_or(STAND_INS.addr())
     }
 
     pub fn pairs(&self) -> impl Iterator<Item = (IpAddr, &Hostname)> {

@@ -22,7 +22,6 @@ use super::firewall::Firewall;
 use super::packet::{Attempt, parse_packet};
 use super::{Services, netlink};
 use crate::log::Loss;
-use crate::record::plain_denial;
 use crate::{Layer, NameSource, Protocol, Record, Target};
 
 /// Enough of a packet for its headers.
@@ -107,7 +106,7 @@ impl Recorder {
         }
         Record {
             address: Some(address),
-            ..plain_denial(&self.sandbox, Layer::Kernel, target.to_string(), BUILT_IN)
+            ..Record::denial(&self.sandbox, Layer::Kernel, target.to_string(), BUILT_IN)
         }
     }
 
@@ -124,7 +123,7 @@ impl Recorder {
         Record {
             address: Some(address),
             outcome: Some("only TCP and UDP leave a sandbox".into()),
-            ..plain_denial(&self.sandbox, Layer::Kernel, target, BUILT_IN)
+            ..Record::denial(&self.sandbox, Layer::Kernel, target, BUILT_IN)
         }
     }
 }

@@ -8,7 +8,7 @@ use serde::Serialize;
 
 use super::Ruling;
 use crate::address::HOST_ALIAS;
-use crate::decision::{Denial, Permit, Rules};
+use crate::decision::{DEFAULT_RULE, Denial, Depth, Permit, Rules};
 use crate::host::Host;
 use crate::language::{Origin, Rule, format_instant, format_size};
 use crate::network::{GATEWAY_V4, INFO_HOST};
@@ -53,6 +53,18 @@ pub fn explain(
     now: DateTime<Utc>,
 ) -> Result<Explanation, TargetError> {
     Ok(explain_target(rules, &target.parse()?, now))
+}
+
+impl Explanation {
+    /// The first step that does not simply pass.
+    pub fn obstacle(&self) -> Option<&Step> {
+        let is_strict = |step: &&Step| matches!(step.verdict, Verdict::Deny | Verdict::Observe);
+        let question = self
+            .steps
+            .last()
+            .filter(|step| step.verdict == Verdict::Ask);
+        self.steps.iter().find(is_strict).or(question)
+    }
 }
 
 /// A target with a name and an address is a client that looks the name up and gets that address.
@@ -120,20 +132,41 @@ pub fn explain_target(rules: &Rules, target: &Target, now: DateTime<Utc>) -> Exp
     }
 }
 
+/// What becomes of a target on the wire, where its lookup and its connection are judged first.
+pub fn outcome_of(rules: &Rules, target: &Target, now: DateTime<Utc>) -> Result<Permit, Denial> {
+    follow(rules, target, now, |_, _| ())
+}
+
 /// Takes each decision in turn, as far as the first denial.
-pub(super) fn follow(
+fn follow(
     rules: &Rules,
     target: &Target,
     now: DateTime<Utc>,
     mut observe: impl FnMut(Stage, &Result<Permit, Denial>),
 ) -> Result<Permit, Denial> {
-    let mut take = |stage, target: &Target| {
-        let decision = rules.decide(target, now);
+    let mut take = |stage, asked: &Target| {
+        let mut decision = rules.decide(asked, now);
+        if asked == target
+            && let Ok(Permit {
+                asks_later: Some(rule),
+                ..
+            }) = &decision
+        {
+            decision = Err(Denial::Ask {
+                rule: rule.clone(),
+                depth: Depth::Host,
+                credential: None,
+            });
+        }
         observe(stage, &decision);
         decision
     };
     if let (Some(name), Some(_)) = (target.name(), target.port()) {
-        take(Stage::Lookup, &Target::Lookup(name.clone()))?;
+        // A name that asks gets a stand-in, and the question comes with its traffic.
+        match take(Stage::Lookup, &Target::Lookup(name.clone())) {
+            Err(denial) if !denial.is_question() => return Err(denial),
+            _ => {}
+        }
     }
     match target {
         Target::Lookup(_) => take(Stage::Lookup, target),
@@ -168,7 +201,8 @@ fn reason(decision: &Result<Permit, Denial>) -> String {
         Ok(permit) if permit.observed() => {
             "no rule allows it, but `mode: observe` lets it pass".into()
         }
-        Ok(permit) if permit.rule() == "default" => {
+        Ok(permit) if permit.asks_later.is_some() => "its requests are judged one by one".into(),
+        Ok(permit) if permit.rule() == DEFAULT_RULE => {
             "no rule denies it, and the default is allow".into()
         }
         Ok(permit) => format!("the rule `{}` allows it", permit.rule()),
@@ -194,9 +228,10 @@ fn deciding_rule<'a>(
     policy.rules_for_host(target).find(|rule| match denial {
         Denial::Rule { rule: label } => !rule.allows() && rule.label == *label,
         Denial::Narrowed { rule: label }
-        | Denial::Push { rule: label, .. }
+        | Denial::Operation { rule: label, .. }
         | Denial::Unnamed { rule: label } => rule.allows() && rule.label == *label,
-        Denial::NotHttp { rule: label } => rule.label == *label,
+        Denial::Ask { rule: label, .. } => rule.asks() && rule.label == *label,
+        Denial::NotHttp { rule: label } | Denial::Unread { rule: label } => rule.label == *label,
         _ => false,
     })
 }
@@ -280,6 +315,15 @@ fn notes_on_denial(
     if denial.is_malformed() {
         notes.push("The request is answered with 400.".into());
     }
+    if denial.is_question() {
+        notes.push("It waits until someone runs `postern approve` or `postern reject`. Nothing leaves before that.".into());
+    }
+    if let Denial::Unread { .. } = denial {
+        notes.push(
+            "Name what it does: `MCP URL TOOL`, `GRAPHQL URL query FIELD` or `PUSH URL BRANCH`."
+                .into(),
+        );
+    }
     if *denial != Denial::Default {
         return notes;
     }
@@ -307,7 +351,11 @@ fn notes_on_denial(
 
 impl fmt::Display for Explanation {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let verdict = if self.allowed { "allowed" } else { "denied" };
+        let verdict = match self.ruling.verdict {
+            Verdict::Allow | Verdict::Observe => "allowed",
+            Verdict::Ask => "asks",
+            Verdict::Deny => "denied",
+        };
         write!(f, "{verdict}: {}", self.target)?;
         for step in &self.steps {
             write!(f, "\n  {step}")?;

@@ -10,8 +10,10 @@ use crate::decision::Rules;
 use crate::git::RefUpdate;
 use crate::host::Host;
 use crate::language::{
-    Action, Endpoint, GitAccess, HostPattern, MAX_LIST, METHODS, PathPattern, Terms, format_size,
+    Action, Calls, Endpoint, GitAccess, HostPattern, MAX_LIST, METHODS, PathPattern, Terms,
+    format_size,
 };
+use crate::operation::{Call, Dialect, Operation};
 use crate::record::{Layer, Record, Verdict};
 use crate::target::{Protocol, Target};
 use crate::text::{printable, quoted, yaml_scalar};
@@ -37,6 +39,8 @@ struct Usage {
     requests: BTreeMap<(String, &'static str), Option<String>>,
     /// The refs that were pushed, by path and credential.
     pushes: BTreeMap<(String, Option<String>), BTreeSet<RefUpdate>>,
+    /// Likewise.
+    calls: BTreeMap<(String, Option<String>, Dialect), BTreeSet<Call>>,
 }
 
 #[derive(Default)]
@@ -53,7 +57,7 @@ pub fn learn<'a>(records: impl IntoIterator<Item = &'a Record>) -> String {
     learn_from(records, None)
 }
 
-/// As [`learn`], keeping the credentials, deny rules and limits of the sandbox's `current` rules.
+/// As [`learn`], keeping the credentials, limits, ask and deny rules of the sandbox's `current` rules.
 pub fn learn_from<'a>(
     records: impl IntoIterator<Item = &'a Record>,
     current: Option<&Rules>,
@@ -88,16 +92,20 @@ pub fn learn_from<'a>(
 }
 
 impl Usage {
-    fn speaks_git(&self) -> bool {
+    /// Whether a rule for its POSTs could admit pushes or calls that it never made.
+    fn has_operations(&self) -> bool {
         let is_fetch = |(path, _): &(String, _)| path.ends_with("/git-upload-pack");
-        !self.pushes.is_empty() || self.requests.keys().any(is_fetch)
+        !self.pushes.is_empty() || !self.calls.is_empty() || self.requests.keys().any(is_fetch)
     }
 }
 
 impl Observations {
     fn take(&mut self, record: &Record, current: Option<&Rules>) {
         self.records += 1;
-        let target = record.to_target();
+        // What became of a question has a record of its own.
+        let target = record
+            .to_target()
+            .filter(|_| record.verdict != Verdict::Ask);
         let Some((host, target)) = target.and_then(|it| Some((it.host()?, it))) else {
             return;
         };
@@ -142,6 +150,14 @@ impl Observations {
             usage.pushes.entry(key).or_default().insert(update.clone());
             return;
         }
+        if let Some(Operation::Call(call)) = target.operation() {
+            if let Some(path) = PathPattern::for_request(path) {
+                let credential = record.credential.clone().filter(is_defined);
+                let key = (path.as_str().into(), credential, call.kind().dialect());
+                usage.calls.entry(key).or_default().insert(call.clone());
+            }
+            return;
+        }
         let mut credential = None;
         let method = METHODS.into_iter().find(|known| known == method);
         match (method, PathPattern::for_request(path)) {
@@ -175,6 +191,7 @@ impl Observations {
                 let base = rule_for(host, *protocol, &[*port], usage.internal);
                 rules.extend(http_rules(&base, usage));
                 rules.extend(git_rules(&base, usage));
+                rules.extend(call_rules(&base, usage));
             }
         }
         for ((host, protocol, internal), ports) in whole_ports {
@@ -216,8 +233,8 @@ fn http_rules(base: &Terms, usage: &Usage) -> Vec<Terms> {
     let may_fold = usage.requests.values().collect::<BTreeSet<_>>().len() == 1;
     let mut rules = Vec::new();
     for ((credential, methods), paths) in groups {
-        // Nor may a folded POST come to cover a push, which would open every branch.
-        let may_fold = may_fold && !(methods.contains(&"POST") && usage.speaks_git());
+        // Nor may a folded POST come to cover a push or a call, which would open them all.
+        let may_fold = may_fold && !(methods.contains(&"POST") && usage.has_operations());
         let paths = fold(&paths, if may_fold { READABLE_PATHS } else { usize::MAX });
         let patterns = Vec::from_iter(paths.iter().flat_map(|path| PathPattern::parse(path)));
         rules.extend(patterns.chunks(MAX_LIST).map(|paths| Terms {
@@ -238,6 +255,19 @@ fn git_rules(base: &Terms, usage: &Usage) -> Vec<Terms> {
         let accesses = lists.filter_map(|updates| GitAccess::for_pushes(path, updates));
         rules.extend(accesses.map(|git| Terms {
             git: Some(Box::new(git)),
+            credential: credential.clone(),
+            ..base.clone()
+        }));
+    }
+    rules
+}
+
+fn call_rules(base: &Terms, usage: &Usage) -> Vec<Terms> {
+    let mut rules = Vec::new();
+    for ((path, credential, dialect), calls) in &usage.calls {
+        rules.extend(Vec::from_iter(calls).chunks(MAX_LIST).map(|calls| Terms {
+            paths: Vec::from_iter(PathPattern::parse(path)),
+            calls: Some(Calls::of(*dialect, calls.iter().copied()).into()),
             credential: credential.clone(),
             ..base.clone()
         }));
@@ -279,7 +309,9 @@ fn carried_over(current: &Rules, learned: &[Terms]) -> Vec<String> {
     let live = || policy.rules.iter().filter(|rule| rule.is_live(now));
     let denials = live().filter(|rule| !rule.allows());
     let denials = denials.map(|rule| entry(&rule.terms));
-    let used = BTreeSet::from_iter(learned.iter().filter_map(|it| it.credential.as_ref()));
+    let questions = live().filter(|rule| rule.asks()).map(|rule| &rule.terms);
+    let used = learned.iter().chain(questions.clone());
+    let used = BTreeSet::from_iter(used.filter_map(|it| it.credential.as_ref()));
     let credentials = policy.credentials().filter(|it| used.contains(&it.name));
     let credentials =
         credentials.map(|each| format!("  {}: {}", yaml_scalar(&each.name), each.to_yaml()));
@@ -291,9 +323,10 @@ fn carried_over(current: &Rules, learned: &[Terms]) -> Vec<String> {
     ];
     let limits = limits.map(|(key, value)| Some(format!("  {key}: {}", value?)));
     let bounded = live().filter(|rule| {
-        rule.allows() && (rule.terms.until.is_some() || rule.terms.max_upload.is_some())
+        rule.allows_unasked() && (rule.terms.until.is_some() || rule.terms.max_upload.is_some())
     });
     [
+        section("ask:", questions.map(entry)),
         section("deny:", denials),
         section("credentials:", credentials),
         section("limits:", limits.into_iter().flatten()),

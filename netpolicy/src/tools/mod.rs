@@ -2,15 +2,19 @@
 
 mod diff;
 mod explain;
+mod grants;
 mod learn;
 mod probe;
 mod replay;
 mod ruling;
 mod run_tests;
+mod samples;
+mod undone;
 mod warnings;
 
 pub use diff::{Diff, diff};
-pub use explain::{Explanation, Stage, Step, explain, explain_target};
+pub use explain::{Explanation, Stage, Step, explain, explain_target, outcome_of};
+pub use grants::grant_obstacle;
 pub use learn::{learn, learn_from};
 pub use probe::TrafficChange;
 pub use replay::{Replay, Replayed, replay};

@@ -11,18 +11,22 @@ use chrono::{DateTime, Utc};
 use ipnet::IpNet;
 use serde::Serialize;
 
-use super::explain::follow;
+use super::explain::outcome_of;
 use super::ruling::{Effect, Ruling};
+use super::samples::{
+    GitUse, UNLISTED, port_pieces, sample_call, sample_host, sample_request, spread,
+};
 use crate::address::{is_internal, is_internal_range};
 use crate::decision::{Denial, Permit, Rules};
-use crate::git::{RECEIVE_PACK, RefUpdate, full_name};
+
 use crate::host::Host;
-use crate::language::{Endpoint, HostPattern, Index, PathPattern, Policy, Rule};
+use crate::language::{Endpoint, HostPattern, Index, PathPattern, Policy, Rule, Terms, glob};
+use crate::operation::CallKind;
 use crate::target::{Protocol, Target};
 
 const MAX_SAMPLES: usize = 3_000_000;
-/// A label, method or segment that no rule is expected to mention.
-const UNLISTED: &str = "0unlisted0";
+/// Comparing this many pairs of characters takes about as long as a sample.
+const PAIRS_PER_SAMPLE: usize = 256;
 const SOME_INTERNAL_ADDRESS: IpAddr = IpAddr::V4(Ipv4Addr::new(198, 19, 255, 254));
 
 #[derive(Clone, Debug, Serialize)]
@@ -46,14 +50,8 @@ enum Kind<'a> {
     /// Requests for one pattern, or for the paths that no rule mentions.
     Requests(Option<&'a str>),
     Git(GitUse<'a>),
-}
-
-/// A fetch from a pattern of repositories, or a push to a pattern of refs there.
-#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-struct GitUse<'a> {
-    repos: &'a str,
-    refs: Option<&'a str>,
-    deletes: bool,
+    /// At a pattern of paths, for a pattern of names.
+    Call(Option<&'a str>, CallKind, &'a str),
 }
 
 /// The samples of one host pattern that shifted alike.
@@ -66,6 +64,7 @@ struct Extent<'a> {
 struct Prober<'a> {
     old: &'a Rules,
     new: &'a Rules,
+    changed: HashSet<&'a Terms>,
     now: DateTime<Utc>,
     samples: usize,
 }
@@ -82,6 +81,7 @@ pub(super) fn compare(
         (policy.default, policy.mode, policy.index.restricts_by_name)
     };
     let everything_is_affected = fallback(old) != fallback(new);
+    let changed_terms = changed.iter().map(|rule| &rule.terms).collect();
     let changed = Index::new(changed);
     let policies = old.policies().chain(new.policies());
     let hosts = policies.flat_map(|policy| &policy.rules).map(Rule::hosts);
@@ -93,6 +93,7 @@ pub(super) fn compare(
     let mut prober = Prober {
         old,
         new,
+        changed: changed_terms,
         now,
         samples: 0,
     };
@@ -132,9 +133,12 @@ impl<'a> Prober<'a> {
         let rules: Vec<&Rule> = pattern.into_iter().flat_map(covering).collect();
         let methods = rules.iter().flat_map(|rule| &rule.terms.methods).copied();
         let methods: BTreeSet<&str> = methods.chain([UNLISTED]).collect();
-        let paths = rules.iter().flat_map(|rule| &rule.terms.paths);
-        let paths = paths.map(PathPattern::as_str);
+        let common_paths = self.in_common(&rules, paths_of, glob::common_list);
+        let paths = rules.iter().flat_map(|rule| paths_of(rule));
+        let paths = paths.chain(common_paths.iter().map(String::as_str));
         let paths: BTreeSet<_> = paths.map(Some).chain([None]).collect();
+        let common_names = self.in_common(&rules, names_of, glob::common_word);
+        let calls = calls_of(&rules, &common_names);
         let git_uses: BTreeSet<_> = rules.iter().flat_map(|rule| GitUse::all_of(rule)).collect();
         let opens_internal =
             matches!(host, Host::Name(_)) && rules.iter().any(|rule| rule.opens_internal_names());
@@ -175,10 +179,22 @@ impl<'a> Prober<'a> {
                 if self.samples > MAX_SAMPLES {
                     break;
                 }
-                let request =
-                    Target::request(port != 80, host.clone(), port, method, sample_path(path));
+                let request = sample_request(&host, port, method, path);
                 let shifted = shift(&self.decide(&request));
                 note(Kind::Requests(path), shifted, Some(method));
+            }
+            for &path in paths.iter().filter(|_| !calls.is_empty()) {
+                let request = sample_request(&host, port, "POST", path);
+                let is_endpoint = [self.old, self.new]
+                    .iter()
+                    .any(|it| !it.dialects_at(&request, self.now).is_empty());
+                let samples_left = MAX_SAMPLES.saturating_sub(self.samples);
+                for &(kind, name) in calls.iter().filter(|_| is_endpoint).take(samples_left) {
+                    let sample =
+                        sample_call(kind, name).map(|call| request.clone().performing(call));
+                    let shifted = sample.and_then(|sample| shift(&self.decide(&sample)));
+                    note(Kind::Call(path, kind, name), shifted, None);
+                }
             }
             let samples_left = MAX_SAMPLES.saturating_sub(self.samples);
             for git in git_uses.iter().take(samples_left) {
@@ -187,6 +203,17 @@ impl<'a> Prober<'a> {
                 note(Kind::Git(*git), shifted, None);
             }
         }
+        // What two patterns have in common is news only if neither shows that shift by itself.
+        let is_common = |kind: &Kind<'_>| match kind {
+            Kind::Requests(Some(path)) => common_paths.contains(*path),
+            Kind::Call(path, _, name) => {
+                common_names.contains(*name) || path.is_some_and(|it| common_paths.contains(it))
+            }
+            _ => false,
+        };
+        let shown = extents.keys().filter(|(kind, _)| !is_common(kind));
+        let shown = HashSet::<Shift>::from_iter(shown.map(|(_, shift)| shift.clone()));
+        extents.retain(|(kind, shift), _| !is_common(kind) || !shown.contains(shift));
         let mut found = Vec::new();
         for ((kind, shift), extent) in &extents {
             // A shift of every path says it all.
@@ -201,9 +228,36 @@ impl<'a> Prober<'a> {
         found
     }
 
+    /// The new patterns for what a wildcard of a changed rule has in common with another. A deny rule
+    /// for `*_secret` matters only where it meets an allow rule for `get_*`.
+    fn in_common(
+        &mut self,
+        rules: &[&Rule],
+        patterns_of: fn(&Rule) -> Vec<&str>,
+        common: fn(&str, &str) -> Option<String>,
+    ) -> BTreeSet<String> {
+        let all = BTreeSet::from_iter(rules.iter().flat_map(|rule| patterns_of(rule)));
+        let changed = rules
+            .iter()
+            .filter(|rule| self.changed.contains(&rule.terms));
+        let changed = BTreeSet::from_iter(changed.flat_map(|rule| patterns_of(rule)));
+        let wildcards = Vec::from_iter(all.iter().filter(|it| it.contains('*')));
+        let mut found = BTreeSet::new();
+        for own in changed.iter().filter(|it| it.contains('*')) {
+            for other in &wildcards {
+                self.samples += 1 + own.len() * other.len() / PAIRS_PER_SAMPLE;
+                if self.samples > MAX_SAMPLES {
+                    return found;
+                }
+                found.extend(common(own, other).filter(|it| !all.contains(it.as_str())));
+            }
+        }
+        found
+    }
+
     fn decide(&mut self, target: &Target) -> [Result<Permit, Denial>; 2] {
         self.samples += 1;
-        [self.old, self.new].map(|rules| follow(rules, target, self.now, |_, _| ()))
+        [self.old, self.new].map(|rules| outcome_of(rules, target, self.now))
     }
 
     fn policies(&self) -> impl Iterator<Item = &'a Policy> + use<'a> {
@@ -213,9 +267,7 @@ impl<'a> Prober<'a> {
     fn sample_host(&self, pattern: Option<&HostPattern>) -> Option<Host> {
         match pattern {
             None => format!("{UNLISTED}.invalid").parse().ok(),
-            Some(HostPattern::Exact(name)) => Some(Host::Name(name.clone())),
-            Some(HostPattern::Below(domain)) => format!("{UNLISTED}.{domain}").parse().ok(),
-            Some(HostPattern::Glob(glob)) => glob.as_str().replace('*', UNLISTED).parse().ok(),
+
             Some(HostPattern::Range(range)) => {
                 let depth = |range: IpNet| -> usize {
                     self.policies()
@@ -228,66 +280,38 @@ impl<'a> Prober<'a> {
                 let typical = spread(*range).find(is_typical);
                 Some(Host::Address(typical.unwrap_or(range.addr())))
             }
+            Some(names) => sample_host(names),
         }
     }
 }
 
-impl<'a> GitUse<'a> {
-    fn all_of(rule: &'a Rule) -> impl Iterator<Item = GitUse<'a>> {
-        rule.terms.git.iter().flat_map(|git| {
-            git.repos.iter().flat_map(move |repos| {
-                let pushes = git.push.iter().map(|refs| Some(refs.as_str()));
-                let pushes = pushes.flat_map(|refs| [(refs, false), (refs, true)]);
-                let uses = [(None, false)].into_iter().chain(pushes);
-                uses.map(move |(refs, deletes)| GitUse {
-                    repos,
-                    refs,
-                    deletes,
-                })
-            })
-        })
-    }
+fn paths_of(rule: &Rule) -> Vec<&str> {
+    rule.terms.paths.iter().map(PathPattern::as_str).collect()
+}
 
-    fn sample(&self, host: &Host, port: u16) -> Option<Target> {
-        let repository = sample_path(Some(self.repos));
-        let post = |service| {
-            let path = format!("/{repository}/{service}");
-            Target::request(port != 80, host.clone(), port, "POST", path)
-        };
-        let Some(refs) = self.refs else {
-            return Some(post("git-upload-pack"));
-        };
-        let update = RefUpdate::new(&full_name(&sample_path(Some(refs))), self.deletes);
-        Some(post(RECEIVE_PACK).pushing(update.ok()?))
-    }
+fn names_of(rule: &Rule) -> Vec<&str> {
+    let patterns = rule.terms.calls.iter().flat_map(|calls| &calls.patterns);
+    patterns.map(|(_, name)| name.as_str()).collect()
+}
+
+/// With, for each kind of call, the names that no rule mentions.
+fn calls_of<'a>(
+    rules: &[&'a Rule],
+    common_names: &'a BTreeSet<String>,
+) -> BTreeSet<(CallKind, &'a str)> {
+    let lists = rules.iter().filter_map(|rule| rule.terms.calls.as_ref());
+    let kinds = BTreeSet::from_iter(lists.clone().flat_map(|calls| calls.dialect.kinds()));
+    let others = common_names.iter().map(String::as_str).chain(["*"]);
+    let others = others.flat_map(|name| kinds.iter().map(move |kind| (**kind, name)));
+    let listed = lists
+        .flat_map(|calls| &calls.patterns)
+        .map(|(kind, name)| (*kind, name.as_str()));
+    listed.chain(others).collect()
 }
 
 fn shift(decisions: &[Result<Permit, Denial>; 2]) -> Option<Shift> {
     let [before, after] = decisions.each_ref().map(Ruling::of);
     Some((before.effect(&after)?, before, after))
-}
-
-/// The first and last addresses of up to 256 equal parts of the range.
-fn spread(range: IpNet) -> impl Iterator<Item = IpAddr> {
-    let length = (range.prefix_len() + 8).min(range.max_prefix_len());
-    let parts = range.subnets(length).into_iter().flatten();
-    parts.flat_map(|part| [part.network(), part.broadcast()])
-}
-
-fn sample_path(pattern: Option<&str>) -> String {
-    let pattern = pattern.unwrap_or("/**").replace("**", "*/*/*/*/*/*/*");
-    pattern.replace('*', UNLISTED)
-}
-
-/// All ports, cut wherever a rule's begin or end, and around QUIC's.
-fn port_pieces(rules: &[&Rule]) -> Vec<RangeInclusive<u16>> {
-    let ranges = rules.iter().flat_map(|rule| rule.ports.ranges());
-    let ranges = ranges.chain([1..=u16::MAX, 443..=443]);
-    let starts = ranges.flat_map(|ports| [Some(*ports.start()), ports.end().checked_add(1)]);
-    let starts: BTreeSet<u16> = starts.flatten().collect();
-    let ends = starts.iter().skip(1).map(|next| next - 1).chain([u16::MAX]);
-    let pieces = starts.iter().zip(ends);
-    pieces.map(|(&start, end)| start..=end).collect()
 }
 
 fn describe(
@@ -323,6 +347,10 @@ fn describe(
                 (Some(refs), false) => format!("git push to {refs} in {endpoint}/{repos}"),
                 (Some(refs), true) => format!("git deletion of {refs} in {endpoint}/{repos}"),
             };
+        }
+        Kind::Call(path, kind, name) => {
+            let (dialect, path) = (kind.dialect().key(), path.unwrap_or_default());
+            return format!("{endpoint}{path}, {dialect} {} {name}", kind.key());
         }
         Kind::Requests(Some(path)) => path,
         Kind::Requests(None) if has_paths => ", on other paths",

@@ -1,5 +1,6 @@
 //! Decisions in the form that the tools compare and print.
 
+use std::cmp::Ordering;
 use std::fmt;
 
 use serde::Serialize;
@@ -29,22 +30,33 @@ pub enum Effect {
 }
 
 impl Ruling {
-    pub(super) fn of(decision: &Result<Permit, Denial>) -> Ruling {
-        let credential = decision.as_ref().ok().and_then(Permit::credential);
+    pub fn of(decision: &Result<Permit, Denial>) -> Ruling {
+        let credential = match decision {
+            Ok(permit) => permit
+                .credential()
+                .map(|credential| credential.name.clone()),
+            Err(Denial::Ask { credential, .. }) => credential.clone(),
+            Err(_) => None,
+        };
         let rule = decision.as_ref().map_or_else(Denial::rule, Permit::rule);
         Ruling {
             verdict: Verdict::of(decision),
             rule: rule.into(),
-            credential: credential.map(|credential| credential.name.clone()),
+            credential,
         }
     }
 
     /// What it does to traffic when this ruling gives way to `after`.
     pub(super) fn effect(&self, after: &Ruling) -> Option<Effect> {
-        match [self, after].map(|ruling| ruling.verdict == Verdict::Deny) {
-            [true, false] => Some(Effect::Opens),
-            [false, true] => Some(Effect::Closes),
-            _ => (self.credential != after.credential).then_some(Effect::Credential),
+        let openness = |ruling: &Ruling| match ruling.verdict {
+            Verdict::Deny => 0,
+            Verdict::Ask => 1,
+            Verdict::Allow | Verdict::Observe => 2,
+        };
+        match openness(after).cmp(&openness(self)) {
+            Ordering::Greater => Some(Effect::Opens),
+            Ordering::Less => Some(Effect::Closes),
+            Ordering::Equal => (self.credential != after.credential).then_some(Effect::Credential),
         }
     }
 }

@@ -47,23 +47,29 @@ fn run(rules: &Rules, test: &Test, now: DateTime<Utc>) -> TestResult {
     let address = test.address.into_iter().map(Destination::from);
     let target = address.fold(test.target.clone(), Target::at);
     let explanation = explain_target(rules, &target, now);
-    let actual = explanation.ruling;
-    let steps = explanation.steps;
-    let obstacle = steps.iter().find(|step| step.verdict != Verdict::Allow);
+    let actual = explanation.ruling.clone();
+    let obstacle = explanation.obstacle();
+    let outcome = match obstacle.map(|step| step.verdict) {
+        None => Action::Allow,
+        Some(Verdict::Ask) => Action::Ask,
+        Some(_) => Action::Deny,
+    };
     let name = |credential: &Option<String>| match credential {
         Some(name) => format!("the credential `{}`", printable(name)),
         None => "no credential".into(),
     };
     let means_none = |name: &String| name == "none" && actual.credential.is_none();
     let credential = (test.credential.clone()).map(|it| it.filter(|name| !means_none(name)));
-    let failure = match (test.expected, obstacle, &credential) {
-        (Action::Allow, Some(step), _) => Some(step.to_string()),
-        (Action::Allow, None, Some(expected)) if *expected != actual.credential => Some(format!(
+    let failure = match &credential {
+        _ if outcome != test.expected => {
+            let step = obstacle.or(explanation.steps.last());
+            Some(step.map_or(actual.to_string(), Step::to_string))
+        }
+        Some(expected) if *expected != actual.credential => Some(format!(
             "expected {}, but it gets {}",
             name(expected),
             name(&actual.credential)
         )),
-        (Action::Deny, None, _) => Some(steps.last().map_or(actual.to_string(), Step::to_string)),
         _ => None,
     };
     TestResult {
@@ -74,6 +80,7 @@ fn run(rules: &Rules, test: &Test, now: DateTime<Utc>) -> TestResult {
         },
         expected: match test.expected {
             Action::Allow => Verdict::Allow,
+            Action::Ask => Verdict::Ask,
             Action::Deny => Verdict::Deny,
         },
         actual,

@@ -6,14 +6,14 @@ use std::fmt;
 use chrono::{DateTime, Utc};
 use serde::Serialize;
 
+use super::undone::{undone_calls, wide_endpoint};
 use crate::address::HOST_ALIAS;
-use crate::git::RECEIVE_PACK;
-use crate::host::{Host, Hostname};
-use crate::language::{HostPattern, Mode, Origin, Policy, Readings, Rule, format_instant};
-use crate::target::{Protocol, Target};
+use crate::decision::Depth;
+use crate::host::Hostname;
+use crate::language::{HostPattern, Mode, Origin, Policy, Rule, format_instant};
 
 /// How many rules of one host pattern each rule is compared with, which keeps the check linear.
-const MAX_NEIGHBOURS: usize = 32;
+pub(super) const MAX_NEIGHBOURS: usize = 32;
 /// The list of public suffixes cannot be searched downwards, so these stand for it: they find
 /// storage services below a company's own domain.
 const SHARED_SUBDOMAINS: [&str; 3] = ["", "s3.", "blob.core."];
@@ -54,6 +54,8 @@ pub enum WarningKind {
     Expired,
     /// Another rule, or the default, lets through pushes that a `git` rule refuses.
     PushUndone,
+    /// Another rule, or a wide path, lets through calls that an `mcp` or `graphql` rule refuses.
+    CallUndone,
     /// A setting, rule or credential that does nothing.
     NoEffect,
 }
@@ -83,17 +85,25 @@ impl Policy {
                 let undone = self.bypassed_git_rule(rule, now);
                 let undone = undone.or_else(|| self.bypassing_path_rule(rule, &neighbours, now));
                 warn(WarningKind::PushUndone, origin, undone);
+                let undone = undone_calls(rule, &neighbours, now).or_else(|| wide_endpoint(rule));
+                warn(WarningKind::CallUndone, origin, undone);
+                warn(
+                    WarningKind::NoEffect,
+                    origin,
+                    asks_without_credential(rule, &neighbours),
+                );
             } else {
                 warn(WarningKind::Expired, origin, Some(expired(rule)));
             }
-            if rule.allows()
+            if rule.allows_unasked()
                 && (!rule.is_http() || (rule.narrows() && narrowed.insert(&rule.terms.endpoint)))
             {
                 let narrowing = self.narrowing(rule, &neighbours, now);
                 warn(WarningKind::Narrowed, origin, narrowing);
             }
         }
-        let is_plain = |rule: &&Rule| rule.allows() && rule.is_plain() && !rule.is_internal();
+        let is_plain =
+            |rule: &&Rule| rule.allows_unasked() && rule.is_plain() && !rule.is_internal();
         if self.allows_by_default()
             && let Some(rule) = self.rules.iter().find(is_plain)
         {
@@ -147,71 +157,8 @@ impl Policy {
         })
     }
 
-    /// For a `git` rule whose limit on pushes another rule, or the default, bypasses.
-    fn bypassed_git_rule(&self, rule: &Rule, now: DateTime<Utc>) -> Option<String> {
-        let git = rule.terms.git.as_ref()?;
-        let host = match rule.hosts() {
-            HostPattern::Range(range) => Host::Address(range.addr()),
-            names => names.to_string().replace('*', "x").parse().ok()?,
-        };
-        let port = if rule.ports.contains(443) {
-            443
-        } else {
-            rule.ports.first()
-        };
-        // Without its refs, only a rule that reads none admits a push.
-        let paths = git.paths.iter().map(|path| path.as_str());
-        let pushes = paths
-            .filter(|path| path.ends_with(RECEIVE_PACK))
-            .map(|path| {
-                let path = path.replace("**", "x/x").replace('*', "x");
-                Target::request(true, host.clone(), port, "POST", path)
-            });
-        let ssh = Target::connection(Protocol::Tcp, host.clone(), 22).into_opaque();
-        // GitHub and GitLab also take SSH there, for networks that close port 22.
-        let other_ssh = ["ssh", "altssh"].into_iter().filter_map(|label| {
-            let host = format!("{label}.{host}").parse().ok()?;
-            Some(Target::connection(Protocol::Tcp, host, 443).into_opaque())
-        });
-        let mut targets = pushes.take(MAX_NEIGHBOURS).chain([ssh]).chain(other_ssh);
-        targets.find_map(|target| {
-            let permit = self.judge_alone(&target, now).ok()?;
-            let way = match target {
-                Target::Request { .. } => "over HTTPS".into(),
-                _ => format!("over SSH, at {target}"),
-            };
-            Some(bypass_message(rule, permit.rule(), &way))
-        })
-    }
-
-    /// For a `paths` rule about one of the repositories that a `git` rule's wildcard stands for.
-    fn bypassing_path_rule(
-        &self,
-        rule: &Rule,
-        neighbours: &[&Rule],
-        now: DateTime<Utc>,
-    ) -> Option<String> {
-        if !rule.allows() || rule.terms.git.is_some() {
-            return None;
-        }
-        let gits = neighbours.iter().filter(|other| other.is_live(now));
-        let gits = Vec::from_iter(gits.filter_map(|it| Some((it, it.terms.git.as_ref()?))));
-        let paths = rule.paths().iter().filter(|_| !gits.is_empty());
-        paths.take(MAX_NEIGHBOURS).find_map(|path| {
-            let path = path.as_str().trim_end_matches(RECEIVE_PACK);
-            let folder = path.trim_end_matches('*').trim_end_matches('/');
-            let push = format!("{}/{RECEIVE_PACK}", folder.replace('*', "x"));
-            let push = Readings::of(&push).ok()?;
-            let admits = rule.matches_request("POST", &push, None);
-            let (other, _) = gits.iter().find(|(_, git)| admits && git.concerns(&push))?;
-            let is_reported = self.bypassed_git_rule(other, now).is_some();
-            (!is_reported)
-                .then(|| bypass_message(other, &rule.label, &format!("over HTTPS to {folder}")))
-        })
-    }
-
     fn narrowing(&self, rule: &Rule, neighbours: &[&Rule], now: DateTime<Utc>) -> Option<String> {
-        let mut allowing = neighbours.iter().filter(|other| other.allows());
+        let mut allowing = neighbours.iter().filter(|other| other.allows_unasked());
         if !rule.is_http() {
             // The reverse case is reported at the HTTP rule.
             let http = allowing.find(|other| other.narrows() && other.hosts() != rule.hosts())?;
@@ -234,11 +181,6 @@ impl Policy {
     }
 }
 
-fn bypass_message(git_rule: &Rule, bypass: &str, way: &str) -> String {
-    let label = &git_rule.label;
-    format!("`{label}` limits pushes, but `{bypass}` admits every push {way}")
-}
-
 fn shadowed(rule: &Rule, neighbours: &[&Rule]) -> Option<String> {
     let mut covering = neighbours
         .iter()
@@ -250,6 +192,18 @@ fn shadowed(rule: &Rule, neighbours: &[&Rule]) -> Option<String> {
             "`{}` is shadowed and never applies: the deny rule {} wins",
             rule.label,
             deny.citation()
+        ));
+    }
+    if rule.allows_unasked()
+        && let Some(ask) = covering
+            .clone()
+            .find(|other| other.asks() && other.depth() < Depth::Operation)
+        && rule.is_plain()
+    {
+        return Some(format!(
+            "`{}` is shadowed and always asks: the ask rule {} wins",
+            rule.label,
+            ask.citation()
         ));
     }
     // Of two rules that say the same, only the later is reported.
@@ -266,6 +220,7 @@ fn shadowed(rule: &Rule, neighbours: &[&Rule]) -> Option<String> {
 /// Whether `rule` could be deleted as long as `other` stays.
 fn replaces(other: &Rule, rule: &Rule) -> bool {
     let as_open = other.is_http() == rule.is_http()
+        && other.terms.calls.is_some() == rule.terms.calls.is_some()
         && (other.names_ports() || !rule.names_ports() || other.hosts().is_range())
         && (other.is_internal() || !rule.is_internal())
         && (rule.terms.credential.is_none() || rule.terms.credential == other.terms.credential)
@@ -276,6 +231,29 @@ fn replaces(other: &Rule, rule: &Rule) -> bool {
         && other.expiry() >= rule.expiry()
         && other.covers(rule)
         && (as_open || !rule.allows())
+}
+
+/// An approved call gets the credentials of the rules that match it, and of no other.
+fn asks_without_credential(rule: &Rule, neighbours: &[&Rule]) -> Option<String> {
+    let is_bare =
+        rule.asks() && rule.terms.stated_credential().is_none() && rule.terms.calls.is_some();
+    let with_credential = || {
+        neighbours
+            .iter()
+            .filter(|other| other.terms.credential.is_some())
+    };
+    if !is_bare || with_credential().any(|other| other.covers(rule)) {
+        return None;
+    }
+    let credential = with_credential()
+        .find(|other| other.paths() == rule.paths())?
+        .terms
+        .credential
+        .as_ref()?;
+    Some(format!(
+        "what `{}` asks about goes out with no credential; add `credential: {credential}`, or `none`",
+        rule.label
+    ))
 }
 
 fn public_suffix(rule: &Rule) -> Option<String> {
@@ -341,7 +319,7 @@ fn half_denied(rule: &Rule) -> Option<String> {
 }
 
 fn expired(rule: &Rule) -> String {
-    let remark = match (rule.allows(), rule.is_http()) {
+    let remark = match (rule.allows(), rule.is_http() && !rule.asks()) {
         (true, true) => "; it keeps its host narrowed until it is removed",
         (true, false) => "",
         (false, _) => " and denies nothing",

@@ -8,7 +8,7 @@ use postern_common::Clock;
 use postern_netpolicy::{LogConfig, LogQuery, Verdict};
 use tempfile::TempDir;
 
-use crate::{KIB, Log, files, host, record, size};
+use crate::{KIB, Log, files, host, owned_by, record, size};
 
 #[tokio::test]
 async fn a_flood_displaces_only_its_own_records() -> Result<()> {
@@ -130,11 +130,12 @@ async fn many_sandboxes_displace_only_those_of_their_owner() -> Result<()> {
             ..LogConfig::default()
         };
         let mut log = Log::open(&dir, config.clone())?;
-        log.log.set_owner("neighbour", "ada");
+        let (ada, bob) = (owned_by("ada"), owned_by("bob"));
+        log.log.attribute("neighbour", &ada);
         log.fill("neighbour", 150, host).await;
         for round in ["before", "after"] {
             for sandbox in (0..50).map(|index| format!("{round}-{index}")) {
-                log.log.set_owner(&sandbox, "bob");
+                log.log.attribute(&sandbox, &bob);
                 log.fill(&sandbox, 1, host).await;
             }
             assert!(log.dropped("evicted") > 0);

@@ -10,8 +10,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use anyhow::Result;
-use chrono::Utc;
-use postern_netpolicy::{DecisionLog, Layer, LogConfig, LogQuery, Record, Verdict};
+use postern_netpolicy::{Attribution, DecisionLog, Layer, LogConfig, LogQuery, Record, Verdict};
 use prometheus::Registry;
 use tempfile::TempDir;
 
@@ -77,20 +76,16 @@ impl Log {
 
 fn record(sandbox: &str, target: &str, verdict: Verdict) -> Record {
     Record {
-        time: Utc::now(),
-        sandbox: sandbox.into(),
-        layer: Layer::Http,
-        target: target.into(),
         verdict,
-        rule: "default".into(),
-        address: None,
-        credential: None,
-        suggestion: None,
-        bytes_up: 0,
-        bytes_down: 0,
-        outcome: None,
-        status: None,
+        ..Record::denial(sandbox, Layer::Http, target.into(), "default")
     }
+}
+
+fn owned_by(owner: &str) -> Arc<Attribution> {
+    Arc::new(Attribution {
+        owner: owner.into(),
+        ..Attribution::default()
+    })
 }
 
 fn host(index: usize) -> String {

@@ -1,11 +1,13 @@
 //! What a query returns, and what is cleaned out of a record first.
 
 use std::fs;
+use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::Result;
 use chrono::Utc;
-use postern_netpolicy::{LogConfig, LogQuery, Record, Verdict};
+use postern_netpolicy::{Attribution, LogConfig, LogQuery, Record, Verdict};
+use serde_json::json;
 use tempfile::TempDir;
 
 use crate::{Log, files, host, record};
@@ -125,5 +127,62 @@ async fn recent_denials_are_few_and_distinct() -> Result<()> {
     assert_eq!(recent.len(), 32);
     assert_eq!(recent[30..], [host(99), host(90)]);
     assert_eq!(log.recent_denials("b"), []);
+    Ok(())
+}
+
+#[tokio::test]
+async fn filters_find_who_used_a_secret_also_after_a_restart() -> Result<()> {
+    let dir = TempDir::new()?;
+    let log = Log::open(&dir, LogConfig::default())?;
+    for (sandbox, owner, team) in [("a", "alice", "red"), ("b", "bob", "blue")] {
+        let attribution = Attribution {
+            owner: owner.into(),
+            key: Some(format!("key-of-{owner}")),
+            name: None,
+            labels: [("team".into(), team.into())].into(),
+        };
+        let attribution = Arc::new(attribution);
+        log.log.attribute(sandbox, &attribution);
+        let using = |target: &str, secret: &str| Record {
+            secret: Some(format!("{owner}/{secret}")),
+            ..record(sandbox, target, Verdict::Allow)
+        };
+        log.log
+            .record(using(&format!("GET https://api.{owner}.test/"), "github"));
+        log.log
+            .record(using("GET https://other.test/", "github-old"));
+        // A guest writes its own targets.
+        let forged = format!(r#"GET https://x.test/api.{owner}.test/"secret":"{owner}/github""#);
+        log.log.record(record(sandbox, &forged, Verdict::Deny));
+    }
+    log.log.flush().await;
+    drop(log);
+
+    let log = Log::open(&dir, LogConfig::default())?;
+    let (alice, bob) = ("GET https://api.alice.test/", "GET https://api.bob.test/");
+    for (query, expected) in [
+        (json!({"secret": "github"}), &[alice, bob][..]),
+        (json!({"secret": "bob/github"}), &[bob]),
+        (json!({"secret": "github", "owner": "alice"}), &[alice]),
+        (json!({"secret": "github", "key": "key-of-bob"}), &[bob]),
+        (
+            json!({"secret": "github", "labels": {"team": "red"}}),
+            &[alice],
+        ),
+        (
+            json!({"secret": "github", "until": "2020-01-01T00:00:00Z"}),
+            &[],
+        ),
+        (json!({"host": "api.alice.test"}), &[alice]),
+        (json!({"host": "*.bob.test"}), &[bob]),
+    ] {
+        assert_eq!(
+            log.targets(serde_json::from_value(query.clone())?).await?,
+            expected,
+            "{query}"
+        );
+    }
+    let last = log.log.query(&LogQuery::default()).await?.pop().unwrap();
+    assert_eq!(last.attribution.unwrap().labels["team"], "blue");
     Ok(())
 }

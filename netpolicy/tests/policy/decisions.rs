@@ -295,7 +295,7 @@ fn a_record_parses_back_and_its_suggestion_admits_the_target() {
 #[test]
 fn a_record_holds_no_query_and_only_bounded_printable_text() {
     let request = |path: String| Target::Request {
-        push: None,
+        operation: None,
         tls: true,
         host: "a.test".parse().unwrap(),
         address: None,

@@ -122,7 +122,7 @@ fn nothing_unknown_or_repeated_is_ignored() {
         ),
         ("deny: [*.a.test, b.test]", "\"*.a.test\""),
         ("deny:\n\u{a0}\u{a0}- a.test", "no-break space"),
-        ("default: block", "`allow` or `deny`"),
+        ("default: block", "`allow`, `ask` or `deny`"),
         ("default:", "found nothing"),
         ("version: 2", "reads version 1"),
         ("limits: {connections: 0}", "1 to 65535"),

@@ -1,6 +1,8 @@
 //! The policy language, the decision and the tools, through the crate's public API.
 
 mod addresses;
+mod asking;
+mod calls;
 mod credentials;
 mod decisions;
 mod errors;

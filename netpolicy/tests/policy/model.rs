@@ -101,7 +101,7 @@ pub fn random_target(random: &mut Rng) -> Target {
             opaque: false,
         },
         _ => Target::Request {
-            push: None,
+            operation: None,
             tls: port != 80,
             host: postern_netpolicy::Host::Name(name),
             address,

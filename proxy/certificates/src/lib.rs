@@ -4,6 +4,7 @@
 
 mod acme;
 mod certificate;
+mod client;
 mod dns;
 mod files;
 mod served;
@@ -19,6 +20,7 @@ use rustls::sign::CertifiedKey;
 use tokio::sync::watch;
 use tokio::task::JoinHandle;
 
+pub use client::https_client;
 use served::Served;
 pub use settings::{Acme, SharedStore, Solver, Source};
 

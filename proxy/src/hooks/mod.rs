@@ -15,7 +15,7 @@ use pingora_core::{Error, ErrorSource, ErrorType, OkOrErr, OrErr, Result, RetryT
 use pingora_http::{RequestHeader, ResponseHeader};
 use pingora_proxy::{FailToProxy, ProxyHttp, Session};
 
-use crate::admission::{Admission, Proof};
+use crate::admission::{Admission, Proof, starts_command};
 use crate::browser::{cookies, isolation};
 use crate::client::Ending;
 use crate::dial::{ApiDialer, GuestDialer, HandshakeLocks, Transport, unpooled_peer};
@@ -130,6 +130,15 @@ impl Hooks {
             ErrorType::ConnectNoRoute => Refusal::Unreachable(target.port),
             _ => Refusal::BadAnswer,
         })
+    }
+
+    fn note_command(&self, request: &RequestHeader, exchange: &Exchange) {
+        if let (Some(target), Some(permit)) = (&exchange.target, &exchange.permit)
+            && let Proof::Token(token) = permit.proof()
+            && starts_command(target.port, request.uri.path())
+        {
+            self.sandboxes.note_command(&target.id, token);
+        }
     }
 
     /// Makes the client's request the one that the guest or the API gets.
@@ -341,6 +350,7 @@ impl ProxyHttp for Hooks {
         if exchange.is_passed_on {
             Ok(())
         } else {
+            self.note_command(request, exchange);
             self.prepare_request(request, exchange)
         }
     }

@@ -137,9 +137,9 @@ pub async fn run_confined(
         confined = Confined::prepare(spec)?;
         session = Session::start(socket, Some(&confined.network().await?), sandbox).await?;
     }
-    let grant = &session.grant;
-    let running = confined.run(grant.env.clone(), grant.trusted_pem.clone());
-    let id = grant.id.clone();
+    let sandbox = &session.started;
+    let running = confined.run(sandbox.env.clone(), sandbox.trusted_pem.clone());
+    let id = sandbox.id.clone();
     let code = tokio::select! {
         biased;
         code = running => code?,

@@ -7,7 +7,7 @@ use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow};
-use postern_api::guard::{Answer, Grant, Request, UNUSED, message};
+use postern_api::guard::{Answer, Request, Started, UNUSED, message};
 use postern_api::wire::CreateSandbox;
 use postern_netpolicy::Namespace;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
@@ -23,7 +23,7 @@ const RECONNECT_INTERVAL: Duration = Duration::from_millis(100);
 const REFUSAL_RETRY_INTERVAL: Duration = Duration::from_secs(1);
 
 pub struct Session {
-    pub grant: Grant,
+    pub started: Started,
     pub namespace: Namespace,
     /// The gateway's record of the sandbox, which it empties when that is killed.
     record: File,
@@ -40,11 +40,11 @@ impl Session {
     ) -> Result<Session> {
         let answered = ask(gateway, own.map(AsFd::as_fd).as_slice(), Some(sandbox)).await;
         let (gateway, answer, descriptors) = answered.context("the gateway did not answer")?;
-        let grant = answer.map_err(|refusal| anyhow!(refusal))?;
+        let started = answer.map_err(|refusal| anyhow!(refusal))?;
         let [namespace, record] = <[OwnedFd; 2]>::try_from(descriptors)
             .map_err(|_| anyhow!("the gateway sent no namespace and record"))?;
         Ok(Session {
-            grant,
+            started,
             namespace: namespace.into(),
             record: record.into(),
             gateway: Some(gateway),
@@ -68,7 +68,7 @@ impl Session {
             if self.record.metadata().is_ok_and(|record| record.len() == 0) {
                 notify(&format!(
                     "sandbox {} was killed; the command has no network until it is run again",
-                    self.grant.id
+                    self.started.id
                 ));
                 break;
             }

@@ -28,7 +28,9 @@ const HEADER: &str = "\
 # What `postern run` lets an agent reach from this repository.
 # After a change, `postern policy accept` has it use this file again. `postern log NAME --denied`
 # shows what a run was denied, with the entry that would allow it.
-default: deny
+
+# What no rule covers waits until you answer: see `postern requests`. `deny` refuses it at once.
+default: ask
 ";
 
 #[derive(clap::Subcommand)]

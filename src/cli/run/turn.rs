@@ -15,9 +15,9 @@ use super::record::Record;
 use super::session::Session;
 use crate::cli::client::encode;
 use crate::cli::endpoint::status_of;
-use crate::cli::policy_source;
 use crate::cli::project::registries::{self, Registry};
 use crate::cli::project::{self, remotes_of};
+use crate::cli::{approvals, policy_source};
 use crate::terminal::notify;
 
 /// The installed program lands where `start.sh` looks for it. Its chatter is no result.
@@ -98,7 +98,16 @@ impl Session<'_> {
                 document_of(&project::write(&providers.collect(), &remotes, registries))?
             }
         };
-        place.attend(&launch, self.sandbox(policy)).await
+        if Policy::parse("the policy", policy.get().as_bytes()).is_ok_and(|it| it.asks()) {
+            notify(
+                "what its policy leaves open waits for you; answer in another terminal, with `postern requests`",
+            );
+        }
+        tokio::select! {
+            biased;
+            outcome = place.attend(&launch, self.sandbox(policy)) => outcome,
+            never = approvals::notify_of_requests(&self.gateway.client, &self.folder.name) => match never {},
+        }
     }
 
     /// It may reach the registries and nothing else, whatever the run's own policy says.
@@ -119,7 +128,10 @@ impl Session<'_> {
         );
         notify(&format!("installing {program} in the sandbox: {install}"));
         launch.command = ["sh", "-c", INSTALL, install].map(String::from).into();
-        let policy = document_of(&project::write(&BTreeSet::new(), &[], registries))?;
+        let text = project::write(&BTreeSet::new(), &[], registries);
+        let mut policy = Policy::parse("the installer's policy", text.as_bytes())?.document();
+        policy["default"] = "deny".into();
+        let policy = to_raw_value(&policy)?;
         let (code, denied) = place.attend(&launch, self.sandbox(policy)).await?;
         let denied = denied.map(|it| format!("; {it}")).unwrap_or_default();
         ensure!(

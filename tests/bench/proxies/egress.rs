@@ -5,6 +5,7 @@ use std::net::IpAddr;
 use std::process::Command;
 
 use postern_harness::{HOST_V4, World};
+use serde_json::{Value, json};
 
 use crate::measure::{Samples, Target, interleave, report};
 use crate::peers::{self, EVERY_CPU};
@@ -141,6 +142,59 @@ pub fn brokered() {
         );
         crate::report_lost_records(&stage.gateway);
     }
+}
+
+/// The same 1 KiB call, under a rule that reads it and under one that sees only its path.
+pub fn calls() {
+    let world = World::start().unwrap();
+    let policy = format!(
+        "allow:
+  - {{host: {ORIGIN}, credential: key, paths: [/keyed/plain], methods: [POST]}}
+  - {{host: {ORIGIN}, credential: key, paths: [/keyed/mcp], mcp: {{tools: ['get_*']}}}}
+  - {{host: {ORIGIN}, credential: key, paths: [/keyed/graphql], graphql: {{query: ['*']}}}}
+credentials: {{key: {{secret: key, as: bearer}}}}"
+    );
+    let stage = Stage::new(&world, &policy, "1");
+    let arguments =
+        Value::from_iter((0..50).map(|n| (format!("key{n:02}"), format!("value {n:02}"))));
+    let mcp = json!({"jsonrpc": "2.0", "id": 1, "method": "tools/call", "params": {"name": "get_issue", "arguments": arguments}});
+    // All of it is the document, which costs more to read than variables do.
+    let fields = String::from_iter((0..12).map(|n| format!("i{n:02}: issues(first: 10, states: [OPEN]) {{ nodes {{ id title author {{ login }} }} }} ")));
+    let graphql = json!({"query": format!("query {{ repository(owner: \"acme\", name: \"app\") {{ {fields}}} }}")});
+
+    for (kind, call) in [("mcp", mcp), ("graphql", graphql)] {
+        let body = format!("{:1024}", call.to_string());
+        assert_eq!(body.len(), 1024);
+        let script = format!(
+            "wrk.method = 'POST'; wrk.headers['Content-Type'] = 'application/json'; wrk.body = [==[{body}]==]"
+        );
+        stage.gateway.write("call.lua", &script);
+        let mut costs = [Samples::default(), Samples::default()];
+        let [reading, plain] = interleave(ROUNDS, |contender| {
+            let (mut wrk, url) =
+                stage.client(None, &format!("/keyed/{}", [kind, "plain"][contender]));
+            wrk.args(["-s", "call.lua"]);
+            let (load, spent) = wrk::with_cpu(stage.gateway.pid(), || {
+                wrk::load(wrk, CONNECTIONS, &[], &url)
+            });
+            costs[contender].0.push(spent / load.requests);
+            1e6 / load.per_second
+        });
+        report(
+            &format!("A 1 KiB {kind} call: µs"),
+            &reading,
+            &[("a path rule", &plain, Target::AtMost(1.5))],
+        );
+        let [reading, plain] = costs.each_ref().map(Samples::without_warm_up);
+        report(
+            "CPU of the gateway: µs a call",
+            &reading,
+            &[("a path rule", &plain, Target::AtMost(1.5))],
+        );
+        // A refused MCP call has the status 200 too.
+        assert_eq!(stage.gateway.run("log --denied -n 1"), "");
+    }
+    crate::report_lost_records(&stage.gateway);
 }
 
 pub fn uninspected() {

@@ -24,10 +24,11 @@ fn report_lost_records(gateway: &support::Gateway) {
 }
 
 fn main() {
-    let parts: [(&str, fn()); 5] = [
+    let parts: [(&str, fn()); 6] = [
         ("door", front_door::http1),
         ("http2", front_door::http2),
         ("broker", egress::brokered),
+        ("calls", egress::calls),
         ("relay", egress::uninspected),
         ("dns", dns::run),
     ];

@@ -27,7 +27,7 @@ deny: [{host: a.test, paths: '/open/secret/**'}]";
         .into()
 });
 
-pub fn targets() -> [Target; 8] {
+pub fn targets() -> [Target; 10] {
     let id = "a".repeat(40);
     let command = format!("{id} {id} refs/heads/agent/x\0 report-status side-band-64k");
     let tls = [
@@ -80,6 +80,25 @@ pub fn targets() -> [Target; 8] {
             name: "packet",
             run: |bytes| _ = std::hint::black_box(netpolicy::parse_packet(bytes)),
             seeds: vec![ipv4.into(), ipv6.concat()],
+        },
+        Target {
+            name: "mcp",
+            run: |bytes| broker::mcp(bytes, cut(bytes)),
+            seeds: [
+                r#"{"jsonrpc":"2.0","id":1,"method":"tools/call","params":{"name":"get_\u0061","arguments":{"a":[1e3]}}}"#,
+                r#"[{"jsonrpc":"2.0","method":"notifications/cancelled"},{"jsonrpc":"2.0","id":"a","result":null}]"#,
+                r#"{"id":1,"result":{"tools":[{"name":"get"},{"name":"delete"}]}}"#,
+                ": ping\r\nevent: endpoint\r\ndata: /messages?a=1\r\n\r\ndata: {\ndata:}\n\n",
+            ].map(Vec::from).into(),
+        },
+        Target {
+            name: "graphql",
+            run: |bytes| _ = broker::graphql(bytes),
+            seeds: [
+                "query Q($a: [Int!] = [1]) @d { a: b(c: {d: \"\\u0041\\\"\", e: -1.5e3}) { ...F } ...F } # x\r\nfragment F on T { g }",
+                "mutation { ... on M @include(if: $a) { a(b: \"\"\"x\ny\"\"\") } __typename } subscription S { c }",
+                r#"[{"query":"{a}","variables":{},"operationName":null,"extensions":{"clientLibrary":{}}}]"#,
+            ].map(Vec::from).into(),
         },
         ingress::target(),
         worker::virtio(),

@@ -29,6 +29,7 @@ const FILES: &[(&str, &str)] = embedded![
     "pages/network.js",
     "pages/nodes.js",
     "pages/policies.js",
+    "pages/requests.js",
     "pages/sandbox.js",
     "pages/sandboxes.js",
     "pages/sign-in.js",

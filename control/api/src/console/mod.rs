@@ -22,12 +22,13 @@ pub(crate) fn routes() -> Vec<Route> {
             .reply_as(200, "*/*"),
         Route::post("/policy-reviews", Scope::Read, review::review)
             .about("Check a draft of a policy, run its tests and compare it; nothing is changed")
-            .for_grants()
+            .for_limited_keys()
             .body_with_policy::<review::PolicyDraft>()
             .reply::<review::PolicyReview>(200),
         Route::get("/sandboxes/{id}/terminal", Scope::Exec, terminal::open)
             .about("Open a shell on a terminal, over a WebSocket")
             .wakes()
+            .audited_as_use()
             .query::<terminal::TerminalOptions>()
             .reply::<()>(101),
     ]

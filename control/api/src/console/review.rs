@@ -5,10 +5,11 @@ use std::sync::Arc;
 use axum::Json;
 use axum::body::Bytes;
 use chrono::{DateTime, Utc};
-use postern_cluster::LogSearch;
+
 use postern_common::{Error, blocking};
 use postern_netpolicy::{
-    Effect, Origin, Policy, PolicyError, Record, Rules, Verdict, diff, explain, replay, run_tests,
+    Effect, LogQuery, Origin, Policy, PolicyError, Record, Rules, Verdict, diff, explain, replay,
+    run_tests,
 };
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
@@ -92,6 +93,8 @@ struct TrafficChange {
 struct PolicyTrial {
     /// Null if the target cannot be read; `reasons` then says why.
     allowed: Option<bool>,
+    /// Whether it would wait for a person.
+    asks: bool,
     reasons: Vec<String>,
     suggestion: Option<String>,
 }
@@ -123,10 +126,10 @@ pub(super) async fn review(api: Shared, caller: Caller, body: Bytes) -> Reply<Js
         let in_force = settings.rules(&api.policies, &sandbox.policy()).await?;
         setting.narrowings = in_force.narrowings().to_vec();
         if draft.base.is_some() {
-            let recent = LogSearch {
-                sandboxes: Some(vec![sandbox.id.to_string()]),
+            let recent = LogQuery {
+                sandboxes: Some([sandbox.id.to_string()].into()),
                 limit: Some(RECORDS_REPLAYED),
-                ..LogSearch::default()
+                ..LogQuery::default()
             };
             setting.records = api.search_log(&recent).await?;
         }
@@ -216,17 +219,18 @@ impl Setting {
 fn try_target(rules: &Rules, target: &str, now: DateTime<Utc>) -> PolicyTrial {
     match explain(rules, target, now) {
         Ok(explanation) => {
-            let steps = explanation.steps;
-            let obstacle = steps.iter().find(|step| step.verdict != Verdict::Allow);
-            let deciding = obstacle.or(steps.last()).map(|step| step.reason.clone());
+            let deciding = explanation.obstacle().or(explanation.steps.last());
+            let deciding = deciding.map(|step| step.reason.clone());
             PolicyTrial {
                 allowed: Some(explanation.allowed),
+                asks: explanation.ruling.verdict == Verdict::Ask,
                 reasons: deciding.into_iter().chain(explanation.notes).collect(),
                 suggestion: explanation.suggestion,
             }
         }
         Err(error) => PolicyTrial {
             allowed: None,
+            asks: false,
             reasons: vec![error.to_string()],
             suggestion: None,
         },

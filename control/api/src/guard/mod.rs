@@ -3,7 +3,7 @@
 //! key.
 //!
 //! The client sends one [`message`], a [`Request`], and the gateway one, an [`Answer`]. Another user
-//! could enter no namespace of the gateway's, so their request carries their own. A grant carries
+//! could enter no namespace of the gateway's, so their request carries their own. A yes carries
 //! two descriptors: the command's namespace and the sandbox's record.
 //!
 //! The sandbox lasts until the client closes its side. Before that it may send a byte, to which the
@@ -18,6 +18,7 @@ use std::os::fd::AsFd;
 use std::sync::Arc;
 use std::time::Duration;
 
+use axum::http::StatusCode;
 use postern_common::Error;
 use postern_netpolicy::Namespace;
 use postern_sandboxes::{Guarded, Settings};
@@ -27,8 +28,9 @@ use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::{UnixListener, UnixStream};
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
+use crate::audit::Detail;
 use crate::error::parse_secret_body;
-use crate::wire::CreateSandbox;
+use crate::wire::{Action, CreateSandbox};
 use crate::{Api, ApiError, Caller, Reply, Scope};
 use peer::Peer;
 
@@ -47,10 +49,10 @@ pub struct Request {
     pub sandbox: Option<Box<CreateSandbox>>,
 }
 
-pub type Answer = Result<Grant, String>;
+pub type Answer = Result<Started, String>;
 
 #[derive(Serialize, Deserialize)]
-pub struct Grant {
+pub struct Started {
     pub id: String,
     pub env: BTreeMap<String, String>,
     pub trusted_pem: String,
@@ -80,15 +82,15 @@ async fn attend(api: Arc<Api>, mut stream: UnixStream, turn: OwnedSemaphorePermi
             return drop(tokio::time::timeout(REQUEST_TIMEOUT, refusing).await);
         }
     };
-    let grant = Answer::Ok(Grant {
+    let started = Answer::Ok(Started {
         id: guarded.sandbox.id.to_string(),
         env: guarded.env,
         trusted_pem: guarded.trusted_pem,
     });
     let serving = async {
         let descriptors = [guarded.namespace.as_fd(), guarded.record.as_fd()];
-        message::send(&mut stream, &descriptors, &grant).await?;
-        drop((guarded.namespace, guarded.record, grant));
+        message::send(&mut stream, &descriptors, &started).await?;
+        drop((guarded.namespace, guarded.record, started));
         stream.read_u8().await?;
         let is_used = api.log.has_records(&guarded.sandbox.id);
         stream
@@ -128,7 +130,7 @@ async fn admit(api: &Api, stream: &mut UnixStream) -> Reply<Guarded> {
         }
     };
     // It makes a sandbox and runs a command there, so it needs what `create` and `exec` do.
-    caller.require_no_grant()?;
+    caller.require_unlimited()?;
     caller.require(Scope::Create, "`guard`")?;
     caller.require(Scope::Exec, "`guard`")?;
     if let Some(sandbox) = request.sandbox.as_ref().filter(|_| peer == Peer::Own) {
@@ -156,9 +158,23 @@ async fn start(
         owner: caller.owner.clone(),
         ..api.plain_settings()
     };
-    let new = api.new_sandbox(caller, request, settings).await?;
-    let _reservation = api.reserve_documents(&new, 1).await?;
-    Ok(api.sandboxes.guard(new, namespace).await?)
+    let starting = async {
+        let new = api.new_sandbox(caller, request, settings).await?;
+        let _reservation = api.reserve_documents(&new, 1).await?;
+        Reply::Ok(api.sandboxes.guard(new, namespace).await?)
+    };
+    let started = starting.await;
+    let status = started
+        .as_ref()
+        .map_or_else(|error| error.status, |_| StatusCode::CREATED);
+    let sandbox = started.as_ref().ok().map(|it| &*it.sandbox);
+    let action = Action::of(caller, "guard", status);
+    api.audit.record_use(
+        action
+            .about(sandbox)
+            .with(sandbox.map(Detail::of_new).as_ref()),
+    );
+    started
 }
 
 fn check_count(api: &Api, owner: &str) -> Result<(), Error> {

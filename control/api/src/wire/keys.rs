@@ -34,8 +34,11 @@ pub struct Action {
     /// Its id.
     pub key: String,
     pub owner: String,
-    /// The method and path.
+    /// The method and path, or `exec`, `guard` or `ceiling`.
     pub action: String,
+    /// The id of the one that it was about.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub sandbox: Option<String>,
     pub status: u16,
     pub detail: Option<serde_json::Value>,
 }

@@ -1,5 +1,6 @@
 //! The JSON of requests and replies, shared with the CLI.
 
+mod approvals;
 mod keys;
 mod nodes;
 mod sandboxes;
@@ -11,6 +12,7 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use serde_json::value::RawValue;
 
+pub use approvals::*;
 pub use keys::{Action, Key, MadeKey, NewKey, Scope};
 pub use nodes::{MISSING_NODES, Node, Placement, Recovery};
 pub use postern_broker::{SecretSource, VaultSource};
@@ -48,6 +50,33 @@ pub struct PolicyListing {
     /// Null for a preset.
     pub owner: Option<String>,
     pub updated_at: Option<DateTime<Utc>>,
+    pub revision: Option<i64>,
+}
+
+#[derive(Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct Revision {
+    pub revision: i64,
+    /// A key's id. Null if it was not recorded.
+    pub author: Option<String>,
+    pub written_at: DateTime<Utc>,
+    pub current: bool,
+}
+
+/// A sandbox or a stored policy that can reach a target.
+#[derive(Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct Reach {
+    /// Null for a stored policy.
+    pub sandbox: Option<String>,
+    pub name: Option<String>,
+    pub owner: String,
+    /// `allow`, `ask` or `observe`.
+    pub verdict: String,
+    pub rule: String,
+    pub credential: Option<String>,
+    /// Whether only some of the requests to the target pass.
+    pub partly: bool,
 }
 
 /// The policy of one sandbox, and the ceiling above it.
@@ -62,6 +91,8 @@ pub struct PolicyInForce {
     #[serde(default)]
     pub inherited: usize,
     pub ceiling: Option<serde_json::Value>,
+    #[serde(default)]
+    pub grants: Vec<Grant>,
 }
 
 #[derive(Serialize, Deserialize, JsonSchema)]

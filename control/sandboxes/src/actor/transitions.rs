@@ -235,8 +235,8 @@ impl SandboxActor {
     }
 
     pub(super) async fn plan<'a>(&'a self, settings: &'a Settings) -> Result<Plan<'a>> {
-        let (policies, egress) = (&self.services.policies, self.egress.clone());
-        let plan = self.sandbox.plan(settings, policies, egress).await;
+        let egress = self.egress.clone();
+        let plan = self.sandbox.plan(settings, &self.services, egress).await;
         plan.context("cannot load the sandbox's policy")
     }
 

@@ -13,11 +13,12 @@ use postern_broker::EgressState;
 use postern_common::names::{SandboxId, VersionId, new_id};
 use postern_common::text::one_line;
 use postern_common::{Context, Error, Result};
-use postern_netpolicy::Rules;
+use postern_netpolicy::{Attribution, Rules};
 use postern_protocol::client::{self, Client, Events, body_of_file};
 use postern_protocol::files::Unpack;
 use postern_protocol::process::{Event, ProcessConfig, Start};
 use postern_store::{Holder, TemplateRow};
+use postern_tenants::ADMIN_KEY;
 use postern_versions::Origin;
 use postern_vmm_worker::Keep;
 
@@ -91,7 +92,13 @@ impl Build {
         static NO_VARIABLES: BTreeMap<String, String> = BTreeMap::new();
         Plan {
             id,
-            owner: &self.spec.requester.owner,
+            attribution: Arc::new(Attribution {
+                owner: self.spec.requester.owner.clone(),
+                key: Some(self.spec.requester.key.clone().unwrap_or(ADMIN_KEY.into())),
+                name: Some(self.spec.template.bare().into()),
+                labels: BTreeMap::new(),
+            }),
+            approver: None,
             rules,
             egress: EgressState::default(),
             env: &NO_VARIABLES,

@@ -105,6 +105,7 @@ impl Sandboxes {
         let mut settings = sandbox.settings();
         settings.narrowing.headers = None;
         settings.token_holders.clear();
+        settings.approvals = Arc::default();
         let text = policy.document().to_string().into();
         let portable = Portable {
             name: sandbox.name.clone(),
@@ -135,6 +136,7 @@ impl Sandboxes {
         name: Option<String>,
         keep: Keep,
         must_be_private: bool,
+        key: &str,
     ) -> Result<Arc<Sandbox>> {
         let mut portable = Portable::parse(&backup.sandbox)?;
         let settings = &mut portable.settings;
@@ -144,6 +146,7 @@ impl Sandboxes {
         };
         portable.name = name.or(portable.name.filter(is_free));
         settings.public &= !must_be_private;
+        settings.key = Some(key.into());
         settings.resume();
         // It would otherwise be killed as it arrives.
         settings

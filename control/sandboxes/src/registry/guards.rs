@@ -82,8 +82,7 @@ impl Sandboxes {
         let listed = self.list_as(identity, new)?;
         let sandbox = listed.0.clone();
         let start = async {
-            let policies = &self.services.policies;
-            let plan = sandbox.plan(&settings, policies, egress).await?;
+            let plan = sandbox.plan(&settings, &self.services, egress).await?;
             self.services.ownership.check()?;
             let run = Run::guarded(&self.services, &plan, Link::Command(namespace)).await?;
             let missing = || Error::Failed("the network has no side for a command".into());

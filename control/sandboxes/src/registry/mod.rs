@@ -13,8 +13,8 @@ use parking_lot::Mutex;
 use postern_broker::EgressState;
 use postern_common::names::{Qualified, SandboxId, VersionId, check_name};
 use postern_common::{Access, Context, Error, Result, Token};
-use postern_netpolicy::Policy;
-use postern_tenants::{DocumentReservation, GatewayPolicy, PolicyChoice};
+
+use postern_tenants::{DocumentReservation, GatewayPolicy, PolicyChoice, PolicyWrite};
 use postern_vmm_worker::Keep;
 use tokio::sync::mpsc;
 use tokio_util::sync::CancellationToken;
@@ -194,10 +194,10 @@ impl Sandboxes {
             .await
     }
 
-    /// Stores a policy, and returns once every sandbox under it enforces the new text.
-    pub async fn set_policy(&self, name: &Qualified, policy: Policy) -> Result<()> {
-        self.services.policies.set(name, policy).await?;
-        self.enforce_policy(name).await
+    /// Stores a policy, and returns its revision once every sandbox under it enforces that.
+    pub async fn set_policy(&self, name: &Qualified, write: PolicyWrite) -> Result<i64> {
+        let revision = self.services.policies.set(name, write).await?;
+        self.enforce_policy(name).await.map(|()| revision)
     }
 
     /// Returns once every sandbox under this stored policy enforces its latest text.
@@ -308,6 +308,7 @@ impl Sandboxes {
             // As the database has it, so that pages of a list hold across a restart.
             created_at: identity.created_at.trunc_subsecs(3),
             status: Mutex::new(status),
+            waiters: Default::default(),
             location,
         })
     }

@@ -21,10 +21,10 @@ use chrono::Utc;
 use nix::time::ClockId;
 use nix::unistd::Pid;
 use parking_lot::Mutex;
-use postern_broker::{Egress, EgressState};
+use postern_broker::{Approver, Egress, EgressState};
 use postern_common::names::{SandboxId, VersionId};
 use postern_common::{Context, Error, Result};
-use postern_netpolicy::{GUEST_MAC, Link, Namespace, Rules};
+use postern_netpolicy::{Attribution, GUEST_MAC, Link, Namespace, Rules};
 use postern_protocol::process::{self, ProcessConfig};
 use postern_tenants::VmQuota;
 use postern_vmm_worker::{Launch, Machine, Start, Vm};
@@ -49,8 +49,9 @@ const WAKE_TIMEOUT: Duration = Duration::from_secs(60);
 /// What a run starts from.
 pub(crate) struct Plan<'a> {
     pub id: &'a SandboxId,
-    /// Whose account it runs on.
-    pub owner: &'a str,
+    /// It runs on this owner's account.
+    pub attribution: Arc<Attribution>,
+    pub approver: Option<Arc<dyn Approver>>,
     pub rules: Rules,
     pub egress: EgressState,
     pub env: &'a BTreeMap<String, String>,
@@ -64,6 +65,8 @@ pub(crate) struct Run {
     pub vm: Option<Vm>,
     pub number: u64,
     pub fence: Fence,
+    /// The log has it for as long as this does.
+    _attribution: Arc<Attribution>,
     services: Arc<Services>,
     vm_quota: Mutex<Option<VmQuota>>,
     usage: Mutex<Usage>,
@@ -83,7 +86,7 @@ struct Usage {
 impl Run {
     pub async fn guarded(services: &Arc<Services>, plan: &Plan<'_>, link: Link) -> Result<Run> {
         let egress = plan.attach(services, link).await?;
-        Ok(Run::new(services, plan.id, egress, None))
+        Ok(Run::new(services, plan, egress, None))
     }
 
     /// Resumes `version`, or boots it if it has only a disk. The policy is in force before the
@@ -112,7 +115,10 @@ impl Run {
         machine: Machine,
     ) -> Result<Run> {
         let kind = services.host.worker()?;
-        let vm_quota = services.accounts.of(plan.owner).new_vm_quota(machine)?;
+        let vm_quota = services
+            .accounts
+            .of(&plan.attribution.owner)
+            .new_vm_quota(machine)?;
         let _room = services.host.admit_vm(machine)?;
         let pinned = services.versions.chain(version).await?;
         services.ownership.check()?;
@@ -157,7 +163,7 @@ impl Run {
         };
         let (run, outcome) = match launched.await {
             Ok(vm) => {
-                let run = Run::new(services, plan.id, egress, Some((vm, vm_quota)));
+                let run = Run::new(services, plan, egress, Some((vm, vm_quota)));
                 let worker_time = began.elapsed() - network_time;
                 let initialised = run.send_init(plan, true, time_limit).await;
                 tracing::debug!(
@@ -167,7 +173,7 @@ impl Run {
                 );
                 (run, initialised)
             }
-            Err(error) => (Run::new(services, plan.id, egress, None), Err(error)),
+            Err(error) => (Run::new(services, plan, egress, None), Err(error)),
         };
         if let Err(error) = outcome {
             run.end().await;
@@ -213,9 +219,9 @@ impl Run {
                 return Err(error);
             }
         };
-        let account = services.accounts.of(plan.owner);
+        let account = services.accounts.of(&plan.attribution.owner);
         let vm_quota = account.vm_quota(machine, cpu_time(&vm));
-        let run = Run::new(services, plan.id, egress, Some((vm, vm_quota)));
+        let run = Run::new(services, plan, egress, Some((vm, vm_quota)));
         // A guest too busy to answer keeps its memory; it got an init request when it woke.
         if let Err(error) = run.send_init(plan, true, WAKE_TIMEOUT).await {
             tracing::warn!("sandbox {}: {error}", plan.id);
@@ -225,14 +231,15 @@ impl Run {
 
     fn new(
         services: &Arc<Services>,
-        id: &SandboxId,
+        plan: &Plan<'_>,
         egress: Egress,
         vm: Option<(Vm, VmQuota)>,
     ) -> Run {
         static NEXT_NUMBER: AtomicU64 = AtomicU64::new(1);
         let (vm, vm_quota) = vm.unzip();
         Run {
-            id: id.clone(),
+            id: plan.id.clone(),
+            _attribution: plan.attribution.clone(),
             egress,
             vm,
             number: NEXT_NUMBER.fetch_add(1, Ordering::Relaxed),
@@ -339,11 +346,15 @@ impl Run {
 
 impl Plan<'_> {
     async fn attach(&self, services: &Services, link: Link) -> Result<Egress> {
-        services.log.set_owner(self.id, self.owner);
+        services.log.attribute(self.id, &self.attribution);
         let rules = services.policies.under_ceiling(self.rules.clone())?;
-        let egress = services
-            .broker
-            .attach(self.id, link, rules, self.egress.clone());
+        let egress = services.broker.attach(
+            self.id,
+            link,
+            rules,
+            self.egress.clone(),
+            self.approver.clone(),
+        );
         egress.await.context("cannot set up the sandbox's network")
     }
 

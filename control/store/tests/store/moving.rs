@@ -1,7 +1,6 @@
 //! From one database to another.
 
-use chrono::Utc;
-use postern_store::{Holder, Keys, PolicyRow, Store, StoreError};
+use postern_store::{Holder, Keys, NewPolicy, Store, StoreError};
 
 use crate::fixtures::{Backend, former, sandbox, secret, secrets_in, version, with_root};
 
@@ -22,12 +21,15 @@ async fn filled(backend: &Backend) -> Store {
     store.set_admin_key("admin").await.unwrap();
     store.add_key("scoped", "key-1", "{}").await.unwrap();
     store.put_secret(&secret()).await.unwrap();
-    let policy = PolicyRow {
-        name: "team".into(),
-        document: "'); DROP TABLE policies; -- é $1".into(),
-        updated_at: Utc::now(),
-    };
-    store.put_policy(&policy).await.unwrap();
+    for author in [None, Some("key-1")] {
+        let policy = NewPolicy {
+            name: "team",
+            document: "'); DROP TABLE policies; -- é $1",
+            author,
+            based_on: None,
+        };
+        store.put_policy(&policy).await.unwrap();
+    }
     let account = |_, _| Ok::<_, StoreError>("{}".to_owned());
     store.edit_accounts(&["default"], account).await.unwrap();
     for entry in ["first", "second"] {

@@ -10,12 +10,11 @@ mod quota;
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use chrono::{DateTime, Utc};
 use parking_lot::Mutex;
 use postern_common::names::{DEFAULT_OWNER, Qualified, check_name};
 use postern_common::{Error, Result};
 use postern_netpolicy::{Policy, Rules};
-use postern_store::{Keys, PolicyRow, Store, StoreError};
+use postern_store::{Keys, NewPolicy, Revision, Store, StoreError};
 use serde::{Deserialize, Serialize};
 
 pub use quota::DocumentReservation;
@@ -48,7 +47,15 @@ pub enum GatewayPolicy {
 pub struct PolicyListing {
     pub name: Qualified,
     /// `None` for a preset.
-    pub updated_at: Option<DateTime<Utc>>,
+    pub revision: Option<Revision>,
+}
+
+pub struct PolicyWrite {
+    pub policy: Policy,
+    /// A key's id.
+    pub author: String,
+    /// The revision that it must replace; 0 for none.
+    pub based_on: Option<i64>,
 }
 
 pub struct Policies {
@@ -64,7 +71,7 @@ pub struct Policies {
 struct Stored {
     /// A stand-in, if the row is damaged.
     policy: Arc<Policy>,
-    updated_at: DateTime<Utc>,
+    revision: Revision,
     size: usize,
 }
 
@@ -151,12 +158,12 @@ impl Policies {
     pub fn list(&self) -> Vec<PolicyListing> {
         let presets = Policy::preset_names().iter().map(|name| PolicyListing {
             name: Qualified::new(DEFAULT_OWNER, name),
-            updated_at: None,
+            revision: None,
         });
         let current = self.current.lock();
         let stored = current.stored.iter().map(|(name, stored)| PolicyListing {
             name: name.clone(),
-            updated_at: Some(stored.updated_at),
+            revision: Some(stored.revision.clone()),
         });
         stored.chain(presets).collect()
     }
@@ -169,6 +176,13 @@ impl Policies {
     pub fn named(&self, name: &Qualified) -> Result<Arc<Policy>> {
         let policy = self.current.lock().named(name)?;
         intact(policy, Some(name))
+    }
+
+    /// With the number of its revision, which a preset lacks.
+    pub fn named_with_revision(&self, name: &Qualified) -> Result<(Arc<Policy>, Option<i64>)> {
+        let current = self.current.lock();
+        let revision = current.stored.get(name).map(|it| it.revision.number);
+        Ok((intact(current.named(name)?, Some(name))?, revision))
     }
 
     pub async fn resolve(&self, choice: &PolicyChoice) -> Result<Arc<Policy>> {
@@ -198,6 +212,10 @@ impl Policies {
         let current = self.current.lock();
         let ceiling = current.ceiling.as_ref();
         ceiling.map(|ceiling| current.resolve(ceiling)).transpose()
+    }
+
+    pub fn configured_ceiling(&self) -> Option<GatewayPolicy> {
+        self.current.lock().ceiling.clone()
     }
 
     /// The same on gateways that have the same default policy and ceiling.
@@ -256,24 +274,36 @@ impl Policies {
         Ok(())
     }
 
-    pub async fn set(&self, name: &Qualified, policy: Policy) -> Result<()> {
+    /// Returns its revision, which is a new one only if its text is.
+    pub async fn set(&self, name: &Qualified, write: PolicyWrite) -> Result<i64> {
         check_name("policy", name.bare())?;
         check_not_preset(name.bare())?;
         if self.is_ceiling(name) {
-            policy.check_as_ceiling()?;
+            write.policy.check_as_ceiling()?;
         }
-        let stored = Stored::new(policy, Utc::now());
+        let mut stored = Stored::new(write.policy, Revision::default());
         let _writing = self.writing.lock().await;
         self.current.lock().admit(name, stored.size)?;
-        let row = PolicyRow {
-            name: name.to_string(),
-            document: stored.policy.text().to_string(),
-            updated_at: stored.updated_at,
-        };
-        self.store.put_policy(&row).await?;
+        let document = stored.policy.text();
+        let row = self.store.policy(name).await.ok().flatten();
+        let is_base = |revision: &Revision| write.based_on.is_none_or(|it| it == revision.number);
+        stored.revision =
+            match row.filter(|row| *row.document == **document && is_base(&row.revision)) {
+                Some(row) => row.revision,
+                None => {
+                    let new = NewPolicy {
+                        name,
+                        document,
+                        author: Some(&write.author),
+                        based_on: write.based_on,
+                    };
+                    self.store.put_policy(&new).await?
+                }
+            };
+        let number = stored.revision.number;
         self.store.clear_damage(KIND, name);
         self.current.lock().stored.insert(name.clone(), stored);
-        Ok(())
+        Ok(number)
     }
 
     /// Reads these rows anew, and returns the names of the policies that read otherwise now.
@@ -315,7 +345,7 @@ impl Policies {
             Ok(None) => return Ok(None),
             Err(StoreError::Damaged(_)) => {
                 let policy = Policy::damaged(name, "its row cannot be decoded".into());
-                return Ok(Some(Stored::new(policy, DateTime::UNIX_EPOCH)));
+                return Ok(Some(Stored::new(policy, Revision::default())));
             }
             Err(error) => return Err(error.into()),
         };
@@ -324,13 +354,13 @@ impl Policies {
             && **known.policy.text() == *row.document
         {
             return Ok(Some(Stored {
-                updated_at: row.updated_at,
+                revision: row.revision,
                 ..known.clone()
             }));
         }
         parsing::queued(DATABASE_QUEUE, row.document.len(), move || {
             let policy = parsing::restore(&row.name, row.document.into());
-            Some(Stored::new(policy, row.updated_at))
+            Some(Stored::new(policy, row.revision))
         })
         .await
     }
@@ -355,11 +385,11 @@ impl Policies {
 }
 
 impl Stored {
-    fn new(policy: Policy, updated_at: DateTime<Utc>) -> Stored {
+    fn new(policy: Policy, revision: Revision) -> Stored {
         Stored {
             size: quota::size_of(policy.text()),
             policy: Arc::new(policy),
-            updated_at,
+            revision,
         }
     }
 }

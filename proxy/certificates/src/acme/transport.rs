@@ -4,12 +4,12 @@ use std::path::PathBuf;
 use std::pin::Pin;
 use std::time::Duration;
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 use bytes::Bytes;
 use http_body_util::{BodyExt, Limited};
 use instant_acme::{BodyWrapper, BytesResponse, Error, HttpClient};
 
-use crate::certificate::read_chain;
+use crate::client::https_client;
 
 const TIMEOUT: Duration = Duration::from_secs(60);
 const MAX_REPLY: usize = 1024 * 1024;
@@ -19,21 +19,7 @@ pub(super) struct Transport(reqwest::Client);
 
 impl Transport {
     pub fn new(extra_roots: &[PathBuf]) -> Result<Transport> {
-        let mut roots = rustls::RootCertStore::empty();
-        roots.add_parsable_certificates(rustls_native_certs::load_native_certs().certs);
-        for file in extra_roots {
-            let step = || format!("cannot use {} as roots", file.display());
-            let pem = std::fs::read(file).with_context(step)?;
-            roots.add_parsable_certificates(read_chain(&pem).with_context(step)?);
-        }
-        let tls = rustls::ClientConfig::builder_with_provider(postern_common::tls_provider())
-            .with_safe_default_protocol_versions()?
-            .with_root_certificates(roots)
-            .with_no_client_auth();
-        let client = reqwest::Client::builder()
-            .tls_backend_preconfigured(tls)
-            .https_only(true)
-            .timeout(TIMEOUT);
+        let client = https_client(extra_roots)?.https_only(true).timeout(TIMEOUT);
         Ok(Transport(client.build()?))
     }
 

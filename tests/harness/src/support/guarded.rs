@@ -19,7 +19,7 @@ impl Guarded {
             assert!(command.is_running(), "{}", command.stderr_so_far());
             command.stdout_so_far().ends_with('\n')
         });
-        let path = format!("/proc/{}/ns/net", command.descendants()[0]);
+        let path = format!("/proc/{}/ns/net", command.descendants().last().unwrap());
         Guarded {
             network: Namespace::from_fd(File::open(path).unwrap()).unwrap(),
             _command: command,
