@@ -1,19 +1,18 @@
 //! Holds traffic that the policy asks about, until a person answers.
 
 use futures_util::future::BoxFuture;
-use postern_common::names::new_id;
-use postern_common::text::multi_line;
+
 use postern_netpolicy::{Approval, Denial, Layer, Record, Target};
-use ring::digest::{Context, SHA256};
+
+use scopeguard::ScopeGuard;
 use serde::{Deserialize, Serialize};
 use tokio::sync::oneshot;
 use tokio::time::{Instant, sleep_until, timeout_at};
 
 use crate::gate::{Admission, Claim, Reason, Refusal};
+use crate::http::Content;
+use crate::journal::Entry;
 use crate::sandbox::Sandbox;
-
-const MAX_SHOWN_BYTES: usize = 4096;
-const MAX_SHOWN_QUERY: usize = 1024;
 
 /// Puts one sandbox's questions to people.
 pub trait Approver: Send + Sync {
@@ -35,18 +34,6 @@ pub struct Question {
     pub content: Option<Content>,
     /// Only if the guest asks ahead, which uses up no yes.
     pub reason: Option<String>,
-}
-
-/// What tells one request for a target from another.
-#[derive(Clone, Serialize, Deserialize)]
-pub struct Content {
-    pub query: Option<String>,
-    /// Its start. Of an MCP message, the parameters.
-    pub body: String,
-    /// Whether `query` and `body` show all of it.
-    pub is_whole: bool,
-    /// Equal for equal requests. Random for a body that was not read to its end.
-    pub digest: String,
 }
 
 pub enum Submitted {
@@ -92,43 +79,16 @@ impl Question {
     }
 }
 
-impl Content {
-    pub(crate) fn of(path: &str, query: Option<&str>, body: &[u8], is_complete: bool) -> Content {
-        let mut digest = Context::new(&SHA256);
-        for part in [path.as_bytes(), query.unwrap_or_default().as_bytes(), body] {
-            digest.update(&part.len().to_be_bytes());
-            digest.update(part);
-        }
-        let mut is_whole = is_complete;
-        let mut shown = |bytes: &[u8], limit: usize| {
-            let mut text = multi_line(&String::from_utf8_lossy(&bytes[..bytes.len().min(limit)]));
-            is_whole &= bytes.len().max(text.len()) <= limit;
-            text.truncate(text.floor_char_boundary(limit));
-            text
-        };
-        Content {
-            query: query.map(|it| shown(it.as_bytes(), MAX_SHOWN_QUERY)),
-            body: shown(body, MAX_SHOWN_BYTES),
-            is_whole,
-            digest: if is_complete {
-                hex::encode(digest.finish())
-            } else {
-                new_id()
-            },
-        }
-    }
-}
-
 impl Sandbox {
     /// As the gate judges, but waits for the answer to each question. The claim keeps what was
     /// approved once. Nothing is looked up or dialled meanwhile.
     pub async fn judge_or_ask(
         &self,
         claim: &mut Claim,
-        layer: Layer,
+        entry: &Entry,
     ) -> Result<Admission, Refusal> {
         match self.gate.judge(claim) {
-            Err(refusal) if refusal.is_question() => Box::pin(self.ask(claim, layer, None)).await,
+            Err(refusal) if refusal.is_question() => Box::pin(self.ask(claim, entry, None)).await,
             verdict => verdict,
         }
     }
@@ -136,13 +96,12 @@ impl Sandbox {
     pub async fn ask(
         &self,
         claim: &mut Claim,
-        layer: Layer,
+        entry: &Entry,
         content: Option<Content>,
     ) -> Result<Admission, Refusal> {
-        let wait = self.broker.approval_wait;
-        let deadline = Instant::now() + wait;
+        let deadline = Instant::now() + self.broker.approval_wait;
         let mut changes = self.gate.changes();
-        'question: loop {
+        loop {
             let refusal = match self.gate.judge(claim) {
                 Err(refusal) if refusal.is_question() => refusal,
                 verdict => return verdict,
@@ -168,21 +127,36 @@ impl Sandbox {
                 }
                 Err(cause) => return Err(refusal.because(Reason::CannotAsk(cause))),
             };
-            self.log_question(layer, &target, denial, format!("waits as request {id}"));
-            loop {
+            self.log_question(
+                entry.layer(),
+                &target,
+                denial.clone(),
+                format!("waits as request {id}"),
+            );
+            let unanswered = refusal.clone().because(Reason::Unanswered {
+                id: id.clone(),
+                question: denial,
+            });
+            // The client may give up first, or the sandbox stop.
+            let if_dropped = scopeguard::guard(unanswered, |it| entry.refused(&it));
+            let is_same = |it: Refusal| it.is_question() && it.target() == Some(&target);
+            let ending = loop {
                 tokio::select! {
-                    answer = &mut answer => match answer {
-                        Ok(Answer::Rejected(reason)) => return Err(refusal.because(Reason::Rejected { id, reason })),
-                        _ => continue 'question,
+                    answer = &mut answer => break Some(answer.unwrap_or(Answer::Approved)),
+                    _ = changes.changed() => if !self.gate.judge(claim).is_err_and(is_same) {
+                        break Some(Answer::Approved);
                     },
-                    _ = changes.changed() => {
-                        let is_same = |it: Refusal| it.is_question() && it.target() == Some(&target);
-                        if !self.gate.judge(claim).is_err_and(is_same) {
-                            continue 'question;
-                        }
-                    }
-                    () = sleep_until(deadline) => return Err(refusal.because(Reason::Unanswered { id, wait })),
+                    () = sleep_until(deadline) => break None,
                 }
+            };
+            let unanswered = ScopeGuard::into_inner(if_dropped);
+            match ending {
+                None => return Err(unanswered),
+                Some(Answer::Rejected(reason)) => {
+                    return Err(refusal.because(Reason::Rejected { id, reason }));
+                }
+                // It admits nothing by itself: the gate judges again.
+                Some(Answer::Approved) => {}
             }
         }
     }

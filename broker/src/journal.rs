@@ -161,7 +161,11 @@ impl Entry {
                 record.operation = target.operation().map(ToString::to_string);
             }
             record.address = target.destination().map(|destination| destination.ip);
-            if let Reason::Policy(denial) = refusal.reason() {
+            if let Reason::Policy(denial)
+            | Reason::Unanswered {
+                question: denial, ..
+            } = refusal.reason()
+            {
                 record.suggestion = denial.suggestion(target);
             }
         }
@@ -196,10 +200,14 @@ impl Entry {
     pub fn finish(&self) -> Record {
         let mut draft = self.draft.lock();
         let record = self.with_bytes(&draft.record);
-        if !std::mem::replace(&mut draft.is_written, true) {
+        if !std::mem::replace(&mut draft.is_written, true) && !record.rule.is_empty() {
             self.log.record(record.clone());
         }
         record
+    }
+
+    pub fn layer(&self) -> Layer {
+        self.draft.lock().record.layer
     }
 
     /// For traffic that goes on under another entry.

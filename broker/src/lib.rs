@@ -31,7 +31,8 @@ mod socket;
 mod tls;
 mod upstream_proxy;
 
-pub use asking::{Answer, Approver, Content, Question, Submitted};
+pub use self::http::Content;
+pub use asking::{Answer, Approver, Question, Submitted};
 pub use broker::{Broker, BrokerConfig};
 pub use egress::{Egress, EgressState};
 pub use error::BrokerError;

@@ -19,6 +19,7 @@ import { button, code, empty, errorSlot, facts, field, loading, notice, pageHead
  * @property {string | null} grant
  * @property {string | null} reason
  * @property {string | null} query
+ * @property {string | null} headers
  * @property {string | null} body
  * @property {boolean} truncated
  */
@@ -93,7 +94,7 @@ export function requestsPage(signal) {
 }
 
 /** @param {Waiting} waiting */
-function describe({ sandbox, name, owner, target, askedAt, reason, query, body, credential, truncated }) {
+function describe({ sandbox, name, owner, target, askedAt, reason, query, headers, body, credential, truncated }) {
   return h(
     "div",
     { class: "stack asked" },
@@ -103,6 +104,7 @@ function describe({ sandbox, name, owner, target, askedAt, reason, query, body, 
       ["Asked", new Date(askedAt).toLocaleString()],
       ["It says", reason],
       ["Query", query && code(query)],
+      ["Headers", headers && h("pre", {}, headers)],
       ["Body", body && h("pre", {}, body)],
       ["Credential", credential],
     ]),

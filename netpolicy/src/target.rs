@@ -12,8 +12,6 @@ use crate::host::{Host, HostError, Hostname};
 use crate::operation::{Call, CallKind, Dialect, InvalidCall, Operation};
 use crate::text::quoted;
 
-/// Longer paths are cut in the text form, which bounds a log record.
-const MAX_SHOWN_PATH: usize = 2048;
 const MAX_SHOWN_METHOD: usize = 32;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
@@ -104,6 +102,9 @@ impl From<IpAddr> for Destination {
 }
 
 impl Target {
+    /// Longer paths are cut in the text form, which bounds a log record.
+    pub const MAX_SHOWN_PATH: usize = 2048;
+
     pub fn name(&self) -> Option<&Hostname> {
         match self {
             Target::Lookup(name) => Some(name),
@@ -337,7 +338,7 @@ pub(crate) fn shown_path(path: &str) -> String {
     let mut shown = String::from(if path.starts_with('/') { "" } else { "/" });
     let before_query = path.bytes().take_while(|byte| !b"?#".contains(byte));
     for byte in before_query {
-        if shown.len() >= MAX_SHOWN_PATH {
+        if shown.len() >= Target::MAX_SHOWN_PATH {
             break;
         } else if byte.is_ascii_graphic() {
             shown.push(byte.into());

@@ -2,6 +2,7 @@
 
 use std::collections::HashSet;
 use std::convert::Infallible;
+use std::io::IsTerminal;
 use std::num::NonZeroU32;
 use std::time::Duration;
 
@@ -183,6 +184,10 @@ pub async fn notify_of_requests(client: &Client, sandbox: &str) -> Infallible {
                 "{} waits for you; see `postern requests` in another terminal",
                 request.target
             ));
+            // The agent may draw over that line.
+            if std::io::stderr().is_terminal() {
+                eprint!("\x07");
+            }
         }
     }
 }
@@ -231,6 +236,10 @@ fn describe(request: &ApprovalRequest) -> String {
         ),
         ("it says", request.reason.clone()),
         ("query", request.query.clone()),
+        (
+            "headers",
+            request.headers.as_ref().map(|it| it.replace('\n', "; ")),
+        ),
         ("body", request.body.clone()),
         (
             "note",

@@ -29,7 +29,13 @@ pub async fn summary(client: &Client, sandbox: &str, started: Instant) -> Option
 fn summarise(sandbox: &str, denials: &[Record]) -> Option<String> {
     let mut distinct: Vec<&Record> = Vec::new();
     for denial in denials {
-        if distinct.iter().all(|seen| seen.target != denial.target) {
+        // An answer to a request is recorded for its connection too.
+        let is_repeat = |seen: &&Record| {
+            seen.target == denial.target
+                || (&seen.rule, &seen.suggestion, seen.host())
+                    == (&denial.rule, &denial.suggestion, denial.host())
+        };
+        if !distinct.iter().any(is_repeat) {
             distinct.push(denial);
         }
     }

@@ -28,8 +28,6 @@ struct Agent {
     task: &'static str,
     /// Where its API must find the key.
     key_place: &'static str,
-    /// What it asks for and works without.
-    unneeded: &'static [&'static str],
 }
 
 const CLAUDE: Agent = Agent {
@@ -37,21 +35,18 @@ const CLAUDE: Agent = Agent {
     provider: "anthropic",
     task: "-p 'Write done.txt'",
     key_place: "x-api-key:",
-    unneeded: &[],
 };
 const CODEX: Agent = Agent {
     name: "codex",
     provider: "openai",
     task: "exec 'Write done.txt'",
     key_place: "authorization: Bearer",
-    unneeded: &[],
 };
 const GEMINI: Agent = Agent {
     name: "gemini",
     provider: "gemini",
     task: "--model gemini-2.5-pro -p 'Write done.txt'",
     key_place: "x-goog-api-key:",
-    unneeded: &[],
 };
 const OPENCODE: Agent = Agent {
     name: "opencode",
@@ -130,12 +125,9 @@ fn finish_task(agent: &Agent, developer: &Developer, flags: &str) -> Started {
     assert_eq!(written, "written by the agent");
     assert_eq!(developer.run(FINGERPRINT), before);
     assert_keys(&services, &[agent.key_place]);
-    for line in developer.run("postern log --denied --json").lines() {
+    for line in developer.run("postern log --json").lines() {
         let record: Value = serde_json::from_str(line).unwrap();
-        assert!(
-            agent.unneeded.contains(&record["target"].as_str().unwrap()),
-            "{record}"
-        );
+        assert_eq!(record["verdict"], "allow", "{record}");
     }
     services
 }

@@ -183,7 +183,18 @@ fn nothing_leaves_in_a_time_out_and_a_later_yes_helps_the_retry() {
         [0; 4]
     );
 
-    agent.run(&clients[0].1);
+    agent.run("curl -s -m 0.5 https://secure.example.test/");
+    let denials = || gateway.log("--denied --host secure.example.test");
+    wait_until("the client that gave up is recorded", || {
+        denials().len() == 3
+    });
+    assert!(
+        denials()
+            .iter()
+            .all(|it| it["suggestion"] == "secure.example.test:443"),
+        "{:#?}",
+        denials()
+    );
     assert_eq!(requests(&gateway).len(), 4, "a retry is folded");
     for (name, script) in &clients {
         gateway.run(&format!(
@@ -232,10 +243,18 @@ fn once_admits_just_the_request_that_was_shown() {
     gateway.refuses(&format!("approve {id}"), "no request");
 
     let again = delete("drafts");
-    for id in [request_for(&gateway, "drafts"), other_id] {
+    let again_id = request_for(&gateway, "drafts");
+    let with_header = delete("drafts -H 'X-Target: Everything' -H 'Cookie: own-key'");
+    let header_id = request_for(&gateway, "x-target: Everything");
+    assert!(!gateway.run("requests --json").contains("own-key"));
+    for id in [again_id, other_id, header_id] {
         gateway.run(&format!("reject {id}"));
     }
-    assert!([again(), other()].iter().all(|it| it.contains("rejected")));
+    assert!(
+        [again(), other(), with_header()]
+            .iter()
+            .all(|it| it.contains("rejected"))
+    );
     let seen = api.requests();
     assert_eq!(
         Vec::from_iter(seen.iter().map(|it| (it.uri.query(), &it.body[..]))),
@@ -247,7 +266,7 @@ fn once_admits_just_the_request_that_was_shown() {
             .run("log --denied")
             .matches("rule: rejection: ")
             .count(),
-        2
+        3
     );
 }
 
@@ -362,6 +381,46 @@ fn only_a_key_with_the_scope_and_no_binding_says_yes() {
         entry["detail"]["target"].as_str().unwrap(),
         "docs.example.test",
     );
+}
+
+#[test]
+fn a_key_without_secrets_grants_none_whatever_policy_comes_later() {
+    let world = World::start().unwrap();
+    let api = world.https("api.example.test").start().unwrap();
+    let gateway = start(&world, &["--approval-wait", "1s"]);
+    gateway.write("closed.yaml", "default: deny");
+    let agent = Agent::start(&gateway, "closed.yaml");
+    let key = gateway.run("key create --scope read,policy");
+    gateway.run_as(
+        &key,
+        "policy allow app {\"host\":\"api.example.test\",\"methods\":[\"DELETE\"]}",
+    );
+    let delete = || agent.run("curl -s -X DELETE https://api.example.test/");
+    assert_contains(&delete(), "hello from");
+    gateway.run_as(&key, "policy apply app team");
+    assert_contains(&delete(), "unanswered");
+    assert!(
+        api.requests()
+            .iter()
+            .all(|it| it.header("authorization").is_none())
+    );
+}
+
+#[test]
+fn a_range_asks_also_about_the_names_in_it() {
+    let world = World::start().unwrap();
+    let docs = world.https("docs.example.test").start().unwrap();
+    let gateway = start(&world, &[]);
+    gateway.write(
+        "range.yaml",
+        &format!("{{default: allow, ask: ['{}']}}", docs.address().ip()),
+    );
+    let agent = Agent::start(&gateway, "range.yaml");
+    for answer in ["approve --once", "approve"] {
+        let calling = agent.begin("curl -s https://docs.example.test/");
+        gateway.run(&format!("{answer} {}", request_for(&gateway, ":443")));
+        assert_contains(&calling(), "hello from");
+    }
 }
 
 #[test]

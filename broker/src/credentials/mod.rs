@@ -33,6 +33,7 @@ pub(crate) use filter::RequestFilter;
 use form::{BodyKind, FormWatch};
 use lookup::{has_lines, secret_for};
 use other_keys::OtherKeys;
+pub(crate) use other_keys::holds_key;
 pub(crate) use token_cache::Tokens;
 
 /// A credential and the headers of a rule, with their secrets, ready for one request.

@@ -61,8 +61,7 @@ impl OtherKeys {
     }
 
     pub fn is_header(&self, name: &HeaderName) -> bool {
-        let name = plain(name.as_str());
-        (HEADERS.contains(&&*name) || has_ending(&name)) && !self.kept.contains(&name)
+        holds_key(name) && !self.kept.contains(&plain(name.as_str()))
     }
 
     /// Of a query or a form, with its escapes decoded.
@@ -121,6 +120,11 @@ fn remove_subprotocols(headers: &mut HeaderMap) -> Vec<Vec<u8>> {
         headers.extend(others.map(|value| (SEC_WEBSOCKET_PROTOCOL, value)));
     }
     keys
+}
+
+pub(crate) fn holds_key(header: &HeaderName) -> bool {
+    let name = plain(header.as_str());
+    HEADERS.contains(&&*name) || has_ending(&name)
 }
 
 /// Without case or separators, so that one list entry covers `X-Api-Key`, `api_key` and `apiKey`.

@@ -223,6 +223,15 @@ impl Evaluation<'_> {
         if self.is_at_stand_in() {
             return by_name;
         }
+        // By the time the name is resolved again, it is too late to wait.
+        if by_name.is_ok()
+            && self.rules.asks_by_address()
+            && claim.neighbours.contains(name)
+            && let Err(refusal) = at_address()
+            && refusal.is_question()
+        {
+            return Err(refusal);
+        }
         if let Ok(admission) = &by_name
             && claim.provenance == Provenance::Dialled
         {

@@ -2,7 +2,6 @@
 
 use std::fmt;
 use std::sync::Arc;
-use std::time::Duration;
 
 use http::StatusCode;
 use postern_netpolicy::{Denial, Hostname, Permit, Target};
@@ -68,9 +67,9 @@ pub(crate) enum Reason {
     #[error("a person rejected request {id}{}", reason.as_ref().map(|it| format!(": {it}")).unwrap_or_default())]
     Rejected { id: String, reason: Option<String> },
     #[error(
-        "nobody answered request {id} within {wait:?}; it stays listed, so try again after `postern approve {id}`"
+        "nobody answered request {id} in time; it stays listed, so try again after `postern approve {id}`"
     )]
-    Unanswered { id: String, wait: Duration },
+    Unanswered { id: String, question: Denial },
     #[error("it needs a person's approval, but {0}")]
     CannotAsk(String),
     #[error("the credential that this request carried is no longer granted")]
@@ -116,7 +115,7 @@ impl Refusal {
         // As for a yes, the answer stands for the rule, which the question's record has.
         match &reason {
             Reason::Rejected { id, .. } => details.rule = format!("rejection: {id}"),
-            Reason::Unanswered { id, .. } => details.rule = format!("time-out: {id}"),
+            Reason::Unanswered { id, .. } => details.rule = format!("unanswered: {id}"),
             _ => {}
         }
         details.reason = reason;

@@ -2,12 +2,13 @@
 
 use std::fmt;
 
-use http::header::{CONTENT_ENCODING, CONTENT_TYPE, UPGRADE};
+use http::header::{CONNECTION, CONTENT_ENCODING, CONTENT_TYPE, UPGRADE};
 use http::{Method, request};
 use postern_netpolicy::{Dialect, Operation};
 use serde::de::{Deserialize, Deserializer, Error, MapAccess, SeqAccess, Visitor};
 use serde_json::value::RawValue;
 
+use super::head::has_token;
 use super::{graphql, mcp};
 
 pub(super) const MAX_BODY: usize = 8 << 20;
@@ -77,13 +78,19 @@ fn check_type(head: &request::Parts) -> Result<(), Obstacle> {
         return Err("its body is compressed".into());
     }
     let mut types = head.headers.get_all(CONTENT_TYPE).iter();
-    let mut stated = types
+    let stated = types
         .next()
-        .map(|it| it.as_bytes().to_ascii_lowercase())
-        .unwrap_or_default();
-    stated.retain(|byte| !b" \"".contains(byte));
-    match (&stated[..], types.next()) {
-        (b"application/json" | b"application/json;charset=utf-8", None) => Ok(()),
+        .and_then(|it| it.to_str().ok())
+        .unwrap_or_default()
+        .to_ascii_lowercase();
+    let parts = Vec::from_iter(stated.split(';').map(str::trim));
+    // It would be removed on the way, and some servers read an untyped body as a form.
+    let is_hop_by_hop = has_token(&head.headers, CONNECTION, CONTENT_TYPE.as_str());
+    match (&parts[..], types.next()) {
+        (
+            ["application/json"] | ["application/json", "charset=utf-8" | "charset=\"utf-8\""],
+            None,
+        ) if !is_hop_by_hop => Ok(()),
         _ => Err("its Content-Type must be application/json, in UTF-8".into()),
     }
 }

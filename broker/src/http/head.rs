@@ -196,7 +196,7 @@ pub(super) fn fields_size(fields: &HeaderMap) -> usize {
     sizes.sum::<usize>() + 2
 }
 
-fn has_token(headers: &HeaderMap, name: HeaderName, wanted: &str) -> bool {
+pub(super) fn has_token(headers: &HeaderMap, name: HeaderName, wanted: &str) -> bool {
     tokens(headers, name.as_str()).any(|token| token.eq_ignore_ascii_case(wanted))
 }
 

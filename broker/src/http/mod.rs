@@ -3,6 +3,7 @@
 mod answers;
 mod body;
 pub(crate) mod calls;
+mod content;
 mod exchange;
 pub(crate) mod framing;
 pub(crate) mod git;
@@ -18,6 +19,7 @@ mod server;
 mod session;
 pub(crate) mod source;
 
+pub use content::Content;
 pub(crate) use info::serve_info;
 pub(crate) use intercept::{intercept, refuse_inside_tls};
 pub(crate) use server::serve_plain;

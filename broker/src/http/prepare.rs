@@ -100,14 +100,9 @@ impl Exchange<'_> {
             .is_some_and(|it| it.dialect == Dialect::Mcp);
         let parameters = is_mcp.then(|| mcp::parameters(body));
         let body = parameters.as_ref().map_or(body, String::as_bytes);
-        let content = Content::of(
-            self.head.uri.path(),
-            self.head.uri.query(),
-            body,
-            is_complete,
-        );
+        let content = Content::of(&self.head, body, is_complete);
         sandbox
-            .ask(&mut self.claim, Layer::Http, Some(content))
+            .ask(&mut self.claim, self.entry, Some(content))
             .await
     }
 

@@ -26,7 +26,7 @@ pub(super) async fn splice_tls(
     let mut claim = claim.clone();
     let verdict = tokio::select! {
         biased;
-        verdict = sandbox.judge_or_ask(&mut claim, Layer::Tls) => verdict,
+        verdict = sandbox.judge_or_ask(&mut claim, &entry) => verdict,
         // A yes for one use is then left for its retry.
         () = guest.hung_up() => return None,
     };
@@ -69,7 +69,7 @@ pub(super) async fn splice_nameless(
 ) -> Option<Socket> {
     let entry = Entry::new(sandbox, Layer::Tcp, claim);
     let mut claim = claim.clone();
-    let verdict = sandbox.judge_or_ask(&mut claim, Layer::Tcp).await;
+    let verdict = sandbox.judge_or_ask(&mut claim, &entry).await;
     let (pass, origin) = match connect(sandbox, &claim, verdict, &entry).await {
         Ok(connected) => connected,
         Err(failure) => {

@@ -115,7 +115,7 @@ impl Flow {
 
     async fn run(&self, datagrams: mpsc::Receiver<Datagram>) -> Result<(), Failure> {
         let mut claim = self.claim.clone();
-        let admission = self.sandbox.judge_or_ask(&mut claim, Layer::Udp).await?;
+        let admission = self.sandbox.judge_or_ask(&mut claim, &self.entry).await?;
         self.entry.admitted(&admission);
         let claims = candidates(&self.sandbox, &claim, &admission.route).await?;
         let mut failure = Failure::Broken(io::ErrorKind::HostUnreachable.into());

@@ -218,6 +218,12 @@ fn no_other_mutation_is_made() -> Result<()> {
         ("/graphql", "", in_url),
         (
             "/graphql",
+            &format!("--http1.1 {JSON} -H 'Connection: content-type'"),
+            &read,
+        ),
+        ("/graphql", "-H 'Content-Type: appli cation/json'", &read),
+        (
+            "/graphql",
             "-H 'Content-Type: application/graphql'",
             "mutation { deleteIssue }",
         ),

@@ -121,6 +121,17 @@ async fn approve(
                 "it was asked ahead, so there is no one request to admit; approve it --for a short time",
             ));
         }
+        (true, _)
+            if question
+                .content
+                .as_ref()
+                .is_some_and(|it| !it.is_repeatable)
+                && !sandbox.is_waiting_for(&id) =>
+        {
+            return Err(ApiError::conflict(
+                "it waits no longer, and its body was too long or slow to tell a retry by; approve the retry while that waits",
+            ));
+        }
         (true, _) => {
             let key = caller.id.clone();
             let approving = sandbox.change_approvals(move |it| it.approve_once(&request.id, &key));
@@ -177,17 +188,6 @@ async fn allow(
     refuse_bound(&caller)?;
     if api.binding_of(&sandbox).is_some() {
         caller.require(Scope::Admin, "widening a sandbox that a bound key made")?;
-    }
-    // It could send a credential along with more than the policy's author meant to.
-    let policy = api
-        .policies
-        .resolve_for(&sandbox.owner, &sandbox.policy())
-        .await?;
-    if policy.credentials().next().is_some() && !caller.has(Scope::Approve) {
-        caller.require(
-            Scope::Secrets,
-            "a grant on top of a policy with credentials",
-        )?;
     }
     let grant = api
         .grant(&caller, &sandbox, &asked.entry, asked.seconds, None)
@@ -263,7 +263,10 @@ impl Api {
         seconds: Option<NonZeroU32>,
         request: Option<String>,
     ) -> Reply<Grant> {
-        let entry = GrantEntry::parse(entry).map_err(Error::from)?;
+        let mut entry = GrantEntry::parse(entry).map_err(Error::from)?;
+        if !caller.has(Scope::Approve) && !caller.has(Scope::Secrets) {
+            entry = entry.without_credentials();
+        }
         let (rules, now) = (self.rules_of(sandbox).await?, Utc::now());
         if let Some(denial) = grant_obstacle(&rules, &entry, now) {
             return Err(ApiError::conflict(format!(
@@ -321,6 +324,10 @@ impl wire::ApprovalRequest {
             reason: question.reason,
             truncated: content.as_ref().is_some_and(|it| !it.is_whole),
             query: content.as_ref().and_then(|it| it.query.clone()),
+            headers: content
+                .as_ref()
+                .map(|it| it.headers.clone())
+                .filter(|it| !it.is_empty()),
             body: content.map(|it| it.body).filter(|it| !it.is_empty()),
         }
     }

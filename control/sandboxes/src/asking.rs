@@ -20,7 +20,7 @@ const MAX_TRIES: usize = 4;
 pub(crate) struct Waiters {
     senders: Mutex<Vec<(String, oneshot::Sender<Answer>)>>,
     /// Held while a question is submitted, so that a flood of them takes one place in the actor's queue.
-    turn: tokio::sync::Mutex<()>,
+    turn: Arc<tokio::sync::Mutex<()>>,
 }
 
 pub(crate) struct SandboxApprover {
@@ -47,17 +47,24 @@ impl Approver for SandboxApprover {
 impl SandboxApprover {
     async fn list(&self, question: Question) -> Result<Submitted> {
         let sandbox = self.sandbox.upgrade().ok_or(Error::Moved)?;
-        let _turn = sandbox.waiters.turn.lock().await;
+        let turn = Arc::new(sandbox.waiters.turn.clone().lock_owned().await);
         for _ in 0..MAX_TRIES {
             let approvals = sandbox.approvals();
             let Some(request) = approvals.find(&question) else {
                 approvals.check_room()?;
-                let question = question.clone();
-                let id = sandbox
-                    .change_approvals(|it| it.add_request(question))
-                    .await?;
-                // Nobody may be listening.
-                let _ = self.new_requests.send((sandbox.id.clone(), id));
+                let (sandbox, question, turn) = (sandbox.clone(), question.clone(), turn.clone());
+                let new_requests = self.new_requests.clone();
+                // In a task, so that it is announced even if its client gives up meanwhile.
+                let adding = tokio::spawn(async move {
+                    let _turn = turn;
+                    let id = sandbox
+                        .change_approvals(|it| it.add_request(question))
+                        .await?;
+                    // Nobody may be listening.
+                    let _ = new_requests.send((sandbox.id.clone(), id));
+                    Result::Ok(())
+                });
+                adding.await.map_err(|_| Error::Moved)??;
                 continue;
             };
             let id = request.id.clone();
@@ -101,6 +108,13 @@ impl Sandbox {
         };
         self.change(Box::new(change)).await?;
         outcome.await.map_err(|_| Error::Moved)
+    }
+
+    pub fn is_waiting_for(&self, request: &str) -> bool {
+        let senders = self.waiters.senders.lock();
+        senders
+            .iter()
+            .any(|(id, sender)| id == request && !sender.is_closed())
     }
 
     /// Call once the answer is stored and enforced.

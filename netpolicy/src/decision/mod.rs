@@ -135,6 +135,11 @@ impl Rules {
         self.policies().any(Policy::asks)
     }
 
+    /// Whether an `ask` rule names a range.
+    pub fn asks_by_address(&self) -> bool {
+        self.policies().any(|policy| policy.index.asks_by_address)
+    }
+
     /// Whether any of the policies speaks of this name.
     pub fn has_rule_for(&self, name: &Hostname) -> bool {
         (self.with_grants()).any(|policy| policy.index.for_name(name).next().is_some())

@@ -46,8 +46,9 @@ impl Traffic<'_> {
         let allowing = |rule: &Rule| {
             rule.allows_unasked() && self.admits(rule) && (narrowing.is_none() || rule.is_http())
         };
-        let admitting = best(&self.rules, allowing)
-            .or_else(|| best(&self.rules, |rule| rule.asks() && self.admits(rule)));
+        let allowing = best(&self.rules, allowing);
+        let admitting =
+            allowing.or_else(|| best(&self.rules, |rule| rule.asks() && self.admits(rule)));
         if role == Role::Guarding {
             self.check_internal(narrowing, admitting)?;
         }
@@ -67,7 +68,8 @@ impl Traffic<'_> {
             permit.asks_later = only_asks.map(|rule| rule.label.clone());
             return Ok(permit);
         }
-        self.put_to_people(denial, asking.copied(), narrowing.is_some())
+        let is_left_out = narrowing.is_some() && allowing.is_none();
+        self.put_to_people(denial, asking.copied(), is_left_out)
     }
 
     /// The denials that no grant lifts and nobody is asked about, but for internal addresses.
@@ -137,18 +139,18 @@ impl Traffic<'_> {
     }
 
     /// For traffic that the policy leaves out, with `denial`, or that a rule is `asking` about.
+    /// Where HTTP rules have left it out, a yes must be as narrow as they are.
     fn put_to_people(
         &self,
         denial: Option<Denial>,
         asking: Option<&Rule>,
-        is_narrowed: bool,
+        is_left_out: bool,
     ) -> Result<Permit, Denial> {
         let has_operation = self.target.operation().is_some();
-        let depth = match asking {
-            _ if has_operation && is_narrowed && denial.is_some() => Depth::Operation,
-            Some(rule) if denial.is_none() || !is_narrowed => rule.depth(),
-            _ if is_narrowed => Depth::Request,
-            _ => Depth::Host,
+        let depth = if is_left_out {
+            Depth::Operation
+        } else {
+            asking.map_or(Depth::Host, Rule::depth)
         };
         // Without an operation, a grant for the request is the closest that there can be.
         let depth = if has_operation {
@@ -156,11 +158,14 @@ impl Traffic<'_> {
         } else {
             depth.min(Depth::Request)
         };
+        // Nobody could tell which branches such a push is for.
+        if let (Some(unread @ Denial::Operation { .. }), false) = (&denial, has_operation) {
+            return Err(unread.clone());
+        }
         let rule: Option<Arc<str>> = match &denial {
             None => asking.map(|rule| rule.label.clone()),
             Some(Denial::Quic) => None,
-            // Nobody could tell which branches such a push is for.
-            Some(Denial::Operation { .. }) if !has_operation => None,
+
             Some(_) => (self.policy.default_action() == Action::Ask).then(|| DEFAULT_RULE.into()),
         };
 
@@ -169,9 +174,12 @@ impl Traffic<'_> {
             .grants
             .iter()
             .filter(|grant| may_grant && self.applies(grant));
-        let answering = grants
-            .clone()
-            .filter(|grant| grant.depth() >= depth && self.admits(grant));
+        let would_use_secret = || self.permit(None).host_has_credential;
+        let answering = grants.clone().filter(|grant| {
+            grant.depth() >= depth
+                && self.admits(grant)
+                && !(grant.terms.withholds_credential && would_use_secret())
+        });
         if let Some(grant) = answering.min_by_key(|grant| (grant.depth(), &grant.label)) {
             let mut permit = self.permit(Some(&grant.label));
             permit.http_rules |= grant.is_http();
@@ -187,7 +195,10 @@ impl Traffic<'_> {
             );
         };
         if let Some(approval) = self.answers.approval {
-            return Ok(self.permit(Some(&approval.label)));
+            let mut permit = self.permit(Some(&approval.label));
+            // No header may turn it into another request than was approved.
+            permit.http_rules |= self.is_request();
+            return Ok(permit);
         }
         let mut permit = self.permit(Some(&rule));
         // Where its requests are read anyway, a person is shown those. Nothing leaves until then.

@@ -7,7 +7,7 @@ use chrono::{DateTime, Utc};
 use super::error::{Origin, PolicyError, Problem};
 use super::index::Index;
 use super::read_rule::read_rule;
-use super::rule::{Action, Rule, Terms};
+use super::rule::{Action, NO_CREDENTIAL, Rule, Terms};
 use super::{Policy, yaml};
 use crate::text::yaml_scalar;
 
@@ -28,6 +28,12 @@ impl GrantEntry {
         GrantEntry::read(&text).map_err(|problem| problem.in_file(SOURCE, &text))
     }
 
+    /// It then admits nothing to which the policy, now or later, would add a credential.
+    pub fn without_credentials(mut self) -> GrantEntry {
+        self.0.terms.withholds_credential = true;
+        self
+    }
+
     fn read(text: &str) -> Result<GrantEntry, Problem> {
         if text.len() > MAX_BYTES {
             let problem = Problem::new(format!("a grant takes at most {MAX_BYTES} bytes"));
@@ -38,7 +44,12 @@ impl GrantEntry {
             file: SOURCE.into(),
             position: node.position,
         };
-        let rule = Rule::new(read_rule(&node, Action::Allow)?, origin);
+        let mut terms = read_rule(&node, Action::Allow)?;
+        terms.withholds_credential = terms
+            .credential
+            .take_if(|it| &**it == NO_CREDENTIAL)
+            .is_some();
+        let rule = Rule::new(terms, origin);
         if rule.is_internal() {
             return Err(node
                 .problem("a grant cannot open internal addresses")

@@ -40,6 +40,7 @@ pub(crate) struct Index {
     pub restricts_by_name: bool,
     /// Whether some rule has `mcp` or `graphql`.
     pub has_calls: bool,
+    pub asks_by_address: bool,
 }
 
 struct RangeEntry {
@@ -82,6 +83,7 @@ impl Index {
             index.restricts_by_name |= !rule.hosts().is_range()
                 && (!rule.allows_unasked() || rule.is_http() || rule.terms.max_upload.is_some());
             index.has_calls |= rule.terms.calls.is_some();
+            index.asks_by_address |= rule.asks() && rule.hosts().is_range();
         }
         let key = |name: &Hostname| Name::from(name.as_str().as_bytes());
         let mut ranges = BTreeMap::new();

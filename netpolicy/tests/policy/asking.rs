@@ -198,3 +198,28 @@ fn a_change_opens_if_a_sandbox_can_do_anything_more() {
         assert!(!diff(&rules(loose), &rules(loose), now()).opens, "{loose}");
     }
 }
+
+#[test]
+fn a_yes_is_as_narrow_as_the_rules_that_left_the_request_out() {
+    let tools =
+        rules("{allow: [{host: a.test, paths: [/mcp], mcp: {tools: ['get_*']}}], ask: [a.test]}");
+    assert_outcomes(
+        &granting(&tools, "a.test"),
+        &[
+            ("MCP https://a.test/mcp get_issue", Verdict::Allow),
+            ("MCP https://a.test/mcp delete_project", Verdict::Ask),
+        ],
+    );
+    // A push with options is judged without its refs.
+    let git = rules("allow: [{host: a.test, git: {repos: [acme/app], push: ['agent/*']}}]");
+    assert_outcomes(
+        &granting(&git, "{host: a.test, methods: [POST]}"),
+        &[
+            ("PUSH https://a.test/acme/app main", Verdict::Deny),
+            (
+                "POST https://a.test/acme/app/git-receive-pack",
+                Verdict::Deny,
+            ),
+        ],
+    );
+}

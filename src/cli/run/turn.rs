@@ -100,7 +100,7 @@ impl Session<'_> {
         };
         if Policy::parse("the policy", policy.get().as_bytes()).is_ok_and(|it| it.asks()) {
             notify(
-                "what its policy leaves open waits for you; answer in another terminal, with `postern requests`",
+                "what its policy does not cover waits for you; answer in another terminal, with `postern requests`",
             );
         }
         tokio::select! {

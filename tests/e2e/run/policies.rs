@@ -2,10 +2,28 @@
 
 use postern_harness::World;
 
-use crate::support::{Developer, Registries, Run, assert_contains};
+use crate::support::{Developer, Registries, Run, assert_contains, wait_until};
 use crate::terminal::pty::Terminal;
 
 const PROBE: &str = "for host in a b; do curl -sfo /dev/null https://$host.example.test/ && printf $host; done; true";
+
+const NO_WAITING: &str = "approval-wait = '1s'";
+
+#[test]
+fn by_default_it_asks_its_user_who_answers_outside() {
+    let world = World::start().unwrap();
+    let _server = world.https("a.example.test").start().unwrap();
+    let developer = Developer::with_repository(&world);
+    let script = "postern requests >/dev/null 2>&1 || curl -s https://a.example.test/";
+    let running = developer.confined("run --native", script).start();
+    wait_until("the user is told", || {
+        running
+            .stderr_so_far()
+            .contains("a.example.test:443 waits for you")
+    });
+    developer.run("postern approve $(postern requests | head -c 10)");
+    assert_eq!(running.finish().stdout, "hello from a.example.test");
+}
 
 #[test]
 fn without_a_file_it_reads_the_forge_and_the_mirrors_that_the_users_clients_name() {
@@ -33,6 +51,7 @@ fn without_a_file_it_reads_the_forge_and_the_mirrors_that_the_users_clients_name
         ".cargo/config.toml",
         "source.crates-io.replace-with = 'own'\nsource.own.registry = 'sparse+https://crates.example.test/index/'",
     );
+    developer.write(".config/postern/postern.toml", NO_WAITING);
     developer.write("app/.npmrc", "@evil:registry=https://a.example.test/");
     developer.run("git remote add origin git@git.example.test:acme/app.git");
 
@@ -122,6 +141,7 @@ fn neither_resuming_nor_a_file_that_comes_or_goes_widens_it() {
     let world = World::start().unwrap();
     let _servers = ["a", "b"].map(|name| world.https(&format!("{name}.example.test")).start());
     let developer = Developer::with_repository(&world);
+    developer.write(".config/postern/postern.toml", NO_WAITING);
     developer.run("git remote add origin https://a.example.test/app");
     let reached = |flags: &str| developer.confined(flags, PROBE).succeed();
     assert_eq!(reached("run --name x --policy none"), "");

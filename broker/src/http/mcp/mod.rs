@@ -106,16 +106,25 @@ pub(super) fn parameters(body: &[u8]) -> String {
         .ok()
         .and_then(|it| Batch::parse(it).ok());
     let of_message = |message: &Object<'_>| {
-        let text = message.get("params").map_or("{}", |it| it.get());
-        let Ok(Object(entries)) = Object::parse(text) else {
-            return text.to_owned();
-        };
-        let lasting = entries.iter().filter(|(key, _)| *key != "_meta");
-        let entries = Vec::from_iter(lasting.map(|(key, value)| format!("\"{key}\":{value}")));
-        format!("{{{}}}", entries.join(","))
+        lasting_part(message.get("params").map_or("{}", |it| it.get()), false)
     };
     let messages = batch.iter().flat_map(|it| &it.objects);
     Vec::from_iter(messages.map(of_message)).join("\n")
+}
+
+fn lasting_part(text: &str, is_meta: bool) -> String {
+    let Ok(Object(entries)) = Object::parse(text) else {
+        return text.to_owned();
+    };
+    let lasting = entries.iter().filter_map(|(key, value)| {
+        let value = match *key {
+            "progressToken" | "traceparent" | "tracestate" | "baggage" if is_meta => return None,
+            "_meta" if !is_meta => Some(lasting_part(value.get(), true)).filter(|it| it != "{}")?,
+            _ => value.get().into(),
+        };
+        Some(format!("\"{key}\":{value}"))
+    });
+    format!("{{{}}}", Vec::from_iter(lasting).join(","))
 }
 
 /// An error for each request in it, on one line.

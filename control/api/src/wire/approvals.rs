@@ -7,7 +7,7 @@ use chrono::{DateTime, Utc};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-/// Its `target`, `reason`, `query` and `body` are the guest's text.
+/// Its `target`, `reason`, `query`, `headers` and `body` are the guest's text.
 #[derive(Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 pub struct ApprovalRequest {
@@ -26,10 +26,12 @@ pub struct ApprovalRequest {
     pub grant: Option<String>,
     /// Null unless it was asked ahead.
     pub reason: Option<String>,
-    /// This and `body` are shown to keys with the scope `approve` or `exec`.
+    /// This, `headers` and `body` are shown to keys with the scope `approve` or `exec`.
     pub query: Option<String>,
+    /// A line each, but for keys and those that do not say what it does.
+    pub headers: Option<String>,
     pub body: Option<String>,
-    /// Whether the request has more than `query` and `body` show.
+    /// Whether the request has more than is shown.
     pub truncated: bool,
 }
 
