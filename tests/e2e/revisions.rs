@@ -3,7 +3,7 @@
 use postern_harness::World;
 use serde_json::Value;
 
-use crate::support::{Gateway, Guarded, Run, assert_contains};
+use crate::support::{Gateway, Guarded, Run, Site, assert_contains};
 
 #[test]
 fn every_write_is_a_revision_and_a_stale_one_is_refused() {
@@ -53,13 +53,22 @@ fn every_write_is_a_revision_and_a_stale_one_is_refused() {
 #[test]
 fn of_two_writes_on_one_revision_one_wins() {
     let world = World::start().unwrap();
-    let gateway = Gateway::start(&world);
-    gateway.api("PUT", "/policies/team", "default: deny");
+    race_writes(&[Gateway::start(&world)]);
+}
+
+#[test]
+fn also_if_they_go_through_different_nodes() {
+    let world = World::start().unwrap();
+    let site = Site::with_folder(&world, "30s");
+    race_writes(&site.nodes::<2>());
+}
+
+fn race_writes(nodes: &[Gateway]) {
+    nodes[0].api("PUT", "/policies/team", "default: deny");
     let statuses = std::thread::scope(|scope| {
-        let gateway = &gateway;
-        let write = |n| {
+        let write = |n: usize| {
             move || {
-                gateway
+                nodes[n % nodes.len()]
                     .api(
                         "PUT",
                         "/policies/team?basedOn=1",
@@ -73,6 +82,8 @@ fn of_two_writes_on_one_revision_one_wins() {
     });
     let count = |status| statuses.iter().filter(|it| **it == status).count();
     assert_eq!([count(204), count(409)], [1, 7], "{statuses:?}");
+    nodes[nodes.len() - 1].run("policy revert team 1 --based-on 2");
+    assert_contains(&nodes[0].run("policy history team"), "3 (current)");
 }
 
 #[test]

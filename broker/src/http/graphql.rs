@@ -2,9 +2,12 @@
 
 use std::collections::{HashMap, HashSet};
 
-use apollo_parser::cst::{self, CstNode, Definition, Selection, SelectionSet};
-use apollo_parser::{Parser, SyntaxKind};
+use bluejay_core::executable::OperationDefinition as _;
+use bluejay_core::{AsIter, OperationType};
+use bluejay_parser::ast::executable::{ExecutableDocument, Selection, SelectionSet};
+use bluejay_parser::ast::{Parse, ParseOptions};
 use http::{Method, request};
+use memchr::{memchr, memchr2};
 use percent_encoding::percent_decode_str;
 use postern_netpolicy::{Call, CallKind, Dialect, Operation};
 
@@ -85,41 +88,35 @@ fn no_query() -> Obstacle {
     "it has no `query`, and a stored one cannot be read".into()
 }
 
-pub(crate) fn root_fields(text: &str) -> Result<Vec<Call>, Obstacle> {
+fn root_fields(text: &str) -> Result<Vec<Call>, Obstacle> {
     check_line_ends(text)?;
-    let tree = Parser::new(text).recursion_limit(MAX_DEPTH).parse();
-    if let Some(error) = tree.errors().next() {
-        return Err(format!(
-            "its query is not valid GraphQL at byte {}, or is nested over {MAX_DEPTH} deep",
-            error.index()
-        ));
-    }
-    let document = tree.document();
-    if text.contains("\"\"\"") {
-        check_block_strings(&document)?;
-    }
-    let mut roots = Vec::new();
+    check_block_strings(text)?;
+    let options = ParseOptions {
+        // It counts a field and its selections apart.
+        max_depth: 2 * MAX_DEPTH,
+        ..ParseOptions::default()
+    };
+    let document = ExecutableDocument::parse_with_options(text, options).result.map_err(|_| {
+        format!("its query is not made of valid GraphQL operations and fragments, or is nested over {MAX_DEPTH} deep")
+    })?;
     let mut fragments = HashMap::new();
-    for definition in document.definitions() {
-        match definition {
-            Definition::OperationDefinition(operation) => {
-                roots.push((kind_of(&operation), operation.selection_set()))
-            }
-            Definition::FragmentDefinition(fragment) => {
-                if fragments
-                    .insert(
-                        name_of(fragment.fragment_name().and_then(|it| it.name()))?,
-                        fragment.selection_set(),
-                    )
-                    .is_some()
-                {
-                    return Err("it defines a fragment twice".into());
-                }
-            }
-            _ => return Err("it has more than operations and fragments".into()),
+    for fragment in document.fragment_definitions() {
+        if fragments
+            .insert(fragment.name().as_ref(), fragment.selection_set())
+            .is_some()
+        {
+            return Err("it defines a fragment twice".into());
         }
     }
-    let mut calls = collect_fields(roots, &fragments)?;
+    let roots = document.operation_definitions().iter().map(|operation| {
+        let kind = match operation.as_ref().operation_type() {
+            OperationType::Query => CallKind::Query,
+            OperationType::Mutation => CallKind::Mutation,
+            OperationType::Subscription => CallKind::Subscription,
+        };
+        (kind, operation.selection_set())
+    });
+    let mut calls = collect_fields(roots.collect(), &fragments)?;
     // Clients add it unasked, and it does nothing.
     if calls.iter().any(|call| call.name() != TYPENAME) {
         calls.retain(|call| call.name() != TYPENAME);
@@ -131,47 +128,34 @@ pub(crate) fn root_fields(text: &str) -> Result<Vec<Call>, Obstacle> {
 }
 
 /// Whatever their directives and type conditions say.
-fn collect_fields(
-    mut pending: Vec<(CallKind, Option<SelectionSet>)>,
-    fragments: &HashMap<String, Option<SelectionSet>>,
+fn collect_fields<'a>(
+    mut pending: Vec<(CallKind, &'a SelectionSet<'a>)>,
+    fragments: &HashMap<&str, &'a SelectionSet<'a>>,
 ) -> Result<Vec<Call>, Obstacle> {
     let mut calls = Vec::new();
     let mut spread = HashSet::new();
     while let Some((kind, set)) = pending.pop() {
-        for selection in set.ok_or("it selects nothing")?.selections() {
+        for selection in set.iter() {
             match selection {
                 Selection::Field(field) => calls.push(
-                    Call::new(kind, &name_of(field.name())?).map_err(|error| error.to_string())?,
+                    Call::new(kind, field.name().as_ref()).map_err(|error| error.to_string())?,
                 ),
                 Selection::InlineFragment(fragment) => {
                     pending.push((kind, fragment.selection_set()))
                 }
                 Selection::FragmentSpread(fragment) => {
-                    let name = name_of(fragment.fragment_name().and_then(|it| it.name()))?;
+                    let name: &str = fragment.name().as_ref();
                     let set = fragments
-                        .get(&name)
+                        .get(name)
                         .ok_or("it uses a fragment that it does not define")?;
                     if spread.insert((kind, name)) {
-                        pending.push((kind, set.clone()));
+                        pending.push((kind, set));
                     }
                 }
             }
         }
     }
     Ok(calls)
-}
-
-fn kind_of(operation: &cst::OperationDefinition) -> CallKind {
-    match operation.operation_type() {
-        Some(kind) if kind.mutation_token().is_some() => CallKind::Mutation,
-        Some(kind) if kind.subscription_token().is_some() => CallKind::Subscription,
-        _ => CallKind::Query,
-    }
-}
-
-fn name_of(name: Option<cst::Name>) -> Result<String, Obstacle> {
-    let token = name.and_then(|it| it.ident_token());
-    Ok(token.ok_or("a name is missing")?.text().to_owned())
 }
 
 /// Parsers differ on which characters end a comment, and on whether a NUL ends the text.
@@ -188,19 +172,31 @@ fn check_line_ends(text: &str) -> Result<(), Obstacle> {
 }
 
 /// Parsers differ on where one ends that has quotes or backslashes, and old ones know none.
-fn check_block_strings(document: &cst::Document) -> Result<(), Obstacle> {
-    let tokens = document
-        .syntax()
-        .descendants_with_tokens()
-        .filter_map(|it| it.into_token());
-    for token in tokens.filter(|it| it.kind() == SyntaxKind::STRING) {
-        let inside = token
-            .text()
-            .strip_prefix("\"\"\"")
-            .and_then(|it| it.strip_suffix("\"\"\""));
-        if inside.is_some_and(|it| it.contains(['"', '\\'])) {
-            return Err("a block string has a quote or a backslash; pass it as a variable".into());
-        }
+fn check_block_strings(text: &str) -> Result<(), Obstacle> {
+    const DELIMITER: &[u8] = b"\"\"\"";
+    let mut rest = text.as_bytes();
+    while let Some(start) = memchr2(b'"', b'#', rest) {
+        rest = match &rest[start..] {
+            [b'#', comment @ ..] => from(comment, memchr(b'\n', comment)),
+            [b'"', b'"', b'"', block @ ..] => from(block, memchr2(b'"', b'\\', block))
+                .strip_prefix(DELIMITER)
+                .filter(|after| !after.starts_with(b"\""))
+                .ok_or("a block string has a quote or a backslash; pass it as a variable")?,
+            string => past_string(&string[1..]),
+        };
     }
     Ok(())
+}
+
+fn past_string(mut rest: &[u8]) -> &[u8] {
+    loop {
+        match from(rest, memchr2(b'"', b'\\', rest)) {
+            [b'\\', _, after @ ..] => rest = after,
+            end => return end.get(1..).unwrap_or_default(),
+        }
+    }
+}
+
+fn from(bytes: &[u8], found: Option<usize>) -> &[u8] {
+    &bytes[found.unwrap_or(bytes.len())..]
 }

@@ -56,6 +56,14 @@ fn a_listed_call_passes_byte_for_byte_and_is_logged() -> Result<()> {
         ("/graphql", query("{ viewer { login } }")),
         (
             "/graphql",
+            query(r##"{ a(b: "\"#\\", c: """x""", d: "") } # """ "##),
+        ),
+        (
+            "/graphql",
+            query(&format!("{}{}", "{a".repeat(99), "}".repeat(99))),
+        ),
+        (
+            "/graphql",
             query("# mutation { a }\nquery mutation { mutation(a: \"} mutation {\") }"),
         ),
         (
@@ -188,6 +196,8 @@ fn no_other_mutation_is_made() -> Result<()> {
         "{ a(b: \"\"\"x\\\"\"\") } mutation { deleteIssue } { a(b: \"\"\") }",
         "{ viewer } extend schema { query: Mutation }",
         "Mutation { deleteIssue }",
+        &format!("{{a(b: {}) }}", "[".repeat(100_000)),
+        &format!("query($a: {}) {{a}}", "[".repeat(100_000)),
         &format!("{}a{}", "{a".repeat(50_000), "}".repeat(50_000)),
     ];
     let read = query("{ viewer }");

@@ -8,7 +8,7 @@ use crate::Record;
 
 const VERSION: u32 = 1;
 
-#[derive(Serialize, Deserialize)]
+#[derive(Serialize)]
 struct Line<R> {
     version: u32,
     /// Orders records of the same time.
@@ -85,15 +85,14 @@ pub(super) fn encode(sequence: u64, record: &Record) -> Vec<u8> {
 }
 
 /// `None` for a line that a crash cut short, or that has another version.
-pub(super) fn decode(bytes: &[u8]) -> Option<(u64, Record)> {
-    let line: Line<Record> = serde_json::from_slice(bytes).ok()?;
-    (line.version == VERSION).then_some((line.sequence, line.record))
-}
-
-/// As [`decode`], and cheaper.
 pub(super) fn decode_head(bytes: &[u8]) -> Option<Head> {
     let head: Head = serde_json::from_slice(bytes).ok()?;
     (head.version == VERSION).then_some(head)
+}
+
+/// For a line that [`decode_head`] has taken.
+pub(super) fn decode(bytes: &[u8]) -> Option<Record> {
+    serde_json::from_slice(bytes).ok()
 }
 
 /// `None` unless it has the outline of a segment. A crash may leave half a line, and zeros.
@@ -128,7 +127,7 @@ mod tests {
             let decoded = lines
                 .bytes
                 .split_inclusive(|&byte| byte == b'\n')
-                .map(decode);
+                .map(|line| Some((decode_head(line)?.sequence, decode(line)?)));
             let expected = times.map(|time| {
                 Some((
                     sequence,

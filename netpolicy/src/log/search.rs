@@ -102,7 +102,7 @@ impl Scan<'_> {
             if query.takes_line(bytes, &text[found..end])
                 && let Some(head) = line::decode_head(bytes).filter(|it| query.takes_time(it.time))
                 && (query.host.is_none()
-                    || line::decode(bytes).is_some_and(|(_, it)| query.takes_host(&it)))
+                    || line::decode(bytes).is_some_and(|it| query.takes_host(&it)))
             {
                 // No source is near 4 GiB.
                 let position = Position {
@@ -222,7 +222,7 @@ impl Reader {
             let ranges = neighbours.iter().map(|it| (it.offset, it.length));
             let read = content.read_parts(ranges, |bytes| {
                 let attribution = attribution.clone();
-                records.extend(line::decode(bytes).map(|(_, record)| Record {
+                records.extend(line::decode(bytes).map(|record| Record {
                     attribution,
                     ..record
                 }));

@@ -156,7 +156,7 @@ credentials: {{key: {{secret: key, as: bearer}}}}"
     );
     let stage = Stage::new(&world, &policy, "1");
     let arguments =
-        Value::from_iter((0..50).map(|n| (format!("key{n:02}"), format!("value {n:02}"))));
+        Value::from_iter((0..48).map(|n| (format!("key{n:02}"), format!("value {n:02}"))));
     let mcp = json!({"jsonrpc": "2.0", "id": 1, "method": "tools/call", "params": {"name": "get_issue", "arguments": arguments}});
     // All of it is the document, which costs more to read than variables do.
     let fields = String::from_iter((0..12).map(|n| format!("i{n:02}: issues(first: 10, states: [OPEN]) {{ nodes {{ id title author {{ login }} }} }} ")));
