@@ -92,7 +92,7 @@ function controls(element) {
  * Keeps one child for each item, in order. A child stays the same element while its key does.
  * @template Item
  * @param {HTMLElement} parent
- * @param {"tr" | "li"} tag
+ * @param {"tr" | "li" | "section"} tag
  * @param {Item[]} items
  * @param {(item: Item) => string} keyOf
  * @param {(child: HTMLElement, item: Item) => void} draw

@@ -9,7 +9,7 @@ use std::time::Duration;
 use anyhow::Result;
 use postern_api::wire::{self, ApprovalRequest};
 use postern_common::text::one_line;
-use postern_netpolicy::GrantEntry;
+use postern_netpolicy::{Depth, GrantEntry, Target};
 
 use super::client::{Client, encode, sandbox_path};
 use super::output::{self, Format};
@@ -55,7 +55,7 @@ pub enum GrantCommand {
     Allow {
         #[arg(value_name = "SB")]
         sandbox: String,
-        /// As under `allow`: example.com, or '{host: example.com, methods: [GET]}'
+        /// As under `allow`: example.com, or '{host: example.com, methods: [GET]}'. Or one request, as the log has it
         entry: String,
         #[command(flatten)]
         term: Term,
@@ -128,7 +128,9 @@ impl GrantCommand {
                 entry,
                 term,
             } => {
-                let entry = GrantEntry::parse(&entry)?.to_string();
+                let request = entry.parse().ok().filter(|_| entry.contains(' '));
+                let of_request = request.and_then(|it: Target| it.grant_entry(Depth::Operation));
+                let entry = GrantEntry::parse(&of_request.unwrap_or(entry))?.to_string();
                 let grant = wire::NewGrant {
                     entry,
                     seconds: term.seconds.and_then(NonZeroU32::new),

@@ -104,6 +104,13 @@ impl Online {
                 file,
                 precondition,
             } => {
+                let is_file_name = [".yaml", ".yml", ".json"]
+                    .iter()
+                    .any(|it| name.ends_with(it));
+                anyhow::ensure!(
+                    !is_file_name,
+                    "{name:?} would be taken for a file; the name comes first: postern policy set NAME FILE"
+                );
                 let policy = policy_source::load(&file).await?;
                 let client = client()?;
                 client

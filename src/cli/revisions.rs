@@ -11,7 +11,7 @@ use super::policy_source;
 
 #[derive(clap::Subcommand)]
 pub enum Command {
-    /// List a stored policy's revisions. Other commands take one as NAME@REVISION
+    /// List a stored policy's revisions. `diff`, `explain` and `test` take one as NAME@REVISION
     History {
         name: String,
         /// Show what each opened and closed
@@ -52,6 +52,9 @@ impl Command {
         match self {
             Command::History { name, diff, format } => {
                 let revisions: Vec<Revision> = client.get(&path(&name)).await?;
+                if !revisions.iter().any(|it| it.current) {
+                    eprintln!("It is deleted; `postern policy revert` brings a revision back.");
+                }
                 if diff {
                     return print_changes(&name, &revisions).await;
                 }

@@ -31,6 +31,7 @@ fn every_write_is_a_revision_and_a_stale_one_is_refused() {
         "[]"
     );
     gateway.refuses("policy revert team 9", "no revision");
+    gateway.refuses("policy set one.yaml team", "the name comes first");
     drop(sandbox);
 
     gateway.stop();

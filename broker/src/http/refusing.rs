@@ -2,9 +2,10 @@
 
 use std::time::Duration;
 
+use chrono::Utc;
 use http::StatusCode;
 use http::header::EXPECT;
-use postern_netpolicy::{Dialect, Target};
+use postern_netpolicy::{Dialect, Layer, Target};
 use tokio::time::timeout;
 
 use super::answers::{self, Answer};
@@ -13,6 +14,7 @@ use super::exchange::{Exchange, UPLOAD_GRACE};
 use super::mcp;
 use crate::dial::Failure;
 use crate::gate::Refusal;
+use crate::journal::Entry;
 
 /// Git reads no report until it has sent its whole pack.
 const PACK_GRACE: Duration = Duration::from_secs(120);
@@ -20,6 +22,9 @@ const PACK_GRACE: Duration = Duration::from_secs(120);
 impl Exchange<'_> {
     pub(super) async fn explain(mut self, failure: &Failure) {
         self.entry.failed(failure);
+        if let Failure::Refused(refusal) = failure {
+            self.log_other_denials(refusal);
+        }
         let Some(reply) = self.reply.take() else {
             return;
         };
@@ -45,10 +50,9 @@ impl Exchange<'_> {
         }
         self.entry.answered(answers::status_of(failure).0);
         let record = self.entry.finish();
-        let is_graphql = self
-            .calls
-            .as_ref()
-            .is_some_and(|it| it.dialect == Dialect::GraphQl);
+        let rules = self.session.sandbox.gate.rules();
+        let is_graphql =
+            (rules.dialects_at(&self.claim.target, Utc::now())).contains(&Dialect::GraphQl);
         let _ = reply.send(answers::explain(
             failure,
             &record,
@@ -59,6 +63,19 @@ impl Exchange<'_> {
         // resets the stream, and curl then reports that in place of the answer.
         if !self.head.headers.contains_key(EXPECT) {
             self.discard_body(UPLOAD_GRACE).await;
+        }
+    }
+
+    /// The refusal names one call, behind which no other that is denied may hide.
+    fn log_other_denials(&self, refusal: &Refusal) {
+        let sandbox = &self.session.sandbox;
+        let named = refusal.target().and_then(Target::operation);
+        let calls = self.calls.iter().flat_map(|it| &it.operations);
+        for call in calls.filter(|it| named.is_some_and(|named| named != *it)) {
+            let claim = self.claim.performing(std::slice::from_ref(call));
+            if let Err(own) = sandbox.gate.judge(&claim) {
+                Entry::new(sandbox, Layer::Http, &claim).refused(&own);
+            }
         }
     }
 

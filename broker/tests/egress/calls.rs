@@ -180,6 +180,24 @@ fn no_other_mutation_is_made() -> Result<()> {
         "{answer}"
     );
 
+    post(
+        &fixture,
+        "/graphql",
+        JSON,
+        &query("mutation { addComment closeIssue deleteRepo }"),
+    )?;
+    for field in ["closeIssue", "deleteRepo"] {
+        fixture.record(
+            &format!("GRAPHQL https://api.example.test/graphql mutation {field}"),
+            "does not allow",
+        )?;
+    }
+    assert!(
+        post(&fixture, "/graphql", JSON, &query("{ a"))?
+            .1
+            .contains("\"errors\"")
+    );
+
     let documents = [
         "mutation { addComment: deleteIssue }",
         "mutation { addComment deleteIssue @skip(if: true) }",

@@ -150,8 +150,7 @@ async fn approve(
         }
     };
     let grant = wire::Grant::of(&grant, asked.once);
-    let detail =
-        json!({"target": question.target, "credential": question.credential, "grant": grant});
+    let detail = json!({"sandbox": sandbox.id, "target": question.target, "credential": question.credential, "grant": grant});
     Ok((Extension(Detail(detail)), Json(grant)))
 }
 
@@ -166,7 +165,8 @@ async fn reject(
         .filter(|it| !it.trim().is_empty())
         .map(|it| bounded_line(it, MAX_REASON));
     let (sandbox, request) = api.request(&caller, &id)?;
-    let detail = json!({"target": request.question.target, "reason": reason});
+    let detail =
+        json!({"sandbox": sandbox.id, "target": request.question.target, "reason": reason});
     sandbox
         .change_approvals(move |it| it.remove_request(&request.id))
         .await?;
@@ -189,14 +189,17 @@ async fn allow(
     if api.binding_of(&sandbox).is_some() {
         caller.require(Scope::Admin, "widening a sandbox that a bound key made")?;
     }
-    let grant = api
+    let granted = api
         .grant(&caller, &sandbox, &asked.entry, asked.seconds, None)
-        .await?;
-    let grant = wire::Grant::of(&grant, false);
+        .await;
+    let granted = granted.map(|it| wire::Grant::of(&it, false));
+    let detail = match &granted {
+        Ok(grant) => json!({"grant": grant}),
+        Err(_) => json!({"entry": asked.entry}),
+    };
     Ok((
-        StatusCode::CREATED,
-        Extension(Detail(json!({"grant": grant}))),
-        Json(grant),
+        Extension(Detail(detail)),
+        granted.map(|it| (StatusCode::CREATED, Json(it))),
     ))
 }
 

@@ -46,9 +46,11 @@ pub struct Approval {
 }
 
 impl Approval {
+    /// What the rule of its record starts with.
+    pub(crate) const LABEL: &str = "approval: ";
     pub fn new(request_id: &str, target: &Target) -> Approval {
         Approval {
-            label: format!("approval: {request_id}").into(),
+            label: format!("{}{request_id}", Approval::LABEL).into(),
             host: target.host(),
             operation: target.operation().cloned(),
         }

@@ -50,7 +50,7 @@ impl GrantEntry {
             .take_if(|it| &**it == NO_CREDENTIAL)
             .is_some();
         let rule = Rule::new(terms, origin);
-        if rule.is_internal() {
+        if rule.terms.internal {
             return Err(node
                 .problem("a grant cannot open internal addresses")
                 .help("only a policy can"));

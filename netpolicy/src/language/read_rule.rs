@@ -110,6 +110,12 @@ fn read_long_form(node: &Node, action: Action) -> Result<Terms, Problem> {
     let mut methods = fields.list("methods", parse_method)?;
     methods.sort_unstable();
     methods.dedup();
+    if fields.get("mcp").is_some() && !methods.contains(&"POST") {
+        fields.refuse(
+            &["methods"],
+            "needs POST beside `mcp`, since every call is one",
+        )?;
+    }
     let mut paths = fields.list("paths", PathPattern::parse)?;
     paths.sort_unstable_by(|a, b| a.as_str().cmp(b.as_str()));
     paths.dedup();

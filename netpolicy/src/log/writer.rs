@@ -17,6 +17,8 @@ use crate::Attribution;
 const TIDY_EVERY: Duration = Duration::from_secs(60);
 const RETRY_EVERY: Duration = Duration::from_secs(1);
 
+type ByKind<'a> = [Vec<Line<'a>>; 3];
+
 pub(super) struct Writer {
     archive: Archive,
     backlog: Backlog,
@@ -104,8 +106,7 @@ impl Writer {
         };
         let ranges = Vec::from_iter(records.iter().map(encode));
 
-        let mut by_sandbox: BTreeMap<&str, (Option<&Arc<Attribution>>, [Vec<Line>; 3])> =
-            BTreeMap::new();
+        let mut by_sandbox: BTreeMap<&str, (Option<&Arc<Attribution>>, ByKind)> = BTreeMap::new();
         for (queued, range) in records.iter().zip(ranges) {
             let sandbox = &queued.prepared.record.sandbox;
             let (attribution, streams) = by_sandbox.entry(sandbox).or_default();

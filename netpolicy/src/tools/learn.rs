@@ -6,7 +6,7 @@ use chrono::Utc;
 
 use super::counted;
 use crate::address::{HOST_ALIAS, is_internal};
-use crate::decision::Rules;
+use crate::decision::{Approval, Rules};
 use crate::git::RefUpdate;
 use crate::host::Host;
 use crate::language::{
@@ -49,6 +49,7 @@ struct Observations {
     usage: BTreeMap<(Host, Protocol, u16), Usage>,
     looked_up: BTreeSet<Host>,
     denied: BTreeSet<String>,
+    approved_once: BTreeSet<String>,
     lost_credentials: BTreeSet<String>,
 }
 
@@ -85,6 +86,10 @@ pub fn learn_from<'a>(
     lines.extend(remarks("Looked up but never reached, so left out:", unused));
     lines.extend(remarks("Denied, so left out:", observed.denied.into_iter()));
     lines.extend(remarks(
+        "Approved only once, so left out:",
+        observed.approved_once.into_iter(),
+    ));
+    lines.extend(remarks(
         "Credentials that were used; add them to their rules:",
         observed.lost_credentials.into_iter(),
     ));
@@ -109,8 +114,11 @@ impl Observations {
         let Some((host, target)) = target.and_then(|it| Some((it.host()?, it))) else {
             return;
         };
-        let passed = record.verdict != Verdict::Deny;
-        if !passed {
+        let is_single = record.rule.starts_with(Approval::LABEL);
+        let passed = record.verdict != Verdict::Deny && !is_single;
+        if is_single {
+            self.approved_once.insert(target.to_string());
+        } else if !passed {
             self.denied.insert(target.to_string());
         }
         let Some((protocol, port)) = target.port() else {

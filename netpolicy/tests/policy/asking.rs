@@ -105,16 +105,27 @@ fn no_grant_passes_a_deny_rule_the_ceiling_a_narrowing_or_the_internal_ranges() 
         assert_mentions(&obstacle.unwrap().to_string(), &[cause]);
     }
     for entry in [
-        "10.0.0.0/8",
-        "host.postern.internal:80",
         "{host: a.test, internal: true}",
         "{host: a.test, credential: api}",
     ] {
         assert!(GrantEntry::parse(entry).is_err(), "{entry}");
     }
+    for (entry, text) in [
+        ("0.0.0.0/0", "10.0.0.1:80"),
+        ("10.0.0.0/8", "10.0.0.1:80"),
+        ("host.postern.internal:80", "host.postern.internal:80"),
+    ] {
+        assert_eq!(
+            verdict(&granting(&rules, entry), text),
+            Verdict::Deny,
+            "{entry}"
+        );
+    }
+    let opened = crate::rules("ask: ['host.postern.internal:80']");
+    let granted = granting(&opened, "host.postern.internal:80");
     assert_eq!(
-        verdict(&granting(&rules, "0.0.0.0/0"), "10.0.0.1:80"),
-        Verdict::Deny
+        verdict(&granted, "host.postern.internal:80"),
+        Verdict::Allow
     );
 }
 

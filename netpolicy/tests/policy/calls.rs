@@ -52,6 +52,10 @@ fn a_stored_policy_keeps_its_calls() {
 fn mistakes_are_named_with_their_remedy() {
     for (rule, parts) in [
         ("mcp: {tools: [a]}", ["paths", "mcp"]),
+        (
+            "paths: [/m], methods: [GET], mcp: {tools: [a]}",
+            ["methods", "POST"],
+        ),
         ("paths: [/m], mcp: {}", ["names nothing", "tools"]),
         ("paths: [/m], mcp: {tool: [a]}", ["tool", "tools"]),
         (

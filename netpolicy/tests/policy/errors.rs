@@ -145,7 +145,7 @@ fn nothing_unknown_or_repeated_is_ignored() {
         ("tests: [deny: PUSH https://a.test/a/b]", "acme/app main"),
         (
             "tests: [{allow: a.test, deny: b.test}]",
-            "either `allow` or `deny`",
+            "one of `allow`, `ask` and `deny`",
         ),
         ("allow: []\n\0deny: [a.test]", "U+0000"),
         ("# note\u{2028}deny: [a.test]", "U+2028"),

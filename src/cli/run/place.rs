@@ -24,7 +24,7 @@ const MAX_COMPLAINT_BYTES: u64 = 2000;
 
 pub enum Place<'a> {
     Native(Native<'a>),
-    Vm(Vm<'a>),
+    Vm(Box<Vm<'a>>),
 }
 
 /// A command that the user attends.

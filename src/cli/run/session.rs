@@ -199,7 +199,11 @@ impl<'a> Session<'a> {
     async fn place_of(&self, record: &Record) -> Result<Place<'a>> {
         let (folder, identity) = (self.folder, self.author.variables());
         Ok(match record.vm.clone() {
-            Some(vm) => Place::Vm(Vm::find(&self.gateway.client, folder, vm, identity).await?),
+            Some(vm) => Place::Vm(
+                Vm::find(&self.gateway.client, folder, vm, identity)
+                    .await?
+                    .into(),
+            ),
             None => Place::Native(Native {
                 gateway: self.gateway,
                 repository: &self.repository.root,

@@ -131,8 +131,8 @@ impl Listing {
     async fn pay(&mut self) -> io::Result<()> {
         match self.events.as_ref().map_or(self.json.len(), Events::len) {
             ..=SMALL_MESSAGE => self.reserved = None,
-            ..=MAX_MESSAGE if self.reserved.is_some() => {}
-            ..=MAX_MESSAGE => {
+            length if length <= MAX_MESSAGE && self.reserved.is_some() => {}
+            length if length <= MAX_MESSAGE => {
                 self.reserved = Some(self.sandbox.memory_budget.reserve(2 * MAX_MESSAGE).await)
             }
             _ => {

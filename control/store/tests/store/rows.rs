@@ -149,7 +149,7 @@ async fn a_database_of_the_first_schema_opens_whole(backend: Backend) {
          CREATE TABLE old_keys AS SELECT hash, created_at FROM api_keys;
          CREATE TABLE old_secrets AS SELECT name, hosts, source, sealed, updated_at FROM secrets;
          DROP TABLE nodes; DROP TABLE guards; DROP TABLE strandings; DROP TABLE loose_places;
-         DROP TABLE affinities;
+         DROP TABLE affinities; DROP TABLE policy_revisions;
          DROP TABLE settings; DROP TABLE api_keys; DROP TABLE secrets; DROP TABLE policies;
          DROP TABLE templates; DROP TABLE sandboxes; DROP TABLE versions;
          DROP TABLE former_sandboxes; DROP TABLE accounts; DROP TABLE audit;
