@@ -170,7 +170,7 @@ await story({
     const names = ["true", "12", "1e3", "a: b", "a #b", "-", "null", " x", "é\u200e", "[x]", "'", '"', "a,b", "*"];
     const odd = { allow: names.map((name, index) => ({ name, host: `[2001:db8::${index + 1}]:22,443` })) };
     writeFileSync("odd.json", JSON.stringify(odd));
-    const examples = readdirSync(new URL("policies/examples", ROOT)).map((name) => new URL(`policies/examples/${name}`, ROOT).pathname);
+    const examples = readdirSync(new URL("policies/examples", ROOT)).filter((name) => name.endsWith(".yaml")).map((name) => new URL(`policies/examples/${name}`, ROOT).pathname);
     for (const source of ["odd.json", "github", "github-readonly", "none", "open", ...examples]) {
       const original = JSON.parse(await postern("policy", "show", source));
       writeFileSync("written.yaml", toYaml(original));
