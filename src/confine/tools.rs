@@ -57,7 +57,7 @@ const LOCATORS: [&str; 9] = [
 /// They choose among installed versions.
 const SELECTORS: [&str; 3] = ["PYENV_VERSION", "RBENV_VERSION", "RUSTUP_TOOLCHAIN"];
 /// What the programs in a `bin` look for beside it.
-const BESIDE_BIN: [&str; 5] = ["include", "lib", "lib64", "libexec", "pyvenv.cfg"];
+const BESIDE_BIN: [&str; 6] = ["go", "include", "lib", "lib64", "libexec", "pyvenv.cfg"];
 
 pub(super) fn is_locator(name: &str) -> bool {
     LOCATORS.contains(&name) || SELECTORS.contains(&name)
@@ -77,7 +77,12 @@ pub(super) fn paths(spec: &Spec) -> Vec<PathBuf> {
             .flat_map(std::env::var_os)
             .map(PathBuf::from),
     );
-    for folder in search_path() {
+    let program = Path::new(&spec.program);
+    let is_given = program.is_absolute() && is_program(program);
+    let own_bin = program
+        .parent()
+        .filter(|it| is_given && it.ends_with("bin"));
+    for folder in search_path().chain(own_bin.map(PathBuf::from)) {
         let prefix = folder.parent().unwrap_or(&folder);
         if folder.ends_with("node_modules/.bin") {
             named.push(prefix.into());
@@ -109,10 +114,9 @@ pub(super) fn paths(spec: &Spec) -> Vec<PathBuf> {
         }
     }
 
-    let program = Path::new(&spec.program);
     let program = match program.to_str().filter(|name| !name.contains('/')) {
         Some(name) => find_program(name),
-        None => Some(program.into()).filter(|it: &PathBuf| it.is_absolute() && is_program(it)),
+        None => is_given.then(|| program.into()),
     };
     paths.extend(program.filter(|it| !is_system(it) && !is_writable(&Way::to(it))));
     paths

@@ -126,6 +126,15 @@ socket.socket(socket.AF_UNIX).connect("own"); os.remove("own")'
         "Dev Eloper moved HEAD -> side, main"
     );
     assert!(!developer.path("scratch").exists());
+
+    developer.write(
+        "aside/bin/tool-f",
+        "#!/bin/sh\ncat ~/aside/lib/f; ls ~/aside",
+    );
+    developer.write("aside/lib/f", "f\n");
+    developer.write("aside/token", "decoy");
+    let by_path = "chmod +x ~/aside/bin/*; postern guard -- ~/aside/bin/tool-f";
+    assert_eq!(developer.run(by_path), "f\nbin\nlib");
 }
 
 #[test]
