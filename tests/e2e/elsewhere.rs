@@ -52,15 +52,17 @@ fn cargo_install_gives_a_binary_that_needs_no_checkout() {
     );
     let url = format!("file://{}", copy.display());
     let sources = [["--git", &url], ["--path", copy.to_str().unwrap()]];
+    let built = Path::new(env!("CARGO_TARGET_TMPDIR")).join("install");
+    // Cargo takes what it once built from a git source as fresh, whatever the commit.
+    let mut clean = Command::new("cargo");
+    clean.args(["clean", "--release", "--workspace", "--target-dir"]);
+    succeed(clean.arg(&built).current_dir(&copy));
     let binaries = sources.map(|source| {
         let root = scratch.path().join(source[0].trim_start_matches('-'));
         let mut install = Command::new("cargo");
         install.arg("install").args(source).arg("--root").arg(&root);
         // Shared, so that the dependencies are compiled once.
-        install.env(
-            "CARGO_TARGET_DIR",
-            Path::new(env!("CARGO_TARGET_TMPDIR")).join("install"),
-        );
+        install.env("CARGO_TARGET_DIR", &built);
         succeed(install.current_dir(scratch.path()));
         root.join("bin/postern")
     });

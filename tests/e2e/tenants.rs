@@ -60,7 +60,7 @@ fn what_is_accepted_or_was_stored_loads_again() {
     let earlier = json!({"version": 1, "allow": Value::from_iter((0..10_100).map(rule))});
     alter(
         &gateway,
-        &format!("INSERT INTO policies VALUES ('dev/earlier', '{earlier}', 1)"),
+        &format!("INSERT INTO policies VALUES ('dev/earlier', '{earlier}', 1, 1, NULL)"),
     );
     gateway.up();
     assert_refused(too_large, 400, "written out");

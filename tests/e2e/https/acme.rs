@@ -32,7 +32,8 @@ fn up(world: &World, gateway: &Gateway, domain: &str, flags: &str) -> Command {
 fn a_certificate_is_issued_and_renewed_under_load() {
     let world = World::start().unwrap();
     let bind = Bind::start(&world);
-    let pebble = Pebble::start(&world, 40);
+    // Renewal starts at half of this, and the other half must be enough for a stalled disk.
+    let pebble = Pebble::start(&world, 100);
     let mut gateway = Gateway::stopped(&world, &[]);
     fs::copy(bind.key_file(), gateway.path("tsig.key")).unwrap();
     let flags = format!("{UPDATES} --acme-email admin@example.test");

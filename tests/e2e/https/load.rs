@@ -91,9 +91,13 @@ impl Load {
 
     /// Waits until new connections have met this many certificates, and returns the last.
     pub fn meets_certificate(&self, count: usize) -> CertificateDer<'static> {
-        self.wait("another certificate", |[_, _, http1, http2]| {
+        let has_met = |[_, _, http1, http2]: [Tally; 4]| {
             http1.certificates.len() >= count && http2.certificates.len() >= count
-        });
+        };
+        // The load's own time limit ends this.
+        while !has_met(self.tallies()) {
+            self.proceed();
+        }
         let [_, _, http1, _] = self.tallies();
         assert_eq!(http1.certificates.len(), count);
         http1.certificates[count - 1].clone()

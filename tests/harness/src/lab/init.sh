@@ -11,6 +11,7 @@ ln -s /proc/self/fd /dev/fd
 ln -s fd/0 /dev/stdin
 ln -s fd/1 /dev/stdout
 ln -s fd/2 /dev/stderr
+touch /etc/hosts /etc/resolv.conf
 ip link set lo up
 modprobe -a kvm-amd tun
 fallocate -l 256M /swap
