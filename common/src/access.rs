@@ -24,4 +24,7 @@ pub struct Ingress {
     pub https_ports: Vec<u16>,
     /// Whether servers bound only to the guest's loopback stay out of reach.
     pub hides_loopback: bool,
+    /// On a public sandbox: the ports whose pages a link has let call another, with that other.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub linked_ports: Vec<(u16, u16)>,
 }

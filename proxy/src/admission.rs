@@ -3,7 +3,7 @@
 use http::{HeaderMap, StatusCode};
 use pingora_http::RequestHeader;
 
-use crate::browser::{self, Pass, Site, isolation};
+use crate::browser::{self, Pass, Site, Verdict, detour, isolation};
 use crate::link::OPEN_PATH;
 use crate::refusal::Refusal;
 use crate::reply::Reply;
@@ -69,6 +69,20 @@ pub(crate) fn admit(
         return browser::entry::open(site, request, &access).map(Admission::Answer);
     }
 
+    if is_for_browsers && path == detour::PATH {
+        return detour::send_back(site, request).map(Admission::Answer);
+    }
+    // A preflight has no cookie to show a link by, and a public server may want to refuse it.
+    let is_linked =
+        |caller| !access.public || access.ingress.linked_ports.contains(&(caller, target.port));
+    let preflight = isolation::preflight_origin(request).filter(|_| is_for_browsers);
+    if let Some(origin) = preflight.filter(|origin| site.port_at(origin).is_some_and(is_linked))
+        && offered(headers, &TRAFFIC_TOKEN, &access.traffic_token).is_none()
+    {
+        let grant = isolation::grant_preflight(request, origin);
+        return Ok(Admission::Answer(grant));
+    }
+
     // The SDKs send the traffic token with their calls on interpreter contexts, but no access token.
     let proof = if target.port == INTERPRETER_PORT && is_contexts(path) {
         let token = offered(headers, &TRAFFIC_TOKEN, &access.traffic_token)
@@ -77,17 +91,20 @@ pub(crate) fn admit(
     } else if target.is_agent() {
         prove_for_agent(request, target.port, &access.access_token)?
     } else if access.public {
-        Proof::PublicPort
+        let call = browser::admit_call(site, request, &access.traffic_token);
+        call.filter(|_| is_for_browsers)
+            .map_or(Proof::PublicPort, Proof::Cookie)
     } else if let Some(token) = offered(headers, &TRAFFIC_TOKEN, &access.traffic_token) {
         Proof::Token(token)
     } else if !is_for_browsers {
         return Err(Refusal::TrafficToken);
-    } else if let Some(origin) = isolation::preflight_origin(request) {
-        site.port_at(origin).ok_or(Refusal::OtherSite)?;
-        let grant = isolation::grant_preflight(request, origin);
-        return Ok(Admission::Answer(grant));
+    } else if preflight.is_some() {
+        return Err(Refusal::OtherSite);
     } else {
-        Proof::Cookie(browser::admit(site, request, &access.traffic_token)?)
+        match browser::admit(site, request, &access.traffic_token)? {
+            Verdict::Pass(pass) => Proof::Cookie(pass),
+            Verdict::Detour(reply) => return Ok(Admission::Answer(reply)),
+        }
     };
 
     // A list of what may pass, so that no spelling of the gateway's own /init does.

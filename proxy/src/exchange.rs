@@ -13,6 +13,7 @@ use crate::admission::{Permit, Proof};
 use crate::client::{Check, Client};
 use crate::dial::{GuestDialer, HandshakeLocks, Transport};
 use crate::fields::text;
+use crate::host_check::OriginForm;
 use crate::refusal::Refusal;
 use crate::route::{AGENT_PORT, INTERPRETER_PORT, Target};
 use crate::visitor::Visitor;
@@ -43,8 +44,9 @@ pub(crate) struct Exchange {
     pub failure: Option<Box<Error>>,
     /// The `Host` that the guest got, if not the client's.
     pub given_host: Option<String>,
-    /// The server refused its own page's `Origin`, and gets the one it would see on a laptop.
-    pub localizes_origin: bool,
+    pub given_origin: OriginForm,
+    /// What the gateway adds to the end of the response's body.
+    pub appendix: Option<&'static str>,
     pub avoids_pool: bool,
     /// Another node has the sandbox, and rewrites the request and response heads.
     pub is_passed_on: bool,
@@ -63,7 +65,8 @@ impl Exchange {
             refusal: None,
             failure: None,
             given_host: None,
-            localizes_origin: false,
+            given_origin: OriginForm::Public,
+            appendix: None,
             avoids_pool: false,
             is_passed_on: false,
             ends_at_close: false,

@@ -50,6 +50,7 @@ pub enum LinkError {
 }
 
 impl Link {
+    pub(crate) const MAX_PORTS: usize = 1 + MAX_OTHER_PORTS;
     /// The path and query to put after `SCHEME://PORT-ID.DOMAIN`.
     pub fn sign(&self, sandbox_id: &str, traffic_token: &Token) -> Result<String, LinkError> {
         let mut ports = vec![self.port];
@@ -57,7 +58,7 @@ impl Link {
             if !ports.contains(&port) {
                 ports.push(port);
             }
-            if ports.len() > 1 + MAX_OTHER_PORTS {
+            if ports.len() > Link::MAX_PORTS {
                 return Err(LinkError::TooManyPorts);
             }
         }

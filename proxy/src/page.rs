@@ -1,10 +1,12 @@
-//! The pages that a person sees in place of an application. They run no script.
+//! The pages that a person sees in place of an application. Only the waiting page has a script.
 
 use std::fmt::{self, Display, Write};
 
+use base64::prelude::{BASE64_STANDARD, Engine};
 use http::header::{CONTENT_SECURITY_POLICY, REFERRER_POLICY};
 use http::{Method, StatusCode};
 use pingora_http::RequestHeader;
+use ring::digest::{SHA256, digest};
 
 use crate::Listener;
 use crate::browser::{Site, is_framed};
@@ -12,6 +14,8 @@ use crate::refusal::Refusal;
 use crate::reply::Reply;
 
 const STYLE: &str = include_str!("page.css");
+/// A `refresh` to an address with a fragment only scrolls.
+const RELOAD: &str = "setTimeout(() => location.reload(), 1000)";
 const POLICY: &str = "default-src 'none'; style-src 'unsafe-inline'; base-uri 'none'";
 
 #[derive(Default)]
@@ -23,7 +27,7 @@ struct Page {
     /// The value of a `refresh` directive.
     refresh: Option<String>,
     /// Further directives for its content security policy.
-    policy: &'static str,
+    policy: String,
 }
 
 /// Text that stays text in an element or a quoted attribute.
@@ -68,15 +72,16 @@ impl Page {
     }
 }
 
-/// Loads `images`, and only then goes on to `url`.
-pub(crate) fn arrival(url: &str, images: &[String]) -> Reply {
+/// Loads `images`, and only then goes on to `url`. A frame that hides its referrer is known only
+/// to the browser, which `framers` tell where the page may do that.
+pub(crate) fn arrival(url: &str, images: &[String], framers: &str) -> Reply {
     let mut content = format!("<p><a href=\"{}\">Continue</a></p>", Text(url));
     for image in images {
         let _ = write!(content, "<img hidden alt=\"\" src=\"{}\">", Text(image));
     }
     let page = Page {
         refresh: Some(format!("0;url={url}")),
-        policy: "; img-src *",
+        policy: format!("; img-src *; frame-ancestors 'self'{framers}"),
         ..Page::new("Opening the preview", content)
     };
     page.into_reply(StatusCode::OK)
@@ -88,6 +93,11 @@ pub(crate) fn refusal(why: &Refusal, request: &RequestHeader, site: Option<Site<
         .and_then(|site| explain(why, request, site))
         .unwrap_or_else(|| {
             let title = status.canonical_reason().unwrap_or_default();
+            let title = if *why == Refusal::Mistyped {
+                "This address is mistyped"
+            } else {
+                title
+            };
             Page::new(title, format!("<p>{}.</p>", Text(&why.to_string())))
         });
     if let Some(target) = site.map(|site| site.target) {
@@ -131,7 +141,7 @@ fn explain(why: &Refusal, request: &RequestHeader, site: Site<'_>) -> Option<Pag
         ),
         Refusal::OtherSite if request.method == Method::GET && !site.target.on_api_host => {
             let path = request.uri.path_and_query().map_or("/", |it| it.as_str());
-            let url = site.origin(port) + path;
+            let url = site.url_of(request);
             let content = format!(
                 "<p>Another page sent you to this private preview. Go on only if you meant to \
                  open:</p><pre>{}</pre><p><a class=\"button\" href=\"{}\">Open it</a></p>",
@@ -139,7 +149,7 @@ fn explain(why: &Refusal, request: &RequestHeader, site: Site<'_>) -> Option<Pag
                 Text(&url),
             );
             Page {
-                policy: "; frame-ancestors 'none'",
+                policy: "; frame-ancestors 'none'".into(),
                 ..Page::new("Open this preview?", content)
             }
         }
@@ -153,14 +163,44 @@ fn explain(why: &Refusal, request: &RequestHeader, site: Site<'_>) -> Option<Pag
                 "<p>Visits do not wake it. Its owner can, with:</p><pre>postern wake {id}</pre>"
             ),
         ),
-        Refusal::StillWaking => Page {
-            refresh: Some("1".into()),
-            ..Page::new(
-                "Waking the sandbox",
+        Refusal::StillWaking => {
+            let hash = BASE64_STANDARD.encode(digest(&SHA256, RELOAD.as_bytes()));
+            let content = format!(
                 "<p>This page goes on by itself as soon as the sandbox is up.</p>\
-                 <progress aria-label=\"Waking\"></progress>",
-            )
-        },
+                 <progress aria-label=\"Waking\"></progress><script>{RELOAD}</script>\
+                 <noscript><meta http-equiv=\"refresh\" content=\"1\"></noscript>"
+            );
+            Page {
+                policy: format!("; script-src 'sha256-{hash}'"),
+                ..Page::new("Waking the sandbox", content)
+            }
+        }
+        Refusal::OverLimit(_) => Page::new(
+            "This sandbox cannot wake now",
+            "<p>Its owner has reached a limit of this gateway's, and nothing is asked of you. \
+             Tell them, and reload once they have made room. They can see which limit with:</p>\
+             <pre>postern usage</pre>",
+        ),
+        Refusal::Interrupted => Page::new(
+            "The sandbox went to sleep",
+            "<p>It was frozen or stopped before it answered. Reload to wake it. If you had sent a \
+             form, see first whether that arrived.</p>",
+        ),
+        Refusal::BadAnswer => Page::new(
+            format!("The server on port {port} gave no answer"),
+            "<p>It closed the connection, or does not speak HTTP. It may be restarting, so reload \
+             in a moment.</p>",
+        ),
+        Refusal::Unreachable(_) | Refusal::Busy | Refusal::WokenTooOften(_) => Page::new(
+            "The sandbox is busy",
+            format!("<p>{}.</p>", Text(&why.to_string())),
+        ),
+        Refusal::WakeFailed(_) => Page::new(
+            "The sandbox could not be woken",
+            format!(
+                "<p>Reload to try again. Its owner can see the cause with:</p><pre>postern wake {id}</pre>"
+            ),
+        ),
         Refusal::PortClosed(_, listeners) => Page::new(
             format!("Nothing is listening on port {port}"),
             "<p>The sandbox is running but the port is not open. Start a server on it and \
@@ -186,10 +226,14 @@ fn list(listeners: &[Listener], site: Site<'_>) -> String {
     );
     for listener in listeners {
         let Listener { port, address, .. } = listener;
+        let cell = if site.opened.is_none_or(|opened| opened.contains(port)) {
+            format!("<a href=\"{}/\">{port}</a>", Text(&site.origin(*port)))
+        } else {
+            format!("{port}, which needs another link")
+        };
         let _ = write!(
             html,
-            "<tr><td><a href=\"{}/\">{port}</a></td><td>{address}</td><td><bdi>{}</bdi></td></tr>",
-            Text(&site.origin(*port)),
+            "<tr><td>{cell}</td><td>{address}</td><td><bdi>{}</bdi></td></tr>",
             Text(listener.process.as_deref().unwrap_or_default()),
         );
     }

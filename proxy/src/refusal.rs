@@ -46,6 +46,10 @@ pub(crate) enum Refusal {
     OverLimit(&'static str),
     #[error("The sandbox's agent does not serve this path")]
     UnknownAgentPath,
+    #[error(
+        "A sandbox's address starts with its port, a dash and its id, as `postern url` prints it; ask for the link again"
+    )]
+    Mistyped,
     #[error("The sandbox was not found")]
     NotFound,
     #[error(
@@ -64,6 +68,8 @@ pub(crate) enum Refusal {
     Interrupted,
     #[error("The server closed the connection, or did not answer in HTTP")]
     BadAnswer,
+    #[error("The server refused the request for its Host or Origin; send it again")]
+    Misaddressed,
 }
 
 impl From<WakeError> for Refusal {
@@ -96,6 +102,7 @@ impl Refusal {
             Self::TooManyGuesses => (StatusCode::TOO_MANY_REQUESTS, "signature"),
             Self::WokenTooOften(_) => (StatusCode::TOO_MANY_REQUESTS, "wake_rate"),
             Self::OverLimit(_) => (StatusCode::PAYMENT_REQUIRED, "over_limit"),
+            Self::Mistyped => (StatusCode::NOT_FOUND, "not_found"),
             Self::UnknownAgentPath => (StatusCode::NOT_FOUND, "agent_path"),
             Self::Busy => (StatusCode::SERVICE_UNAVAILABLE, "busy"),
             Self::Asleep => (StatusCode::SERVICE_UNAVAILABLE, "asleep"),
@@ -107,6 +114,7 @@ impl Refusal {
             Self::Unreachable(_) => (StatusCode::BAD_GATEWAY, "unreachable"),
             Self::Interrupted => (StatusCode::BAD_GATEWAY, "interrupted"),
             Self::BadAnswer => (StatusCode::BAD_GATEWAY, "bad_answer"),
+            Self::Misaddressed => (StatusCode::TEMPORARY_REDIRECT, "misaddressed"),
         }
     }
 }

@@ -1,7 +1,7 @@
 //! A refusal in the form that its client can read.
 
 use http::StatusCode;
-use http::header::{CONTENT_TYPE, HeaderName, RETRY_AFTER};
+use http::header::{CONTENT_TYPE, HeaderName, LOCATION, RETRY_AFTER};
 use pingora_http::RequestHeader;
 use serde_json::{Value, json};
 
@@ -30,6 +30,10 @@ impl Refusal {
             Self::Busy | Self::TooManyGuesses | Self::StillWaking => reply.with(RETRY_AFTER, "1"),
             Self::WokenTooOften(seconds) => reply.with(RETRY_AFTER, seconds.to_string()),
             Self::OverLimit(_) => reply.with(SHOULD_RETRY, "false"),
+            Self::Misaddressed => match site {
+                Some(site) => reply.with(LOCATION, site.url_of(request)),
+                None => reply,
+            },
             _ => reply,
         }
     }

@@ -4,6 +4,7 @@ use http::HeaderMap;
 use http::header::HOST;
 pub(crate) use postern_protocol::{AGENT_PORT, INTERPRETER_PORT};
 
+use crate::browser::accepts_html;
 use crate::refusal::Refusal;
 
 pub(crate) const SANDBOX_ID: &str = "e2b-sandbox-id";
@@ -11,6 +12,9 @@ pub(crate) const SANDBOX_PORT: &str = "e2b-sandbox-port";
 
 /// What is left of a DNS label after `65535-`.
 const MAX_ID: usize = 57;
+
+/// An id has 20 characters.
+const LONGER_THAN_WORDS: usize = 18;
 
 /// The host name at which a sandbox's port is served.
 pub fn port_host(port: u16, id: &str, domain: &str) -> String {
@@ -50,6 +54,9 @@ impl Router {
         }
         match (single(headers, SANDBOX_ID)?, single(headers, SANDBOX_PORT)?) {
             (Some(id), Some(port)) => target(id, port, true).map(Some),
+            (None, None) if accepts_html(headers) && self.resembles_port_host(&host) => {
+                Err(Refusal::Mistyped)
+            }
             (None, None) => Ok(None),
             _ => Err(Refusal::Malformed(
                 "send both E2b-Sandbox-Id and E2b-Sandbox-Port, or neither",
@@ -67,6 +74,15 @@ impl Router {
         let host = bare_name(origin.split_once("://")?.1);
         let (port, id) = self.port_and_id(&host)?;
         Some((port.parse().ok()?, id.to_owned()))
+    }
+
+    /// The API may have any other name under the domain.
+    fn resembles_port_host(&self, host: &str) -> bool {
+        let name = host.strip_suffix(&self.suffix).unwrap_or_default();
+        name.starts_with(|c: char| c.is_ascii_digit())
+            || name
+                .split(['-', '.', '_'])
+                .any(|word| word.len() >= LONGER_THAN_WORDS)
     }
 
     fn port_and_id<'host>(&self, host: &'host str) -> Option<(&'host str, &'host str)> {

@@ -8,7 +8,7 @@ use http::{Method, StatusCode};
 use pingora_http::RequestHeader;
 use pingora_proxy::Session;
 
-use crate::admission::{Admission, Permit, admit};
+use crate::admission::{Admission, Permit, Proof, admit};
 use crate::browser::{self, Site, isolation};
 use crate::exchange::Exchange;
 use crate::fields::text;
@@ -103,6 +103,13 @@ impl Screen {
             frame_ancestors: &self.settings.frame_ancestors,
             visitor: exchange.visitor.as_ref()?,
             target: exchange.target.as_ref()?,
+            opened: exchange
+                .permit
+                .as_ref()
+                .and_then(|permit| match permit.proof() {
+                    Proof::Cookie(pass) => Some(&*pass.grant.opened),
+                    _ => None,
+                }),
         })
     }
 

@@ -176,7 +176,7 @@ impl Command {
 impl Url {
     async fn run(self, client: &Client) -> Result<()> {
         let found = client.sandbox(&self.sandbox).await?;
-        if self.plain || (found.public && self.path.is_none()) {
+        if self.plain || (found.public && self.path.is_none() && self.also.is_empty()) {
             let host = port_host(self.port, &found.id, &found.domain);
             return output::print(format!("{}://{host}", found.scheme));
         }

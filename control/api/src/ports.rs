@@ -10,9 +10,10 @@ use postern_protocol::machine::Listener;
 use postern_proxy::{Link, port_host};
 
 use crate::error::parse_body;
-use crate::{ApiError, Caller, Created, PathSandbox, Reply, Route, Scope, Shared, wire};
+use crate::{ApiError, Caller, Created, PathSandbox, Reply, Route, Scope, Shared, edit, wire};
 
 const USUAL_TTL: u32 = 3600;
+const MAX_LINKED_PORTS: usize = 64;
 
 pub(crate) fn routes() -> Vec<Route> {
     vec![
@@ -61,6 +62,17 @@ async fn link(
     let tokens = tokens.ok_or_else(|| ApiError::forbidden("the key has just been deleted"))?;
     let signed = link.sign(&sandbox.id, &tokens.traffic);
     let signed = signed.map_err(|problem| ApiError::invalid(problem.to_string()))?;
+    let mut calls = Vec::from_iter(link.also.iter().map(|also| (link.port, *also)));
+    let settings = sandbox.settings();
+    calls.retain(|call| settings.public && !settings.ingress.linked_ports.contains(call));
+    if !calls.is_empty() {
+        let add = edit(move |settings| {
+            let linked = &mut settings.ingress.linked_ports;
+            linked.splice(..0, calls);
+            linked.truncate(MAX_LINKED_PORTS);
+        });
+        sandbox.change(add).await?;
+    }
     let host = port_host(asked.port, &sandbox.id, &api.info.domain);
     let url = format!("{}://{host}{signed}", api.info.scheme);
     Ok((StatusCode::CREATED, Json(wire::Link { url, expires_at })))
@@ -74,5 +86,9 @@ async fn rotate(
 ) -> Reply<Json<wire::Sandbox>> {
     let asked: wire::Rotate = parse_body(&body)?;
     sandbox.rotate_tokens(asked.access).await?;
+    if !sandbox.settings().ingress.linked_ports.is_empty() {
+        let unlink = edit(|settings| settings.ingress.linked_ports.clear());
+        sandbox.change(unlink).await?;
+    }
     Ok(Json(api.detail(&caller, &sandbox).await?))
 }

@@ -7,7 +7,7 @@ use chrono::{DateTime, Utc};
 use parking_lot::Mutex;
 use postern_broker::EgressState;
 use postern_common::names::{Qualified, SandboxId, VersionId};
-use postern_common::{Access, Error, Result};
+use postern_common::{Access, Error, Ingress, Result};
 use postern_netpolicy::Attribution;
 use postern_protocol::machine::Listener;
 use postern_store::Holder;
@@ -37,6 +37,8 @@ pub struct Sandbox {
     pub created_at: DateTime<Utc>,
     pub(crate) status: Mutex<Status>,
     pub(crate) waiters: Waiters,
+    /// Held by whoever replaces its policy, which takes several steps.
+    pub policy_turn: tokio::sync::Mutex<()>,
     pub location: Location,
 }
 
@@ -146,7 +148,10 @@ impl Sandbox {
                 ..status.settings.narrowing.clone()
             },
             public: Some(status.settings.public),
-            ingress: status.settings.ingress.clone(),
+            ingress: Ingress {
+                linked_ports: Vec::new(),
+                ..status.settings.ingress.clone()
+            },
         }
     }
 

@@ -8,17 +8,21 @@ use pingora_core::Result;
 use pingora_http::{RequestHeader, ResponseHeader};
 
 use super::site::Site;
-use crate::Token;
 use crate::link::{is_signature, signature, unix_seconds};
 use crate::route::Target;
+use crate::{Link, Token};
 
 /// Followed by the link's port, so that links for several ports do not replace each other.
 const NAME: &str = "postern-link-";
 /// Browsers let no other host set a cookie whose name starts so.
 const HOST_PREFIX: &str = "__Host-";
+const PARTITIONED: &str = "Secure; SameSite=None; Partitioned";
 const CLEAR_SITE_DATA: &str = "clear-site-data";
 /// Other sandboxes can add cookies of our name, but no browser keeps this many.
 const MAX_CANDIDATES: usize = 256;
+
+/// So that a page can say that the link has expired, and not that the cookie is missing.
+const KEPT_EXPIRED: Duration = Duration::from_secs(7 * 86_400);
 
 /// What one cookie allows: the use of one port, also by the pages of `caller`.
 #[derive(Clone)]
@@ -27,6 +31,8 @@ pub(crate) struct Grant {
     pub expires: SystemTime,
     /// The token that signed its link, with which it ends.
     pub key: Token,
+    /// Its link's ports. Unsigned, since they only decide which a page offers.
+    pub opened: Vec<u16>,
 }
 
 impl Grant {
@@ -39,10 +45,11 @@ impl Grant {
     pub(super) fn cookies(&self, site: Site<'_>) -> Vec<String> {
         let (target, key, expires) = (site.target, &self.key, unix_seconds(self.expires));
         let signature = signature(key, "cookie", &target.id, &self.claims(target));
-        let age = expires.saturating_sub(unix_seconds(SystemTime::now()));
+        let age = expires.saturating_sub(unix_seconds(SystemTime::now())) + KEPT_EXPIRED.as_secs();
+        let opened = String::from_iter(self.opened.iter().map(|port| format!(".{port}")));
         let (caller, label) = (self.caller, key.label());
         let cookie = format!(
-            "{NAME}{caller}={expires}.{label}.{signature}; Path=/; Max-Age={age}; HttpOnly"
+            "{NAME}{caller}={expires}.{label}.{signature}{opened}; Path=/; Max-Age={age}; HttpOnly"
         );
         let mut cookies = Vec::new();
         // Safari and most programs take no `Secure` cookie from http://….localhost.
@@ -50,8 +57,7 @@ impl Grant {
             cookies.push(format!("{cookie}; SameSite=Lax"));
         }
         if site.is_secure() {
-            let attributes = "Secure; SameSite=None; Partitioned";
-            cookies.push(format!("{HOST_PREFIX}{cookie}; {attributes}"));
+            cookies.push(format!("{HOST_PREFIX}{cookie}; {PARTITIONED}"));
         }
         cookies
     }
@@ -63,12 +69,14 @@ pub(super) fn grants(headers: &HeaderMap, target: &Target, token: &Token) -> Vec
     let read = |ours: &[u8]| {
         let (caller, value) = str::from_utf8(ours).ok()?.split_once('=')?;
         let (expires, rest) = value.split_once('.')?;
-        let (label, offered) = rest.split_once('.')?;
+        let mut rest = rest.split('.');
+        let (label, offered) = rest.next().zip(rest.next())?;
         // The label spares a signature for every derived token.
         let label: u32 = label.parse().ok()?;
         let key = keys.iter().copied().find(|key| key.label() == label)?;
         let grant = Grant {
             key: key.clone(),
+            opened: rest.take(Link::MAX_PORTS).flat_map(str::parse).collect(),
             caller: caller.parse().ok()?,
             expires: UNIX_EPOCH.checked_add(Duration::from_secs(expires.parse().ok()?))?,
         };
@@ -99,21 +107,13 @@ pub(crate) fn hide_from_guest(request: &mut RequestHeader) -> Result<()> {
 /// Keeps a guest from setting or clearing the cookies of any host but its own, or ours there.
 pub(crate) fn keep_on_host(response: &mut ResponseHeader) -> Result<()> {
     rewrite(response, SET_COOKIE.as_str(), |line| {
-        let mut parts = line.split(|&byte| byte == b';');
-        let pair = parts.next()?;
+        let pair = line.split(|&byte| byte == b';').next()?;
         // A browser sends a cookie without a name as its bare value.
         let named = pair.trim_ascii().strip_prefix(b"=").unwrap_or(pair);
         if after_our_name(named.trim_ascii()).is_some() {
             return None;
         }
-        let is_domain = |part: &[u8]| {
-            let name = part.split(|&byte| byte == b'=').next().unwrap_or_default();
-            name.trim_ascii().eq_ignore_ascii_case(b"domain")
-        };
-        let kept = [pair]
-            .into_iter()
-            .chain(parts.filter(|part| !is_domain(part)));
-        Some(kept.collect::<Vec<_>>().join(&b';'))
+        Some(without_attributes(line, &["domain"]))
     })?;
     // Its "cookies" and "*" reach every host of the site.
     rewrite(response, CLEAR_SITE_DATA, |line| {
@@ -125,6 +125,24 @@ pub(crate) fn keep_on_host(response: &mut ResponseHeader) -> Result<()> {
         });
         Some(kept.collect::<Vec<_>>().join(&b", "[..])).filter(|line| !line.is_empty())
     })
+}
+
+/// Has the browser keep an application's cookies for the calling site's pages, and for them alone.
+pub(super) fn partition(response: &mut ResponseHeader) -> Result<()> {
+    rewrite(response, SET_COOKIE.as_str(), |line| {
+        let line = without_attributes(line, &["partitioned", "samesite", "secure"]);
+        Some([&line, &b"; "[..], PARTITIONED.as_bytes()].concat())
+    })
+}
+
+fn without_attributes(line: &[u8], names: &[&str]) -> Vec<u8> {
+    let is_kept = |(index, part): &(usize, &[u8])| {
+        let name = part.split(|&byte| byte == b'=').next().unwrap_or_default();
+        let is_named = |it: &&str| name.trim_ascii().eq_ignore_ascii_case(it.as_bytes());
+        *index == 0 || !names.iter().any(is_named)
+    };
+    let parts = line.split(|&byte| byte == b';').enumerate().filter(is_kept);
+    Vec::from_iter(parts.map(|(_, part)| part)).join(&b';')
 }
 
 fn rewrite(

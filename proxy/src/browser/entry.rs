@@ -9,7 +9,7 @@ use http::StatusCode;
 use http::header::{LOCATION, SET_COOKIE, UPGRADE_INSECURE_REQUESTS};
 use pingora_http::RequestHeader;
 
-use super::cookies::Grant;
+use super::cookies::{self, Grant};
 use super::initiator::{Initiator, may_frame, referrer};
 use super::{Site, is_framed, is_navigation};
 use crate::link::OPEN_PATH;
@@ -37,7 +37,8 @@ pub(crate) fn open(
     let link = keys.find_map(|key| Some((Link::verify(&text, &target.id, key)?, key)));
     let link =
         link.filter(|(link, _)| link.port == target.port || link.also.contains(&target.port));
-    if access.public {
+    let opens_calls = |link: &Link| !link.also.is_empty() && link.expires > SystemTime::now();
+    if access.public && !link.as_ref().is_some_and(|(link, _)| opens_calls(link)) {
         let path = link.as_ref().map_or("/", |(link, _)| &link.path);
         return Ok(redirect(site.origin(target.port) + path));
     }
@@ -46,7 +47,9 @@ pub(crate) fn open(
         return Err(Refusal::LinkExpired);
     }
     let is_stranger = |origin| site.port_at(origin).is_none() && !may_frame(origin, site);
-    if is_framed(&request.headers) && referrer(&request.headers).is_some_and(is_stranger) {
+    let is_strangers_frame =
+        is_framed(&request.headers) && referrer(&request.headers).is_some_and(is_stranger);
+    if is_strangers_frame && !access.public {
         return Err(Refusal::OtherSite);
     }
 
@@ -58,7 +61,12 @@ pub(crate) fn open(
         (Some(LAST), _, None) | (_, None, None) => {
             let cookie_only = |&port| hop(port, format!("&step={COOKIE_ONLY}"));
             let images: Vec<_> = link.also.iter().map(cookie_only).collect();
-            arrive(site, request, &link, &images)
+            let framers = if access.public {
+                " *".into()
+            } else {
+                framers(site, request)
+            };
+            arrive(site, request, &link, &images, &framers)
         }
         (_, Some(&port), _) => redirect(hop(port, String::new())),
         (_, None, Some(_)) => redirect(hop(link.port, format!("&step={LAST}"))),
@@ -67,6 +75,19 @@ pub(crate) fn open(
         caller: link.port,
         expires: link.expires,
         key: key.clone(),
+        opened: [link.port].into_iter().chain(link.also).collect(),
+    };
+    // It would replace a cookie of the same name, and so cut a longer link short.
+    let held = cookies::grants(&request.headers, target, &access.traffic_token).into_iter();
+    let longer = held.filter(|it| it.caller == grant.caller && it.expires > grant.expires);
+    let grant = match longer.max_by_key(|it| it.expires) {
+        Some(mut longer) => {
+            longer.opened.retain(|port| !grant.opened.contains(port));
+            longer.opened.splice(..0, grant.opened);
+            longer.opened.truncate(Link::MAX_PORTS);
+            longer
+        }
+        None => grant,
     };
     for cookie in grant.cookies(site) {
         reply = reply.with(SET_COOKIE, cookie);
@@ -77,16 +98,29 @@ pub(crate) fn open(
 /// A page takes the redirect's place in two cases. Where each port is a site of its own, as under
 /// `localhost`, only `images` put the other ports' cookies in this page's partition. And a
 /// redirect would keep an initiator that the cookie does not admit.
-fn arrive(site: Site<'_>, request: &RequestHeader, link: &Link, images: &[String]) -> Reply {
+fn arrive(
+    site: Site<'_>,
+    request: &RequestHeader,
+    link: &Link,
+    images: &[String],
+    framers: &str,
+) -> Reply {
     let url = site.origin(link.port) + &link.path;
     let is_browser = request.headers.contains_key("sec-fetch-site")
         || request.headers.contains_key(UPGRADE_INSECURE_REQUESTS);
     let is_enough = images.is_empty() && Initiator::of(request, site) == Initiator::Welcome;
     if is_browser && is_navigation(&request.headers) && !is_enough {
-        page::arrival(&url, images)
+        page::arrival(&url, images, framers)
     } else {
         redirect(url)
     }
+}
+
+/// As sources for a content security policy, each after a space.
+fn framers(site: Site<'_>, request: &RequestHeader) -> String {
+    let own = referrer(&request.headers).filter(|it| site.port_at(it).is_some());
+    let named = site.frame_ancestors.iter().map(|it| format!(" {it}"));
+    named.chain(own.map(|it| format!(" {it}"))).collect()
 }
 
 fn redirect(url: String) -> Reply {

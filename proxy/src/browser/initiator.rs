@@ -15,6 +15,8 @@ pub(super) enum Initiator {
     Welcome,
     /// A page on another port of the same sandbox.
     OtherPort(u16),
+    /// A page that embeds the response and is not named, which a `detour` can tell.
+    Unnamed,
     Stranger,
 }
 
@@ -42,6 +44,8 @@ impl Initiator {
             return Self::of_navigation(headers, referrer, site);
         }
         match referrer.map(|referrer| Self::at(referrer, site)) {
+            // A style sheet is the referrer of its images, whichever page uses it.
+            Some(Self::Welcome) | None if is_embedded(request) => Self::Unnamed,
             // Its own page asked, but another site redirected the request here.
             Some(Self::Welcome) if relation.is_some() => Self::Stranger,
             Some(initiator) => initiator,
@@ -88,9 +92,24 @@ impl Initiator {
 
 /// The origin in `Referer`; empty if that cannot be read.
 pub(super) fn referrer(headers: &HeaderMap) -> Option<&str> {
-    let url = headers.get(REFERER)?.to_str().unwrap_or_default();
+    Some(origin_of(
+        headers.get(REFERER)?.to_str().unwrap_or_default(),
+    ))
+}
+
+pub(super) fn origin_of(url: &str) -> &str {
     let path = url.match_indices('/').nth(2);
-    Some(path.map_or(url, |(start, _)| &url[..start]))
+    path.map_or(url, |(start, _)| &url[..start])
+}
+
+/// Whether it is a load to which browsers apply `Cross-Origin-Resource-Policy`.
+pub(super) fn is_embedded(request: &RequestHeader) -> bool {
+    let headers = &request.headers;
+    let kind = text(headers, "sec-fetch-dest");
+    request.method == Method::GET
+        && text(headers, "sec-fetch-mode") == Some("no-cors")
+        && matches!(kind, Some("audio" | "image" | "script" | "style" | "video"))
+        && !headers.contains_key("sec-purpose")
 }
 
 /// A wildcard that happens to cover the sandboxes' domain does not let them frame each other.

@@ -4,19 +4,19 @@ use std::fmt::Write;
 
 use http::header::{
     ACCESS_CONTROL_ALLOW_CREDENTIALS, ACCESS_CONTROL_ALLOW_HEADERS, ACCESS_CONTROL_ALLOW_METHODS,
-    ACCESS_CONTROL_ALLOW_ORIGIN, ACCESS_CONTROL_MAX_AGE, ACCESS_CONTROL_REQUEST_HEADERS,
-    ACCESS_CONTROL_REQUEST_METHOD, CACHE_CONTROL, CONTENT_SECURITY_POLICY, ORIGIN, REFERRER_POLICY,
-    VARY, X_FRAME_OPTIONS,
+    ACCESS_CONTROL_ALLOW_ORIGIN, ACCESS_CONTROL_EXPOSE_HEADERS, ACCESS_CONTROL_MAX_AGE,
+    ACCESS_CONTROL_REQUEST_HEADERS, ACCESS_CONTROL_REQUEST_METHOD, CACHE_CONTROL,
+    CONTENT_SECURITY_POLICY, ORIGIN, REFERRER_POLICY, VARY, X_FRAME_OPTIONS,
 };
 use http::{Method, StatusCode};
 use pingora_core::Result;
 use pingora_http::{RequestHeader, ResponseHeader};
 
-use super::{Pass, Site};
+use super::{Pass, Site, cookies};
 use crate::fields::text;
 use crate::reply::Reply;
 
-const RESOURCE_POLICY: &str = "cross-origin-resource-policy";
+pub(super) const RESOURCE_POLICY: &str = "cross-origin-resource-policy";
 
 /// The origin that a CORS preflight asks for, if the request is one.
 pub(crate) fn preflight_origin(request: &RequestHeader) -> Option<&str> {
@@ -61,6 +61,10 @@ pub(crate) fn protect(response: &mut ResponseHeader, site: Site<'_>, pass: &Pass
             response.append_header(VARY, "Origin, Referer")?;
             response.insert_header(ACCESS_CONTROL_ALLOW_ORIGIN, site.origin(port))?;
             response.insert_header(ACCESS_CONTROL_ALLOW_CREDENTIALS, "true")?;
+            // With credentials, a `*` would stand for itself.
+            let names =
+                Vec::from_iter(response.headers.keys().map(|name| name.as_str())).join(", ");
+            response.insert_header(ACCESS_CONTROL_EXPOSE_HEADERS, names)?;
         }
         None => {
             response.append_header(VARY, "Origin, Sec-Fetch-Site")?;
@@ -69,6 +73,9 @@ pub(crate) fn protect(response: &mut ResponseHeader, site: Site<'_>, pass: &Pass
                 response.insert_header(RESOURCE_POLICY, "same-origin")?;
             }
         }
+    }
+    if pass.is_cross_site {
+        cookies::partition(response)?;
     }
     let policy = text(&response.headers, REFERRER_POLICY);
     if !site.is_secure() && policy == Some("no-referrer") {

@@ -2,6 +2,7 @@
 
 use http::HeaderMap;
 use http::header::{ACCEPT, UPGRADE_INSECURE_REQUESTS};
+use pingora_http::RequestHeader;
 
 use crate::FrameAncestor;
 use crate::fields::text;
@@ -15,6 +16,8 @@ pub(crate) struct Site<'request> {
     pub frame_ancestors: &'request [FrameAncestor],
     pub visitor: &'request Visitor,
     pub target: &'request Target,
+    /// The ports of the link that admitted the request, if one did.
+    pub opened: Option<&'request [u16]>,
 }
 
 impl Site<'_> {
@@ -28,6 +31,11 @@ impl Site<'_> {
 
     pub fn origin(&self, port: u16) -> String {
         format!("{}://{}", self.visitor.scheme(), self.host(port))
+    }
+
+    pub fn url_of(&self, request: &RequestHeader) -> String {
+        let path = request.uri.path_and_query().map_or("/", |it| it.as_str());
+        self.origin(self.target.port) + path
     }
 
     /// Which of this sandbox's ports has that origin.

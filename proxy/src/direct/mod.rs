@@ -12,6 +12,7 @@ pub(crate) mod wire;
 
 use pingora_http::RequestHeader;
 
+use crate::browser::service_worker;
 use crate::exchange::Exchange;
 use crate::shared::Shared;
 pub(crate) use http1::Direct;
@@ -20,7 +21,7 @@ pub(crate) use pool::Pool;
 
 fn admits(shared: &Shared, request: &RequestHeader, exchange: &mut Exchange) -> bool {
     // It is pingora that tells a client that this request is its last.
-    if *shared.closing.borrow() {
+    if *shared.closing.borrow() || service_worker::is_asked_for(request) {
         return false;
     }
     let hooks = &shared.hooks;

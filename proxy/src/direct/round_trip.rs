@@ -15,7 +15,7 @@ use super::wire::{request, response};
 use crate::client::Ending;
 use crate::exchange::Exchange;
 use crate::host_check;
-use crate::retry::{NOT_SENT, RUN_ENDED, Stale, WRONG_HOST, may_retry};
+use crate::retry::{NOT_SENT, RUN_ENDED, Stale, may_retry};
 use crate::shared::Shared;
 
 pub(super) const SMALL_READ: usize = 8 * 1024;
@@ -184,10 +184,9 @@ impl<C: Caller> RoundTrip<'_, C> {
                 continue;
             };
             let (status, can_repeat) = (response.head.status, request.method.is_safe());
-            if host_check::may_be_about_host(status)
-                && Box::pin(hooks.should_retry_as_localhost(request, can_repeat, exchange)).await
-            {
-                return Err(Error::new_up(WRONG_HOST));
+            if host_check::may_be_refusal(request, &response.head) {
+                let head = &response.head;
+                Box::pin(hooks.repeat_if_misaddressed(request, head, can_repeat, exchange)).await?;
             }
             hooks.prepare_response(&mut response.head, request, exchange)?;
             self.can_explain = false;

@@ -1,6 +1,7 @@
 //! Pingora's phases of a request, in the order in which it calls them.
 
 mod hop;
+mod readdress;
 
 use std::os::fd::{BorrowedFd, RawFd};
 use std::sync::Arc;
@@ -8,7 +9,7 @@ use std::time::Duration;
 
 use async_trait::async_trait;
 use bytes::Bytes;
-use http::header::{ACCESS_CONTROL_ALLOW_ORIGIN, CACHE_CONTROL, HOST};
+use http::header::{ACCESS_CONTROL_ALLOW_ORIGIN, CACHE_CONTROL};
 use pingora_core::protocols::Digest;
 use pingora_core::upstreams::peer::HttpPeer;
 use pingora_core::{Error, ErrorSource, ErrorType, OkOrErr, OrErr, Result, RetryType};
@@ -16,18 +17,18 @@ use pingora_http::{RequestHeader, ResponseHeader};
 use pingora_proxy::{FailToProxy, ProxyHttp, Session};
 
 use crate::admission::{Admission, Proof, starts_command};
-use crate::browser::{cookies, isolation};
+use crate::browser::{cookies, detour, isolation, service_worker};
 use crate::client::Ending;
 use crate::dial::{ApiDialer, GuestDialer, HandshakeLocks, Transport, unpooled_peer};
 use crate::exchange::{CURRENT, Exchange};
-use crate::host_check::{self, HostChecks};
+use crate::host_check::{self, HostChecks, OriginForm};
 use crate::metrics::Metrics;
 use crate::refusal::Refusal;
 use crate::retry::{NOT_SENT, RUN_ENDED, Stale, WRONG_HOST, may_retry};
 use crate::route::AGENT_PORT;
 use crate::screen::Screen;
 use crate::waking::Waker;
-use crate::{Cluster, FrontDoorConfig, Sandboxes, Settings, fields, framing, headers};
+use crate::{Cluster, FrontDoorConfig, Sandboxes, Settings, framing, headers};
 
 /// How often a sandbox may leave this node under one request.
 const MAX_MOVES: u8 = 2;
@@ -150,12 +151,16 @@ impl Hooks {
         if let (Some(target), Some(permit)) = (&exchange.target, &exchange.permit) {
             headers::hide_from_guest(request, target, permit);
             cookies::hide_from_guest(request)?;
+            if let Proof::Cookie(pass) = permit.proof()
+                && pass.has_ticket
+            {
+                detour::remove_ticket(request)?;
+            }
         }
         let visitor = exchange.visitor.as_ref();
         let visitor = visitor.or_err(ErrorType::InternalError, "a request was not screened")?;
         headers::describe_client(request, visitor)?;
-        exchange.given_host = self.readdress(request, exchange)?;
-        Ok(())
+        self.readdress(request, exchange)
     }
 
     /// Makes their response the one that the client gets.
@@ -180,8 +185,10 @@ impl Hooks {
         if let Some(host) = &exchange.given_host {
             host_check::restore_location(response, host, site)?;
         }
-        if exchange.given_host.is_some() || exchange.localizes_origin {
-            host_check::restore_allowed_origin(response, request, site)?;
+        let form =
+            (exchange.given_host.as_ref()).map_or(exchange.given_origin, |_| OriginForm::Localhost);
+        if form != OriginForm::Public {
+            host_check::restore_allowed_origin(response, request, form, site)?;
         }
         match permit.proof() {
             Proof::PublicPort => Ok(()),
@@ -193,52 +200,6 @@ impl Hooks {
             Proof::Signature(_) => response.insert_header(ACCESS_CONTROL_ALLOW_ORIGIN, "*"),
             Proof::Cookie(pass) => isolation::protect(response, site, pass),
         }
-    }
-
-    /// Returns the `Host` that an application gets in place of the client's, if any.
-    fn readdress(
-        &self,
-        request: &mut RequestHeader,
-        exchange: &Exchange,
-    ) -> Result<Option<String>> {
-        let (Some(site), Some(ingress)) = (self.screen.site(exchange), exchange.ingress()) else {
-            return Ok(None);
-        };
-        if let Some(mask) = &ingress.mask_host {
-            request.insert_header(HOST, mask.replace("${PORT}", &site.target.port.to_string()))?;
-        } else if self.host_checks.wants_localhost(site.target) {
-            // As the request would look on a laptop.
-            host_check::localize_origin(request, site)?;
-            request.insert_header(HOST, host_check::localhost(site.target.port))?;
-        } else {
-            if exchange.localizes_origin {
-                host_check::localize_origin(request, site)?;
-            }
-            return Ok(None);
-        }
-        Ok(fields::text(&request.headers, HOST).map(str::to_owned))
-    }
-
-    /// Whether a request that the application refused may pass if it looks more local.
-    pub async fn should_retry_as_localhost(
-        &self,
-        request: &RequestHeader,
-        can_repeat: bool,
-        exchange: &mut Exchange,
-    ) -> bool {
-        let (Some(site), Some(dialer)) = (self.screen.site(exchange), &exchange.dialer) else {
-            return false;
-        };
-        let is_readdressed = exchange.given_host.is_some() || exchange.localizes_origin;
-        let is_for_app = exchange.ingress().is_some() && !site.target.on_api_host;
-        if is_readdressed || !is_for_app || dialer.speaks_http2 {
-            return false;
-        }
-        if self.host_checks.examine(dialer, site).await {
-            return can_repeat;
-        }
-        exchange.localizes_origin = can_repeat && host_check::own_origin(request, site).is_some();
-        exchange.localizes_origin
     }
 }
 
@@ -351,6 +312,7 @@ impl ProxyHttp for Hooks {
             Ok(())
         } else {
             self.note_command(request, exchange);
+            service_worker::ask_for_plain_text(request);
             self.prepare_request(request, exchange)
         }
     }
@@ -379,12 +341,10 @@ impl ProxyHttp for Hooks {
             return Err(Error::new_up(ErrorType::InvalidHTTPHeader));
         }
         let can_repeat = session.req_header().method.is_safe() && session.is_body_empty();
-        if host_check::may_be_about_host(response.status)
-            && self
-                .should_retry_as_localhost(session.req_header(), can_repeat, exchange)
-                .await
-        {
-            return Err(Error::new_up(WRONG_HOST));
+        let request = session.req_header();
+        if host_check::may_be_refusal(request, response) {
+            self.repeat_if_misaddressed(request, response, can_repeat, exchange)
+                .await?;
         }
         let has = |name| response.headers.contains_key(name);
         exchange.ends_at_close = !has("content-length") && !has("transfer-encoding");
@@ -406,19 +366,26 @@ impl ProxyHttp for Hooks {
         if response.status == 101 && exchange.permit.is_none() {
             session.set_write_timeout(None);
         }
+        if exchange.ingress().is_some() {
+            exchange.appendix = service_worker::make_room(response, session.req_header())?;
+        }
         self.prepare_response(response, session.req_header(), exchange)
     }
 
     fn response_body_filter(
         &self,
         _: &mut Session,
-        _: &mut Option<Bytes>,
+        body: &mut Option<Bytes>,
         is_last: bool,
         exchange: &mut Exchange,
     ) -> Result<Option<Duration>> {
         exchange.client.backlog.mark_output_passed();
         if is_last && exchange.ends_at_close && exchange.run_has_ended() {
             return Err(Error::new_up(RUN_ENDED));
+        }
+        if let Some(appendix) = exchange.appendix.take_if(|_| is_last) {
+            let last = body.take().unwrap_or_default();
+            *body = Some([&last, appendix.as_bytes()].concat().into());
         }
         Ok(None)
     }

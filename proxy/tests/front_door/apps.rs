@@ -9,7 +9,7 @@ use tokio::io::AsyncWriteExt;
 use tokio_rustls::TlsAcceptor;
 
 use crate::direct::awake;
-use crate::links::OWN;
+use crate::links::{OWN, behind_tls};
 use crate::support::{Fixture, PORT, Seen, all, converse, echo, read_head, with};
 
 /// Answers 403 where `refuses` the lower-case head, and otherwise redirects to its own name.
@@ -74,6 +74,107 @@ async fn a_post_that_was_refused_for_its_host_is_not_repeated_but_the_next_passe
     }
     let heads = heads.lock().unwrap();
     assert_eq!(heads.iter().filter(|it| it.starts_with("post")).count(), 2);
+    Ok(())
+}
+
+#[tokio::test]
+async fn a_form_that_was_refused_for_its_origin_is_left_for_the_browser_to_repeat() -> Result<()> {
+    let ingress = Fixture::with_settings(behind_tls()).await?;
+    let refuses =
+        |head: &str| !head.contains(&format!("\norigin: {OWN}\r")) && !head.starts_with("head");
+    let heads = picky_server(&ingress, refuses).await?;
+    let post = |origin: &str| {
+        ingress.fetch(
+            ingress
+                .request("/login?a")
+                .method("POST")
+                .header("origin", origin),
+        )
+    };
+    let own = OWN.replace("http:", "https:");
+    let first = post(&own).await?;
+    assert_eq!(first.status(), 307);
+    assert_eq!(all(&first, "location"), [format!("{own}/login?a")]);
+    assert_eq!(post(&own).await?.status(), 302);
+    assert_eq!(post("https://other.test").await?.status(), 403);
+    let heads = heads.lock().unwrap();
+    assert_eq!(heads.iter().filter(|it| it.starts_with("post")).count(), 3);
+    Ok(())
+}
+
+#[tokio::test]
+async fn a_form_that_was_refused_for_another_reason_is_not_repeated() -> Result<()> {
+    let ingress = Fixture::with_settings(behind_tls()).await?;
+    picky_server(&ingress, |head| !head.starts_with("head")).await?;
+    let post = ingress.request("/pay").method("POST");
+    let post = post.header("origin", OWN.replace("http:", "https:"));
+    assert_eq!(ingress.fetch(post).await?.status(), 403);
+    Ok(())
+}
+
+#[tokio::test]
+async fn a_post_that_may_have_been_carried_out_is_neither_repeated_nor_probed() -> Result<()> {
+    for (status, body) in [(200, r#"{"status":"queued"}"#), (409, ""), (500, "")] {
+        let ingress = Fixture::start().await?;
+        let calls = Arc::<Mutex<usize>>::default();
+        let counted = calls.clone();
+        let answer = move |mut stream| {
+            let calls = counted.clone();
+            async move {
+                let head = read_head(&mut stream).await?;
+                let is_call = head.contains(" /pay ");
+                *calls.lock().unwrap() += usize::from(is_call);
+                let (status, body) = match head.contains("\nhost: localhost") {
+                    _ if is_call => (status, body),
+                    true => (200, ""),
+                    false => (403, ""),
+                };
+                let length = body.len();
+                let answer =
+                    format!("HTTP/1.1 {status} \r\nContent-Length: {length}\r\n\r\n{body}");
+                Ok(stream.write_all(answer.as_bytes()).await?)
+            }
+        };
+        ingress.sandbox.serve_tcp(PORT, answer).await?;
+        let post = ingress.request("/pay").method("POST").header("origin", OWN);
+        assert_eq!(ingress.fetch(post).await?.status(), status);
+        assert_eq!(*calls.lock().unwrap(), 1);
+    }
+    Ok(())
+}
+
+#[tokio::test]
+async fn a_host_may_be_refused_with_any_error_but_a_demand_to_sign_in() -> Result<()> {
+    for (refusal, expected) in [
+        ("404 \r\nContent-Length: 0\r\n\r\n", "welcome"),
+        ("500 \r\nContent-Length: 0\r\n\r\n", "welcome"),
+        (
+            "200 \r\nContent-Length: 19\r\n\r\nInvalid Host header",
+            "welcome",
+        ),
+        ("401 \r\nContent-Length: 7\r\n\r\nsign in", "sign in"),
+    ] {
+        let ingress = Fixture::start().await?;
+        let answer = move |mut stream| async move {
+            let is_local = read_head(&mut stream)
+                .await?
+                .contains("\nhost: localhost:3000\r");
+            let rest = if is_local {
+                "200 \r\nContent-Length: 7\r\n\r\nwelcome"
+            } else {
+                refusal
+            };
+            Ok(stream
+                .write_all(format!("HTTP/1.1 {rest}").as_bytes())
+                .await?)
+        };
+        ingress.sandbox.serve_tcp(PORT, answer).await?;
+        let visit = with(
+            ingress.request("/"),
+            "sec-fetch-mode: navigate | accept: text/html",
+        );
+        assert_eq!(ingress.fetch(visit).await?.body(), expected, "{refusal}");
+    }
     Ok(())
 }
 

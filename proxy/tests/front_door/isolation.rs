@@ -150,6 +150,48 @@ async fn a_page_calls_the_further_ports_of_its_link() -> Result<()> {
 }
 
 #[tokio::test]
+async fn an_image_without_a_referrer_needs_a_ticket_for_its_own_address() -> Result<()> {
+    let ingress = Fixture::with_settings(behind_tls()).await?;
+    let api = ingress.sandbox.serve_http(8080, echo).await?;
+    let both = Link {
+        also: vec![8080],
+        ..link("/")
+    };
+    let cookie = ingress.sign_in(8080, &both).await?;
+    let image = "sec-fetch-site: same-site | sec-fetch-mode: no-cors | sec-fetch-dest: image";
+    let load = |port, path: &str| {
+        ingress.fetch(with(ingress.anonymous(port, path), image).header("cookie", &cookie))
+    };
+    let next = |response: &Response<String>, origin| {
+        let path = all(response, "location")[0].strip_prefix(&headers(origin, "https"));
+        path.unwrap().to_owned()
+    };
+
+    let detour = load(PORT, &next(&load(8080, "/a.png?b").await?, "OWN")).await?;
+    assert_eq!(
+        all(&detour, "cross-origin-resource-policy"),
+        ["same-origin"]
+    );
+    let ticketed = next(&detour, "SIBLING");
+    assert_eq!(
+        load(8080, &ticketed.replace("a.png", "c.png"))
+            .await?
+            .status(),
+        302
+    );
+    assert_eq!(
+        load(PORT, "/.postern/detour?to=https://other.test/")
+            .await?
+            .status(),
+        403
+    );
+    assert_eq!(ingress.sandbox.state().leases_asked, 0);
+    assert_eq!(load(8080, &ticketed).await?.status(), 200);
+    assert_eq!(api.requests()[0].uri, "/a.png?b");
+    Ok(())
+}
+
+#[tokio::test]
 async fn a_guests_cookies_stay_on_its_host_and_off_the_gateways() -> Result<()> {
     let ingress = Fixture::start().await?;
     ingress.sandbox.state().public = true;

@@ -1,13 +1,39 @@
 //! Errors as pages for people and as JSON for programs.
 
 use anyhow::Result;
-use postern_proxy::{AGENT_PORT, Listener};
+use postern_proxy::{AGENT_PORT, Listener, WakeError};
 use serde_json::json;
 
 use crate::links::link;
-use crate::support::{Fixture, PORT, all, json, with};
+use crate::support::{Fixture, PORT, all, json, next_request, with};
 
 const HOSTILE: &str = "<img src=x>\"'&\x1b";
+
+#[tokio::test]
+async fn a_cap_and_a_freeze_are_told_in_a_visitors_words() -> Result<()> {
+    let ingress = Fixture::start().await?;
+    let visit = || ingress.fetch(with(ingress.request("/"), "accept: text/html"));
+    ingress.sandbox.state().refusal = Some(WakeError::OverLimit {
+        code: "cap_reached",
+    });
+    assert!(
+        visit()
+            .await?
+            .body()
+            .contains("<h1>This sandbox cannot wake now")
+    );
+
+    ingress.sandbox.state().refusal = None;
+    let listener = ingress.sandbox.listen(PORT).await?;
+    let interrupt = async {
+        let (guest, _) = next_request(&listener).await?;
+        ingress.sandbox.freeze();
+        Ok(guest)
+    };
+    let (page, _guest) = tokio::try_join!(visit(), interrupt)?;
+    assert!(page.body().contains("<h1>The sandbox went to sleep"));
+    Ok(())
+}
 
 #[tokio::test]
 async fn a_closed_port_lists_the_open_ones_with_their_names_as_text() -> Result<()> {

@@ -1,11 +1,19 @@
 // A small application on 127.0.0.1:3000 and [::1]:8080, which remembers the paths it was asked for.
 
 import { createHash } from "node:crypto";
+import { readFileSync } from "node:fs";
 import { createServer } from "node:http";
 
 const CACHED = { "cache-control": "max-age=600", "access-control-allow-origin": "*" };
 const PAGE = `<!doctype html><body><h1>App</h1><script src="/app.js"></script>
   <img src="/logo.svg" onload="document.body.dataset.image = 'loaded'">`;
+const WORKBOX = ["core", "routing", "strategies", "precaching"].map((name) => `workbox-${name}`);
+/** What Workbox generates for a single-page application. */
+const WORKER = `importScripts(...${JSON.stringify(WORKBOX)}.map((name) => "/library?" + name));
+  workbox.core.clientsClaim();
+  workbox.precaching.precacheAndRoute([{ url: "/shell", revision: "1" }]);
+  workbox.routing.registerRoute(new workbox.routing.NavigationRoute(workbox.precaching.createHandlerBoundToURL("/shell")))
+  // No line break ends this`;
 const seen = [];
 
 function answer(request, response) {
@@ -17,6 +25,12 @@ function answer(request, response) {
       return send("text/javascript", "document.body.dataset.script = 'ran'", CACHED);
     case "/logo.svg":
       return send("image/svg+xml", '<svg xmlns="http://www.w3.org/2000/svg" width="9" height="9"/>', CACHED);
+    case "/worker.js":
+      return send("text/javascript", WORKER, { "content-length": WORKER.length });
+    case "/library": {
+      const name = WORKBOX.find((it) => searchParams.has(it));
+      return send("text/javascript", readFileSync(new URL(`../../node_modules/${name}/build/${name}.prod.js`, import.meta.url)));
+    }
     case "/seen":
       return send("application/json", JSON.stringify(seen));
     case "/headers":

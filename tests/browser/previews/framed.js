@@ -53,9 +53,24 @@ await browse(async (page) => {
   await showsApp(await embed(page, "app.product.test", link, "no-referrer"));
   assert.ok(redirects.every((url) => url.startsWith("https://")));
 
+  // A cookie that has run out is not taken for a blocked one.
+  const brief = await postern("url", "victim", "4000", "--ttl", "8s");
+  const closed = await postern("url", "victim", "4000", "--plain");
+  await (await embed(page, "app.product.test", brief)).getByText("Nothing is listening").waitFor();
+  await page.waitForTimeout(8600);
+  for (const url of [brief, closed]) await (await embed(page, "app.product.test", url)).getByText("This link has expired").waitFor();
+
   // The cookie belongs to that site's frames alone.
   await (await embed(page, "app.stranger.test", plain)).getByText("This preview is private").waitFor();
   await (await embed(page, "app.stranger.test", link)).getByText("cannot be shown here").waitFor();
+  const seen = async () => {
+    await showsApp(await embed(page, "app.product.test", link));
+    return (await fetchInFrame("/seen")).filter((path) => path.includes("hidden"));
+  };
+  const hidden = await postern("url", "victim", "3000", "--path", "/hidden");
+  await embed(page, "app.stranger.test", hidden, "no-referrer");
+  await page.waitForTimeout(2000);
+  assert.deepEqual(await seen(), []);
   assert.equal((await page.goto(plain)).status(), 403);
 });
 

@@ -19,10 +19,25 @@ await browse(async (page) => {
   await sleep(1600);
   await shows("expired", brief, 403, "This link has expired");
 
+  await shows("mistyped", plain.replace("3000-", "3000"), 404, "This address is mistyped");
+
+  // A cookie that has expired says so, and cuts no longer one short.
+  const visitBriefly = async () => {
+    await page.goto(await postern("url", "victim", "3000", "--ttl", "6s"));
+    await showsApp(page);
+    await sleep(6600);
+  };
+  await visitBriefly();
+  await shows("ran-out", plain, 403, "This link has expired");
+  await page.goto(await postern("url", "victim", "3000", "--ttl", "14d"));
+  await visitBriefly();
+  assert.equal((await page.goto(plain)).status(), 200);
+
   await page.goto(await postern("url", "victim", "4000", "--also", "3000"));
   await page.getByText("Nothing is listening").waitFor();
   await shows("closed", page.url(), 502, "Nothing is listening on port 4000");
-  assert.deepEqual(await page.locator("td a").allTextContents(), ["3000", "8080"]);
+  assert.deepEqual(await page.locator("td a").allTextContents(), ["3000"]);
+  await page.getByText("8080, which needs another link").waitFor();
   await page.getByRole("link", { name: "3000" }).click();
   await showsApp(page);
 });

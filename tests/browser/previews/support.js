@@ -5,9 +5,10 @@ import { X509Certificate, createHash } from "node:crypto";
 import { mkdirSync, mkdtempSync, readFileSync, writeFileSync } from "node:fs";
 import { join, resolve } from "node:path";
 import { promisify } from "node:util";
-import { chromium } from "playwright-core";
+import { chromium, firefox } from "playwright-core";
 
 export const TIMEOUT = 180_000;
+export const IS_FIREFOX = process.env.TEST_BROWSER === "firefox";
 
 export async function postern(...words) {
   const { stdout } = await promisify(execFile)(process.env.POSTERN_TEST_BINARY, words);
@@ -16,7 +17,25 @@ export async function postern(...words) {
 
 /** Runs `scenario` in a new profile that blocks third-party cookies, or all of them. */
 export async function browse(scenario, { blocksAllCookies = false } = {}) {
-  const folder = mkdtempSync(resolve("profile-"));
+  const launch = IS_FIREFOX ? launchFirefox : launchChromium;
+  const context = await launch(mkdtempSync(resolve("profile-")), blocksAllCookies);
+  context.setDefaultTimeout(TIMEOUT);
+  try {
+    await scenario(context.pages()[0] ?? (await context.newPage()), context);
+  } catch (error) {
+    for (const page of context.pages()) console.error(page.url(), await page.locator("body").innerText({ timeout: 5000 }).catch(String));
+    throw error;
+  } finally {
+    await context.close();
+  }
+}
+
+function options(program) {
+  const executablePath = execFileSync("sh", ["-c", `command -v ${program}`], { encoding: "utf8" }).trim();
+  return { executablePath, viewport: { width: 900, height: 560 } };
+}
+
+function launchChromium(folder, blocksAllCookies) {
   const profile = {
     cookie_controls_mode: 1,
     default_content_setting_values: blocksAllCookies ? { cookies: 2 } : {},
@@ -26,9 +45,8 @@ export async function browse(scenario, { blocksAllCookies = false } = {}) {
   // Ignoring certificate errors outright would also turn the cache off.
   const { publicKey } = new X509Certificate(readFileSync(process.env.TEST_CERTIFICATE));
   const pin = createHash("sha256").update(publicKey.export({ type: "spki", format: "der" }));
-  const context = await chromium.launchPersistentContext(folder, {
-    executablePath: execFileSync("sh", ["-c", "command -v chromium"], { encoding: "utf8" }).trim(),
-    viewport: { width: 900, height: 560 },
+  return chromium.launchPersistentContext(folder, {
+    ...options("chromium"),
     args: [
       "--disable-gpu",
       "--disable-quic",
@@ -36,12 +54,20 @@ export async function browse(scenario, { blocksAllCookies = false } = {}) {
       `--ignore-certificate-errors-spki-list=${pin.digest("base64")}`,
     ],
   });
-  context.setDefaultTimeout(TIMEOUT);
-  try {
-    await scenario(context.pages()[0], context);
-  } finally {
-    await context.close();
-  }
+}
+
+/** The stock browser, over WebDriver BiDi. Cookie behaviour 5 is its default, which Playwright changes. */
+function launchFirefox(folder, blocksAllCookies) {
+  return firefox.launchPersistentContext(folder, {
+    ...options("firefox-esr"),
+    channel: "moz-firefox",
+    ignoreHTTPSErrors: true,
+    env: { ...process.env, HOME: folder },
+    firefoxUserPrefs: {
+      "network.dns.forceResolve": "127.0.0.1",
+      "network.cookie.cookieBehavior": blocksAllCookies ? 2 : 5,
+    },
+  });
 }
 
 /** As `page.goto`, but outlasts the requests that Chromium drops when it reloads its own settings. */

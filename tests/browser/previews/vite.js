@@ -14,11 +14,12 @@ await browse(async (page) => {
   const statuses = [];
   page.on("response", (response) => response.request().isNavigationRequest() && statuses.push(response.status()));
   const openLink = async () => {
-    await visit(page, await postern("url", "dev", "5173"));
+    await visit(page, await postern("url", "dev", "5173", "--path", "/#/inbox"));
     if (process.argv.includes("--slow-wake")) await screenshot(page, "waking");
   };
   await Promise.all([page.waitForEvent("console", (message) => message.text() === "[vite] connected."), openLink()]);
   await page.locator("h1#title:not(:empty)").waitFor();
+  assert.equal(new URL(page.url()).hash, "#/inbox");
   if (process.argv.includes("--slow-wake")) assert.ok(statuses.includes(503), `no waiting page among ${statuses}`);
 
   await page.evaluate(() => (window.isSamePage = true));

@@ -55,6 +55,7 @@ impl SandboxActor {
         let mut status = self.sandbox.status.lock();
         status.access.traffic_token = settings.with_derived(&status.access.traffic_token);
         status.access.access_token = settings.with_derived(&status.access.access_token);
+        status.access.ingress = settings.ingress.clone().into();
         status.settings = settings;
         drop(status);
         self.save_record();

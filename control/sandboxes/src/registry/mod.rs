@@ -309,6 +309,7 @@ impl Sandboxes {
             created_at: identity.created_at.trunc_subsecs(3),
             status: Mutex::new(status),
             waiters: Default::default(),
+            policy_turn: Default::default(),
             location,
         })
     }
