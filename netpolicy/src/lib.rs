@@ -30,7 +30,10 @@ pub use language::{
     Aws, Credential, CredentialKind, GrantEntry, GrantType, NamePattern, OAuth2, Origin,
     PLACEHOLDER, Policy, PolicyError, Position, SECRET_SLOT, TokenUrl,
 };
-pub use log::{DecisionLog, LogConfig, LogCursor, LogFormat, LogQuery};
+pub use log::{
+    DecisionLog, Grouping, LogConfig, LogCursor, LogFormat, LogQuery, Sums, Tallies, Tally,
+    TallyQuery,
+};
 pub use network::{
     GATEWAY_MAC, GATEWAY_V4, GATEWAY_V6, GUEST_MAC, GUEST_V4, GUEST_V6, HostAddresses, Link,
     Namespace, Network, NetworkError, SavedNames, Services, Spares,

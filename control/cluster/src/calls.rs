@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use postern_common::names::VersionId;
 use postern_common::{Context, Error, Result};
-use postern_netpolicy::LogQuery;
+use postern_netpolicy::{LogQuery, TallyQuery};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use serde_json::value::{RawValue, to_raw_value};
@@ -36,6 +36,8 @@ pub(crate) enum Call {
     Sync,
     /// Answered with a `nodes::Status`.
     Status,
+    /// Answered with its `Tallies`.
+    Tally(Box<TallyQuery>),
     /// Answered with a line for each `Followed`, without end.
     Follow(Box<LogSearch>),
 }
@@ -122,6 +124,7 @@ impl Cluster {
                 to_raw_value(&self.mirror.enforced().await)
             }
             Call::Status => to_raw_value(&self.status()),
+            Call::Tally(asked) => to_raw_value(&self.log.tally(*asked).await.context(STEP)?),
             Call::Follow(_) => return Err(Error::Failed(STEP.into())),
         };
         value.context(STEP)

@@ -42,7 +42,7 @@ use tokio_util::sync::CancellationToken;
 
 pub use lease::{Applicant, Lease};
 pub use link::Tunnel;
-pub use log::{Followed, Found, search_log};
+pub use log::{Followed, Found, search_log, tally_log};
 use mirror::unless_database_hangs;
 pub use mirror::{Mirror, Recovery, Services};
 pub use nodes::{Listing, NodeState};

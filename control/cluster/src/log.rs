@@ -7,7 +7,7 @@ use std::time::Duration;
 use futures_util::future::join_all;
 use futures_util::stream::{self, BoxStream, StreamExt, TryStreamExt};
 use postern_common::{Context, Error, Result};
-use postern_netpolicy::{DecisionLog, LogQuery, Record};
+use postern_netpolicy::{DecisionLog, LogQuery, Record, Tallies, TallyQuery};
 use serde::{Deserialize, Serialize};
 use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader, BufWriter, Lines};
 use tokio::sync::broadcast::error::RecvError;
@@ -64,9 +64,7 @@ pub async fn search_log(
     let mut parts = Vec::new();
     let mut missing = Vec::new();
     if let Some(cluster) = cluster {
-        cluster.lease.freshen_roster().await?;
-        let mut others = cluster.lease.roster().nodes.clone();
-        others.retain(|node| node.id() != cluster.lease.id);
+        let others = cluster.others().await?;
         let searches = others.iter().map(|node| cluster.search_node(node, query));
         let answers = join_all(searches.map(|search| timeout(SEARCH_TIMEOUT, search))).await;
         for (node, answer) in others.iter().zip(answers) {
@@ -84,6 +82,34 @@ pub async fn search_log(
         records: merge(parts, count.saturating_sub(limit)),
         missing,
     })
+}
+
+/// Likewise. The counts are partial if a node does not answer.
+pub async fn tally_log(
+    asked: &TallyQuery,
+    log: &DecisionLog,
+    cluster: Option<&Cluster>,
+) -> Result<Tallies> {
+    let mut tallies = log.tally(asked.clone()).await.context(STEP)?;
+    if let Some(cluster) = cluster {
+        let call = || Call::Tally(Box::new(asked.clone()));
+        let (live, lost): (Vec<_>, Vec<_>) = cluster
+            .others()
+            .await?
+            .into_iter()
+            .partition(|node| node.has_lease());
+        tallies.is_partial |= !lost.is_empty();
+        let asking = live
+            .iter()
+            .map(|node| timeout(SEARCH_TIMEOUT, cluster.call(node, call())));
+        for answer in join_all(asking).await {
+            match answer {
+                Ok(Ok(part)) => tallies.merge(part, asked.grouping),
+                _ => tallies.is_partial = true,
+            }
+        }
+    }
+    Ok(tallies)
 }
 
 async fn search_here(query: &LogQuery, log: &DecisionLog) -> Result<Part> {
@@ -186,6 +212,13 @@ impl Cluster {
                 Err(RecvError::Closed) => return,
             };
         }
+    }
+
+    async fn others(&self) -> Result<Vec<Arc<Node>>> {
+        self.lease.freshen_roster().await?;
+        let mut others = self.lease.roster().nodes.clone();
+        others.retain(|node| node.id() != self.lease.id);
+        Ok(others)
     }
 
     async fn send_past(&self, query: &LogQuery, tunnel: Tunnel) -> Option<()> {

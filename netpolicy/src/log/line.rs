@@ -1,10 +1,12 @@
 //! A record as one line of JSON. In the archive it lacks its attribution.
 
+use std::borrow::Cow;
+
 use chrono::{DateTime, Utc};
 use serde::{Deserialize, Serialize};
 
 use super::prepared::Prepared;
-use crate::Record;
+use crate::{Layer, Record, Verdict};
 
 const VERSION: u32 = 1;
 
@@ -23,6 +25,27 @@ pub(super) struct Head {
     version: u32,
     pub sequence: u64,
     pub time: DateTime<Utc>,
+}
+
+/// What a tally needs.
+#[derive(Deserialize)]
+pub(super) struct Brief<'line> {
+    version: u32,
+    pub time: DateTime<Utc>,
+    #[serde(borrow)]
+    pub sandbox: Cow<'line, str>,
+    pub layer: Layer,
+    #[serde(borrow)]
+    pub target: Cow<'line, str>,
+    pub verdict: Verdict,
+    #[serde(borrow)]
+    pub rule: Cow<'line, str>,
+    #[serde(default)]
+    pub bytes_up: u64,
+    #[serde(default)]
+    pub bytes_down: u64,
+    #[serde(borrow, default)]
+    pub outcome: Cow<'line, str>,
 }
 
 /// Lines, one after the other.
@@ -90,7 +113,13 @@ pub(super) fn decode_head(bytes: &[u8]) -> Option<Head> {
     (head.version == VERSION).then_some(head)
 }
 
-/// For a line that [`decode_head`] has taken.
+/// As [`decode_head`].
+pub(super) fn decode_brief(bytes: &[u8]) -> Option<Brief<'_>> {
+    let brief: Brief = serde_json::from_slice(bytes).ok()?;
+    (brief.version == VERSION).then_some(brief)
+}
+
+/// For a line that one of those has taken.
 pub(super) fn decode(bytes: &[u8]) -> Option<Record> {
     serde_json::from_slice(bytes).ok()
 }
@@ -112,7 +141,6 @@ mod tests {
     use chrono::TimeDelta;
 
     use super::*;
-    use crate::Layer;
 
     #[test]
     fn a_repeat_differs_only_in_its_time_and_sequence() {

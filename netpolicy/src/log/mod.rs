@@ -16,6 +16,7 @@ mod prepared;
 mod query;
 mod search;
 mod source;
+mod tally;
 mod writer;
 
 use std::hash::RandomState;
@@ -39,6 +40,8 @@ use self::metrics::Metrics;
 pub(crate) use self::prepared::Prepared;
 pub use self::query::LogQuery;
 pub use self::search::LogCursor;
+use self::source::Source;
+pub use self::tally::{Grouping, Sums, Tallies, Tally, TallyQuery};
 use self::writer::Writer;
 use crate::{Attribution, Record};
 
@@ -115,12 +118,23 @@ impl DecisionLog {
     /// Sees whatever was recorded before the call.
     pub async fn search(&self, query: LogQuery) -> io::Result<LogCursor> {
         let query = Arc::new(query);
-        let (reply, sources) = oneshot::channel();
-        self.intake.request(Request::Sources(query.clone(), reply));
-        let stopped = |_| io::Error::other("the decision log has stopped");
-        let sources = sources.await.map_err(stopped)?;
-        let damage = self.damage.clone();
+        let (sources, damage) = (self.sources(query.clone()).await?, self.damage.clone());
         tokio::task::spawn_blocking(move || LogCursor::open(sources, &query, damage)).await?
+    }
+
+    /// Counts whatever was recorded before the call.
+    pub async fn tally(&self, asked: TallyQuery) -> io::Result<Tallies> {
+        let sources = self.sources(Arc::new(asked.query.clone())).await?;
+        let damage = self.damage.clone();
+        tokio::task::spawn_blocking(move || Tallies::of(&sources, &asked, &damage)).await?
+    }
+
+    async fn sources(&self, query: Arc<LogQuery>) -> io::Result<Vec<Source>> {
+        let (reply, sources) = oneshot::channel();
+        self.intake.request(Request::Sources(query, reply));
+        sources
+            .await
+            .map_err(|_| io::Error::other("the decision log has stopped"))
     }
 
     /// All that [`DecisionLog::search`] finds, at once.

@@ -28,6 +28,8 @@ pub struct LogQuery {
     pub host: Option<String>,
     /// Of any owner, unless it is `OWNER/NAME`.
     pub secret: Option<String>,
+    /// Part of the target or the rule, in the same case.
+    pub text: Option<String>,
     /// Only records whose verdict is `deny`.
     pub denied: bool,
     /// Only records of this time or later.
@@ -58,7 +60,7 @@ impl LogQuery {
             && self.takes_time(record.time)
             && (!self.denied || record.verdict == Verdict::Deny)
             && self.takes_secrets(record.secret.as_deref().unwrap_or_default())
-            && self.takes_host(record)
+            && self.takes_content(record)
     }
 
     pub(super) fn lists(&self, sandbox: &str) -> bool {
@@ -94,7 +96,9 @@ impl LogQuery {
             .as_ref()
             .and_then(|it| it.trim_end_matches('.').rsplit('*').next());
         let secret = self.secret.as_ref().map(|_| SECRET_FIELD);
+        let is_verbatim = |text: &&String| !text.contains(['"', '\\']);
         secret
+            .or(self.text.as_ref().filter(is_verbatim).map(String::as_bytes))
             .or(host.map(str::as_bytes))
             .or(self.denied.then_some(DENIED_FIELD))
     }
@@ -111,7 +115,16 @@ impl LogQuery {
         ) && (!self.denied || memmem::find(line, DENIED_FIELD).is_some())
     }
 
-    pub(super) fn takes_host(&self, record: &Record) -> bool {
+    pub(super) fn needs_content(&self) -> bool {
+        self.host.is_some() || self.text.is_some()
+    }
+
+    pub(super) fn takes_content(&self, record: &Record) -> bool {
+        let has = |text: &String| record.target.contains(text) || record.rule.contains(text);
+        self.text.as_ref().is_none_or(has) && self.takes_host(record)
+    }
+
+    fn takes_host(&self, record: &Record) -> bool {
         let Some(wanted) = &self.host else {
             return true;
         };

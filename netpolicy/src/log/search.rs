@@ -91,18 +91,10 @@ impl Scan<'_> {
 
     fn search(&self, source: usize, text: &[u8], finder: Option<&Finder<'_>>, hits: &mut Vec<Hit>) {
         let query = self.query;
-        let mut end = 0;
-        while end < text.len()
-            && let Some(skipped) = finder.map_or(Some(0), |it| it.find(&text[end..]))
-        {
-            let found = end + skipped;
-            let start = memchr::memrchr(b'\n', &text[end..found]).map_or(end, |at| end + at + 1);
-            end = memchr::memchr(b'\n', &text[found..]).map_or(text.len(), |at| found + at + 1);
-            let bytes = &text[start..end];
-            if query.takes_line(bytes, &text[found..end])
-                && let Some(head) = line::decode_head(bytes).filter(|it| query.takes_time(it.time))
-                && (query.host.is_none()
-                    || line::decode(bytes).is_some_and(|it| query.takes_host(&it)))
+        for (start, bytes) in candidates(text, query, finder) {
+            if let Some(head) = line::decode_head(bytes).filter(|it| query.takes_time(it.time))
+                && (!query.needs_content()
+                    || line::decode(bytes).is_some_and(|it| query.takes_content(&it)))
             {
                 // No source is near 4 GiB.
                 let position = Position {
@@ -114,6 +106,50 @@ impl Scan<'_> {
             }
         }
     }
+}
+
+/// The lines that `query` cannot rule out unparsed, with their offsets. `finder` has its needle.
+pub(super) fn candidates<'text>(
+    text: &'text [u8],
+    query: &LogQuery,
+    finder: Option<&Finder<'_>>,
+) -> impl Iterator<Item = (usize, &'text [u8])> {
+    let mut end = 0;
+    std::iter::from_fn(move || {
+        while end < text.len() {
+            let found = end + finder.map_or(Some(0), |it| it.find(&text[end..]))?;
+            let start = memchr::memrchr(b'\n', &text[end..found]).map_or(end, |at| end + at + 1);
+            end = memchr::memchr(b'\n', &text[found..]).map_or(text.len(), |at| found + at + 1);
+            if query.takes_line(&text[start..end], &text[found..end]) {
+                return Some((start, &text[start..end]));
+            }
+        }
+        None
+    })
+}
+
+/// Runs `work` here and, if it `reads_all` of large `sources`, on further cores.
+pub(super) fn in_threads<T: Send>(
+    sources: &[Source],
+    reads_all: bool,
+    work: impl Fn() -> io::Result<T> + Sync,
+) -> io::Result<Vec<T>> {
+    let is_large = sources.iter().map(|it| it.content.len()).sum::<u64>() >= MIN_SHARED_BYTES;
+    let cores = || std::thread::available_parallelism().map_or(1, usize::from);
+    let helpers = if is_large && reads_all {
+        cores().min(MAX_THREADS) - 1
+    } else {
+        0
+    };
+    std::thread::scope(|scope| {
+        // With fewer threads it only takes longer.
+        let start = |_| std::thread::Builder::new().spawn_scoped(scope, &work).ok();
+        let helpers = Vec::from_iter((0..helpers).filter_map(start));
+        let joined = helpers
+            .into_iter()
+            .map(|it| it.join().unwrap_or(Err(io::ErrorKind::Other.into())));
+        [work()].into_iter().chain(joined).collect()
+    })
 }
 
 impl LogCursor {
@@ -130,26 +166,7 @@ impl LogCursor {
             damage: &damage,
             progress: Mutex::default(),
         };
-        let is_large = sources.iter().map(|it| it.content.len()).sum::<u64>() >= MIN_SHARED_BYTES;
-        let cores = || std::thread::available_parallelism().map_or(1, usize::from);
-        let helpers = if is_large && query.needle().is_some() {
-            cores().min(MAX_THREADS) - 1
-        } else {
-            0
-        };
-        std::thread::scope(|scope| {
-            // With fewer threads it only takes longer.
-            let start = |_| {
-                std::thread::Builder::new()
-                    .spawn_scoped(scope, || scan.run())
-                    .ok()
-            };
-            let helpers = Vec::from_iter((0..helpers).filter_map(start));
-            scan.run()?;
-            helpers
-                .into_iter()
-                .try_for_each(|it| it.join().unwrap_or(Err(io::ErrorKind::Other.into())))
-        })?;
+        in_threads(&sources, query.needle().is_some(), || scan.run())?;
 
         let found = scan.progress.into_inner().1.into_sorted_vec();
         let mut unread = VecDeque::from_iter(found.iter().rev().map(|Reverse(hit)| hit.2));

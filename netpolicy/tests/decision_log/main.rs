@@ -4,6 +4,7 @@ mod bounds;
 mod faults;
 mod queries;
 mod siem;
+mod tallies;
 
 use std::fs;
 use std::path::{Path, PathBuf};

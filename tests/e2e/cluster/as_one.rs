@@ -152,6 +152,9 @@ fn policies_secrets_and_the_log_cover_every_node() {
     let followed = follower.stdout_so_far();
     assert_eq!(followed.matches("\"credential\"").count(), 2, "{followed}");
     assert_eq!(ash.log("caller"), birch.log("caller"));
+    let hosts = ash.api("GET", "/log/hosts?secret=api", "").json();
+    assert_eq!(hosts["groups"][0]["count"], 2, "{hosts}");
+    assert_eq!(hosts["exact"], true);
     let stranger = ash.run("key create --scope read --owner stranger");
     assert_eq!(ash.run_as(&stranger, "log"), "");
     assert_eq!(ash.metric(r#"postern_cluster_nodes{state="up"}"#), 2.0);
