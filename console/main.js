@@ -3,22 +3,43 @@
 import { ApiError, gateway, get, storedKey, storeKey } from "./lib/api.js";
 import { fill, h } from "./lib/dom.js";
 import { reasonOf } from "./lib/format.js";
-import { lacks, limitedToSandboxes, setKey } from "./lib/key.js";
+import { setKey } from "./lib/key.js";
 import { within } from "./lib/live.js";
-import { frame, restoreTheme } from "./pages/frame.js";
+import { auditPage } from "./pages/audit.js";
+import { brand, frame, restoreTheme, unavailable } from "./pages/frame.js";
+import { hostsPage } from "./pages/hosts.js";
+import { keysPage } from "./pages/keys.js";
 import { networkPage } from "./pages/network.js";
 import { nodesPage } from "./pages/nodes.js";
 import { policiesPage, policyPage } from "./pages/policies.js";
 import { requestsPage } from "./pages/requests.js";
 import { sandboxPage } from "./pages/sandbox.js";
 import { sandboxesPage } from "./pages/sandboxes.js";
+import { secretsPage } from "./pages/secrets.js";
 import { signInPage } from "./pages/sign-in.js";
+import { templatesPage } from "./pages/templates.js";
 import { usagePage } from "./pages/usage.js";
 import { forgetDrafts } from "./policy/editor.js";
 import { closeDialogs } from "./ui/dialog.js";
-import { empty } from "./ui/widgets.js";
+import { clearToasts } from "./ui/toast.js";
+import { empty, notice } from "./ui/widgets.js";
 
 /** @typedef {{element: HTMLElement, showTab?: (tab: string | undefined) => void}} Page */
+
+/** @type {Record<string, (signal: AbortSignal) => HTMLElement>} */
+const PAGES = {
+  audit: auditPage,
+  hosts: hostsPage,
+  keys: keysPage,
+  nodes: nodesPage,
+  policies: policiesPage,
+  requests: requestsPage,
+  sandboxes: sandboxesPage,
+  secrets: secretsPage,
+  templates: templatesPage,
+  usage: usagePage,
+};
+const RETRY_MS = 2000;
 
 const app = /** @type {HTMLElement} */ (document.getElementById("app"));
 let session = new AbortController();
@@ -28,6 +49,7 @@ function signOut(reason) {
   session.abort();
   storeKey(null);
   closeDialogs();
+  clearToasts();
   document.title = "Sign in · Postern";
   fill(app, signInPage(enter, reason)).querySelector("input")?.focus();
 }
@@ -79,23 +101,24 @@ function decode(segment) {
 
 /** @param {string} section @param {string | undefined} item @param {AbortSignal} signal @returns {Page} */
 function pageFor(section, item, signal) {
-  const reason = lacks("read");
-  if (reason) return { element: empty("lock", "This key cannot see anything here", h("p", {}, reason)) };
-  if (section === "sandboxes") return item ? sandboxPage(item, signal) : { element: sandboxesPage(signal) };
-  const limit = limitedToSandboxes();
-  if (limit && ["policies", "usage"].includes(section)) return { element: empty("lock", "Not available to this key", h("p", {}, limit)) };
-  if (section === "policies") return { element: item ? policyPage(item, signal) : policiesPage(signal) };
-  if (section === "requests") return { element: requestsPage(signal) };
-  if (section === "network") return { element: networkPage(signal) };
-  if (section === "nodes") return { element: nodesPage(signal) };
-  if (section === "usage") return { element: usagePage(signal) };
+  const reason = unavailable(section);
+  if (reason) return { element: empty("lock", "Not available to this key", h("p", {}, reason)) };
+  if (section === "sandboxes" && item) return sandboxPage(item, signal);
+  if (section === "policies" && item) return { element: policyPage(item, signal) };
+  if (section === "network") return { element: networkPage(signal, item) };
+  if (Object.hasOwn(PAGES, section)) return { element: PAGES[section](signal) };
   return { element: empty("warning", "There is no such page", h("a", { href: "#/sandboxes" }, "Go to the sandboxes")) };
+}
+
+/** Only a refusal of the key drops it. */
+function resume() {
+  get("key").then(enter, (error) => {
+    if (error instanceof ApiError && error.status === 401) return signOut("The key has expired or was revoked.");
+    fill(app, h("main", { class: "sign-in" }, brand(), notice("bad", `${reasonOf(error)} Trying again…`)));
+    setTimeout(resume, RETRY_MS);
+  });
 }
 
 restoreTheme();
 if (storedKey() === null) signOut();
-else {
-  get("key").then(enter, (error) => {
-    signOut(error instanceof ApiError && error.status === 401 ? "The key has expired or was revoked." : reasonOf(error));
-  });
-}
+else resume();

@@ -6,7 +6,6 @@ import { isAdmin } from "./key.js";
 /** Relative, so that the gateway may sit under a path of a load balancer. */
 const ROOT = new URL("../../", import.meta.url);
 const KEY_ITEM = "postern.key";
-const MAX_PAGES = 20;
 
 /** Says `refused` when the key no longer works, and `reachable` or `unreachable`. */
 export const gateway = new EventTarget();
@@ -52,7 +51,8 @@ export async function request(method, route, { json, yaml, signal, key } = {}) {
   const response = await fetch(new URL(route, ROOT), init).catch(() => {
     signal?.throwIfAborted();
     gateway.dispatchEvent(new Event("unreachable"));
-    throw new ApiError(0, "The gateway does not answer.");
+    const doubt = method === "GET" ? "" : " It may have got the request, and acted on it.";
+    throw new ApiError(0, `The gateway does not answer.${doubt}`);
   });
   gateway.dispatchEvent(new Event("reachable"));
   noteGatewayTime(response.headers.get("Date"));
@@ -73,24 +73,25 @@ export async function post(route, json = {}, signal) {
   return response.status === 204 ? null : response.json();
 }
 
+/** With a query of those values that are given. @param {string} route @param {Record<string, unknown>} values */
+export function withQuery(route, values) {
+  const given = Object.entries(values).filter(([, value]) => value !== undefined && value !== null && value !== "");
+  return `${route}?${new URLSearchParams(given.map(([name, value]) => [name, String(value)]))}`;
+}
+
+/** For an admin, of every owner. @param {string} route @param {AbortSignal} [signal] */
+export function getAll(route, signal) {
+  return get(withQuery(route, { owner: isAdmin() ? "*" : null }), signal);
+}
+
 /**
- * The sandboxes that the key can see, which for an admin are every owner's, newest first.
+ * Among the sandboxes that the key can see, which for an admin are every owner's.
+ * @param {{search?: string, phase?: string, policy?: string, limit?: number}} filter
  * @param {AbortSignal} [signal]
+ * @returns {Promise<import("./types.js").Overview>}
  */
-export async function listSandboxes(signal) {
-  /** @type {import("./types.js").Sandbox[]} */
-  const sandboxes = [];
-  /** @type {string | null} */
-  let next = null;
-  for (let page = 0; page < MAX_PAGES; page++) {
-    const query = new URLSearchParams(isAdmin() ? { owner: "*" } : {});
-    if (next !== null) query.set("nextToken", next);
-    const response = await request("GET", `v2/sandboxes?${query}`, { signal });
-    sandboxes.push(...(await response.json()));
-    next = response.headers.get("X-Next-Token");
-    if (next === null) break;
-  }
-  return { sandboxes, complete: next === null };
+export function findSandboxes(filter, signal) {
+  return get(withQuery("sandbox-overview", filter), signal);
 }
 
 /**

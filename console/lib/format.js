@@ -2,7 +2,7 @@
 
 const SIZES = ["B", "KiB", "MiB", "GiB", "TiB", "PiB"];
 /** @type {[string, number][]} */
-const SPANS = [["d", 86400], ["h", 3600], ["min", 60]];
+const SPANS = [["d", 86400], ["h", 3600], ["min", 60], ["s", 1]];
 export const MIB = 1024 * 1024;
 
 /** How far the gateway's clock is ahead of this browser's, in milliseconds. */
@@ -26,17 +26,19 @@ export function bytes(count) {
   return `${Number(scaled.toFixed(scaled < 10 ? 1 : 0))} ${SIZES[power]}`;
 }
 
-/** @param {number} seconds */
-export function duration(seconds) {
-  const [unit, length] = SPANS.find(([, span]) => seconds >= span) ?? ["s", 1];
-  return `${Math.floor(seconds / length)} ${unit}`;
+/** In up to so many units, rounded down. @param {number} seconds @returns {string} */
+export function duration(seconds, units = 2) {
+  const index = SPANS.findIndex(([, span]) => seconds >= span || span === 1);
+  const [[unit, length], next] = [SPANS[index], SPANS[index + 1]];
+  const rest = units > 1 && next && seconds % length >= next[1] ? ` ${duration(seconds % length, units - 1)}` : "";
+  return `${Math.floor(seconds / length)} ${unit}${rest}`;
 }
 
 /** @param {string} time */
 export function relative(time) {
   const seconds = (now() - Date.parse(time)) / 1000;
-  if (seconds < -1) return `in ${duration(-seconds)}`;
-  return seconds < 60 ? "just now" : `${duration(seconds)} ago`;
+  if (seconds < -1) return `in ${duration(-seconds, seconds > -3600 ? 1 : 2)}`;
+  return seconds < 60 ? "just now" : `${duration(seconds, 1)} ago`;
 }
 
 /** The time of day, with the date unless that is today. @param {string | number} time */

@@ -44,6 +44,11 @@ export function cannotWiden() {
   return lacks("policy") ?? (key.policy ? `Your key is bound to the policy ${key.policy}, and can only narrow it, with postern policy apply.` : null);
 }
 
+/** Why the key cannot add to a sandbox's policy, or null. */
+export function cannotGrant() {
+  return lacks("policy") ?? (key.policy ? `Your key is bound to the policy ${key.policy}, so it can open nothing beyond that.` : null);
+}
+
 /** Why the key cannot change stored policies, or null. */
 export function cannotStore() {
   return cannotWiden() ?? limitedToSandboxes();

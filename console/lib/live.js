@@ -1,5 +1,7 @@
 // Keeping a view current while someone can see it.
 
+const STALE_MS = 10_000;
+
 /**
  * Ends when `signal` does, or with `abort()`.
  * @param {AbortSignal} signal
@@ -53,7 +55,9 @@ export function poll(signal, milliseconds, load, onError) {
     while (!shown.aborted) {
       const round = within(shown);
       restart = () => round.abort();
+      const stale = setTimeout(onError, STALE_MS, new Error("The gateway is slow to answer, so this may be out of date."));
       const error = await load(round.signal).then(() => null, (failure) => failure);
+      clearTimeout(stale);
       if (!round.signal.aborted) onError(error);
       await pause(milliseconds, round.signal);
       round.abort();

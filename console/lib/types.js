@@ -17,10 +17,16 @@
  * @property {string} startedAt
  * @property {string | null} deadline
  * @property {"freeze" | "kill" | null} onTimeout
+ * @property {string | null} pausedAt
+ * @property {number | null} pausedRetentionSeconds
+ * @property {string | null} expiresAt When a paused one is deleted.
+ * @property {string | null} waiting
  * @property {number | null} idleTimeout
  * @property {Record<string, string>} [metadata]
  * @property {Whereabouts} [cluster]
  */
+
+/** @typedef {{total: number, running: number, followers: Record<string, number>, matching: number, sandboxes: Sandbox[]}} Overview */
 
 /**
  * @typedef {object} Whereabouts
@@ -51,6 +57,7 @@
  * @property {boolean} current
  * @property {boolean} memory
  * @property {number} changedBytes
+ * @property {string[]} names
  * @property {boolean} [uploaded] Only in a cluster.
  */
 
@@ -68,14 +75,25 @@
  * @property {string} [suggestion]
  * @property {string} [outcome]
  * @property {number} [status]
+ * @property {string} [name] The sandbox's.
+ * @property {string} [owner]
+ * @property {string} [key]
+ * @property {string} [address]
+ * @property {string} [secret]
+ * @property {number} bytes_up
+ * @property {number} bytes_down
  */
+
+/** @typedef {{host: string | null, latest: Decision, count: number, denied: number, bytesUp: number, bytesDown: number, new: boolean}} Tally */
+/** @typedef {{groups: Tally[], total: number, exact: boolean, until: string}} Tallies */
+/** @typedef {{id: string, entry: string, once: boolean, key: string, until: string | null}} Grant */
 
 /** @typedef {{name: string, preset: boolean, owner?: string | null, updatedAt: string | null}} PolicyListing */
 /** @typedef {Record<string, unknown>} PolicyDocument */
 /** @typedef {{line: number | null, column: number | null, message: string, help: string | null}} Problem */
 /** @typedef {{line: number | null, target: string, expected: Verdict, failure: string | null}} TestResult */
 /** @typedef {{effect: string, traffic: string, before: string, after: string, count: number | null}} Change */
-/** @typedef {{traffic: Change[], complete: boolean, removed: string[], added: string[], recorded: Change[]}} Diff */
+/** @typedef {{traffic: Change[], complete: boolean, loosened: string[], removed: string[], added: string[], recorded: Change[]}} Diff */
 /** @typedef {{allowed: boolean | null, asks: boolean, reasons: string[], suggestion: string | null}} Trial */
 
 /**

@@ -2,7 +2,7 @@
 
 import { gateway, get } from "../lib/api.js";
 import { assign, fill, h, update } from "../lib/dom.js";
-import { isAdmin, key } from "../lib/key.js";
+import { isAdmin, key, lacks, limitedToSandboxes } from "../lib/key.js";
 import { icon } from "../ui/icons.js";
 import { button, notice } from "../ui/widgets.js";
 
@@ -11,12 +11,25 @@ const SECTIONS = [
   ["sandboxes", "Sandboxes", "box"],
   ["requests", "Requests", "check"],
   ["network", "Network", "network"],
+  ["hosts", "Hosts", "globe"],
   ["policies", "Policies", "shield"],
+  ["secrets", "Secrets", "lock"],
+  ["templates", "Templates", "layers"],
+  ["keys", "Keys", "key"],
+  ["audit", "Audit", "list"],
   ["usage", "Usage", "gauge"],
   ["nodes", "Nodes", "servers"],
 ];
 const THEME_ITEM = "postern.theme";
 const THEMES = ["system", "light", "dark"];
+
+/** Why the key cannot use a section, or null. @param {string} section */
+export function unavailable(section) {
+  if (["audit", "keys", "nodes"].includes(section)) return lacks("admin");
+  if (section === "secrets") return lacks("secrets");
+  const limit = ["policies", "templates", "usage"].includes(section) ? limitedToSandboxes() : null;
+  return (section === "requests" && !lacks("approve") ? null : lacks("read")) ?? limit;
+}
 
 export function brand() {
   return h("div", { class: "brand" }, h("img", { src: new URL("../icon.svg", import.meta.url).href, alt: "" }), "Postern");
@@ -40,7 +53,7 @@ function themeButton() {
 /** @param {AbortSignal} signal @param {() => void} signOut */
 export function frame(signal, signOut) {
   const main = h("main", { tabindex: -1 });
-  const links = SECTIONS.map(([id, text, name]) => h("a", { href: `#/${id}` }, icon(name), text));
+  const links = SECTIONS.map(([id, text, name]) => h("a", { href: `#/${id}`, hidden: unavailable(id) !== null }, icon(name), text));
   const toNodes = links[links.length - 1];
   toNodes.hidden = true;
   if (isAdmin()) get("nodes", signal).then((nodes) => (toNodes.hidden = nodes.length === 0), () => {});

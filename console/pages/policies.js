@@ -1,13 +1,14 @@
 // Stored policies and presets.
 
-import { get, listSandboxes, path, request } from "../lib/api.js";
+import { findSandboxes, getAll, path } from "../lib/api.js";
 import { h, update } from "../lib/dom.js";
 import { counted, relative } from "../lib/format.js";
 import { cannotStore } from "../lib/key.js";
 import { poll } from "../lib/live.js";
 import { policyEditor } from "../policy/editor.js";
+import { revisionsCard } from "../policy/revisions.js";
 import { ask } from "../ui/dialog.js";
-import { toast } from "../ui/toast.js";
+import { deleteButton } from "../ui/listing.js";
 import { badge, button, errorSlot, field, loading, pageHead, table } from "../ui/widgets.js";
 
 /** @typedef {import("../lib/types.js").PolicyListing} PolicyListing */
@@ -23,18 +24,18 @@ export function policiesPage(signal) {
 
   /** @param {AbortSignal} loadSignal */
   async function load(loadSignal) {
-    const [listed, { sandboxes }] = await Promise.all([get("policies", loadSignal), listSandboxes(loadSignal)]);
+    const [listed, { followers }] = await Promise.all([getAll("policies", loadSignal), findSandboxes({ limit: 0 }, loadSignal)]);
     policies = listed;
     const rows = policies.map(({ name, preset, updatedAt }) => ({
       name,
       preset,
       updated: updatedAt ? relative(updatedAt) : "–",
-      followers: sandboxes.filter((sandbox) => sandbox.policy === name).length,
+      followers: Object.hasOwn(followers, name) ? followers[name] : 0,
     }));
     update(body, rows, () =>
       table(
         "Policies",
-        [["Name"], ["Kind"], ["Followed by"], ["Changed", "optional"], ["Actions", "unseen snug"]],
+        [["Name"], ["Kind", "optional"], ["Followed by"], ["Changed", "optional"], ["Actions", "unseen snug"]],
         h("tbody", {}, rows.map(row)),
       ),
     );
@@ -43,15 +44,15 @@ export function policiesPage(signal) {
   /** @param {{name: string, preset: boolean, updated: string, followers: number}} policy */
   function row({ name, preset, updated, followers }) {
     const unavailable = cannotStore() ?? (followers > 0 ? "Sandboxes still follow it." : null);
-    const options = { kind: "small quiet danger", label: `Delete ${name}`, unavailable };
+    const deletion = { verb: "Delete", what: name, loss: "Its revisions are kept, so it can be brought back.", route: path`policies/${name}`, unavailable };
     return h(
       "tr",
       {},
       h("td", {}, h("a", { class: "name", href: path`#/policies/${name}` }, name)),
-      h("td", {}, preset ? badge("preset", "plain") : badge("stored", "accent")),
-      h("td", { class: followers === 0 && "muted" }, followers > 0 ? counted(followers, "sandbox", "sandboxes") : "–"),
+      h("td", { class: "optional" }, preset ? badge("preset", "plain") : badge("stored", "accent")),
+      h("td", { class: followers > 0 ? "nowrap" : "muted" }, followers > 0 ? counted(followers, "sandbox", "sandboxes") : "–"),
       h("td", { class: "optional muted" }, updated),
-      h("td", { class: "end" }, !preset && button("Delete", () => confirmDelete(name, refresh), options)),
+      h("td", { class: "end" }, !preset && deleteButton(deletion, refresh)),
     );
   }
 
@@ -64,7 +65,7 @@ export function policiesPage(signal) {
 /** @param {string} name @param {AbortSignal} signal */
 export function policyPage(name, signal) {
   const head = h("div", {}, h("a", { href: "#/policies", class: "crumb" }, "Policies"), h("h1", {}, name));
-  return h("div", { class: "stack" }, head, policyEditor({ name }, signal));
+  return h("div", { class: "stack" }, head, policyEditor({ name }, signal), revisionsCard(name, signal));
 }
 
 /** @param {PolicyListing[]} policies */
@@ -77,21 +78,6 @@ function askName(policies) {
     submit(goTo) {
       if (policies.some((policy) => policy.name === name.value)) throw new Error(`There already is a policy ${name.value}.`);
       goTo(path`#/policies/${name.value}`);
-    },
-  });
-}
-
-/** @param {string} name @param {() => void} done */
-function confirmDelete(name, done) {
-  ask({
-    title: `Delete the policy ${name}?`,
-    content: [h("p", {}, "This cannot be undone.")],
-    verb: "Delete",
-    dangerous: true,
-    async submit() {
-      await request("DELETE", path`policies/${name}`);
-      toast(`Deleted ${name}.`);
-      done();
     },
   });
 }

@@ -5,7 +5,7 @@ import { h, reconcile, update } from "../lib/dom.js";
 import { key, lacks } from "../lib/key.js";
 import { poll } from "../lib/live.js";
 import { ask } from "../ui/dialog.js";
-import { button, code, empty, errorSlot, facts, field, loading, notice, pageHead, select } from "../ui/widgets.js";
+import { button, code, empty, errorSlot, facts, field, loading, notice, pageHead, select, TERMS } from "../ui/widgets.js";
 
 /**
  * @typedef {object} Waiting
@@ -25,13 +25,6 @@ import { button, code, empty, errorSlot, facts, field, loading, notice, pageHead
  */
 
 const REFRESH_MS = 1000;
-/** @type {[string, string][]} */
-const TERMS = [
-  ["", "As long as the sandbox lasts"],
-  ["600", "10 minutes"],
-  ["3600", "An hour"],
-  ["86400", "A day"],
-];
 
 /** @param {AbortSignal} signal */
 export function requestsPage(signal) {

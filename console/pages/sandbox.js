@@ -7,13 +7,16 @@ import { poll, within } from "../lib/live.js";
 import { isGuard, nameOf } from "../lib/types.js";
 import { decisions } from "../policy/decisions.js";
 import { policyEditor } from "../policy/editor.js";
+import { grantsCard, limitsCards } from "../policy/in-force.js";
 import { forkButton, freezeOrWake, killButton, snapshotButton } from "../sandbox/actions.js";
+import { stateBadge } from "../sandbox/deadlines.js";
 import { detailsCard, machineOf } from "../sandbox/details.js";
+import { jobsCard } from "../sandbox/jobs.js";
 import { metricsCard } from "../sandbox/metrics.js";
 import { portsCard } from "../sandbox/ports.js";
 import { terminalPanel } from "../sandbox/terminal.js";
 import { versionsCard } from "../sandbox/versions.js";
-import { badge, code, empty, errorSlot, loading, notice } from "../ui/widgets.js";
+import { code, empty, errorSlot, loading, notice } from "../ui/widgets.js";
 
 /** @typedef {import("../lib/types.js").Sandbox} Sandbox */
 
@@ -26,7 +29,7 @@ import { badge, code, empty, errorSlot, loading, notice } from "../ui/widgets.js
  */
 
 const REFRESH_MS = 2000;
-const TABS = ["Overview", "Terminal", "Network", "Policy", "Versions"];
+const TABS = ["Overview", "Terminal", "Network", "Policy", "Jobs", "Versions"];
 
 /** @param {string} reference An id or a name. @param {AbortSignal} pageSignal */
 export function sandboxPage(reference, pageSignal) {
@@ -71,8 +74,8 @@ export function sandboxPage(reference, pageSignal) {
     /** @type {Sandbox} */
     const sandbox = await get(path`sandboxes/${watched?.current.sandboxID ?? reference}`, loadSignal);
     document.title = `${visible(nameOf(sandbox))} · Postern`;
-    update(title, sandbox.phase, () => heading(sandbox));
-    update(actions, sandbox.phase, () => [
+    update(title, [sandbox.phase, sandbox.pausedAt], () => heading(sandbox));
+    update(actions, [sandbox.phase, sandbox.pausedAt, sandbox.onTimeout], () => [
       freezeOrWake(sandbox, refresh),
       snapshotButton(sandbox, changed),
       forkButton(sandbox),
@@ -112,7 +115,7 @@ export function sandboxPage(reference, pageSignal) {
 function heading(sandbox) {
   const template = !isGuard(sandbox) && ` · ${sandbox.templateID}`;
   return [
-    h("div", { class: "title" }, h("h1", {}, nameOf(sandbox)), badge(sandbox.phase)),
+    h("div", { class: "title" }, h("h1", {}, nameOf(sandbox)), stateBadge(sandbox)),
     h("p", { class: "muted" }, code(sandbox.sandboxID), ` · ${machineOf(sandbox)}`, template),
   ];
 }
@@ -130,7 +133,8 @@ function scopeNotice() {
 function content(tab, watched, signal) {
   const sandbox = watched.current;
   if (tab === "network") return decisions(signal, { sandbox });
-  if (tab === "policy") return policyEditor({ sandbox }, signal);
+  if (tab === "policy") return [policyEditor({ sandbox }, signal), grantsCard(sandbox.sandboxID, signal), ...limitsCards(sandbox.sandboxID, signal)];
+  if (tab === "jobs") return jobsCard(watched);
   if (tab === "versions") return versionsCard(watched, signal);
   const left = h("div", { class: "stack" }, decisions(signal, { sandbox, brief: true }));
   const right = h("div", { class: "stack" }, portsCard(watched, signal), detailsCard(watched, signal));

@@ -1,29 +1,33 @@
 // The list of sandboxes.
 
-import { listSandboxes, path } from "../lib/api.js";
+import { findSandboxes, path } from "../lib/api.js";
 import { assign, fill, h, reconcile, update } from "../lib/dom.js";
 import { counted, relative } from "../lib/format.js";
 import { cannotCreate, key } from "../lib/key.js";
 import { poll } from "../lib/live.js";
 import { isGuard, nameOf } from "../lib/types.js";
 import { createSandbox, freezeOrWake } from "../sandbox/actions.js";
+import { deletionOf, stateBadge } from "../sandbox/deadlines.js";
 import { labels, machineOf, policyLink } from "../sandbox/details.js";
-import { badge, button, code, empty, errorSlot, loading, pageHead, searchBox, select, table } from "../ui/widgets.js";
+import { button, code, empty, errorSlot, loading, pageHead, searchBox, select, table } from "../ui/widgets.js";
 
 /** @typedef {import("../lib/types.js").Sandbox} Sandbox */
 
 const REFRESH_MS = 2000;
-const MAX_ROWS = 200;
 const MAX_LABELS = 3;
+
+/** It outlasts a visit to a sandbox. */
+const filter = { search: "", phase: "" };
 
 /** @param {AbortSignal} signal */
 export function sandboxesPage(signal) {
-  /** @type {Sandbox[]} */
-  let sandboxes = [];
-  let complete = true;
-  const search = searchBox("Filter by name, id or label", draw);
+  const filtered = () => {
+    Object.assign(filter, { search: search.value, phase: state.value });
+    refresh();
+  };
+  const search = Object.assign(searchBox("Filter by name, id or label", filtered), { value: filter.search });
   const states = ["running", "frozen", "stopped"];
-  const state = select([["", "Any state"], ...states.map(option)], { "aria-label": "State", onchange: draw });
+  const state = Object.assign(select([["", "Any state"], ...states.map(option)], { "aria-label": "State", onchange: filtered }), { value: filter.phase });
   const summary = h("span", { class: "muted" });
   const rows = h("tbody");
   const listing = table(
@@ -36,38 +40,35 @@ export function sandboxesPage(signal) {
   const errors = errorSlot();
   const newButton = () => button("New sandbox", createSandbox, { icon: "plus", kind: "primary", unavailable: cannotCreate() });
 
-  function draw() {
-    const words = search.value.toLowerCase().split(/\s+/);
-    const matching = sandboxes.filter((sandbox) => {
-      const text = searchable(sandbox);
-      return (!state.value || sandbox.phase === state.value) && words.every((word) => text.includes(word));
-    });
-    reconcile(rows, "tr", matching.slice(0, MAX_ROWS), (sandbox) => sandbox.sandboxID, drawRow);
-    listing.hidden = matching.length === 0;
-    const running = sandboxes.filter((sandbox) => sandbox.phase === "running").length;
-    fill(summary, `${counted(sandboxes.length, "sandbox", "sandboxes")}, ${running} running`);
-    update(after, [sandboxes.length, matching.length, complete], () => {
-      if (sandboxes.length === 0) {
+  /** @param {AbortSignal} loadSignal */
+  async function load(loadSignal) {
+    const { sandboxes, total, running, matching } = await findSandboxes(filter, loadSignal);
+    reconcile(rows, "tr", sandboxes, (sandbox) => sandbox.sandboxID, drawRow);
+    listing.hidden = matching === 0;
+    fill(summary, `${counted(total, "sandbox", "sandboxes")}, ${running.toLocaleString()} running`);
+    update(after, [total, matching], () => {
+      if (total === 0) {
         const how = h("p", {}, "Make one here, with ", code("postern create"), " or with an E2B SDK. It shows up at once.");
         return empty("box", "No sandboxes yet", how);
       }
-      if (matching.length === 0) return empty("box", "No sandbox matches", h("p", {}, "Try a shorter filter, or another state."));
-      if (!complete) return h("p", { class: "footnote" }, `Only the newest ${sandboxes.length} are searched. `, code("postern ls"), " lists all.");
-      return matching.length > MAX_ROWS && h("p", { class: "footnote" }, `The newest ${MAX_ROWS} of ${matching.length}. Filter to find the rest.`);
+      if (matching === 0) return empty("box", "No sandbox matches", h("p", {}, "Try a shorter filter, or another state."));
+      return matching > sandboxes.length && h("p", { class: "footnote" }, `The newest ${sandboxes.length} of ${matching.toLocaleString()}. Filter to find the rest.`);
     });
   }
 
   /** @param {HTMLElement} row @param {Sandbox} sandbox */
   function drawRow(row, sandbox) {
     const created = relative(sandbox.startedAt);
-    update(row, [sandbox.phase, sandbox.policy, sandbox.metadata, sandbox.cluster?.node, created], () => [
+    const deletion = deletionOf(sandbox);
+    const warning = deletion && `deleted ${relative(deletion)}`;
+    update(row, [sandbox.phase, sandbox.pausedAt, sandbox.onTimeout, warning, sandbox.policy, sandbox.metadata, sandbox.cluster?.node, created], () => [
       h(
         "td",
         {},
         h("a", { class: "name", href: path`#/sandboxes/${sandbox.sandboxID}` }, nameOf(sandbox)),
         h("div", { class: "under" }, sandbox.name !== null && code(sandbox.sandboxID), ownerOf(sandbox), nodeOf(sandbox), labels(sandbox, MAX_LABELS)),
       ),
-      h("td", {}, badge(sandbox.phase)),
+      h("td", {}, stateBadge(sandbox), warning && h("div", { class: "under nowrap doomed" }, warning)),
       h("td", { class: "optional" }, machineOf(sandbox), h("div", { class: "under" }, !isGuard(sandbox) && sandbox.templateID)),
       h("td", { class: "optional" }, policyLink(sandbox)),
       h("td", { class: "optional muted nowrap" }, created),
@@ -75,11 +76,6 @@ export function sandboxesPage(signal) {
     ]);
   }
 
-  /** @param {AbortSignal} loadSignal */
-  async function load(loadSignal) {
-    ({ sandboxes, complete } = await listSandboxes(loadSignal));
-    draw();
-  }
   const refresh = poll(signal, REFRESH_MS, load, errors.show);
 
   return h(
@@ -104,10 +100,4 @@ function nodeOf({ cluster }) {
 /** @param {string} state @returns {[string, string]} */
 function option(state) {
   return [state, state[0].toUpperCase() + state.slice(1)];
-}
-
-/** @param {Sandbox} sandbox */
-function searchable({ name, sandboxID, owner, templateID, policy, cluster, metadata = {} }) {
-  const pairs = Object.entries(metadata).map((pair) => pair.join("="));
-  return [name, sandboxID, owner, templateID, policy, cluster?.node, ...pairs].join(" ").toLowerCase();
 }

@@ -3,12 +3,13 @@
 import { get } from "../lib/api.js";
 import { h, update } from "../lib/dom.js";
 import { bytes, MIB } from "../lib/format.js";
-import { key } from "../lib/key.js";
+import { isAdmin, key } from "../lib/key.js";
 import { poll } from "../lib/live.js";
-import { card, errorSlot, facts, loading, notice, pageHead, table } from "../ui/widgets.js";
+import { badge, card, errorSlot, facts, loading, notice, pageHead, select, table } from "../ui/widgets.js";
 
 /**
  * @typedef {object} Limits
+ * @property {string} owner
  * @property {Record<string, number | null>} caps
  * @property {Record<string, number>} current
  * @property {Record<string, number>} usage
@@ -40,12 +41,23 @@ const METERS = [
 /** @param {AbortSignal} signal */
 export function usagePage(signal) {
   const body = h("div", { class: "stack slot" }, loading());
-  const errors = errorSlot();
+  const [chooser, errors] = [h("span"), errorSlot()];
+  let { owner } = key;
 
   /** @param {AbortSignal} loadSignal */
   async function load(loadSignal) {
-    /** @type {Limits} */
-    const limits = await get("limits", loadSignal);
+    /** @type {[Limits, Limits[]]} */
+    const [own, all] = await Promise.all([get("limits", loadSignal), isAdmin() ? get("owners", loadSignal) : []]);
+    const owners = [...new Set([own, ...all].map((each) => each.owner))];
+    const limits = all.find((each) => each.owner === owner) ?? own;
+    update(chooser, owners, () => {
+      const onchange = () => {
+        owner = choice.value;
+        refresh();
+      };
+      const choice = select(owners.map((each) => [each, each]), { "aria-label": "Owner", onchange });
+      return owners.length > 1 ? Object.assign(choice, { value: limits.owner }) : badge(own.owner, "plain");
+    });
     update(body, limits, () => [
       limits.budget !== null && limits.budget <= 0 && notice("bad", "The budget is spent. Sandboxes stay frozen until an admin adds to it."),
       h("ul", { class: "caps", "aria-label": "Caps" }, CAPS.map(([field, title, format]) => cap(title, limits.current[field], limits.caps[field], format))),
@@ -53,8 +65,8 @@ export function usagePage(signal) {
     ]);
   }
 
-  poll(signal, REFRESH_MS, load, errors.show);
-  return h("div", { class: "stack" }, pageHead("Usage", `What the owner “${key.owner}” may use, and has used.`), errors.element, body, keyCard());
+  const refresh = poll(signal, REFRESH_MS, load, errors.show);
+  return h("div", { class: "stack" }, pageHead("Usage", "What an owner may use, and has used.", chooser), errors.element, body, keyCard());
 }
 
 /** @param {string} title @param {number} used @param {number | null} most @param {(value: number) => string} format */

@@ -1,62 +1,45 @@
-// Adds the rule that a denial suggests, after showing what it would do and to whom.
+// Grants what a denial suggests. The sandbox goes on following its policy.
 
-import { get, path } from "../lib/api.js";
-import { fill, h } from "../lib/dom.js";
-import { reasonOf } from "../lib/format.js";
+import { get, path, post } from "../lib/api.js";
+import { h } from "../lib/dom.js";
 import { nameOf } from "../lib/types.js";
 import { ask } from "../ui/dialog.js";
 import { toast } from "../ui/toast.js";
-import { code, field, notice } from "../ui/widgets.js";
-import { consequences } from "./findings.js";
-import { loadSubject, reachOf, review } from "./subject.js";
-import { toYaml } from "./yaml.js";
+import { code, field, select, TERMS } from "../ui/widgets.js";
 
-const TYPING_PAUSE_MS = 250;
-
-/** @param {import("../lib/types.js").Decision} decision @param {() => void} done */
-export async function offerRule({ sandbox: id, target, layer, suggestion }, done) {
+/** @param {import("../lib/types.js").Decision} decision @param {() => void} onAllowed */
+export async function offerGrant({ sandbox: id, target, layer, suggestion }, onAllowed) {
   /** @type {import("../lib/types.js").Sandbox} */
   const sandbox = await get(path`sandboxes/${id}`);
-  const subject = await loadSubject({ sandbox });
-  const reach = await reachOf(subject);
-  const outcome = h("div", { class: "stack" });
-  let timer = 0;
-  const oninput = () => {
-    dialog.setReady(false);
-    clearTimeout(timer);
-    timer = setTimeout(preview, TYPING_PAUSE_MS);
-  };
-  const rule = h("input", { class: "mono", value: suggestion, required: true, spellcheck: "false", oninput });
-  const proposed = () => toYaml(subject.document ?? {}, rule.value.trim());
-
-  async function preview() {
-    const policy = proposed();
+  const judge = async () => {
     // To the review, a bare `host:port` is TLS or HTTP.
     const tried = layer === "tcp" ? `tcp://${target.replace(/^tcp:\/\//, "")}` : target;
-    const found = await review(subject, policy, { compare: true, target: tried }).catch(reasonOf);
-    if (policy !== proposed()) return;
-    if (typeof found === "string") return void fill(outcome, notice("bad", found));
-    const { error, trial } = found;
-    dialog.setReady(!error);
-    fill(
-      outcome,
-      error && notice("bad", error.message, error.help && h("p", {}, error.help)),
-      trial?.allowed === false && notice("warn", `It would still be denied. ${trial.reasons.at(-1) ?? ""}`),
-      consequences(found),
-    );
-  }
+    /** @type {import("../lib/types.js").Review} */
+    const { trial } = await post("policy-reviews", { policy: "", sandbox: id, target: tried, inForce: true });
+    if (trial?.allowed) onAllowed();
+    return trial;
+  };
+  if ((await judge())?.allowed) return toast(`${nameOf(sandbox)} may reach that by now.`, "note");
 
-  const hint = layer === "dns" ? "A bare name opens ports 80 and 443. For another, add :PORT." : "An entry of the policy's allow list. You can edit it.";
-  const dialog = ask({
+  const entry = h("input", { class: "mono", value: suggestion, required: true, spellcheck: "false" });
+  const term = select(TERMS);
+  const hint = layer === "dns" ? "A bare name opens ports 80 and 443. For another, add :PORT." : "Written as under allow. You can edit it.";
+  const policy = sandbox.policy === null ? path`#/sandboxes/${id}/policy` : path`#/policies/${sandbox.policy}`;
+  ask({
     title: "Allow this traffic?",
-    content: [h("p", {}, `${nameOf(sandbox)} asked for `, code(target), "."), field("Rule", rule, hint), reach.element, outcome],
-    verb: "Add rule",
+    content: [
+      h("p", {}, `${nameOf(sandbox)} asked for `, code(target), "."),
+      field("Grant", entry, hint),
+      field("For how long", term),
+      h("p", { class: "hint" }, `Only ${nameOf(sandbox)} gets it, on top of `, h("a", { href: policy }, "its policy"), ", which stays as it is."),
+    ],
+    verb: "Grant",
     wide: true,
     async submit() {
-      toast(await reach.apply(proposed()));
-      done();
+      await post(path`sandboxes/${id}/grants`, { entry: entry.value.trim(), seconds: Number(term.value) || null });
+      const trial = await judge();
+      if (trial?.allowed) toast(`${nameOf(sandbox)} may reach it now.`);
+      else toast(`The grant is in force, but does not admit ${target}. ${trial?.reasons[0] ?? ""}`, "bad");
     },
   });
-  dialog.setReady(false);
-  await preview();
 }

@@ -1,52 +1,75 @@
-// The live table of egress decisions.
+// The table of egress decisions: a search of the log that goes on live.
 
-import { listSandboxes, path } from "../lib/api.js";
+import { path } from "../lib/api.js";
 import { assign, h, reconcile, update } from "../lib/dom.js";
-import { clock, counted } from "../lib/format.js";
-import { cannotWiden } from "../lib/key.js";
-import { poll, within } from "../lib/live.js";
-import { nameOf } from "../lib/types.js";
+import { bytes, clock, counted } from "../lib/format.js";
+import { cannotGrant } from "../lib/key.js";
+import { within } from "../lib/live.js";
+import { ask } from "../ui/dialog.js";
 import { icon } from "../ui/icons.js";
-import { badge, button, card, choice, code, empty, errorSlot, loading, searchBox, table } from "../ui/widgets.js";
-import { offerRule } from "./allow.js";
-import { follow } from "./feed.js";
+import { badge, button, card, choice, code, empty, errorSlot, facts, loading, searchBox, select, table } from "../ui/widgets.js";
+import { offerGrant } from "./allow.js";
+import { follow, MAX_ENTRIES } from "./feed.js";
 
 /** @typedef {import("../lib/types.js").Decision} Decision */
 /** @typedef {import("./feed.js").Entry} Entry */
 
 const REDRAW_MS = 200;
-const NAMES_MS = 3000;
+const TYPING_PAUSE_MS = 300;
 const ROUTINE = /^(completed|closed|\w+: (answered|no records))$/;
 const VERDICTS = { allow: "allowed", ask: "asked", deny: "denied", observe: "observed" };
+/** @type {[string, string][]} */
+const PERIODS = [["3600000", "Last hour"], ["86400000", "Last 24 hours"], ["604800000", "Last 7 days"], ["", "Any time"]];
 
-/** For each rule that was added from here, the time of the last denial that it answers. @type {Map<string, string>} */
-const answered = new Map();
+/** Its value is in milliseconds, or empty. @param {string} chosen @param {() => void} onchange */
+export function periods(chosen, onchange) {
+  return Object.assign(select(PERIODS, { "aria-label": "Period", onchange }), { value: chosen });
+}
 
 /**
  * @param {AbortSignal} signal
- * @param {{sandbox?: import("../lib/types.js").Sandbox, brief?: boolean}} options Without a sandbox, those of all.
+ * @param {{sandbox?: import("../lib/types.js").Sandbox, host?: string, withinMs?: string, brief?: boolean}} options Without a sandbox, those of all.
  */
-export function decisions(signal, { sandbox, brief }) {
-  const most = brief ? 7 : 200;
-  /** Of the sandboxes that still exist. */
-  let names = new Map(sandbox ? [[sandbox.sandboxID, nameOf(sandbox)]] : []);
-  let timer = 0;
+export function decisions(signal, { sandbox, host, withinMs, brief }) {
+  /** For each entry that was allowed from here, the time of its last denial. @type {Map<string, string>} */
+  const allowed = new Map();
+  let [timer, typing] = [0, 0];
   let following = within(signal);
-  const search = searchBox(sandbox ? "Filter by target or rule" : "Filter by target, rule or sandbox", () => draw());
-  const deniedOnly = h("input", { type: "checkbox", onchange: () => (feed = start()) });
+  /** @type {string[]} */
+  let shownKeys = [];
+  // Counting all of a long log takes seconds, so that waits for a search.
+  let isPeriodChosen = withinMs !== undefined;
+  const period = periods(withinMs ?? (sandbox || host ? "" : PERIODS[0][0]), () => {
+    isPeriodChosen = true;
+    restart();
+  });
+  const typed = () => {
+    if (!isPeriodChosen) period.value = "";
+    clearTimeout(typing);
+    typing = setTimeout(restart, TYPING_PAUSE_MS);
+  };
+  const [text, hostBox, sandboxBox] = ["Target or rule", "Host", "Sandbox"].map((label) => searchBox(label, typed));
+  hostBox.value = host ?? "";
+  const deniedOnly = h("input", { type: "checkbox", onchange: restart });
   const paused = h("input", { type: "checkbox", onchange: () => draw() });
-  const [status, after, rows] = [h("span"), h("div", {}, loading()), h("tbody")];
+  const [status, after, rows] = [h("span"), h("div", {}, loading()), h("tbody", { onpointerleave: drawSoon })];
   const errors = errorSlot();
   /** @type {[string, string?][]} */
-  const columns = [["Verdict", "snug"], ["Target"], ["Time", "optional snug"], ["Actions", "unseen snug"]];
-  if (!sandbox) columns.splice(2, 0, ["Sandbox", "optional"]);
+  const columns = [["Verdict", "snug"], ["Target"], ["Time", "snug"], ["Actions", "unseen snug"]];
+  if (!sandbox) columns.splice(2, 0, ["Sandbox"]);
   const listing = table("Decisions", columns, rows);
   assign(listing, { class: "folding decisions", hidden: true });
 
   function start() {
     following.abort();
     following = within(signal);
-    return follow(following.signal, { sandbox: sandbox?.sandboxID, denied: deniedOnly.checked }, drawSoon);
+    const filter = { text: text.value.trim(), host: hostBox.value.trim(), sandbox: sandbox?.sandboxID ?? sandboxBox.value.trim() };
+    return follow(following.signal, { ...filter, denied: deniedOnly.checked, withinMs: period.value }, drawSoon);
+  }
+
+  function restart() {
+    feed = start();
+    draw();
   }
 
   function drawSoon() {
@@ -57,76 +80,75 @@ export function decisions(signal, { sandbox, brief }) {
   }
 
   function draw() {
-    const wanted = search.value.trim().toLowerCase();
-    /** @param {Entry} entry */
-    const matches = ({ latest }) => [latest.target, latest.rule, names.get(latest.sandbox), latest.sandbox].join(" ").toLowerCase().includes(wanted);
-    const entries = [...feed.entries.values()].reverse().filter(matches);
-    reconcile(rows, "tr", entries.slice(0, most), (entry) => entry.key, drawRow);
-    listing.hidden = entries.length === 0;
+    // Rows keep their places under the pointer, so that a click meets the one that it was aimed at.
+    const isHeld = rows.matches(":hover") && shownKeys.every((key) => feed.entries.has(key));
+    const newest = [...feed.entries.keys()].reverse();
+    shownKeys = [...new Set([...(isHeld ? shownKeys : []), ...newest])].slice(0, brief ? 7 : MAX_ENTRIES);
+    reconcile(rows, "tr", shownKeys.flatMap((key) => feed.entries.get(key) ?? []), (entry) => entry.key, drawRow);
+    listing.hidden = shownKeys.length === 0;
     errors.show(feed.error);
     const state = paused.checked ? "paused" : feed.state === "lost" ? "reconnecting" : feed.state;
     update(status, state, () => badge(state, state === "live" ? "running" : "stopped"));
-    const isFiltered = wanted !== "" || deniedOnly.checked;
-    update(after, [entries.length === 0, entries.length > most, isFiltered, feed.missed, feed.state], () => {
-      if (entries.length > 0) return !brief && footnote(entries.length > most && most, feed.missed);
-      if (feed.state === "connecting") return loading();
-      if (isFiltered) return empty("network", "Nothing matches", h("p", {}, "New decisions that match appear here as they are made."));
-      return empty("network", "No traffic yet", h("p", {}, "Each lookup, connection and request appears here as it is decided."));
+    const isFiltered = [text, hostBox, sandboxBox].some((box) => box.value.trim() !== "") || deniedOnly.checked;
+    update(after, [listing.hidden, isFiltered, period.value, feed.missed, feed.state, feed.isCut, feed.isExact], () => {
+      if (!listing.hidden) return !brief && footnote(feed);
+      if (feed.state !== "live") return feed.state === "connecting" && loading();
+      const when = period.value ? ` in the ${period.selectedOptions[0].text.toLowerCase()}` : "";
+      if (isFiltered) return empty("network", `Nothing matches${when}`, h("p", {}, "New decisions that match appear here as they are made."));
+      return empty("network", `No traffic${when || " yet"}`, h("p", {}, "Each lookup, connection and request appears here as it is decided."));
     });
   }
 
   /** @param {HTMLElement} row @param {Entry} entry */
-  function drawRow(row, { latest, count }) {
-    const name = names.get(latest.sandbox);
-    const isAnswered = Date.parse(latest.time) <= Date.parse(answered.get(ruleKey(latest)) ?? "");
+  function drawRow(row, { key, latest, count }) {
+    const isAllowed = allowed.get(key) === latest.time;
     if (!row.hasChildNodes()) {
-      const owner = !sandbox && h("td", { class: "optional" });
-      row.append(h("td", {}, badge(VERDICTS[latest.verdict], latest.verdict)), h("td"), owner || "");
-      row.append(h("td", { class: "optional muted nowrap" }), h("td", { class: "end" }));
+      const owner = !sandbox && h("td", {}, h("a", { href: path`#/sandboxes/${latest.sandbox}/network` }, latest.name ?? code(latest.sandbox)));
+      row.append(h("td", {}, badge(VERDICTS[latest.verdict], latest.verdict)), h("td"), owner || "", h("td", { class: "muted nowrap" }));
+      const open = () => showDetails(feed.entries.get(key));
+      row.append(h("td", { class: "end" }, h("div", { class: "tools nowrap" }, h("span"), button("", open, { icon: "info", kind: "small quiet", label: `Details of ${latest.target}` }))));
     }
     // Cell by cell, so that a repeated denial does not replace the button under the pointer.
     const cells = [...row.children];
     update(cells[1], [latest.outcome, latest.status, count], () => describe(latest, count));
-    if (!sandbox) {
-      update(cells[2], [name], () => (name ? h("a", { href: path`#/sandboxes/${latest.sandbox}/network` }, name) : h("span", { class: "muted" }, code(latest.sandbox))));
-    }
     update(cells[cells.length - 2], latest.time, () => clock(latest.time));
-    update(cells[cells.length - 1], [isAnswered, name], () => {
+    update(/** @type {Element} */ (row.querySelector(".end .tools > span")), isAllowed, () => {
       if (!latest.suggestion) return null;
-      if (isAnswered) return h("span", { class: "done nowrap" }, icon("check"), "Rule added");
-      const unavailable = cannotWiden() ?? (name ? null : "This sandbox no longer exists.");
-      const label = `Allow ${latest.target}`;
-      return button("Allow…", () => offerRule(latest, () => markAnswered(latest)), { kind: "small", label, unavailable });
+      if (isAllowed) return h("span", { class: "done nowrap" }, icon("check"), "Allowed now");
+      const done = () => {
+        allowed.set(key, feed.entries.get(key)?.latest.time ?? "");
+        draw();
+      };
+      return button("Allow…", () => offerGrant(latest, done), { kind: "small", label: `Allow ${latest.target}`, unavailable: cannotGrant() });
     });
   }
 
-  /** @param {Decision} decision */
-  function markAnswered(decision) {
-    const alike = [...feed.entries.values()].findLast(({ latest }) => ruleKey(latest) === ruleKey(decision));
-    answered.set(ruleKey(decision), (alike?.latest ?? decision).time);
-    draw();
-  }
-
-  /** @param {AbortSignal} loadSignal */
-  async function loadNames(loadSignal) {
-    const { sandboxes } = await listSandboxes(loadSignal);
-    names = new Map(sandboxes.map((each) => [each.sandboxID, nameOf(each)]));
-    drawSoon();
-  }
-
   let feed = start();
-  if (!sandbox) poll(signal, NAMES_MS, loadNames, () => {});
   if (sandbox && brief) {
     const all = h("a", { href: path`#/sandboxes/${sandbox.sandboxID}/network` }, "View all");
     return card("Network", [status, all], errors.element, listing, after);
   }
-  const toolbar = h("div", { class: "toolbar" }, search, choice(deniedOnly, "Denied only"), choice(paused, "Pause"), status);
-  return h("div", { class: "card" }, toolbar, errors.element, listing, after);
+  const filters = [text, hostBox, !sandbox && sandboxBox, period, choice(deniedOnly, "Denied only"), choice(paused, "Pause")];
+  return h("div", { class: "card" }, h("div", { class: "toolbar filters" }, filters, status), errors.element, listing, after);
 }
 
-/** @param {Decision} decision */
-function ruleKey({ sandbox, suggestion }) {
-  return `${sandbox} ${suggestion}`;
+/** @param {Entry} [entry] */
+function showDetails(entry) {
+  if (!entry) return;
+  const { latest, count, bytesUp, bytesDown } = entry;
+  const stated = facts([
+    ["Target", code(latest.target)],
+    ["Verdict", `${VERDICTS[latest.verdict]}, ${count > 0 ? counted(count, "time") : "still open"}`],
+    ["Rule", latest.rule],
+    ["Traffic", `${bytes(bytesUp)} sent, ${bytes(bytesDown)} received`],
+    ["Sandbox", `${latest.name ?? latest.sandbox} of ${latest.owner ?? "an unknown owner"}`],
+    ["Made by the key", latest.key ?? null],
+    ["Secret", latest.secret ?? null],
+    ["Last", new Date(latest.time).toLocaleString()],
+    ["Its address", latest.address ?? null],
+    ["Its outcome", latest.outcome ?? null],
+  ]);
+  ask({ title: "Decision", content: [stated], wide: true });
 }
 
 /** @param {Decision} decision @param {number} count */
@@ -143,8 +165,12 @@ function describe({ target, layer, rule, credential, status, outcome, verdict },
   return [h("code", { class: "target", title: target }, target), under];
 }
 
-/** @param {number | false} shown @param {number} missed */
-function footnote(shown, missed) {
-  const parts = [shown && `The newest ${shown} are shown.`, missed > 0 && `${counted(missed, "decision")} came too fast to show.`];
-  return parts.some(Boolean) && h("p", { class: "footnote" }, parts.filter(Boolean).join(" "), " ", code("postern log"), " has the rest.");
+/** @param {{isCut: boolean, isExact: boolean, missed: number}} feed */
+function footnote({ isCut, isExact, missed }) {
+  const parts = [
+    isCut && `The newest ${MAX_ENTRIES} are shown, and one that comes back is counted anew. A filter finds older ones, with their full counts.`,
+    !isExact && "There were too many to count, or a node did not answer, so counts may be low.",
+    missed > 0 && `${counted(missed, "decision")} came too fast to show.`,
+  ];
+  return parts.some(Boolean) && h("p", { class: "footnote" }, parts.filter(Boolean).join(" "));
 }

@@ -4,22 +4,23 @@ import { path } from "../lib/api.js";
 import { assign, fill, h, newId, update } from "../lib/dom.js";
 import { reasonOf } from "../lib/format.js";
 import { cannotWiden } from "../lib/key.js";
-import { pause, within } from "../lib/live.js";
+import { pause, poll, within } from "../lib/live.js";
 import { ask } from "../ui/dialog.js";
 import { toast } from "../ui/toast.js";
 import { badge, button, card, code, errorSlot, loading, notice } from "../ui/widgets.js";
 import { codeArea } from "./code-area.js";
 import { consequences, problems, tests, verdict } from "./findings.js";
-import { loadSubject, reachOf, review } from "./subject.js";
+import { compare, isSame, loadSubject, reachOf, review } from "./subject.js";
 import { toYaml } from "./yaml.js";
 
 /** @typedef {import("./subject.js").Subject} Subject */
 /** @typedef {import("../lib/types.js").Review} Review */
 
 const TYPING_PAUSE_MS = 300;
+const REFRESH_MS = 5000;
 const STARTER = "default: deny\nallow:\n  - api.example.com\ntests:\n  - allow: https://api.example.com/\n  - deny: example.org:443\n";
 
-/** Edits that are not applied yet survive a visit to another page. @type {Map<string, string>} */
+/** Edits that are not applied yet survive a visit to another page, with what they are edits of. @type {Map<string, {text: string, base: Subject}>} */
 const drafts = new Map();
 addEventListener("beforeunload", (event) => drafts.size > 0 && event.preventDefault());
 
@@ -43,6 +44,7 @@ export function policyEditor(address, signal) {
 function editor(subject, signal) {
   const { address } = subject;
   const draftKey = address.sandbox ? `sandbox ${address.sandbox.sandboxID}` : `stored ${address.name}`;
+  subject = drafts.get(draftKey)?.base ?? subject;
   const saved = () => (subject.document ? toYaml(subject.document) : STARTER);
   const isFixed = !address.sandbox && !subject.isOwn;
   const locked = isFixed ? `${subject.isPreset ? "A preset" : "Another owner's policy"} cannot be changed.` : cannotWiden();
@@ -50,11 +52,12 @@ function editor(subject, signal) {
   const [origin, state, problemList, testList, score, trial] = [h("div"), h("span"), h("div"), h("div"), h("span"), h("div", { class: "slot" })];
   const target = h("input", { class: "mono", "aria-label": "Target to try", placeholder: "GET https://example.com/path", spellcheck: "false", oninput: check });
   const errors = errorSlot();
+  const outdated = h("div", { class: "slot" });
   let checking = within(signal);
 
   function edited() {
     if (area.input.value === saved()) drafts.delete(draftKey);
-    else drafts.set(draftKey, area.input.value);
+    else drafts.set(draftKey, { text: area.input.value, base: subject });
     fill(state, (drafts.has(draftKey) || !subject.document) && badge("not applied", "observe"));
     update(origin, [subject.name, !subject.document], () => describe(subject));
     check();
@@ -66,7 +69,8 @@ function editor(subject, signal) {
     const round = checking.signal;
     await pause(TYPING_PAUSE_MS, round);
     try {
-      show(await review(subject, area.input.value, { target: target.value.trim() || undefined, signal: round }));
+      const asked = { target: target.value.trim() || undefined, inForce: !drafts.has(draftKey), signal: round };
+      show(await review(subject, area.input.value, asked));
       errors.show(null);
     } catch (error) {
       if (!round.aborted) errors.show(error);
@@ -95,34 +99,57 @@ function editor(subject, signal) {
     update(trial, found.trial, () => found.trial && verdict(found.trial));
   }
 
-  async function reset() {
-    subject = await loadSubject(address, signal);
+  /** @param {Subject} latest */
+  function reset(latest) {
+    subject = latest;
     area.setText(saved());
+    fill(outdated);
     edited();
+  }
+
+  /** @param {AbortSignal} loadSignal */
+  async function keepCurrent(loadSignal) {
+    const latest = await loadSubject(address, loadSignal);
+    // A grant, a narrowing or the ceiling may have changed.
+    if (isSame(latest, subject)) return target.value.trim() && check();
+    if (!drafts.has(draftKey)) return reset(latest);
+    fill(outdated, notice("warn", "Someone has changed this policy since you began to edit it. What is shown here is not in force."));
+  }
+
+  function discard() {
+    const submit = async () => reset(await loadSubject(address, signal));
+    if (!drafts.has(draftKey)) return submit();
+    ask({ title: "Discard your edits?", content: [h("p", {}, "They have not been applied, and are kept nowhere else.")], verb: "Discard", dangerous: true, submit });
   }
 
   async function confirm() {
     const text = area.input.value;
     const latest = await loadSubject(address, signal);
-    const [found, reach] = await Promise.all([review(latest, text, { compare: true }), reachOf(latest)]);
+    const [found, reach] = await Promise.all([compare(latest, text), reachOf(latest)]);
     if (found.error) {
       show(found);
       area.goTo(found.error.line ?? 1, found.error.column ?? 1);
       return toast("The policy has an error. Mend it first.", "note");
     }
-    const isStale = JSON.stringify(latest.document) !== JSON.stringify(subject.document);
+    const isStale = !isSame(latest, subject);
     ask({
       title: "Apply this policy?",
       content: [
-        isStale && notice("warn", "Someone changed this policy while you were editing. The edits below may undo theirs."),
+        isStale && notice("warn", "Someone changed this policy while you were editing. Applying yours undoes theirs, as the edits below show."),
         reach.element,
         ...consequences(found),
       ],
-      verb: found.tests.some((test) => test.failure) ? "Apply despite failing tests" : "Apply",
+      verb: isStale ? "Replace their change" : found.tests.some((test) => test.failure) ? "Apply despite failing tests" : "Apply",
+      dangerous: isStale,
       wide: true,
       async submit() {
         toast(await reach.apply(text));
-        await reset();
+        const applied = await loadSubject(address, signal);
+        if (area.input.value === text) return reset(applied);
+        // It was edited on while this went on in the background.
+        subject = applied;
+        fill(outdated);
+        edited();
       },
     });
   }
@@ -130,12 +157,13 @@ function editor(subject, signal) {
   area.input.readOnly = isFixed;
   assign(problemList, { id: newId(), "aria-live": "polite" });
   assign(area.input, { "aria-describedby": problemList.id });
-  area.setText(drafts.get(draftKey) ?? saved());
+  area.setText(drafts.get(draftKey)?.text ?? saved());
   edited();
+  poll(signal, REFRESH_MS, keepCurrent, errors.show);
 
   const tools = [
     state,
-    !isFixed && button("Discard edits", reset, { kind: "small quiet" }),
+    !isFixed && button("Discard edits", discard, { kind: "small quiet" }),
     button("Review changes…", confirm, { kind: "small primary", unavailable: locked }),
   ];
   const keeps = h("p", { class: "footnote" }, "The gateway keeps rules, not text: applying drops comments and inlines presets.");
@@ -147,7 +175,7 @@ function editor(subject, signal) {
     card("Try a target", null, h("div", { class: "padded stack" }, target, trial)),
   );
   const reason = !isFixed && locked && notice("locked", `You can try edits here, but not apply them. ${locked}`);
-  return [origin, reason, errors.element, h("div", { class: "columns" }, card("Rules", tools, area.element, keeps), side)];
+  return [origin, reason, outdated, errors.element, h("div", { class: "columns" }, card("Rules", tools, area.element, keeps), side)];
 }
 
 /** @param {Subject} subject */

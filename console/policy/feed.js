@@ -1,21 +1,22 @@
-// Follows the decision log, folding repeats into one entry.
+// The decisions that match a filter, with repeats folded: the log's counts, and then what comes.
 
-import { batchesOf, path, request } from "../lib/api.js";
-import { pause, whileVisible } from "../lib/live.js";
+import { batchesOf, get, request, withQuery } from "../lib/api.js";
+import { pause, whileVisible, within } from "../lib/live.js";
 
 /** @typedef {import("../lib/types.js").Decision} Decision */
-/** @typedef {{key: string, latest: Decision, count: number}} Entry */
+/** @typedef {{key: string, latest: Decision, count: number, bytesUp: number, bytesDown: number}} Entry */
+/** @typedef {{sandbox?: string, host?: string, text?: string, denied: boolean, withinMs?: string}} Filter */
 
-const HISTORY = 1000;
-const MAX_ENTRIES = 1000;
+export const MAX_ENTRIES = 200;
 const RETRY_MS = 2000;
 
-/**
- * @param {AbortSignal} signal
- * @param {{sandbox?: string, denied: boolean}} query
- * @param {() => void} onChange
- */
-export function follow(signal, { sandbox, denied }, onChange) {
+/** @param {Decision} decision */
+function keyOf({ sandbox, layer, target, verdict, rule }) {
+  return JSON.stringify([sandbox, layer, target, verdict, rule]);
+}
+
+/** @param {AbortSignal} signal @param {Filter} filter @param {() => void} onChange */
+export function follow(signal, filter, onChange) {
   const feed = {
     /** Oldest first. @type {Map<string, Entry>} */
     entries: new Map(),
@@ -24,31 +25,39 @@ export function follow(signal, { sandbox, denied }, onChange) {
     /** @type {unknown} */
     error: null,
     missed: 0,
+    /** Whether older entries are left out. One of those that repeats is then counted from there. */
+    isCut: false,
+    isExact: true,
   };
 
   /** @param {Decision} decision */
   function add(decision) {
-    const key = JSON.stringify([decision.sandbox, decision.layer, decision.target, decision.verdict, decision.rule]);
-    // Traffic that lasts is recorded once as open, and again when it ends.
-    const count = (feed.entries.get(key)?.count ?? 0) + Number(decision.outcome !== "open");
+    const key = keyOf(decision);
+    const { count = 0, bytesUp = 0, bytesDown = 0 } = feed.entries.get(key) ?? {};
     feed.entries.delete(key);
-    feed.entries.set(key, { key, latest: decision, count });
-    if (feed.entries.size > MAX_ENTRIES) feed.entries.delete(feed.entries.keys().next().value ?? "");
+    // Traffic that lasts is recorded once as open, and again when it ends.
+    const ended = Number(decision.outcome !== "open");
+    feed.entries.set(key, { key, latest: decision, count: count + ended, bytesUp: bytesUp + decision.bytes_up, bytesDown: bytesDown + decision.bytes_down });
+    if (feed.entries.size <= MAX_ENTRIES) return;
+    feed.entries.delete(feed.entries.keys().next().value ?? "");
+    feed.isCut = true;
   }
 
   /** @param {AbortSignal} shown */
   async function read(shown) {
-    const route = `log?follow=true&limit=${HISTORY}&denied=${denied}${sandbox ? path`&sandbox=${sandbox}` : ""}`;
-    const response = await request("GET", route, { signal: shown });
-    feed.entries.clear();
-    Object.assign(feed, { state: "live", error: null, missed: 0 });
+    // Followed first, so that nothing falls between the counts and the stream.
+    const response = await request("GET", withQuery("log", { ...filter, follow: true, limit: 0 }), { signal: shown });
+    /** @type {import("../lib/types.js").Tallies} */
+    const { groups, total, exact, until } = await get(withQuery("log/targets", { ...filter, limit: MAX_ENTRIES }), shown);
+    feed.entries = new Map(groups.toReversed().map((group) => [keyOf(group.latest), { ...group, key: keyOf(group.latest) }]));
+    Object.assign(feed, { state: "live", error: null, missed: 0, isCut: total > groups.length, isExact: exact });
     onChange();
     // A broken stream is no news: the next attempt says what is wrong.
     try {
       for await (const batch of batchesOf(response)) {
         for (const line of batch) {
           if ("missed" in line) feed.missed += line.missed;
-          else add(line);
+          else if (exactly(line.time) >= exactly(until)) add(line);
         }
         onChange();
       }
@@ -59,7 +68,9 @@ export function follow(signal, { sandbox, denied }, onChange) {
 
   whileVisible(signal, async (shown) => {
     while (!shown.aborted) {
-      const error = await read(shown).catch((failure) => failure);
+      const attempt = within(shown);
+      const error = await read(attempt.signal).catch((failure) => failure);
+      attempt.abort();
       if (shown.aborted) return;
       Object.assign(feed, { state: "lost", error });
       onChange();
@@ -67,4 +78,9 @@ export function follow(signal, { sandbox, denied }, onChange) {
     }
   });
   return feed;
+}
+
+/** A time in UTC as text that sorts by its nanoseconds, which a `Date` drops. @param {string} time */
+function exactly(time) {
+  return time.slice(0, 19) + time.slice(20, -1).padEnd(9, "0");
 }

@@ -70,24 +70,28 @@ export function verdict({ allowed, asks, reasons, suggestion }) {
   );
 }
 
-/** What someone should know before applying a policy. @param {Review} review */
-export function consequences({ diff, tests: results, liftsNarrowing }) {
+/** What someone should know before applying a policy. @param {Review & {testEdits: {added: string[], removed: string[]}}} review */
+export function consequences(review) {
+  const { diff, tests: results, testEdits, warnings, liftsNarrowing } = review;
   if (!diff) return [];
+  const [removed, added] = [diff.removed.concat(testEdits.removed), diff.added.concat(testEdits.added)];
   const failed = results.filter((test) => test.failure);
-  const edits = [...diff.removed.map((text) => ["removed", `- ${text}`]), ...diff.added.map((text) => ["added", `+ ${text}`])];
+  const edits = [...removed.map((text) => ["removed", `- ${text}`]), ...added.map((text) => ["added", `+ ${text}`])];
   /** @param {string} title @param {...import("../lib/dom.js").Child} content */
   const part = (title, ...content) => h("section", {}, h("h3", {}, title), content);
   /** @param {string} text */
   const none = (text) => h("p", { class: "muted" }, text);
   return [
     liftsNarrowing && notice("warn", "A bound key has narrowed this sandbox. Giving it a policy of its own lifts that too, which may open more than is listed here."),
-    part("Edits", edits.length > 0 ? list("Edits", edits, ([kind, text]) => h("li", { class: kind }, text), "edits") : none("No rule or setting changes.")),
+    part("Edits", edits.length > 0 ? list("Edits", edits, ([kind, text]) => h("li", { class: kind }, text), "edits") : none("No rule, setting or test changes.")),
     part(
       "Effect on traffic",
-      diff.traffic.length > 0 ? list("Effect on traffic", diff.traffic, change) : diff.complete && none("Nothing opens or closes today."),
+      diff.traffic.length > 0 ? list("Effect on traffic", diff.traffic, change) : diff.complete && diff.loosened.length === 0 && none("Nothing opens or closes today."),
+      diff.loosened.length > 0 && list("Also allows", diff.loosened, (text) => h("li", {}, badge("opens", "allow"), text)),
       !diff.complete && notice("warn", "The policies are too large to compare in full, so more may open or close."),
     ),
     diff.recorded.length > 0 && part("Recent traffic that would fare differently", list("Recent traffic", diff.recorded, change)),
+    warnings.length > 0 && part(counted(warnings.length, "warning"), problems(review)),
     failed.length > 0 && part(`${counted(failed.length, "test")} would fail`, tests(failed)),
   ];
 }

@@ -1,6 +1,6 @@
 // The policy that is being changed, and whom the change reaches.
 
-import { ApiError, get, listSandboxes, path, post, request } from "../lib/api.js";
+import { ApiError, findSandboxes, get, path, post, request, withQuery } from "../lib/api.js";
 import { h, newId } from "../lib/dom.js";
 import { counted } from "../lib/format.js";
 import { isAdmin, key } from "../lib/key.js";
@@ -17,35 +17,46 @@ import { choice, notice } from "../ui/widgets.js";
  * @property {boolean} isPreset
  * @property {boolean} isOwn Whether it is a stored policy that this key's owner may replace.
  * @property {import("../lib/types.js").PolicyDocument | null} document Null if it is yet to be stored.
+ * @property {string | undefined} revision Of the sandbox's policy.
+ * @property {string} storedRevision
  */
 
 const MAX_NAMED = 5;
 
 /** @param {Address} address @param {AbortSignal} [signal] @returns {Promise<Subject>} */
 export async function loadSubject(address, signal) {
-  /** @param {unknown} error */
-  const absent = (error) => (error instanceof ApiError && error.status === 404 ? null : Promise.reject(error));
-  const inForce = address.sandbox
-    ? get(path`sandboxes/${address.sandbox.sandboxID}/policy`, signal)
-    : get(path`policies/${address.name}`, signal).catch(absent).then((policy) => ({ name: address.name, policy }));
-  /** @type {[{name: string | null, policy: Subject["document"]}, import("../lib/types.js").PolicyListing[]]} */
-  const [{ name, policy }, listed] = await Promise.all([inForce, key.sandboxes ? [] : get("policies", signal)]);
+  /** @type {{name: string | null, policy: Subject["document"], revision?: string}} */
+  const { name, policy, revision } = address.sandbox ? await get(path`sandboxes/${address.sandbox.sandboxID}/policy`, signal) : { name: address.name, policy: null };
+  /** @type {import("../lib/types.js").PolicyListing[]} */
+  const listed = key.sandboxes || name === null ? [] : await get("policies", signal);
   const namesakes = listed.filter((each) => each.name === name);
   const isPreset = namesakes.some((each) => each.preset);
   const isOwners = !key.sandboxes && namesakes.every((each) => (each.owner ?? key.owner) === key.owner);
-  return { address, name, document: policy, isPreset, isOwn: name !== null && !isPreset && (isOwners || isAdmin()) };
+  const isOwn = name !== null && !isPreset && (isOwners || isAdmin());
+  const subject = { address, name, document: policy, isPreset, isOwn, revision, storedRevision: "0" };
+  if (name === null || (address.sandbox && !isOwn)) return subject;
+  // From one reply, so that the revision is that of the text.
+  /** @param {unknown} error */
+  const absent = (error) => (error instanceof ApiError && error.status === 404 ? null : Promise.reject(error));
+  const stored = await request("GET", path`policies/${name}`, { signal }).catch(absent);
+  return stored ? { ...subject, document: await stored.json(), storedRevision: stored.headers.get("ETag")?.replace(/\D/g, "") ?? "0" } : subject;
+}
+
+/** @param {Subject} one @param {Subject} other */
+export function isSame(one, other) {
+  return one.revision === other.revision && one.storedRevision === other.storedRevision;
 }
 
 /**
  * Has the gateway check `policy`, and on request compare it with the subject or try a target.
  * @param {Subject} subject
  * @param {string} policy
- * @param {{compare?: boolean, target?: string, signal?: AbortSignal}} options
+ * @param {{withBase?: boolean, target?: string, inForce?: boolean, signal?: AbortSignal}} options
  * @returns {Promise<import("../lib/types.js").Review>}
  */
-export function review({ address, document }, policy, { compare, target, signal } = {}) {
-  const base = compare ? JSON.stringify(document ?? { default: "deny" }) : undefined;
-  return post("policy-reviews", { policy, base, target, sandbox: address.sandbox?.sandboxID }, signal);
+export function review({ address, document }, policy, { withBase, target, inForce, signal } = {}) {
+  const base = withBase ? JSON.stringify(document ?? { default: "deny" }) : undefined;
+  return post("policy-reviews", { policy, base, target, inForce, sandbox: address.sandbox?.sandboxID }, signal);
 }
 
 /**
@@ -80,11 +91,11 @@ export async function reachOf(subject) {
 
 /** @param {string} name */
 async function followersOf(name) {
-  const followers = (await listSandboxes()).sandboxes.filter((sandbox) => sandbox.policy === name);
+  const { sandboxes, matching } = await findSandboxes({ policy: name, limit: MAX_NAMED });
   const unseen = isAdmin() ? "" : " Sandboxes that your key cannot see may follow it too.";
-  if (followers.length === 0) return `No sandbox follows it yet.${unseen}`;
-  const names = followers.slice(0, MAX_NAMED).map(nameOf).join(", ") + (followers.length > MAX_NAMED ? " and more" : "");
-  return `That reaches ${counted(followers.length, "sandbox", "sandboxes")} at once: ${names}.${unseen}`;
+  if (matching === 0) return `No sandbox follows it yet.${unseen}`;
+  const names = sandboxes.map(nameOf).join(", ") + (matching > MAX_NAMED ? " and more" : "");
+  return `That reaches ${counted(matching, "sandbox", "sandboxes")} at once: ${names}.${unseen}`;
 }
 
 /**
@@ -93,15 +104,33 @@ async function followersOf(name) {
  * @param {string} yaml
  * @param {boolean} isShared
  */
-async function save({ address, name, document }, yaml, isShared) {
-  const latest = await loadSubject(address);
-  if (JSON.stringify([latest.name, latest.document]) !== JSON.stringify([name, document])) {
-    throw new Error("Someone changed this policy in the meantime, so nothing was applied. Cancel, and review it again.");
+async function save(subject, yaml, isShared) {
+  const { address, name } = subject;
+  const sandbox = isShared ? undefined : address.sandbox;
+  const route = sandbox ? path`sandboxes/${sandbox.sandboxID}/policy` : path`policies/${name ?? ""}`;
+  try {
+    await request("PUT", withQuery(route, { basedOn: sandbox ? subject.revision : subject.storedRevision }), { yaml });
+  } catch (error) {
+    if (!(error instanceof ApiError && [0, 409].includes(error.status))) throw error;
+    // The reply to this attempt, or to an earlier one, may have been lost.
+    const latest = await loadSubject(address).catch(() => Promise.reject(error));
+    if (isSame(latest, subject)) throw error;
+    if (latest.name !== (sandbox ? null : name) || !(await hasNoEdits(latest, yaml))) {
+      throw new Error("Someone changed this policy in the meantime, so yours was not applied. Cancel, and review it again.", { cause: error });
+    }
   }
-  if (isShared || !address.sandbox) {
-    await request("PUT", path`policies/${name ?? ""}`, { yaml });
-    return `The stored policy ${name} is in force.`;
-  }
-  await request("PUT", path`sandboxes/${address.sandbox.sandboxID}/policy`, { yaml });
-  return `The new policy of ${nameOf(address.sandbox)} is in force.`;
+  return sandbox ? `The new policy of ${nameOf(sandbox)} is in force.` : `The stored policy ${name} is in force.`;
+}
+
+/** @param {Subject} subject @param {string} text */
+async function hasNoEdits(subject, text) {
+  const { diff, testEdits } = await compare(subject, text);
+  return diff !== null && [diff.added, diff.removed, testEdits.added, testEdits.removed].every((edits) => edits.length === 0);
+}
+
+/** A review beside the subject, with the tests that come and go. @param {Subject} subject @param {string} text */
+export async function compare(subject, text) {
+  const [found, base] = await Promise.all([review(subject, text, { withBase: true }), review(subject, JSON.stringify(subject.document ?? {}))]);
+  const [own, former] = [found, base].map(({ tests }) => tests.map((test) => `test: ${test.expected} ${test.target}`));
+  return { ...found, testEdits: { added: own.filter((test) => !former.includes(test)), removed: former.filter((test) => !own.includes(test)) } };
 }

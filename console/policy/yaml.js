@@ -3,19 +3,15 @@
 /** @typedef {import("../lib/types.js").PolicyDocument} PolicyDocument */
 
 /** The order in which the manual writes keys. Others follow. */
-const ORDER = ["default", "mode", "name", "host", "secret", "as", "methods", "paths", "allow", "deny", "credentials", "limits", "tests"];
+const ORDER = ["default", "mode", "name", "host", "secret", "as", "methods", "paths", "allow", "ask", "deny", "credentials", "limits", "tests"];
 const MAX_FLOW = 72;
 
-/**
- * @param {PolicyDocument} policy
- * @param {string} [entry] One more `allow` entry, on one line.
- */
-export function toYaml(policy, entry) {
-  const stated = { ...policy, version: undefined, allow: policy.allow ?? (entry && []) };
+/** @param {PolicyDocument} policy */
+export function toYaml(policy) {
+  const stated = { ...policy, version: undefined };
   const sections = entriesOf(stated).map(([key, value]) => {
     if (typeof value !== "object" || value === null) return [`${key}: ${flow(value)}`];
-    const added = key === "allow" && entry ? [`  - ${entry}`] : [];
-    return [`${key}:`, ...indented(block(value)), ...added];
+    return [`${key}:`, ...indented(block(value))];
   });
   return `${(sections.length > 0 ? sections.flat() : ["default: deny"]).join("\n")}\n`;
 }

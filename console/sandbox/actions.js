@@ -2,12 +2,13 @@
 
 import { get, path, post, request } from "../lib/api.js";
 import { h } from "../lib/dom.js";
-import { counted } from "../lib/format.js";
+import { counted, duration } from "../lib/format.js";
 import { cannotWiden, key, lacks, limitedToSandboxes } from "../lib/key.js";
 import { isGuard, nameOf } from "../lib/types.js";
 import { ask } from "../ui/dialog.js";
 import { toast } from "../ui/toast.js";
-import { button, choice, field, select } from "../ui/widgets.js";
+import { button, choice, field, notice, select } from "../ui/widgets.js";
+import { liftDeadline } from "./deadlines.js";
 
 /** @typedef {import("../lib/types.js").Sandbox} Sandbox */
 
@@ -27,8 +28,17 @@ export function freezeOrWake(sandbox, done, kind = "") {
     toast(`${nameOf(sandbox)} is ${isRunning ? "frozen" : "running"}.`);
     done();
   };
+  const warn = () => {
+    const lift = h("input", { type: "checkbox" });
+    const submit = async () => {
+      if (lift.checked) await liftDeadline(sandbox);
+      await act();
+    };
+    const content = [notice("warn", "Waking starts its deadline anew, at which it is deleted."), choice(lift, "Lift the deadline")];
+    ask({ title: `Wake ${nameOf(sandbox)}?`, content, verb, submit });
+  };
   const label = `${verb} ${nameOf(sandbox)}`;
-  return button(verb, act, { icon: isRunning ? "pause" : "play", kind, label, unavailable: cannotSave(sandbox) });
+  return button(verb, sandbox.pausedAt && sandbox.onTimeout === "kill" ? warn : act, { icon: isRunning ? "pause" : "play", kind, label, unavailable: cannotSave(sandbox) });
 }
 
 /** @param {Sandbox} sandbox @param {() => void} done */
@@ -55,7 +65,10 @@ export function snapshotButton(sandbox, done) {
 
 /** @param {Sandbox} sandbox @param {string} [version] By default, the sandbox as it is now. */
 export function forkButton(sandbox, version) {
-  const open = () => {
+  const open = async () => {
+    /** @type {Sandbox} */
+    const { onTimeout, public: isPublic, pausedRetentionSeconds: retention } = await get(path`sandboxes/${sandbox.sandboxID}`);
+    const [keepsDeadline, staysPublic] = [h("input", { type: "checkbox" }), h("input", { type: "checkbox" })];
     const name = h("input", { spellcheck: "false" });
     const oninput = () => (name.disabled = count.valueAsNumber > 1);
     const count = h("input", { type: "number", min: 1, max: MAX_FORKS, value: 1, required: true, oninput });
@@ -66,12 +79,19 @@ export function forkButton(sandbox, version) {
         h("p", {}, `Each fork starts from ${source}, with today's policy and tokens of its own.`),
         field("Name", name, "Optional, and only for a single fork."),
         field("Copies", count),
+        onTimeout && choice(keepsDeadline, "Keep the deadline", `Each is then ${onTimeout === "kill" ? "deleted" : "frozen"} at it, like its source.`),
+        isPublic && choice(staysPublic, "Keep the ports public", "Otherwise they need a link."),
+        retention !== null && h("p", { class: "hint" }, `Like its source, a fork is deleted once it has been paused for ${duration(retention)}.`),
       ],
       verb: "Fork",
       async submit(goTo) {
-        const named = { name: (!name.disabled && name.value.trim()) || undefined };
+        const own = {
+          name: (!name.disabled && name.value.trim()) || undefined,
+          timeout: keepsDeadline.checked ? undefined : "never",
+          network: isPublic && !staysPublic.checked ? { allowPublicTraffic: false } : undefined,
+        };
         /** @type {Sandbox[]} */
-        const forks = await post(path`sandboxes/${sandbox.sandboxID}/forks`, { count: count.valueAsNumber, version, sandbox: named });
+        const forks = await post(path`sandboxes/${sandbox.sandboxID}/forks`, { count: count.valueAsNumber, version, sandbox: own });
         toast(`Started ${counted(forks.length, "fork")} of ${nameOf(sandbox)}.`);
         goTo(forks.length === 1 ? path`#/sandboxes/${forks[0].sandboxID}` : "#/sandboxes");
       },
@@ -89,7 +109,7 @@ export function killButton(sandbox) {
   const open = () => {
     ask({
       title: `Kill ${nameOf(sandbox)}?`,
-      content: [h("p", {}, loss)],
+      content: [h("p", {}, "It belongs to ", h("strong", {}, sandbox.owner), `. ${loss}`)],
       verb: "Kill",
       dangerous: true,
       async submit(goTo) {

@@ -7,6 +7,7 @@ import { key } from "../lib/key.js";
 import { poll } from "../lib/live.js";
 import { isGuard } from "../lib/types.js";
 import { card, facts } from "../ui/widgets.js";
+import { endFact, endsOf } from "./deadlines.js";
 
 /** @typedef {import("../lib/types.js").Sandbox} Sandbox */
 
@@ -48,16 +49,16 @@ export function detailsCard(watched, signal) {
   const body = h("div", { class: "padded" });
   const draw = async () => {
     const sandbox = watched.current;
-    const { startedAt, deadline: endAt, onTimeout, idleTimeout, savedBytes } = sandbox;
+    const { startedAt, idleTimeout, savedBytes } = sandbox;
     const [created, isVm, all] = [relative(startedAt), !isGuard(sandbox), labels(sandbox)];
-    const deadline = onTimeout && endAt ? `${onTimeout === "kill" ? "Killed" : "Frozen"} ${relative(endAt)}` : "None";
-    update(body, [sandbox, created, deadline], () =>
+    const ends = endsOf(sandbox);
+    update(body, [sandbox, created, ends], () =>
       facts([
         ["Policy", policyLink(sandbox)],
         ["Owner", sandbox.owner !== key.owner && sandbox.owner],
         ["Created", created],
         ["Idle freeze", isVm && (idleTimeout === null ? "Never" : `After ${duration(idleTimeout)}`)],
-        ["Deadline", deadline],
+        ...ends.map((end) => endFact(end, watched.refresh)),
         ["Worker", isVm && sandbox.worker],
         ...whereabouts(sandbox),
         ["Disk", isVm && `${bytes((sandbox.diskSizeMB ?? 0) * MIB)}, ${bytes(savedBytes)} in versions`],

@@ -77,12 +77,12 @@ function tree(sandbox, versions, done) {
 }
 
 /** @param {Version} version @param {import("./lanes.js").Row} row */
-function describe({ id, kind, current, createdAt, memory, changedBytes, previous, uploaded }, { hasParent }) {
+function describe({ id, kind, names, current, createdAt, memory, changedBytes, previous, uploaded }, { hasParent }) {
   const contents = `${clock(createdAt)} · ${memory ? "memory and disk" : "disk only"} · ${bytes(changedBytes)} changed${uploaded === false ? " · not uploaded yet" : ""}`;
   return h(
     "div",
     { class: "grow" },
-    h("strong", {}, KINDS[kind] ?? kind),
+    h("strong", {}, KINDS[kind] ?? kind, names.length > 0 && `: ${names.join(", ")}`),
     " ",
     current && badge("current", "accent"),
     h("div", { class: "under" }, code(id), h("span", {}, contents), hasParent && h("span", { class: "unseen" }, `follows ${previous}`)),

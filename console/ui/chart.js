@@ -61,7 +61,7 @@ export function chart(title, kind, format) {
     const { points, top, span } = series;
     fill(canvas, svg("path", { class: "grid", d: "M0 0H100M0 50H100M0 100H100" }), runsOf(points).flatMap(shapes));
     fill(scale, (points.length > 0 ? [top, top / 2, 0] : []).map((value) => h("span", {}, format(value))));
-    fill(times, h("span", {}, `${duration(span)} ago`), h("span", {}, "now"));
+    fill(times, h("span", {}, `${duration(span, 1)} ago`), h("span", {}, "now"));
     fill(blank, points.length === 0 && h("span", {}, whyBlank));
     if (cursor.hidden) showLatest();
   }

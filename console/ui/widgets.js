@@ -89,7 +89,7 @@ export function card(title, tools, ...content) {
   return h("section", { class: "card", "aria-labelledby": id }, head, content);
 }
 
-/** @param {string} title @param {string} lead @param {...Child} tools */
+/** @param {string} title @param {Child | Child[]} lead @param {...Child} tools */
 export function pageHead(title, lead, ...tools) {
   const text = h("div", {}, h("h1", {}, title), h("p", { class: "muted" }, lead));
   return h("header", { class: "page-head" }, text, h("div", { class: "tools" }, tools));
@@ -133,6 +133,14 @@ export function facts(entries) {
   const stated = entries.filter(([, value]) => value !== null && value !== false);
   return h("dl", { class: "facts" }, stated.flatMap(([term, value]) => [h("dt", {}, term), h("dd", {}, value)]));
 }
+
+/** The length of a grant, in seconds; empty for no end. @type {[string, string][]} */
+export const TERMS = [
+  ["", "As long as the sandbox lasts"],
+  ["600", "10 minutes"],
+  ["3600", "An hour"],
+  ["86400", "A day"],
+];
 
 /** @param {string} text */
 export function code(text) {

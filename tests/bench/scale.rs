@@ -1,6 +1,5 @@
 //! A gateway with many sandboxes beside one with a tenth of them. Needs root.
 
-use std::fs;
 use std::io::{Read, Write};
 use std::net::TcpListener;
 use std::time::Duration;
@@ -8,7 +7,6 @@ use std::time::Duration;
 use postern_harness::World;
 use postern_harness::bench::{measure, stored};
 use postern_harness::support;
-use postern_store::{Holder, VersionRow};
 
 use measure::{Target, interleave, is_wanted, median, report, time};
 use support::{Counter, Gateway, Guarded, Visitor, kib_of};
@@ -34,7 +32,7 @@ fn main() {
 fn latency() {
     let worlds = SIZES.map(|_| World::start().unwrap());
     let mut gateways = worlds.each_ref().map(Gateway::start);
-    let sleepers = [0, 1].map(|side| fill(&mut gateways[side], SIZES[side].0));
+    let sleepers = [0, 1].map(|side| stored::fill(&mut gateways[side], SIZES[side].0));
     let [large, small] = interleave(5, |side| {
         let starting = time(|| gateways[side].up());
         gateways[side].stop();
@@ -82,40 +80,6 @@ fn latency() {
         waking
     });
     report("Wake: ms", &large, &[(SMALLER, &small, FLAT)]);
-}
-
-/// Leaves the gateway stopped with `count` frozen sandboxes, and returns the first. Freezing each
-/// would take hours, so the rest are copies of its rows, with hard links to its files.
-fn fill(gateway: &mut Gateway, count: usize) -> String {
-    let first = gateway.run("create");
-    Counter::start(gateway, &first);
-    gateway.stop();
-    gateway.world().run(async {
-        let store = stored::open(gateway).await;
-        let version = stored::lineage(&store, &first).await.pop().unwrap();
-        let folder = stored::folder(gateway, &version);
-        let name = folder.file_name().unwrap().to_str().unwrap();
-        let mut row = store.sandboxes().await.unwrap().remove(0);
-        for number in 1..count {
-            row.id = format!("copy{number:016}");
-            let own = folder.with_file_name(&row.id);
-            fs::create_dir(&own).unwrap();
-            for file in fs::read_dir(&folder).unwrap().flatten() {
-                fs::hard_link(file.path(), own.join(file.file_name())).unwrap();
-            }
-            let copy = VersionRow {
-                id: row.id.clone(),
-                sandbox: Some(row.id.clone()),
-                details: version.details.replace(name, &row.id),
-                ..version.clone()
-            };
-            store.add_version(&copy, Holder::List).await.unwrap();
-            row.version = copy.id;
-            store.insert_sandbox(&row).await.unwrap();
-        }
-        store.close().await;
-    });
-    first
 }
 
 fn compare(what: &str, visitors: &[Visitor; 2], path: &str) {

@@ -2,7 +2,10 @@
 
 use std::path::Path;
 
+use chrono::{SubsecRound, TimeDelta, Utc};
 use postern_harness::World;
+use postern_harness::bench::stored;
+use postern_netpolicy::{DecisionLog, Layer, LogConfig, Record, Verdict};
 use serde_json::{Value, json};
 
 use crate::support::{Gateway, Run, assert_contains, binary, tool};
@@ -10,7 +13,10 @@ use crate::support::{Gateway, Run, assert_contains, binary, tool};
 fn browse(world: &World, gateway: &Gateway, script: &str) {
     let scripts = Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/browser/console");
     let mut node = world.host().command(tool("node/bin/node"));
-    node.arg(scripts.join(script)).current_dir(world.dir());
+    let (script, argument) = script.split_once(' ').unwrap_or((script, ""));
+    node.arg(scripts.join(script))
+        .arg(argument)
+        .current_dir(world.dir());
     node.env("POSTERN_TEST_BINARY", binary());
     node.env("POSTERN_HOME", gateway.home());
     node.env("TMPDIR", world.dir());
@@ -29,6 +35,73 @@ fn a_denial_is_allowed_and_a_policy_is_edited_in_the_browser() {
             .unwrap()
     });
     browse(&world, &Gateway::start(&world), "policies.js");
+}
+
+#[test]
+fn no_edit_is_lost_and_the_screen_claims_only_what_happened() {
+    let world = World::start().unwrap();
+    browse(&world, &Gateway::start(&world), "edits.js");
+}
+
+#[test]
+fn a_long_log_is_searched_and_counted_in_the_browser() {
+    browse_log(2_016, |_| ());
+}
+
+#[test]
+#[ignore = "slow: make test-full"]
+fn so_are_a_million_records_and_ten_thousand_sandboxes() {
+    browse_log(1_000_000, |gateway| {
+        stored::fill(gateway, 10_000);
+        gateway.up();
+        browse(gateway.world(), gateway, "crowd.js 10000");
+    });
+}
+
+/// An upload and so many downloads, two hours ago, from a host that was also used last week.
+fn browse_log(downloads: i64, afterwards: impl FnOnce(&mut Gateway)) {
+    let world = World::start().unwrap();
+    let mut gateway = Gateway::start(&world);
+    gateway.stop();
+    let record = |sandbox: i64, age: TimeDelta, target: &str| Record {
+        time: Utc::now() - age,
+        verdict: Verdict::Allow,
+        ..Record::denial(
+            &format!("sandbox{sandbox}"),
+            Layer::Http,
+            target.into(),
+            "default",
+        )
+    };
+    world.run(async {
+        let folder = gateway.home().join("log");
+        let log =
+            DecisionLog::open(&folder, LogConfig::default(), &prometheus::Registry::new()).unwrap();
+        let (index, earlier) = (
+            "GET https://packages.example.test/index",
+            TimeDelta::hours(2),
+        );
+        log.record(record(0, TimeDelta::days(7), index));
+        log.record(Record {
+            bytes_up: 3 << 20,
+            address: Some([198, 51, 100, 9].into()),
+            secret: Some("alice/drop".into()),
+            ..record(0, earlier, "PUT https://drop.example.test/upload")
+        });
+        for number in 0..downloads {
+            let mut download = record(number / 20_000, earlier, index);
+            // Many share a time, also where one search ends.
+            download.time = download.time.trunc_subsecs(3);
+            log.record(download);
+            if number % 500 == 0 {
+                log.flush().await;
+            }
+        }
+        log.flush().await;
+    });
+    gateway.up();
+    browse(&world, &gateway, &format!("records.js {downloads}"));
+    afterwards(&mut gateway);
 }
 
 #[test]

@@ -88,6 +88,32 @@ fn race_writes(nodes: &[Gateway]) {
 }
 
 #[test]
+fn a_write_that_would_lift_a_narrowing_that_it_has_not_seen_is_refused() {
+    let world = World::start().unwrap();
+    let gateway = Gateway::start(&world);
+    gateway.write("team.yaml", "allow: [a.test, b.test]");
+    gateway.run("policy set team team.yaml");
+    let _task = Guarded::start(&gateway, "--name task --policy team");
+    let bound = gateway.run("key create --scope read,policy --policy team");
+    let route = || {
+        let in_force = gateway.api("GET", "/sandboxes/task/policy", "").json();
+        format!(
+            "/sandboxes/task/policy?basedOn={}",
+            in_force["revision"].as_str().unwrap()
+        )
+    };
+    let outdated = route();
+    assert_eq!(
+        gateway
+            .api_as(&bound, "PUT", &outdated, "allow: [a.test]")
+            .status,
+        204
+    );
+    assert_eq!(gateway.api("PUT", &outdated, "allow: [b.test]").status, 409);
+    assert_eq!(gateway.api("PUT", &route(), "allow: [b.test]").status, 204);
+}
+
+#[test]
 fn the_example_workflow_fails_on_what_opens() {
     let world = World::start().unwrap();
     let gateway = Gateway::stopped(&world, &[]);

@@ -26,6 +26,9 @@ GET    /key                                         any+grant
 GET    /metrics                                     read
 GET    /limits                                      read
 GET    /log                                         read+grant
+GET    /log/targets                                 read+grant
+GET    /log/hosts                                   read+grant
+GET    /sandbox-overview                            read+grant
 POST   /policy-reviews                              read+grant     {}
 GET    /sandboxes                                   read+grant
 GET    /v2/sandboxes                                read+grant
@@ -314,7 +317,8 @@ fn no_route_shows_or_changes_what_another_owner_has() {
         Vec::from_iter(
             answers
                 .inspect(|(path, answer)| assert_eq!(answer.status, 200, "{path}"))
-                .map(|(_, answer)| answer.body),
+                // A tally ends in the time at which it was made.
+                .map(|(_, answer)| answer.body.split("\"until\":\"").next().unwrap().to_owned()),
         )
     };
     let before = as_alice_sees_it();

@@ -56,7 +56,7 @@ struct Live {
 
 #[derive(Default, Deserialize, schemars::JsonSchema)]
 #[serde(default, deny_unknown_fields, rename_all = "camelCase")]
-struct Parameters {
+pub(crate) struct Parameters {
     sandbox: Option<String>,
     denied: bool,
     since: Option<DateTime<Utc>>,
@@ -69,6 +69,8 @@ struct Parameters {
     host: Option<String>,
     /// Its name, or `OWNER/NAME`.
     secret: Option<String>,
+    /// Part of the target or the rule, in the same case.
+    text: Option<String>,
     owner: Option<String>,
     /// The id of the key that made the sandbox.
     key: Option<String>,
@@ -76,6 +78,42 @@ struct Parameters {
     labels: Option<String>,
     limit: Option<usize>,
     follow: bool,
+}
+
+impl Parameters {
+    pub async fn search(&self, api: &Api, caller: &Caller) -> Reply<LogQuery> {
+        let ago = |ms: u64| {
+            let delta = TimeDelta::try_milliseconds(ms.try_into().unwrap_or(i64::MAX));
+            delta
+                .and_then(|it| Utc::now().checked_sub_signed(it))
+                .unwrap_or(DateTime::UNIX_EPOCH)
+                .max(DateTime::UNIX_EPOCH)
+        };
+        let host = |text: &str| {
+            let problem = || {
+                format!("{text:?} is not a host; give a name, *.NAME or an address, with no port")
+            };
+            LogQuery::parse_host(text).ok_or_else(|| ApiError::invalid(problem()))
+        };
+        let labels = form_urlencoded::parse(self.labels.as_deref().unwrap_or_default().as_bytes());
+        Ok(LogQuery {
+            sandboxes: match &self.sandbox {
+                Some(reference) => Some([sandbox_id(api, caller, reference).await?].into()),
+                None => None,
+            },
+            denied: self.denied,
+            and_those_of: None,
+            since: self.since.max(self.within_ms.map(ago)),
+            until: self.until.into_iter().chain(self.before_ms.map(ago)).min(),
+            host: self.host.as_deref().map(host).transpose()?,
+            labels: labels.into_owned().collect(),
+            secret: self.secret.clone(),
+            owner: self.owner.clone(),
+            key: self.key.clone(),
+            text: self.text.clone().filter(|it| !it.is_empty()),
+            limit: self.limit,
+        })
+    }
 }
 
 pub(crate) fn routes() -> Vec<Route> {
@@ -94,39 +132,7 @@ async fn read(
     Extension(hung_up): Extension<HungUp>,
     Query(asked): Query<Parameters>,
 ) -> Reply<impl IntoResponse> {
-    let ago = |ms: u64| {
-        let delta = TimeDelta::try_milliseconds(ms.try_into().unwrap_or(i64::MAX));
-        delta
-            .and_then(|it| Utc::now().checked_sub_signed(it))
-            .unwrap_or(DateTime::UNIX_EPOCH)
-            .max(DateTime::UNIX_EPOCH)
-    };
-    let host = |text: &str| {
-        let problem =
-            || format!("{text:?} is not a host; give a name, *.NAME or an address, with no port");
-        LogQuery::parse_host(text).ok_or_else(|| ApiError::invalid(problem()))
-    };
-    let labels = form_urlencoded::parse(asked.labels.as_deref().unwrap_or_default().as_bytes());
-    let search = LogQuery {
-        sandboxes: match &asked.sandbox {
-            Some(reference) => Some([sandbox_id(&api, &caller, reference).await?].into()),
-            None => None,
-        },
-        denied: asked.denied,
-        and_those_of: None,
-        since: asked.since.max(asked.within_ms.map(ago)),
-        until: asked
-            .until
-            .into_iter()
-            .chain(asked.before_ms.map(ago))
-            .min(),
-        host: asked.host.as_deref().map(host).transpose()?,
-        labels: labels.into_owned().collect(),
-        secret: asked.secret,
-        owner: asked.owner,
-        key: asked.key,
-        limit: asked.limit,
-    };
+    let search = asked.search(&api, &caller).await?;
     let searches = api.quotas.searches_of(&caller.owner);
     let turn = hung_up.0.run_until_cancelled(searches.acquire()).await;
     let turn = turn.ok_or_else(|| Error::Unavailable("the caller has left".into()))?;
@@ -159,7 +165,11 @@ async fn read(
     Ok(([(header::CONTENT_TYPE, JSON_LINES)], missing, body))
 }
 
-async fn visible_part(api: &Api, caller: &Caller, mut search: LogQuery) -> Reply<LogQuery> {
+pub(crate) async fn visible_part(
+    api: &Api,
+    caller: &Caller,
+    mut search: LogQuery,
+) -> Reply<LogQuery> {
     if search.sandboxes.is_none() && !caller.has(Scope::Admin) {
         let present = api.sandboxes_of(caller, &Owners(None));
         let mut ids = HashSet::from_iter(present.iter().map(|sandbox| sandbox.id.to_string()));

@@ -3,6 +3,7 @@
 //! A document may be YAML or JSON.
 
 use std::convert::Infallible;
+use std::hash::{DefaultHasher, Hash, Hasher};
 use std::sync::Arc;
 
 use axum::body::{Body, Bytes};
@@ -13,7 +14,7 @@ use axum::{Extension, Json};
 use postern_common::names::Qualified;
 use postern_netpolicy::Policy;
 use postern_sandboxes::{Sandbox, Settings};
-use postern_tenants::{Policies, PolicyChoice, PolicyWrite, no_policy};
+use postern_tenants::{Narrowing, Policies, PolicyChoice, PolicyWrite, no_policy};
 use schemars::JsonSchema;
 use serde::Deserialize;
 use serde_json::{Value, json};
@@ -45,6 +46,13 @@ pub(crate) struct Precondition {
     based_on: Option<u32>,
 }
 
+#[derive(Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields, rename_all = "camelCase")]
+struct Unchanged {
+    /// Fail with 409 unless this is still the `revision` of its policy.
+    based_on: Option<String>,
+}
+
 pub(crate) const JSON: [(header::HeaderName, &str); 1] =
     [(header::CONTENT_TYPE, "application/json")];
 
@@ -73,6 +81,7 @@ pub(crate) fn routes() -> Vec<Route> {
             .reply::<wire::PolicyInForce>(200),
         Route::put("/sandboxes/{id}/policy", Scope::Policy, apply)
             .about("Apply a policy, or one named by a JSON string; returns once it is enforced")
+            .query::<Unchanged>()
             .policy_body(),
     ]
 }
@@ -155,11 +164,14 @@ async fn of_sandbox(api: Shared, caller: Caller, id: Path<String>) -> Reply<impl
 
     let policy = api.policies.resolve_for(&settings.owner, &choice).await?;
     let rules = settings.rules(&api.policies, &choice).await?;
+    let revision = revision_of(&choice, &policy, &settings.narrowing);
     let name = json!(choice.name().map(|name| caller.shown(name)));
     // A `wire::PolicyInForce`, from the texts that are in memory already: a tree of a large policy
     // would take many times its size for each request.
     let mut parts = vec![
-        Bytes::from(format!(r#"{{"name":{name},"policy":"#)),
+        Bytes::from(format!(
+            r#"{{"name":{name},"revision":"{revision}","policy":"#
+        )),
         text_of(&policy),
         r#","narrowings":["#.into(),
     ];
@@ -179,6 +191,19 @@ async fn of_sandbox(api: Shared, caller: Caller, id: Path<String>) -> Reply<impl
     Ok((JSON, length, Body::from_stream(parts)))
 }
 
+/// Covers all that applying a policy replaces.
+fn revision_of(choice: &PolicyChoice, policy: &Policy, narrowing: &Narrowing) -> String {
+    let mut hasher = DefaultHasher::new();
+    (
+        choice,
+        policy.text(),
+        &narrowing.policy,
+        &narrowing.inherited,
+    )
+        .hash(&mut hasher);
+    format!("{:016x}", hasher.finish())
+}
+
 fn text_of(policy: &Policy) -> Bytes {
     Bytes::from_owner(Arc::<[u8]>::from(policy.text().clone()))
 }
@@ -187,6 +212,7 @@ async fn apply(
     api: Shared,
     caller: Caller,
     sandbox: PathSandbox,
+    Query(unchanged): Query<Unchanged>,
     body: Bytes,
 ) -> Reply<impl IntoResponse> {
     let asked = AskedPolicy::read(&caller.owner, body).await?;
@@ -198,6 +224,16 @@ async fn apply(
     let mut detail = summary(&chosen.parsed);
     detail.0["name"] = json!(name.transpose()?);
 
+    let _turn = sandbox.policy_turn.lock().await;
+    if let Some(expected) = unchanged.based_on {
+        let choice = sandbox.policy();
+        let current = api.policies.resolve_for(&sandbox.owner, &choice).await?;
+        if revision_of(&choice, &current, &sandbox.settings().narrowing) != expected {
+            return Err(ApiError::conflict(
+                "someone has changed the sandbox's policy since that revision; read it again",
+            ));
+        }
+    }
     let is_bound = caller.policy.is_some();
     // Whoever cuts a sandbox off means all of it.
     if chosen.policy.is_preset("none") && !sandbox.approvals().is_empty() {

@@ -150,7 +150,7 @@ fn e2b_state(state: State) -> &'static str {
 }
 
 impl Api {
-    fn describe(&self, caller: &Caller, sandbox: &Sandbox) -> wire::Sandbox {
+    pub(crate) fn describe(&self, caller: &Caller, sandbox: &Sandbox) -> wire::Sandbox {
         let (settings, state) = (sandbox.settings(), sandbox.state());
         let machine = settings.vm.as_ref().map(|vm| vm.machine);
         let lifecycle = &settings.lifecycle;

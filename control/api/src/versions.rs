@@ -62,8 +62,28 @@ pub(crate) fn keep(disk_only: bool) -> Keep {
     }
 }
 
-async fn list(api: Shared, sandbox: PathSandbox) -> Json<Vec<wire::Version>> {
-    Json(api.versions_of(&sandbox))
+async fn list(
+    api: Shared,
+    caller: Caller,
+    sandbox: PathSandbox,
+) -> Reply<Json<Vec<wire::Version>>> {
+    let mut versions = api.versions_of(&sandbox);
+    if versions
+        .iter()
+        .any(|it| it.kind == wire::VersionKind::Snapshot)
+    {
+        for template in api.store.templates(None).await? {
+            if let Some(version) = versions
+                .iter_mut()
+                .find(|it| it.id == *template.version && it.kind == wire::VersionKind::Snapshot)
+            {
+                version
+                    .names
+                    .push(caller.shown(&Qualified::from_raw(template.row.name)));
+            }
+        }
+    }
+    Ok(Json(versions))
 }
 
 async fn snapshot(
@@ -195,6 +215,7 @@ impl Api {
             previous: version.details.previous.map(|it| it.to_string()),
             created_at: version.details.created_at,
             id: version.id.to_string(),
+            names: Vec::new(),
         };
         let versions = self.versions.listed_for(&sandbox.id);
         versions.into_iter().map(describe).collect()

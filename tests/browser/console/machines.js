@@ -2,7 +2,7 @@
 
 import assert from "node:assert/strict";
 import { once } from "node:events";
-import { ADMIN_KEY, api, button, confirm, expectSoundPage, MARKUP, ORIGIN, postern, see, signIn, story, until, visit } from "./support.js";
+import { ADMIN_KEY, api, button, confirm, expectSoundPage, MARKUP, ORIGIN, postern, screenshot, see, signIn, story, until, visit } from "./support.js";
 
 /** The kernel keeps 15 bytes of a process's name. */
 const PROCESS_NAME = "<img src=x><b>!";
@@ -180,6 +180,45 @@ await story({
     await visit(page, `sandboxes/${sandboxID}`);
     await button(page, `Wake ${sandboxID}`).waitFor();
     assert.equal(await phaseOf(sandboxID), "frozen");
+  },
+
+  async "every coming deletion is shown, announced and lifted"() {
+    const settings = { name: "doomed", timeout: 47 * 3600 + 1800, pausedRetentionSeconds: 86400, network: { allowPublicTraffic: true } };
+    await api("POST", "/sandboxes/web/forks", { sandbox: settings });
+    await visit(page, "sandboxes/doomed");
+    await see(page, "Deleted in 1 d 23 h, at");
+    await button(page, "Fork").click();
+    await see(page.getByRole("dialog"), "Each is then deleted at it");
+    await page.getByRole("textbox", { name: "Name" }).fill("spared");
+    await confirm(page, "Fork");
+    const spared = await api("GET", "/sandboxes/spared");
+    assert.deepEqual([spared.deadline, spared.public], [null, false]);
+    await api("DELETE", "/sandboxes/spared");
+
+    await postern("exec", "doomed", "-d", "--", "sleep", "600");
+    await postern("snapshot", "doomed", "--name", "keepsake");
+    await api("POST", "/sandboxes/doomed/pause", {});
+    await visit(page, "sandboxes");
+    await see(page.getByRole("row").filter({ hasText: "doomed" }), "deleted in 23 h 59 min");
+    await visit(page, "sandboxes/doomed");
+    await see(page, "paused");
+    await screenshot(page, "paused");
+    await button(page, "Lift: When paused").click();
+    await until("it is kept", async () => (await api("GET", "/sandboxes/doomed")).expiresAt === null);
+    await button(page, "Wake doomed").click();
+    await page.getByRole("checkbox", { name: "Lift the deadline" }).check();
+    await confirm(page, "Wake");
+    assert.equal((await api("GET", "/sandboxes/doomed")).onTimeout, null);
+
+    await tab("Versions");
+    await see(page, "Snapshot: keepsake");
+    await tab("Jobs");
+    await button(page, "List jobs").click();
+    await button(page.getByRole("row").filter({ hasText: "sleep 600" }), /^Stop job/).click();
+    await until("the job has ended", async () => (await api("GET", "/sandboxes/doomed/jobs")).at(-1).state === "killed");
+    await button(page, "Kill").click();
+    await see(page.getByRole("dialog"), "It belongs to default");
+    await confirm(page, "Kill");
   },
 
   async "a sandbox is created, and a mistake shows in the form"() {

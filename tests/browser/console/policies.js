@@ -3,7 +3,7 @@
 import assert from "node:assert/strict";
 import { readdirSync, readFileSync, writeFileSync } from "node:fs";
 import { toYaml } from "../../../console/policy/yaml.js";
-import { ADMIN_KEY, api, button, confirm, expectSoundPage, guard, MARKUP, newPage, ORIGIN, postern, see, signIn, story, tabTo, visit } from "./support.js";
+import { ADMIN_KEY, api, button, confirm, expectSoundPage, guard, MARKUP, newPage, ORIGIN, postern, see, signIn, story, tabTo, until, visit } from "./support.js";
 
 const ROOT = new URL("../../../", import.meta.url);
 const TEAM = "allow: [{host: files.example.test, methods: [GET], paths: [/public/**]}]";
@@ -55,7 +55,12 @@ await story({
     [one, two] = [await guard("one", "--policy", "team"), await guard("two", "--policy", "team")];
     await see(page, "3 sandboxes, 3 running");
     await page.getByRole("searchbox").fill("sol");
-    assert.deepEqual(await page.locator("td a.name").allTextContents(), ["solo"]);
+    const listsOnlySolo = () => until("it lists solo alone", async () => (await page.locator("td a.name").allTextContents()).join() === "solo");
+    await listsOnlySolo();
+    await page.getByRole("link", { name: "solo" }).click();
+    await see(page, "No traffic yet");
+    await page.goBack();
+    await listsOnlySolo();
   },
 
   async "a denial is allowed by keyboard alone, and the retry passes"() {
@@ -67,52 +72,54 @@ await story({
     await tabTo(page, allow);
     await page.keyboard.press("Enter");
     const dialog = page.getByRole("dialog");
-    await see(dialog, "+ allow: api.example.test");
+    await see(dialog, "Only solo gets it");
     await page.keyboard.press("Escape");
-    assert.equal((await policyOf("solo")).name, "none");
+    assert.deepEqual((await policyOf("solo")).grants, []);
     await solo.get("https://api.example.test/");
     await see(page, /[34] times/);
     assert.ok(await allow.evaluate((element) => element === document.activeElement), "the focus was lost");
 
     await page.keyboard.press("Enter");
-    await see(dialog, "Only solo changes");
-    await see(dialog.getByRole("list", { name: "Recent traffic" }), "api.example.test");
+    await see(dialog, "Only solo gets it");
     await expectSoundPage(page);
-    await tabTo(page, button(dialog, "Add rule"));
+    await tabTo(page, button(dialog, "Grant"));
     await page.keyboard.press("Enter");
-    await see(page, "Rule added");
+    await see(page, "Allowed now");
     assert.equal(await solo.get("https://api.example.test/"), "hello from api.example.test");
     await see(page.getByRole("row").filter({ hasText: "api.example.test:443" }), "allowed");
     assert.match(await one.get("https://api.example.test/"), /Could not resolve/);
   },
 
-  async "a rule goes to the stored policy, or to one sandbox, as chosen"() {
+  async "a grant reaches one sandbox, which goes on following its policy"() {
     await visit(page, "network");
-    await one.get("https://shared.example.test/");
-    await button(page, "Allow shared.example.test").click();
-    await page.getByRole("radio", { name: /The stored policy team.*2 sandboxes at once: two, one/ }).check();
-    await confirm(page, "Add rule");
-    assert.equal(await two.get("https://shared.example.test/"), "hello from shared.example.test");
-
     assert.doesNotMatch(await one.get("https://files.example.test/private/a.txt"), /hello/);
-    await button(page, "Allow GET https://files.example.test/private/a.txt").click();
-    assert.ok(await page.getByRole("radio", { name: /Only one/ }).isChecked());
-    await confirm(page, "Add rule");
+    const allow = button(page, "Allow GET https://files.example.test/private/a.txt");
+    await allow.hover();
+    const place = await allow.boundingBox();
+    await one.get("https://shared.example.test/");
+    await see(page, "shared.example.test");
+    assert.equal((await allow.boundingBox()).y, place.y, "the row moved under the pointer");
+
+    await allow.click();
+    await page.getByRole("textbox", { name: "Grant" }).fill("{host: files.example.test, paths: [/other]}");
+    await confirm(page, "Grant");
+    await see(page, "does not admit GET");
+    await allow.click();
+    await confirm(page, "Grant");
+    await see(page, "Allowed now");
     assert.equal(await one.get("https://files.example.test/private/a.txt"), "hello from files.example.test");
     assert.doesNotMatch(await one.get("https://files.example.test/private/b.txt"), /hello/);
     assert.doesNotMatch(await two.get("https://files.example.test/private/a.txt"), /hello/);
-    assert.deepEqual([(await policyOf("one")).name, (await policyOf("two")).name], [null, "team"]);
-  },
 
-  async "a rule never overwrites a change made in the meantime"() {
-    await two.get("https://docs.example.test/");
-    await button(page, "Allow docs.example.test").click();
-    await page.getByRole("radio", { name: /The stored policy/ }).check();
-    await api("PUT", "/policies/team", TEAM);
-    await button(page, "Add rule").click();
-    await see(page.getByRole("alert"), "Someone changed this policy");
-    await page.keyboard.press("Escape");
-    assert.equal((await api("GET", "/policies/team")).allow.length, 1);
+    await postern("policy", "allow", "one", "shared.example.test");
+    await button(page, "Allow shared.example.test").click();
+    await see(page, "may reach that by now");
+    const { name, grants } = await policyOf("one");
+    assert.deepEqual([name, grants.length], ["team", 3]);
+    await visit(page, "sandboxes/one/policy");
+    await button(page, "Revoke shared.example.test").click();
+    await confirm(page, "Revoke");
+    assert.match(await one.get("https://shared.example.test/"), /Could not resolve/);
   },
 
   async "a guest's paths and names are text"() {
@@ -120,11 +127,11 @@ await story({
     const path = '/bold"onclick="alert(1)"&lt;b&gt;%3Cb%3E';
     await two.run(`curl -sg 'https://files.example.test${path}'`);
     await two.run(`python3 -c '${LOOKUP}' '<b>name<img src=x>'`);
-    console.error(await postern("log", "two"));
+    await visit(page, "network");
     const row = page.getByRole("row").filter({ hasText: "bold" });
     assert.equal(await row.locator(".target").textContent(), `GET https://files.example.test${path}`);
     await button(row, /^Allow/).click();
-    await see(page.getByRole("dialog"), "Effect on traffic");
+    await see(page.getByRole("dialog"), "Only two gets it");
     await expectSoundPage(page);
     await visit(page, `sandboxes/${encodeURIComponent(`${MARKUP}\u202e`)}`);
     await see(page, `There is no sandbox ${MARKUP}\\u{202e}`);
@@ -159,7 +166,9 @@ await story({
     const effects = page.getByRole("list", { name: "Effect on traffic" }).getByRole("listitem");
     await see(effects.filter({ hasText: /^opens/ }), "docs.example.test");
     await see(effects.filter({ hasText: /^closes/ }), "files.example.test");
-    await see(page.getByRole("dialog"), "1 sandbox at once: two");
+    await see(page.getByRole("list", { name: "Edits" }), "+ test: allow");
+    await see(page.getByRole("dialog"), "1 warning");
+    await see(page.getByRole("dialog"), "2 sandboxes at once: two, one");
     await expectSoundPage(page);
     assert.match(await two.get("https://docs.example.test/"), /Could not resolve/);
     await confirm(page, "Apply despite failing tests");
@@ -245,8 +254,7 @@ await story({
     await see(page, "limited to the sandboxes that it was granted");
     await visit(page, "network");
     await button(page, "Allow api.example.test").click();
-    await see(page.getByRole("dialog"), "Only one changes");
-    await confirm(page, "Add rule");
+    await confirm(page, "Grant");
     assert.equal(await one.get("https://api.example.test/"), "hello from api.example.test");
     assert.equal(await page.getByText("solo").count(), 0);
   },
@@ -263,5 +271,9 @@ await story({
     await visit(page, "sandboxes/one/policy");
     await button(page, "Review changes…").click();
     await see(page.getByRole("dialog"), "A bound key has narrowed this sandbox");
+    await page.keyboard.press("Escape");
+    await see(page.getByRole("region", { name: "A narrowing" }), "default: deny");
+    await page.getByLabel("Target to try").fill("docs.example.test:443");
+    await see(page.getByRole("region", { name: "Try a target" }), "Denied");
   },
 });

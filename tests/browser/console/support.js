@@ -92,6 +92,15 @@ export async function expectSoundPage(page) {
   assert.ok(overflow <= 0, `${page.url()} is ${overflow} px too wide`);
 }
 
+/** Saves the page in light and dark, if POSTERN_TEST_SCREENSHOTS names a folder. */
+export async function screenshot(page, name) {
+  const folder = process.env.POSTERN_TEST_SCREENSHOTS;
+  for (const colorScheme of folder ? ["dark", "light"] : []) {
+    await page.emulateMedia({ colorScheme });
+    await page.screenshot({ path: join(folder, `${name}-${colorScheme}.png`), fullPage: true });
+  }
+}
+
 export async function until(what, condition) {
   const deadline = Date.now() + TIMEOUT_MS;
   while (!(await condition())) {

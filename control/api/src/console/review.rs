@@ -11,6 +11,7 @@ use postern_netpolicy::{
     Effect, LogQuery, Origin, Policy, PolicyError, Record, Rules, Verdict, diff, explain, replay,
     run_tests,
 };
+use postern_tenants::Approvals;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
@@ -32,6 +33,9 @@ pub(super) struct PolicyDraft {
     sandbox: Option<String>,
     /// A target to try, as for `postern policy explain`.
     target: Option<String>,
+    /// Try it under all that holds for `sandbox` now, in place of the draft.
+    #[serde(default, rename = "inForce")]
+    in_force: bool,
 }
 
 #[derive(Default, Serialize, JsonSchema)]
@@ -74,6 +78,8 @@ struct PolicyDiff {
     traffic: Vec<TrafficChange>,
     /// False if the policies are too large for `traffic` to be searched to the end.
     complete: bool,
+    /// What else it would let a sandbox do.
+    loosened: Vec<String>,
     /// What the sandbox did lately that would fare differently.
     recorded: Vec<TrafficChange>,
 }
@@ -104,6 +110,8 @@ struct Setting {
     ceiling: Option<Arc<Policy>>,
     narrowings: Vec<Arc<Policy>>,
     records: Vec<Record>,
+    approvals: Arc<Approvals>,
+    in_force: Option<Rules>,
 }
 
 pub(super) async fn review(api: Shared, caller: Caller, body: Bytes) -> Reply<Json<PolicyReview>> {
@@ -113,11 +121,17 @@ pub(super) async fn review(api: Shared, caller: Caller, body: Bytes) -> Reply<Js
         ceiling: api.policies.ceiling()?,
         narrowings: Vec::new(),
         records: Vec::new(),
+        approvals: Arc::default(),
+        in_force: None,
     };
     let mut lifts_narrowing = false;
     if let Some(reference) = &draft.sandbox {
         let sandbox = api.sandbox(&caller, reference)?;
         let mut settings = sandbox.settings();
+        setting.approvals = settings.approvals.clone();
+        if draft.in_force {
+            setting.in_force = Some(api.rules_of(&sandbox).await?);
+        }
         if caller.policy.is_none() {
             let narrowing = &mut settings.narrowing;
             lifts_narrowing = narrowing.policy.take().is_some() || !narrowing.inherited.is_empty();
@@ -177,7 +191,10 @@ impl Setting {
                 .collect(),
             tests: tests.collect(),
             diff: base.transpose()?.map(|it| self.compare(&it, &rules, now)),
-            trial: draft.target.as_ref().map(|it| try_target(&rules, it, now)),
+            trial: draft.target.as_ref().map(|it| {
+                let drafted = || self.approvals.added_to(rules.clone());
+                try_target(&self.in_force.clone().unwrap_or_else(drafted), it, now)
+            }),
             lifts_narrowing: false,
         })
     }
@@ -211,6 +228,7 @@ impl Setting {
             added: found.added,
             traffic: traffic.collect(),
             complete: found.complete,
+            loosened: found.loosened,
             recorded: recorded.collect(),
         }
     }

@@ -83,6 +83,9 @@ pub struct Reach {
 #[derive(Serialize, Deserialize, JsonSchema)]
 pub struct PolicyInForce {
     pub name: Option<String>,
+    /// Changes with all that applying a policy would replace; for `basedOn`.
+    #[serde(default)]
+    pub revision: String,
     pub policy: serde_json::Value,
     /// From E2B's network fields, or from a key that is bound to the policy.
     pub narrowings: Vec<serde_json::Value>,
@@ -145,6 +148,9 @@ pub struct Version {
     /// Only in a cluster: whether any node can wake it.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub uploaded: Option<bool>,
+    /// Only in a list: the templates that it was saved as.
+    #[serde(default)]
+    pub names: Vec<String>,
 }
 
 #[derive(Default, Serialize, Deserialize, JsonSchema)]

@@ -25,7 +25,7 @@ const KIND: &str = "policy";
 const DATABASE_QUEUE: &str = "/database";
 
 /// A sandbox's policy as it is stored.
-#[derive(Clone, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Hash, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum PolicyChoice {
     /// A stored policy or a preset. The sandbox follows later changes to it.
