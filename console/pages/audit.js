@@ -1,12 +1,12 @@
 // Who did what.
 
-import { get, withQuery } from "../lib/api.js";
+import { findSandboxes, get, withQuery } from "../lib/api.js";
 import { h } from "../lib/dom.js";
 import { clock } from "../lib/format.js";
 import { listing, titled } from "../ui/listing.js";
 import { badge, code, pageHead, searchBox } from "../ui/widgets.js";
 
-/** @typedef {{time: string, key: string, owner: string, action: string, sandbox?: string, status: number, detail?: unknown}} Action */
+/** @typedef {{time: string, key: string, owner: string, action: string, sandbox?: string, status: number, detail?: {sandbox?: string, name?: string}}} Action */
 
 const SEARCHED = 5000;
 const TYPING_PAUSE_MS = 300;
@@ -26,16 +26,23 @@ export function auditPage(signal) {
       /** @type {Action[]} */
       const actions = await get(withQuery("audit", { limit: SEARCHED }), loadSignal);
       const wanted = search.value.trim().toLowerCase();
-      return actions.toReversed().filter((each) => JSON.stringify(Object.values(each)).toLowerCase().includes(wanted));
+      const { sandboxes } = await findSandboxes({ search: wanted }, loadSignal);
+      const names = new Map(sandboxes.map(({ sandboxID, name }) => [sandboxID, name]));
+      // One that has ended is named by the entry of its creation.
+      for (const { sandbox, detail } of actions) {
+        if (sandbox && detail?.sandbox === sandbox && detail.name) names.set(sandbox, detail.name);
+      }
+      const named = actions.toReversed().map((each) => ({ ...each, name: names.get(each.sandbox ?? "") }));
+      return named.filter((each) => JSON.stringify(Object.values(each)).toLowerCase().includes(wanted));
     },
-    cells: ({ time, key, owner, action, sandbox, status, detail }) => [
-      titled(code(action), sandbox && `sandbox ${sandbox}`, ...factsOf(detail)),
+    cells: ({ time, key, owner, action, sandbox, name, status, detail }) => [
+      titled(code(action), sandbox && `sandbox ${name ? `${name} (${sandbox})` : sandbox}`, ...factsOf(detail).filter((fact) => fact !== `sandbox: ${sandbox}`)),
       h("span", { class: "nowrap" }, code(key), h("div", { class: "under" }, `of ${owner}`)),
       badge(status === 0 ? "damaged" : status < 400 ? "done" : `${status < 500 ? "refused" : "failed"} (${status})`, status > 0 && status < 400 ? "allow" : "deny"),
       h("span", { class: "muted nowrap" }, clock(time)),
     ],
   });
-  const head = pageHead("Audit", [`Who did what, newest first. This has the last ${SEARCHED.toLocaleString()} entries, and `, code("postern audit"), " all."]);
+  const head = pageHead("Audit", [`Who did what, newest first. Here are the last ${SEARCHED.toLocaleString()} entries; `, code("postern audit"), " has the rest."]);
   return h("div", { class: "stack" }, head, h("div", { class: "card" }, h("div", { class: "toolbar" }, search, h("span")), element));
 }
 
@@ -43,6 +50,7 @@ export function auditPage(signal) {
 function factsOf(value, name = "") {
   if (value === null || value === undefined) return [];
   if (Array.isArray(value)) return value.length > 0 ? [`${name}: ${value.map((each) => (typeof each === "string" ? each : JSON.stringify(each))).join(", ")}`] : [];
+  if (typeof value === "string" && /^\d{4}-\d\d-\d\dT[\d:.]+Z$/.test(value)) return [`${name}: ${clock(value)}`];
   if (typeof value !== "object") return [name ? `${name}: ${value}` : String(value)];
   return Object.entries(value).flatMap(([inner, each]) => factsOf(each, name ? `${name}.${inner}` : inner));
 }

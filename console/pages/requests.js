@@ -5,6 +5,7 @@ import { h, reconcile, update } from "../lib/dom.js";
 import { key, lacks } from "../lib/key.js";
 import { poll } from "../lib/live.js";
 import { ask } from "../ui/dialog.js";
+import { toast } from "../ui/toast.js";
 import { button, code, empty, errorSlot, facts, field, loading, notice, pageHead, select, TERMS } from "../ui/widgets.js";
 
 /**
@@ -67,6 +68,7 @@ export function requestsPage(signal) {
     const submit = async () => {
       const json = term.value === "once" ? { once: true } : { seconds: Number(term.value) || null };
       await request("POST", path`requests/${waiting.id}/approve`, { json });
+      toast("It is approved.");
       refresh();
     };
     ask({ title: "Approve this request?", content: [describe(waiting), field("For how long", term, hint)], verb: "Approve", submit, wide: true });
@@ -77,6 +79,7 @@ export function requestsPage(signal) {
     const reason = h("input", { type: "text", maxlength: 300 });
     const submit = async () => {
       await request("POST", path`requests/${waiting.id}/reject`, { json: { reason: reason.value } });
+      toast("It is rejected.");
       refresh();
     };
     ask({ title: "Reject this request?", content: [describe(waiting), field("Reason", reason, "The sandbox reads it.")], verb: "Reject", submit, wide: true });

@@ -31,7 +31,7 @@ export function secretsPage(signal) {
 
   const { element } = listing(signal, {
     label: "Secrets",
-    columns: [["Secret"], ["Last used"], ["Changed", "snug labelled"], ["Actions", "unseen snug"]],
+    columns: [["Secret"], ["Last used", "labelled"], ["Changed", "snug labelled"], ["Actions", "unseen snug"]],
     none: "There are no secrets yet.",
     load: (loadSignal) => /** @type {Promise<Secret[]>} */ (getAll("secrets", loadSignal)),
     cells: ({ name, hosts, updatedAt }, refresh) => [

@@ -66,7 +66,7 @@ export function usagePage(signal) {
   }
 
   const refresh = poll(signal, REFRESH_MS, load, errors.show);
-  return h("div", { class: "stack" }, pageHead("Usage", "What an owner may use, and has used.", chooser), errors.element, body, keyCard());
+  return h("div", { class: "stack" }, pageHead("Usage", "What an owner's VMs may use, and have used. Guarded commands are not counted.", chooser), errors.element, body, keyCard());
 }
 
 /** @param {string} title @param {number} used @param {number | null} most @param {(value: number) => string} format */

@@ -1,13 +1,13 @@
 // The table of egress decisions: a search of the log that goes on live.
 
-import { path } from "../lib/api.js";
+import { ApiError, path } from "../lib/api.js";
 import { assign, h, reconcile, update } from "../lib/dom.js";
 import { bytes, clock, counted } from "../lib/format.js";
 import { cannotGrant } from "../lib/key.js";
 import { within } from "../lib/live.js";
 import { ask } from "../ui/dialog.js";
 import { icon } from "../ui/icons.js";
-import { badge, button, card, choice, code, empty, errorSlot, facts, loading, searchBox, select, table } from "../ui/widgets.js";
+import { badge, button, card, choice, code, empty, errorSlot, facts, keepInHistory, loading, searchBox, select, table } from "../ui/widgets.js";
 import { offerGrant } from "./allow.js";
 import { follow, MAX_ENTRIES } from "./feed.js";
 
@@ -86,15 +86,18 @@ export function decisions(signal, { sandbox, host, withinMs, brief }) {
     shownKeys = [...new Set([...(isHeld ? shownKeys : []), ...newest])].slice(0, brief ? 7 : MAX_ENTRIES);
     reconcile(rows, "tr", shownKeys.flatMap((key) => feed.entries.get(key) ?? []), (entry) => entry.key, drawRow);
     listing.hidden = shownKeys.length === 0;
-    errors.show(feed.error);
-    const state = paused.checked ? "paused" : feed.state === "lost" ? "reconnecting" : feed.state;
+    const refusal = feed.error instanceof ApiError && [400, 404].includes(feed.error.status) && feed.error.status;
+    errors.show(refusal === 404 && !sandbox ? new Error(`No sandbox has had the name or id ${sandboxBox.value.trim()}. Give it whole.`) : feed.error);
+    const state = paused.checked ? "paused" : refusal ? "stopped" : feed.state === "lost" ? "reconnecting" : feed.state;
     update(status, state, () => badge(state, state === "live" ? "running" : "stopped"));
     const isFiltered = [text, hostBox, sandboxBox].some((box) => box.value.trim() !== "") || deniedOnly.checked;
-    update(after, [listing.hidden, isFiltered, period.value, feed.missed, feed.state, feed.isCut, feed.isExact], () => {
+    update(after, [listing.hidden, isFiltered, hostBox.value, period.value, feed.missed, feed.state, feed.isCut, feed.isExact], () => {
       if (!listing.hidden) return !brief && footnote(feed);
       if (feed.state !== "live") return feed.state === "connecting" && loading();
       const when = period.value ? ` in the ${period.selectedOptions[0].text.toLowerCase()}` : "";
-      if (isFiltered) return empty("network", `Nothing matches${when}`, h("p", {}, "New decisions that match appear here as they are made."));
+      const name = hostBox.value.trim();
+      const below = /^[^*:]+$/.test(name) && h("p", {}, "A host must match whole. ", code(`*.${name}`), " finds the names below it.");
+      if (isFiltered) return empty("network", `Nothing matches${when}`, below || h("p", {}, "New decisions that match appear here as they are made."));
       return empty("network", `No traffic${when || " yet"}`, h("p", {}, "Each lookup, connection and request appears here as it is decided."));
     });
   }
@@ -113,7 +116,8 @@ export function decisions(signal, { sandbox, host, withinMs, brief }) {
     update(cells[1], [latest.outcome, latest.status, count], () => describe(latest, count));
     update(cells[cells.length - 2], latest.time, () => clock(latest.time));
     update(/** @type {Element} */ (row.querySelector(".end .tools > span")), isAllowed, () => {
-      if (!latest.suggestion) return null;
+      // No grant opens an internal address.
+      if (!latest.suggestion || latest.rule === "internal") return null;
       if (isAllowed) return h("span", { class: "done nowrap" }, icon("check"), "Allowed now");
       const done = () => {
         allowed.set(key, feed.entries.get(key)?.latest.time ?? "");
@@ -123,6 +127,7 @@ export function decisions(signal, { sandbox, host, withinMs, brief }) {
     });
   }
 
+  if (!sandbox) keepInHistory([text, hostBox, sandboxBox, period, deniedOnly], "#/network");
   let feed = start();
   if (sandbox && brief) {
     const all = h("a", { href: path`#/sandboxes/${sandbox.sandboxID}/network` }, "View all");

@@ -10,7 +10,7 @@ import { toast } from "../ui/toast.js";
 import { badge, button, card, code, errorSlot, loading, notice } from "../ui/widgets.js";
 import { codeArea } from "./code-area.js";
 import { consequences, problems, tests, verdict } from "./findings.js";
-import { compare, isSame, loadSubject, reachOf, review } from "./subject.js";
+import { compare, isSame, loadSubject, reachOf, review, writes } from "./subject.js";
 import { toYaml } from "./yaml.js";
 
 /** @typedef {import("./subject.js").Subject} Subject */
@@ -159,7 +159,7 @@ function editor(subject, signal) {
   assign(area.input, { "aria-describedby": problemList.id });
   area.setText(drafts.get(draftKey)?.text ?? saved());
   edited();
-  poll(signal, REFRESH_MS, keepCurrent, errors.show);
+  writes.addEventListener("written", poll(signal, REFRESH_MS, keepCurrent, errors.show), { signal });
 
   const tools = [
     state,

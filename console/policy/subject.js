@@ -7,6 +7,9 @@ import { isAdmin, key } from "../lib/key.js";
 import { nameOf } from "../lib/types.js";
 import { choice, notice } from "../ui/widgets.js";
 
+/** Says "written" when this page has changed a policy, so that all that shows it is read again. */
+export const writes = new EventTarget();
+
 /** @typedef {import("../lib/types.js").Sandbox} Sandbox */
 /** @typedef {{sandbox: Sandbox, name?: undefined} | {name: string, sandbox?: undefined}} Address */
 
@@ -119,6 +122,7 @@ async function save(subject, yaml, isShared) {
       throw new Error("Someone changed this policy in the meantime, so yours was not applied. Cancel, and review it again.", { cause: error });
     }
   }
+  writes.dispatchEvent(new Event("written"));
   return sandbox ? `The new policy of ${nameOf(sandbox)} is in force.` : `The stored policy ${name} is in force.`;
 }
 

@@ -46,7 +46,7 @@ export function portsCard(watched, signal) {
 /** @param {Sandbox} sandbox */
 function whyNone(sandbox) {
   if (sandbox.phase !== "running") return `Not known while it is ${sandbox.phase}. Opening a link wakes it.`;
-  return isGuard(sandbox) ? "None that the gateway can see. A link reaches any port." : "Nothing is listening.";
+  return isGuard(sandbox) ? "A guarded command's ports are not listed. Make a link for the one that you want." : "Nothing is listening.";
 }
 
 /** @param {Sandbox} sandbox @param {Port} listener */

@@ -11,6 +11,8 @@ import { button, errorSlot, loading, table } from "./widgets.js";
 
 const REFRESH_MS = 5000;
 const MAX_ROWS = 200;
+/** @type {Record<string, string>} */
+const DONE = { Delete: "Deleted", Revoke: "Revoked", Stop: "Stopped" };
 
 /**
  * @template Item
@@ -55,7 +57,7 @@ function cell(content, heading, classes = "") {
 export function deleteButton({ verb, what, loss, route, unavailable }, done) {
   const submit = async () => {
     await request("DELETE", route);
-    toast(`Done: ${verb.toLowerCase()} ${what}.`);
+    toast(`${DONE[verb]} ${what}.`);
     done();
   };
   const open = () => void ask({ title: `${verb} ${what}?`, content: [h("p", {}, loss)], verb, dangerous: true, submit });

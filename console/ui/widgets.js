@@ -146,3 +146,17 @@ export const TERMS = [
 export function code(text) {
   return h("code", {}, text);
 }
+
+/**
+ * Gives controls the values that they had when the browser comes back to this page.
+ * @param {(HTMLInputElement | HTMLSelectElement)[]} controls
+ * @param {string} [address] Replaces one that names a value, once that may be untrue.
+ */
+export function keepInHistory(controls, address) {
+  const property = (/** @type {{type: string}} */ control) => (control.type === "checkbox" ? "checked" : "value");
+  const keep = () => history.replaceState(controls.map((control) => Reflect.get(control, property(control))), "", address);
+  for (const [index, control] of controls.entries()) {
+    if (history.state) Reflect.set(control, property(control), history.state[index]);
+    control.addEventListener("input", keep);
+  }
+}

@@ -47,7 +47,7 @@ pub(crate) enum Refusal {
     #[error("The sandbox's agent does not serve this path")]
     UnknownAgentPath,
     #[error(
-        "A sandbox's address starts with its port, a dash and its id, as `postern url` prints it; ask for the link again"
+        "A sandbox's address starts with its port, a dash and its id; ask for the link again"
     )]
     Mistyped,
     #[error("The sandbox was not found")]

@@ -37,7 +37,7 @@ await story({
     await see(rowOf("packages.example.test"), REPEATS);
     assert.equal(await rowOf("packages.example.test").locator(".badge").count(), 0);
     await see(rowOf("drop.example.test"), "new");
-    await see(rowOf("two.example.test"), "denied");
+    await see(rowOf("two.example.test"), "denial");
     await page.getByRole("combobox", { name: "Measure" }).selectOption("sent");
     assert.equal(await page.locator("td a.name").first().textContent(), "drop.example.test");
     await screenshot(page, "hosts");
@@ -48,6 +48,12 @@ await story({
     await page.setViewportSize({ width: 360, height: 800 });
     await see(rowOf("packages.example.test"), "sandbox0");
     await see(rowOf("packages.example.test"), /\d:\d\d:\d\d/);
+
+    await page.getByRole("searchbox", { name: "Host" }).fill("example.test");
+    await see(page, "*.example.test");
+    assert.equal(new URL(page.url()).hash, "#/network");
+    await page.goBack();
+    await until("the choice is back", async () => (await page.getByRole("combobox", { name: "Measure" }).inputValue()) === "sent");
   },
 
   async "an admin sees every owner's secrets, policies, keys and use"() {
@@ -64,7 +70,7 @@ await story({
     const sights = {
       hosts: "drop.example.test",
       requests: "Nothing waits",
-      usage: "What an owner may use",
+      usage: "may use, and have used",
       secrets: "PUT https://drop.example.test/upload",
       policies: "alice/hers",
       "policies/alice%2Fhers": "current",
@@ -85,6 +91,10 @@ await story({
       }
       assert.doesNotMatch(await page.content(), /made-up-value/);
     }
+    await visit(page, "audit");
+    await api("DELETE", `/sandboxes/${(await api("GET", "/sandboxes/app")).sandboxID}`);
+    await page.getByRole("searchbox").fill("app");
+    await until("its kill is found by its name", async () => (await rowOf("sandbox app (").count()) === 3);
     await visit(page, "keys");
     await button(page, "Revoke the key laptop").click();
     await confirm(page, "Revoke");
