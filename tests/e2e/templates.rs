@@ -2,8 +2,11 @@
 
 use std::fs;
 use std::process::Command;
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::time::Duration;
 
-use postern_harness::World;
+use http::Response;
+use postern_harness::{World, body};
 
 use crate::support::{COUNTER, Counter, Gateway, Run, assert_contains, tool, wait_until};
 
@@ -103,6 +106,69 @@ fn a_dockerfile_gives_a_template_whose_server_already_answers() {
     gateway.run("kill first second");
     gateway.run("template prune");
     assert_eq!(gateway.entries("versions").len(), 1, "only `base` is left");
+}
+
+#[test]
+fn a_pull_outlasts_broken_downloads_and_names_a_rate_limit() {
+    let world = World::start().unwrap();
+    let gateway = Gateway::start(&world);
+    write_archive(&gateway, "tiny.tar");
+    let folder = gateway.path("");
+    Command::new("tar")
+        .args(["-xf", "tiny.tar"])
+        .current_dir(&folder)
+        .succeed();
+    let turns = AtomicUsize::new(0);
+    let answer = move |path: &str, range: Option<usize>| {
+        let status = |code: u16| Response::builder().status(code);
+        let file = match path.split_once("sha256:") {
+            _ if path == "/token" => return status(429).body(body::full("")),
+            _ if path.contains("/busy/") => {
+                let challenge = r#"Bearer realm="https://registry.example.test/token""#;
+                return status(401)
+                    .header("www-authenticate", challenge)
+                    .body(body::full(""));
+            }
+            Some((_, hash)) => fs::read(folder.join("blobs/sha256").join(hash)).unwrap(),
+            None => fs::read(folder.join("index.json")).unwrap(),
+        };
+        let cut = |code, from: usize, to: usize| {
+            let (sender, body) = body::channel();
+            let (part, length) = (file[from..to].to_vec(), file.len() - from);
+            tokio::spawn(async move {
+                let _ = sender.send(part).await;
+                tokio::time::sleep(Duration::from_millis(500)).await;
+            });
+            status(code).header("content-length", length).body(body)
+        };
+        // The large layer breaks off, is refused, breaks off after it has begun anew, and ends.
+        match (file.len() > 100_000).then(|| turns.fetch_add(1, Ordering::Relaxed)) {
+            None => status(200).body(body::full(file)),
+            Some(0) => cut(200, 0, 30_000),
+            Some(1) => status(503).body(body::full("")),
+            Some(2) => cut(200, 0, 60_000),
+            Some(_) => cut(206, range.unwrap(), file.len()),
+        }
+    };
+    let registry = world
+        .https("registry.example.test")
+        .http1_only()
+        .serve(move |request| {
+            let range = request
+                .headers()
+                .get("range")
+                .map(|it| it.to_str().unwrap());
+            let range = range.map(|it| it["bytes=".len()..it.len() - 1].parse().unwrap());
+            std::future::ready(answer(request.uri().path(), range).unwrap())
+        })
+        .unwrap();
+
+    let build = "template build tiny --image registry.example.test/acme";
+    gateway.refuses(&format!("{build}/busy"), "token server answered 429");
+    gateway.run(&format!("{build}/tiny"));
+    let requests = registry.requests();
+    let ranges = Vec::from_iter(requests.iter().filter_map(|it| it.header("range")));
+    assert_eq!(ranges, ["bytes=30000-", "bytes=30000-", "bytes=60000-"]);
 }
 
 #[test]

@@ -26,7 +26,7 @@ pub(crate) fn for_each_entry<R: Read>(
     });
     archive.set_preserve_permissions(true);
     archive.set_preserve_ownerships(true);
-    archive.set_unpack_xattrs(true);
+
     for entry in archive.entries()? {
         let entry = entry?;
         let stored = if entry.header().entry_type().is_gnu_sparse() {

@@ -1,8 +1,10 @@
 //! Writes a tar stream over what is already there.
 
 use std::collections::HashSet;
+use std::ffi::OsStr;
 use std::fs::{self, Permissions};
-use std::io::{self, Read};
+use std::io::{self, ErrorKind, Read};
+use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::{PermissionsExt, lchown};
 use std::path::{Component, Path, PathBuf};
 
@@ -125,9 +127,30 @@ fn write_entry(entry: &mut Entry<'_, impl Read>, base: &Path, path: &Path) -> io
     }
     match (kind, entry.link_name()?) {
         (Link, Some(first)) => fs::hard_link(base.join(relative(&first)?), path)?,
-        _ => drop(entry.unpack(path)?),
+        (Directory | Symlink, _) => drop(entry.unpack(path)?),
+        _ => entry
+            .unpack(path)
+            .and_then(|_| set_attributes(entry, path))?,
     }
     Ok(true)
+}
+
+/// Leaves out those that the filesystem or this user cannot hold, such as a Mac's or SELinux's.
+fn set_attributes(entry: &mut Entry<'_, impl Read>, path: &Path) -> io::Result<()> {
+    for extension in entry.pax_extensions()?.into_iter().flatten().flatten() {
+        let Some(name) = extension.key_bytes().strip_prefix(b"SCHILY.xattr.") else {
+            continue;
+        };
+        match xattr::set(path, OsStr::from_bytes(name), extension.value_bytes()) {
+            Err(error)
+                if matches!(
+                    error.kind(),
+                    ErrorKind::Unsupported | ErrorKind::PermissionDenied
+                ) => {}
+            set => set?,
+        }
+    }
+    Ok(())
 }
 
 fn remove(path: &Path) -> io::Result<()> {

@@ -164,3 +164,20 @@ fn copy_takes_a_folders_content_and_may_rename_one_file() {
         assert!(copy(&[absent], "/app").is_err(), "{absent}");
     }
 }
+
+#[test]
+fn an_attribute_that_cannot_be_set_costs_only_itself() {
+    let mut builder = Builder::new(Vec::new());
+    let attributes = [
+        "SCHILY.xattr.com.apple.provenance",
+        "SCHILY.xattr.user.kept",
+    ];
+    builder
+        .append_pax_extensions(attributes.map(|name| (name, &b"yes"[..])))
+        .unwrap();
+    let layer = [builder.get_ref().clone(), archive(&["file=content"])].concat();
+    let root = TempDir::new().unwrap();
+    confined(root.path(), || unpack_layer(&layer[..])).unwrap();
+    let kept = xattr::get(root.path().join("file"), "user.kept").unwrap();
+    assert_eq!(kept.unwrap(), b"yes");
+}

@@ -8,14 +8,14 @@ use std::time::Duration;
 
 use base64::Engine;
 use base64::engine::general_purpose::STANDARD;
-use http::header::{ACCEPT, AUTHORIZATION, LOCATION, WWW_AUTHENTICATE};
+use http::header::{ACCEPT, AUTHORIZATION, LOCATION, RANGE, WWW_AUTHENTICATE};
 use http::{HeaderName, HeaderValue, Request, Response, StatusCode, Uri};
 use http_body_util::{BodyExt, Limited};
 use hyper::body::Incoming;
 use oci_spec::distribution::Reference;
 use postern_common::{Context, Error, Result};
 use postern_sandboxes::Pull;
-use tokio::time::timeout;
+use tokio::time::{sleep, timeout};
 
 use super::{Descriptor, MAX_DOCUMENT, Manifest};
 use crate::Login;
@@ -27,6 +27,9 @@ use crate::stage::Stage;
 const MANIFEST_TYPES: &str = "application/vnd.oci.image.index.v1+json, application/vnd.oci.image.manifest.v1+json, \
     application/vnd.docker.distribution.manifest.list.v2+json, application/vnd.docker.distribution.manifest.v2+json";
 const MAX_REDIRECTS: usize = 5;
+/// Of a download, in a row and without progress.
+const MAX_FAILURES: u32 = 5;
+const FIRST_DELAY: Duration = Duration::from_millis(500);
 const SILENCE_TIMEOUT: Duration = Duration::from_secs(120);
 const STEP: &str = "cannot pull the image";
 
@@ -97,7 +100,7 @@ impl Registry<'_> {
     }
 
     async fn manifest(&mut self, name: &str) -> Result<Manifest> {
-        let bytes = whole(self.get(&format!("manifests/{name}")).await?).await?;
+        let bytes = whole(self.get(&format!("manifests/{name}"), 0).await?).await?;
         if name.contains(':') && name != format!("sha256:{}", sha256(&bytes)) {
             return Err(mismatch(name));
         }
@@ -116,15 +119,28 @@ impl Registry<'_> {
             ));
         }
         let path = format!("blobs/sha256:{}", part.hash()?);
-        let mut body = self.get(&path).await?.into_body();
-        let (mut hasher, mut left) = (Hasher::default(), part.size);
-        while let Some(frame) = timeout(SILENCE_TIMEOUT, body.frame()).await.context(STEP)? {
-            let data = frame.context(STEP)?.into_data().unwrap_or_default();
-            left = left
-                .checked_sub(data.len() as u64)
-                .ok_or_else(|| mismatch(&part.digest))?;
-            hasher.update(&data);
-            into.write_all(&data).context(STEP)?;
+        let (mut hasher, mut received, mut failures) = (Hasher::default(), 0, 0);
+        loop {
+            let before = received;
+            let take = |data: &[u8]| {
+                received += data.len() as u64;
+                if received > part.size {
+                    return Err(mismatch(&part.digest));
+                }
+                hasher.update(data);
+                into.write_all(data).context(STEP)
+            };
+            let Err(error) = self.download(&path, before, take).await? else {
+                break;
+            };
+            failures = if received > before { 0 } else { failures + 1 };
+            if received == part.size && received > 0 {
+                break;
+            }
+            if failures == MAX_FAILURES {
+                return Err(error);
+            }
+            sleep(FIRST_DELAY * (1 << failures)).await;
         }
         if hasher.finish() != part.hash()? {
             return Err(mismatch(&part.digest));
@@ -132,24 +148,55 @@ impl Registry<'_> {
         Ok(())
     }
 
-    async fn get(&mut self, path: &str) -> Result<Response<Incoming>> {
+    /// Gives `take` the bytes from `offset` on. Another try may mend the inner error.
+    async fn download(
+        &mut self,
+        path: &str,
+        offset: u64,
+        mut take: impl FnMut(&[u8]) -> Result<()> + Send,
+    ) -> Result<Result<()>> {
+        let response = match self.get(path, offset).await {
+            Err(error @ Error::Failed(_)) => return Ok(Err(error)),
+            response => response?,
+        };
+        // A registry may ignore the range. One that sends a wrong part fails the digest.
+        let is_rest = response.status() == StatusCode::PARTIAL_CONTENT;
+        let mut known = if is_rest { 0 } else { offset };
+        let mut body = response.into_body();
+        loop {
+            let frame = timeout(SILENCE_TIMEOUT, body.frame()).await.context(STEP);
+            let data = match frame.and_then(|it| it.transpose().context(STEP)) {
+                Ok(Some(frame)) => frame.into_data().unwrap_or_default(),
+                ended => return Ok(ended.map(drop)),
+            };
+            let skipped = known.min(data.len() as u64);
+            known -= skipped;
+            take(&data[skipped as usize..])?;
+        }
+    }
+
+    async fn get(&mut self, path: &str, offset: u64) -> Result<Response<Incoming>> {
         let url = format!("{}/{path}", self.url);
-        let mut response = self.follow(&url, self.authorization.as_ref()).await?;
+        let mut response = self
+            .follow(&url, self.authorization.as_ref(), offset)
+            .await?;
         if response.status() == StatusCode::UNAUTHORIZED {
             let challenge = header(&response, WWW_AUTHENTICATE);
             self.authorization = self.answer(challenge.unwrap_or_default()).await?;
-            response = self.follow(&url, self.authorization.as_ref()).await?;
+            response = self
+                .follow(&url, self.authorization.as_ref(), offset)
+                .await?;
         }
         let (image, host) = (self.reference, self.reference.registry());
         match response.status() {
-            StatusCode::OK => Ok(response),
+            StatusCode::OK | StatusCode::PARTIAL_CONTENT => Ok(response),
             StatusCode::NOT_FOUND => Err(Error::NotFound(format!(
                 "the registry has no image {image}"
             ))),
             StatusCode::UNAUTHORIZED | StatusCode::FORBIDDEN => Err(Error::Invalid(format!(
                 "the registry refused {image}; check the name, and give --login USER@{host} with the password on stdin"
             ))),
-            other => Err(Error::Failed(format!("{STEP}: {host} answered {other}"))),
+            other => Err(unwilling(host, other)),
         }
     }
 
@@ -176,7 +223,12 @@ impl Registry<'_> {
             .finish();
         let separator = if realm.contains('?') { '&' } else { '?' };
         let url = format!("{realm}{separator}{query}");
-        let reply = whole(self.follow(&url, basic.as_ref()).await?).await?;
+        let response = self.follow(&url, basic.as_ref(), 0).await?;
+        let status = response.status();
+        if status == StatusCode::TOO_MANY_REQUESTS || status.is_server_error() {
+            return Err(unwilling("the registry's token server", status));
+        }
+        let reply = whole(response).await?;
         let reply: serde_json::Value = serde_json::from_slice(&reply).unwrap_or_default();
         let token = reply["token"].as_str().or(reply["access_token"].as_str());
         Ok(token.and_then(|token| sensitive(&format!("Bearer {token}"))))
@@ -187,6 +239,7 @@ impl Registry<'_> {
         &self,
         url: &str,
         authorization: Option<&HeaderValue>,
+        offset: u64,
     ) -> Result<Response<Incoming>> {
         let first: Uri = url.parse().context(STEP)?;
         let mut url = first.clone();
@@ -199,6 +252,9 @@ impl Registry<'_> {
             let mut request = Request::get(&url).header(ACCEPT, MANIFEST_TYPES);
             if let Some(value) = authorization.filter(|_| url.authority() == first.authority()) {
                 request = request.header(AUTHORIZATION, value);
+            }
+            if offset > 0 {
+                request = request.header(RANGE, format!("bytes={offset}-"));
             }
             let response = Box::pin(self.pull.ask(request)).await?;
             // Answering a stranger's challenge would hand it the login.
@@ -237,6 +293,14 @@ fn sensitive(text: &str) -> Option<HeaderValue> {
     let mut value = HeaderValue::from_str(text).ok()?;
     value.set_sensitive(true);
     Some(value)
+}
+
+fn unwilling(server: &str, status: StatusCode) -> Error {
+    let remedy = match status {
+        StatusCode::TOO_MANY_REQUESTS => "; try again later, or give --login for a higher limit",
+        _ => "",
+    };
+    Error::Failed(format!("{STEP}: {server} answered {status}{remedy}"))
 }
 
 fn mismatch(digest: &str) -> Error {
