@@ -124,7 +124,7 @@ enum Command {
     #[command(subcommand)]
     Node(nodes::Command),
     /// Check that this host can run sandboxes
-    Doctor(output::Format),
+    Doctor(doctor::Doctor),
     /// Write a SKILL.md that teaches a coding agent to use sandboxes
     Skill(skill::Skill),
     /// Print a shell's completion script
@@ -233,7 +233,7 @@ async fn run(command: Command, entered: Result<()>) -> Result<ExitCode> {
         Command::Prepare(prepare) => entered.and_then(|()| prepare.run())?,
         Command::Database(command) => command.run().await?,
         Command::Node(command) => command.run().await?,
-        Command::Doctor(format) => return doctor::run(format, entered).await,
+        Command::Doctor(options) => return doctor::run(options, entered).await,
         Command::Skill(skill) => skill.run()?,
         Command::Completions { shell } => print_completions(shell)?,
     }

@@ -4,7 +4,7 @@ use std::os::unix::fs::PermissionsExt;
 
 use postern_harness::World;
 
-use crate::support::{Gateway, Run, assert_contains};
+use crate::support::{Gateway, Run, assert_contains, binary};
 
 #[test]
 fn every_route_but_health_needs_the_key() {
@@ -122,10 +122,7 @@ fn env_lets_a_shell_without_the_home_use_the_gateway() {
         gateway.run("env")
     );
     let mut shell = world.host().command("sh");
-    let listed = shell
-        .args(["-ec", &script])
-        .arg(crate::support::binary())
-        .succeed();
+    let listed = shell.args(["-ec", &script]).arg(binary()).succeed();
     assert_eq!(listed, "[]\nhttp://127.0.0.1:7070 localhost:7070");
 
     let mut elsewhere = gateway.command(&["ls"]);
@@ -174,8 +171,39 @@ fn doctor_tries_the_host_and_names_what_is_missing() {
     let findings = gateway.run("doctor");
     assert_contains(&findings, "nftables work");
     assert_contains(&findings, "answers at http://127.0.0.1:7070");
+    assert_contains(&findings, "and restored in");
 
-    let mut cramped = gateway.command(&["doctor", "--json"]);
+    // Each is a mount that only this command sees.
+    for (obstacle, cause) in [
+        ("mount -t tmpfs -o noexec none cache", "mounted noexec"),
+        (
+            "mount --bind old /usr/share/keyrings/debian-archive-keyring.gpg",
+            "too old to verify",
+        ),
+        (
+            "mount -t tmpfs none /proc/sys/kernel; cd /proc/sys/kernel; mkdir yama; echo 3 >yama/ptrace_scope",
+            "ptrace_scope is 3",
+        ),
+        (
+            "install old-qemu qemu-system-x86_64; PATH=$PWD:$PATH; mount -t tmpfs none /sys/module; mkdir /sys/module/kvm_pvm",
+            "QEMU 6.2 is too old",
+        ),
+    ] {
+        gateway.write("old", "Debian Archive Automatic Signing Key (11/bullseye)");
+        gateway.write("old-qemu", "#!/bin/sh\necho QEMU emulator version 6.2.0");
+        let script = format!("mkdir -p cache; {obstacle}; exec \"$0\" doctor");
+        let mut doctor = world.host().command("unshare");
+        doctor
+            .args(["--mount", "sh", "-ec", &script])
+            .arg(binary())
+            .current_dir(gateway.path(""));
+        doctor
+            .env("POSTERN_HOME", gateway.home())
+            .env("POSTERN_CACHE", gateway.path("cache"));
+        assert_contains(&doctor.finish().expect_code(1).stdout, cause);
+    }
+
+    let mut cramped = gateway.command(&["doctor", "--json", "--no-vm"]);
     let cramped = cramped
         .env("POSTERN_HOME", "/proc/home")
         .finish()

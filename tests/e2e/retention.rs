@@ -39,7 +39,7 @@ fn put_database_back(gateway: &Gateway, name: &str) {
 
 fn doctor_on(gateway: &Gateway, check: &str) -> String {
     let findings: Vec<Value> =
-        serde_json::from_str(&gateway.attempt("doctor --json").stdout).unwrap();
+        serde_json::from_str(&gateway.attempt("doctor --json --no-vm").stdout).unwrap();
     let finding = findings.iter().find(|finding| finding["check"] == check);
     finding.unwrap()["detail"].as_str().unwrap().to_owned()
 }

@@ -28,7 +28,7 @@ pub use host::{Host, Reserves, Shortage};
 pub use metrics::Metrics;
 pub use ownership::{Ownership, SoleOwner, shutting_down};
 pub use registry::{Elsewhere, Guarded, MAX_FORKS, NewSandbox, Sandboxes, for_each};
-pub use run::{Lease, discard};
+pub use run::{Lease, discard, last_console_lines};
 pub use samples::Sample;
 pub use sandbox::{Change, Location, Sandbox};
 pub use services::{Retention, Services};

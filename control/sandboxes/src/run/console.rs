@@ -13,7 +13,7 @@ const WIDTH: usize = 200;
 const FAULT_MARKS: [&str; 5] = ["BUG:", "Oops", "[#1]", "RIP:", "Kernel panic"];
 
 /// The end of the guest's console, and the lines before it that name a fault of its kernel.
-pub(crate) fn last_console_lines(run_dir: &Path) -> String {
+pub fn last_console_lines(run_dir: &Path) -> String {
     excerpt(&String::from_utf8_lossy(&read_serial_log(run_dir)))
 }
 

@@ -35,7 +35,7 @@ use crate::services::Services;
 use crate::settings::Defaults;
 use crate::waiting::WaitCause;
 use boot::boot_from;
-pub(crate) use console::last_console_lines;
+pub use console::last_console_lines;
 use fence::Fence;
 pub use folder::discard;
 pub(crate) use folder::{match_run, note_base, set_run_aside};

@@ -6,6 +6,8 @@ use std::os::unix::fs::PermissionsExt;
 use std::path::Path;
 use std::time::Instant;
 
+use nix::sys::statvfs::{FsFlags, statvfs};
+
 use super::error::{ImageError, cannot};
 use super::kernel;
 use super::tool::{self, Tool};
@@ -22,6 +24,11 @@ pub(super) const BOOT_MODULES: &str = "boot-modules";
 
 const SUITE: &str = "trixie";
 const KEYRING: &str = "/usr/share/keyrings/debian-archive-keyring.gpg";
+/// Either one verifies the suite.
+const SIGNERS: [&str; 2] = [
+    "Archive Automatic Signing Key (12/bookworm)",
+    "Archive Automatic Signing Key (13/trixie)",
+];
 pub(super) const DISK_BYTES: u64 = (crate::definition::DEFAULT_DISK_MIB as u64) << 20;
 const SCRIPT: &str = include_str!("recipe.sh");
 /// Runs the script `$1` in the image `$0`, with the host's own device files, since a user namespace
@@ -56,7 +63,23 @@ const BOOTSTRAP_REMEDY: &str = "\nCheck that this machine reaches Debian's archi
     honoured). If a key or the release is unknown, install newer debian-archive-keyring and \
     debootstrap packages.";
 
-pub(super) fn check_host() -> Result<(), ImageError> {
+/// `cache` is where the image is to be built.
+pub(super) fn check_host(cache: &Path) -> Result<(), ImageError> {
+    check_packages()?;
+    let keys = fs::read(KEYRING).map_err(cannot("read", Path::new(KEYRING)))?;
+    // A key's name stands in the file as text.
+    let keys = String::from_utf8_lossy(&keys);
+    if !SIGNERS.iter().any(|name| keys.contains(name)) {
+        return Err(ImageError::OldKeyring);
+    }
+    let volume = cache.ancestors().find_map(|folder| statvfs(folder).ok());
+    if volume.is_some_and(|it| it.flags().contains(FsFlags::ST_NOEXEC)) {
+        return Err(ImageError::NoExec(cache.into()));
+    }
+    Ok(())
+}
+
+fn check_packages() -> Result<(), ImageError> {
     let mut absent = Vec::from(PROGRAMS);
     absent.retain(|(program, _)| !tool::is_installed(program));
     if !Path::new(KEYRING).exists() {

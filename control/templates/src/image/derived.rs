@@ -53,7 +53,7 @@ impl Derived {
         let build = |scratch: &Path, into: &Path| {
             self.build(base, &scratch.join("root"), &into.join(DISK), progress)
         };
-        let built = build::check_host().and_then(|()| entry.fill(cache, progress, build));
+        let built = build::check_host(cache).and_then(|()| entry.fill(cache, progress, build));
         built.context(&format!("cannot build the {} image", self.name))
     }
 

@@ -7,6 +7,16 @@ use std::path::{Path, PathBuf};
 pub enum ImageError {
     #[error("building an image needs {missing}; install with `sudo apt-get install {packages}`")]
     Missing { missing: String, packages: String },
+    #[error(
+        "this host's debian-archive-keyring is too old to verify Debian 13, as Ubuntu 22.04's is; \
+         install that package from Debian 12 or Ubuntu 24.04"
+    )]
+    OldKeyring,
+    #[error(
+        "an image cannot be built in {}, which is mounted noexec; set POSTERN_CACHE to a folder \
+         on another filesystem", .0.display()
+    )]
+    NoExec(PathBuf),
     #[error("{step} failed ({status}). Its last output:\n{output}{remedy}")]
     Tool {
         step: &'static str,

@@ -46,8 +46,8 @@ pub struct BaseImage {
 
 impl BaseImage {
     /// Whether this host has what a build needs.
-    pub fn check_host() -> Result<(), ImageError> {
-        build::check_host()
+    pub fn check_host(cache: &Path) -> Result<(), ImageError> {
+        build::check_host(cache)
     }
 
     /// The image in `cache`, if it is complete and made by the current recipe.
@@ -61,7 +61,7 @@ impl BaseImage {
         if let Some(image) = BaseImage::cached(cache) {
             return Ok(image);
         }
-        build::check_host()?;
+        build::check_host(cache)?;
         let build = |scratch: &Path, into: &Path| build::build(scratch, into, progress);
         BASE_ENTRY.fill(cache, progress, build).map(BaseImage::at)
     }

@@ -1,19 +1,17 @@
 //! `postern doctor`: tries what the gateway will need, and names the remedy for what fails.
 
+mod trial;
+
 use std::path::Path;
 use std::process::ExitCode;
-use std::sync::Arc;
 
 use anyhow::{Context, Result, ensure};
 use nix::sys::statvfs::statvfs;
 use postern_api::wire;
-use postern_netpolicy::{
-    DecisionLog, HostAddresses, Link, LogConfig, Network, Policy, Resolver, Rules, SavedNames,
-    Services,
-};
+use postern_netpolicy::Link;
 use postern_templates::BaseImage;
 use postern_versions::set_aside_in;
-use postern_vmm_worker::WorkerKind;
+use postern_vmm_worker::{Platform, WorkerKind};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
@@ -28,6 +26,15 @@ use crate::units::show_bytes;
 /// The base image and one booted template.
 const MIN_FREE_BYTES: u64 = 4 << 30;
 const MAX_SHOWN: usize = 10;
+
+#[derive(clap::Args)]
+pub struct Doctor {
+    #[command(flatten)]
+    format: Format,
+    /// Leave out the trial of a real VM
+    #[arg(long)]
+    no_vm: bool,
+}
 
 #[derive(Serialize)]
 struct Finding {
@@ -47,7 +54,7 @@ enum Status {
 type Outcome = Result<(Status, String)>;
 
 /// `entered` is how an ordinary user's entry into a user namespace went.
-pub async fn run(format: Format, entered: Result<()>) -> Result<ExitCode> {
+pub async fn run(Doctor { format, no_vm }: Doctor, entered: Result<()>) -> Result<ExitCode> {
     let outcomes = [
         ("root", entered.map(|()| root())),
         ("worker", worker()),
@@ -58,6 +65,7 @@ pub async fn run(format: Format, entered: Result<()>) -> Result<ExitCode> {
         ("set aside", Ok(set_aside())),
         ("gateway", Ok(gateway().await)),
         ("database", database().await),
+        ("vm", vm(no_vm).await),
     ];
     let findings = outcomes.map(|(check, outcome)| {
         let (status, detail) = outcome.unwrap_or_else(|error| (Status::Fail, format!("{error:#}")));
@@ -95,6 +103,8 @@ fn root() -> (Status, String) {
 
 fn worker() -> Outcome {
     let choice = choose(None)?;
+    // It fails for a QEMU that is too old.
+    Platform::here(choice.kind)?;
     let lack = lacks();
     let status = match choice.kind {
         WorkerKind::Kvm if lack.is_none() => Status::Ok,
@@ -104,17 +114,22 @@ fn worker() -> Outcome {
     Ok((status, format!("{}: {}{lack}", choice.kind, choice.reason)))
 }
 
+async fn vm(is_left_out: bool) -> Outcome {
+    let untried = |why: &str| Ok((Status::Note, format!("not tried: {why}")));
+    let cache = home::cache();
+    match (choose(None), BaseImage::cached(&cache)) {
+        _ if is_left_out => untried("--no-vm was given"),
+        (Err(_), _) => untried("no worker can run"),
+        (_, None) => untried("run `postern prepare` first"),
+        (Ok(choice), Some(image)) => Ok((
+            Status::Ok,
+            trial::boot_save_and_restore(choice.kind, &image, &cache).await?,
+        )),
+    }
+}
+
 /// Makes a real sandbox network, with no guest in it, and takes it down again.
 async fn network() -> Outcome {
-    let scratch = tempfile::tempdir()?;
-    let log = DecisionLog::open(scratch.path(), LogConfig::default(), &Default::default())?;
-    let services = Services {
-        resolver: Resolver::new(&[]).context("give `postern up` a --resolver")?,
-        log,
-        host: Arc::new(HostAddresses::new()?),
-        spares: Default::default(),
-    };
-    let rules = Arc::new(Rules::from(Policy::parse("doctor", b"allow: []")?));
     // The worker's check names what a tap lacks.
     let tap = rootless::vm_obstacle().is_none().then_some(Link::Tap);
     let works = match tap {
@@ -122,9 +137,8 @@ async fn network() -> Outcome {
         None => "namespaces, veth and nftables work",
     };
     for link in tap.into_iter().chain([Link::Veth]) {
-        let names = SavedNames::default();
-        let network = Network::start("doctor", link, rules.clone(), names, services.clone());
-        network.await?.close().await;
+        let log = tempfile::tempdir()?;
+        trial::closed_network(log.path(), link).await?.close().await;
     }
     Ok((Status::Ok, works.into()))
 }
@@ -133,7 +147,7 @@ fn base_image() -> Outcome {
     if let Some(image) = BaseImage::cached(&home::cache()) {
         return Ok((Status::Ok, format!("{} is built", image.id)));
     }
-    BaseImage::check_host()?;
+    BaseImage::check_host(&home::cache())?;
     Ok((
         Status::Note,
         "not built yet; the first `create` or `postern prepare` builds it".into(),
