@@ -46,9 +46,7 @@ pub(crate) enum Refusal {
     OverLimit(&'static str),
     #[error("The sandbox's agent does not serve this path")]
     UnknownAgentPath,
-    #[error(
-        "A sandbox's address starts with its port, a dash and its id; ask for the link again"
-    )]
+    #[error("A sandbox's address starts with its port, a dash and its id; ask for the link again")]
     Mistyped,
     #[error("The sandbox was not found")]
     NotFound,

@@ -72,7 +72,13 @@ impl Launch {
             Err(error @ Error::Incompatible(_)) => Err(error),
             Err(error) => match console.startup_output() {
                 output if output.is_empty() => Err(error),
-                output => Err(Error::Worker(output)),
+                // The worker's own refusal of saved state arrives as text.
+                output => Err(
+                    match output.strip_prefix(&Error::Incompatible(String::new()).to_string()) {
+                        Some(why) => Error::Incompatible(why.into()),
+                        None => Error::Worker(output),
+                    },
+                ),
             },
         }
     }

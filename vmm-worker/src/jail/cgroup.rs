@@ -16,6 +16,9 @@ use crate::Machine;
 use crate::error::{Result, Step};
 
 const CONTROLLERS: [&str; 3] = ["memory", "cpu", "pids"];
+/// Beside `postern`, for the processes that were at the top.
+const VACATED: &str = "main";
+const MAX_VACATING_ROUNDS: usize = 16;
 const CPU_PERIOD_MICROS: u32 = 100_000;
 /// Beside guest memory: the worker itself, QEMU's translated code and some page cache.
 const MEMORY_OVERHEAD: u64 = 512 << 20;
@@ -152,6 +155,7 @@ impl Group {
         };
         let file = self.path.join(file);
         if self.unified && !file.exists() {
+            vacate(&self.path.join("../.."))?;
             for above in ["../..", ".."] {
                 let control = self.path.join(above).join("cgroup.subtree_control");
                 fs::write(control, format!("+{controller}"))?;
@@ -159,6 +163,30 @@ impl Group {
         }
         fs::write(file, value)
     }
+}
+
+/// Moves the processes in `top` one level down, as when that is a container's own cgroup. Only the
+/// host's root, which has no type, may hold processes and hand controllers down.
+fn vacate(top: &Path) -> io::Result<()> {
+    if !top.join("cgroup.type").exists() {
+        return Ok(());
+    }
+    let leaf = top.join(VACATED);
+    // Each may start another meanwhile.
+    for _ in 0..MAX_VACATING_ROUNDS {
+        let members = fs::read_to_string(top.join("cgroup.procs"))?;
+        if members.is_empty() {
+            return Ok(());
+        }
+        fs::create_dir_all(&leaf)?;
+        for process in members.lines() {
+            // It may have ended.
+            let _ = fs::write(leaf.join("cgroup.procs"), process);
+        }
+    }
+    Err(io::Error::other(
+        "the cgroup above has processes that cannot be moved",
+    ))
 }
 
 /// A writable mount, from a line of `mountinfo`.

@@ -12,6 +12,7 @@ use crate::error::{Result, Step};
 const HYPERVISOR: u32 = 1 << 31;
 const TSC_DEADLINE: u32 = 1 << 24;
 const MULTIPLE_CORES: u32 = 1 << 28;
+const WAITPKG: u32 = 1 << 5;
 const TOPOLOGY_LEAVES: [u32; 2] = [0xb, 0x1f];
 
 #[derive(Clone, Copy, Debug)]
@@ -63,7 +64,7 @@ const HIDDEN: &[&str] = &[
     "kvm_async_pf", "kvm_async_pf_vmexit", "kvm_async_pf_int",
 ];
 
-/// What a guest that boots on this host is offered.
+/// What this host can offer a guest.
 pub fn offered(kvm: &Kvm) -> Result<CpuId> {
     let mut cpu = kvm
         .get_supported_cpuid(KVM_MAX_CPUID_ENTRIES)
@@ -86,6 +87,18 @@ pub fn offered(kvm: &Kvm) -> Result<CpuId> {
                 (entry.eax, entry.ebx, entry.ecx, entry.edx) = (0, 0, 0, 0);
             }
             _ => {}
+        }
+    }
+    Ok(cpu)
+}
+
+/// `offered` without WAITPKG, with which an idle guest would hold its host's core. One that has
+/// booted with it can still resume.
+pub fn for_boot(kvm: &Kvm) -> Result<CpuId> {
+    let mut cpu = offered(kvm)?;
+    for entry in cpu.as_mut_slice() {
+        if (entry.function, entry.index) == (7, 0) {
+            entry.ecx &= !WAITPKG;
         }
     }
     Ok(cpu)

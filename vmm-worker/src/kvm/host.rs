@@ -3,7 +3,7 @@
 use std::arch::x86_64::__cpuid;
 use std::path::Path;
 
-use kvm_ioctls::{Cap, Kvm};
+use kvm_ioctls::{Cap, Kvm, VmFd};
 
 use super::{cpuid, state};
 use crate::error::Result;
@@ -24,6 +24,8 @@ const NEEDED: [Cap; 12] = [
     Cap::Xcrs,
     Cap::AdjustClock,
 ];
+
+const MAX_INTERRUPTIONS: usize = 8;
 
 /// Says why KVM is usable, or fails with why it is not.
 pub fn probe() -> Result<String> {
@@ -46,7 +48,7 @@ pub fn probe() -> Result<String> {
     if let Some(missing) = NEEDED.iter().find(|&&cap| !kvm.check_extension(cap)) {
         return unavailable(format!("KVM lacks {missing:?}; upgrade the host's kernel"));
     }
-    if let Err(error) = kvm.create_vm().and_then(|vm| vm.create_vcpu(0)) {
+    if let Err(error) = create_vm(&kvm).and_then(|vm| vm.create_vcpu(0)) {
         return unavailable(format!(
             "KVM cannot create a VM: {error}; stop any other hypervisor that holds {extension}"
         ));
@@ -65,6 +67,14 @@ pub fn open() -> Result<Kvm> {
         };
         Error::Unavailable(format!("cannot open /dev/kvm: {error}; {remedy}"))
     })
+}
+
+/// The call gives up at any pending signal, even one that only stops the process.
+pub fn create_vm(kvm: &Kvm) -> Result<VmFd, kvm_ioctls::Error> {
+    let mut attempts = std::iter::repeat_with(|| kvm.create_vm()).take(MAX_INTERRUPTIONS);
+    let interrupted = kvm_ioctls::Error::new(libc::EINTR);
+    let settled = attempts.find(|it| it.as_ref().err() != Some(&interrupted));
+    settled.unwrap_or(Err(interrupted))
 }
 
 pub fn platform(kvm: &Kvm) -> Result<Platform> {

@@ -15,6 +15,9 @@ use crate::memory::{Extent, PAGE, Snapshot};
 const PROTECTION: i32 = libc::PROT_READ | libc::PROT_WRITE;
 const PRIVATE: i32 = libc::MAP_PRIVATE | libc::MAP_NORESERVE;
 
+/// KVM uses large mappings only where the host's and the guest's addresses are both aligned to this.
+const LARGE_PAGE: usize = 2 << 20;
+
 /// For the base layer, and again for the layers above. Each mapping may split another in two, and
 /// Linux allows a process 65,530 by default.
 const MAX_MAPPINGS: usize = 8192;
@@ -32,7 +35,8 @@ pub struct Ram {
 impl Ram {
     pub fn new(pages: usize, saved: &Snapshot) -> io::Result<Self> {
         // SAFETY: a mapping at an address of the kernel's choice replaces nothing.
-        let start = unsafe { map(std::ptr::null_mut(), pages, 0, None) }?;
+        let room = unsafe { map(std::ptr::null_mut(), pages + LARGE_PAGE / PAGE, 0, None) }?;
+        let start = room.map_addr(|address| address.next_multiple_of(LARGE_PAGE));
         // SAFETY: advice on our own mapping. It changes no content, and may be refused.
         unsafe { libc::madvise(start.cast(), pages * PAGE, libc::MADV_HUGEPAGE) };
         let mut ram = Self { start, pages };
@@ -138,5 +142,18 @@ unsafe fn map(
     match unsafe { libc::mmap(address.cast(), pages * PAGE, PROTECTION, flags, fd, offset) } {
         libc::MAP_FAILED => Err(io::Error::last_os_error()),
         mapped => Ok(mapped.cast()),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn memory_of_any_size_starts_at_a_large_page() {
+        for pages in [1, 513, 33_024] {
+            let ram = Ram::new(pages, &Snapshot::default()).unwrap();
+            assert_eq!(ram.address() % LARGE_PAGE as u64, 0);
+        }
     }
 }

@@ -19,6 +19,11 @@ const TSC: u32 = 0x10;
 const TSC_DEADLINE: u32 = 0x6e0;
 /// Two hosts measure the same CPU model this much apart, and KVM itself tolerates it.
 const TSC_TOLERANCE_PPM: u64 = 250;
+/// Minutes' worth of cycles.
+const FAR_AHEAD: u64 = 1 << 40;
+/// The microcode's revision, and the platform's, architecture's and counters' capabilities, and
+/// AMD's decoder settings. A guest cannot change them, and each kernel has its own defaults.
+const HOST_MSRS: [u32; 5] = [0x8b, 0xce, 0x10a, 0x345, 0xc001_1029];
 
 #[derive(Serialize, Deserialize)]
 pub struct VmState {
@@ -28,6 +33,9 @@ pub struct VmState {
     pub vcpus: Vec<VcpuState>,
     pub board: BoardState,
     pub devices: DeviceState,
+    /// A guest that has booted with performance counters keeps them.
+    #[serde(default)]
+    pub hides_counters: bool,
 }
 
 /// The devices that KVM emulates.
@@ -57,6 +65,7 @@ pub fn saved_msrs(kvm: &Kvm) -> Result<Vec<u32>> {
     let mut msrs = listed.as_slice().to_vec();
     // Nested VMX and Hyper-V are not offered to the guest.
     msrs.retain(|msr| !matches!(msr, 0x480..=0x49f | 0x4000_0000..=0x4000_0fff | &TSC_DEADLINE));
+    msrs.retain(|msr| !HOST_MSRS.contains(msr));
     // KVM keeps the memory type registers but does not list them.
     msrs.extend((0x200..=0x20f).chain(0x268..=0x26f));
     msrs.extend([0x250, 0x258, 0x259, 0x2ff]);
@@ -131,7 +140,7 @@ impl VcpuState {
 
     /// `vcpu` must have its CPUID already, which decides what the rest may hold.
     pub fn restore(&self, vm: &VmFd, vcpu: &VcpuFd, tsc: u64) -> Result<()> {
-        self.restore_tsc_rate(vcpu)?;
+        self.restore_tsc_rate(vm, vcpu)?;
         vcpu.set_mp_state(self.run_state)
             .step("restore a vCPU's run state")?;
         vcpu.set_regs(&self.general)
@@ -150,7 +159,8 @@ impl VcpuState {
         // Before the MSRs: the deadline is ignored unless the timer is in that mode.
         vcpu.set_lapic(&self.local_apic)
             .step("restore a vCPU's APIC")?;
-        let msrs = self.msrs.iter().map(|&saved| match saved {
+        let own = self.msrs.iter().filter(|(msr, _)| !HOST_MSRS.contains(msr));
+        let msrs = own.map(|&saved| match saved {
             (TSC, _) => (TSC, tsc),
             // A timer that expired during the save reads as zero, maybe with its interrupt not yet
             // in the APIC. An interrupt too many is harmless; one too few stops the guest's clock.
@@ -163,19 +173,27 @@ impl VcpuState {
             .step("restore a vCPU's events")
     }
 
-    fn restore_tsc_rate(&self, vcpu: &VcpuFd) -> Result<()> {
+    fn restore_tsc_rate(&self, vm: &VmFd, vcpu: &VcpuFd) -> Result<()> {
         let here = vcpu.get_tsc_khz().step("read the TSC rate")?;
         let difference = u64::from(here.abs_diff(self.tsc_khz));
         if difference * 1_000_000 <= u64::from(here) * TSC_TOLERANCE_PPM {
             return Ok(());
         }
-        vcpu.set_tsc_khz(self.tsc_khz).map_err(|_| {
-            Error::Incompatible(format!(
-                "its TSC ran at {} kHz, and this host's runs at {here} kHz and cannot be scaled",
-                self.tsc_khz
-            ))
-        })
+        // Without scaling KVM takes a faster rate too, and then lets the counter jump to catch up.
+        if vm.check_extension(Cap::TscControl) && vcpu.set_tsc_khz(self.tsc_khz).is_ok() {
+            return Ok(());
+        }
+        Err(Error::Incompatible(format!(
+            "its TSC ran at {} kHz, and this host's runs at {here} kHz and cannot be scaled",
+            self.tsc_khz
+        )))
     }
+}
+
+/// Call it on one vCPU before any is restored to `tsc`. Linux 6.1 takes a value within a
+/// second of the vCPU's own as a request to keep that, and so would turn a young guest's TSC back.
+pub fn move_tsc_away(vcpu: &VcpuFd, tsc: u64) -> Result<()> {
+    write_msrs(vcpu, [(TSC, tsc.wrapping_add(FAR_AHEAD))].into_iter())
 }
 
 /// KVM stops at an MSR that this vCPU lacks. Such a one is left out.

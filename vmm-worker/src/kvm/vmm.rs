@@ -10,7 +10,7 @@ use std::os::unix::fs::FileExt;
 use std::os::unix::net::{UnixListener, UnixStream};
 use std::sync::{Arc, Barrier};
 
-use kvm_bindings::CpuId;
+use kvm_bindings::{CpuId, KVM_CAP_PMU_CAPABILITY, KVM_PMU_CAP_DISABLE, kvm_enable_cap};
 use kvm_ioctls::{Kvm, VcpuFd, VmFd};
 
 use super::devices::Devices;
@@ -31,6 +31,7 @@ struct Vmm {
     vcpus: Vcpus,
     devices: Arc<Devices>,
     cpu: CpuId,
+    hides_counters: bool,
     msrs: Vec<u32>,
     guest: Guest,
     state_file: File,
@@ -68,37 +69,42 @@ impl Vmm {
             memory_address: ram.address(),
             platform: host::platform(&kvm)?,
         };
-        let vm = kvm.create_vm().step("create the VM")?;
+        let vm = host::create_vm(&kvm).step("create the VM")?;
         // Memory first: each change to it waits for the grace periods that devices start.
         let memory = ram.attach(&vm)?;
         vm.set_tss_address(layout::KVM_TSS).step("create the VM")?;
         vm.create_irq_chip()
             .step("create the interrupt controllers")?;
 
-        let (cpu, fds, saved_devices) = match origin {
+        let (cpu, hides_counters, fds, saved_devices) = match origin {
             Origin::Boot {
                 kernel,
                 initramfs,
                 arguments,
             } => {
-                let cpu = cpuid::offered(&kvm)?;
+                let cpu = cpuid::for_boot(&kvm)?;
+                hide_counters(&vm)?;
                 let fds = create_vcpus(&vm, &cpu, machine)?;
                 fds.iter().try_for_each(boot::initialise)?;
                 let kernel = kernel.take();
                 let entry = boot::load(&memory, machine, kernel, initramfs.take(), &arguments)?;
                 boot::enter_kernel(&fds[0], entry)?;
-                (cpu, fds, None)
+                (cpu, true, fds, None)
             }
             Origin::Restore { state, .. } => {
                 let state = read_state(state.take(), machine)?;
                 let cpu = CpuId::from_entries(&state.cpu).step("read the device state")?;
+                if state.hides_counters {
+                    hide_counters(&vm)?;
+                }
                 let fds = create_vcpus(&vm, &cpu, machine)?;
                 let tsc = VcpuState::common_tsc(&state.vcpus);
+                state::move_tsc_away(&fds[0], tsc)?;
                 for (fd, saved) in fds.iter().zip(&state.vcpus) {
                     saved.restore(&vm, fd, tsc)?;
                 }
                 state.board.restore(&vm)?;
-                (cpu, fds, Some(state.devices))
+                (cpu, state.hides_counters, fds, Some(state.devices))
             }
         };
         let devices = Arc::new(Devices::new(&vm, &memory, config.devices, saved_devices)?);
@@ -115,6 +121,7 @@ impl Vmm {
             vcpus,
             devices,
             cpu,
+            hides_counters,
             msrs: state::saved_msrs(&kvm)?,
             guest,
             state_file: state_file.step("open the state file")?,
@@ -148,6 +155,7 @@ impl Vmm {
             vcpus: vcpus.collect::<Result<_>>()?,
             board: BoardState::save(&self.vm)?,
             devices,
+            hides_counters: self.hides_counters,
         };
         let bytes = serde_json::to_vec(&state).step("write the device state")?;
         self.state_file
@@ -174,6 +182,20 @@ fn read_state(mut file: File, machine: Machine) -> Result<VmState> {
         return Err("it does not match the manifest").step("read the device state");
     }
     Ok(state)
+}
+
+/// AMD's four oldest performance counters need no CPUID bit. Linux can hide them from 5.18 on.
+fn hide_counters(vm: &VmFd) -> Result<()> {
+    if vm.check_extension_raw(KVM_CAP_PMU_CAPABILITY.into()) <= 0 {
+        return Ok(());
+    }
+    let request = kvm_enable_cap {
+        cap: KVM_CAP_PMU_CAPABILITY,
+        args: [KVM_PMU_CAP_DISABLE.into(), 0, 0, 0],
+        ..Default::default()
+    };
+    vm.enable_cap(&request)
+        .step("hide the performance counters")
 }
 
 fn create_vcpus(vm: &VmFd, cpu: &CpuId, machine: Machine) -> Result<Vec<VcpuFd>> {

@@ -11,7 +11,7 @@ use serde_json::{Value, json};
 use tokio::time::timeout;
 
 use crate::fixture::{Fixture, Running, TIMEOUT, log};
-use crate::{inside, jail};
+use crate::{hosts, inside, jail};
 
 const MIB: u64 = 1 << 20;
 const LARGE: Machine = Machine {
@@ -56,6 +56,8 @@ pub fn run(kind: WorkerKind) -> Result<()> {
         // Only a software CPU keeps translations that can go stale.
         if kind == WorkerKind::Emulated {
             the_kernel_survives_patching_itself(&fixture, &template).await?;
+        } else {
+            hosts::a_save_outlasts_its_hosts_kernel(&fixture, LARGE, &template).await?;
         }
         writes_wait_for_room(&fixture, &template).await?;
         a_crash_keeps_flushed_writes(&fixture, &template).await

@@ -3,8 +3,10 @@
 //! This binary has three parts to play: the tests, the workers that they launch, and process 1 of
 //! the guests. So it has its own `main`.
 
+mod container;
 mod fixture;
 mod guest;
+mod hosts;
 mod inside;
 mod jail;
 mod life;
@@ -34,6 +36,9 @@ fn main() -> Result<()> {
             Ok(test().map_err(|error| format!("{error:?}"))?)
         })
     };
+    if std::env::args().nth(1).as_deref() == Some(container::ARGUMENT) {
+        return container::starts_a_vm_with_its_limits();
+    }
     let trials = vec![
         trial("emulated", || life::run(WorkerKind::Emulated)),
         trial("kvm", on_kvm),
@@ -46,6 +51,7 @@ fn main() -> Result<()> {
 fn on_kvm() -> Result<()> {
     if lab::is_inside() {
         ensure!(choose(None)?.kind == WorkerKind::Kvm);
+        container::run()?;
         return life::run(WorkerKind::Kvm);
     }
     let output = lab::run(std::env::current_exe()?, &["--exact", "kvm"], &[], &[])?;
