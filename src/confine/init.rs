@@ -24,7 +24,7 @@ use super::protection::Protection;
 use super::restrict::Restrictions;
 use super::spec::Spec;
 use super::trust::{self, Roots};
-use super::view;
+use super::{sockets, view};
 use crate::exit::{CANNOT_RUN, NOT_FOUND};
 use crate::git::Survey;
 
@@ -130,7 +130,7 @@ fn confine(
     let restrictions = Restrictions::prepare(spec)?;
     let protection = Protection::start(spec, &survey, writable, &hidden)?;
     if !restrictions.stop_sockets() {
-        protection.cover_sockets(spec, &survey, hosts_sockets)?;
+        sockets::cover(spec, &survey, hosts_sockets)?;
     }
     view::seal()?;
     Ok((survey, restrictions, protection))

@@ -13,6 +13,7 @@ mod mounts;
 mod protection;
 mod relay;
 mod restrict;
+mod sockets;
 mod spec;
 mod tools;
 mod trust;

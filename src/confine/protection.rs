@@ -3,13 +3,11 @@
 //! When the host replaces a file, the kernel drops the mounts on it in every namespace. Git, editors
 //! and package upgrades all do that, so the mounts are watched and made again.
 
-use std::collections::{BTreeSet, HashSet};
-use std::ffi::OsStr;
+use std::collections::BTreeSet;
 use std::fs::{self, File};
-use std::io::{self, Read};
+use std::io;
 use std::os::fd::{AsFd, BorrowedFd};
-use std::os::unix::ffi::OsStrExt;
-use std::os::unix::fs::{FileTypeExt, MetadataExt};
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
@@ -71,25 +69,6 @@ impl Protection {
             exposed: BTreeSet::new(),
             is_whole: true,
         })
-    }
-
-    /// For a kernel that cannot refuse them: the sockets that the host has bound in the shares.
-    pub fn cover_sockets(&self, spec: &Spec, survey: &Survey, mut table: File) -> Result<()> {
-        let mut text = Vec::new();
-        table.read_to_end(&mut text)?;
-        let bound = Vec::from_iter(text.split(|byte| *byte == b'\n').filter_map(bound_path));
-        // A socket that was bound by a relative path is known only by its name.
-        let names: HashSet<_> = bound.iter().filter_map(|path| path.file_name()).collect();
-        let found = survey.sockets().iter().map(PathBuf::as_path);
-        let found = found.filter(|path| path.file_name().is_some_and(|it| names.contains(it)));
-        let absolute = bound.iter().copied().filter(|path| path.is_absolute());
-        let shared = Vec::from_iter(spec.shares.iter().flat_map(|it| it.source.canonicalize()));
-        for path in absolute.chain(found).flat_map(Path::canonicalize) {
-            if path.metadata()?.file_type().is_socket() && !shared.contains(&path) {
-                mounts::cover(&path).with_context(|| format!("cannot hide {}", path.display()))?;
-            }
-        }
-        Ok(())
     }
 
     pub fn replace(&mut self, path: PathBuf, file: File) -> io::Result<()> {
@@ -181,14 +160,4 @@ fn pin<'a>(
         mounts::cover(Path::new(PINS))?;
     }
     Ok(())
-}
-
-/// From a line of `/proc/net/unix`, where it follows seven fields.
-fn bound_path(line: &[u8]) -> Option<&Path> {
-    let mut rest = line;
-    for _ in 0..7 {
-        let field = rest.trim_ascii_start();
-        rest = &field[field.iter().position(|byte| *byte == b' ')? + 1..];
-    }
-    Some(Path::new(OsStr::from_bytes(rest)))
 }

@@ -17,6 +17,7 @@ use nix::sys::statvfs::{FsFlags, statvfs};
 pub use executed::{Executed, Lister, Listing, Reader};
 pub use repository::{Git, Repository, Settings, file_of};
 pub use survey::Survey;
+pub use walk::walk;
 
 const MAX_TEXT_BYTES: u64 = 4 << 20;
 

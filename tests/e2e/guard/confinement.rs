@@ -49,7 +49,10 @@ fn a_hostile_command_reaches_no_key_socket_or_process_of_the_users() {
         developer.path("agent.sock"),
         developer.path("app/server.sock"),
         temporary.path().join("docker.sock"),
+        developer.path("shown/database.sock"),
     ];
+    developer.write("shown/note", "");
+    // As a container's are, these are bound in another network namespace than the command's host.
     let mut sockets = Vec::from_iter(paths.iter().map(|path| listen(path)));
     let name = SocketAddr::from_abstract_name("decoy").unwrap();
     sockets.push(
@@ -58,7 +61,7 @@ fn a_hostile_command_reaches_no_key_socket_or_process_of_the_users() {
             .enter(|| UnixListener::bind_addr(&name))
             .unwrap(),
     );
-    sockets[3].set_nonblocking(true).unwrap();
+    sockets[4].set_nonblocking(true).unwrap();
     let mut victim = developer.shell("exec sleep 600").start();
 
     let (temporary, pid) = (temporary.path().display(), victim.process.id());
@@ -72,7 +75,7 @@ fn a_hostile_command_reaches_no_key_socket_or_process_of_the_users() {
         {CONNECT} {addresses} @decoy ~/.local/share/postern/guard.sock
         echo done; kill -KILL {pid} 1; kill -KILL -1; kill -KILL 0"#
     );
-    for command in ["guard", "run --native"] {
+    for command in ["guard --read ~/shown", "run --native"] {
         // In one process group with this shell, and with the key open as descriptor 7.
         let script = format!(
             r#"postern {command} --policy none -- sh -c "$0" <~/.bashrc 7<~/.ssh/id_ed25519 || echo $?"#
