@@ -10,6 +10,8 @@
  * @property {string} worker `none` for a guarded command.
  * @property {number | null} cpuCount
  * @property {number | null} memoryMB
+ * @property {number} [burstCpuCount]
+ * @property {number} [burstMemoryMB]
  * @property {number | null} diskSizeMB
  * @property {number} savedBytes
  * @property {string | null} policy

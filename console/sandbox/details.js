@@ -15,7 +15,10 @@ const REDRAW_MS = 2000;
 
 /** @param {Sandbox} sandbox */
 export function machineOf(sandbox) {
-  return isGuard(sandbox) ? "Guarded command" : `${sandbox.cpuCount} vCPU, ${bytes((sandbox.memoryMB ?? 0) * MIB)}`;
+  if (isGuard(sandbox)) return "Guarded command";
+  const { cpuCount, memoryMB, burstCpuCount, burstMemoryMB } = sandbox;
+  const base = `${cpuCount} vCPU, ${bytes((memoryMB ?? 0) * MIB)}`;
+  return burstMemoryMB ? `${base}, bursts to ${burstCpuCount} vCPU, ${bytes(burstMemoryMB * MIB)}` : base;
 }
 
 /** @param {Sandbox} sandbox */

@@ -23,7 +23,7 @@ export function metricsCard(watched, signal) {
 
   /** @param {AbortSignal} loadSignal */
   async function load(loadSignal) {
-    const { sandboxID, phase, memoryMB } = watched.current;
+    const { sandboxID, phase, memoryMB, burstMemoryMB } = watched.current;
     const [span, isLive] = [Number(range.value), phase === "running"];
     const start = Math.ceil(now() / 1000) - span;
     /** @type {Metric[]} */
@@ -36,7 +36,7 @@ export function metricsCard(watched, signal) {
     };
     const whyBlank = isLive ? "Waiting for the first sample" : `No samples while it is ${phase}`;
     cpu.show(series((sample) => sample.cpuUsedPct, 100), whyBlank);
-    memory.show(series((sample) => sample.memUsed, (memoryMB ?? 1) * MIB), whyBlank);
+    memory.show(series((sample) => sample.memUsed, (burstMemoryMB ?? memoryMB ?? 1) * MIB), whyBlank);
   }
 
   const refresh = poll(signal, REFRESH_MS, load, errors.show);

@@ -24,6 +24,12 @@ pub struct Create {
     template: Option<String>,
     #[command(flatten)]
     size: Size,
+    /// Let it use this many CPUs while the host has room
+    #[arg(long, value_name = "N")]
+    burst_cpus: Option<u32>,
+    /// Let it use this much memory while the host has room
+    #[arg(long, value_name = "SIZE", value_parser = units::mebibytes)]
+    burst_memory: Option<u32>,
     #[command(flatten)]
     lifecycle: Lifecycle,
 }
@@ -89,6 +95,8 @@ impl Create {
             cpu_count: self.size.cpus,
             memory_mib: self.size.memory,
             disk_mib: self.size.disk,
+            burst_cpu_count: self.burst_cpus,
+            burst_memory_mib: self.burst_memory,
             timeout: asked.timeout.or(Some(Limit::NEVER)),
             ..asked
         };

@@ -112,6 +112,8 @@ struct SandboxView {
     cpus: Option<u32>,
     memory_mib: Option<u32>,
     disk_mib: Option<u32>,
+    burst_cpus: Option<u32>,
+    burst_memory_mib: Option<u32>,
     saved_bytes: u64,
     policy: Option<String>,
     public: bool,
@@ -314,7 +316,14 @@ fn inspect(sandbox: SandboxView, format: Format) -> Result<()> {
     let labels = sandbox.labels.iter();
     let labels = labels.map(|(key, value)| ("label", format!("{key}={value}")));
     let waiting = sandbox.waiting.map(|cause| ("waiting", cause));
-    let optional = waiting.into_iter().chain(placement.unwrap_or_default());
+    let burst_memory = size(sandbox.burst_memory_mib);
+    let burst = sandbox
+        .burst_cpus
+        .map(|cpus| ("burst", format!("{cpus} CPUs, {burst_memory}")));
+    let optional = burst
+        .into_iter()
+        .chain(waiting)
+        .chain(placement.unwrap_or_default());
     for (field, value) in fields.into_iter().chain(optional).chain(labels) {
         output::print(format!("{field:10}{}", one_line(&value)))?;
     }
@@ -350,6 +359,8 @@ impl From<wire::Sandbox> for SandboxView {
             cpus: sandbox.cpu_count,
             memory_mib: sandbox.memory_mib,
             disk_mib: sandbox.disk_mib,
+            burst_cpus: sandbox.burst_cpu_count,
+            burst_memory_mib: sandbox.burst_memory_mib,
             saved_bytes: sandbox.saved_bytes,
             policy: sandbox.policy,
             public: sandbox.public,

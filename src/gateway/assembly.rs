@@ -123,6 +123,7 @@ pub async fn assemble(
         metrics: Metrics::register(&metrics).context("cannot register metrics")?,
         clock: clock.clone(),
         retention: config.retention,
+        disk_rates: config.disk_rates,
         snapshot_every: config.snapshot_every,
         agent: postern_templates::agent_entries,
         closing: CancellationToken::new(),

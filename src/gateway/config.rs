@@ -9,7 +9,7 @@ use http::Uri;
 use postern_broker::UpstreamProxy;
 use postern_netpolicy::{Hostname, LogFormat};
 use postern_sandboxes::{Reserves, Retention};
-use postern_vmm_worker::WorkerKind;
+use postern_vmm_worker::{DiskRates, WorkerKind};
 
 use super::ingress_settings::IngressSettings;
 use super::node::NodeSettings;
@@ -21,6 +21,7 @@ use crate::home::Home;
 use crate::units;
 
 const MAX_APPROVAL_WAIT: Duration = Duration::from_secs(24 * 60 * 60);
+const MAX_DISK_RATE: u64 = 1 << 40;
 const DEFAULT_LISTEN: &str = "127.0.0.1:7070";
 
 pub struct Config {
@@ -44,6 +45,7 @@ pub struct Config {
     pub backup_store: Option<String>,
     pub retention: Retention,
     pub reserves: Reserves,
+    pub disk_rates: DiskRates,
     pub snapshot_every: Option<Duration>,
     /// For a personal gateway.
     pub end_when_unused: Option<Duration>,
@@ -79,6 +81,7 @@ impl Options {
         let resolvers = options.resolver.iter().map(|it| resolver(it));
         // A lost node takes its running sandboxes back to their last version.
         let usual_period = if node.is_node { "5m" } else { "never" };
+        let usual = DiskRates::default();
         Ok(Config {
             upstream_proxy: upstream_proxy(options.upstream_proxy, by_name)?,
             snapshot_every: period("--snapshot-every", options.snapshot_every, usual_period)?,
@@ -121,6 +124,17 @@ impl Options {
                 count: options.keep_versions.unwrap_or(10),
                 age: period("--keep-for", options.keep_for, "30d")?,
                 memory: period("--memory-expiry", options.memory_expiry, "14d")?,
+            },
+            disk_rates: DiskRates {
+                read_bytes: rate("--disk-read-rate", options.disk_read_rate, usual.read_bytes)?,
+                written_bytes: rate(
+                    "--disk-write-rate",
+                    options.disk_write_rate,
+                    usual.written_bytes,
+                )?,
+                requests: options
+                    .disk_iops
+                    .map_or(usual.requests, |it| it.get().into()),
             },
             reserves: Reserves {
                 memory: size("--reserve-memory", options.reserve_memory, "512M")?,
@@ -180,6 +194,15 @@ pub fn origin(text: &str) -> Result<Uri> {
 fn size(flag: &str, given: Option<String>, default: &str) -> Result<u64> {
     let mib = units::mebibytes(given.as_deref().unwrap_or(default));
     Ok(u64::from(mib.map_err(|problem| anyhow!("{flag}: {problem}"))?) << 20)
+}
+
+fn rate(flag: &str, given: Option<String>, default: u64) -> Result<u64> {
+    match given.map_or(Ok(default), |given| size(flag, None, &given))? {
+        bytes @ 1..=MAX_DISK_RATE => Ok(bytes),
+        _ => Err(anyhow!(
+            "{flag} takes 1M to 1024G, which is as good as no limit"
+        )),
+    }
 }
 
 fn log_format(given: Option<&str>, has_file: bool) -> Result<LogFormat> {

@@ -1,6 +1,6 @@
 //! The flags of `postern up`, each of which is also a variable and a key of the config file.
 
-use std::num::NonZeroUsize;
+use std::num::{NonZeroU32, NonZeroUsize};
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
@@ -145,6 +145,18 @@ pub struct Options {
     #[arg(long, env = "POSTERN_RESERVE_DISK", value_name = "SIZE")]
     #[serde(alias = "reserve_disk")]
     pub(super) reserve_disk: Option<String>,
+    /// What each VM may read from its disk in a second [default: 2G]
+    #[arg(long, env = "POSTERN_DISK_READ_RATE", value_name = "SIZE")]
+    #[serde(alias = "disk_read_rate")]
+    pub(super) disk_read_rate: Option<String>,
+    /// What each VM may write to its disk in a second [default: 100M]
+    #[arg(long, env = "POSTERN_DISK_WRITE_RATE", value_name = "SIZE")]
+    #[serde(alias = "disk_write_rate")]
+    pub(super) disk_write_rate: Option<String>,
+    /// The requests that each VM may make of its disk in a second [default: 20000]
+    #[arg(long, env = "POSTERN_DISK_IOPS", value_name = "N")]
+    #[serde(alias = "disk_iops")]
+    pub(super) disk_iops: Option<NonZeroU32>,
     /// A load balancer whose X-Forwarded-* headers are believed; repeatable
     #[arg(
         long,

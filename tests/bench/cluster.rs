@@ -64,7 +64,7 @@ fn hop(world: &World, site: &Site, nodes: &[Gateway; 3]) {
     report(
         "CPU of both gateways for a request: µs",
         &passed,
-        &[(DIRECT, &direct, Target::None)],
+        &[(DIRECT, &direct, Target::AtMost(4.0))],
     );
 
     let (mut requests, mut loaded) = (0.0, 0.0);

@@ -28,6 +28,25 @@ fn versions_on_the_kvm_worker() {
     expect_passes(on_kvm(&binary(), &tests), tests.len());
 }
 
+#[test]
+#[ignore = "slow: make test-full"]
+fn the_kvm_worker_shares_its_host() {
+    let tests = [
+        "what_a_guest_frees",
+        "a_burst_is_admitted",
+        "no_faster_than_the_gateways_rates",
+        "clock_is_kept_on_time",
+    ];
+    expect_passes(on_kvm(&binary(), &tests), tests.len());
+}
+
+#[test]
+#[ignore = "slow: make test-full"]
+fn freed_memory_and_files_are_reused_on_the_kvm_worker() {
+    let tests = ["--include-ignored", "histories_that_free_and_reuse"];
+    expect_passes(on_kvm(&binary(), &tests), 1);
+}
+
 /// The lab's kernel is also one that cannot itself refuse a confined command the host's sockets.
 #[test]
 #[ignore = "slow: make test-full"]

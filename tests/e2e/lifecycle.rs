@@ -252,3 +252,19 @@ fn a_freeze_onto_a_full_volume_fails_and_the_guest_serves_on() {
     gateway.run("freeze box");
     assert_eq!(counter.count(&gateway, 1), [2]);
 }
+
+#[test]
+fn a_running_guests_clock_is_kept_on_time() {
+    let world = World::start().unwrap();
+    let gateway = Gateway::start(&world);
+    gateway.run("create --name box");
+    let is_on_time = || {
+        let before = chrono::Utc::now().timestamp_millis();
+        let guests = gateway.run("exec box -- date +%s%3N").parse().unwrap();
+        (before - 50..chrono::Utc::now().timestamp_millis() + 50).contains(&guests)
+    };
+    for error in ["-1hour", "+1hour"] {
+        gateway.run(&format!("exec box -- sudo date --set={error}"));
+        wait_until("its clock is right again", is_on_time);
+    }
+}

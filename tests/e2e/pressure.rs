@@ -1,17 +1,13 @@
 //! A host whose disk or memory is full, and guests that are at work or kept from it.
 
-use std::fs::{self, File};
-use std::os::unix::fs::FileExt;
+use std::fs;
 use std::process::Command;
 use std::time::{Duration, Instant};
 
-use nix::mount::{MsFlags, mount};
 use postern_harness::World;
 use serde_json::json;
 
-use crate::support::{
-    Counter, Gateway, Run, Volume, assert_contains, enter_own_mounts, wait_until,
-};
+use crate::support::{Counter, Gateway, Meminfo, Run, Volume, assert_contains, wait_until};
 
 /// Holds the base image and a few sandboxes.
 const VOLUME_MIB: u64 = 4096;
@@ -137,26 +133,6 @@ fn guests_wait_out_a_disk_that_something_else_has_filled() {
     assert!(fs::read_to_string(gateway.path("received")).unwrap() == content);
 }
 
-/// `/proc/meminfo` as the test's own processes see it.
-struct Meminfo(File);
-
-impl Meminfo {
-    fn replace(gateway: &Gateway) -> Meminfo {
-        let path = gateway.path("meminfo");
-        let meminfo = Meminfo(File::create(&path).unwrap());
-        meminfo.set_available(16_000);
-        enter_own_mounts();
-        let none = None::<&str>;
-        mount(Some(&path), "/proc/meminfo", none, MsFlags::MS_BIND, none).unwrap();
-        meminfo
-    }
-
-    fn set_available(&self, mib: u64) {
-        let text = format!("MemTotal: 16777216 kB\nMemAvailable: {:9} kB\n", mib << 10);
-        self.0.write_all_at(text.as_bytes(), 0).unwrap();
-    }
-}
-
 #[test]
 fn a_host_that_runs_out_of_memory_freezes_the_idlest_first() {
     let world = World::start().unwrap();
@@ -226,4 +202,31 @@ fn a_guest_that_computes_is_not_idle_and_one_that_sleeps_is() {
     gateway.detach("box", &["sh", "-c", job]);
     wait_until("it is frozen", || gateway.state("box") == "frozen");
     gateway.run("exec box -- test -e computed");
+}
+
+/// The limit is a lower bound on the time, which no load on the host can break.
+#[test]
+fn a_guest_uses_its_disk_no_faster_than_the_gateways_rates() {
+    let world = World::start().unwrap();
+    let rates = "--disk-write-rate 8M --disk-read-rate 16M --disk-iops 200";
+    let gateway = Gateway::start_with(&world, &Vec::from_iter(rates.split(' ')));
+    gateway.run("create --name box");
+    gateway.run("freeze box");
+    gateway.run("wake box");
+    for (what, transfer) in [
+        ("writes", "if=/dev/zero of=file bs=1M count=26 oflag=direct"),
+        (
+            "reads",
+            "if=/dev/vda of=/dev/null bs=1M count=52 iflag=direct",
+        ),
+        (
+            "requests",
+            "if=file of=/dev/null bs=4K count=650 iflag=direct",
+        ),
+    ] {
+        let began = Instant::now();
+        gateway.run(&format!("exec box -- sudo dd {transfer}"));
+        assert!(began.elapsed() > Duration::from_secs(3), "{what}");
+    }
+    gateway.refuses("up --check --disk-write-rate 0", "--disk-write-rate");
 }

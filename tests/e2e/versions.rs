@@ -1,6 +1,7 @@
 //! Snapshots, rollbacks and forks, and how long versions are kept.
 
 use std::collections::BTreeSet;
+use std::time::Duration;
 
 use postern_harness::World;
 use serde_json::Value;
@@ -11,8 +12,16 @@ const CELLS: &str = include_str!("fixtures/cells.py");
 const SIZE: usize = 4 << 20;
 const PLACES: [&str; 2] = ["memory", "disk"];
 
-/// What the `cells` server should hold in each of `PLACES`.
-type Content = [Vec<u8>; 2];
+/// Linux begins to report free pages after two seconds.
+const REPORTING: Duration = Duration::from_millis(2500);
+
+/// What the `cells` server should hold.
+#[derive(Clone)]
+struct Content {
+    /// For each of `PLACES`.
+    cells: [Vec<u8>; 2],
+    ballast: Option<u8>,
+}
 
 struct Model {
     id: String,
@@ -36,7 +45,7 @@ impl Model {
     }
 
     fn write(&mut self, gateway: &Gateway, random: &mut fastrand::Rng) {
-        for (place, content) in PLACES.iter().zip(&mut self.content) {
+        for (place, content) in PLACES.iter().zip(&mut self.content.cells) {
             let offset = random.usize(..SIZE);
             let length = random.usize(..SIZE / 4).min(SIZE - offset);
             // Zeros are stored as holes, which must still hide what lies beneath.
@@ -52,22 +61,53 @@ impl Model {
         }
     }
 
+    /// The guest has too little memory to take other pages than those that it has freed.
+    fn free_or_reuse(&mut self, gateway: &Gateway, random: &mut fastrand::Rng) {
+        let byte = random.u8(..) * u8::from(random.bool());
+        self.content.ballast = self.content.ballast.is_none().then_some(byte);
+        let path = self.content.ballast.map(|byte| format!("/ballast/{byte}"));
+        assert_eq!(
+            self.ask(gateway, path.as_deref().unwrap_or("/ballast")),
+            "written"
+        );
+        if path.is_none() {
+            std::thread::sleep(REPORTING);
+        }
+    }
+
     fn hashes(&self) -> String {
-        let [memory, disk] = self.content.each_ref().map(|bytes| crc32fast::hash(bytes));
-        format!("{memory} {disk}")
+        let [memory, disk] = self.content.cells.each_ref().map(|it| crc32fast::hash(it));
+        format!("{memory} {disk} {:?}", self.content.ballast.as_slice())
     }
 }
 
 #[test]
 fn random_histories_give_the_expected_hashes() {
+    follow_a_random_history("4G", Model::write);
+}
+
+#[test]
+#[ignore = "slow: make test-full"]
+fn histories_that_free_and_reuse_memory_and_files_give_them_too() {
+    follow_a_random_history("256M", |model, gateway, random| {
+        model.write(gateway, random);
+        model.free_or_reuse(gateway, random);
+    });
+}
+
+fn follow_a_random_history(memory: &str, change: fn(&mut Model, &Gateway, &mut fastrand::Rng)) {
     const STEPS: [&str; 6] = ["freeze", "freeze", "wake", "snapshot", "fork", "rollback"];
     let seed = std::env::var("POSTERN_TEST_SEED").map_or(5, |seed| seed.parse().unwrap());
     let mut random = fastrand::Rng::with_seed(seed);
     let world = World::start().unwrap();
     let gateway = Gateway::start_with(&world, &["--keep-versions", "2"]);
-    let id = gateway.run("create --memory 4G");
+    let id = gateway.run(&format!("create --memory {memory}"));
     gateway.detach(&id, &["python3", "-c", CELLS]);
-    let mut models = vec![Model::new(&gateway, id, [vec![0; SIZE], vec![0; SIZE]])];
+    let content = Content {
+        cells: PLACES.map(|_| vec![0; SIZE]),
+        ballast: None,
+    };
+    let mut models = vec![Model::new(&gateway, id, content)];
     wait_until("the server listens", || {
         models[0].ask(&gateway, "/") == models[0].hashes()
     });
@@ -80,7 +120,7 @@ fn random_histories_give_the_expected_hashes() {
         let id = model.id.clone();
         // Otherwise the step may find it frozen.
         if random.u8(..4) > 0 {
-            model.write(&gateway, &mut random);
+            change(model, &gateway, &mut random);
         }
         let older = random.choice(&model.snapshots).cloned();
         match (step, older) {
@@ -98,7 +138,7 @@ fn random_histories_give_the_expected_hashes() {
                     None => (String::new(), model.content.clone()),
                 };
                 let child = gateway.run(&format!("fork {id}{flag}"));
-                model.write(&gateway, &mut random);
+                change(model, &gateway, &mut random);
                 models.push(Model::new(&gateway, child, content));
             }
             _ => drop(gateway.run(&format!("{step} {id}"))),

@@ -48,9 +48,9 @@ pub fn version(input: &[u8], folder: &Path) -> io::Result<()> {
         }
     }
     if let Ok(mut stack) = chain.disk()
-        && let Ok(stored) = stack.flatten(scratch_file()?, None)
+        && let Ok(saved) = stack.flatten(scratch_file()?, None)
     {
-        assert!(stored <= chain.disk_size().next_multiple_of(CLUSTER));
+        assert!(saved.disk_bytes <= chain.disk_size().next_multiple_of(CLUSTER));
     }
     Ok(())
 }

@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 use nix::poll::PollTimeout;
 
 use crate::console::Console;
-use crate::disk::qcow2;
+use crate::disk::{DiskRates, qcow2};
 use crate::error::{Result, Step};
 use crate::file::create_private;
 use crate::jail::{self, Cgroup, Descriptors, Jail, PendingWorker, Program, Setup};
@@ -26,6 +26,9 @@ pub struct Launch {
     /// Shown in the process list and the cgroup's name: up to 64 letters, digits, `-` and `_`.
     pub name: String,
     pub machine: Machine,
+    /// The CPUs that it can count on. It has the machine's others while the host has room.
+    pub base_cpus: u32,
+    pub disk_rates: DiskRates,
     /// These folders must stay until the launch is over. The worker then has its files open.
     pub chain: Vec<PathBuf>,
     pub start: Start,
@@ -113,6 +116,7 @@ impl Launch {
             chain,
             start: &self.start,
             mac: self.mac,
+            disk_rates: self.disk_rates,
             tap: descriptors.add(self.tap),
             control: descriptors.add(control::listen(run_dir)?),
             live_disk: create_live_disk(&live_path, chain).step_on("create", &live_path)?,
@@ -146,7 +150,7 @@ impl Launch {
         };
         let (record, _) = worker.0.insert((record, process));
         record.write(run_dir)?;
-        cgroup.create(self.machine)?;
+        cgroup.create(self.machine, self.base_cpus)?;
 
         let jail = Jail {
             cgroup,
@@ -162,7 +166,7 @@ impl Launch {
             .step("set up the worker")?;
         let mut guest: Guest = match self.kind {
             WorkerKind::Kvm => kvm::start(run_dir)?,
-            WorkerKind::Emulated => emulated::start(run_dir, pid, chain, feed)?,
+            WorkerKind::Emulated => emulated::start(run_dir, pid, chain, feed, self.disk_rates)?,
         };
         if restored {
             // The guest keeps the CPU that it booted on, even on a host that offers more.

@@ -24,13 +24,15 @@ mod machine;
 mod memory;
 mod process;
 mod record;
+mod save;
 mod start;
 mod version;
 mod vm;
+mod writeback;
 
 pub use choose::{Choice, choose};
 pub use console::read_serial_log;
-pub use disk::data_ranges;
+pub use disk::{DiskRates, data_ranges};
 pub use emulated::accelerator;
 pub use error::Error;
 pub use jail::{WORKER_ARGUMENT, drop_capabilities, has_cgroups, worker_main};
@@ -38,6 +40,10 @@ pub use launch::Launch;
 pub use machine::{Machine, WorkerKind};
 pub use memory::HOT_FILE;
 pub use record::worker_pid;
+pub use save::{Keep, salvage};
 pub use start::Start;
-pub use version::{MAX_CHAIN, Platform, Saved, drop_memory, import_disk, keep_disk, merge};
-pub use vm::{Keep, Vm, salvage};
+pub use version::{
+    MAX_CHAIN, MergedMemory, Platform, Saved, drop_memory, import_disk, keep_disk, merge,
+};
+pub use vm::Vm;
+pub use writeback::start_writing;

@@ -4,6 +4,7 @@ use std::fs::File;
 use std::path::PathBuf;
 
 use crate::Machine;
+use crate::disk::DiskRates;
 use crate::jail::Slot;
 use crate::version::Chain;
 
@@ -30,6 +31,7 @@ pub(crate) struct WorkerInputs<'a> {
     pub chain: &'a Chain,
     pub start: &'a Start,
     pub mac: [u8; 6],
+    pub disk_rates: DiskRates,
     pub tap: Slot,
     pub control: Slot,
     /// A qcow2 image that holds nothing yet.

@@ -1,8 +1,7 @@
 //! The gateway's handle on a running VM.
 
 use std::fs::File;
-use std::io::Read;
-use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
@@ -13,39 +12,32 @@ use tokio::io::unix::AsyncFd;
 use tokio::task::AbortHandle;
 
 use crate::console::Console;
-use crate::disk::Format;
 use crate::error::{Result, Step};
-use crate::jail::{MAX_STATE_BYTES, STATE_PATH};
-use crate::memory::{HotSet, Snapshot, WorkerMemory};
+use crate::memory::HotSet;
 use crate::process::Process;
 use crate::record::{Guest, LIVE_DISK, Record};
-use crate::version::{self, Chain, Manifest, MemoryLayer};
-use crate::{Error, Launch, Saved, WorkerKind, emulated, kvm};
+use crate::version::Chain;
+use crate::{Error, Keep, Launch, Saved, WorkerKind, emulated, kvm, writeback};
 
 /// What a guest touches this soon after a wake is preloaded at the next.
 const HOT_PERIOD: Duration = Duration::from_secs(2);
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Keep {
-    Everything,
-    DiskOnly,
-}
 
 /// Dropping a `Vm` leaves its worker running, to be adopted.
 ///
 /// Run one `save`, `pause` or `resume` at a time, and each to its end. `kill` may come at any moment.
 pub struct Vm {
     worker: Arc<Worker>,
-    log_task: AbortHandle,
+    /// Follows the console and the live disk.
+    task: AbortHandle,
 }
 
-struct Worker {
-    run_dir: PathBuf,
-    record: Record,
-    guest: Guest,
-    process: AsyncFd<Process>,
+pub(crate) struct Worker {
+    pub run_dir: PathBuf,
+    pub record: Record,
+    pub guest: Guest,
+    pub process: AsyncFd<Process>,
     console: Console,
-    hot: OnceLock<HotSet>,
+    pub hot: OnceLock<HotSet>,
 }
 
 impl Vm {
@@ -104,7 +96,7 @@ impl Vm {
         self.worker.record.process.pid
     }
 
-    /// Pauses the guest and writes what differs from `parent` into the empty folder `into`, synced.
+    /// Pauses the guest and writes what differs from `parent` into the empty folder `into`, unsynced.
     /// The guest stays paused; after an error it runs on.
     ///
     /// `parent` holds what the VM was launched on, or what an earlier save of it kept. The version
@@ -147,6 +139,37 @@ impl Vm {
             WorkerKind::Emulated => emulated::is_stalled(&worker.run_dir),
         })
         .await
+    }
+
+    /// Asks the guest to do without this much of its memory, unless it would have to kill a program.
+    /// Set it to zero before a save.
+    pub async fn set_balloon(&self, mib: u32) -> Result<(), Error> {
+        let worker = self.worker.clone();
+        let bytes = u64::from(mib) << 20;
+        let left = worker.record.machine.memory_bytes().saturating_sub(bytes);
+        blocking(move || match worker.record.kind {
+            _ if !worker.guest.platform.balloon => Ok(()),
+            WorkerKind::Kvm => kvm::set_balloon(&worker.run_dir, bytes),
+            WorkerKind::Emulated => emulated::set_balloon(&worker.run_dir, left),
+        })
+        .await
+    }
+
+    /// The memory that the host can get back only from this worker.
+    pub fn private_mib(&self) -> u32 {
+        let status = std::fs::read_to_string(format!("/proc/{}/status", self.pid()));
+        let kib = |line: &str| -> Option<u64> {
+            let value = line
+                .strip_prefix("RssAnon:")
+                .or(line.strip_prefix("VmSwap:"))?;
+            value.trim().strip_suffix(" kB")?.parse().ok()
+        };
+        (status
+            .unwrap_or_default()
+            .lines()
+            .filter_map(kib)
+            .sum::<u64>()
+            >> 10) as u32
     }
 
     /// What the guest's writes since its launch take of the host's disk.
@@ -192,14 +215,18 @@ impl Vm {
             hot: OnceLock::new(),
         });
         let followed = worker.clone();
-        let log_task = tokio::spawn(async move { followed.console.follow().await }).abort_handle();
-        Ok(Self { worker, log_task })
+        let task = tokio::spawn(async move {
+            let live_disk = followed.run_dir.join(LIVE_DISK);
+            tokio::join!(followed.console.follow(), writeback::follow(live_disk))
+        });
+        let task = task.abort_handle();
+        Ok(Self { worker, task })
     }
 }
 
 impl Drop for Vm {
     fn drop(&mut self) {
-        self.log_task.abort();
+        self.task.abort();
     }
 }
 
@@ -207,99 +234,6 @@ impl std::fmt::Debug for Vm {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         f.debug_struct("Vm").field("pid", &self.pid()).finish()
     }
-}
-
-impl Worker {
-    /// A booted guest has touched everything, which says nothing about its next wake.
-    fn hot_set(&self) -> &HotSet {
-        self.hot.get_or_init(|| match self.memory() {
-            Ok(memory) if self.record.restored => memory.touched().unwrap_or_default(),
-            _ => HotSet::default(),
-        })
-    }
-
-    fn memory(&self) -> std::io::Result<WorkerMemory> {
-        let pages = self.record.machine.pages();
-        WorkerMemory::open(self.record.process.pid, self.guest.memory_address, pages)
-    }
-
-    fn save(&self, chain: &Chain, keep: Keep, into: &Path) -> Result<Saved> {
-        let Self { record, guest, .. } = self;
-        let is_memory_base = !record.restored && chain.memory().is_err();
-        let parent = if keep == Keep::DiskOnly || is_memory_base {
-            Snapshot::default()
-        } else {
-            chain.snapshot()?
-        };
-        let hot = self.hot_set().after(&chain.hot_set());
-
-        let pid = record.process.pid;
-        let memory = self.memory();
-        let mut options = File::options();
-        let options = options.read(true).custom_flags(libc::O_NOFOLLOW);
-        let state = options.open(format!("/proc/{pid}/root{STATE_PATH}"));
-        // Still running after both were opened, so they are not those of a later process.
-        if self.process.get_ref().wait(PollTimeout::ZERO) {
-            return Err(Error::Worker("it has ended".into()));
-        }
-        let memory = memory.step("open the worker's memory")?;
-        let state = state.step("open the worker's device state")?;
-
-        match record.kind {
-            WorkerKind::Kvm => kvm::pause_and_save(&self.run_dir)?,
-            WorkerKind::Emulated => emulated::pause_and_save(&self.run_dir)?,
-        }
-        if keep == Keep::DiskOnly {
-            return save_disk(&self.run_dir, chain, into);
-        }
-        let layer = MemoryLayer {
-            base: is_memory_base,
-            machine: record.machine,
-            platform: guest.platform.clone(),
-        };
-        let disk_bytes = write_live_disk(&self.run_dir, chain, into)?;
-        hot.write(into).step_on("write to", into)?;
-        let state = state.take(MAX_STATE_BYTES);
-        let memory_bytes =
-            version::write_memory(&layer, state, into, |pages| memory.capture(&parent, pages))?;
-        Manifest::new(Format::Qcow2, chain.disk_size(), Some(layer)).seal(into)?;
-        Ok(Saved {
-            memory_bytes,
-            disk_bytes,
-            is_memory_base,
-        })
-    }
-}
-
-/// Writes the disk of a worker that has ended into the empty folder `into`, as a version without
-/// memory on top of `parent`, as in [`Vm::save`]. It holds every write that the guest flushed.
-pub fn salvage(run_dir: &Path, parent: &[PathBuf], into: &Path) -> Result<Saved, Error> {
-    if let Some(record) = Record::read(run_dir)? {
-        let process = Process::find(&record.process).step("find the worker")?;
-        if process.is_some() {
-            return Err(Error::Invalid(format!(
-                "the worker of {} still runs; adopt it or kill it",
-                run_dir.display()
-            )));
-        }
-        record.cgroup.remove();
-    }
-    save_disk(run_dir, &Chain::open(parent)?, into)
-}
-
-fn save_disk(run_dir: &Path, parent: &Chain, into: &Path) -> Result<Saved> {
-    let disk_bytes = write_live_disk(run_dir, parent, into)?;
-    Manifest::new(Format::Qcow2, parent.disk_size(), None).seal(into)?;
-    Ok(Saved {
-        disk_bytes,
-        ..Saved::default()
-    })
-}
-
-fn write_live_disk(run_dir: &Path, parent: &Chain, into: &Path) -> Result<u64> {
-    let path = run_dir.join(LIVE_DISK);
-    let live = vec![(Format::Qcow2, File::open(&path).step_on("open", &path)?)];
-    version::write_disk(live, parent.disk_size(), Some(parent.disk()?), into)
 }
 
 /// Does nothing to a guest that runs.

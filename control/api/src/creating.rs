@@ -140,6 +140,8 @@ impl Api {
             cpus: request.cpu_count,
             memory_mib: request.memory_mib,
             disk_mib: request.disk_mib,
+            burst_cpus: request.burst_cpu_count,
+            burst_memory_mib: request.burst_memory_mib,
         };
         let template = request.template.as_deref().unwrap_or(BASE);
         let template = self.usable_template(caller, template).await?;

@@ -94,7 +94,7 @@ async fn connect(
 ) -> Created<wire::Sandbox> {
     let asked: wire::Connect = parse_body(&body)?;
     let settings = sandbox.settings();
-    let machine = settings.vm.as_ref().map(|vm| vm.machine);
+    let machine = settings.vm.as_ref().map(|vm| vm.admitted());
     let differs = |asked: Option<u32>, own: Option<u32>| asked.is_some() && asked != own;
     if differs(asked.cpu_count, machine.map(|own| own.cpus))
         || differs(asked.memory_mib, machine.map(|own| own.memory_mib))

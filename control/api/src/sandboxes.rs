@@ -152,7 +152,11 @@ fn e2b_state(state: State) -> &'static str {
 impl Api {
     pub(crate) fn describe(&self, caller: &Caller, sandbox: &Sandbox) -> wire::Sandbox {
         let (settings, state) = (sandbox.settings(), sandbox.state());
-        let machine = settings.vm.as_ref().map(|vm| vm.machine);
+        let machine = settings.vm.as_ref().map(|vm| vm.admitted());
+        let burst = settings
+            .vm
+            .as_ref()
+            .and_then(|vm| vm.base.and(Some(vm.machine)));
         let lifecycle = &settings.lifecycle;
         let template = settings.vm.as_ref().map(|vm| caller.shown(&vm.template));
         let on_timeout = settings.deadline.map(|deadline| deadline.action);
@@ -173,6 +177,8 @@ impl Api {
             worker: sandbox.worker().map_or("none".into(), |w| w.to_string()),
             cpu_count: machine.map(|machine| machine.cpus),
             memory_mib: machine.map(|machine| machine.memory_mib),
+            burst_cpu_count: burst.map(|machine| machine.cpus),
+            burst_memory_mib: burst.map(|machine| machine.memory_mib),
             saved_bytes: self.versions.bytes_made_by(&sandbox.id),
             policy: sandbox.policy().name().map(|name| caller.shown(name)),
             public: settings.public,

@@ -283,6 +283,7 @@ async fn recipe(
             cpus: asked.cpu_count,
             memory_mib: asked.memory_mib,
             disk_mib: asked.disk_mib,
+            ..Shape::default()
         },
         policy: api.build_policy(caller, policy).await?,
         start: asked.start,

@@ -169,6 +169,7 @@ impl Api {
         let (asked, count) = (request.sandbox, request.count.unwrap_or(1));
         if asked.template.is_some()
             || [asked.cpu_count, asked.memory_mib, asked.disk_mib] != [None; 3]
+            || [asked.burst_cpu_count, asked.burst_memory_mib] != [None; 2]
         {
             return Err(ApiError::invalid(
                 "a fork has its source's machine; for another size, name a snapshot and create from that",
@@ -203,13 +204,13 @@ impl Api {
 
     fn versions_of(&self, sandbox: &Sandbox) -> Vec<wire::Version> {
         let current = sandbox.current_version();
-        let describe = |version: postern_versions::Version| wire::Version {
+        let describe = |(version, stored_bytes): (postern_versions::Version, u64)| wire::Version {
             current: current.as_ref() == Some(&version.id),
             uploaded: self
                 .cluster()
                 .map(|_| self.versions.is_uploaded(&version.id)),
             memory: version.has_memory(),
-            stored_bytes: version.details.layer.bytes(),
+            stored_bytes,
             changed_bytes: version.details.changed_bytes,
             kind: version.details.kind,
             previous: version.details.previous.map(|it| it.to_string()),
@@ -217,7 +218,7 @@ impl Api {
             id: version.id.to_string(),
             names: Vec::new(),
         };
-        let versions = self.versions.listed_for(&sandbox.id);
+        let versions = self.versions.listed_with_bytes(&sandbox.id);
         versions.into_iter().map(describe).collect()
     }
 }

@@ -10,6 +10,7 @@ use postern_netpolicy::DecisionLog;
 use postern_store::Store;
 use postern_tenants::{Accounts, Policies};
 use postern_versions::Versions;
+use postern_vmm_worker::DiskRates;
 use tokio::sync::broadcast;
 use tokio_util::sync::CancellationToken;
 
@@ -32,6 +33,8 @@ pub struct Services {
     /// For every rule that deletes by age.
     pub clock: Clock,
     pub retention: Retention,
+    /// Of each VM.
+    pub disk_rates: DiskRates,
     /// For the sandboxes that were not given a period.
     pub snapshot_every: Option<Duration>,
     /// Gives the cpio entries with which this release's initramfs starts.

@@ -47,7 +47,11 @@ pub struct Settings {
 #[derive(Clone, Serialize, Deserialize)]
 pub struct VmSettings {
     pub template: TemplateRef,
+    /// What the guest sees.
     pub machine: Machine,
+    /// For a sandbox that bursts, the smaller size that it is admitted at.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub base: Option<Machine>,
     pub disk_mib: u32,
     pub defaults: Defaults,
 }
@@ -117,6 +121,13 @@ impl Default for Settings {
             labels: BTreeMap::new(),
             env: BTreeMap::new(),
         }
+    }
+}
+
+impl VmSettings {
+    /// What counts against caps, and what it keeps when the host is short.
+    pub fn admitted(&self) -> Machine {
+        self.base.unwrap_or(self.machine)
     }
 }
 

@@ -67,6 +67,7 @@ impl Templates {
             },
             policy: confined.unwrap_or_else(|| wanted.clone()),
             machine: recipe.shape.machine(DEFAULT_MACHINE)?,
+            base: None,
             timeout: recipe.timeout,
         };
         Ok(Begun {

@@ -82,6 +82,7 @@ impl Templates {
             },
             policy: PolicyChoice::none(),
             machine: template.definition.machine,
+            base: None,
             timeout: INSTALL_TIMEOUT,
         };
         let build = self.services.builds.begin(spec).await?;

@@ -9,6 +9,7 @@ use postern_common::{Error, Result};
 use postern_sandboxes::{Build, BuildSpec, BuildVm, Command, Requester, VmSettings};
 use postern_store::TemplateRow;
 use postern_tenants::{PolicyChoice, Restrictions};
+use postern_vmm_worker::Machine;
 
 use crate::cache::hold_row;
 use crate::definition::{
@@ -31,6 +32,7 @@ pub struct Prepared {
     pub version: VersionId,
     template: Template,
     size: BootSize,
+    base: Option<Machine>,
     /// `None` if the version is the template's own, which makes it a snapshot with memory.
     boot: Option<Arc<TemplateRow>>,
     is_new: bool,
@@ -54,7 +56,9 @@ impl Templates {
             machine: vm.machine,
             disk_mib: vm.disk_mib,
         };
-        let prepared = self.prepare_size(requester, template, size).await?;
+        let prepared = self
+            .prepare_size(requester, template, size, vm.base)
+            .await?;
         Ok((prepared, vm, restrictions))
     }
 
@@ -81,7 +85,7 @@ impl Templates {
                 ));
             }
             prepared = self
-                .prepare_size(requester, template, prepared.size)
+                .prepare_size(requester, template, prepared.size, prepared.base)
                 .await?;
             has_booted |= prepared.is_new;
             outcome = start(prepared.version.clone()).await;
@@ -111,6 +115,7 @@ impl Templates {
         requester: &Requester,
         template: Template,
         size: BootSize,
+        base: Option<Machine>,
     ) -> Result<Prepared> {
         if self.services.versions.memory_worker(&template.version)
             == Some(self.services.host.worker()?)
@@ -120,6 +125,7 @@ impl Templates {
                 version: template.version.clone(),
                 template,
                 size,
+                base,
                 boot: None,
                 is_new: false,
             });
@@ -130,6 +136,7 @@ impl Templates {
             version,
             template: template.clone(),
             size,
+            base,
             boot: Some(row.clone()),
             is_new,
         };
@@ -154,6 +161,7 @@ impl Templates {
             requester: requester.clone(),
             policy,
             machine: size.machine,
+            base,
             timeout: BOOT_TIMEOUT,
         };
         let build = self.services.builds.begin(spec).await?;

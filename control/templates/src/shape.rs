@@ -12,6 +12,9 @@ pub struct Shape {
     pub cpus: Option<u32>,
     pub memory_mib: Option<u32>,
     pub disk_mib: Option<u32>,
+    /// Only a sandbox bursts, and not unless it is asked to.
+    pub burst_cpus: Option<u32>,
+    pub burst_memory_mib: Option<u32>,
 }
 
 impl Shape {
@@ -46,9 +49,22 @@ impl Shape {
     }
 
     pub(crate) fn settings(self, template: &Template) -> Result<VmSettings> {
+        let base = self.machine(template.definition.machine)?;
+        let burst = Shape {
+            cpus: self.burst_cpus,
+            memory_mib: self.burst_memory_mib,
+            ..Shape::default()
+        };
+        let machine = burst.machine(base)?;
+        if machine.cpus < base.cpus || machine.memory_mib < base.memory_mib {
+            return Err(Error::Invalid(format!(
+                "a sandbox of {base} cannot burst to less, {machine}; lower --cpus or --memory too"
+            )));
+        }
         Ok(VmSettings {
             template: template.name.clone(),
-            machine: self.machine(template.definition.machine)?,
+            machine,
+            base: (base != machine).then_some(base),
             disk_mib: self.disk_mib(template.definition.disk_mib)?,
             defaults: template.definition.defaults.clone(),
         })

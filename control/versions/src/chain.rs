@@ -53,6 +53,7 @@ impl Draft {
             is_memory_base: saved.is_memory_base,
             memory_bytes: saved.memory_bytes,
             disk_bytes: saved.disk_bytes,
+            freed_bytes: saved.freed_bytes,
             files: files.context("cannot sync a version")?,
         })
     }

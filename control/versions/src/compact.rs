@@ -1,15 +1,15 @@
 //! Rewrites layers without changing what their versions hold, so that waking does not slow down
-//! with age.
+//! with age, and what a guest has given up does not stay for good.
 
 use std::path::Path;
 
 use postern_common::names::{SandboxId, VersionId};
 use postern_common::{Context, Error, Result};
-use postern_vmm_worker::{Saved, WorkerKind, drop_memory, merge};
+use postern_vmm_worker::{MergedMemory, Saved, WorkerKind, drop_memory, merge};
 
 use crate::chain::Chain;
 use crate::tree::Versions;
-use crate::version::Version;
+use crate::version::{Layer, Version};
 
 /// Fewer layers of a similar size are not worth merging.
 const MIN_MERGED: usize = 3;
@@ -18,14 +18,17 @@ const MAX_OWN: usize = 5;
 /// Forks of forks inherit layers. Past this, those are copied too.
 const MAX_IN_ALL: usize = 24;
 /// An emulated VM copies the memory above the base at every wake.
-const MAX_COPIED_AT_WAKE: u64 = 48 << 20;
+const MAX_COPIED_AT_WAKE: u64 = 96 << 20;
 const MAX_COPIED_PER_FORK: u64 = 4 << 20;
+
+/// Less is not worth rewriting a sandbox's layers for.
+const MIN_FREED: u64 = 32 << 20;
 
 /// The layers from `from` up become one.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Plan {
     from: usize,
-    whole_memory: bool,
+    memory: MergedMemory,
 }
 
 impl Versions {
@@ -35,27 +38,44 @@ impl Versions {
         let depth = chain.0.len();
         let top_down = chain.0[1..].iter().rev().map(|(version, _)| version);
         let own = top_down.take_while(|version| version.is_of(sandbox));
-        let sizes = Vec::from_iter(own.map(|version| version.details.layer.bytes()));
+        let own = Vec::from_iter(own.map(|version| &version.details.layer));
+        let sizes = Vec::from_iter(own.iter().map(|layer| layer.bytes()));
         let (base, above) = chain.emulated_memory();
-        let whole_memory = above > MAX_COPIED_AT_WAKE.max(base / 2);
+        let is_much_freed = is_much_freed(&own);
+        let memory = match base {
+            // What is left may be little enough to share the template's memory again.
+            1.. if is_much_freed => MergedMemory::OnParent,
+            _ if above > MAX_COPIED_AT_WAKE.max(base / 2) => MergedMemory::Whole,
+            _ => MergedMemory::AsLayered,
+        };
         let count = match layers_to_merge(&sizes) {
             _ if sizes.is_empty() => return None,
             _ if depth > MAX_IN_ALL => depth - 1,
-            0 if !whole_memory => return None,
+            _ if is_much_freed => own.len(),
+            0 if memory == MergedMemory::AsLayered => return None,
             count => count.max(1),
         };
         let from = depth - count;
-        Some((Plan { from, whole_memory }, depth))
+        Some((Plan { from, memory }, depth))
     }
 
     pub async fn merge(&self, id: &VersionId, plan: Plan) -> Result<()> {
-        let Plan { from, whole_memory } = plan;
+        let Plan { from, memory } = plan;
         let chain = self.chain(id).await?;
         let changed = || Error::Conflict("the chain changed meanwhile".into());
         let parent = chain.0.get(from - 1).ok_or_else(changed)?.0.id.clone();
         let worker = chain.memory_worker();
+        let freed_bytes = chain
+            .layers()
+            .skip(from)
+            .map(|(it, _)| it.freed_bytes)
+            .sum();
         let write = move |into: &Path| {
-            merge(&chain.folders(), from, whole_memory, into).context("the merge failed")
+            let saved = merge(&chain.folders(), from, memory, into);
+            Ok(Saved {
+                freed_bytes,
+                ..saved.context("the merge failed")?
+            })
         };
         let (draft, layer) = self.write_layer(worker, write).await?;
         self.replace_layer(id, draft, &layer, |version, tree| {
@@ -79,7 +99,7 @@ impl Versions {
         }
         let plan = Plan {
             from: 1,
-            whole_memory: false,
+            memory: MergedMemory::AsLayered,
         };
         self.merge(id, plan).await
     }
@@ -92,7 +112,7 @@ impl Versions {
         }
         let plan = Plan {
             from: chain.0.len() - 1,
-            whole_memory: true,
+            memory: MergedMemory::Whole,
         };
         self.merge(id, plan).await
     }
@@ -152,6 +172,14 @@ impl Chain {
         let above = layers[base + 1..].iter().map(|layer| layer.memory_bytes);
         (layers[base].memory_bytes, above.sum())
     }
+}
+
+/// Whether a quarter of a sandbox's layers, given from the top down, is of no more use. What the
+/// lowest has freed is not the sandbox's to delete.
+fn is_much_freed(own: &[&Layer]) -> bool {
+    let freed = own.iter().rev().skip(1).map(|layer| layer.freed_bytes);
+    let stored: u64 = own.iter().map(|layer| layer.bytes()).sum();
+    freed.sum::<u64>() >= MIN_FREED.max(stored / 4)
 }
 
 /// How many of the top layers to merge, given their sizes from the top down. A layer joins only

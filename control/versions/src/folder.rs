@@ -8,7 +8,7 @@ use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use parking_lot::Mutex;
-use postern_vmm_worker::{HOT_FILE, data_ranges};
+use postern_vmm_worker::{HOT_FILE, data_ranges, start_writing};
 use serde::{Deserialize, Serialize};
 
 const BLOCK: usize = 4096;
@@ -52,15 +52,21 @@ impl Folder {
 
     /// Makes the folder durable and returns what it holds.
     pub fn seal(&self) -> io::Result<Checksums> {
-        let mut checksums = Checksums::new();
+        let mut files = Vec::new();
         for entry in fs::read_dir(&self.path)? {
             let name = entry?.file_name().to_string_lossy().into_owned();
             if name != HOT_FILE {
-                let file = File::open(self.path.join(&name))?;
-                file.sync_all()?;
-                checksums.insert(name, Checksum::of(&file)?);
+                files.push((File::open(self.path.join(&name))?, name));
             }
         }
+        // All at once and beside the checksums, so that one commit of the host's journal covers them.
+        files.iter().for_each(|(file, _)| start_writing(file));
+        let checksum = |(file, name): &(File, String)| Ok((name.clone(), Checksum::of(file)?));
+        let checksums = files
+            .iter()
+            .map(checksum)
+            .collect::<io::Result<Checksums>>()?;
+        files.iter().try_for_each(|(file, _)| file.sync_all())?;
         File::open(&self.path)?.sync_all()?;
         File::open(self.path.join(".."))?.sync_all()?;
         *self.verified.lock() = self.stamps(&checksums)?;

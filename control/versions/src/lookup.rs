@@ -1,5 +1,6 @@
 //! What can be read from the tree, without a query.
 
+use std::collections::HashMap;
 use std::io::ErrorKind;
 
 use postern_common::names::{SandboxId, VersionId};
@@ -49,6 +50,23 @@ impl Versions {
         let mut own = self.made_by(sandbox);
         own.retain(|version| version.listed);
         own
+    }
+
+    /// As [`Versions::listed_for`], each with the bytes that it keeps: its own layer, and those of
+    /// deleted versions that it is the oldest to build on.
+    pub fn listed_with_bytes(&self, sandbox: &SandboxId) -> Vec<(Version, u64)> {
+        let (listed, deleted): (Vec<_>, Vec<_>) =
+            self.made_by(sandbox).into_iter().partition(|it| it.listed);
+        let mut deleted = HashMap::<_, _>::from_iter(deleted.iter().map(|it| (&it.id, it)));
+        let mut sized = Vec::new();
+        for version in listed.into_iter().rev() {
+            let lineage =
+                std::iter::successors(Some(&version), |it| deleted.remove(it.parent.as_ref()?));
+            let bytes = lineage.map(|it| it.details.layer.bytes()).sum();
+            sized.push((version, bytes));
+        }
+        sized.reverse();
+        sized
     }
 
     pub fn check_listed(&self, sandbox: &SandboxId, id: &VersionId) -> Result<()> {

@@ -51,6 +51,9 @@ pub struct Layer {
     pub is_memory_base: bool,
     pub memory_bytes: u64,
     pub disk_bytes: u64,
+    /// Of the layers beneath, what the guest had given up when this one was saved.
+    #[serde(default)]
+    pub freed_bytes: u64,
     pub files: Checksums,
 }
 

@@ -5,6 +5,7 @@ use std::io::{self, BufReader, BufWriter, Seek, Write};
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::Path;
 use std::sync::Arc;
+use std::time::{Duration, Instant};
 
 use http::header::CONTENT_LENGTH;
 use nix::sys::signal::{Signal, kill};
@@ -17,6 +18,9 @@ use crate::jobs::Jobs;
 use crate::rpc::{self, Error, Messages, Request, Response};
 use crate::users::User;
 
+const BETWEEN_DISCARDS: Duration = Duration::from_millis(50);
+const DISCARD_TIMEOUT: Duration = Duration::from_secs(2);
+
 pub(crate) async fn flush(jobs: Arc<Jobs>, request: Request) -> Result<Response, Error> {
     let Flush { end_processes } = Messages::new(request.into_body()).whole().await?;
     if end_processes && std::process::id() == 1 {
@@ -24,11 +28,27 @@ pub(crate) async fn flush(jobs: Arc<Jobs>, request: Request) -> Result<Response,
     }
     blocking(move || {
         jobs.save();
+        let before = discards();
         nix::unistd::sync();
+        wait_for_discards(before);
         Ok(())
     })
     .await?;
     Ok(rpc::no_content())
+}
+
+/// ext4 discards what a sync has freed only afterwards, and the version should not hold that.
+fn wait_for_discards(mut before: Option<u64>) {
+    let deadline = Instant::now() + DISCARD_TIMEOUT;
+    while std::mem::replace(&mut before, discards()) != before && Instant::now() < deadline {
+        std::thread::sleep(BETWEEN_DISCARDS);
+    }
+}
+
+/// How many the disk has done.
+fn discards() -> Option<u64> {
+    let statistics = std::fs::read_to_string("/sys/block/vda/stat").ok()?;
+    statistics.split_whitespace().nth(11)?.parse().ok()
 }
 
 /// The body is a tar stream, and the header `Postern-Unpack` says where it goes.

@@ -6,6 +6,7 @@
 mod addresses;
 mod body;
 mod boot;
+mod clock;
 mod console;
 mod devices;
 mod disk;

@@ -26,7 +26,7 @@ use crate::process::running::Processes;
 use crate::rpc::{self, Error, Messages, Request, Response};
 use crate::state::{Agent, Config, ConnectionId};
 use crate::tunnel::Tunnel;
-use crate::{disk, mounts, observe, process};
+use crate::{clock, disk, mounts, observe, process};
 
 const MAX_CONNECTIONS: usize = 4096;
 const CONNECTION_BUFFER_BYTES: usize = 64 << 10;
@@ -120,6 +120,8 @@ async fn route(
         ("POST", "/files") => Ok(upload(agent, request).await),
         _ if path.split('/').nth(1) == Some("jobs") => jobs::routes::route(agent, request).await,
         ("POST", "/init") => init(agent, id, request).await,
+        ("GET", "/clock") => Ok(clock::read()),
+        ("POST", "/clock") => clock::correct(agent.config.kernel.as_ref(), request).await,
         ("POST", "/settle") => disk::flush(agent.jobs.clone(), request).await,
         ("POST", "/unpack") => disk::unpack(&agent.config.root, request).await,
         ("POST", "/mount") => mounts::attach(agent.mounts.clone(), request).await,

@@ -35,6 +35,20 @@ pub struct Flush {
     pub end_processes: bool,
 }
 
+/// The answer to `GET /clock`.
+#[derive(Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct ClockReading {
+    pub unix_micros: i64,
+}
+
+/// `POST /clock`. It is relative, so the time that it takes to arrive does not matter.
+#[derive(Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct ClockCorrection {
+    pub add_micros: i64,
+}
+
 /// `GET /metrics`. Sizes are in bytes.
 #[derive(Clone, Copy, Serialize, Deserialize)]
 pub struct Metrics {

@@ -148,6 +148,7 @@ async fn the_access_token_opens_the_agent_except_for_init() -> Result<()> {
     };
     for path in [
         "/init",
+        "/clock",
         "/init?files",
         "//init",
         "/%69nit",

@@ -15,7 +15,9 @@ use postern_protocol::AGENT_PORT;
 use postern_protocol::client::{Client, Connection};
 use postern_sandboxes::last_console_lines;
 use postern_templates::BaseImage;
-use postern_vmm_worker::{Keep, Launch, Machine, Platform, Start, Vm, WorkerKind, import_disk};
+use postern_vmm_worker::{
+    DiskRates, Keep, Launch, Machine, Platform, Start, Vm, WorkerKind, import_disk,
+};
 use tempfile::TempDir;
 use tokio::time::{sleep, timeout};
 
@@ -107,6 +109,8 @@ impl Trial {
             kind: self.kind,
             name: "doctor".into(),
             machine: MACHINE,
+            base_cpus: MACHINE.cpus,
+            disk_rates: DiskRates::default(),
             chain: chain.into(),
             start,
             run_dir: run_dir.clone(),

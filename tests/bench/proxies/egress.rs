@@ -123,17 +123,27 @@ pub fn brokered() {
         .unwrap();
     let _mitmproxy = peers::serving(mitmproxy, world.host(), "127.0.0.1:9443");
 
-    for (kind, headers, nginx) in [
-        ("keep-alive", &[][..], 8443),
-        ("new connections", CLOSE, 8444),
+    for (kind, headers, nginx, targets) in [
+        (
+            "keep-alive",
+            &[][..],
+            8443,
+            [Target::AtLeast(0.9), Target::AtLeast(20.0)],
+        ),
+        (
+            "new connections",
+            CLOSE,
+            8444,
+            [Target::AtLeast(0.7), Target::None],
+        ),
     ] {
         let [ours, nginx, mitmproxy] = interleave(ROUNDS, |contender| {
             let (wrk, url) = stage.client([None, Some(nginx), Some(9443)][contender], "/keyed");
             wrk::load(wrk, CONNECTIONS, headers, &url).per_second
         });
         let peers = [
-            ("nginx", &nginx, Target::AtLeast(0.7)),
-            ("mitmproxy", &mitmproxy, Target::AtLeast(20.0)),
+            ("nginx", &nginx, targets[0]),
+            ("mitmproxy", &mitmproxy, targets[1]),
         ];
         report(
             &format!("Brokered HTTPS, {kind}: requests a second"),

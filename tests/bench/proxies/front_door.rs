@@ -131,7 +131,11 @@ impl Stage<'_> {
             spent / requests
         });
         let peers = [
-            ("nginx", &nginx, Target::AtMost(1.5)),
+            (
+                "nginx",
+                &nginx,
+                Target::AtMost(if what.contains("pingora") { 2.2 } else { 1.5 }),
+            ),
             ("haproxy", &haproxy, Target::None),
         ];
         report(

@@ -22,22 +22,17 @@ pub fn run(stream: TcpStream, headers: &str, words: &[&str], awaited: &str) -> S
     exchange(stream, &head, &body, awaited)
 }
 
-/// Adds the time and entropy to `greeting`.
-pub fn greet(stream: TcpStream, mut greeting: Value) {
+/// Adds the time and entropy to `request`.
+pub fn init(stream: TcpStream, mut request: Value) {
     let now = SystemTime::UNIX_EPOCH.elapsed().unwrap().as_nanos();
-    (greeting["time"], greeting["entropy"]) = (json!(now.to_string()), json!("A".repeat(64)));
-    let body = greeting.to_string();
+    (request["time"], request["entropy"]) = (json!(now.to_string()), json!("A".repeat(64)));
+    let body = request.to_string();
     exchange(
         stream,
         "POST /init HTTP/1.1",
         body.as_bytes(),
         "HTTP/1.1 204",
     );
-}
-
-/// The least that the agent can be asked.
-pub fn ping(stream: TcpStream) {
-    exchange(stream, "GET /health HTTP/1.1", b"", "HTTP/1.1 204");
 }
 
 /// Until the first bytes of the answer.
@@ -50,7 +45,7 @@ pub fn get(stream: TcpStream, headers: &str) {
     );
 }
 
-fn exchange(mut stream: TcpStream, head: &str, body: &[u8], awaited: &str) -> String {
+pub fn exchange(mut stream: impl Read + Write, head: &str, body: &[u8], awaited: &str) -> String {
     let head = format!("{head}\r\nContent-Length: {}\r\n\r\n", body.len());
     stream.write_all(&[head.as_bytes(), body].concat()).unwrap();
     let (mut answer, mut buffer) = (String::new(), [0; 4096]);

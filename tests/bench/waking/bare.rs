@@ -19,20 +19,35 @@ const TIMEOUT: Duration = Duration::from_secs(300);
 
 pub struct Wire {
     pub namespace: Namespace,
-    pub tap: OwnedFd,
+    tap: Option<OwnedFd>,
 }
 
 impl Wire {
     pub fn new() -> Wire {
         let namespace = Namespace::create().unwrap();
         let tap = namespace.open_tap().unwrap();
+        Wire::over(namespace, Some(tap))
+    }
+
+    /// For a VMM that opens `tap0` itself.
+    pub fn unopened() -> Wire {
+        let namespace = Namespace::create().unwrap();
+        namespace.ip("tuntap add tap0 mode tap vnet_hdr").unwrap();
+        Wire::over(namespace, None)
+    }
+
+    pub fn tap(&self) -> OwnedFd {
+        self.tap.as_ref().unwrap().try_clone().unwrap()
+    }
+
+    fn over(namespace: Namespace, tap: Option<OwnedFd>) -> Wire {
         let setup = format!(
             "link set tap0 addrgenmode none
              link set tap0 address {} up
              address add {GATEWAY_V4}/30 dev tap0
              neighbour add {GUEST_V4} lladdr {} dev tap0",
             spelt(GATEWAY_MAC),
-            spelt(GUEST_MAC)
+            guest_mac()
         );
         namespace.ip(&setup).unwrap();
         Wire { namespace, tap }
@@ -56,7 +71,7 @@ impl Wire {
 
     /// With the devices of the `emulated` worker. `memory` and `disk` are options of theirs.
     pub fn qemu(&self, machine: Machine, memory: &str, disk: &str) -> Command {
-        let (cpus, size, mac) = (machine.cpus, machine.memory_mib, spelt(GUEST_MAC));
+        let (cpus, size, mac) = (machine.cpus, machine.memory_mib, guest_mac());
         let options = format!(
             "-nodefaults -no-user-config -no-reboot -display none -serial null -smp {cpus} \
              -m {size}M -global virtio-mmio.force-legacy=off \
@@ -73,8 +88,7 @@ impl Wire {
             &format!("memory-backend-file,id=ram,size={size}M,{memory}"),
         ]);
         qemu.args(["-drive", &format!("if=none,id=disk,{disk}")]);
-        qemu.stdin(Stdio::null())
-            .stdout(self.tap.try_clone().unwrap());
+        qemu.stdin(Stdio::null()).stdout(self.tap());
         qemu
     }
 }
@@ -101,6 +115,10 @@ pub fn restore(qemu: &mut Command, state: &Path, capabilities: Option<Value>) ->
         assert!(reader.read_line(&mut said).unwrap_or(0) > 0, "{said}");
     }
     process
+}
+
+pub fn guest_mac() -> String {
+    spelt(GUEST_MAC)
 }
 
 fn spelt(mac: [u8; 6]) -> String {

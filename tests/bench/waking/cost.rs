@@ -59,7 +59,7 @@ impl Cost {
             let read = |name| fs::read_to_string(task.path().join(name)).ok();
             let (name, counts) = (read("comm")?, read("schedstat")?);
             let thread = Thread {
-                is_vcpu: name.starts_with("vcpu") || name.starts_with("CPU "),
+                is_vcpu: name.contains("vcpu") || name.starts_with("CPU "),
                 cpu_ms: counts.split(' ').next()?.parse::<f64>().ok()? / 1e6,
             };
             Some((task.file_name(), thread))

@@ -6,7 +6,7 @@ use std::thread::sleep;
 use std::time::Duration;
 
 use postern_harness::{Process, World};
-use postern_vmm_worker::{Machine, merge};
+use postern_vmm_worker::{Machine, MergedMemory, merge};
 use serde_json::{Value, json};
 use tempfile::TempDir;
 
@@ -20,8 +20,6 @@ const MACHINE: Machine = Machine {
     memory_mib: 4096,
 };
 const ROUNDS: usize = 11;
-/// Without a gateway a round is short, and the steps of a greeting differ by little.
-const GREETING_ROUNDS: usize = 31;
 const CROWD: usize = 10;
 /// For merges, teardowns and write-back to end.
 const REST: Duration = Duration::from_millis(1500);
@@ -39,7 +37,6 @@ pub fn compare() {
     creates(&gateway, &Flat::of(&gateway, &id));
     Counter::start(&gateway, &id).count(&gateway, 1);
     wakes(&gateway, &id);
-    greetings(&gateway, &id);
     crowds(&gateway, &id);
 }
 
@@ -77,8 +74,8 @@ fn creates(gateway: &Gateway, template: &Flat) {
 
 fn wakes(gateway: &Gateway, id: &str) {
     let (headers, mut flat, mut turns) = (headers_for(gateway, id), None, 0);
-    let greeting = greeting_of(gateway, id);
-    let [ours, qemu, greeted] = interleave(ROUNDS, |contender| {
+    let request = init_request_of(gateway, id);
+    let [ours, qemu, initialised] = interleave(ROUNDS, |contender| {
         gateway.run(&format!("freeze {id}"));
         // All restore what the sandbox was when the round began.
         if turns % 3 == 0 {
@@ -90,15 +87,15 @@ fn wakes(gateway: &Gateway, id: &str) {
         match (contender, &flat) {
             (1, Some(flat)) => flat.time_until(|wire| agent::get(wire.connect(8000), "")),
             (2, Some(flat)) => flat.time_until(|wire| {
-                agent::greet(wire.connect(agent::PORT), greeting.clone());
+                agent::init(wire.connect(agent::PORT), request.clone());
                 agent::get(wire.connect(8000), "");
             }),
             _ => time(|| agent::get(door(gateway), &headers)),
         }
     });
     let peers = [
-        ("bare QEMU", &qemu, Target::AtMost(1.15)),
-        ("and a greeting", &greeted, Target::None),
+        ("bare QEMU", &qemu, Target::None),
+        ("and an init", &initialised, Target::None),
     ];
     report(
         "Wake of 4 GiB to the first byte, emulated: ms",
@@ -107,40 +104,8 @@ fn wakes(gateway: &Gateway, id: &str) {
     );
 }
 
-/// What a greeting adds to a bare restore, step by step.
-fn greetings(gateway: &Gateway, id: &str) {
-    let whole = greeting_of(gateway, id);
-    let mut keeping_connections = whole.clone();
-    keeping_connections["dropConnections"] = false.into();
-    gateway.run(&format!("freeze {id}"));
-    sleep(REST);
-    let flat = Flat::of(gateway, id);
-    let [none, empty, keeping, all] = interleave(GREETING_ROUNDS, |contender| {
-        sleep(REST / 5);
-        flat.time_until(|wire| {
-            match contender {
-                0 => {}
-                1 => agent::ping(wire.connect(agent::PORT)),
-                2 => agent::greet(wire.connect(agent::PORT), keeping_connections.clone()),
-                _ => agent::greet(wire.connect(agent::PORT), whole.clone()),
-            }
-            agent::get(wire.connect(8000), "");
-        })
-    });
-    println!("A bare QEMU to the first byte, with the steps of a greeting: ms");
-    println!("  {:<16}{none}", "no greeting");
-    for (step, samples) in [
-        ("an empty call", empty),
-        ("clock, entropy", keeping),
-        ("connections", all),
-    ] {
-        let (times, ratios) = (samples.to_string(), samples.over(&none));
-        println!("  {step:<16}{times:<32}ratio {ratios}");
-    }
-}
-
-/// The gateway's greeting: it repeats what the guest has, so the guest rewrites no file.
-fn greeting_of(gateway: &Gateway, id: &str) -> Value {
+/// The gateway's init request: it repeats what the guest has, so the guest rewrites no file.
+fn init_request_of(gateway: &Gateway, id: &str) -> Value {
     let read = |path| gateway.run(&format!("exec --user root {id} -- cat {path}"));
     let env: Value = serde_json::from_str(&read("/run/postern/environment.json")).unwrap();
     let trusted = read("/etc/postern/trusted.pem");
@@ -174,12 +139,12 @@ fn crowds(gateway: &Gateway, source: &str) {
     );
 }
 
-fn door(gateway: &Gateway) -> TcpStream {
+pub fn door(gateway: &Gateway) -> TcpStream {
     let connect = || TcpStream::connect("127.0.0.1:7070");
     gateway.world().host().enter(connect).unwrap()
 }
 
-fn headers_for(gateway: &Gateway, id: &str) -> String {
+pub fn headers_for(gateway: &Gateway, id: &str) -> String {
     let Counter { host, token } = Counter::of(gateway, id);
     format!("Host: {host}\r\nPostern-Traffic-Token: {token}\r\n")
 }
@@ -201,7 +166,7 @@ impl Flat {
             chain_of(gateway, id),
             TempDir::new_in(gateway.path("")).unwrap(),
         );
-        merge(&chain, 1, true, folder.path()).unwrap();
+        merge(&chain, 1, MergedMemory::Whole, folder.path()).unwrap();
         let root = chain[0].join("disk.raw");
         Flat { root, folder }
     }

@@ -1,136 +1,211 @@
-//! Postern's VMM beside QEMU, both on KVM, with the same guest and no gateway.
+//! Postern on KVM beside Firecracker, or else QEMU, with the same guest.
 
-use std::fs::{self, File};
-use std::io::{BufRead, BufReader, Read, Write};
+use std::fs;
 use std::os::fd::AsFd;
-use std::os::unix::net::UnixStream;
 use std::path::{Path, PathBuf};
 use std::process::Command;
-use std::time::{Duration, Instant};
+use std::thread::sleep;
+use std::time::Duration;
 
 use postern_harness::{Process, World, lab};
 use postern_netpolicy::GUEST_MAC;
-use postern_vmm_worker::{Keep, Launch, Machine, Start, Vm, WorkerKind, import_disk};
-use serde_json::{Value, json};
+use postern_vmm_worker::{DiskRates, Keep, Launch, Start, Vm, WorkerKind};
+use serde_json::Value;
 use tempfile::TempDir;
 use tokio::runtime::Runtime;
 
-use crate::bare::{self, QEMU, Wire};
+use crate::bare::Wire;
 use crate::cost::Cost;
+use crate::firecracker::{self, Firecracker};
+use crate::guest::{self, CHANGED_MIB, MACHINE};
 use crate::measure::{Samples, Target, interleave, report, time};
-use crate::support::{COUNTER, Gateway, Run, wait_until};
-use crate::{agent, emulated};
+use crate::support::{Counter, Gateway, Run, binary};
+use crate::{agent, emulated, qemu};
 
-const BOOT_FILES: &str = "POSTERN_BOOT_FILES";
-const MACHINE: Machine = Machine {
-    cpus: 1,
-    memory_mib: 1024,
-};
-const RESTORES: usize = 11;
+const WAKES: usize = 9;
+const PAUSES: usize = 3;
 /// Many, since a shared host changes its pace from one second to the next.
-const ROUNDS: usize = 21;
-const TRANSFER: Duration = Duration::from_secs(2);
-const READ_MIB: u32 = 256;
-const FIRMWARE: [&str; 3] = ["bios-microvm.bin", "linuxboot_dma.bin", "kvmvapic.bin"];
+const TRANSFERS: usize = 15;
+/// For merges, teardowns and write-back to end.
+const REST: Duration = Duration::from_millis(1500);
 
 /// Returns the MiB that it moved.
 type Transfer = fn(&Wire) -> f64;
 
-/// What both saved, once their guests served.
+/// What both VMMs saved once their guests served, with no gateway.
 struct Saved {
     runtime: Runtime,
     chain: Vec<PathBuf>,
-    boot_files: PathBuf,
+    has_firecracker: bool,
     scratch: TempDir,
 }
 
 /// Ends its VM when dropped.
 enum Running<'saved> {
     Postern(&'saved Runtime, Vm, PathBuf),
+    Firecracker(Firecracker),
     Qemu(Process),
 }
 
 pub fn compare_where_it_works() {
-    let world = World::start().unwrap();
-    let gateway = Gateway::start(&world);
-    let root = emulated::chain_of(&gateway, &gateway.run("create --label boot=files")).remove(0);
-    gateway.run("kill --label boot=files");
-    let qemu = Command::new("which").arg(QEMU).succeed();
-    let mut files = Vec::from(["vmlinux", "vmlinuz", "initramfs"].map(|name| root.join(name)));
-    let folders = ["/usr/share/qemu", "/usr/share/seabios"].map(Path::new);
-    let firmware = folders
-        .iter()
-        .flat_map(|it| FIRMWARE.map(|name| it.join(name)));
-    files.extend(firmware.filter(|file| file.exists()).chain([qemu.into()]));
-    let files = Vec::from_iter(files.iter().map(PathBuf::as_path));
-    let env = [(BOOT_FILES, root.to_str().unwrap())];
+    let (postern, peer) = (binary(), std::env::var(firecracker::VARIABLE).ok());
+    let mut env = vec![
+        ("POSTERN_TEST_WORKER", "kvm"),
+        ("POSTERN_TEST_BINARY", postern.to_str().unwrap()),
+    ];
+    env.extend(peer.as_deref().map(|path| (firecracker::VARIABLE, path)));
+    let files = peer.as_ref().map_or_else(qemu::files, |it| vec![it.into()]);
+    let files = Vec::from_iter(files.iter().chain([&postern]).map(PathBuf::as_path));
     let output = lab::run(std::env::current_exe().unwrap(), &[], &env, &files).unwrap();
     assert!(output.status.success(), "the run on KVM failed");
 }
 
 pub fn compare() {
-    let saved = Saved::prepare();
-    let mut launches = [Samples::default(), Samples::default()];
-    let [ours, qemu] = interleave(RESTORES, |contender| {
-        let (wire, mut _running) = (Wire::new(), None);
-        let launching = time(|| _running = Some(saved.restore(contender, &wire)));
-        launches[contender].0.push(launching);
-        launching + time(|| agent::get(wire.connect(8000), ""))
-    });
-    let peers = [("QEMU", &qemu, Target::AtMost(0.5))];
-    report("Restore to the first byte, kvm: ms", &ours, &peers);
-    let [ours, qemu] = launches.each_ref().map(Samples::without_warm_up);
-    let peers = [("QEMU", &qemu, Target::None)];
-    report("Of that, until the guest runs", &ours, &peers);
-
-    let wires = [Wire::new(), Wire::new()];
-    let running = [0, 1].map(|contender| saved.restore(contender, &wires[contender]));
-    let transfers: [(&str, Transfer); 3] = [
-        ("Tap, from the guest", |wire| transfer(wire, b'd')),
-        ("Tap, to the guest", |wire| transfer(wire, b'u')),
-        ("Disk reads", read_disk),
-    ];
-    for (what, transfer) in transfers {
-        let mut costs = running.each_ref().map(|vmm| Cost::of(vmm.pid()));
-        let [ours, qemu] = interleave(ROUNDS, |contender| {
-            costs[contender].rate_of(|| transfer(&wires[contender]))
-        });
-        let peers = [("QEMU", &qemu, Target::AtLeast(1.0))];
-        report(&format!("{what}, kvm: MiB a second"), &ours, &peers);
-        costs[0].report_beside("QEMU", &costs[1]);
+    let world = World::start().unwrap();
+    let gateway = Gateway::start(&world);
+    let id = gateway.run(&format!(
+        "create --cpus {} --memory {}M",
+        MACHINE.cpus, MACHINE.memory_mib
+    ));
+    Counter::start(&gateway, &id).count(&gateway, 1);
+    gateway.run(&format!("freeze {id}"));
+    let saved = Saved::prepare(emulated::chain_of(&gateway, &id).remove(0));
+    if !saved.has_firecracker {
+        println!(
+            "{} names no binary, so the peer is QEMU, and saves are not compared",
+            firecracker::VARIABLE
+        );
     }
+    wakes_and_freezes(&gateway, &id, &saved);
+
+    let wires = [0, 1].map(|contender| saved.wire(contender));
+    let running = [0, 1].map(|contender| saved.restore(contender, &wires[contender], false));
+    transfers(&running, &wires, saved.peer());
     if let Running::Postern(_, vm, run_dir) = &running[0] {
         report_memory(vm.pid(), run_dir);
     }
+    drop(running);
+    if saved.has_firecracker {
+        pauses(&saved);
+    }
+}
+
+/// Ours through the gateway, with its network, jail, init request and database.
+fn wakes_and_freezes(gateway: &Gateway, id: &str, saved: &Saved) {
+    let headers = emulated::headers_for(gateway, id);
+    let mut freezes = [Samples::default(), Samples::default()];
+    let [ours, theirs] = interleave(WAKES, |contender| {
+        let (wire, mut running) = (saved.wire(contender), None);
+        sleep(REST);
+        let waking = time(|| match contender {
+            0 => agent::get(emulated::door(gateway), &headers),
+            _ => {
+                running = Some(saved.restore(contender, &wire, true));
+                agent::get(wire.connect(8000), "");
+            }
+        });
+        sleep(REST);
+        freezes[contender].0.push(time(|| match &running {
+            None => assert!(
+                gateway
+                    .api("POST", &format!("/sandboxes/{id}/freeze"), "")
+                    .status
+                    < 300
+            ),
+            Some(Running::Firecracker(vmm)) => vmm.save("Diff"),
+            Some(_) => {}
+        }));
+        waking
+    });
+    let peers = [(saved.peer(), &theirs, Target::AtMost(0.9))];
+    report("Wake to the first byte, kvm: ms", &ours, &peers);
+    let [ours, theirs] = freezes.each_ref().map(Samples::without_warm_up);
+    let peers = [(saved.peer(), &theirs, Target::AtMost(1.2))];
+    report(
+        "Freeze, kvm: ms",
+        &ours,
+        &peers[..saved.has_firecracker.into()],
+    );
+}
+
+fn transfers(running: &[Running; 2], wires: &[Wire; 2], peer: &str) {
+    let transfers: [(&str, Transfer); 3] = [
+        ("Tap, from the guest", |wire| guest::transfer(wire, b'd')),
+        ("Tap, to the guest", |wire| guest::transfer(wire, b'u')),
+        ("Disk reads", guest::read_disk),
+    ];
+    for (what, transfer) in transfers {
+        let mut costs = running.each_ref().map(|vmm| Cost::of(vmm.pid()));
+        let [ours, theirs] = interleave(TRANSFERS, |contender| {
+            costs[contender].rate_of(|| transfer(&wires[contender]))
+        });
+        let peers = [(peer, &theirs, Target::AtLeast(1.0))];
+        report(&format!("{what}, kvm: MiB a second"), &ours, &peers);
+        costs[0].report_beside(peer, &costs[1]);
+    }
+}
+
+fn pauses(saved: &Saved) {
+    let wires = [0, 1].map(|contender| saved.wire(contender));
+    let running = [0, 1].map(|contender| saved.restore(contender, &wires[contender], true));
+    let mut byte = 0;
+    let [ours, theirs] = interleave(PAUSES, |contender| {
+        byte += 1;
+        guest::change_memory(&wires[contender], byte);
+        let version = TempDir::new_in(&saved.scratch).unwrap();
+        time(|| match &running[contender] {
+            Running::Postern(runtime, vm, _) => runtime.block_on(async {
+                let saving = vm.save(&saved.chain, Keep::Everything, version.path());
+                saving.await.unwrap();
+                vm.resume().await.unwrap();
+            }),
+            Running::Firecracker(vmm) => {
+                vmm.save("Diff");
+                vmm.resume();
+            }
+            Running::Qemu(_) => unreachable!(),
+        })
+    });
+    let peers = [(saved.peer(), &theirs, Target::AtMost(0.25))];
+    let what = format!("The pause of a snapshot with {CHANGED_MIB} MiB changed, kvm: ms");
+    report(&what, &ours, &peers);
 }
 
 impl Saved {
-    fn prepare() -> Saved {
-        let base = lab::base_image().unwrap();
+    /// `root` is the version that holds the disk and the kernel.
+    fn prepare(root: PathBuf) -> Saved {
         let mut saved = Saved {
             runtime: Runtime::new().unwrap(),
-            chain: Vec::new(),
-            boot_files: std::env::var_os(BOOT_FILES).unwrap().into(),
-            scratch: TempDir::new_in(base.parent().unwrap()).unwrap(),
+            chain: vec![root.clone()],
+            has_firecracker: std::env::var_os(firecracker::VARIABLE).is_some(),
+            scratch: TempDir::new().unwrap(),
         };
-        saved.chain.push(saved.folder());
-        import_disk(&base.join("disk.raw"), &saved.chain[0]).unwrap();
-        let version = saved.save_postern();
+        let version = saved.save_postern(&root);
         saved.chain.push(version);
-        saved.save_qemu();
+
+        let folder = saved.scratch.path();
+        let mut copy = Command::new("cp");
+        copy.arg("--sparse=always").arg(root.join("disk.raw"));
+        copy.arg(folder.join("disk")).succeed();
+        if saved.has_firecracker {
+            Firecracker::prepare(&root, folder);
+        } else {
+            qemu::prepare(&root, folder);
+        }
+        nix::unistd::sync();
         saved
     }
 
-    fn save_postern(&self) -> PathBuf {
+    fn save_postern(&self, root: &Path) -> PathBuf {
         let boot = Start::Boot {
-            vmlinux: self.boot_files.join("vmlinux"),
-            vmlinuz: self.boot_files.join("vmlinuz"),
-            initramfs: self.boot_files.join("initramfs"),
+            vmlinux: root.join("vmlinux"),
+            vmlinuz: root.join("vmlinuz"),
+            initramfs: root.join("initramfs"),
             arguments: "quiet".into(),
         };
         let (wire, version) = (Wire::new(), self.folder());
         let running = self.launch(&wire, boot);
-        start_servers(&wire);
+        guest::start_servers(&wire);
         if let Running::Postern(runtime, vm, _) = &running {
             let saving = vm.save(&self.chain, Keep::Everything, &version);
             runtime.block_on(saving).unwrap();
@@ -138,72 +213,31 @@ impl Saved {
         version
     }
 
-    /// Memory stays in its file, and a migration carries only the devices: QEMU's quickest way.
-    fn save_qemu(&self) {
-        let (wire, at) = (Wire::new(), |name| self.scratch.path().join(name));
-        let mut copy = Command::new("cp");
-        copy.arg("--sparse=always")
-            .arg(self.chain[0].join("disk.raw"));
-        copy.arg(at("disk")).succeed();
-        let mut qemu = self.qemu(&wire, true);
-        qemu.arg("-kernel").arg(self.boot_files.join("vmlinuz"));
-        qemu.arg("-initrd").arg(self.boot_files.join("initramfs"));
-        qemu.args([
-            "-append",
-            "console=ttyS0 quiet panic=-1 pci=off i8042.nokbd i8042.noaux",
-        ]);
-        qemu.args([
-            "-qmp",
-            &format!("unix:{},server=on,wait=off", at("qmp").display()),
-        ]);
-        let _running = Process::spawn(&mut qemu).unwrap();
-        wait_until("QEMU has started", || at("qmp").exists());
-        start_servers(&wire);
-
-        let mut monitor = BufReader::new(UnixStream::connect(at("qmp")).unwrap());
-        let mut execute = |command: &str, arguments: Value| {
-            let request = json!({"execute": command, "arguments": arguments});
-            writeln!(monitor.get_mut(), "{request}").unwrap();
-            let mut lines = monitor.by_ref().lines().map(Result::unwrap);
-            let reply = lines.find(|it| it.starts_with("{\"return") || it.starts_with("{\"error"));
-            reply
-                .filter(|it| it.starts_with("{\"return"))
-                .expect(command)
-        };
-        execute("qmp_capabilities", json!({}));
-        execute("migrate-set-capabilities", capabilities());
-        execute(
-            "migrate",
-            json!({"uri": format!("exec:cat >{}", at("state").display())}),
-        );
-        wait_until("QEMU has saved", || {
-            execute("query-migrate", json!({})).contains("completed")
-        });
-        File::open(at("memory")).unwrap().sync_all().unwrap();
-    }
-
-    fn qemu(&self, wire: &Wire, is_first: bool) -> Command {
-        let folder = self.scratch.path().display();
-        let (share, snapshot) = if is_first {
-            ("on", "off")
+    fn peer(&self) -> &'static str {
+        if self.has_firecracker {
+            "Firecracker"
         } else {
-            ("off", "on")
-        };
-        let memory = format!("mem-path={folder}/memory,share={share}");
-        let disk = format!("format=raw,file={folder}/disk,snapshot={snapshot},file.drop-cache=off");
-        let mut qemu = wire.qemu(MACHINE, &memory, &disk);
-        qemu.args(["-accel", "kvm", "-cpu", "host"]);
-        qemu.args(["-name", "peer,debug-threads=on"]);
-        qemu
+            "QEMU"
+        }
     }
 
-    fn restore(&self, contender: usize, wire: &Wire) -> Running<'_> {
-        if contender == 0 {
-            return self.launch(wire, Start::Restore);
+    fn wire(&self, contender: usize) -> Wire {
+        if contender == 1 && self.has_firecracker {
+            Wire::unopened()
+        } else {
+            Wire::new()
         }
-        let state = self.scratch.path().join("state");
-        let mut qemu = self.qemu(wire, false);
-        Running::Qemu(bare::restore(&mut qemu, &state, Some(capabilities())))
+    }
+
+    fn restore(&self, contender: usize, wire: &Wire, is_saved_again: bool) -> Running<'_> {
+        let folder = self.scratch.path();
+        match contender {
+            0 => self.launch(wire, Start::Restore),
+            _ if self.has_firecracker => {
+                Running::Firecracker(Firecracker::restore(wire, folder, is_saved_again))
+            }
+            _ => Running::Qemu(qemu::restore(wire, folder)),
+        }
     }
 
     fn launch(&self, wire: &Wire, start: Start) -> Running<'_> {
@@ -212,11 +246,13 @@ impl Saved {
             kind: WorkerKind::Kvm,
             name: "bench".into(),
             machine: MACHINE,
+            base_cpus: MACHINE.cpus,
+            disk_rates: DiskRates::default(),
             chain: self.chain.clone(),
             start,
             run_dir: run_dir.clone(),
             namespace: wire.namespace.as_fd().try_clone_to_owned().unwrap(),
-            tap: wire.tap.try_clone().unwrap(),
+            tap: wire.tap(),
             mac: GUEST_MAC,
         };
         let vm = self.runtime.block_on(Vm::launch(launch)).unwrap();
@@ -232,7 +268,9 @@ impl Running<'_> {
     fn pid(&self) -> u32 {
         match self {
             Running::Postern(_, vm, _) => vm.pid(),
-            Running::Qemu(process) => process.id(),
+            Running::Firecracker(Firecracker { process, .. }) | Running::Qemu(process) => {
+                process.id()
+            }
         }
     }
 }
@@ -243,51 +281,6 @@ impl Drop for Running<'_> {
             runtime.block_on(vm.kill());
         }
     }
-}
-
-fn capabilities() -> Value {
-    json!({"capabilities": [{"capability": "x-ignore-shared", "state": true}]})
-}
-
-fn start_servers(wire: &Wire) {
-    agent::greet(
-        wire.connect(agent::PORT),
-        serde_json::json!({"hostname": "bench"}),
-    );
-    for (script, port) in [(COUNTER, 8000), (include_str!("bulk.py"), 9000)] {
-        let words = ["python3", "-c", script];
-        agent::run(wire.connect(agent::PORT), "", &words, agent::STARTED);
-        wire.connect(port);
-    }
-    agent::get(wire.connect(8000), "");
-    agent::run(wire.connect(agent::PORT), "", &["sync"], agent::ENDED);
-}
-
-fn transfer(wire: &Wire, direction: u8) -> f64 {
-    let (mut stream, mut block) = (wire.connect(9000), vec![0; 1 << 20]);
-    stream.write_all(&[direction]).unwrap();
-    let (began, mut bytes) = (Instant::now(), 0);
-    while began.elapsed() < TRANSFER {
-        let moved = match direction {
-            b'd' => stream.read(&mut block),
-            _ => stream.write(&block),
-        };
-        bytes += moved.unwrap();
-    }
-    if direction != b'd' {
-        // Until the guest has all that was sent.
-        stream.shutdown(std::net::Shutdown::Write).unwrap();
-        assert_eq!(stream.read(&mut block).unwrap(), 0);
-    }
-    bytes as f64 / f64::from(1 << 20)
-}
-
-fn read_disk(wire: &Wire) -> f64 {
-    let dd = format!("dd if=/dev/vda of=/dev/null iflag=direct bs=1M count={READ_MIB}");
-    let words = Vec::from_iter(dd.split(' '));
-    let events = agent::run(wire.connect(agent::PORT), "", &words, agent::ENDED);
-    assert!(events.contains("exit status 0"), "{events}");
-    READ_MIB.into()
 }
 
 /// Of every mapping but the guest's memory, after all that work.

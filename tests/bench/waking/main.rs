@@ -1,10 +1,13 @@
-//! Restores and virtual devices, beside QEMU with nothing around it. Needs root.
+//! Wakes, saves and virtual devices, beside another VMM with nothing around it. Needs root.
 
 mod agent;
 mod bare;
 mod cost;
 mod emulated;
+mod firecracker;
+mod guest;
 mod kvm;
+mod qemu;
 
 use postern_harness::bench::{measure, stored};
 use postern_harness::lab;

@@ -1,6 +1,7 @@
 //! A disk as a stack of layers: a raw or qcow2 root, then qcow2 overlays.
 
 pub mod qcow2;
+mod rates;
 #[cfg(test)]
 mod tests;
 
@@ -11,12 +12,15 @@ use std::ops::Range;
 use std::os::unix::fs::FileExt;
 
 use nix::errno::Errno;
+use nix::fcntl::{FallocateFlags, fallocate};
 use nix::unistd::{Whence, lseek};
 use serde::{Deserialize, Serialize};
 
 pub use self::qcow2::{CLUSTER, MAX_SIZE};
-use self::qcow2::{ClusterLocation, read_padded};
+use self::qcow2::{ClusterLocation, ENTRIES_PER_TABLE, read_padded};
+pub use self::rates::DiskRates;
 use crate::error::damaged;
+use crate::version::Saved;
 
 pub const SECTOR: u64 = 512;
 
@@ -63,42 +67,66 @@ impl Stack {
         Ok(Self { layers, size })
     }
 
-    /// Writes these layers as one into the empty `file`. Returns the bytes of data stored.
-    /// Clusters that `parent` already has with the same content are left out.
-    pub fn flatten(&mut self, file: File, mut parent: Option<Stack>) -> io::Result<u64> {
+    /// Writes these layers as one into the empty `file`. Clusters that `parent` already has with
+    /// the same content are left out.
+    pub fn flatten(&mut self, file: File, mut parent: Option<Stack>) -> io::Result<Saved> {
+        let mut writer = qcow2::Writer::create(file, self.size)?;
+        let mut data = vec![0; CLUSTER as usize];
+        let mut before = data.clone();
+        let mut saved = Saved::default();
+        // A table at a time, since a guest can discard millions of clusters in a moment.
+        for table in 0..qcow2::table_count(self.size) {
+            for cluster in self.clusters_of(table)? {
+                if let Some(parent) = &mut parent
+                    && self.is_hole(cluster)?
+                    && parent.is_hole(cluster)?
+                {
+                    continue;
+                }
+                self.read(cluster, &mut data)?;
+                if let Some(parent) = &mut parent {
+                    parent.read(cluster, &mut before)?;
+                    if data == before {
+                        continue;
+                    }
+                }
+                if data == ZERO_CLUSTER {
+                    writer.mark_zero(cluster)?;
+                    saved.freed_bytes += CLUSTER;
+                } else {
+                    writer.append(cluster, &data)?;
+                    saved.disk_bytes += CLUSTER;
+                }
+            }
+        }
+        writer.finish()?;
+        Ok(saved)
+    }
+
+    /// Those that some layer decides.
+    fn clusters_of(&mut self, table: usize) -> io::Result<BTreeSet<u64>> {
         let mut clusters = BTreeSet::new();
+        let first = table as u64 * ENTRIES_PER_TABLE;
         for layer in &mut self.layers {
             match layer {
-                Layer::Qcow2(image) => image.list_clusters(&mut clusters)?,
+                Layer::Qcow2(image) => image.list_clusters(table, &mut clusters)?,
                 Layer::Raw(raw) => {
-                    for range in data_ranges(raw)? {
-                        clusters.extend(range.start / CLUSTER..range.end.div_ceil(CLUSTER));
+                    for cluster in first..first + ENTRIES_PER_TABLE {
+                        if has_data(raw, cluster * CLUSTER)? {
+                            clusters.insert(cluster);
+                        }
                     }
                 }
             }
         }
+        Ok(clusters)
+    }
 
-        let mut writer = qcow2::Writer::create(file, self.size)?;
-        let mut data = vec![0; CLUSTER as usize];
-        let mut before = data.clone();
-        let mut stored = 0;
-        for cluster in clusters {
-            self.read(cluster, &mut data)?;
-            if let Some(parent) = &mut parent {
-                parent.read(cluster, &mut before)?;
-                if data == before {
-                    continue;
-                }
-            }
-            if data == ZERO_CLUSTER {
-                writer.mark_zero(cluster)?;
-            } else {
-                writer.append(cluster, &data)?;
-                stored += CLUSTER;
-            }
+    fn is_hole(&mut self, cluster: u64) -> io::Result<bool> {
+        match self.source(cluster)? {
+            Some((file, at)) => Ok(!has_data(file, at)?),
+            None => Ok(true),
         }
-        writer.finish()?;
-        Ok(stored)
     }
 
     fn read(&mut self, cluster: u64, buffer: &mut [u8]) -> io::Result<()> {
@@ -151,7 +179,8 @@ impl Disk {
             let live = self.live.image();
             let source = match live.locate(cluster)? {
                 ClusterLocation::At(at) => Some((live.file(), at)),
-                _ => self.below.source(cluster)?,
+                ClusterLocation::Zero => None,
+                ClusterLocation::Below => self.below.source(cluster)?,
             };
             read(part.len(), source.map(|(file, at)| (file, at + within)))?;
         }
@@ -161,16 +190,45 @@ impl Disk {
     pub fn write(&mut self, offset: u64, data: &[u8]) -> io::Result<()> {
         for (cluster, within, part) in pieces(offset, data.len(), self.size())? {
             let (live, data) = (self.live.image(), &data[part]);
-            if let ClusterLocation::At(at) = live.locate(cluster)? {
+            let location = live.locate(cluster)?;
+            if let ClusterLocation::At(at) = location {
                 live.file().write_all_at(data, at + within)?;
             } else if data.len() as u64 == CLUSTER {
                 self.live.append(cluster, data)?;
             } else {
                 let mut whole = vec![0; CLUSTER as usize];
-                self.below.read(cluster, &mut whole)?;
+                if let ClusterLocation::Below = location {
+                    self.below.read(cluster, &mut whole)?;
+                }
                 whole[within as usize..][..data.len()].copy_from_slice(data);
                 self.live.append(cluster, &whole)?;
             }
+        }
+        Ok(())
+    }
+
+    /// Gives up the space of `range`. Afterwards each of its bytes is zero or as it was.
+    ///
+    /// A live cluster keeps its place in the file as a hole, so the file never outgrows the disk.
+    pub fn discard(&mut self, range: Range<u64>) -> io::Result<()> {
+        let length = range.end.saturating_sub(range.start) as usize;
+        let mut holes: Vec<Range<u64>> = Vec::new();
+        for (cluster, within, part) in pieces(range.start, length, self.size())? {
+            let length = part.len() as u64;
+            match (self.live.image().locate(cluster)?, holes.last_mut()) {
+                (ClusterLocation::At(at), Some(last)) if last.end == at + within => {
+                    last.end += length
+                }
+                (ClusterLocation::At(at), _) => holes.push(at + within..at + within + length),
+                (ClusterLocation::Below, _) if length == CLUSTER => self.live.mark_zero(cluster)?,
+                _ => {}
+            }
+        }
+        let flags = FallocateFlags::FALLOC_FL_PUNCH_HOLE | FallocateFlags::FALLOC_FL_KEEP_SIZE;
+        for hole in holes {
+            let (at, length) = (hole.start as i64, (hole.end - hole.start) as i64);
+            // Not every filesystem has holes.
+            let _ = fallocate(self.live.image().file(), flags, at, length);
         }
         Ok(())
     }
@@ -195,6 +253,14 @@ fn pieces(
         let part = (from - offset) as usize..(to - offset) as usize;
         (cluster, from % CLUSTER, part)
     }))
+}
+
+/// Whether the cluster at this offset of a file is more than a hole.
+fn has_data(file: &File, at: u64) -> io::Result<bool> {
+    match lseek(file, at as i64, Whence::SeekData) {
+        Err(Errno::ENXIO) => Ok(false),
+        start => Ok((start? as u64) < at + CLUSTER),
+    }
 }
 
 /// The parts of a sparse file that are not holes.

@@ -15,7 +15,7 @@ pub const MAX_SIZE: u64 = 1 << 40;
 
 const MAGIC: u32 = u32::from_be_bytes(*b"QFI\xfb");
 const HEADER_LENGTH: usize = 104;
-const ENTRIES_PER_TABLE: u64 = CLUSTER / 8;
+pub const ENTRIES_PER_TABLE: u64 = CLUSTER / 8;
 const COUNTS_PER_BLOCK: u64 = CLUSTER / 2;
 
 const OFFSET_MASK: u64 = 0x00ff_ffff_ffff_fe00;
@@ -119,23 +119,21 @@ impl Image {
         })
     }
 
-    /// Adds every cluster that this image decides.
-    pub fn list_clusters(&mut self, clusters: &mut BTreeSet<u64>) -> io::Result<()> {
+    /// Adds the clusters of one table that this image decides.
+    pub fn list_clusters(&mut self, index: usize, clusters: &mut BTreeSet<u64>) -> io::Result<()> {
         const GROUP: usize = 64;
+        if self.l1.get(index).is_none_or(|&table| table == 0) {
+            return Ok(());
+        }
         let end = self.size.div_ceil(CLUSTER);
-        for index in 0..self.l1.len() {
-            if self.l1[index] == 0 {
+        for (group, entries) in self.table(index)?.chunks_exact(GROUP * 8).enumerate() {
+            if entries == [0; GROUP * 8] {
                 continue;
             }
-            for (group, entries) in self.table(index)?.chunks_exact(GROUP * 8).enumerate() {
-                if entries == [0; GROUP * 8] {
-                    continue;
-                }
-                let first = index as u64 * ENTRIES_PER_TABLE + (group * GROUP) as u64;
-                for (cluster, entry) in (first..end).zip(entries.chunks_exact(8)) {
-                    if be64(entry, 0) & !SOLE_REFERENCE != 0 {
-                        clusters.insert(cluster);
-                    }
+            let first = index as u64 * ENTRIES_PER_TABLE + (group * GROUP) as u64;
+            for (cluster, entry) in (first..end).zip(entries.chunks_exact(8)) {
+                if be64(entry, 0) & !SOLE_REFERENCE != 0 {
+                    clusters.insert(cluster);
                 }
             }
         }
@@ -237,11 +235,10 @@ impl Writer {
         self.image.file.sync_data().map_err(io::Error::other)
     }
 
-    /// Completes a file that nothing relies on yet, so one sync will do.
+    /// Completes a file that nothing relies on yet, without a sync.
     pub fn finish(mut self) -> io::Result<()> {
         self.write_reference_counts()?;
-        self.write_tables()?;
-        self.image.file.sync_all()
+        self.write_tables()
     }
 
     fn allocate(&mut self) -> u64 {
@@ -292,7 +289,7 @@ impl Writer {
     }
 }
 
-fn table_count(size: u64) -> usize {
+pub fn table_count(size: u64) -> usize {
     size.div_ceil(CLUSTER * ENTRIES_PER_TABLE) as usize
 }
 

@@ -1,3 +1,5 @@
+use std::os::unix::fs::MetadataExt;
+
 use fastrand::Rng;
 
 use super::*;
@@ -39,13 +41,25 @@ fn layers_and_their_merges_read_as_what_was_written() {
     root.write_all_at(&model[0], 0).unwrap();
     let mut files = vec![(Format::Raw, root)];
 
-    for _ in 0..20 {
+    for _ in 0..40 {
         let live = tempfile::tempfile().unwrap();
         let mut disk = Disk::new(stack(&files), live.try_clone().unwrap()).unwrap();
         for _ in 0..random.usize(0..5) {
             let (window, start) = (random.usize(0..2), random.usize(..WINDOW as usize));
             let end = (start + random.usize(1..3 * CLUSTER as usize)).min(WINDOW as usize);
             let data = &mut model[window][start..end];
+            if random.u8(..3) == 0 {
+                let range = WINDOWS[window] + start as u64..WINDOWS[window] + end as u64;
+                disk.discard(range.clone()).unwrap();
+                let left = read(&mut disk, range).unwrap();
+                assert!(
+                    left.iter()
+                        .zip(&*data)
+                        .all(|(now, was)| now == was || *now == 0)
+                );
+                data.copy_from_slice(&left);
+                continue;
+            }
             data.fill(if random.bool() { 0 } else { random.u8(..) });
             disk.write(WINDOWS[window] + start as u64, data).unwrap();
         }
@@ -63,6 +77,29 @@ fn layers_and_their_merges_read_as_what_was_written() {
         files.splice(from.., [(Format::Qcow2, merged)]);
         assert!(contents(&files) == model);
     }
+}
+
+#[test]
+fn a_discard_frees_the_live_layer_and_hides_only_what_the_parent_stores() {
+    let (root, live) = (tempfile::tempfile().unwrap(), tempfile::tempfile().unwrap());
+    root.write_all_at(&[1; 2 * CLUSTER as usize], 0).unwrap();
+    root.set_len(SIZE).unwrap();
+    let files = [
+        (Format::Raw, root),
+        (Format::Qcow2, live.try_clone().unwrap()),
+    ];
+    let mut disk = Disk::new(stack(&files[..1]), live.try_clone().unwrap()).unwrap();
+    for _ in 0..3 {
+        disk.write(CLUSTER, &vec![2; 4 << 20]).unwrap();
+        disk.discard(0..SIZE).and_then(|()| disk.flush()).unwrap();
+        let file = live.metadata().unwrap();
+        assert!(file.blocks() * 512 < 1 << 20 && file.len() < 5 << 20);
+    }
+
+    let parent = Some(stack(&files[..1]));
+    let saved = stack(&files[1..]).flatten(tempfile::tempfile().unwrap(), parent);
+    let saved = saved.unwrap();
+    assert_eq!((saved.disk_bytes, saved.freed_bytes), (0, 2 * CLUSTER));
 }
 
 #[test]

@@ -12,7 +12,7 @@ use super::exec::Invocation;
 use super::installed::{accelerator, find_qemu};
 use crate::disk::Format;
 use crate::error::{Result, Step};
-use crate::jail::{Contents, Descriptors, Slot};
+use crate::jail::{Contents, Descriptors, FREED_PATH, Slot};
 use crate::start::{Start, WorkerInputs, kernel_arguments};
 
 /// Five-level paging slows the software MMU, and a guest has no use for nested VMs.
@@ -23,6 +23,11 @@ const MACHINE: &str = "microvm,memory-backend=ram,acpi=on,pcie=off,usb=off,rtc=o
 const SANDBOX: &str = "on,obsolete=deny,elevateprivileges=deny,spawn=deny,resourcecontrol=deny";
 /// What QEMU needs of the host: itself, its libraries and its firmware.
 const SYSTEM_PATHS: [&str; 4] = ["/usr", "/lib", "/lib64", "/etc/ld.so.cache"];
+
+/// The id of the disk's device.
+pub const DISK: &str = "disk";
+/// QEMU tells which pages a guest gives back only in its trace.
+pub const FREED_EVENT: &str = "ram_block_discard_range";
 
 /// The socket that QEMU reads saved device state from.
 pub struct StateFeed {
@@ -52,6 +57,9 @@ pub fn prepare(
     };
     line.add_machine(&inputs)?;
     line.add_disk(&inputs)?;
+    if matches!(inputs.start, Start::Boot { .. }) || inputs.chain.memory()?.platform.balloon {
+        line.add_balloon();
+    }
 
     let memory = format!("id=ram,size={}M,merge=off", inputs.machine.memory_mib);
     let (mut base_memory, mut feed) = (None, None);
@@ -153,7 +161,9 @@ impl CommandLine<'_> {
                 "node-name": name,
                 "driver": format,
                 "read-only": number < shared,
+                "discard": "unmap",
                 "file": {
+                    "discard": "unmap",
                     "driver": "file",
                     "filename": self.add_file(file),
                     "locking": "off",
@@ -169,9 +179,17 @@ impl CommandLine<'_> {
         }
         // A guest drops the data of a write that fails. QEMU repeats it when it is resumed.
         let errors = "werror=stop,rerror=report";
-        let device = format!("virtio-blk-device,drive=layer{shared},{errors}");
+        let device = format!("virtio-blk-device,id={DISK},drive=layer{shared},{errors}");
         self.add("-device", device);
         Ok(())
+    }
+
+    /// After the other devices, so that they lie where a guest without it has them.
+    fn add_balloon(&mut self) {
+        let features = "free-page-reporting=on,deflate-on-oom=on";
+        self.add("-device", format!("virtio-balloon-device,{features}"));
+        self.add("-trace", format!("enable={FREED_EVENT}"));
+        self.add("-D", FREED_PATH);
     }
 }
 

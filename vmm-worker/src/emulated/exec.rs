@@ -59,10 +59,20 @@ fn deny_unneeded_calls() -> seccompiler::Result<()> {
 ///
 /// This is its only `open` whose flags are a bare `O_RDWR`. The filter makes that call "fail" with
 /// error number 0, which QEMU reads as descriptor 0: the layer, open for reading only.
+///
+/// QEMU drops a page that the guest gives back only once it has punched a hole in that file, so
+/// that call seems to succeed too.
 fn answer_memory_open_with_stdin() -> seccompiler::Result<()> {
-    let flags = libc::O_RDWR as u64;
-    let bare = SeccompCondition::new(2, SeccompCmpArgLen::Dword, SeccompCmpOp::Eq, flags)?;
-    intercept([(libc::SYS_openat, vec![SeccompRule::new(vec![bare])?])], 0)
+    let is = |argument, value| {
+        let condition =
+            SeccompCondition::new(argument, SeccompCmpArgLen::Dword, SeccompCmpOp::Eq, value);
+        SeccompRule::new(vec![condition?])
+    };
+    let calls = [
+        (libc::SYS_openat, vec![is(2, libc::O_RDWR as u64)?]),
+        (libc::SYS_fallocate, vec![is(0, libc::STDIN_FILENO as u64)?]),
+    ];
+    intercept(calls, 0)
 }
 
 fn intercept(

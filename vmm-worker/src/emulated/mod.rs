@@ -10,6 +10,7 @@ mod installed;
 mod qmp;
 
 use std::io;
+use std::ops::Range;
 use std::path::Path;
 use std::time::{Duration, Instant};
 
@@ -22,20 +23,33 @@ pub use installed::{accelerator, find_qemu};
 
 use crate::error::{Result, Step};
 use crate::jail::STATE_PATH;
-use crate::memory::WorkerMemory;
+use crate::memory::{PAGE, WorkerMemory};
 use crate::record::Guest;
 use crate::version::{Chain, Platform};
-use crate::{Error, WorkerKind};
+use crate::{DiskRates, Error, WorkerKind};
 use qmp::Qmp;
 
 const OLDEST_QEMU: (u64, u64) = (7, 2);
 const FEED_TIMEOUT: Duration = Duration::from_secs(120);
 
 /// Lets the guest of a freshly started QEMU run: restored if there is a `feed`, else booted.
-pub fn start(run_dir: &Path, pid: u32, chain: &Chain, feed: Option<StateFeed>) -> Result<Guest> {
+pub fn start(
+    run_dir: &Path,
+    pid: u32,
+    chain: &Chain,
+    feed: Option<StateFeed>,
+    rates: DiskRates,
+) -> Result<Guest> {
     let mut qmp = Qmp::connect(run_dir)?;
     let platform = platform(qmp.version())?;
     let memory_address = memory_address(&mut qmp)?;
+    // Not by a filter among the disk's layers, which would count discards as writes.
+    let limits = json!({
+        "id": command::DISK,
+        "bps": 0, "bps_rd": rates.read_bytes, "bps_wr": rates.written_bytes,
+        "iops": rates.requests, "iops_rd": 0, "iops_wr": 0,
+    });
+    qmp.execute("block_set_io_throttle", limits)?;
 
     if let Some(StateFeed { mut ours, theirs }) = feed {
         let saved = chain.memory()?;
@@ -85,6 +99,29 @@ pub fn is_stalled(run_dir: &Path) -> Result<bool> {
     Ok(status["status"] == "io-error")
 }
 
+/// Asks the guest to keep no more than `bytes` of its memory.
+pub fn set_balloon(run_dir: &Path, bytes: u64) -> Result<()> {
+    Qmp::connect(run_dir)?
+        .execute("balloon", json!({"value": bytes}))
+        .map(drop)
+}
+
+/// From trace lines such as `ram_block_discard_range ram@0x7f3c00200000 + 0x200000: madvise: 1`.
+pub fn freed_pages(trace: &[u8], memory_address: u64) -> Vec<Range<usize>> {
+    let pages = |line: &str| {
+        let (_, range) = line.split_once(command::FREED_EVENT)?.1.split_once("@0x")?;
+        let (address, rest) = range.split_once(" + 0x")?;
+        let number = |text| usize::from_str_radix(text, 16).ok();
+        let start = number(address)?.checked_sub(memory_address as usize)?;
+        let end = start.checked_add(number(rest.split_once(':')?.0)?)?;
+        Some(start.div_ceil(PAGE)..end / PAGE)
+    };
+    String::from_utf8_lossy(trace)
+        .lines()
+        .filter_map(pages)
+        .collect()
+}
+
 pub fn installed_platform() -> Result<Platform> {
     platform(installed::release()?)
 }
@@ -104,6 +141,7 @@ fn platform((major, minor): (u64, u64)) -> Result<Platform> {
         cpu_vendor: "QEMU".into(),
         cpu_features: [command::CPU_MODEL.into()].into(),
         host_kernel: Platform::host_kernel(),
+        balloon: true,
     })
 }
 

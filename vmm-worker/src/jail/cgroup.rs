@@ -92,12 +92,13 @@ impl Cgroup {
         Self { groups }
     }
 
-    pub fn create(&self, machine: Machine) -> Result<()> {
+    /// On a busy host, workers get CPU time in proportion to their `base_cpus`.
+    pub fn create(&self, machine: Machine, base_cpus: u32) -> Result<()> {
         for group in &self.groups {
             fs::create_dir_all(&group.path).step_on("create the cgroup", &group.path)?;
             for controller in &group.controllers {
                 // A container may be given a hierarchy but not its controllers.
-                if let Err(error) = group.limit(controller, machine) {
+                if let Err(error) = group.limit(controller, machine, base_cpus) {
                     tracing::warn!(%error, "the worker runs without a {controller} limit");
                 }
             }
@@ -141,7 +142,7 @@ impl Cgroup {
 }
 
 impl Group {
-    fn limit(&self, controller: &str, machine: Machine) -> io::Result<()> {
+    fn limit(&self, controller: &str, machine: Machine, base_cpus: u32) -> io::Result<()> {
         // Page tables, the host's and KVM's, take a 256th of the memory that they map.
         let memory = machine.memory_bytes() + machine.memory_bytes() / 128 + MEMORY_OVERHEAD;
         // One more CPU than the guest has, for its devices.
@@ -161,7 +162,14 @@ impl Group {
                 fs::write(control, format!("+{controller}"))?;
             }
         }
-        fs::write(file, value)
+        fs::write(file, value)?;
+        // The usual two CPUs have each version's default weight.
+        let (file, weight) = match (controller, self.unified) {
+            ("cpu", true) => ("cpu.weight", 50 * base_cpus),
+            ("cpu", false) => ("cpu.shares", 512 * base_cpus),
+            _ => return Ok(()),
+        };
+        fs::write(self.path.join(file), weight.to_string())
     }
 }
 

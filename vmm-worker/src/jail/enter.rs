@@ -15,7 +15,7 @@ use nix::sys::signal::{SigHandler, Signal, signal};
 use nix::sys::stat::{Mode, umask};
 use nix::unistd::{self, Gid, Uid};
 
-use super::{Contents, Jail, MAX_STATE_BYTES, STATE_PATH};
+use super::{Contents, FREED_PATH, Jail, MAX_FREED_BYTES, MAX_STATE_BYTES, STATE_PATH};
 use crate::error::{Result, Step};
 
 const NONE: Option<&str> = None;
@@ -43,9 +43,7 @@ fn change_root(root: &Path, contents: Contents, owner: u32) -> io::Result<()> {
 
     umask(Mode::from_bits_truncate(0o022));
     mount(NONE, "/", NONE, MsFlags::MS_REC | MsFlags::MS_PRIVATE, NONE)?;
-    let flags = MsFlags::MS_NOSUID | MsFlags::MS_NODEV | MsFlags::MS_NOEXEC;
-    let options = format!("mode=0755,size={size}");
-    mount(Some("jail"), root, Some("tmpfs"), flags, Some(&*options))?;
+    mount_tmpfs(root, size)?;
     unistd::chdir(root)?;
 
     for path in &contents.shared {
@@ -54,14 +52,25 @@ fn change_root(root: &Path, contents: Contents, owner: u32) -> io::Result<()> {
     for (path, mut file) in copied {
         io::copy(&mut file, &mut File::create(inside(&path))?)?;
     }
-    // The folder stays root's, so the worker can write this file but cannot replace it.
-    let state = inside(Path::new(STATE_PATH));
-    File::create(state)?;
-    chown(state, Some(owner), Some(owner))?;
+    // A filesystem of its own, so that the list cannot take the room of the device state.
+    let [state, freed] = [STATE_PATH, FREED_PATH].map(|path| inside(Path::new(path)));
+    fs::create_dir(freed.with_file_name(""))?;
+    mount_tmpfs(&freed.with_file_name(""), MAX_FREED_BYTES)?;
+    // The folders stay root's, so the worker can write these files but cannot replace them.
+    for path in [state, freed] {
+        File::create(path)?;
+        chown(path, Some(owner), Some(owner))?;
+    }
 
     unistd::pivot_root(".", ".")?;
     umount2(".", MntFlags::MNT_DETACH)?;
     Ok(unistd::chdir("/")?)
+}
+
+fn mount_tmpfs(folder: &Path, size: u64) -> nix::Result<()> {
+    let flags = MsFlags::MS_NOSUID | MsFlags::MS_NODEV | MsFlags::MS_NOEXEC;
+    let options = format!("mode=0755,size={size}");
+    mount(Some("jail"), folder, Some("tmpfs"), flags, Some(&*options))
 }
 
 /// Where a path of the jail is while the jail's root is the working directory.

@@ -17,9 +17,12 @@ pub use spawn::{PendingWorker, Program, Setup, WORKER_ARGUMENT, worker_main};
 
 use crate::error::Result;
 
-/// The one file in the jail that a worker can open for writing. It saves device state there.
+/// One of two files in the jail that a worker can open for writing. It saves device state there.
 pub const STATE_PATH: &str = "/devices.state";
 pub const MAX_STATE_BYTES: u64 = 16 << 20;
+/// The other, where it notes the pages that the guest gives back. Losing it only costs space.
+pub const FREED_PATH: &str = "/freed/pages";
+pub const MAX_FREED_BYTES: u64 = 16 << 20;
 
 const FIRST_DESCRIPTOR: RawFd = 3;
 

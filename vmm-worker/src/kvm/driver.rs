@@ -1,15 +1,17 @@
 //! The gateway's side of the `kvm` worker.
 
 use std::fs::File;
+use std::ops::Range;
 use std::os::fd::{AsRawFd, BorrowedFd};
 use std::path::Path;
 
 use super::host;
-use super::protocol::{Config, DeviceConfig, Origin, Reply, Request};
+use super::protocol::{Config, DeviceConfig, FREED_BLOCK, Origin, Reply, Request};
 use crate::Error;
 use crate::control::Channel;
 use crate::error::{Result, Step, printable};
 use crate::jail::Descriptors;
+use crate::memory::PAGE;
 use crate::record::Guest;
 use crate::start::{Start, WorkerInputs, kernel_arguments};
 
@@ -45,6 +47,7 @@ pub fn prepare(inputs: WorkerInputs, descriptors: &mut Descriptors) -> Result<Co
             .map(|(format, file)| (format, descriptors.add(file)))
             .collect(),
         live_disk: descriptors.add(inputs.live_disk),
+        disk_rates: inputs.disk_rates,
         tap: inputs.tap,
         mac: inputs.mac,
     };
@@ -74,6 +77,17 @@ pub fn resume(run_dir: &Path) -> Result<()> {
 
 pub fn is_stalled(run_dir: &Path) -> Result<bool> {
     ask(run_dir, &Request::IsStalled)
+}
+
+pub fn set_balloon(run_dir: &Path, bytes: u64) -> Result<()> {
+    ask(run_dir, &Request::SetBalloon((bytes / PAGE as u64) as u32))
+}
+
+pub fn freed_pages(list: &[u8], pages: usize) -> Vec<Range<usize>> {
+    const PAGES: usize = FREED_BLOCK as usize / PAGE;
+    let blocks = (0..pages).step_by(PAGES).zip(list);
+    let freed = blocks.filter(|(_, mark)| **mark != 0);
+    freed.map(|(first, _)| first..first + PAGES).collect()
 }
 
 fn ask<T: serde::de::DeserializeOwned>(run_dir: &Path, request: &Request) -> Result<T> {

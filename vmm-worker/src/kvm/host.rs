@@ -85,6 +85,7 @@ pub fn platform(kvm: &Kvm) -> Result<Platform> {
         cpu_vendor: cpuid::vendor(&cpu),
         cpu_features: cpuid::features(&cpu),
         host_kernel: Platform::host_kernel(),
+        balloon: true,
     })
 }
 

@@ -25,8 +25,8 @@ pub const RESET_PORT: u16 = 0x601;
 
 pub const SERIAL_IRQ: u32 = 4;
 pub const GENERATION_IRQ: u32 = 16;
-/// The disk's line, then the network card's.
-pub const VIRTIO_IRQS: [u32; 2] = [17, 18];
+/// The disk's line, the network card's and the balloon's.
+pub const VIRTIO_IRQS: [u32; 3] = [17, 18, 19];
 
 pub fn virtio_address(device: usize) -> u64 {
     VIRTIO + device as u64 * VIRTIO_SIZE

@@ -3,7 +3,7 @@
 use serde::{Deserialize, Serialize};
 
 use crate::Machine;
-use crate::disk::Format;
+use crate::disk::{DiskRates, Format};
 use crate::jail::Slot;
 
 #[derive(Serialize, Deserialize)]
@@ -20,6 +20,7 @@ pub(super) struct DeviceConfig {
     pub disk_size: u64,
     pub disk_layers: Vec<(Format, Slot)>,
     pub live_disk: Slot,
+    pub disk_rates: DiskRates,
     pub tap: Slot,
     pub mac: [u8; 6],
 }
@@ -46,6 +47,12 @@ pub(super) enum Request {
     Resume,
     PauseAndSave,
     IsStalled,
+    /// Asks the guest to do without this many pages.
+    SetBalloon(u32),
 }
 
 pub(super) type Reply<T> = Result<T, String>;
+
+/// The worker's list of freed pages has a byte for each block of this size, set once the guest has
+/// given all of it back. Linux reports no smaller ones unless it is told to.
+pub(super) const FREED_BLOCK: u64 = 2 << 20;

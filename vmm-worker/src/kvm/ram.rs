@@ -77,7 +77,7 @@ impl Ram {
     }
 
     /// Bridging a gap is sound because whatever the base holds there is either zero or decided by
-    /// an upper layer, and those are applied afterwards.
+    /// an upper layer, and those are applied afterwards unless the guest has no use for the page.
     fn map_base(&mut self, saved: &Snapshot) -> io::Result<()> {
         let min_gap = MIN_GAP.max(self.pages / MAX_MAPPINGS);
         let mut spans: Vec<Extent> = Vec::new();
@@ -93,7 +93,7 @@ impl Ram {
     }
 
     fn apply_upper_layers(&mut self, saved: &Snapshot) -> io::Result<()> {
-        let upper = || saved.extents().iter().filter(|extent| extent.layer > 0);
+        let upper = || saved.upper_extents();
         let mut min_run = MIN_MAPPED_RUN;
         while upper().filter(|run| run.count >= min_run).count() > MAX_MAPPINGS {
             min_run *= 2;

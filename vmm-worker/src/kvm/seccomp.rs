@@ -20,7 +20,10 @@ const ANY_ARGUMENTS: &[i64] = &[
     libc::SYS_pwrite64,
     libc::SYS_fdatasync,
     libc::SYS_ftruncate,
+    libc::SYS_fallocate,
     libc::SYS_poll,
+    // The disk's rates, where the host's clock has no faster way.
+    libc::SYS_clock_gettime,
     // The control socket.
     libc::SYS_accept4,
     libc::SYS_recvfrom,
@@ -100,6 +103,11 @@ pub fn confine() -> seccompiler::Result<()> {
     rules.insert(
         libc::SYS_tgkill,
         vec![equals(0, std::process::id().into())?],
+    );
+    // The balloon.
+    rules.insert(
+        libc::SYS_madvise,
+        vec![equals(2, libc::MADV_DONTNEED as u64)?],
     );
     // A debug build checks a descriptor before closing it.
     rules.insert(libc::SYS_fcntl, vec![equals(1, libc::F_GETFD as u64)?]);

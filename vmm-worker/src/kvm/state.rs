@@ -12,7 +12,7 @@ use super::devices::DeviceState;
 use crate::Error;
 use crate::error::{Result, Step};
 
-/// Goes up with any change to this state or to the hardware that the guest sees.
+/// Goes up when a saved state would be read differently. What is added has a default instead.
 pub const FORMAT: u32 = 1;
 
 const TSC: u32 = 0x10;

@@ -136,6 +136,10 @@ impl Vmm {
             Request::Describe => return write_line(stream, &Reply::Ok(&self.guest)),
             Request::IsStalled => return write_line(stream, &Reply::Ok(self.devices.is_stalled())),
             Request::PauseAndSave => self.pause_and_save(),
+            Request::SetBalloon(pages) => {
+                self.devices.set_balloon(pages);
+                Ok(())
+            }
             Request::Resume => {
                 self.devices.resume();
                 self.vcpus.resume();

@@ -3,6 +3,8 @@
 //! Workers map saved memory privately, so a page that was written is anonymous, in memory or in
 //! swap, and any other still equals the snapshot. The kernel's page map tells them apart: there is
 //! no dirty log to keep, and writes by emulated devices count like the guest's own.
+//!
+//! A page that the guest gave back looks untouched again, so the worker keeps a list of those.
 
 use std::fs::File;
 use std::io;
@@ -10,7 +12,7 @@ use std::ops::Range;
 use std::os::unix::fs::FileExt;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
-use super::{BATCH, HotSet, LayerWriter, PAGE, Snapshot, batches};
+use super::{BATCH, HotSet, LayerWriter, PAGE, Snapshot, batches, joined};
 
 // Bits of the most significant byte of a page map entry.
 const PRESENT: u8 = 1 << 7;
@@ -43,7 +45,7 @@ impl WorkerMemory {
     /// Copies in what the layers above the base decide, for a worker that maps only the base.
     /// Each page is a fault, and the worker is idle meanwhile, so two threads share the runs.
     pub fn write_upper_layers(&self, snapshot: &Snapshot) -> io::Result<()> {
-        let upper = Vec::from_iter(snapshot.extents().iter().filter(|e| e.layer > 0));
+        let upper = Vec::from_iter(snapshot.upper_extents());
         let next = AtomicUsize::new(0);
         let write = || {
             let own = std::iter::from_fn(|| upper.get(next.fetch_add(1, Ordering::Relaxed)));
@@ -60,24 +62,31 @@ impl WorkerMemory {
     }
 
     /// Adds to `layer` the pages that differ from `parent`, the snapshot that the worker started on
-    /// or a later one of its own. A page that was once written stays private, so none is missed.
-    pub fn capture(&self, parent: &Snapshot, layer: &mut LayerWriter) -> io::Result<()> {
+    /// or a later one of its own. A page that was once written stays private until it is given back,
+    /// so none is missed. `freed` are those that were given back at any time since the start.
+    ///
+    /// Returns the bytes of `parent` that the layer hides with nothing.
+    pub fn capture(
+        &self,
+        parent: &Snapshot,
+        freed: Vec<Range<usize>>,
+        layer: &mut LayerWriter,
+    ) -> io::Result<u64> {
+        let freed = joined(freed, 1);
+        let mut hidden = 0;
         let mut now = vec![0; BATCH * PAGE];
         let mut before = vec![0; BATCH * PAGE];
+        let mut done = 0;
         for batch in self.pages_where(is_private)?.into_iter().flat_map(batches) {
-            let length = batch.len() * PAGE;
-            let (now, before) = (&mut now[..length], &mut before[..length]);
+            hidden += add_free(done..batch.start, &freed, parent, layer);
+            done = batch.end;
+            let now = &mut now[..batch.len() * PAGE];
             self.memory
                 .read_exact_at(now, self.address_of(batch.start))?;
-            parent.read(batch.start, before)?;
-            let pairs = now.chunks_exact(PAGE).zip(before.chunks_exact(PAGE));
-            for (page, (now, before)) in batch.zip(pairs) {
-                if now != before {
-                    layer.add(page, now)?;
-                }
-            }
+            parent.add_changes(batch.start, now, &mut before, layer)?;
         }
-        Ok(())
+        hidden += add_free(done..self.pages, &freed, parent, layer);
+        Ok((hidden * PAGE) as u64)
     }
 
     fn address_of(&self, page: usize) -> u64 {
@@ -115,6 +124,28 @@ impl WorkerMemory {
         }
         Ok(runs)
     }
+}
+
+/// Marks the `unwritten` pages that were `freed` and that `parent` stores. Returns their number.
+fn add_free(
+    unwritten: Range<usize>,
+    freed: &[Range<usize>],
+    parent: &Snapshot,
+    layer: &mut LayerWriter,
+) -> usize {
+    let skipped = freed.partition_point(|run| run.end <= unwritten.start);
+    let overlapping = freed[skipped..]
+        .iter()
+        .take_while(|run| run.start < unwritten.end);
+    let mut count = 0;
+    for run in overlapping.filter(|_| !unwritten.is_empty()) {
+        let stored = parent.within(run.start.max(unwritten.start), run.end.min(unwritten.end));
+        for part in stored.filter(|part| part.stored_at.is_some()) {
+            layer.add_free(part.first..part.end());
+            count += part.count;
+        }
+    }
+    count
 }
 
 fn is_private(entry: &[u8]) -> bool {

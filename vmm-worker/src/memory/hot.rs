@@ -8,7 +8,7 @@ use std::path::Path;
 
 use nix::fcntl::{PosixFadviseAdvice, posix_fadvise};
 
-use super::{PAGE, Snapshot};
+use super::{PAGE, Snapshot, joined};
 
 pub const HOT_FILE: &str = "memory.hot";
 const MAGIC: &[u8; 8] = b"PSTNHOT1";
@@ -22,16 +22,8 @@ const MIN_GAP: usize = 16;
 pub struct HotSet(Vec<Range<usize>>);
 
 impl HotSet {
-    pub fn new(mut runs: Vec<Range<usize>>) -> HotSet {
-        runs.sort_by_key(|run| run.start);
-        let mut joined: Vec<Range<usize>> = Vec::new();
-        for run in runs.into_iter().filter(|run| !run.is_empty()) {
-            match joined.last_mut() {
-                Some(last) if run.start < last.end + MIN_GAP => last.end = last.end.max(run.end),
-                _ => joined.push(run),
-            }
-        }
-        HotSet(joined)
+    pub fn new(runs: Vec<Range<usize>>) -> HotSet {
+        HotSet(joined(runs, MIN_GAP))
     }
 
     /// Empty if the version has none, or one that cannot be read.

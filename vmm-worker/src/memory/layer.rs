@@ -1,10 +1,11 @@
 //! The two files of a memory layer.
 //!
 //! The index is `MAGIC`, then three little-endian 32-bit numbers a run, in rising order: its first
-//! page, its length, and the page of the data file where it starts (`NOT_STORED` for zeros).
+//! page, its length, and the page of the data file where it starts, or else `ZERO` or `FREE`.
 
 use std::fs::File;
 use std::io::{self, Write};
+use std::ops::Range;
 use std::os::unix::fs::FileExt;
 use std::path::Path;
 
@@ -14,9 +15,12 @@ use crate::machine::PAGE;
 
 const INDEX: &str = "memory.index";
 const PAGES: &str = "memory.pages";
-const MAGIC: &[u8; 8] = b"PSTNMEM1";
+const MAGIC: &[u8; 8] = b"PSTNMEM2";
+/// The same format, without `FREE`.
+const FIRST_MAGIC: &[u8; 8] = b"PSTNMEM1";
 const ENTRY: usize = 12;
-const NOT_STORED: u32 = u32::MAX;
+const ZERO: u32 = u32::MAX;
+const FREE: u32 = u32::MAX - 1;
 
 /// Pages moved by one read or write.
 pub(super) const BATCH: usize = 256;
@@ -31,6 +35,8 @@ pub struct Extent {
     pub layer: usize,
     /// The page in the layer's file where the run starts; `None` for pages that became zero.
     pub stored_at: Option<usize>,
+    /// The guest has given these pages back. They read as zero, but a restore may leave anything.
+    pub is_free: bool,
 }
 
 impl Extent {
@@ -44,8 +50,8 @@ impl Extent {
         Self {
             first,
             count: to.min(self.end()) - first,
-            layer: self.layer,
             stored_at: self.stored_at.map(|at| at + first - self.first),
+            ..*self
         }
     }
 }
@@ -71,7 +77,10 @@ impl LayerFiles {
         }
         let mut bytes = vec![0; length];
         self.index.read_exact_at(&mut bytes, 0)?;
-        let entries = bytes.strip_prefix(MAGIC).map(<[u8]>::as_chunks::<ENTRY>);
+        let entries = bytes
+            .strip_prefix(MAGIC)
+            .or(bytes.strip_prefix(FIRST_MAGIC));
+        let entries = entries.map(<[u8]>::as_chunks::<ENTRY>);
         let Some((entries, [])) = entries else {
             return Err(damaged("the memory index has an unknown format"));
         };
@@ -89,7 +98,8 @@ impl LayerFiles {
                 first: number(0) as usize,
                 count: number(4) as usize,
                 layer,
-                stored_at: (number(8) != NOT_STORED).then_some(number(8) as usize),
+                stored_at: (number(8) < FREE).then_some(number(8) as usize),
+                is_free: number(8) == FREE,
             };
             if extent.count == 0
                 || extent.first < previous_end
@@ -144,40 +154,48 @@ impl LayerWriter {
             if data != &ZERO_BATCH[..PAGE] {
                 let at = if self.is_base { page } else { self.stored };
                 self.store(at, data)?;
-                self.note(page, Some(at));
+                self.note(page..page + 1, Some(at), false);
             } else if !self.is_base {
-                self.note(page, None);
+                self.note(page..page + 1, None, false);
             }
         }
         Ok(())
     }
 
-    /// Syncs both files and returns the bytes of pages stored.
+    /// Marks pages as given back, in the same rising order.
+    pub fn add_free(&mut self, pages: Range<usize>) {
+        if !self.is_base {
+            self.note(pages, None, true);
+        }
+    }
+
+    /// Returns the bytes of pages stored.
     pub fn finish(mut self) -> io::Result<u64> {
         self.write_pending()?;
         let mut index = MAGIC.to_vec();
         for extent in &self.extents {
-            let stored_at = extent.stored_at.map_or(NOT_STORED, |at| at as u32);
+            let marker = if extent.is_free { FREE } else { ZERO };
+            let stored_at = extent.stored_at.map_or(marker, |at| at as u32);
             for number in [extent.first as u32, extent.count as u32, stored_at] {
                 index.extend_from_slice(&number.to_le_bytes());
             }
         }
         self.files.index.write_all(&index)?;
-        self.files.pages.sync_all()?;
-        self.files.index.sync_all()?;
         Ok((self.stored * PAGE) as u64)
     }
 
-    fn note(&mut self, page: usize, stored_at: Option<usize>) {
+    fn note(&mut self, pages: Range<usize>, stored_at: Option<usize>, is_free: bool) {
+        let is_alike = |last: &Extent| {
+            last.stored_at.is_some() == stored_at.is_some() && last.is_free == is_free
+        };
         match self.extents.last_mut() {
-            Some(last) if last.end() == page && last.stored_at.is_some() == stored_at.is_some() => {
-                last.count += 1;
-            }
+            Some(last) if last.end() == pages.start && is_alike(last) => last.count += pages.len(),
             _ => self.extents.push(Extent {
-                first: page,
-                count: 1,
+                first: pages.start,
+                count: pages.len(),
                 layer: 0,
                 stored_at,
+                is_free,
             }),
         }
     }

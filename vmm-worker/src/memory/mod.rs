@@ -80,13 +80,64 @@ impl Snapshot {
         overlapping.map(move |extent| extent.clipped(first, end))
     }
 
-    /// Hands over, in order, the pages that the layers from `lowest` up decide.
-    pub fn for_each_run(
+    /// Adds to `into` the pages that the layers from `lowest` up decide.
+    pub fn merge(&self, lowest: usize, into: &mut LayerWriter) -> io::Result<()> {
+        let decided = Vec::from_iter(self.extents.iter().filter(|e| e.layer >= lowest));
+        for alike in decided.chunk_by(|a, b| a.is_free == b.is_free) {
+            if alike[0].is_free {
+                alike
+                    .iter()
+                    .for_each(|run| into.add_free(run.first..run.end()));
+            } else {
+                self.read_runs(alike.iter().copied(), |first, data| into.add(first, data))?;
+            }
+        }
+        Ok(())
+    }
+
+    /// Adds to `into` what it takes to make this memory out of `parent`'s, whatever that is.
+    pub fn rebase(&self, parent: &Snapshot, into: &mut LayerWriter) -> io::Result<()> {
+        let either = self.extents.iter().chain(&parent.extents);
+        let runs = joined(either.map(|run| run.first..run.end()).collect(), 1);
+        let (mut now, mut before) = (vec![0; BATCH * PAGE], vec![0; BATCH * PAGE]);
+        for batch in runs.into_iter().flat_map(batches) {
+            let now = &mut now[..batch.len() * PAGE];
+            self.read(batch.start, now)?;
+            parent.add_changes(batch.start, now, &mut before, into)?;
+        }
+        Ok(())
+    }
+
+    /// Adds to a layer above this one those of a batch of pages that differ from it.
+    fn add_changes(
         &self,
-        lowest: usize,
-        visit: impl FnMut(usize, &[u8]) -> io::Result<()>,
+        first: usize,
+        now: &[u8],
+        buffer: &mut [u8],
+        layer: &mut LayerWriter,
     ) -> io::Result<()> {
-        self.read_runs(self.extents.iter().filter(|e| e.layer >= lowest), visit)
+        let before = &mut buffer[..now.len()];
+        self.read(first, before)?;
+        // A page that was free is added even as zeros, since a restore leaves it as it is.
+        let mut was_free = [false; BATCH];
+        for run in self
+            .within(first, first + now.len() / PAGE)
+            .filter(|e| e.is_free)
+        {
+            was_free[run.first - first..][..run.count].fill(true);
+        }
+        let pairs = now.chunks_exact(PAGE).zip(before.chunks_exact(PAGE));
+        for ((page, was_free), (now, before)) in (first..).zip(was_free).zip(pairs) {
+            if was_free || now != before {
+                layer.add(page, now)?;
+            }
+        }
+        Ok(())
+    }
+
+    /// What a restore must lay over the base layer.
+    pub fn upper_extents(&self) -> impl Iterator<Item = &Extent> {
+        self.extents.iter().filter(|e| e.layer > 0 && !e.is_free)
     }
 
     fn read_runs<'a>(
@@ -94,9 +145,12 @@ impl Snapshot {
         extents: impl Iterator<Item = &'a Extent>,
         mut visit: impl FnMut(usize, &[u8]) -> io::Result<()>,
     ) -> io::Result<()> {
-        let mut buffer = vec![0; BATCH * PAGE];
+        let mut buffer = Vec::new();
         for extent in extents {
             for batch in batches(extent.first..extent.end()) {
+                if buffer.len() < batch.len() * PAGE {
+                    buffer = vec![0; batch.len() * PAGE];
+                }
                 let data = &mut buffer[..batch.len() * PAGE];
                 self.read_extent(&extent.clipped(batch.start, batch.end), data)?;
                 visit(batch.start, data)?;
@@ -128,6 +182,19 @@ fn overlay(lower: &[Extent], upper: &[Extent]) -> Vec<Extent> {
         }
     }
     result
+}
+
+/// Sorts runs, and joins those that overlap or have fewer than `min_gap` pages between them.
+pub fn joined(mut runs: Vec<Range<usize>>, min_gap: usize) -> Vec<Range<usize>> {
+    runs.sort_by_key(|run| run.start);
+    let mut joined: Vec<Range<usize>> = Vec::new();
+    for run in runs.into_iter().filter(|run| !run.is_empty()) {
+        match joined.last_mut() {
+            Some(last) if run.start < last.end + min_gap => last.end = last.end.max(run.end),
+            _ => joined.push(run),
+        }
+    }
+    joined
 }
 
 fn batches(pages: Range<usize>) -> impl Iterator<Item = Range<usize>> {

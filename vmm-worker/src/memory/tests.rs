@@ -32,7 +32,7 @@ fn contents(folders: &[TempDir]) -> Vec<u8> {
 fn layers_and_their_merges_read_as_what_was_written() {
     let mut random = Rng::with_seed(1);
     let (mut model, mut folders) = (vec![0; PAGES * PAGE], Vec::new());
-    for round in 0..20 {
+    for round in 0..40 {
         let folder = TempDir::new().unwrap();
         let mut layer = writer(&folder, round == 0);
         let mut next = 0;
@@ -42,7 +42,12 @@ fn layers_and_their_merges_read_as_what_was_written() {
             for page in run.chunks_mut(PAGE) {
                 page[PAGE - 1] = random.u8(0..4);
             }
-            layer.add(first, run).unwrap();
+            if random.u8(..4) == 0 {
+                run.fill(0);
+                layer.add_free(first..next);
+            } else {
+                layer.add(first, run).unwrap();
+            }
         }
         layer.finish().unwrap();
         folders.push(folder);
@@ -52,9 +57,11 @@ fn layers_and_their_merges_read_as_what_was_written() {
             let (from, merged) = (random.usize(..folders.len()), TempDir::new().unwrap());
             let mut layer = writer(&merged, from == 0);
             let snapshot = open(&folders).unwrap();
-            snapshot
-                .for_each_run(from, |first, data| layer.add(first, data))
-                .unwrap();
+            match random.bool() {
+                true => snapshot.merge(from, &mut layer),
+                false => snapshot.rebase(&open(&folders[..from]).unwrap(), &mut layer),
+            }
+            .unwrap();
             layer.finish().unwrap();
             folders.splice(from.., [merged]);
             assert!(contents(&folders) == model);
@@ -77,4 +84,39 @@ fn a_layer_whose_pages_are_cut_short_is_refused() {
         .open(folders[1].path().join("memory.pages"));
     pages.unwrap().set_len(PAGE as u64).unwrap();
     assert!(open(&folders).is_err());
+}
+
+/// This process stands in for a worker, with its memory mapped as the VMM does.
+#[test]
+fn pages_that_were_given_back_are_dropped_and_their_next_use_is_kept() {
+    let mut folders = vec![TempDir::new().unwrap()];
+    let mut base = writer(&folders[0], true);
+    base.add(0, &[7; 8 * PAGE]).unwrap();
+    base.finish().unwrap();
+    let mut run = |work: fn(&mut [u8]), freed: Range<usize>| {
+        let (parent, folder) = (open(&folders).unwrap(), TempDir::new().unwrap());
+        let mut ram = crate::kvm::Ram::new(PAGES, &parent).unwrap();
+        let first_eight = Extent {
+            first: 0,
+            count: 8,
+            layer: 0,
+            stored_at: None,
+            is_free: false,
+        };
+        work(ram.bytes(&first_eight));
+        let memory = WorkerMemory::open(std::process::id(), ram.address(), PAGES).unwrap();
+        let mut layer = writer(&folder, false);
+        let hidden = memory.capture(&parent, vec![freed], &mut layer).unwrap();
+        layer.finish().unwrap();
+        folders.push(folder);
+        let mut restored = crate::kvm::Ram::new(PAGES, &open(&folders).unwrap()).unwrap();
+        let marks = restored.bytes(&first_eight).iter().step_by(PAGE);
+        (hidden as usize / PAGE, Vec::from_iter(marks.copied()))
+    };
+
+    // Of the six that were given back, one is in use again.
+    let (hidden, marks) = run(|ram| ram[3 * PAGE] = 1, 2..20);
+    assert_eq!((hidden, &marks[..2], marks[3]), (5, &[7, 7][..], 1));
+    let (hidden, marks) = run(|ram| ram[5 * PAGE..][..PAGE].fill(0), 0..0);
+    assert_eq!((hidden, marks[3], marks[5]), (0, 1, 0));
 }

@@ -1,7 +1,7 @@
 //! What a version holds, and what a host needs in order to restore it.
 
 use std::collections::BTreeSet;
-use std::fs::{self, File};
+use std::fs;
 use std::io::Write;
 use std::path::{Path, PathBuf};
 
@@ -45,6 +45,9 @@ pub struct Platform {
     pub cpu_vendor: String,
     pub cpu_features: BTreeSet<String>,
     pub host_kernel: String,
+    /// Whether it has the device that gives memory back. A guest keeps the devices of its boot.
+    #[serde(default)]
+    pub balloon: bool,
 }
 
 impl Manifest {
@@ -82,14 +85,11 @@ impl Manifest {
         Ok(manifest)
     }
 
-    /// The last step in writing a version: syncs the manifest, the folder and the folder's name.
-    pub fn seal(&self, folder: &Path) -> Result<()> {
+    /// The last step in writing a version.
+    pub fn write(&self, folder: &Path) -> Result<()> {
         let write = || {
             let mut file = create_private(&folder.join(FILE))?;
-            file.write_all(&serde_json::to_vec_pretty(self)?)?;
-            file.sync_all()?;
-            File::open(folder)?.sync_all()?;
-            File::open(folder.join(".."))?.sync_all()
+            file.write_all(&serde_json::to_vec_pretty(self)?)
         };
         write().step_on("write the manifest in", folder)
     }
@@ -118,6 +118,7 @@ impl Platform {
     pub fn label(&self) -> String {
         let mut parts = vec![&*self.vmm, &*self.cpu_vendor];
         parts.extend(self.cpu_features.iter().map(String::as_str));
+        parts.extend(self.balloon.then_some("balloon"));
         let digest = crc32fast::hash(parts.join(" ").as_bytes());
         format!("{}-{digest:08x}", self.worker)
     }

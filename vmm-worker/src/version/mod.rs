@@ -1,4 +1,5 @@
-//! Version folders. Only the gateway writes them, and only once.
+//! Version folders. Only the gateway writes them, and only once. Nothing here syncs: the caller does
+//! that for the whole folder, while the guest may run again.
 //!
 //! | File | Holds |
 //! |---|---|
@@ -32,8 +33,21 @@ use crate::memory::LayerWriter;
 pub struct Saved {
     pub memory_bytes: u64,
     pub disk_bytes: u64,
+    /// Of the layers beneath, what the guest has given up since.
+    pub freed_bytes: u64,
     /// Whether its memory layer is whole, and needs none beneath it.
     pub is_memory_base: bool,
+}
+
+/// How a merge stores memory.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum MergedMemory {
+    /// As a base layer only if one of the merged layers is.
+    AsLayered,
+    /// As a base layer, which is all that emulated VMs can share.
+    Whole,
+    /// As the changes to the version beneath, if that has memory of the same machine.
+    OnParent,
 }
 
 /// Makes the empty folder `into` the root of a chain. The image is hard-linked if it can be, so it
@@ -52,17 +66,15 @@ pub fn import_disk(raw_image: &Path, into: &Path) -> Result<(), Error> {
     let target = disk_file(into, Format::Raw);
     fs::hard_link(&source, &target)
         .or_else(|_| copy_sparse(&source, &target, size))
-        .and_then(|()| File::open(&target)?.sync_all())
         .step_on("copy the disk image to", &target)?;
-    Manifest::new(Format::Raw, size, None).seal(into)
+    Manifest::new(Format::Raw, size, None).write(into)
 }
 
 /// Writes `chain[from..]` into the empty folder `into`, as one version on top of `chain[..from]`.
-/// With `whole_memory` it gets a base layer, which is all that emulated VMs can share.
 pub fn merge(
     chain: &[PathBuf],
     from: usize,
-    whole_memory: bool,
+    form: MergedMemory,
     into: &Path,
 ) -> Result<Saved, Error> {
     if from >= chain.len() {
@@ -71,30 +83,43 @@ pub fn merge(
             chain.len()
         )));
     }
-    let chain = Chain::open(chain)?;
+    let (below, chain) = (&chain[..from], Chain::open(chain)?);
     let size = chain.disk_size();
-    let disk_bytes = write_disk(chain.disk_files(from)?, size, None, into)?;
+    let disk_bytes = write_disk(chain.disk_files(from)?, size, None, into)?.disk_bytes;
 
     let (mut memory, mut memory_bytes) = (None, 0);
     if let Some(base) = chain.memory_base() {
+        let own = chain.memory()?;
+        let has_base = base >= from;
+        let below = (form == MergedMemory::OnParent && has_base).then(|| Chain::open(below));
+        let below = below
+            .transpose()?
+            .filter(|it| it.memory().is_ok_and(|it| it.machine == own.machine));
+        let parent = below.map(|it| it.snapshot()).transpose()?;
         let layer = MemoryLayer {
-            base: whole_memory || base >= from,
-            ..chain.memory()?.clone()
+            base: form == MergedMemory::Whole || (has_base && parent.is_none()),
+            ..own.clone()
         };
         let snapshot = chain.snapshot()?;
-        memory_bytes = write_memory(&layer, chain.device_state()?, into, |writer| {
-            let lowest = if layer.base { 0 } else { from - base };
-            snapshot.for_each_run(lowest, |first, data| writer.add(first, data))
-        })?;
+        memory_bytes = write_memory(
+            &layer,
+            chain.device_state()?,
+            into,
+            |writer| match &parent {
+                Some(parent) => snapshot.rebase(parent, writer),
+                None => snapshot.merge(if layer.base { 0 } else { from - base }, writer),
+            },
+        )?;
         chain.hot_set().write(into).step_on("write to", into)?;
         memory = Some(layer);
     }
     let is_memory_base = memory.as_ref().is_some_and(|layer| layer.base);
-    Manifest::new(Format::Qcow2, size, memory).seal(into)?;
+    Manifest::new(Format::Qcow2, size, memory).write(into)?;
     Ok(Saved {
         is_memory_base,
         memory_bytes,
         disk_bytes,
+        freed_bytes: 0,
     })
 }
 
@@ -106,7 +131,7 @@ pub fn keep_disk(chain: &[PathBuf], least_size: u64, into: &Path) -> Result<(), 
         return Err(Error::Invalid("a disk takes at most 1 TiB".into()));
     }
     write_disk(Vec::new(), size, None, into)?;
-    Manifest::new(Format::Qcow2, size, None).seal(into)
+    Manifest::new(Format::Qcow2, size, None).write(into)
 }
 
 /// Makes the empty folder `into` the same version as `folder`, without its memory.
@@ -114,7 +139,7 @@ pub fn drop_memory(folder: &Path, into: &Path) -> Result<(), Error> {
     let disk = Manifest::read(folder)?.disk;
     let (from, to) = (disk_file(folder, disk.format), disk_file(into, disk.format));
     fs::hard_link(from, &to).step_on("link", &to)?;
-    Manifest::new(disk.format, disk.size, None).seal(into)
+    Manifest::new(disk.format, disk.size, None).write(into)
 }
 
 /// Writes `layers` as the disk layer of `into`. Only guest data is carried over, so nothing else
@@ -124,7 +149,7 @@ pub fn write_disk(
     size: u64,
     parent: Option<Stack>,
     into: &Path,
-) -> Result<u64> {
+) -> Result<Saved> {
     let path = disk_file(into, Format::Qcow2);
     let mut stack = Stack::open(layers, size).step("read the disk")?;
     create_private(&path)
@@ -148,8 +173,7 @@ pub fn write_memory(
             LayerWriter::upper(into)?
         };
         fill(&mut writer)?;
-        let bytes = writer.finish()?;
-        state.sync_all().map(|()| bytes)
+        writer.finish()
     };
     write().step_on("save memory to", into)
 }

@@ -26,7 +26,13 @@ fn refusal(folders: &[&TempDir]) -> String {
 #[test]
 fn versions_that_do_not_belong_together_are_refused() {
     let (small, large, merged) = (root(1 << 20), root(2 << 20), TempDir::new().unwrap());
-    merge(&[small.path().into()], 0, false, merged.path()).unwrap();
+    merge(
+        &[small.path().into()],
+        0,
+        MergedMemory::AsLayered,
+        merged.path(),
+    )
+    .unwrap();
     assert!(Chain::open(&[small.path().into(), merged.path().into()]).is_ok());
     assert!(refusal(&[&large, &merged]).contains("does not continue"));
 }

@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
 use postern_harness::{Namespace, lab};
-use postern_vmm_worker::{Launch, Machine, Start, Vm, WorkerKind, import_disk};
+use postern_vmm_worker::{DiskRates, Launch, Machine, Start, Vm, WorkerKind, import_disk};
 use tempfile::TempDir;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::TcpSocket;
@@ -77,6 +77,8 @@ impl Fixture {
             kind: self.kind,
             name: "test".into(),
             machine,
+            base_cpus: machine.cpus,
+            disk_rates: DiskRates::default(),
             chain: chain.into(),
             start,
             run_dir,

@@ -40,8 +40,8 @@ pub fn is_in_force(vm: &Running) -> Result<()> {
     ensure!(namespace(&process, "net")? == nix::sys::stat::fstat(vm.namespace.as_fd())?.st_ino);
 
     let allowed = match vm.kind() {
-        WorkerKind::Kvm => "devices.state",
-        WorkerKind::Emulated => "devices.state etc initramfs lib lib64 usr vmlinuz",
+        WorkerKind::Kvm => "devices.state freed",
+        WorkerKind::Emulated => "devices.state etc freed initramfs lib lib64 usr vmlinuz",
     };
     for entry in fs::read_dir(process.join("root"))? {
         let name = entry?.file_name();
@@ -52,7 +52,9 @@ pub fn is_in_force(vm: &Running) -> Result<()> {
     }
     for mount in fs::read_to_string(process.join("mounts"))?.lines() {
         ensure!(
-            mount.starts_with("jail / tmpfs") || mount.contains(" ro,nosuid,nodev"),
+            mount.starts_with("jail / tmpfs")
+                || mount.starts_with("jail /freed tmpfs")
+                || mount.contains(" ro,nosuid,nodev"),
             "{mount}"
         );
     }
@@ -111,7 +113,11 @@ fn holds_only_its_own_files(process: &Path, run_dir: &Path) -> Result<()> {
         let entry = entry?;
         let (target, kind) = (fs::read_link(entry.path())?, fs::metadata(entry.path())?);
         ensure!(!kind.is_dir(), "it holds the folder {target:?}");
-        let own = [run_dir.join("live.qcow2"), "/devices.state".into()];
+        let own = [
+            run_dir.join("live.qcow2"),
+            "/devices.state".into(),
+            "/freed/pages".into(),
+        ];
         if kind.is_file() && target.is_absolute() && !own.contains(&target) {
             let info = fs::read_to_string(process.join("fdinfo").join(entry.file_name()))?;
             let flags = i32::from_str_radix(field(&info, "flags")?, 8)?;

@@ -6,7 +6,9 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
 use nix::mount::{MntFlags, MsFlags, mount, umount, umount2};
-use postern_vmm_worker::{Error, Keep, Machine, Saved, Start, Vm, WorkerKind, merge, salvage};
+use postern_vmm_worker::{
+    Error, Keep, Machine, MergedMemory, Saved, Start, Vm, WorkerKind, merge, salvage,
+};
 use serde_json::{Value, json};
 use tokio::time::timeout;
 
@@ -279,7 +281,7 @@ async fn survives_merges(fixture: &Fixture, chain: &[PathBuf], hashes: &str) -> 
     // Above the template, then with the template's base layer.
     for from in [2, 1] {
         let merged = fixture.folder()?;
-        merge(&chain, from, false, &merged)?;
+        merge(&chain, from, MergedMemory::AsLayered, &merged)?;
         chain.splice(from.., [merged]);
         let vm = fixture.start(LARGE, &chain, Start::Restore).await?;
         ensure!(vm.sh(HASHES).await? == hashes);

@@ -82,6 +82,7 @@ async fn announce(api: Shared, caller: Caller, body: Bytes) -> Created<Announced
         cpus: asked.cpu_count,
         memory_mib: asked.memory_mib,
         disk_mib,
+        ..Shape::default()
     };
     shape.check()?;
     let announcements = &api.templates.announcements;

@@ -143,7 +143,7 @@ pub struct Version {
     pub current: bool,
     pub memory: bool,
     pub changed_bytes: u64,
-    /// More than `changedBytes` once older layers are merged into it.
+    /// With what it keeps of deleted versions, so it can be more than `changedBytes`.
     pub stored_bytes: u64,
     /// Only in a cluster: whether any node can wake it.
     #[serde(default, skip_serializing_if = "Option::is_none")]

@@ -25,6 +25,11 @@ pub struct CreateSandbox {
     pub memory_mib: Option<u32>,
     #[serde(rename = "diskSizeMB")]
     pub disk_mib: Option<u32>,
+    /// With `burstMemoryMB`, what it may use while the host has room.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub burst_cpu_count: Option<u32>,
+    #[serde(rename = "burstMemoryMB", skip_serializing_if = "Option::is_none")]
+    pub burst_memory_mib: Option<u32>,
     pub snapshot_every: Option<Limit>,
     pub timeout: Option<Limit>,
     /// What happens at the deadline; kill unless given.
@@ -155,6 +160,15 @@ pub struct Sandbox {
     pub memory_mib: Option<u32>,
     #[serde(rename = "diskSizeMB")]
     pub disk_mib: Option<u32>,
+    /// With `burstMemoryMB`, only for a sandbox that bursts.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub burst_cpu_count: Option<u32>,
+    #[serde(
+        default,
+        rename = "burstMemoryMB",
+        skip_serializing_if = "Option::is_none"
+    )]
+    pub burst_memory_mib: Option<u32>,
     pub saved_bytes: u64,
     /// The stored policy or preset that it follows; null if it has a document of its own.
     pub policy: Option<String>,

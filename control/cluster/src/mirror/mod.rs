@@ -205,7 +205,7 @@ impl Mirror {
         }
         self.note_placement(&owned);
         let sandbox = self.services.sandboxes.show_remote(owned.row, owned.node);
-        let machine = sandbox.settings().vm.map(|vm| vm.machine);
+        let machine = sandbox.settings().vm.map(|vm| vm.admitted());
         let running = machine.filter(|_| sandbox.state() == State::Running);
         let own = versions.made_by(&sandbox.id);
         let amounts = Amounts {

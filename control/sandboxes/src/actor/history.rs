@@ -69,6 +69,10 @@ impl SandboxActor {
             None => head,
         };
         self.prune_and_merge(Some(&version)).await;
+        if kind == VersionKind::Backup {
+            // Or it would carry layers that are about to go, and all that the guest has freed.
+            self.finish_merge().await;
+        }
         Ok((version, self.egress_state()))
     }
 
@@ -106,7 +110,7 @@ impl SandboxActor {
         let (accounts, owner) = (&self.services.accounts, &self.sandbox.owner);
         match self.run {
             Some(_) => accounts.admit_restart(owner)?,
-            None => accounts.admit_vm(owner, self.sandbox.settings().vm.map(|vm| vm.machine))?,
+            None => accounts.admit_vm(owner, self.sandbox.settings().vm.map(|vm| vm.admitted()))?,
         }
         if self.sandbox.waiting() == Some(WaitCause::Incompatible) {
             let (versions, head) = (&self.services.versions, self.head()?);

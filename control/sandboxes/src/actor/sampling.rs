@@ -1,4 +1,4 @@
-//! Collects a running guest's own figures.
+//! Collects a running guest's own figures, and keeps its clock on time.
 
 use std::sync::{Arc, Weak};
 use std::time::Duration;
@@ -30,6 +30,7 @@ pub(super) async fn keep_sampling(sandbox: Arc<Sandbox>, run: Weak<Run>) {
                 run.note_work();
             }
             add_sample(&mut sandbox.status.lock().samples, metrics);
+            run.correct_clock().await;
         }
     }
 }

@@ -16,7 +16,7 @@ use postern_vmm_worker::{Keep, Vm};
 
 use super::SandboxActor;
 use crate::metrics::Transition;
-use crate::run::{Afterwards, Plan, Run, discard, has_no_vm, last_console_lines};
+use crate::run::{Afterwards, Plan, Run, Size, discard, has_no_vm, last_console_lines};
 use crate::waiting::WaitCause;
 use crate::{Sandbox, Settings, State};
 
@@ -56,7 +56,7 @@ impl SandboxActor {
         self.services.versions.gather(version).await?;
         self.sandbox.check_owned()?;
         let plan = self.plan(&settings).await?;
-        let run = Run::launch(&self.services, &plan, version, vm.machine).await?;
+        let run = Run::launch(&self.services, &plan, version, Size::of(vm)).await?;
         let run = run.fenced();
         if let Err(error) = self.set_running(true).await {
             run.end().await;
@@ -165,9 +165,9 @@ impl SandboxActor {
             let found = Vm::adopt(&self.run_dir()).await;
             if let Some(vm) = found.context("cannot adopt the VM")? {
                 let settings = self.sandbox.settings();
-                let machine = settings.vm.as_ref().ok_or_else(has_no_vm)?.machine;
+                let size = Size::of(settings.vm.as_ref().ok_or_else(has_no_vm)?);
                 let run =
-                    Run::adopt(&self.services, &self.plan(&settings).await?, vm, machine).await?;
+                    Run::adopt(&self.services, &self.plan(&settings).await?, vm, size).await?;
                 self.open(run.fenced());
                 self.note_running().await;
             } else {

@@ -81,11 +81,15 @@ impl SandboxActor {
             self.note_running().await;
             return Ok(());
         }
-        // Room for its full size, so that it is not frozen again at once.
-        let size = i64::from(vm.machine.memory_mib) << 20;
+        // Room for its full size, so that it is not frozen again at once. Of a burst, for what it used.
+        let [base, full] = [vm.admitted(), vm.machine].map(|it| i64::from(it.memory_mib) << 20);
+        let saved = self.services.versions.bytes_made_by(&self.sandbox.id);
+        let size = saved.cast_signed().min(full).max(base);
         if host.has_room()
             && host.spare_memory()? >= size
-            && accounts.admit_vm(&settings.owner, Some(vm.machine)).is_ok()
+            && accounts
+                .admit_vm(&settings.owner, Some(vm.admitted()))
+                .is_ok()
         {
             self.wake().await?;
         }

@@ -61,6 +61,8 @@ pub struct BuildSpec {
     pub requester: Requester,
     pub policy: PolicyChoice,
     pub machine: Machine,
+    /// As a sandbox's, when the boot is for one that bursts.
+    pub base: Option<Machine>,
     pub timeout: Duration,
 }
 

@@ -23,7 +23,7 @@ use postern_versions::Origin;
 use postern_vmm_worker::Keep;
 
 use super::{Build, BuildSpec};
-use crate::run::{Afterwards, Plan, Run, discard};
+use crate::run::{Afterwards, Plan, Run, Size, discard};
 use crate::settings::Defaults;
 
 /// How many bytes may be written before the room on the disk is checked again.
@@ -71,7 +71,12 @@ impl Build {
             ..defaults.clone()
         };
         let plan = self.plan(&id, self.services.policies.closed_rules()?, &defaults);
-        let launching = Run::launch(&self.services, &plan, version, self.spec.machine);
+        let launching = Run::launch(
+            &self.services,
+            &plan,
+            version,
+            Size::new(self.spec.machine, self.spec.base),
+        );
         let run = Box::pin(launching).await?;
         let vm = BuildVm {
             build: self.clone(),

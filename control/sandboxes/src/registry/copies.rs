@@ -231,6 +231,7 @@ impl Sandboxes {
             let saved = Saved {
                 memory_bytes: layer.memory_bytes,
                 disk_bytes: layer.disk_bytes,
+                freed_bytes: layer.freed_bytes,
                 is_memory_base: layer.is_memory_base,
             };
             let fetched = draft.seal(layer.worker, saved).await?;

@@ -103,15 +103,18 @@ impl Sandboxes {
         }
     }
 
-    /// Of those that are equally busy, the largest. False if none could be frozen.
+    /// The one that bursts most, or else the idlest, and of those the largest. False if none could
+    /// be frozen.
     async fn freeze_idlest(&self) -> bool {
         let now = Instant::now();
         let rank = |sandbox: Arc<Sandbox>| {
             let run = sandbox.status.lock().open_run.clone()?;
-            let size = sandbox.settings().vm?.machine.memory_mib;
+            let burst_mib = run.burst_mib();
+            let size = sandbox.settings().vm?.admitted().memory_mib + burst_mib;
             // A freeze that fails has cut the sandbox's connections and filled the disk for nothing.
             self.services.host.admit_bytes(u64::from(size) << 20).ok()?;
-            Some(((run.used_at().unwrap_or(now), Reverse(size)), sandbox))
+            let used_at = run.used_at().unwrap_or(now);
+            Some(((Reverse(burst_mib), used_at, Reverse(size)), sandbox))
         };
         let mut running = Vec::from_iter(self.list().into_iter().filter_map(rank));
         running.sort_by_key(|(rank, _)| *rank);

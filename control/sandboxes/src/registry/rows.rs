@@ -243,6 +243,7 @@ fn settings_of_damaged(row: &SandboxRow) -> Settings {
                 cpus: 0,
                 memory_mib: 0,
             },
+            base: None,
             disk_mib: 0,
             defaults: Default::default(),
         }),

@@ -2,6 +2,7 @@
 
 use std::time::{Duration, SystemTime};
 
+use chrono::Utc;
 use postern_common::names::random_bytes;
 use postern_common::{Error, Result};
 use postern_protocol::AGENT_PORT;
@@ -17,6 +18,8 @@ use crate::ownership::shutting_down;
 const CONNECT_ATTEMPT: Duration = Duration::from_millis(500);
 const BETWEEN_ATTEMPTS: Duration = Duration::from_millis(20);
 const REPORT_TIMEOUT: Duration = Duration::from_secs(5);
+/// A guest's clock that is closer than this to the host's is left alone.
+const CLOCK_TOLERANCE_MICROS: u64 = 5000;
 
 impl Run {
     /// Tries until the agent listens; the caller bounds the wait.
@@ -87,6 +90,24 @@ impl Run {
 
     pub async fn ports(&self) -> Result<Vec<Listener>> {
         report(async { self.agent().await?.ports().await }).await
+    }
+
+    /// The guest read its clock between the question and the answer. It is moved only as far as
+    /// that proves it wrong, so a slow answer never makes it worse.
+    pub async fn correct_clock(&self) {
+        let correcting = async {
+            let mut agent = self.agent().await?;
+            let asked = Utc::now().timestamp_micros();
+            let read = agent.clock().await?.unix_micros;
+            let answered = Utc::now().timestamp_micros();
+            let error = read.min(answered).max(asked).saturating_sub(read);
+            if error.unsigned_abs() > CLOCK_TOLERANCE_MICROS {
+                agent.correct_clock(error).await?;
+            }
+            Ok(())
+        };
+        // The next round tries again.
+        let _ = report(correcting).await;
     }
 
     pub async fn metrics(&self) -> Result<Metrics> {

@@ -150,6 +150,7 @@ impl Run {
         into: &Path,
     ) -> Result<Saved> {
         let mut is_saved = self.fence.machine.lock().await;
+        let _balloon = self.empty_balloon(vm).await;
         let saved = vm.save(parent, keep, into).await;
         *is_saved = saved.is_ok();
         if saved.is_err() && self.is_halted() {

@@ -3,6 +3,7 @@
 
 mod agent;
 mod boot;
+mod burst;
 mod console;
 mod fence;
 mod folder;
@@ -27,7 +28,7 @@ use postern_common::{Context, Error, Result};
 use postern_netpolicy::{Attribution, GUEST_MAC, Link, Namespace, Rules};
 use postern_protocol::process::{self, ProcessConfig};
 use postern_tenants::VmQuota;
-use postern_vmm_worker::{Launch, Machine, Start, Vm};
+use postern_vmm_worker::{Launch, Start, Vm};
 use tokio::sync::Notify;
 use tokio_util::sync::CancellationToken;
 
@@ -35,6 +36,8 @@ use crate::services::Services;
 use crate::settings::Defaults;
 use crate::waiting::WaitCause;
 use boot::boot_from;
+use burst::Burst;
+pub(crate) use burst::Size;
 pub use console::last_console_lines;
 use fence::Fence;
 pub use folder::discard;
@@ -65,6 +68,7 @@ pub(crate) struct Run {
     pub vm: Option<Vm>,
     pub number: u64,
     pub fence: Fence,
+    burst: Option<Burst>,
     /// The log has it for as long as this does.
     _attribution: Arc<Attribution>,
     services: Arc<Services>,
@@ -95,14 +99,14 @@ impl Run {
         services: &Arc<Services>,
         plan: &Plan<'_>,
         version: &VersionId,
-        machine: Machine,
+        size: Size,
     ) -> Result<Run> {
-        match Run::launch_once(services, plan, version, machine).await {
+        match Run::launch_once(services, plan, version, size).await {
             // Nested in an emulator, a kernel now and then dies as it starts or resumes.
             // No request has reached it yet, and the version is as it was.
             Err(cause @ Error::VmEnded(_)) => {
                 tracing::warn!("sandbox {}: starting again, since {cause}", plan.id);
-                Run::launch_once(services, plan, version, machine).await
+                Run::launch_once(services, plan, version, size).await
             }
             launched => launched,
         }
@@ -112,14 +116,13 @@ impl Run {
         services: &Arc<Services>,
         plan: &Plan<'_>,
         version: &VersionId,
-        machine: Machine,
+        size: Size,
     ) -> Result<Run> {
         let kind = services.host.worker()?;
-        let vm_quota = services
-            .accounts
-            .of(&plan.attribution.owner)
-            .new_vm_quota(machine)?;
-        let _room = services.host.admit_vm(machine)?;
+        let account = services.accounts.of(&plan.attribution.owner);
+        let vm_quota = account.new_vm_quota(size.base)?;
+        account.admit_burst(size.machine)?;
+        let _room = services.host.admit_vm(size.machine)?;
         let pinned = services.versions.chain(version).await?;
         services.ownership.check()?;
         let chain = pinned.folders();
@@ -148,7 +151,9 @@ impl Run {
             let launch = Launch {
                 kind,
                 name: plan.id.to_string(),
-                machine,
+                machine: size.machine,
+                base_cpus: size.base.cpus,
+                disk_rates: services.disk_rates,
                 chain,
                 start,
                 run_dir: run_dir.clone(),
@@ -163,7 +168,7 @@ impl Run {
         };
         let (run, outcome) = match launched.await {
             Ok(vm) => {
-                let run = Run::new(services, plan, egress, Some((vm, vm_quota)));
+                let run = Run::new(services, plan, egress, Some((vm, vm_quota, size)));
                 let worker_time = began.elapsed() - network_time;
                 let initialised = run.send_init(plan, true, time_limit).await;
                 tracing::debug!(
@@ -206,7 +211,7 @@ impl Run {
         services: &Arc<Services>,
         plan: &Plan<'_>,
         vm: Vm,
-        machine: Machine,
+        size: Size,
     ) -> Result<Run> {
         let attaching = async {
             let namespace = Namespace::of_process(vm.pid()).context("cannot find its network")?;
@@ -220,8 +225,8 @@ impl Run {
             }
         };
         let account = services.accounts.of(&plan.attribution.owner);
-        let vm_quota = account.vm_quota(machine, cpu_time(&vm));
-        let run = Run::new(services, plan, egress, Some((vm, vm_quota)));
+        let vm_quota = account.vm_quota(size.base, cpu_time(&vm));
+        let run = Run::new(services, plan, egress, Some((vm, vm_quota, size)));
         // A guest too busy to answer keeps its memory; it got an init request when it woke.
         if let Err(error) = run.send_init(plan, true, WAKE_TIMEOUT).await {
             tracing::warn!("sandbox {}: {error}", plan.id);
@@ -233,10 +238,11 @@ impl Run {
         services: &Arc<Services>,
         plan: &Plan<'_>,
         egress: Egress,
-        vm: Option<(Vm, VmQuota)>,
+        vm: Option<(Vm, VmQuota, Size)>,
     ) -> Run {
         static NEXT_NUMBER: AtomicU64 = AtomicU64::new(1);
-        let (vm, vm_quota) = vm.unzip();
+        let burst = vm.as_ref().and_then(|(_, _, size)| Burst::of(*size));
+        let (vm, vm_quota) = vm.map(|(vm, vm_quota, _)| (vm, vm_quota)).unzip();
         Run {
             id: plan.id.clone(),
             _attribution: plan.attribution.clone(),
@@ -244,6 +250,7 @@ impl Run {
             vm,
             number: NEXT_NUMBER.fetch_add(1, Ordering::Relaxed),
             fence: Fence::default(),
+            burst,
             services: services.clone(),
             vm_quota: Mutex::new(vm_quota),
             usage: Mutex::new(Usage {

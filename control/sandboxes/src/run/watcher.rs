@@ -99,6 +99,8 @@ impl Watcher {
             run.hold(cause).await;
         }
 
+        run.follow_burst(vm).await;
+
         // An idle freeze would spend the disk's reserve on a sandbox that does no harm running.
         if self.is_busy(vm, growth) || cause.is_some() || spare < 0 {
             run.note_work();

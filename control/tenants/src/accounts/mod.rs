@@ -53,6 +53,8 @@ struct Ledger {
     template_bytes: u64,
     /// The part of the stored bytes that no sandbox runs on.
     resting_bytes: u64,
+    /// What running VMs use beyond their base sizes.
+    burst_mib: u64,
     /// The part that is disks, on all nodes. Only that stops a writer or a wake, so that a
     /// sandbox is never locked in by the memory that its own freeze saved.
     disk_bytes: u64,
@@ -283,7 +285,8 @@ impl Account {
         let seconds = (now - ledger.settled.replace(now).unwrap_or(now)).as_secs_f64();
         let meanwhile = Usage {
             cpu_seconds: 0.0,
-            memory_gib_seconds: ledger.current.memory_mib as f64 / 1024.0 * seconds,
+            memory_gib_seconds: (ledger.current.memory_mib + ledger.burst_mib) as f64 / 1024.0
+                * seconds,
             stored_gib_hours: ledger.resting_bytes as f64 / GIB * seconds / 3600.0,
         };
         ledger.charge(meanwhile);

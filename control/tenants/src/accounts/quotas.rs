@@ -4,8 +4,8 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
-use postern_common::Result;
 use postern_common::names::VersionId;
+use postern_common::{Error, Result};
 use postern_vmm_worker::Machine;
 
 use super::{Account, Amounts, Ledger, Usage};
@@ -42,6 +42,7 @@ pub struct VmQuota {
     /// The worker's CPU time, as far as it is paid for.
     charged: Duration,
     live_bytes: u64,
+    burst_mib: u64,
 }
 
 /// Counts against the caps without being metered here: a sandbox on another node, a cache or an upload.
@@ -90,6 +91,23 @@ impl Account {
         Ok(self.vm_quota_in(&mut ledger, machine, Duration::ZERO))
     }
 
+    /// A burst does not count against the caps, but no one VM may be larger than they are.
+    pub fn admit_burst(&self, machine: Machine) -> Result<()> {
+        let caps = self.ledger().record.limits.caps;
+        for (what, cap, size) in [
+            ("running CPUs", caps.cpu_count, machine.cpus),
+            ("MiB of running memory", caps.memory_mib, machine.memory_mib),
+        ] {
+            if let Some(cap) = cap.filter(|&cap| cap < size.into()) {
+                return Err(Error::CapReached(format!(
+                    "{0} is limited to {cap} {what}, so no sandbox can burst to {size}; ask for less, or ask an admin to raise it with `postern limit {0}`",
+                    self.owner
+                )));
+            }
+        }
+        Ok(())
+    }
+
     /// For the VMs that run, and `more`.
     pub(super) fn check_room(&self, ledger: &Ledger, more: Option<Machine>) -> Result<()> {
         let (caps, used) = (ledger.record.limits.caps, ledger.used());
@@ -122,6 +140,7 @@ impl Account {
             machine,
             charged,
             live_bytes: 0,
+            burst_mib: 0,
         }
     }
 }
@@ -200,6 +219,13 @@ impl VmQuota {
         cap.unwrap_or(i64::MAX) - ledger.disk_bytes.cast_signed()
     }
 
+    /// Charges this much memory beyond the VM's base size, from now on.
+    pub fn count_burst(&mut self, mib: u32) {
+        let before = std::mem::replace(&mut self.burst_mib, mib.into());
+        let mut ledger = self.account.ledger();
+        ledger.burst_mib = ledger.burst_mib - before + self.burst_mib;
+    }
+
     /// Charges the worker's CPU time up to `cpu_time`. Fails if no budget is left.
     pub fn meter(&mut self, cpu_time: Duration) -> Result<()> {
         let more = cpu_time.saturating_sub(self.charged);
@@ -216,6 +242,7 @@ impl VmQuota {
 impl Drop for VmQuota {
     fn drop(&mut self) {
         self.count_live_disk(0);
+        self.count_burst(0);
         let mut ledger = self.account.ledger();
         ledger.current.running -= 1;
         ledger.current.cpu_count -= u64::from(self.machine.cpus);

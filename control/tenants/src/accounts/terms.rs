@@ -50,7 +50,7 @@ pub struct Prices {
 pub struct Usage {
     /// What the workers took of the host's CPUs.
     pub cpu_seconds: f64,
-    /// The size of the VMs, while they ran.
+    /// The size of the VMs while they ran, and what they used of their bursts.
     pub memory_gib_seconds: f64,
     /// The size of the sandboxes' versions, while those did not run.
     pub stored_gib_hours: f64,

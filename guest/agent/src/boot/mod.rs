@@ -8,13 +8,14 @@ mod network;
 use std::fs::{self, File};
 use std::io::{self, Seek, SeekFrom};
 use std::os::fd::AsRawFd;
-use std::os::unix::fs::{chroot, symlink};
+use std::os::unix::fs::{OpenOptionsExt, chroot, symlink};
 use std::path::Path;
 
 use nix::errno::Errno;
 use nix::kmod::{ModuleInitFlags, finit_module};
 use nix::mount::{MntFlags, MsFlags, mount, umount2};
 use nix::sys::resource::{Resource, setrlimit};
+use nix::sys::utsname::uname;
 
 use crate::addresses::GATEWAY_V4;
 use crate::console::{Step, log};
@@ -64,6 +65,9 @@ pub(crate) fn boot() -> io::Result<()> {
         }
     }
     fill_disk().step("grow the filesystem").unwrap_or_else(log);
+    load_balloon()
+        .step("load virtio_balloon")
+        .unwrap_or_else(log);
     for (target, link) in DEVICE_LINKS {
         symlink(target, link)
             .step(format_args!("create {link}"))
@@ -98,6 +102,18 @@ fn load_modules() -> io::Result<()> {
     Ok(())
 }
 
+/// From the disk, so that it is there whichever release made the initramfs.
+fn load_balloon() -> io::Result<()> {
+    const MODULE_INIT_COMPRESSED_FILE: u32 = 4;
+    let modules = Path::new("/lib/modules").join(uname()?.release());
+    // Root may have put a pipe in its place.
+    let mut options = File::options();
+    options.read(true).custom_flags(libc::O_NONBLOCK);
+    let module = options.open(modules.join("kernel/drivers/virtio/virtio_balloon.ko.xz"))?;
+    let flags = ModuleInitFlags::from_bits_retain(MODULE_INIT_COMPRESSED_FILE);
+    Ok(finit_module(module, c"", flags)?)
+}
+
 fn switch_root() -> io::Result<()> {
     mount_at("devtmpfs", "devtmpfs", "/dev", MsFlags::empty(), "")?;
     devices::wait_for(DISK, || fs::metadata(DISK).ok())?;
@@ -118,7 +134,7 @@ fn switch_root() -> io::Result<()> {
 fn mount_disk() -> io::Result<()> {
     // Access times, and zeroing the inode tables of a grown disk, would only swell its layer.
     // The superblock, which root can change, may ask for a panic at the first error.
-    const OPTIONS: &str = "noinit_itable,errors=continue";
+    const OPTIONS: &str = "discard,noinit_itable,errors=continue";
     mount_at(DISK, "ext4", "/disk", MsFlags::MS_NOATIME, OPTIONS).or_else(|error| {
         log(format_args!("{error}; trying read-only"));
         let options = format!("{OPTIONS},noload");

@@ -1,10 +1,11 @@
-//! The machine-wide state that `/init` sets.
+//! The machine-wide state that the gateway sets.
 
 use std::io;
 use std::os::fd::AsRawFd;
 use std::time::Duration;
 
 use nix::errno::Errno;
+use nix::sys::time::{TimeVal, TimeValLike};
 use nix::time::{ClockId, clock_settime};
 
 use crate::console::Step;
@@ -17,6 +18,8 @@ const RNDRESEEDCRNG: libc::Ioctl = 0x5207;
 /// A trait, so that tests can run the agent without setting their host's clock.
 pub trait Kernel: Send + Sync {
     fn set_clock(&self, since_epoch: Duration) -> io::Result<()>;
+    /// Runs the clock a little faster or slower, until it has gained this much.
+    fn slew_clock(&self, micros: i64) -> io::Result<()>;
     /// Every random byte read after this returns depends on `entropy`.
     fn reseed(&self, entropy: &[u8]) -> io::Result<()>;
     fn set_hostname(&self, name: &str) -> io::Result<()>;
@@ -29,6 +32,13 @@ pub(crate) struct Linux;
 impl Kernel for Linux {
     fn set_clock(&self, since_epoch: Duration) -> io::Result<()> {
         clock_settime(ClockId::CLOCK_REALTIME, since_epoch.into()).step("set the clock")
+    }
+
+    fn slew_clock(&self, micros: i64) -> io::Result<()> {
+        let change = TimeVal::microseconds(micros);
+        // SAFETY: the call reads one timeval, and takes null for the one that it would write.
+        let slewed = unsafe { libc::adjtime(change.as_ref(), std::ptr::null_mut()) };
+        Errno::result(slewed).map(drop).step("correct the clock")
     }
 
     fn reseed(&self, entropy: &[u8]) -> io::Result<()> {

@@ -238,6 +238,10 @@ impl Kernel for Notes {
         self.note(format!("clock {}", since_epoch.as_nanos()))
     }
 
+    fn slew_clock(&self, micros: i64) -> io::Result<()> {
+        self.note(format!("slew {micros}"))
+    }
+
     fn reseed(&self, entropy: &[u8]) -> io::Result<()> {
         self.note(format!("reseed {}", entropy.len()))
     }

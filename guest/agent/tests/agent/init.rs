@@ -5,7 +5,8 @@ use std::os::unix::fs::{MetadataExt, symlink};
 
 use serde_json::json;
 
-use crate::fixture::{Agent, shell};
+use crate::client::Request;
+use crate::fixture::{Agent, UNARY, shell};
 
 const BUNDLE: &str = "etc/ssl/certs/ca-certificates.crt";
 const ANCHORS: &str = "usr/local/share/ca-certificates";
@@ -29,6 +30,21 @@ fn every_call_sets_the_clock_and_reseeds() {
     assert_eq!(agent.kernel_calls(), expected);
     assert_eq!(agent.init(json!({ "dropConnections": true })).status, 204);
     assert_eq!(agent.kernel_calls(), ["clock 1", "reseed 32", "abort"]);
+}
+
+#[test]
+fn a_small_error_of_the_clock_is_slewed_and_a_large_one_stepped() {
+    let agent = Agent::new();
+    let correct = |micros: i64| {
+        let body = json!({ "addMicros": micros }).to_string();
+        Request::open(agent.address, "POST /clock", &[UNARY])
+            .finish(body.as_bytes())
+            .status
+    };
+    assert_eq!([correct(-9000), correct(i64::MIN)], [204, 400]);
+    assert_eq!(agent.kernel_calls(), ["slew -9000"]);
+    assert_eq!(correct(-30_000), 204);
+    assert!(agent.kernel_calls()[0].starts_with("clock "));
 }
 
 #[test]

@@ -20,7 +20,7 @@ use serde_json::json;
 
 use crate::connect::{MESSAGE, STREAMING, UNARY, envelope};
 use crate::files::{LENGTH_HEADER, Received, SendTree, TAR, UNPACK_HEADER, Unpack};
-use crate::machine::{Flush, Init, Listener, Metrics};
+use crate::machine::{ClockCorrection, ClockReading, Flush, Init, Listener, Metrics};
 use crate::process::{
     Event, Input, Pty, ReadOutput, Select, SendInput, SendSignal, Size, Start, Update,
 };
@@ -61,6 +61,14 @@ impl Client {
 
     pub async fn flush(&mut self, end_processes: bool) -> Result<()> {
         self.call("/settle", &Flush { end_processes }).await
+    }
+
+    pub async fn clock(&mut self) -> Result<ClockReading> {
+        self.get("/clock", MAX_MESSAGE_BYTES).await
+    }
+
+    pub async fn correct_clock(&mut self, add_micros: i64) -> Result<()> {
+        self.call("/clock", &ClockCorrection { add_micros }).await
     }
 
     pub async fn metrics(&mut self) -> Result<Metrics> {

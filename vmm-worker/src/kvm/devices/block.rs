@@ -3,27 +3,34 @@
 use std::io::ErrorKind::{QuotaExceeded, StorageFull};
 use std::io::{self, Read};
 use std::ops::Range;
+use std::time::Instant;
 
 use virtio_bindings::virtio_blk::{
-    VIRTIO_BLK_F_FLUSH, VIRTIO_BLK_F_SEG_MAX, VIRTIO_BLK_F_SIZE_MAX, VIRTIO_BLK_S_IOERR,
-    VIRTIO_BLK_S_OK, VIRTIO_BLK_S_UNSUPP, VIRTIO_BLK_T_FLUSH, VIRTIO_BLK_T_IN, VIRTIO_BLK_T_OUT,
+    VIRTIO_BLK_F_DISCARD, VIRTIO_BLK_F_FLUSH, VIRTIO_BLK_F_SEG_MAX, VIRTIO_BLK_F_SIZE_MAX,
+    VIRTIO_BLK_S_IOERR, VIRTIO_BLK_S_OK, VIRTIO_BLK_S_UNSUPP, VIRTIO_BLK_T_DISCARD,
+    VIRTIO_BLK_T_FLUSH, VIRTIO_BLK_T_IN, VIRTIO_BLK_T_OUT,
 };
 use virtio_bindings::virtio_ids::VIRTIO_ID_BLOCK;
 use virtio_queue::{Queue, QueueOwnedT, QueueT, Reader};
 use vm_memory::GuestMemoryMmap;
 
 use super::buffers::Buffers;
+use super::throttle::Throttle;
 use super::virtio::{Backend, Description, QUEUE_SIZE, Request, Served, Wait, next_request};
-use crate::disk::{Disk, SECTOR};
+use crate::disk::{CLUSTER, Disk, DiskRates, SECTOR};
 
 /// A request also takes a descriptor for its header and one for its status.
 const MAX_SEGMENTS: u32 = QUEUE_SIZE as u32 - 2;
 const MAX_SEGMENT_BYTES: u32 = 128 * 1024;
+const MAX_DISCARD_SECTORS: u32 = (16 << 20) / SECTOR as u32;
+/// Where the limits of a discard lie in the device's configuration.
+const DISCARD_CONFIG: usize = 36;
 const BATCH: usize = 32;
 const BUFFER_BYTES: usize = 256 * 1024;
 
 pub struct Block {
     disk: Disk,
+    throttle: Throttle,
     /// For a driver that cannot ask for flushes.
     write_through: bool,
     /// For writes. Reads go straight into guest memory.
@@ -39,9 +46,10 @@ enum Answer {
 }
 
 impl Block {
-    pub fn new(disk: Disk) -> Self {
+    pub fn new(disk: Disk, rates: DiskRates) -> Self {
         Self {
             disk,
+            throttle: Throttle::new(rates, Instant::now()),
             write_through: true,
             buffer: vec![0; BUFFER_BYTES],
         }
@@ -69,6 +77,8 @@ impl Block {
         match kind {
             VIRTIO_BLK_T_IN => {
                 let range = self.range(sector, to_guest.length())?;
+                self.throttle
+                    .charge(range.end - range.start, 0, Instant::now());
                 self.disk.locate(range, |length, source| {
                     let part = to_guest.take(length);
                     match source {
@@ -80,6 +90,8 @@ impl Block {
             }
             VIRTIO_BLK_T_OUT => {
                 let range = self.range(sector, from_guest.available_bytes())?;
+                self.throttle
+                    .charge(0, range.end - range.start, Instant::now());
                 for offset in range.clone().step_by(BUFFER_BYTES) {
                     let length = BUFFER_BYTES.min((range.end - offset) as usize);
                     from_guest.read_exact(&mut self.buffer[..length])?;
@@ -89,7 +101,20 @@ impl Block {
                     self.disk.flush()?;
                 }
             }
-            VIRTIO_BLK_T_FLUSH => self.disk.flush()?,
+            VIRTIO_BLK_T_DISCARD => {
+                let sector: u64 = from_guest.read_obj()?;
+                let [sectors, flags]: [u32; 2] = from_guest.read_obj()?;
+                if flags != 0 || from_guest.available_bytes() > 0 {
+                    return Ok(VIRTIO_BLK_S_UNSUPP);
+                }
+                let range = self.range(sector, sectors as usize * SECTOR as usize)?;
+                self.throttle.charge(0, 0, Instant::now());
+                self.disk.discard(range)?;
+            }
+            VIRTIO_BLK_T_FLUSH => {
+                self.throttle.charge(0, 0, Instant::now());
+                self.disk.flush()?;
+            }
             _ => return Ok(VIRTIO_BLK_S_UNSUPP),
         }
         Ok(VIRTIO_BLK_S_OK)
@@ -113,13 +138,19 @@ impl Backend for Block {
     fn describe(&self) -> Description {
         let sectors = (self.disk.size() / SECTOR).to_le_bytes();
         let limits = [MAX_SEGMENT_BYTES, MAX_SEGMENTS].map(u32::to_le_bytes);
+        let mut config = [&sectors, limits.as_flattened()].concat();
+        config.resize(DISCARD_CONFIG, 0);
+        // One range a request. Linux cuts a long one at multiples of the last number.
+        let discard = [MAX_DISCARD_SECTORS, 1, (CLUSTER / SECTOR) as u32];
+        config.extend(discard.map(u32::to_le_bytes).as_flattened());
         Description {
             id: VIRTIO_ID_BLOCK,
-            features: 1 << VIRTIO_BLK_F_FLUSH
+            features: 1 << VIRTIO_BLK_F_DISCARD
+                | 1 << VIRTIO_BLK_F_FLUSH
                 | 1 << VIRTIO_BLK_F_SEG_MAX
                 | 1 << VIRTIO_BLK_F_SIZE_MAX,
             queues: 1,
-            config: [&sectors, limits.as_flattened()].concat(),
+            config,
         }
     }
 
@@ -131,6 +162,9 @@ impl Backend for Block {
     fn serve(&mut self, queues: &mut [Queue], memory: &GuestMemoryMmap) -> Served<Wait> {
         let queue = &mut queues[0];
         for _ in 0..BATCH {
+            if let Some(time) = self.throttle.wait(Instant::now()) {
+                return Ok(Wait::Time(time));
+            }
             let Some(request) = next_request(queue, memory)? else {
                 return Ok(Wait::Doorbell);
             };

@@ -9,10 +9,11 @@ use virtio_queue::Queue;
 use vm_memory::{Bytes, GuestAddress, GuestMemoryMmap};
 use vmm_sys_util::eventfd::{EFD_NONBLOCK, EventFd};
 
+use super::balloon::Balloon;
 use super::block::Block;
 use super::net::Net;
 use super::virtio::{Backend, Description, Served, Virtio, Wait};
-use crate::disk::{CLUSTER, Disk, Stack};
+use crate::disk::{CLUSTER, Disk, DiskRates, Stack};
 use crate::file::scratch_file;
 
 const MEMORY: usize = 4096;
@@ -32,11 +33,12 @@ pub fn drive(script: &[u8]) -> io::Result<()> {
     };
     let (card, wire) = Unplugged::with_wire()?;
     let live = scratch_file()?;
-    let backend: Box<dyn Backend> = match choice & 1 {
+    let backend: Box<dyn Backend> = match choice & 3 {
         0 => {
             let disk = Disk::new(Stack::open(Vec::new(), DISK)?, live.try_clone()?)?;
-            Box::new(Block::new(disk))
+            Box::new(Block::new(disk, DiskRates::default()))
         }
+        2 => Box::new(Balloon::new(scratch_file()?)),
         _ => Box::new(card),
     };
     let memory = GuestMemoryMmap::from_ranges(&[(GuestAddress(0), MEMORY)]);
@@ -78,7 +80,7 @@ fn set_up(device: &Virtio, features: u32) {
         write((VIRTIO_MMIO_DRIVER_FEATURES_SEL, page));
         write((VIRTIO_MMIO_DRIVER_FEATURES, features));
     }
-    for queue in 0..2 {
+    for queue in 0..3 {
         let registers = [
             (VIRTIO_MMIO_QUEUE_SEL, queue),
             (VIRTIO_MMIO_QUEUE_NUM, QUEUE),

@@ -3,6 +3,7 @@
 //! Every address, length and value here comes from the guest. An access that reaches no device
 //! reads as all ones and writes nothing.
 
+mod balloon;
 mod block;
 mod buffers;
 pub mod fuzzing;
@@ -10,8 +11,10 @@ mod net;
 mod serial;
 #[cfg(test)]
 mod tests;
+mod throttle;
 mod virtio;
 
+use std::fs::File;
 use std::io;
 use std::sync::{Arc, Barrier, Mutex};
 
@@ -26,12 +29,15 @@ use super::threads::{lock, spawn};
 use crate::disk::{Disk, Stack};
 use crate::error::{Result, Step};
 use crate::jail;
+use balloon::Balloon;
 use block::Block;
 use net::Net;
 use serial::{Serial, SerialState};
 use virtio::{Backend, Virtio, VirtioState};
 
 const SLEEP_ENABLE: u8 = 1 << 5;
+/// Its place among the virtio devices.
+const BALLOON: usize = 2;
 
 pub struct Devices {
     serial: Mutex<Serial>,
@@ -44,7 +50,8 @@ pub struct Devices {
 #[derive(Serialize, Deserialize)]
 pub struct DeviceState {
     serial: SerialState,
-    virtio: [VirtioState; 2],
+    /// A guest that booted without a balloon never finds it.
+    virtio: Vec<VirtioState>,
 }
 
 impl Devices {
@@ -61,7 +68,12 @@ impl Devices {
             .and_then(|stack| Disk::new(stack, config.live_disk.take()))
             .step("open the disk")?;
         let net = Net::new(config.tap.take(), config.mac).step("set up the tap")?;
-        let backends: [Box<dyn Backend>; 2] = [Box::new(Block::new(disk)), Box::new(net)];
+        let freed = File::options().write(true).open(jail::FREED_PATH);
+        let backends: [Box<dyn Backend>; 3] = [
+            Box::new(Block::new(disk, config.disk_rates)),
+            Box::new(net),
+            Box::new(Balloon::new(freed.step("open the list of freed pages")?)),
+        ];
 
         let mut virtio = Vec::new();
         for (number, backend) in backends.into_iter().enumerate() {
@@ -70,10 +82,8 @@ impl Devices {
             let doorbell = IoEventAddress::Mmio(layout::virtio_address(number) + virtio::DOORBELL);
             vm.register_ioevent(device.doorbell(), &doorbell, NoDatamatch)
                 .step("connect a device")?;
-            if let Some(saved) = &saved {
-                device
-                    .restore(&saved.virtio[number])
-                    .step("restore a device")?;
+            if let Some(saved) = saved.as_ref().and_then(|saved| saved.virtio.get(number)) {
+                device.restore(saved).step("restore a device")?;
             }
             virtio.push(Arc::new(device));
         }
@@ -92,7 +102,7 @@ impl Devices {
     }
 
     pub fn spawn(&self, started: &Arc<Barrier>) -> Result<()> {
-        for (device, name) in self.virtio.iter().cloned().zip(["disk", "net"]) {
+        for (device, name) in self.virtio.iter().cloned().zip(["disk", "net", "balloon"]) {
             spawn(name.into(), started, move || device.run())?;
         }
         Ok(())
@@ -101,15 +111,23 @@ impl Devices {
     /// Call with the vCPUs paused. On return no device touches guest memory, and the live disk's
     /// file holds every write.
     pub fn pause(&self) -> Result<DeviceState> {
-        let [disk, net] = [0, 1].map(|number| self.virtio[number].pause());
+        let [disk, net, balloon] = [0, 1, BALLOON].map(|number| self.virtio[number].pause());
         Ok(DeviceState {
             serial: lock(&self.serial).state(),
-            virtio: [disk.step("flush the disk")?, net.step("pause the network")?],
+            virtio: vec![
+                disk.step("flush the disk")?,
+                net.step("pause the network")?,
+                balloon.step("pause the balloon")?,
+            ],
         })
     }
 
     pub fn resume(&self) {
         self.virtio.iter().for_each(|device| device.resume());
+    }
+
+    pub fn set_balloon(&self, pages: u32) {
+        self.virtio[BALLOON].set_config(balloon::config(pages));
     }
 
     pub fn is_stalled(&self) -> bool {

@@ -4,6 +4,7 @@ use std::io;
 use std::os::fd::{AsRawFd, RawFd};
 use std::sync::Mutex;
 use std::sync::atomic::{AtomicBool, AtomicU32, Ordering::SeqCst};
+use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 use virtio_bindings::virtio_config::{
@@ -43,6 +44,7 @@ pub enum Wait {
     Nothing,
     Doorbell,
     DoorbellOrInput(RawFd),
+    Time(Duration),
     /// The host's disk is full, and the request is back in its queue.
     DiskSpace,
 }
@@ -60,6 +62,8 @@ pub trait Backend: Send {
 
 pub struct Virtio {
     description: Description,
+    /// The description's, until it is changed.
+    config: Mutex<Vec<u8>>,
     memory: GuestMemoryMmap,
     line: EventFd,
     doorbell: EventFd,
@@ -131,6 +135,7 @@ impl Virtio {
         let queues = (0..description.queues).map(|_| Queue::new(QUEUE_SIZE));
         let queues = queues.collect::<Served<_>>().map_err(io::Error::other)?;
         Ok(Self {
+            config: Mutex::new(description.config.clone()),
             description,
             memory,
             line,
@@ -160,6 +165,7 @@ impl Virtio {
                 Wait::Nothing => continue,
                 Wait::Doorbell => (-1, -1),
                 Wait::DoorbellOrInput(input) => (input, -1),
+                Wait::Time(time) => (-1, time.as_millis() as libc::c_int + 1),
                 Wait::DiskSpace => (-1, DISK_FULL_RETRY_MS),
             };
             let mut fds = [self.doorbell.as_raw_fd(), input].map(|fd| libc::pollfd {
@@ -177,6 +183,12 @@ impl Virtio {
                 self.doorbell.read().step("wait for the guest")?;
             }
         }
+    }
+
+    /// It is not saved.
+    pub fn set_config(&self, config: Vec<u8>) {
+        *lock(&self.config) = config;
+        self.interrupt(VIRTIO_MMIO_INT_CONFIG);
     }
 
     /// Whether a request waits for room on the host's disk.
@@ -255,9 +267,9 @@ impl Virtio {
     pub fn read(&self, offset: u32, data: &mut [u8]) {
         data.fill(0);
         if let Some(at) = offset.checked_sub(VIRTIO_MMIO_CONFIG) {
-            let config = self.description.config.iter().skip(at as usize);
+            let config = lock(&self.config);
             data.iter_mut()
-                .zip(config)
+                .zip(config.iter().skip(at as usize))
                 .for_each(|(to, from)| *to = *from);
         } else if let Ok(register) = <&mut [u8; 4]>::try_from(data) {
             *register = self.read_register(offset).to_le_bytes();

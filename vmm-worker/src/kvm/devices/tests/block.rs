@@ -6,7 +6,7 @@ use virtio_bindings::virtio_blk::*;
 use super::super::block::Block;
 use super::super::virtio::Wait;
 use super::{AVAILABLE, Driver, Part, TABLE, TO_DEVICE, TO_GUEST, USED};
-use crate::disk::{CLUSTER, Disk, Format, SECTOR, Stack};
+use crate::disk::{CLUSTER, Disk, DiskRates, Format, SECTOR, Stack};
 
 const SECTORS: u64 = 3 * CLUSTER / SECTOR;
 const HEADER: u64 = 0x2000;
@@ -20,9 +20,12 @@ impl Driver {
         file.write_all(root).unwrap();
         let layers = Vec::from_iter((!root.is_empty()).then_some((Format::Raw, file)));
         let below = Stack::open(layers, SECTORS * SECTOR).unwrap();
-        Driver::new(Block::new(
-            Disk::new(below, tempfile::tempfile().unwrap()).unwrap(),
-        ))
+        let disk = Disk::new(below, tempfile::tempfile().unwrap()).unwrap();
+        let rates = DiskRates {
+            requests: 1 << 40,
+            ..DiskRates::default()
+        };
+        Driver::new(Block::new(disk, rates))
     }
 
     fn prepare(&mut self, kind: u32, sector: u64, data: &[(u64, u32)]) {
@@ -79,6 +82,22 @@ fn a_request_outside_the_disk_fails_and_the_next_one_works() {
     }
     assert_eq!(driver.request(99, 0, 512), VIRTIO_BLK_S_UNSUPP);
     driver.writes_and_reads_back();
+}
+
+#[test]
+fn a_discard_within_the_disk_clears_its_range_and_any_other_is_refused() {
+    let mut driver = Driver::of_disk(&[5; 2 * CLUSTER as usize]);
+    let mut discard = |sector: u64, sectors: u32, flags: u32| {
+        let range = [sector, u64::from(sectors) | u64::from(flags) << 32];
+        driver.put(DATA, range.map(u64::to_le_bytes).as_flattened());
+        driver.request(VIRTIO_BLK_T_DISCARD, 0, 16)
+    };
+    assert_eq!(discard(0, u32::MAX, 0), VIRTIO_BLK_S_IOERR);
+    assert_eq!(discard(u64::MAX, 128, 0), VIRTIO_BLK_S_IOERR);
+    assert_eq!(discard(0, 128, 1), VIRTIO_BLK_S_UNSUPP);
+    assert_eq!(discard(128, 128, 0), VIRTIO_BLK_S_OK);
+    driver.request(VIRTIO_BLK_T_IN, 127, 1024);
+    assert_eq!(driver.get(DATA + 511, 2), [5, 0]);
 }
 
 #[test]

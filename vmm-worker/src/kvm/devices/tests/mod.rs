@@ -1,5 +1,6 @@
 //! A driver, honest and then hostile, against the devices.
 
+mod balloon;
 mod block;
 mod net;
 
@@ -11,11 +12,11 @@ use vmm_sys_util::eventfd::{EFD_NONBLOCK, EventFd};
 use super::virtio::{Backend, Virtio};
 
 const MEMORY: usize = 0x8000;
-/// Each queue has a page with its table, its available ring and its used ring.
-const RINGS: u32 = 0x1000;
+/// Each queue has this many bytes for its table, its available ring and its used ring.
+const RINGS: u32 = 0x800;
 const TABLE: u32 = 0;
-const AVAILABLE: u32 = 0x400;
-const USED: u32 = 0x800;
+const AVAILABLE: u32 = 0x200;
+const USED: u32 = 0x400;
 const QUEUE: u16 = 8;
 
 /// An address, a length, and `TO_DEVICE` or `TO_GUEST`.
@@ -26,7 +27,7 @@ const TO_GUEST: u32 = VRING_DESC_F_WRITE;
 struct Driver {
     device: Virtio,
     memory: GuestMemoryMmap,
-    sent: [u16; 2],
+    sent: [u16; 3],
 }
 
 impl Driver {
@@ -38,20 +39,20 @@ impl Driver {
         let mut driver = Driver {
             device,
             memory,
-            sent: [0; 2],
+            sent: [0; 3],
         };
         driver.reset();
         driver
     }
 
     fn reset(&mut self) {
-        self.sent = [0; 2];
+        self.sent = [0; 3];
         self.put(0, &[0; MEMORY]);
         let set = |register, value: u32| self.device.write(register, &value.to_le_bytes());
         set(VIRTIO_MMIO_STATUS, 0);
         set(VIRTIO_MMIO_DRIVER_FEATURES_SEL, 1);
         set(VIRTIO_MMIO_DRIVER_FEATURES, 1);
-        for queue in 0..2 {
+        for queue in 0..3 {
             set(VIRTIO_MMIO_QUEUE_SEL, queue);
             set(VIRTIO_MMIO_QUEUE_NUM, QUEUE.into());
             set(VIRTIO_MMIO_QUEUE_DESC_LOW, queue * RINGS + TABLE);
