@@ -7,7 +7,14 @@ use postern_harness::World;
 use crate::support::{Gateway, Meminfo, Run, assert_contains, wait_until};
 
 const BURSTING: &str = "--cpus 1 --memory 256M --burst-cpus 2 --burst-memory 1G";
-const HOLD: &str = "import time; held = b'x' * (600 << 20); open('held', 'w'); time.sleep(3600)";
+/// Writes to all of its memory, and again at each signal.
+const HOLD: &str = "import signal
+signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGUSR1])
+held = bytearray(600 << 20)
+while True:
+    held[::4096] = b'x' * (len(held) // 4096)
+    open('held', 'w').close()
+    signal.sigwait([signal.SIGUSR1])";
 
 fn guests_mib(gateway: &Gateway, sandbox: &str, field: &str) -> u64 {
     let script = format!("awk '/^{field}:/ {{ print $2 }}' /proc/meminfo");
@@ -78,15 +85,31 @@ fn a_burst_is_admitted_at_its_base_metered_for_its_use_and_gives_way_first() {
     assert!((200.0..450.0).contains(&resting), "{resting}");
     assert!((500.0..1000.0).contains(&holding), "{holding}");
 
+    // An owner's bursts may use its cap once more, and no more.
+    gateway.run("limit default --memory 256M");
+    wait_until("it is frozen at the cap", || {
+        gateway.state("box") == "frozen"
+    });
+    assert_contains(&gateway.run("inspect box"), "passed the cap on memory");
+    gateway.run("limit default --memory none");
+    wait_until("it goes on under a higher one", || {
+        gateway.state("box") == "running"
+    });
+
     // What its programs hold is never taken from them. It is frozen, though it was used last.
     gateway.run("wake steady");
-    gateway.run("exec box -- true");
+    gateway
+        .shell(
+            "box",
+            "rm held; pkill -USR1 python3; until test -e held; do sleep 1; done",
+        )
+        .succeed();
     meminfo.set_available(400);
     wait_until("both are frozen", || gateway.state("steady") == "frozen");
     let frozen = |id: &str| {
         gateway
             .output()
-            .find(&format!("sandbox {id}: frozen, since"))
+            .find(&format!("sandbox {id}: frozen, since the host"))
             .unwrap()
     };
     assert!(frozen(&bursting) < frozen(&steady));

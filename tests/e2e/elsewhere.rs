@@ -3,7 +3,7 @@
 use std::path::Path;
 use std::process::{Command, Output};
 
-use postern_harness::lab;
+use postern_harness::lab::Lab;
 
 use crate::support::{assert_contains, binary};
 
@@ -15,6 +15,16 @@ const CHECKOUT: &str = env!("CARGO_MANIFEST_DIR");
 #[test]
 fn the_story_on_the_kvm_worker() {
     expect_passes(on_kvm(&binary(), &[STORY]), STORY_TESTS);
+}
+
+#[test]
+#[ignore = "slow: make test-full"]
+fn the_story_on_the_kvm_worker_under_linux_6_1() {
+    let lab = Lab {
+        has_old_kernel: true,
+        kept: None,
+    };
+    expect_passes(in_lab(lab, &binary(), &[STORY]), STORY_TESTS);
 }
 
 #[test]
@@ -32,12 +42,17 @@ fn versions_on_the_kvm_worker() {
 #[ignore = "slow: make test-full"]
 fn the_kvm_worker_shares_its_host() {
     let tests = [
-        "what_a_guest_frees",
         "a_burst_is_admitted",
         "no_faster_than_the_gateways_rates",
         "clock_is_kept_on_time",
     ];
     expect_passes(on_kvm(&binary(), &tests), tests.len());
+}
+
+#[test]
+#[ignore = "slow: make test-full"]
+fn the_kvm_worker_gives_back_what_its_guest_frees() {
+    expect_passes(on_kvm(&binary(), &["what_a_guest_frees"]), 1);
 }
 
 #[test]
@@ -100,12 +115,16 @@ fn cargo_install_gives_a_binary_that_needs_no_checkout() {
 }
 
 fn on_kvm(binary: &Path, tests: &[&str]) -> Output {
+    in_lab(Lab::default(), binary, tests)
+}
+
+fn in_lab(lab: Lab, binary: &Path, tests: &[&str]) -> Output {
     let env = [
         ("POSTERN_TEST_WORKER", "kvm"),
         ("POSTERN_TEST_BINARY", binary.to_str().unwrap()),
     ];
     let arguments = [tests, &IN_TURN].concat();
-    lab::run(
+    lab.run(
         std::env::current_exe().unwrap(),
         &arguments,
         &env,

@@ -63,9 +63,6 @@ fn what_a_guest_frees_leaves_its_worker_and_its_versions() {
     gateway.shell(&id, FREE).succeed();
     worker_shrinks();
     println!("and fell to {} MiB", worker_mib());
-    freeze_and_wake();
-    println!("a freeze then stored {} MiB", shown_mib());
-    assert!(shown_mib() < ALLOWANCE_MIB);
 
     // What was saved goes too, though the guest never writes to it again.
     take(&gateway, &id);

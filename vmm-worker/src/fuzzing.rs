@@ -26,7 +26,7 @@ pub fn version(input: &[u8], folder: &Path) -> io::Result<()> {
     File::create(folder.join("memory.pages"))?.set_len(MEMORY)?;
     let disk = File::create(folder.join("disk.qcow2"))?;
     let mut writer = qcow2::Writer::create(disk.try_clone()?, DISK)?;
-    writer.append(1, &[7; CLUSTER as usize])?;
+    writer.store(1, &[7; CLUSTER as usize])?;
     writer.mark_zero(2)?;
     writer.finish()?;
     for &[cluster, offset, byte] in parts.next().unwrap_or_default().as_chunks().0 {

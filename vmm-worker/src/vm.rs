@@ -17,7 +17,7 @@ use crate::memory::HotSet;
 use crate::process::Process;
 use crate::record::{Guest, LIVE_DISK, Record};
 use crate::version::Chain;
-use crate::{Error, Keep, Launch, Saved, WorkerKind, emulated, kvm, writeback};
+use crate::{Error, Keep, Launch, Machine, Saved, WorkerKind, emulated, kvm, writeback};
 
 /// What a guest touches this soon after a wake is preloaded at the next.
 const HOT_PERIOD: Duration = Duration::from_secs(2);
@@ -90,6 +90,10 @@ impl Vm {
 
     pub fn kind(&self) -> WorkerKind {
         self.worker.record.kind
+    }
+
+    pub fn machine(&self) -> Machine {
+        self.worker.record.machine
     }
 
     pub fn pid(&self) -> u32 {

@@ -39,6 +39,8 @@ pub struct Sandbox {
     pub(crate) waiters: Waiters,
     /// Held by whoever replaces its policy, which takes several steps.
     pub policy_turn: tokio::sync::Mutex<()>,
+    /// Held while its layers are merged.
+    pub(crate) merge_turn: Arc<tokio::sync::Mutex<()>>,
     pub location: Location,
 }
 

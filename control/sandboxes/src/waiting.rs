@@ -18,16 +18,18 @@ pub enum WaitCause {
     HostDisk,
     HostMemory,
     StoredCap,
+    BurstCap,
     Budget,
     Incompatible,
     Damaged,
 }
 
 impl WaitCause {
-    pub(crate) const ALL: [WaitCause; 6] = [
+    pub(crate) const ALL: [WaitCause; 7] = [
         WaitCause::HostDisk,
         WaitCause::HostMemory,
         WaitCause::StoredCap,
+        WaitCause::BurstCap,
         WaitCause::Budget,
         WaitCause::Incompatible,
         WaitCause::Damaged,
@@ -46,6 +48,7 @@ impl WaitCause {
             WaitCause::HostDisk => "host_disk",
             WaitCause::HostMemory => "host_memory",
             WaitCause::StoredCap => "stored_cap",
+            WaitCause::BurstCap => "burst_cap",
             WaitCause::Budget => "budget",
             WaitCause::Incompatible => "incompatible",
             WaitCause::Damaged => "damaged",
@@ -65,6 +68,10 @@ impl fmt::Display for WaitCause {
             WaitCause::StoredCap => {
                 "its owner's disks have reached the cap on stored bytes; delete sandboxes or \
                  versions, or ask an admin to raise it with `postern limit`"
+            }
+            WaitCause::BurstCap => {
+                "its owner's bursts together passed the cap on memory; it goes on once they are \
+                 below half of it"
             }
             WaitCause::Budget => {
                 "its owner's budget was used up; an admin can add to it with `postern limit`"

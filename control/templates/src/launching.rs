@@ -51,6 +51,12 @@ impl Templates {
         shape.machine(DEFAULT_MACHINE)?;
         let template = self.find(name).await?;
         let vm = shape.settings(&template)?;
+        if vm.base.is_some() {
+            self.services
+                .accounts
+                .of(&requester.owner)
+                .admit_burst(vm.machine)?;
+        }
         let restrictions = self.restrictions_of(&template);
         let size = BootSize {
             machine: vm.machine,

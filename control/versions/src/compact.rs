@@ -32,8 +32,14 @@ pub struct Plan {
 }
 
 impl Versions {
-    /// What is due for this sandbox's tip, if anything, and how long the chain is.
-    pub fn plan_merge(&self, tip: &VersionId, sandbox: &SandboxId) -> Option<(Plan, usize)> {
+    /// What is due for this sandbox's tip, if anything, and how long the chain is. A merge that only
+    /// saves space needs `room` for its result.
+    pub fn plan_merge(
+        &self,
+        tip: &VersionId,
+        sandbox: &SandboxId,
+        room: u64,
+    ) -> Option<(Plan, usize)> {
         let chain = self.unchecked_chain(tip).ok()?;
         let depth = chain.0.len();
         let top_down = chain.0[1..].iter().rev().map(|(version, _)| version);
@@ -41,10 +47,13 @@ impl Versions {
         let own = Vec::from_iter(own.map(|version| &version.details.layer));
         let sizes = Vec::from_iter(own.iter().map(|layer| layer.bytes()));
         let (base, above) = chain.emulated_memory();
-        let is_much_freed = is_much_freed(&own);
+        let is_much_freed = is_much_freed(&own, room);
+        // Another node could let a sandbox's memory expire meanwhile, but never a template's.
+        let is_on_template =
+            chain.0[depth - own.len() - 1].0.sandbox.is_none() && depth <= MAX_IN_ALL;
         let memory = match base {
             // What is left may be little enough to share the template's memory again.
-            1.. if is_much_freed => MergedMemory::OnParent,
+            1.. if is_much_freed && is_on_template => MergedMemory::OnParent,
             _ if above > MAX_COPIED_AT_WAKE.max(base / 2) => MergedMemory::Whole,
             _ => MergedMemory::AsLayered,
         };
@@ -176,10 +185,15 @@ impl Chain {
 
 /// Whether a quarter of a sandbox's layers, given from the top down, is of no more use. What the
 /// lowest has freed is not the sandbox's to delete.
-fn is_much_freed(own: &[&Layer]) -> bool {
-    let freed = own.iter().rev().skip(1).map(|layer| layer.freed_bytes);
+fn is_much_freed(own: &[&Layer], room: u64) -> bool {
+    let freed: u64 = own
+        .iter()
+        .rev()
+        .skip(1)
+        .map(|layer| layer.freed_bytes)
+        .sum();
     let stored: u64 = own.iter().map(|layer| layer.bytes()).sum();
-    freed.sum::<u64>() >= MIN_FREED.max(stored / 4)
+    freed >= MIN_FREED.max(stored / 4) && stored.saturating_sub(freed) <= room
 }
 
 /// How many of the top layers to merge, given their sizes from the top down. A layer joins only

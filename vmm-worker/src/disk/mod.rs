@@ -94,7 +94,7 @@ impl Stack {
                     writer.mark_zero(cluster)?;
                     saved.freed_bytes += CLUSTER;
                 } else {
-                    writer.append(cluster, &data)?;
+                    writer.store(cluster, &data)?;
                     saved.disk_bytes += CLUSTER;
                 }
             }
@@ -193,36 +193,35 @@ impl Disk {
             let location = live.locate(cluster)?;
             if let ClusterLocation::At(at) = location {
                 live.file().write_all_at(data, at + within)?;
+                self.live.written += data.len() as u64;
             } else if data.len() as u64 == CLUSTER {
-                self.live.append(cluster, data)?;
+                self.live.store(cluster, data)?;
             } else {
                 let mut whole = vec![0; CLUSTER as usize];
                 if let ClusterLocation::Below = location {
                     self.below.read(cluster, &mut whole)?;
                 }
                 whole[within as usize..][..data.len()].copy_from_slice(data);
-                self.live.append(cluster, &whole)?;
+                self.live.store(cluster, &whole)?;
             }
         }
         Ok(())
     }
 
-    /// Gives up the space of `range`. Afterwards each of its bytes is zero or as it was.
-    ///
-    /// A live cluster keeps its place in the file as a hole, so the file never outgrows the disk.
+    /// Clears the whole clusters in `range`. A part of one stays, since the gateway goes by the
+    /// file's blocks for what a save will take.
     pub fn discard(&mut self, range: Range<u64>) -> io::Result<()> {
         let length = range.end.saturating_sub(range.start) as usize;
         let mut holes: Vec<Range<u64>> = Vec::new();
-        for (cluster, within, part) in pieces(range.start, length, self.size())? {
-            let length = part.len() as u64;
+        let pieces = pieces(range.start, length, self.size())?;
+        for (cluster, ..) in pieces.filter(|(.., part)| part.len() as u64 == CLUSTER) {
             match (self.live.image().locate(cluster)?, holes.last_mut()) {
-                (ClusterLocation::At(at), Some(last)) if last.end == at + within => {
-                    last.end += length
-                }
-                (ClusterLocation::At(at), _) => holes.push(at + within..at + within + length),
-                (ClusterLocation::Below, _) if length == CLUSTER => self.live.mark_zero(cluster)?,
-                _ => {}
+                (ClusterLocation::At(at), Some(last)) if last.end == at => last.end += CLUSTER,
+                (ClusterLocation::At(at), _) => holes.push(at..at + CLUSTER),
+                (ClusterLocation::Below, _) => {}
+                (ClusterLocation::Zero, _) => continue,
             }
+            self.live.mark_zero(cluster)?;
         }
         let flags = FallocateFlags::FALLOC_FL_PUNCH_HOLE | FallocateFlags::FALLOC_FL_KEEP_SIZE;
         for hole in holes {
@@ -231,6 +230,11 @@ impl Disk {
             let _ = fallocate(self.live.image().file(), flags, at, length);
         }
         Ok(())
+    }
+
+    /// The bytes written to the host since the last call. A cluster's first write takes all of it.
+    pub fn take_written(&mut self) -> u64 {
+        std::mem::take(&mut self.live.written)
     }
 
     pub fn flush(&mut self) -> io::Result<()> {

@@ -151,7 +151,8 @@ impl Image {
     }
 }
 
-/// Fills a new image. Clusters are appended and never freed, so every reference count is one.
+/// Fills a new image. A cluster keeps its place in the file for good, so every reference count is
+/// one, and the file never outgrows the disk.
 pub struct Writer {
     image: Image,
     end: u64,
@@ -159,6 +160,8 @@ pub struct Writer {
     /// The file's clusters below this one have their reference count written.
     counted: u64,
     changed_tables: BTreeSet<usize>,
+    /// The clusters and tables that it has written, in bytes.
+    pub written: u64,
 }
 
 impl Writer {
@@ -197,6 +200,7 @@ impl Writer {
             refcount_blocks: Vec::new(),
             counted: 0,
             changed_tables: BTreeSet::new(),
+            written: 0,
         };
         writer.write_reference_counts()?;
         Ok(writer)
@@ -206,17 +210,31 @@ impl Writer {
         &mut self.image
     }
 
-    /// Stores a whole cluster that this image does not hold yet.
-    pub fn append(&mut self, cluster: u64, data: &[u8]) -> io::Result<()> {
+    /// Stores a whole cluster.
+    pub fn store(&mut self, cluster: u64, data: &[u8]) -> io::Result<()> {
         debug_assert_eq!(data.len() as u64, CLUSTER);
-        self.image.file.write_all_at(data, self.end)?;
-        let offset = self.allocate();
+        let place = self.place_of(cluster)?;
+        self.image
+            .file
+            .write_all_at(data, place.unwrap_or(self.end))?;
+        self.written += CLUSTER;
+        let offset = place.unwrap_or_else(|| self.allocate());
         self.set_entry(cluster, offset | SOLE_REFERENCE)
     }
 
-    /// Hides what the layers below hold in a cluster that this image does not hold yet.
+    /// Hides what this image and the layers below hold in a cluster.
     pub fn mark_zero(&mut self, cluster: u64) -> io::Result<()> {
-        self.set_entry(cluster, READS_AS_ZERO)
+        let place = self.place_of(cluster)?.map_or(0, |at| at | SOLE_REFERENCE);
+        self.set_entry(cluster, place | READS_AS_ZERO)
+    }
+
+    fn place_of(&mut self, cluster: u64) -> io::Result<Option<u64>> {
+        let (index, at) = position(cluster);
+        if self.image.l1[index] == 0 {
+            return Ok(None);
+        }
+        let offset = cluster_offset(be64(self.image.table(index)?, at))?;
+        Ok((offset != 0).then_some(offset))
     }
 
     /// Makes every write so far durable. Data reaches the disk before the tables that point to it.
@@ -266,6 +284,7 @@ impl Writer {
             let entry = l1[index] | SOLE_REFERENCE;
             file.write_all_at(&entry.to_be_bytes(), L1_TABLE + index as u64 * 8)?;
         }
+        self.written += self.changed_tables.len() as u64 * CLUSTER;
         self.changed_tables.clear();
         Ok(())
     }

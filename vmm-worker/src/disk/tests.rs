@@ -103,6 +103,23 @@ fn a_discard_frees_the_live_layer_and_hides_only_what_the_parent_stores() {
 }
 
 #[test]
+fn small_writes_and_discards_are_counted_as_what_they_cost() {
+    let live = tempfile::tempfile().unwrap();
+    let mut disk = Disk::new(stack(&[]), live.try_clone().unwrap()).unwrap();
+    for at in (0..32).map(|cluster| cluster * CLUSTER) {
+        disk.write(at, &[1]).unwrap();
+        disk.discard(at..at + CLUSTER).unwrap();
+        disk.write(at, &[1]).unwrap();
+        disk.write(at, &[2]).unwrap();
+        disk.discard(at + 4096..at + CLUSTER).unwrap();
+        assert_eq!(disk.take_written(), 2 * CLUSTER + 1);
+    }
+    disk.flush().unwrap();
+    assert_eq!(disk.take_written(), CLUSTER);
+    assert!(live.metadata().unwrap().blocks() * 512 >= 32 * CLUSTER);
+}
+
+#[test]
 fn a_request_past_the_end_is_refused() {
     let mut disk = Disk::new(stack(&[]), tempfile::tempfile().unwrap()).unwrap();
     for offset in [SIZE - 1, SIZE, u64::MAX] {

@@ -9,6 +9,7 @@ use serde_json::{Value, json};
 
 use crate::fixture::Fixture;
 
+const TSC: u32 = 0x10;
 const PERF_CAPABILITIES: u32 = 0x345;
 
 pub async fn a_save_outlasts_its_hosts_kernel(
@@ -48,4 +49,36 @@ pub async fn a_save_outlasts_its_hosts_kernel(
         other => anyhow::bail!("{other:?}"),
     }
     Ok(fs::write(path, original)?)
+}
+
+/// Linux 6.1 drops a value that is within a second of a new vCPU's own.
+pub async fn a_young_guests_tsc_never_goes_back(
+    fixture: &Fixture,
+    machine: Machine,
+    chain: &[PathBuf],
+) -> Result<()> {
+    let path = chain.last().context("no version")?.join("devices.state");
+    let original = fs::read(&path)?;
+    let mut state: Value = serde_json::from_slice(&original)?;
+    let young = state["vcpus"][0]["tsc_khz"].as_u64().context("no rate")? * 950;
+    counters(&mut state).for_each(|counter| *counter = json!(young));
+    fs::write(&path, state.to_string())?;
+
+    let vm = Vm::launch(fixture.request(machine, chain, Start::Restore)?).await?;
+    vm.pause().await?;
+    let state_path = format!("/proc/{}/root/devices.state", vm.pid());
+    let mut state = serde_json::from_slice(&fs::read(state_path)?)?;
+    vm.kill().await;
+    let read = Vec::from_iter(counters(&mut state).map(|it| it.as_u64()));
+    ensure!(
+        read.len() == machine.cpus as usize && read.iter().all(|it| *it >= Some(young)),
+        "{read:?} after {young}"
+    );
+    Ok(fs::write(path, original)?)
+}
+
+fn counters(state: &mut Value) -> impl Iterator<Item = &mut Value> {
+    let vcpus = state["vcpus"].as_array_mut().into_iter().flatten();
+    let msrs = vcpus.flat_map(|vcpu| vcpu["msrs"].as_array_mut()).flatten();
+    msrs.filter(|msr| msr[0] == TSC).map(|msr| &mut msr[1])
 }

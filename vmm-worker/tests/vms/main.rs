@@ -9,6 +9,7 @@ mod guest;
 mod hosts;
 mod inside;
 mod jail;
+mod kernels;
 mod life;
 
 use anyhow::{Result, ensure};
@@ -39,9 +40,15 @@ fn main() -> Result<()> {
     if std::env::args().nth(1).as_deref() == Some(container::ARGUMENT) {
         return container::starts_a_vm_with_its_limits();
     }
+    if let [_, argument, kept] = &Vec::from_iter(std::env::args())[..]
+        && argument == kernels::ARGUMENT
+    {
+        return kernels::go_on(kept.as_ref());
+    }
     let trials = vec![
         trial("emulated", || life::run(WorkerKind::Emulated)),
         trial("kvm", on_kvm),
+        trial("memory_resumes_under_another_kernel", kernels::run).with_ignored_flag(true),
         trial("bad_launches_are_refused", life::bad_launches_are_refused),
         trial("auto_matches_the_host", auto_matches_the_host),
     ];

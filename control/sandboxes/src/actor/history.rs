@@ -69,10 +69,6 @@ impl SandboxActor {
             None => head,
         };
         self.prune_and_merge(Some(&version)).await;
-        if kind == VersionKind::Backup {
-            // Or it would carry layers that are about to go, and all that the guest has freed.
-            self.finish_merge().await;
-        }
         Ok((version, self.egress_state()))
     }
 
@@ -180,8 +176,13 @@ impl SandboxActor {
     }
 
     async fn start_merge(&mut self, head: VersionId) {
-        let plan =
-            |actor: &SandboxActor| actor.services.versions.plan_merge(&head, &actor.sandbox.id);
+        let room = self.services.host.room().unwrap_or(0);
+        let plan = |actor: &SandboxActor| {
+            actor
+                .services
+                .versions
+                .plan_merge(&head, &actor.sandbox.id, room)
+        };
         if let Some(merge) = self.merge.take_if(|merge| !merge.is_finished()) {
             if plan(self).is_none_or(|(_, depth)| depth < INSIST_FROM) {
                 self.merge = Some(merge);
@@ -193,7 +194,9 @@ impl SandboxActor {
             return;
         };
         let services = self.services.clone();
+        let turn = self.sandbox.merge_turn.clone().lock_owned().await;
         self.merge = Some(tokio::spawn(async move {
+            let _turn = turn;
             let merging = async {
                 services.host.admit_bytes(0)?;
                 services.versions.merge(&head, plan).await

@@ -48,6 +48,7 @@ impl SandboxActor {
         self.warn("cannot store its network state", stored);
         let run = self.run.as_ref();
         let is_spent = run.is_some_and(|run| run.meter().is_err() && run.held().is_none());
+        let is_past_cap = run.is_some_and(|run| run.is_bursting_past_cap() && run.held().is_none());
         if self.timers_resume.is_some_and(|at| Instant::now() < at) {
             return;
         }
@@ -58,6 +59,7 @@ impl SandboxActor {
             Some((Duration::ZERO, OnTimeout::Freeze)) => self.freeze_at_deadline().await,
             _ if self.should_freeze_at_cap() => self.freeze_for(WaitCause::StoredCap).await,
             _ if is_spent => self.freeze_for(WaitCause::Budget).await,
+            _ if is_past_cap => self.freeze_for(WaitCause::BurstCap).await,
             _ if self.close_if_idle() => self.freeze(Keep::Everything).await,
             _ if self.until_periodic_snapshot() == Some(Duration::ZERO) => {
                 let taken = self.snapshot(VersionKind::Periodic, Keep::Everything).await;

@@ -6,6 +6,7 @@ use postern_vmm_worker::Keep;
 
 use super::SandboxActor;
 use crate::Settings;
+use crate::run::LOW_SHARE;
 use crate::sandbox::Request;
 use crate::waiting::{WaitCause, Waiting};
 
@@ -61,7 +62,7 @@ impl SandboxActor {
     /// The cause of a freeze, if that can pass.
     pub(super) fn frozen_for(&self) -> Option<WaitCause> {
         let cause = self.sandbox.waiting().filter(|_| self.run.is_none())?;
-        (cause.holds() || cause == WaitCause::Budget).then_some(cause)
+        (cause.holds() || matches!(cause, WaitCause::Budget | WaitCause::BurstCap)).then_some(cause)
     }
 
     /// Goes on with a sandbox once what it was frozen for has passed.
@@ -86,6 +87,7 @@ impl SandboxActor {
         let saved = self.services.versions.bytes_made_by(&self.sandbox.id);
         let size = saved.cast_signed().min(full).max(base);
         if host.has_room()
+            && (vm.base.is_none() || accounts.of(&settings.owner).burst_share() < LOW_SHARE)
             && host.spare_memory()? >= size
             && accounts
                 .admit_vm(&settings.owner, Some(vm.admitted()))

@@ -99,6 +99,8 @@ impl Sandboxes {
     pub async fn back_up(&self, backups: &Backups, sandbox: &Sandbox) -> Result<Backup> {
         backups.check_key()?;
         let (version, egress) = sandbox.take(VersionKind::Backup, Keep::Everything).await?;
+        // Or it would carry layers that are about to go, and all that the guest has freed.
+        drop(sandbox.merge_turn.lock().await);
         let chain = self.services.versions.chain(&version).await?;
         let choice = sandbox.policy();
         let policy = self.services.policies.resolve(&choice).await?;

@@ -310,6 +310,7 @@ impl Sandboxes {
             status: Mutex::new(status),
             waiters: Default::default(),
             policy_turn: Default::default(),
+            merge_turn: Arc::default(),
             location,
         })
     }

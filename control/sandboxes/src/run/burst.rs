@@ -1,7 +1,8 @@
 //! Memory beyond a sandbox's base size, which its guest has only while the host has room.
 //!
-//! The guest sees all of it. When the host runs low, its balloon takes the difference back, before
-//! any sandbox is refused or frozen. CPUs need none of this: the kernel shares them out by weight.
+//! The guest sees all of it. When the host runs low, or the owner's bursts near its cap, the balloon
+//! takes the difference back, before any sandbox is refused or frozen. CPUs need none of this: the
+//! kernel shares them out by weight.
 
 use postern_vmm_worker::{Machine, Vm};
 use tokio::sync::{Mutex, MutexGuard};
@@ -13,6 +14,10 @@ use crate::settings::VmSettings;
 const ROOM_MIB: i64 = 512;
 /// At most this much more ends the giving way, so that it does not begin again at once.
 const MAX_MARGIN_MIB: u32 = 1024;
+
+/// Of the owner's cap: its bursts give way from the first share on, until they are below the second.
+const HIGH_SHARE: f64 = 0.75;
+pub(crate) const LOW_SHARE: f64 = 0.5;
 
 #[derive(Clone, Copy)]
 pub(crate) struct Size {
@@ -66,6 +71,18 @@ impl Run {
         beyond.min(burst.extra_mib)
     }
 
+    /// The balloon cannot make a guest shrink, so such a one is frozen.
+    pub fn is_bursting_past_cap(&self) -> bool {
+        self.burst_share() > 1.0 && self.burst_mib() > 0
+    }
+
+    fn burst_share(&self) -> f64 {
+        self.vm_quota
+            .lock()
+            .as_ref()
+            .map_or(0.0, |it| it.burst_share())
+    }
+
     /// Meters the burst, and takes it back or allows it again.
     pub(super) async fn follow_burst(&self, vm: &Vm) {
         let Some(burst) = &self.burst else { return };
@@ -76,12 +93,12 @@ impl Run {
         let Ok(mut gives_way) = burst.gives_way.try_lock() else {
             return;
         };
-        let margin = match *gives_way {
-            Some(true) => burst.extra_mib.min(MAX_MARGIN_MIB),
-            _ => 0,
+        let (margin, max_share) = match *gives_way {
+            Some(true) => (burst.extra_mib.min(MAX_MARGIN_MIB), LOW_SHARE),
+            _ => (0, HIGH_SHARE),
         };
         let spare_mib = self.services.host.spare_memory().unwrap_or(0) >> 20;
-        let is_short = spare_mib < ROOM_MIB + i64::from(margin);
+        let is_short = spare_mib < ROOM_MIB + i64::from(margin) || self.burst_share() > max_share;
         burst.ask(vm, &mut gives_way, is_short).await;
     }
 

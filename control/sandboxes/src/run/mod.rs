@@ -37,7 +37,7 @@ use crate::settings::Defaults;
 use crate::waiting::WaitCause;
 use boot::boot_from;
 use burst::Burst;
-pub(crate) use burst::Size;
+pub(crate) use burst::{LOW_SHARE, Size};
 pub use console::last_console_lines;
 use fence::Fence;
 pub use folder::discard;
@@ -121,7 +121,6 @@ impl Run {
         let kind = services.host.worker()?;
         let account = services.accounts.of(&plan.attribution.owner);
         let vm_quota = account.new_vm_quota(size.base)?;
-        account.admit_burst(size.machine)?;
         let _room = services.host.admit_vm(size.machine)?;
         let pinned = services.versions.chain(version).await?;
         services.ownership.check()?;

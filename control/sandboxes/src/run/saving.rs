@@ -10,7 +10,7 @@ use postern_vmm_worker::Keep;
 
 use super::{Run, has_no_vm};
 
-/// A guest must not be able to hold off its own freeze.
+/// A guest must not be able to hold off its own freeze. Both are beside the time to write its cache.
 const FLUSH_BEFORE_FULL_SAVE: Duration = Duration::from_secs(10);
 const FLUSH_BEFORE_DISK_SAVE: Duration = Duration::from_secs(120);
 
@@ -28,6 +28,13 @@ impl Run {
             Keep::Everything => FLUSH_BEFORE_FULL_SAVE,
             Keep::DiskOnly => FLUSH_BEFORE_DISK_SAVE,
         };
+        // Linux lets a fifth of its memory be unwritten.
+        let cached = self
+            .vm
+            .as_ref()
+            .map_or(0, |vm| u64::from(vm.machine().memory_mib) << 18);
+        let time_limit =
+            time_limit + Duration::from_secs(cached / self.services.disk_rates.written_bytes);
         let flushing = async { self.agent().await?.flush(false).await };
         tokio::select! {
             _ = tokio::time::timeout(time_limit, flushing) => {}

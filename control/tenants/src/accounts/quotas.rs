@@ -91,7 +91,15 @@ impl Account {
         Ok(self.vm_quota_in(&mut ledger, machine, Duration::ZERO))
     }
 
-    /// A burst does not count against the caps, but no one VM may be larger than they are.
+    /// What its VMs use beyond their base sizes, as a share of its cap on memory. They may use that
+    /// much again.
+    pub fn burst_share(&self) -> f64 {
+        let ledger = self.ledger();
+        let cap = ledger.record.limits.caps.memory_mib;
+        cap.map_or(0.0, |cap| ledger.burst_mib as f64 / cap.max(1) as f64)
+    }
+
+    /// For a new sandbox, which may not burst to more than the caps.
     pub fn admit_burst(&self, machine: Machine) -> Result<()> {
         let caps = self.ledger().record.limits.caps;
         for (what, cap, size) in [
@@ -217,6 +225,10 @@ impl VmQuota {
         let cap = ledger.record.limits.caps.stored_bytes;
         let cap = cap.and_then(|cap| i64::try_from(cap).ok());
         cap.unwrap_or(i64::MAX) - ledger.disk_bytes.cast_signed()
+    }
+
+    pub fn burst_share(&self) -> f64 {
+        self.account.burst_share()
     }
 
     /// Charges this much memory beyond the VM's base size, from now on.

@@ -68,6 +68,10 @@ pub(crate) fn boot() -> io::Result<()> {
     load_balloon()
         .step("load virtio_balloon")
         .unwrap_or_else(log);
+    // Otherwise the CPUs keep up to an eighth of memory in freed pages, which are never reported.
+    fs::write("/proc/sys/vm/percpu_pagelist_high_fraction", "256")
+        .step("bound the CPUs' lists of free pages")
+        .unwrap_or_else(log);
     for (target, link) in DEVICE_LINKS {
         symlink(target, link)
             .step(format_args!("create {link}"))

@@ -12,11 +12,14 @@ use super::{base_image, cache, tool};
 /// Where the copy lies in the lab.
 pub const CACHE: &str = "/var/cache/postern";
 
-pub fn ensure() -> Result<PathBuf> {
+/// With another kernel's `modules` too, if they are given.
+pub fn ensure(modules: Option<&Path>) -> Result<PathBuf> {
     let base = base_image()?;
     let name = base.file_name().context("the base image has no name")?;
     let name = name.to_string_lossy();
-    let folder = std::path::absolute(cache().join("lab"))?;
+    let release = modules.and_then(Path::file_name);
+    let folder = release.map_or("lab".into(), |it| format!("lab-{}", it.display()));
+    let folder = std::path::absolute(cache().join(folder))?;
     fs::create_dir_all(&folder)?;
     let lock = File::open(&folder)?;
     lock.lock()?;
@@ -27,13 +30,13 @@ pub fn ensure() -> Result<PathBuf> {
             fs::remove_file(outdated?.path())?;
         }
         let draft = folder.join("draft");
-        build(&base, &name, &draft).context("cannot make the lab's disk")?;
+        build(&base, &name, modules, &draft).context("cannot make the lab's disk")?;
         fs::rename(draft, &disk)?;
     }
     Ok(disk)
 }
 
-fn build(base: &Path, name: &str, disk: &Path) -> Result<()> {
+fn build(base: &Path, name: &str, modules: Option<&Path>, disk: &Path) -> Result<()> {
     let mut copy = Command::new("cp");
     tool(
         copy.arg("--sparse=always")
@@ -44,6 +47,13 @@ fn build(base: &Path, name: &str, disk: &Path) -> Result<()> {
     let inside = format!("{CACHE}/{name}");
     let mut script = format!("mkdir {CACHE}\nsymlink {CACHE}/base {name}\n");
     copy_commands(base, &inside, &mut script)?;
+    if let Some((modules, release)) = modules.zip(modules.and_then(Path::file_name)) {
+        copy_commands(
+            modules,
+            &format!("/usr/lib/modules/{}", release.display()),
+            &mut script,
+        )?;
+    }
     let script_file = tempfile::NamedTempFile::new()?;
     fs::write(&script_file, script)?;
 

@@ -13,7 +13,7 @@ ln -s fd/1 /dev/stdout
 ln -s fd/2 /dev/stderr
 touch /etc/hosts /etc/resolv.conf
 ip link set lo up
-modprobe -a kvm-amd tun
+modprobe -a kvm-amd tun virtio_console
 fallocate -l 256M /swap
 chmod 600 /swap
 mkswap -q /swap
@@ -52,6 +52,9 @@ tail -c +1 -f --pid=$command /lab/stderr >/dev/vport*p2 &
 status=0
 wait $command || status=$?
 wait
+if [[ -e /lab/kept ]]; then
+    tar --sparse -cf - -C "$(</lab/kept)" . >/dev/vport*p4
+fi
 echo $status >/dev/vport*p3
 
 echo b >/proc/sysrq-trigger

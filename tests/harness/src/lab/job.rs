@@ -16,15 +16,23 @@ pub fn pack(
     args: &[&str],
     env: &[(&str, &str)],
     files: &[&Path],
+    kept: Option<&Path>,
     scratch: &Path,
 ) -> Result<()> {
-    let files = files.iter().chain([&program]).map(std::path::absolute);
+    let files = files
+        .iter()
+        .chain([&program])
+        .chain(&kept)
+        .map(std::path::absolute);
     let files = files.collect::<Result<BTreeSet<_>, _>>()?;
 
     let lab = scratch.join("lab");
     fs::create_dir_all(lab.join("libraries"))?;
     fs::write(lab.join("init"), include_str!("init.sh"))?;
     fs::write(lab.join("command"), script(program, args, env)?)?;
+    if let Some(kept) = kept {
+        fs::write(lab.join("kept"), kept.as_os_str().as_encoded_bytes())?;
+    }
     let glibc = tool(Command::new("getconf").arg("GNU_LIBC_VERSION"))?;
     fs::write(lab.join("host-glibc"), glibc.stdout)?;
     for file in files.iter().filter(|file| file.is_file()) {
@@ -39,7 +47,7 @@ pub fn pack(
 
     let mut tar = Command::new("tar");
     tar.current_dir(scratch);
-    tar.args(["--dereference", "-cf", "job.tar", "lab"]);
+    tar.args(["--dereference", "--sparse", "-cf", "job.tar", "lab"]);
     tool(tar.args(files)).map(drop)
 }
 

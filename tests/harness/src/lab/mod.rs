@@ -35,7 +35,7 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result, bail, ensure};
 use nix::sys::signal::Signal;
 
-use crate::support::cache;
+use crate::support::{self, cache};
 pub use job::shared_libraries;
 
 const INSIDE: &str = "POSTERN_IN_LAB";
@@ -43,7 +43,16 @@ const TIME_LIMIT: Duration = Duration::from_secs(30 * 60);
 
 /// Unpacks the job from the second disk and hands over to its script.
 const FIRST_COMMAND: &str = "mount -t proc proc /proc; mount -t devtmpfs dev /dev; \
-    /sbin/modprobe virtio_blk; tar -xmf /dev/vda --keep-directory-symlink -C /; exec bash /lab/init";
+    /sbin/modprobe -a virtio_pci virtio_blk; tar -xmf /dev/vda --keep-directory-symlink -C /; exec bash /lab/init";
+
+/// How a job differs from the usual.
+#[derive(Clone, Copy, Default)]
+pub struct Lab<'a> {
+    /// Debian 12's Linux 6.1 in place of the base image's, and so under QEMU on any host.
+    pub has_old_kernel: bool,
+    /// A folder that goes in with the job, and comes back as the job has left it.
+    pub kept: Option<&'a Path>,
+}
 
 /// Whether this process was started by [`run`], on the host or under QEMU.
 pub fn is_inside() -> bool {
@@ -64,45 +73,80 @@ pub fn run(
     env: &[(&str, &str)],
     files: &[&Path],
 ) -> Result<Output> {
-    let program = std::path::absolute(program)?;
-    let scratch = tempfile::tempdir()?;
-    let at = |name: &str| scratch.path().join(name);
-    let (stdout, stderr) = (File::create(at("stdout"))?, File::create(at("stderr"))?);
+    Lab::default().run(program, args, env, files)
+}
 
-    if host_has_kvm() {
-        let mut command = Command::new(program);
-        command
-            .args(args)
-            .envs(env.iter().copied())
-            .env(INSIDE, "1");
-        return follow(command.stdout(stdout).stderr(stderr), scratch.path());
+impl Lab<'_> {
+    pub fn run(
+        self,
+        program: impl AsRef<Path>,
+        args: &[&str],
+        env: &[(&str, &str)],
+        files: &[&Path],
+    ) -> Result<Output> {
+        let program = std::path::absolute(program)?;
+        let scratch = tempfile::tempdir()?;
+        let at = |name: &str| scratch.path().join(name);
+        let (stdout, stderr) = (File::create(at("stdout"))?, File::create(at("stderr"))?);
+
+        if host_has_kvm() && !self.has_old_kernel {
+            let mut command = Command::new(program);
+            command
+                .args(args)
+                .envs(env.iter().copied())
+                .env(INSIDE, "1");
+            return follow(command.stdout(stdout).stderr(stderr), scratch.path());
+        }
+
+        job::pack(&program, args, env, files, self.kept, scratch.path())?;
+        let (kernel, modules) = self.kernel()?;
+        let mut qemu = qemu(&kernel, &image::ensure(modules.as_deref())?);
+        let mut output = follow(qemu.current_dir(scratch.path()), scratch.path());
+        // Races between the emulator's threads can still bring down the lab's own kernel.
+        let console = fs::read(at("console")).unwrap_or_default();
+        let has_status = fs::metadata(at("status")).is_ok_and(|file| file.len() > 0);
+        if !has_status && String::from_utf8_lossy(&console).contains("Kernel panic") {
+            eprintln!("The lab's kernel panicked; running the job once more.");
+            for name in ["stdout", "stderr"] {
+                File::create(at(name))?;
+            }
+            output = follow(&mut qemu, scratch.path());
+        }
+        let status = fs::read_to_string(at("status")).unwrap_or_default();
+        if let Some(kept) = self.kept.filter(|_| !status.is_empty()) {
+            tool(
+                Command::new("tar")
+                    .arg("-xf")
+                    .arg(at("kept"))
+                    .arg("-C")
+                    .arg(kept),
+            )?;
+        }
+        match (output, status.trim().parse::<i32>()) {
+            (Ok(output), Ok(code)) => Ok(Output {
+                status: ExitStatus::from_raw(code << 8),
+                ..output
+            }),
+            (output, _) => {
+                let cause =
+                    output.map_or_else(|error| format!("{error:#}"), |_| "no status".into());
+                let console = fs::read(at("console")).unwrap_or_default();
+                let tail = String::from_utf8_lossy(&console[console.len().saturating_sub(4000)..]);
+                bail!("the lab failed ({cause}); its console ends with:\n{tail}")
+            }
+        }
     }
 
-    job::pack(&program, args, env, files, scratch.path())?;
-    let mut qemu = qemu(&image::ensure()?)?;
-    let mut output = follow(qemu.current_dir(scratch.path()), scratch.path());
-    // Races between the emulator's threads can still bring down the lab's own kernel.
-    let console = fs::read(at("console")).unwrap_or_default();
-    let has_status = fs::metadata(at("status")).is_ok_and(|file| file.len() > 0);
-    if !has_status && String::from_utf8_lossy(&console).contains("Kernel panic") {
-        eprintln!("The lab's kernel panicked; running the job once more.");
-        for name in ["stdout", "stderr"] {
-            File::create(at(name))?;
+    /// Also its modules, unless the base image has them.
+    fn kernel(self) -> Result<(PathBuf, Option<PathBuf>)> {
+        if !self.has_old_kernel {
+            return Ok((base_image()?.join("vmlinuz"), None));
         }
-        output = follow(&mut qemu, scratch.path());
-    }
-    let status = fs::read_to_string(at("status")).unwrap_or_default();
-    match (output, status.trim().parse::<i32>()) {
-        (Ok(output), Ok(code)) => Ok(Output {
-            status: ExitStatus::from_raw(code << 8),
-            ..output
-        }),
-        (output, _) => {
-            let cause = output.map_or_else(|error| format!("{error:#}"), |_| "no status".into());
-            let console = fs::read(at("console")).unwrap_or_default();
-            let tail = String::from_utf8_lossy(&console[console.len().saturating_sub(4000)..]);
-            bail!("the lab failed ({cause}); its console ends with:\n{tail}")
-        }
+        let package = support::tool("old-kernel");
+        let mut releases = fs::read_dir(package.join("lib/modules"))?;
+        let release = releases.next().context("the old kernel has no modules")??;
+        let kernel = package.join(format!("boot/vmlinuz-{}", release.file_name().display()));
+        Ok((kernel, Some(release.path())))
     }
 }
 
@@ -116,7 +160,7 @@ fn host_has_kvm() -> bool {
 }
 
 /// To be run in the scratch folder.
-fn qemu(root_disk: &Path) -> Result<Command> {
+fn qemu(kernel: &Path, root_disk: &Path) -> Command {
     let mut qemu = Command::new("qemu-system-x86_64");
     let options = "-nodefaults -no-user-config -no-reboot -display none -serial file:console \
                    -machine pc -accel tcg,thread=multi -cpu max,la57=off -smp 3 -m 6G \
@@ -127,7 +171,7 @@ fn qemu(root_disk: &Path) -> Result<Command> {
     let root_disk = root_disk.display().to_string().replace(',', ",,");
     let root_disk = format!("id=root,if=none,format=raw,snapshot=on,file={root_disk}");
     qemu.args(["-drive", &root_disk]);
-    for (number, name) in (1..).zip(["stdout", "stderr", "status"]) {
+    for (number, name) in (1..).zip(["stdout", "stderr", "status", "kept"]) {
         qemu.args(["-chardev", &format!("file,id={name},path={name},append=on")]);
         qemu.args([
             "-device",
@@ -143,9 +187,9 @@ fn qemu(root_disk: &Path) -> Result<Command> {
          tsc_early_khz={tsc_khz} isolcpus=0 \
          root=/dev/nvme0n1 rootwait rw init=/bin/bash -- -c \"{FIRST_COMMAND}\""
     );
-    qemu.arg("-kernel").arg(base_image()?.join("vmlinuz"));
+    qemu.arg("-kernel").arg(kernel);
     qemu.args(["-append", &kernel_arguments]);
-    Ok(qemu)
+    qemu
 }
 
 /// The lab shares the host's cycle counter, and on a busy host misjudges its rate severalfold.

@@ -77,8 +77,6 @@ impl Block {
         match kind {
             VIRTIO_BLK_T_IN => {
                 let range = self.range(sector, to_guest.length())?;
-                self.throttle
-                    .charge(range.end - range.start, 0, Instant::now());
                 self.disk.locate(range, |length, source| {
                     let part = to_guest.take(length);
                     match source {
@@ -90,8 +88,6 @@ impl Block {
             }
             VIRTIO_BLK_T_OUT => {
                 let range = self.range(sector, from_guest.available_bytes())?;
-                self.throttle
-                    .charge(0, range.end - range.start, Instant::now());
                 for offset in range.clone().step_by(BUFFER_BYTES) {
                     let length = BUFFER_BYTES.min((range.end - offset) as usize);
                     from_guest.read_exact(&mut self.buffer[..length])?;
@@ -108,13 +104,9 @@ impl Block {
                     return Ok(VIRTIO_BLK_S_UNSUPP);
                 }
                 let range = self.range(sector, sectors as usize * SECTOR as usize)?;
-                self.throttle.charge(0, 0, Instant::now());
                 self.disk.discard(range)?;
             }
-            VIRTIO_BLK_T_FLUSH => {
-                self.throttle.charge(0, 0, Instant::now());
-                self.disk.flush()?;
-            }
+            VIRTIO_BLK_T_FLUSH => self.disk.flush()?,
             _ => return Ok(VIRTIO_BLK_S_UNSUPP),
         }
         Ok(VIRTIO_BLK_S_OK)
@@ -177,6 +169,8 @@ impl Backend for Block {
                 }
                 None => 0,
             };
+            self.throttle
+                .charge(written as u64, self.disk.take_written(), Instant::now());
             queue.add_used(memory, head, written as u32)?;
         }
         Ok(Wait::Nothing)
