@@ -27,12 +27,15 @@ pub trait Cluster: Send + Sync + 'static {
         arrival: Arrival,
     ) -> Result<Option<Box<dyn Socket>>, WakeError>;
 
+    /// A request was passed on over a connection that an earlier one had opened.
+    fn count_reuse(&self);
+
     /// Serves a connection that starts with [`NODE_PREFACE`]. It has proven nothing yet.
     async fn serve_node(self: Arc<Self>, socket: TcpStream, entrance: Arc<dyn Entrance>);
 }
 
 /// What only the node that a client connected to can know of a request.
-#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Arrival {
     pub(crate) peer: Peer,
     pub(crate) is_http2: bool,

@@ -100,6 +100,7 @@ impl FrontDoor {
             proxy: Arc::new(http_proxy(&pingora, hooks.clone())),
             hooks,
             pool: Arc::default(),
+            tunnels: Arc::default(),
             tls: certificates.or(fallback).map(tls::acceptor),
             timeouts: self.timeouts,
             streams: Capacity::new(settings.limits),

@@ -15,7 +15,7 @@ use tokio_util::sync::CancellationToken;
 
 use crate::capacity::Capacity;
 use crate::client::Client;
-use crate::direct::Pool;
+use crate::direct::{Pool, Tunnel};
 use crate::exchange::{CURRENT, Exchange};
 use crate::hooks::Hooks;
 use crate::peer::Peer;
@@ -30,7 +30,8 @@ pub(crate) struct Shared {
     pub proxy: Arc<HttpProxy<Hooks>>,
     pub hooks: Hooks,
     /// The direct path's. Pingora has its own.
-    pub pool: Arc<Pool>,
+    pub pool: Arc<Pool<TcpStream>>,
+    pub tunnels: Arc<Pool<Tunnel>>,
     pub tls: Option<TlsAcceptor>,
     pub timeouts: Timeouts,
     pub settings: Arc<Settings>,

@@ -40,6 +40,10 @@ impl postern_proxy::Cluster for Cluster {
         }
     }
 
+    fn count_reuse(&self) {
+        self.metrics.hops.inc();
+    }
+
     async fn serve_node(self: Arc<Self>, socket: TcpStream, entrance: Arc<dyn Entrance>) {
         self.serve_link(socket, entrance).await;
     }

@@ -16,6 +16,7 @@ use super::wire::body::Framing;
 use super::wire::{request, response};
 use crate::client_socket::ClientSocket;
 use crate::exchange::Exchange;
+use crate::refusal::Refusal;
 use crate::shared::Shared;
 
 /// One HTTP/1 connection, between the requests that pingora serves.
@@ -70,17 +71,20 @@ impl<'shared> Direct<'shared> {
             }
             let request::Peeked { length, plain } = request::peek(&self.from_client);
             let mut exchange = Exchange::new(self.socket.client.clone());
+            // Closing a kept tunnel has its node look for the sandbox anew, with all its patience.
+            let is_kept_tunnel = self.socket.client.peer.hops > 0 && !self.is_first;
             let Some(plain) = plain.filter(|it| admits(shared, &it.head, &mut exchange)) else {
-                return Some(self.hand_over(length, None));
+                return (!is_kept_tunnel).then(|| self.hand_over(length, None));
             };
             self.body = plain.body;
             let outcome = forward(shared, plain.head, &mut exchange, self, &mut buffers).await;
-            self.is_first = false;
             match outcome {
                 Ok(()) if !self.is_last => self.from_client.advance(self.body.end),
                 Ok(()) | Err(Failure::Cut) => return None,
+                Err(_) if is_kept_tunnel && exchange.refusal == Some(Refusal::Busy) => return None,
                 Err(Failure::Unanswered) => return Some(self.hand_over(length, Some(exchange))),
             }
+            self.is_first = false;
             shrink(&mut buffers.from_guest);
             shrink(&mut buffers.output);
             self.socket.client.mark_answered();
@@ -88,6 +92,7 @@ impl<'shared> Direct<'shared> {
     }
 
     fn hand_over(&mut self, length: Option<usize>, exchange: Option<Exchange>) -> Handover {
+        self.is_first = false;
         Handover {
             input: std::mem::take(&mut self.from_client),
             length,

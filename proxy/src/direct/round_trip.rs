@@ -6,17 +6,16 @@ use http::header::ORIGIN;
 use pingora_core::{Error, ErrorType, Result};
 use pingora_http::{RequestHeader, ResponseHeader};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
-use tokio::net::TcpStream;
 use tokio_util::sync::CancellationToken;
 
-use super::pool::Key;
+use super::pool::{GuestKey, Tunnel, TunnelKey};
 use super::wire::body::Framing;
 use super::wire::{request, response};
 use crate::client::Ending;
 use crate::exchange::Exchange;
-use crate::host_check;
 use crate::retry::{NOT_SENT, RUN_ENDED, Stale, may_retry};
 use crate::shared::Shared;
+use crate::{Socket, headers, host_check};
 
 pub(super) const SMALL_READ: usize = 8 * 1024;
 /// For a response that the first read did not hold.
@@ -73,7 +72,12 @@ pub(super) async fn forward(
         stale: None,
     };
     let method = request.method.clone();
-    let Err(error) = round_trip.run(request, exchange).await else {
+    let outcome = if exchange.is_passed_on {
+        Box::pin(round_trip.pass_on(request, exchange)).await
+    } else {
+        round_trip.run(request, exchange).await
+    };
+    let Err(error) = outcome else {
         return Ok(());
     };
     if !round_trip.can_explain {
@@ -82,6 +86,7 @@ pub(super) async fn forward(
     // `stale` is set only while the run lasts.
     let retries = may_retry(&error.etype, round_trip.stale, &method, false);
     exchange.avoids_pool = retries && round_trip.stale.is_some();
+    exchange.is_passed_on &= !retries;
     exchange.failure = (!retries).then_some(error);
     exchange.client.mark_handling();
     Err(Failure::Unanswered)
@@ -95,8 +100,10 @@ struct RoundTrip<'request, C> {
     stale: Option<Stale>,
 }
 
-struct Guest {
-    socket: TcpStream,
+/// The guest's own socket, or a tunnel to its node.
+struct Guest<S> {
+    socket: S,
+    is_reused: bool,
     ended: CancellationToken,
 }
 
@@ -106,13 +113,13 @@ impl<C: Caller> RoundTrip<'_, C> {
         exchange.arm_watchdog(false, &hooks.sandboxes);
         let dialer = hooks.lease(&request, exchange).await?;
         let dialer = dialer.ok_or_else(|| Error::new_up(NOT_SENT))?;
-        let key = Key {
+        let key = GuestKey {
             group: dialer.group(),
             port: dialer.port,
             carries_bodies: !request.method.is_safe(),
         };
         let ended = dialer.lease.ended();
-        let kept = self.shared.pool.take(key, self.caller.is_new());
+        let kept = self.shared.pool.take(&key, self.caller.is_new());
         let is_reused = kept.is_some();
         let socket = match kept {
             Some(socket) => Ok(socket),
@@ -124,7 +131,11 @@ impl<C: Caller> RoundTrip<'_, C> {
         let socket = socket?;
         let client = &exchange.client;
         client.mark_relaying(Ending::Noticed, ended.clone());
-        let mut guest = Guest { socket, ended };
+        let mut guest = Guest {
+            socket,
+            is_reused,
+            ended,
+        };
 
         // Of the headers that may be rewritten, the response's rules read only this one.
         let original = (request.headers.contains_key(ORIGIN)).then(|| request.clone());
@@ -133,25 +144,69 @@ impl<C: Caller> RoundTrip<'_, C> {
         request::write(&request, output);
         output.extend_from_slice(self.caller.request_body());
         let request = original.as_ref().unwrap_or(&request);
-        if let Err(error) = self.send_request(&mut guest).await {
+        if self.relay(&mut guest, request, exchange).await? {
+            self.shared.pool.put(key, guest.socket);
+        }
+        Ok(())
+    }
+
+    /// The other node screens and rewrites the request, and watches the run.
+    async fn pass_on(&mut self, request: RequestHeader, exchange: &mut Exchange) -> Result<()> {
+        let Shared {
+            hooks,
+            tunnels,
+            cluster,
+            ..
+        } = self.shared;
+        let is_here = || Error::new_up(NOT_SENT);
+        let arrival = hooks.arrival(&request, exchange).ok_or_else(is_here)?;
+        let sandbox = exchange.target.as_ref().ok_or_else(is_here)?.id.clone();
+        let key = TunnelKey { sandbox, arrival };
+        exchange.client.mark_handling();
+        let kept = tunnels.take(&key, true);
+        let is_reused = kept.is_some();
+        let socket = match kept {
+            Some(Tunnel(socket)) => socket,
+            None => (hooks.open_tunnel(arrival, exchange).await?).ok_or_else(is_here)?,
+        };
+        if let Some(cluster) = cluster.as_ref().filter(|_| is_reused) {
+            cluster.count_reuse();
+        }
+        let ended = CancellationToken::new();
+        let mut node = Guest {
+            socket,
+            is_reused,
+            ended,
+        };
+        request::write(&request, &mut self.buffers.output);
+        if self.relay(&mut node, &request, exchange).await? {
+            tunnels.put(key, Tunnel(node.socket));
+        }
+        Ok(())
+    }
+
+    /// Sends the output and passes the response back. Returns whether the connection can be kept.
+    async fn relay(
+        &mut self,
+        guest: &mut Guest<impl Socket>,
+        request: &RequestHeader,
+        exchange: &mut Exchange,
+    ) -> Result<bool> {
+        if let Err(error) = self.send_request(guest).await {
             self.stale = match error.etype {
-                _ if !is_reused || guest.ended.is_cancelled() => None,
+                _ if !guest.is_reused || guest.ended.is_cancelled() => None,
                 UNWRITTEN => Some(Stale::Unwritten),
                 ErrorType::ConnectionClosed => Some(Stale::Unanswered),
                 _ => None,
             };
             return Err(error);
         }
-        if self.relay_response(&mut guest, request, exchange).await?
-            && self.buffers.from_guest.is_empty()
-        {
-            self.shared.pool.put(key, guest.socket);
-        }
-        Ok(())
+        let keeps_alive = self.relay_response(guest, request, exchange).await?;
+        Ok(keeps_alive && self.buffers.from_guest.is_empty())
     }
 
     /// Writes the request, and waits for the first bytes of the response.
-    async fn send_request(&mut self, guest: &mut Guest) -> Result<()> {
+    async fn send_request(&mut self, guest: &mut Guest<impl Socket>) -> Result<()> {
         let output = &mut self.buffers.output;
         let sending = async {
             let first = guest.socket.write(output).await.or(Err(UNWRITTEN))?;
@@ -171,7 +226,7 @@ impl<C: Caller> RoundTrip<'_, C> {
     /// Returns whether the guest takes another request on this connection.
     async fn relay_response(
         &mut self,
-        guest: &mut Guest,
+        guest: &mut Guest<impl Socket>,
         request: &RequestHeader,
         exchange: &mut Exchange,
     ) -> Result<bool> {
@@ -184,11 +239,16 @@ impl<C: Caller> RoundTrip<'_, C> {
                 continue;
             };
             let (status, can_repeat) = (response.head.status, request.method.is_safe());
-            if host_check::may_be_refusal(request, &response.head) {
-                let head = &response.head;
-                Box::pin(hooks.repeat_if_misaddressed(request, head, can_repeat, exchange)).await?;
+            if exchange.is_passed_on {
+                headers::adapt_to_client(&mut response.head, request.version);
+            } else {
+                if host_check::may_be_refusal(request, &response.head) {
+                    let head = &response.head;
+                    Box::pin(hooks.repeat_if_misaddressed(request, head, can_repeat, exchange))
+                        .await?;
+                }
+                hooks.prepare_response(&mut response.head, request, exchange)?;
             }
-            hooks.prepare_response(&mut response.head, request, exchange)?;
             self.can_explain = false;
             let (output, is_all) = (&mut self.buffers.output, response.body.is_complete());
             self.caller.begin(response.head, is_all, output)?;
@@ -217,7 +277,7 @@ impl<C: Caller> RoundTrip<'_, C> {
         }
     }
 
-    async fn read_head(&mut self, guest: &mut Guest) -> Result<()> {
+    async fn read_head(&mut self, guest: &mut Guest<impl Socket>) -> Result<()> {
         if !self.read_response(guest, SMALL_READ).await? {
             return Err(Error::new_up(ErrorType::ConnectionClosed));
         }
@@ -225,7 +285,7 @@ impl<C: Caller> RoundTrip<'_, C> {
     }
 
     /// Reads from the guest, unless the run ends or the client leaves. False at the guest's close.
-    async fn read_response(&mut self, guest: &mut Guest, room: usize) -> Result<bool> {
+    async fn read_response(&mut self, guest: &mut Guest<impl Socket>, room: usize) -> Result<bool> {
         let from_guest = &mut self.buffers.from_guest;
         from_guest.reserve(room);
         tokio::select! {

@@ -10,6 +10,7 @@ use pingora_core::protocols::l4::socket::SocketAddr;
 use pingora_core::protocols::l4::stream::Stream;
 use pingora_core::upstreams::peer::HttpPeer;
 use pingora_core::{Error, ErrorType, OkOrErr, Result};
+use pingora_http::RequestHeader;
 use pingora_proxy::Session;
 use tokio_util::sync::CancellationToken;
 
@@ -20,7 +21,7 @@ use crate::duplex::Duplex;
 use crate::exchange::Exchange;
 use crate::peer::Peer;
 use crate::refusal::Refusal;
-use crate::{Arrival, Cluster, framing};
+use crate::{Arrival, Cluster, Socket, framing};
 
 /// Nodes that disagree on who has a sandbox must not pass a request round for ever.
 const MAX_HOPS: u8 = 4;
@@ -68,35 +69,11 @@ impl Hooks {
         session: &Session,
         exchange: &mut Exchange,
     ) -> Result<Option<HttpPeer>> {
-        let (Some(cluster), Some(target), Some(permit)) =
-            (self.elsewhere(exchange), &exchange.target, &exchange.permit)
-        else {
+        let Some(arrival) = self.arrival(session.req_header(), exchange) else {
             return Ok(None);
         };
-        exchange.client.mark_handling();
-        exchange.dialer = None;
-        let (request, peer) = (session.req_header(), exchange.client.peer);
-        let arrival = Arrival {
-            peer: Peer {
-                hops: peer.hops.saturating_add(1),
-                ..peer
-            },
-            is_http2: framing::is_grpc(request),
-            may_wake: self.waker.may_wake(target, permit, request),
-        };
-        let reached = if peer.hops < MAX_HOPS {
-            let reaching = cluster.clone().reach(&target.id, arrival);
-            reaching.await.map_err(Refusal::from)
-        } else {
-            Err(Refusal::Busy)
-        };
-        let socket = match reached {
-            Ok(Some(socket)) => socket,
-            Ok(None) => return Ok(None),
-            Err(refusal) => {
-                exchange.refusal = Some(refusal);
-                return Error::e_explain(ErrorType::ConnectError, "no node");
-            }
+        let Some(socket) = self.open_tunnel(arrival, exchange).await? else {
+            return Ok(None);
         };
         exchange.is_passed_on = true;
         let backlog = exchange.client.backlog.clone();
@@ -110,13 +87,53 @@ impl Hooks {
         Ok(Some(peer))
     }
 
+    /// What the other node is told of a request. `None` if it is for this node.
+    pub fn arrival(&self, request: &RequestHeader, exchange: &Exchange) -> Option<Arrival> {
+        self.elsewhere(exchange)?;
+        let (target, permit) = (exchange.target.as_ref()?, exchange.permit.as_ref()?);
+        let peer = exchange.client.peer;
+        Some(Arrival {
+            peer: Peer {
+                hops: peer.hops.saturating_add(1),
+                ..peer
+            },
+            is_http2: framing::is_grpc(request),
+            may_wake: self.waker.may_wake(target, permit, request),
+        })
+    }
+
+    /// `None` if the sandbox turns out to be on this node.
+    pub async fn open_tunnel(
+        &self,
+        arrival: Arrival,
+        exchange: &mut Exchange,
+    ) -> Result<Option<Box<dyn Socket>>> {
+        let (Some(cluster), Some(target)) = (&self.cluster, &exchange.target) else {
+            return Ok(None);
+        };
+        exchange.client.mark_handling();
+        exchange.dialer = None;
+        let reached = if arrival.peer.hops <= MAX_HOPS {
+            let reaching = cluster.clone().reach(&target.id, arrival);
+            reaching.await.map_err(Refusal::from)
+        } else {
+            Err(Refusal::Busy)
+        };
+        reached.or_else(|refusal| {
+            exchange.refusal = Some(refusal);
+            Error::e_explain(ErrorType::ConnectError, "no node")
+        })
+    }
+
     /// Takes back a refusal that came of the sandbox leaving this node while the request waited.
     pub(super) fn has_left(&self, exchange: &mut Exchange) -> bool {
         let is_busy = |refusal: &mut Refusal| *refusal == Refusal::Busy;
-        self.elsewhere(exchange).is_some() && exchange.refusal.take_if(is_busy).is_some()
+        !exchange.is_passed_on
+            && self.elsewhere(exchange).is_some()
+            && exchange.refusal.take_if(is_busy).is_some()
     }
 
-    fn elsewhere(&self, exchange: &Exchange) -> Option<&Arc<dyn Cluster>> {
+    pub fn elsewhere(&self, exchange: &Exchange) -> Option<&Arc<dyn Cluster>> {
         let id = &exchange.target.as_ref()?.id;
         self.cluster.as_ref().filter(|cluster| !cluster.serves(id))
     }
