@@ -8,6 +8,7 @@ use std::time::{Duration, Instant};
 use nix::sys::signal::Signal;
 use postern_harness::World;
 
+use crate::guard::SPARE_DESCRIPTORS;
 use crate::support::{Counter, Gateway, Run, Started, send, wait_until};
 
 #[derive(Clone, Copy, Debug)]
@@ -131,7 +132,7 @@ fn the_worker_is_killed_at_each_step_of_a_freeze() {
     }
     expect_nothing_left(&gateway, &workers);
     wait_until("its namespaces are gone", || {
-        gateway.kernel_objects().is_subset(&at_rest)
+        gateway.kernel_objects().difference(&at_rest).count() <= SPARE_DESCRIPTORS
     });
 }
 

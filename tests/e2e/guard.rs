@@ -9,7 +9,7 @@ use postern_harness::World;
 use crate::support::COUNTER;
 use crate::support::{Gateway, Run, assert_contains, wait_until};
 
-/// Of the two networks that stay ready for the next commands.
+/// Of the two networks that stay ready for the next commands, or for the next VMs.
 pub const SPARE_DESCRIPTORS: usize = 20;
 const KEY: &str = "made-up-key-90b3d1";
 

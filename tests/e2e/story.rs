@@ -9,6 +9,7 @@ use std::time::{Duration, SystemTime};
 
 use postern_harness::{HOST_V4, World};
 
+use crate::guard::SPARE_DESCRIPTORS;
 use crate::support::{Counter, Gateway, Run, assert_contains, wait_until, worker};
 
 pub const PROBE: &str = include_str!("fixtures/probe.py");
@@ -39,6 +40,9 @@ fn a_private_url_wakes_a_frozen_sandbox() {
     let mut socket = open_websocket(&world, &counter);
 
     let process = format!("/proc/{}", gateway.worker_pid(&id));
+    let namespace = std::fs::read_link(format!("{process}/ns/net")).unwrap();
+    let namespace = namespace.to_str().unwrap();
+    assert!(gateway.kernel_objects().contains(namespace));
     gateway.run("freeze web");
     assert!(!Path::new(&process).exists(), "the worker is still there");
     assert!(
@@ -46,7 +50,8 @@ fn a_private_url_wakes_a_frozen_sandbox() {
         "a freeze closes streams"
     );
     wait_until("the namespace and its sockets are gone", || {
-        gateway.kernel_objects().is_subset(&at_rest)
+        let held = &gateway.kernel_objects() - &at_rest;
+        !held.contains(namespace) && held.len() <= SPARE_DESCRIPTORS
     });
     let saved = gateway.inspect("web")["saved_bytes"].as_u64().unwrap();
     assert!(

@@ -51,6 +51,7 @@ pub(crate) use self::ruleset::is_deliverable;
 pub use self::services::Services;
 use self::setup::{Device, LinkDescriptors};
 use self::sockets::RelaySockets;
+use self::spare::SpareKind;
 pub use self::spare::Spares;
 use crate::dns::{Filter, serve};
 use crate::tasks::Tasks;
@@ -80,7 +81,7 @@ pub struct Network {
     torn_down: CancellationToken,
     is_commands: bool,
     /// What its teardown refills.
-    spares: Option<Arc<Spares>>,
+    spares: Option<(Arc<Spares>, SpareKind)>,
 }
 
 impl Network {
@@ -98,9 +99,16 @@ impl Network {
         };
         let plan = rules.kernel_plan(Utc::now());
         let is_commands = matches!(link, Link::Command(_));
-        let spares = matches!(link, Link::Command(None)).then(|| services.spares.clone());
+        let spares = match link {
+            Link::Command(None) => Some((services.spares.clone(), SpareKind::Veth)),
+            Link::Tap => Some((services.spares.clone(), SpareKind::Tap)),
+            Link::Veth | Link::Command(Some(_)) | Link::Adopt(_) => None,
+        };
+        let spare = spares
+            .as_ref()
+            .and_then(|(spares, kind)| spares.take(*kind, &plan));
         let (namespace, device) = match link {
-            _ if let Some(spare) = spares.as_ref().and_then(|it| it.take(&plan)) => (
+            _ if let Some(spare) = spare => (
                 spare.namespace,
                 Device::Spare(spare.guest, spare.descriptors),
             ),
@@ -114,7 +122,8 @@ impl Network {
             Link::Adopt(namespace) => (namespace, Device::Existing),
         };
         let guest_namespace = match &device {
-            Device::VethTo(guest) | Device::Spare(guest, _) => Some(guest.clone()),
+            Device::VethTo(guest) => Some(guest.clone()),
+            Device::Spare(guest, _) => guest.clone(),
             Device::Tap | Device::Existing => None,
         };
         let (descriptors, firewall) = namespace
@@ -255,12 +264,13 @@ impl Network {
         let (is_commands, spares) = (self.is_commands, self.spares.clone());
         let started = self.namespace.run_detached(move || {
             tasks.wait_blocking();
-            let _done = (!is_commands).then_some(done);
+            let done = (!is_commands).then_some(done);
             firewall.close();
             drop((refusals, tap));
             link::hasten_teardown()?;
-            if let Some(spares) = spares {
-                spares.refill(&firewall.rules().kernel_plan(Utc::now()));
+            drop(done);
+            if let Some((spares, kind)) = spares {
+                spares.refill(kind, &firewall.rules().kernel_plan(Utc::now()));
             }
             Ok(())
         });

@@ -20,8 +20,8 @@ use crate::{KernelPlan, Rules};
 pub(super) enum Device {
     Tap,
     VethTo(Namespace),
-    /// A veth pair to this namespace, made ahead with the sockets and the rules.
-    Spare(Namespace, LinkDescriptors),
+    /// Made ahead with the sockets and the rules: a tap, or a veth pair to this namespace.
+    Spare(Option<Namespace>, LinkDescriptors),
     Existing,
 }
 

@@ -1,4 +1,4 @@
-//! Networks that are made ahead, since making one takes longer than the rest of a command's start.
+//! Networks that are made ahead, since making one is much of a command's start or a VM's wake.
 
 use parking_lot::Mutex;
 
@@ -7,34 +7,49 @@ use super::namespace::Namespace;
 use super::setup::{self, Device, LinkDescriptors};
 use crate::KernelPlan;
 
-/// The second serves a command that starts while the first is being replaced.
+/// Of each kind. The second serves a guest that starts while the first is being replaced.
 const MAX_SPARES: usize = 2;
 
-/// Those for the plan of the command that ended last. No guest has ever used them.
+/// For the plans of the guests that ended last. No guest has ever used them.
 #[derive(Default)]
-pub struct Spares(Mutex<Vec<Spare>>);
+pub struct Spares([Mutex<Vec<Spare>>; 2]);
+
+#[derive(Clone, Copy)]
+pub(super) enum SpareKind {
+    Veth,
+    Tap,
+}
 
 pub(super) struct Spare {
     plan: KernelPlan,
     /// It has the link, the sockets and the plan's rules.
     pub namespace: Namespace,
-    pub guest: Namespace,
+    /// The far side of a veth link.
+    pub guest: Option<Namespace>,
     pub descriptors: LinkDescriptors,
 }
 
 impl Spares {
-    pub(super) fn take(&self, plan: &KernelPlan) -> Option<Spare> {
-        self.0.lock().pop_if(|spare| spare.plan == *plan)
+    pub(super) fn take(&self, kind: SpareKind, plan: &KernelPlan) -> Option<Spare> {
+        let mut spares = self.0[kind as usize].lock();
+        let position = spares.iter().position(|spare| spare.plan == *plan)?;
+        Some(spares.remove(position))
     }
 
     /// Moves the calling thread, which must be about to end. A failure only costs the head start.
-    pub(super) fn refill(&self, plan: &KernelPlan) {
-        for _ in 0..MAX_SPARES {
-            let is_full = self.0.lock().iter().filter(|it| it.plan == *plan).count() == MAX_SPARES;
-            let Some(spare) = (!is_full).then(|| Spare::make(plan)).flatten() else {
+    pub(super) fn refill(&self, kind: SpareKind, plan: &KernelPlan) {
+        let spares = &self.0[kind as usize];
+        // Commands follow each other at once. A VM's next wake is seldom that soon.
+        let wanted = match kind {
+            SpareKind::Veth => MAX_SPARES,
+            SpareKind::Tap => 1,
+        };
+        for _ in 0..wanted {
+            let is_full = spares.lock().iter().filter(|it| it.plan == *plan).count() == MAX_SPARES;
+            let Some(spare) = (!is_full).then(|| Spare::make(kind, plan)).flatten() else {
                 return;
             };
-            let mut spares = self.0.lock();
+            let mut spares = spares.lock();
             spares.push(spare);
             let surplus = spares.len().saturating_sub(MAX_SPARES);
             let oldest = Vec::from_iter(spares.drain(..surplus));
@@ -45,12 +60,16 @@ impl Spares {
 }
 
 impl Spare {
-    fn make(plan: &KernelPlan) -> Option<Spare> {
-        let guest = Namespace::enter_new().ok()?;
+    fn make(kind: SpareKind, plan: &KernelPlan) -> Option<Spare> {
+        let guest = match kind {
+            SpareKind::Veth => Some(Namespace::enter_new().ok()?),
+            SpareKind::Tap => None,
+        };
         let namespace = Namespace::enter_new().ok()?;
         firewall::commit_plan(plan).ok()?;
+        let device = guest.clone().map_or(Device::Tap, Device::VethTo);
         Some(Spare {
-            descriptors: setup::open_descriptors(Device::VethTo(guest.clone())).ok()?,
+            descriptors: setup::open_descriptors(device).ok()?,
             plan: plan.clone(),
             namespace,
             guest,

@@ -40,8 +40,8 @@ impl Baseline {
         println!("before: {self:?}\nafter:  {:?}", Baseline::take(gateway));
         wait_until("the gateway is back at its baseline", || {
             let now = Baseline::now(gateway);
-            now.descriptors <= self.descriptors + SPARE_DESCRIPTORS
-                && now.namespaces_and_sockets <= self.namespaces_and_sockets + SPARE_DESCRIPTORS
+            now.descriptors <= self.descriptors + 2 * SPARE_DESCRIPTORS
+                && now.namespaces_and_sockets <= self.namespaces_and_sockets + 2 * SPARE_DESCRIPTORS
                 && now.versions == self.versions
                 && now.memory_kib <= self.memory_kib + SPARE_KIB
         });
