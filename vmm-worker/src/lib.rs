@@ -40,7 +40,7 @@ pub use launch::Launch;
 pub use machine::{Machine, WorkerKind};
 pub use memory::HOT_FILE;
 pub use record::worker_pid;
-pub use save::{Keep, salvage};
+pub use save::{Keep, Precopy, salvage};
 pub use start::Start;
 pub use version::{
     MAX_CHAIN, MergedMemory, Platform, Saved, drop_memory, import_disk, keep_disk, merge,

@@ -17,10 +17,12 @@ use crate::memory::HotSet;
 use crate::process::Process;
 use crate::record::{Guest, LIVE_DISK, Record};
 use crate::version::Chain;
-use crate::{Error, Keep, Launch, Machine, Saved, WorkerKind, emulated, kvm, writeback};
+use crate::{Error, Keep, Launch, Machine, Precopy, Saved, WorkerKind, emulated, kvm, writeback};
 
 /// What a guest touches this soon after a wake is preloaded at the next.
 const HOT_PERIOD: Duration = Duration::from_secs(2);
+/// Less is saved in about the time that the guest would lose to the tracking of its writes.
+const MIN_PRECOPY_MIB: u32 = 32;
 
 /// Dropping a `Vm` leaves its worker running, to be adopted.
 ///
@@ -106,10 +108,36 @@ impl Vm {
     /// `parent` holds what the VM was launched on, or what an earlier save of it kept. The version
     /// shares no file with the VM, so neither is harmed by what happens to the other.
     pub async fn save(&self, parent: &[PathBuf], keep: Keep, into: &Path) -> Result<Saved, Error> {
+        let (parent, into) = (parent.to_owned(), into.to_owned());
+        self.resume_on_error(move |worker| worker.save(Chain::open(&parent)?, keep, &into))
+            .await
+    }
+
+    /// Does most of a save with memory while the guest runs, for [`Vm::save_rest`] to finish.
+    /// `None`, with `into` still empty, where that would not shorten the pause.
+    ///
+    /// No other save may come between the two.
+    pub async fn precopy(&self, parent: &[PathBuf], into: &Path) -> Result<Option<Precopy>, Error> {
+        if self.kind() != WorkerKind::Kvm || self.private_mib() < MIN_PRECOPY_MIB {
+            return Ok(None);
+        }
         let (worker, parent, into) = (self.worker.clone(), parent.to_owned(), into.to_owned());
+        blocking(move || worker.precopy(Chain::open(&parent)?, &into)).await
+    }
+
+    /// As [`Vm::save`], with only the memory that the guest has written since.
+    pub async fn save_rest(&self, precopy: Precopy) -> Result<Saved, Error> {
+        self.resume_on_error(|worker| worker.save_rest(precopy))
+            .await
+    }
+
+    async fn resume_on_error(
+        &self,
+        save: impl FnOnce(&Worker) -> Result<Saved> + Send + 'static,
+    ) -> Result<Saved> {
+        let worker = self.worker.clone();
         blocking(move || {
-            let saved = worker.save(&Chain::open(&parent)?, keep, &into);
-            saved.inspect_err(|_| {
+            save(&worker).inspect_err(|_| {
                 if let Err(error) = resume(worker.record.kind, &worker.run_dir) {
                     tracing::warn!(%error, "cannot resume a guest after a failed save");
                 }

@@ -26,8 +26,8 @@ const WAKES: usize = 9;
 const PAUSES: usize = 3;
 /// Many, since a shared host changes its pace from one second to the next.
 const TRANSFERS: usize = 15;
-/// For merges, teardowns and write-back to end.
-const REST: Duration = Duration::from_millis(1500);
+/// For merges, teardowns and write-back to end, and for the hot set to be noted.
+const REST: Duration = Duration::from_millis(2500);
 
 /// Returns the MiB that it moved.
 type Transfer = fn(&Wire) -> f64;
@@ -153,10 +153,23 @@ fn pauses(saved: &Saved) {
         byte += 1;
         guest::change_memory(&wires[contender], byte);
         let version = TempDir::new_in(&saved.scratch).unwrap();
+        let mut precopy = match &running[contender] {
+            Running::Postern(runtime, vm, _) => {
+                let copying = vm.precopy(&saved.chain, version.path());
+                runtime.block_on(copying).unwrap()
+            }
+            _ => None,
+        };
         time(|| match &running[contender] {
             Running::Postern(runtime, vm, _) => runtime.block_on(async {
-                let saving = vm.save(&saved.chain, Keep::Everything, version.path());
-                saving.await.unwrap();
+                let saved = match precopy.take() {
+                    Some(precopy) => vm.save_rest(precopy).await,
+                    None => {
+                        vm.save(&saved.chain, Keep::Everything, version.path())
+                            .await
+                    }
+                };
+                saved.unwrap();
                 vm.resume().await.unwrap();
             }),
             Running::Firecracker(vmm) => {

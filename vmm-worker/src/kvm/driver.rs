@@ -37,6 +37,7 @@ pub fn prepare(inputs: WorkerInputs, descriptors: &mut Descriptors) -> Result<Co
                     .map(|layer| (descriptors.add(layer.index), descriptors.add(layer.pages)))
                     .collect(),
                 state: descriptors.add(inputs.chain.device_state()?),
+                hot: inputs.chain.hot_set(),
             }
         }
     };

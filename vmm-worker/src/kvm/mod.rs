@@ -13,6 +13,7 @@ mod devices;
 mod driver;
 mod host;
 mod layout;
+mod prefault;
 mod protocol;
 mod ram;
 mod seccomp;

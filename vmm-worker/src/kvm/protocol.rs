@@ -5,6 +5,7 @@ use serde::{Deserialize, Serialize};
 use crate::Machine;
 use crate::disk::{DiskRates, Format};
 use crate::jail::Slot;
+use crate::memory::HotSet;
 
 #[derive(Serialize, Deserialize)]
 pub struct Config {
@@ -36,6 +37,7 @@ pub(super) enum Origin {
         /// Each layer's index and pages, base first.
         memory: Vec<(Slot, Slot)>,
         state: Slot,
+        hot: HotSet,
     },
 }
 

@@ -21,8 +21,6 @@ const LARGE_PAGE: usize = 2 << 20;
 /// For the base layer, and again for the layers above. Each mapping may split another in two, and
 /// Linux allows a process 65,530 by default.
 const MAX_MAPPINGS: usize = 8192;
-/// Copying a shorter run costs less than mapping it and faulting it in.
-const MIN_MAPPED_RUN: usize = 8;
 /// A shorter gap in the base layer is mapped with its neighbours: a hole in the file reads as zero.
 const MIN_GAP: usize = 512;
 
@@ -92,9 +90,11 @@ impl Ram {
         spans.iter().try_for_each(|span| self.map_run(span, saved))
     }
 
+    /// Even a short run is mapped while there is room: a copy is private to this VM, and amid zeros
+    /// it brings a whole large page with it.
     fn apply_upper_layers(&mut self, saved: &Snapshot) -> io::Result<()> {
         let upper = || saved.upper_extents();
-        let mut min_run = MIN_MAPPED_RUN;
+        let mut min_run = 1;
         while upper().filter(|run| run.count >= min_run).count() > MAX_MAPPINGS {
             min_run *= 2;
         }

@@ -18,7 +18,7 @@ use super::protocol::{Config, Origin, Reply, Request};
 use super::ram::Ram;
 use super::state::{self, BoardState, VcpuState, VmState};
 use super::vcpu::Vcpus;
-use super::{boot, cpuid, host, layout, seccomp};
+use super::{boot, cpuid, host, layout, prefault, seccomp};
 use crate::Machine;
 use crate::control::write_line;
 use crate::error::{Result, Step};
@@ -56,12 +56,12 @@ impl Vmm {
     fn build(config: Config) -> Result<(Self, UnixListener)> {
         let machine = config.machine;
         let mut origin = config.origin;
-        // Before the VM exists, or each mapping would have to notify KVM.
-        let ram = match &mut origin {
-            Origin::Boot { .. } => Ram::new(machine.pages(), &Snapshot::default()),
-            Origin::Restore { memory, .. } => map_saved(machine, std::mem::take(memory)),
+        let saved = match &mut origin {
+            Origin::Boot { .. } => Snapshot::default(),
+            Origin::Restore { memory, .. } => open_saved(machine, std::mem::take(memory))?,
         };
-        let ram = ram.step("map guest memory")?;
+        // Before the VM exists, or each mapping would have to notify KVM.
+        let ram = Ram::new(machine.pages(), &saved).step("map guest memory")?;
 
         // SAFETY: the descriptor is /dev/kvm, and its ownership moves.
         let kvm = unsafe { Kvm::from_raw_fd(config.kvm.take::<OwnedFd>().into_raw_fd()) };
@@ -91,7 +91,7 @@ impl Vmm {
                 boot::enter_kernel(&fds[0], entry)?;
                 (cpu, true, fds, None)
             }
-            Origin::Restore { state, .. } => {
+            Origin::Restore { state, hot, .. } => {
                 let state = read_state(state.take(), machine)?;
                 let cpu = CpuId::from_entries(&state.cpu).step("read the device state")?;
                 if state.hides_counters {
@@ -104,6 +104,7 @@ impl Vmm {
                     saved.restore(&vm, fd, tsc)?;
                 }
                 state.board.restore(&vm)?;
+                prefault::map_for_guest(&fds[0], &prefault::choose(&hot, &saved));
                 (cpu, state.hides_counters, fds, Some(state.devices))
             }
         };
@@ -169,13 +170,12 @@ impl Vmm {
     }
 }
 
-fn map_saved(machine: Machine, layers: Vec<(Slot, Slot)>) -> std::io::Result<Ram> {
+fn open_saved(machine: Machine, layers: Vec<(Slot, Slot)>) -> Result<Snapshot> {
     let layers = layers.into_iter().map(|(index, pages)| LayerFiles {
         index: index.take(),
         pages: pages.take(),
     });
-    let snapshot = Snapshot::open(layers.collect(), machine.pages())?;
-    Ram::new(machine.pages(), &snapshot)
+    Snapshot::open(layers.collect(), machine.pages()).step("read saved memory")
 }
 
 fn read_state(mut file: File, machine: Machine) -> Result<VmState> {

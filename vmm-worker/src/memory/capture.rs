@@ -1,13 +1,16 @@
-//! A paused worker's guest memory, seen from the gateway.
+//! A worker's guest memory, seen from the gateway.
 //!
 //! Workers map saved memory privately, so a page that was written is anonymous, in memory or in
 //! swap, and any other still equals the snapshot. The kernel's page map tells them apart: there is
 //! no dirty log to keep, and writes by emulated devices count like the guest's own.
 //!
 //! A page that the guest gave back looks untouched again, so the worker keeps a list of those.
+//!
+//! Memory can also be captured while the guest runs. The page map's soft-dirty bit then shows what
+//! was written meanwhile, and only that is captured again in the pause.
 
 use std::fs::File;
-use std::io;
+use std::io::{self, Write};
 use std::ops::Range;
 use std::os::unix::fs::FileExt;
 use std::sync::atomic::{AtomicUsize, Ordering};
@@ -18,6 +21,10 @@ use super::{BATCH, HotSet, LayerWriter, PAGE, Snapshot, batches, joined};
 const PRESENT: u8 = 1 << 7;
 const SWAPPED: u8 = 1 << 6;
 const FILE_BACKED: u8 = 1 << 5;
+/// Of the byte below that.
+const SOFT_DIRTY: u8 = 1 << 7;
+/// What makes `clear_refs` clear the soft-dirty bits.
+const CLEAR_SOFT_DIRTY: &[u8] = b"4";
 
 const ENTRY: usize = 8;
 const ENTRIES_PER_READ: usize = 32 * 1024;
@@ -80,13 +87,32 @@ impl WorkerMemory {
         for batch in self.pages_where(is_private)?.into_iter().flat_map(batches) {
             hidden += add_free(done..batch.start, &freed, parent, layer);
             done = batch.end;
-            let now = &mut now[..batch.len() * PAGE];
-            self.memory
-                .read_exact_at(now, self.address_of(batch.start))?;
+            let now = self.read(&batch, &mut now)?;
             parent.add_changes(batch.start, now, &mut before, layer)?;
         }
         hidden += add_free(done..self.pages, &freed, parent, layer);
         Ok((hidden * PAGE) as u64)
+    }
+
+    /// The same as `capture` would add now, where `layer` has had one since [`WriteTracker::start`].
+    /// Pages that were given back since then are left for the next save.
+    pub fn capture_rewritten(&self, parent: &Snapshot, layer: &mut LayerWriter) -> io::Result<()> {
+        layer.end_pass()?;
+        let mut now = vec![0; BATCH * PAGE];
+        let mut before = vec![0; BATCH * PAGE];
+        let rewritten = self.pages_where(|entry| is_private(entry) && is_soft_dirty(entry))?;
+        for batch in rewritten.into_iter().flat_map(batches) {
+            let now = self.read(&batch, &mut now)?;
+            parent.add_changes(batch.start, now, &mut before, layer)?;
+        }
+        Ok(())
+    }
+
+    fn read<'a>(&self, batch: &Range<usize>, buffer: &'a mut [u8]) -> io::Result<&'a [u8]> {
+        let data = &mut buffer[..batch.len() * PAGE];
+        self.memory
+            .read_exact_at(data, self.address_of(batch.start))?;
+        Ok(data)
     }
 
     fn address_of(&self, page: usize) -> u64 {
@@ -126,6 +152,30 @@ impl WorkerMemory {
     }
 }
 
+/// Has the kernel note which pages a worker writes.
+pub struct WriteTracker(File);
+
+impl WriteTracker {
+    /// `None` on a kernel without `CONFIG_MEM_SOFT_DIRTY`, which takes the request and notes nothing.
+    pub fn open(pid: u32) -> io::Result<Option<Self>> {
+        // Nothing clears this process's own bits, so its stack has one unless there are none.
+        let mut entry = [0; ENTRY];
+        let offset = std::hint::black_box(&entry).as_ptr().addr() / PAGE * ENTRY;
+        File::open("/proc/self/pagemap")?.read_exact_at(&mut entry, offset as u64)?;
+        let open = || {
+            File::options()
+                .write(true)
+                .open(format!("/proc/{pid}/clear_refs"))
+        };
+        is_soft_dirty(&entry).then(|| open().map(Self)).transpose()
+    }
+
+    /// Forgets the writes so far. KVM's mappings are write-protected with the worker's own.
+    pub fn start(mut self) -> io::Result<()> {
+        self.0.write_all(CLEAR_SOFT_DIRTY)
+    }
+}
+
 /// Marks the `unwritten` pages that were `freed` and that `parent` stores. Returns their number.
 fn add_free(
     unwritten: Range<usize>,
@@ -151,4 +201,8 @@ fn add_free(
 fn is_private(entry: &[u8]) -> bool {
     let flags = entry[ENTRY - 1];
     flags & SWAPPED != 0 || flags & (PRESENT | FILE_BACKED) == PRESENT
+}
+
+fn is_soft_dirty(entry: &[u8]) -> bool {
+    entry[ENTRY - 2] & SOFT_DIRTY != 0
 }

@@ -7,8 +7,9 @@ use std::ops::Range;
 use std::path::Path;
 
 use nix::fcntl::{PosixFadviseAdvice, posix_fadvise};
+use serde::{Deserialize, Serialize};
 
-use super::{PAGE, Snapshot, joined};
+use super::{Extent, PAGE, Snapshot, joined};
 
 pub const HOT_FILE: &str = "memory.hot";
 const MAGIC: &[u8; 8] = b"PSTNHOT1";
@@ -18,7 +19,7 @@ const MAX_PAGES: usize = 64 * 1024;
 const MIN_GAP: usize = 16;
 
 /// Sorted and disjoint runs of pages.
-#[derive(Clone, Debug, Default, PartialEq)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct HotSet(Vec<Range<usize>>);
 
 impl HotSet {
@@ -54,16 +55,24 @@ impl HotSet {
 
     /// Has the kernel read these pages into its cache, ahead of the guest's faults.
     pub fn preload(&self, snapshot: &Snapshot) {
-        let mut budget = MAX_PAGES;
+        for (part, at) in self.stored_in(snapshot, MAX_PAGES) {
+            let (offset, length) = ((at * PAGE) as i64, (part.count * PAGE) as i64);
+            let advice = PosixFadviseAdvice::POSIX_FADV_WILLNEED;
+            let _ = posix_fadvise(snapshot.file(part.layer), offset, length, advice);
+        }
+    }
+
+    /// The first `budget` of these pages that `snapshot` stores, with where their layer has them.
+    pub fn stored_in(&self, snapshot: &Snapshot, mut budget: usize) -> Vec<(Extent, usize)> {
+        let mut stored = Vec::new();
         for run in &self.0 {
             for part in snapshot.within(run.start, run.end.min(run.start + budget)) {
                 if let Some(at) = part.stored_at {
-                    let (offset, length) = ((at * PAGE) as i64, (part.count * PAGE) as i64);
-                    let advice = PosixFadviseAdvice::POSIX_FADV_WILLNEED;
-                    let _ = posix_fadvise(snapshot.file(part.layer), offset, length, advice);
+                    stored.push((part, at));
                     budget -= part.count;
                 }
             }
         }
+        stored
     }
 }

@@ -9,6 +9,7 @@ use std::ops::Range;
 use std::os::unix::fs::FileExt;
 use std::path::Path;
 
+use super::overlay;
 use crate::error::damaged;
 use crate::file::create_private;
 use crate::machine::PAGE;
@@ -120,6 +121,8 @@ pub struct LayerWriter {
     files: LayerFiles,
     is_base: bool,
     extents: Vec<Extent>,
+    /// What an earlier pass added, which holds wherever this one adds nothing.
+    earlier: Vec<Extent>,
     stored: usize,
     /// Pages not written yet, which belong in the file from page `pending_at` on.
     pending: Vec<u8>,
@@ -142,6 +145,7 @@ impl LayerWriter {
             },
             is_base: false,
             extents: Vec::new(),
+            earlier: Vec::new(),
             stored: 0,
             pending: Vec::with_capacity(BATCH * PAGE),
             pending_at: 0,
@@ -151,9 +155,12 @@ impl LayerWriter {
     /// Adds whole pages from `first` on. Calls come in rising order of pages.
     pub fn add(&mut self, first: usize, data: &[u8]) -> io::Result<()> {
         for (page, data) in (first..).zip(data.chunks_exact(PAGE)) {
-            if data != &ZERO_BATCH[..PAGE] {
-                let at = if self.is_base { page } else { self.stored };
+            // A page is stored over its earlier copy, even as zeros, so that nothing stale stays.
+            let earlier = self.earlier(page).and_then(|it| it.stored_at);
+            if earlier.is_some() || data != &ZERO_BATCH[..PAGE] {
+                let at = earlier.unwrap_or(if self.is_base { page } else { self.stored });
                 self.store(at, data)?;
+                self.stored += usize::from(earlier.is_none());
                 self.note(page..page + 1, Some(at), false);
             } else if !self.is_base {
                 self.note(page..page + 1, None, false);
@@ -169,11 +176,24 @@ impl LayerWriter {
         }
     }
 
+    /// The next calls start again from the first page, and replace what they add a second time.
+    pub fn end_pass(&mut self) -> io::Result<()> {
+        self.earlier = overlay(&self.earlier, &std::mem::take(&mut self.extents));
+        self.write_pending()
+    }
+
+    /// What an earlier pass made of this page.
+    pub(super) fn earlier(&self, page: usize) -> Option<Extent> {
+        let skipped = self.earlier.partition_point(|run| run.end() <= page);
+        let run = self.earlier.get(skipped).filter(|run| run.first <= page)?;
+        Some(run.clipped(page, page + 1))
+    }
+
     /// Returns the bytes of pages stored.
     pub fn finish(mut self) -> io::Result<u64> {
-        self.write_pending()?;
+        self.end_pass()?;
         let mut index = MAGIC.to_vec();
-        for extent in &self.extents {
+        for extent in &self.earlier {
             let marker = if extent.is_free { FREE } else { ZERO };
             let stored_at = extent.stored_at.map_or(marker, |at| at as u32);
             for number in [extent.first as u32, extent.count as u32, stored_at] {
@@ -186,7 +206,7 @@ impl LayerWriter {
 
     fn note(&mut self, pages: Range<usize>, stored_at: Option<usize>, is_free: bool) {
         let is_alike = |last: &Extent| {
-            last.stored_at.is_some() == stored_at.is_some() && last.is_free == is_free
+            last.stored_at.map(|at| at + last.count) == stored_at && last.is_free == is_free
         };
         match self.extents.last_mut() {
             Some(last) if last.end() == pages.start && is_alike(last) => last.count += pages.len(),
@@ -207,7 +227,6 @@ impl LayerWriter {
             self.pending_at = at;
         }
         self.pending.extend_from_slice(data);
-        self.stored += 1;
         Ok(())
     }
 

@@ -15,7 +15,7 @@ use std::io;
 use std::ops::Range;
 use std::os::unix::fs::FileExt;
 
-pub use capture::WorkerMemory;
+pub use capture::{WorkerMemory, WriteTracker};
 pub use hot::{HOT_FILE, HotSet};
 use layer::{BATCH, ZERO_BATCH};
 pub use layer::{Extent, LayerFiles, LayerWriter};
@@ -128,7 +128,7 @@ impl Snapshot {
         }
         let pairs = now.chunks_exact(PAGE).zip(before.chunks_exact(PAGE));
         for ((page, was_free), (now, before)) in (first..).zip(was_free).zip(pairs) {
-            if was_free || now != before {
+            if was_free || now != before || layer.earlier(page).is_some() {
                 layer.add(page, now)?;
             }
         }

@@ -120,3 +120,44 @@ fn pages_that_were_given_back_are_dropped_and_their_next_use_is_kept() {
     let (hidden, marks) = run(|ram| ram[5 * PAGE..][..PAGE].fill(0), 0..0);
     assert_eq!((hidden, marks[3], marks[5]), (0, 1, 0));
 }
+
+#[test]
+fn a_second_pass_replaces_what_the_first_added_and_leaves_no_copy_of_it() {
+    const STALE: u8 = 0xee;
+    let mut random = Rng::with_seed(2);
+    let (mut model, mut folders) = (vec![0; PAGES * PAGE], Vec::new());
+    for round in 0..12 {
+        let (parent, folder) = (open(&folders).unwrap(), TempDir::new().unwrap());
+        let (mut layer, before) = (writer(&folder, round == 0), model.clone());
+        let mut add = |layer: &mut LayerWriter, page: usize, byte: u8| {
+            let data = &mut model[page * PAGE..][..PAGE];
+            data.fill(byte);
+            parent
+                .add_changes(page, data, &mut [0; PAGE], layer)
+                .unwrap();
+        };
+        let is_rewritten = Vec::from_iter((0..PAGES).map(|_| random.u8(..3) == 0));
+        for (page, &is_rewritten) in is_rewritten.iter().enumerate() {
+            match random.u8(..4) {
+                0 if is_rewritten => layer.add_free(page..page + 1),
+                1 if is_rewritten => add(&mut layer, page, STALE),
+                2 => add(&mut layer, page, random.u8(..3)),
+                _ => {}
+            }
+        }
+        layer.end_pass().unwrap();
+        for page in (0..PAGES).filter(|&page| is_rewritten[page]) {
+            // Some turn to zeros, and some back to what the parent has.
+            add(
+                &mut layer,
+                page,
+                [0, 1, before[page * PAGE]][random.usize(..3)],
+            );
+        }
+        layer.finish().unwrap();
+        let stored = std::fs::read(folder.path().join("memory.pages")).unwrap();
+        assert!(!stored.contains(&STALE));
+        folders.push(folder);
+        assert!(contents(&folders) == model);
+    }
+}

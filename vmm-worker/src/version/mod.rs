@@ -28,6 +28,8 @@ use crate::error::{Result, Step};
 use crate::file::create_private;
 use crate::memory::LayerWriter;
 
+pub const SAVE_MEMORY: &str = "save memory to";
+
 /// The bytes of guest data that a new version stores.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Saved {
@@ -101,15 +103,13 @@ pub fn merge(
             ..own.clone()
         };
         let snapshot = chain.snapshot()?;
-        memory_bytes = write_memory(
-            &layer,
-            chain.device_state()?,
-            into,
-            |writer| match &parent {
-                Some(parent) => snapshot.rebase(parent, writer),
-                None => snapshot.merge(if layer.base { 0 } else { from - base }, writer),
-            },
-        )?;
+        let mut writer = start_memory(&layer, into)?;
+        let merged = match &parent {
+            Some(parent) => snapshot.rebase(parent, &mut writer),
+            None => snapshot.merge(if layer.base { 0 } else { from - base }, &mut writer),
+        };
+        merged.step_on(SAVE_MEMORY, into)?;
+        memory_bytes = finish_memory(writer, chain.device_state()?, into)?;
         chain.hot_set().write(into).step_on("write to", into)?;
         memory = Some(layer);
     }
@@ -157,25 +157,22 @@ pub fn write_disk(
         .step_on("save the disk to", &path)
 }
 
-/// Writes the device state of `into`, and its memory layer with the pages that `fill` adds.
-pub fn write_memory(
-    layer: &MemoryLayer,
-    mut device_state: impl Read,
-    into: &Path,
-    fill: impl FnOnce(&mut LayerWriter) -> io::Result<()>,
-) -> Result<u64> {
+pub fn start_memory(layer: &MemoryLayer, into: &Path) -> Result<LayerWriter> {
+    let writer = if layer.base {
+        LayerWriter::base(into, layer.machine.pages())
+    } else {
+        LayerWriter::upper(into)
+    };
+    writer.step_on(SAVE_MEMORY, into)
+}
+
+/// Adds the device state, and returns the bytes of pages stored.
+pub fn finish_memory(writer: LayerWriter, mut device_state: impl Read, into: &Path) -> Result<u64> {
     let write = || {
-        let mut state = create_private(&into.join(STATE))?;
-        io::copy(&mut device_state, &mut state)?;
-        let mut writer = if layer.base {
-            LayerWriter::base(into, layer.machine.pages())?
-        } else {
-            LayerWriter::upper(into)?
-        };
-        fill(&mut writer)?;
+        io::copy(&mut device_state, &mut create_private(&into.join(STATE))?)?;
         writer.finish()
     };
-    write().step_on("save memory to", into)
+    write().step_on(SAVE_MEMORY, into)
 }
 
 fn copy_sparse(source: &Path, target: &Path, size: u64) -> io::Result<()> {

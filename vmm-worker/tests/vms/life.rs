@@ -13,7 +13,7 @@ use serde_json::{Value, json};
 use tokio::time::timeout;
 
 use crate::fixture::{Fixture, Running, TIMEOUT, log};
-use crate::{hosts, inside, jail};
+use crate::{hosts, inside, jail, precopy};
 
 const MIB: u64 = 1 << 20;
 const LARGE: Machine = Machine {
@@ -60,6 +60,7 @@ pub fn run(kind: WorkerKind) -> Result<()> {
             the_kernel_survives_patching_itself(&fixture, &template).await?;
         } else {
             hosts::a_save_outlasts_its_hosts_kernel(&fixture, LARGE, &template).await?;
+            precopy::misses_no_write(&fixture, LARGE, &template).await?;
         }
         writes_wait_for_room(&fixture, &template).await?;
         a_crash_keeps_flushed_writes(&fixture, &template).await

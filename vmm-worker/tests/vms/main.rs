@@ -11,6 +11,7 @@ mod inside;
 mod jail;
 mod kernels;
 mod life;
+mod precopy;
 
 use anyhow::{Result, ensure};
 use libtest_mimic::{Arguments, Trial};

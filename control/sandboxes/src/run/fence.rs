@@ -2,12 +2,11 @@
 //! not grow. Tasks of their own do that, since the run's actor may be waiting for the very
 //! database or disk that is gone.
 
-use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use postern_common::{Context, Result};
 use postern_netpolicy::Rules;
-use postern_vmm_worker::{Keep, Saved, Vm};
+use postern_vmm_worker::{Saved, Vm};
 use tokio::sync::{Mutex, watch};
 use tokio_util::sync::CancellationToken;
 
@@ -141,17 +140,15 @@ impl Run {
         applied.context("cannot change the sandbox's network")
     }
 
-    /// As [`Vm::save`], but a halted or held VM never runs on.
+    /// Runs a [`Vm::save`], after which a halted or held VM never runs on.
     pub async fn save_vm(
         &self,
         vm: &Vm,
-        parent: &[PathBuf],
-        keep: Keep,
-        into: &Path,
+        saving: impl Future<Output = std::result::Result<Saved, postern_vmm_worker::Error>>,
     ) -> Result<Saved> {
         let mut is_saved = self.fence.machine.lock().await;
         let _balloon = self.empty_balloon(vm).await;
-        let saved = vm.save(parent, keep, into).await;
+        let saved = saving.await;
         *is_saved = saved.is_ok();
         if saved.is_err() && self.is_halted() {
             pause_or_kill(vm).await;

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use postern_common::names::VersionId;
-use postern_common::{Error, Result};
+use postern_common::{Context, Error, Result};
 use postern_store::Holder;
 use postern_versions::Origin;
 use postern_vmm_worker::Keep;
@@ -61,10 +61,20 @@ impl Run {
         let versions = &self.services.versions;
         let parent = versions.chain_beneath(origin).await?;
         let draft = versions.draft()?;
+        let folders = parent.folders();
+        let mut precopy = None;
+        if keep == Keep::Everything && afterwards == Afterwards::Resume {
+            let copying = vm.precopy(&folders, draft.path());
+            precopy = copying.await.context("cannot save the VM")?;
+        }
         self.flush_guest(keep).await?;
-        let saved = self
-            .save_vm(vm, &parent.folders(), keep, draft.path())
-            .await?;
+        let saved = match precopy {
+            Some(precopy) => self.save_vm(vm, vm.save_rest(precopy)).await?,
+            None => {
+                self.save_vm(vm, vm.save(&folders, keep, draft.path()))
+                    .await?
+            }
+        };
         if afterwards == Afterwards::Resume {
             self.resume_vm(vm).await?;
         }
