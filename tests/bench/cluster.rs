@@ -17,9 +17,9 @@ const CONNECTIONS: u32 = 64;
 const DIRECT: &str = "at its own node";
 const FROZEN: usize = 10_000;
 const CYCLES: usize = 5;
-/// What a node asks on a timer, with or without requests: its lease, the roster, changes, garbage
-/// and usage.
-const OF_TIMERS: &str = "nodes|changes|affinities|loose_places|accounts|settings|^(BEGIN|COMMIT|LISTEN|UNLISTEN)|advisory|pg_current_xact_id";
+/// What a node asks on a timer, with or without requests: its lease, the roster, changes, garbage,
+/// usage and the template cache.
+const OF_TIMERS: &str = "nodes|changes|affinities|loose_places|accounts|settings|templates|^(BEGIN|COMMIT|LISTEN|UNLISTEN)|advisory|pg_current_xact_id";
 
 fn main() {
     let world = World::start().unwrap();
