@@ -38,8 +38,7 @@ fn admits(shared: &Shared, request: &RequestHeader, exchange: &mut Exchange) -> 
         return true;
     }
     // A kept tunnel may lead to a node that is lost, so it takes only what can be sent again.
-    exchange.is_passed_on = request.method.is_safe()
-        && exchange.client.peer.hops == 0
-        && hooks.elsewhere(exchange).is_some();
+    exchange.is_passed_on =
+        request.method.is_safe() && exchange.client.peer.hops == 0 && hooks.is_elsewhere(exchange);
     exchange.is_passed_on
 }

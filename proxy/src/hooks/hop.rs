@@ -1,7 +1,6 @@
 //! Passing a request, just as it came, to the node that has its sandbox.
 
 use std::fmt;
-use std::sync::Arc;
 
 use async_trait::async_trait;
 use parking_lot::Mutex;
@@ -21,7 +20,7 @@ use crate::duplex::Duplex;
 use crate::exchange::Exchange;
 use crate::peer::Peer;
 use crate::refusal::Refusal;
-use crate::{Arrival, Cluster, Socket, framing};
+use crate::{Arrival, Socket, framing};
 
 /// Nodes that disagree on who has a sandbox must not pass a request round for ever.
 const MAX_HOPS: u8 = 4;
@@ -89,7 +88,9 @@ impl Hooks {
 
     /// What the other node is told of a request. `None` if it is for this node.
     pub fn arrival(&self, request: &RequestHeader, exchange: &Exchange) -> Option<Arrival> {
-        self.elsewhere(exchange)?;
+        if !self.is_elsewhere(exchange) {
+            return None;
+        }
         let (target, permit) = (exchange.target.as_ref()?, exchange.permit.as_ref()?);
         let peer = exchange.client.peer;
         Some(Arrival {
@@ -129,13 +130,13 @@ impl Hooks {
     pub(super) fn has_left(&self, exchange: &mut Exchange) -> bool {
         let is_busy = |refusal: &mut Refusal| *refusal == Refusal::Busy;
         !exchange.is_passed_on
-            && self.elsewhere(exchange).is_some()
+            && self.is_elsewhere(exchange)
             && exchange.refusal.take_if(is_busy).is_some()
     }
 
-    pub fn elsewhere(&self, exchange: &Exchange) -> Option<&Arc<dyn Cluster>> {
-        let id = &exchange.target.as_ref()?.id;
-        self.cluster.as_ref().filter(|cluster| !cluster.serves(id))
+    pub fn is_elsewhere(&self, exchange: &Exchange) -> bool {
+        let both = self.cluster.as_ref().zip(exchange.target.as_ref());
+        both.is_some_and(|(cluster, target)| !cluster.serves(&target.id))
     }
 }
 
