@@ -3,7 +3,7 @@
 use std::path::Path;
 use std::process::{Command, Output};
 
-use postern_harness::lab::Lab;
+use postern_harness::lab::{Host, Lab};
 
 use crate::support::{assert_contains, binary};
 
@@ -21,7 +21,7 @@ fn the_story_on_the_kvm_worker() {
 #[ignore = "slow: make test-full"]
 fn the_story_on_the_kvm_worker_under_linux_6_1() {
     let lab = Lab {
-        has_old_kernel: true,
+        host: Host::OldKernel,
         kept: None,
     };
     expect_passes(in_lab(lab, &binary(), &[STORY]), STORY_TESTS);

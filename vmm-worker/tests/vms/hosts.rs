@@ -12,18 +12,47 @@ use crate::fixture::Fixture;
 const TSC: u32 = 0x10;
 const PERF_CAPABILITIES: u32 = 0x345;
 
+/// The device state of a chain's tip.
+struct SavedState {
+    path: PathBuf,
+    original: Vec<u8>,
+}
+
+impl SavedState {
+    fn of(chain: &[PathBuf]) -> Result<SavedState> {
+        let path = chain.last().context("no version")?.join("devices.state");
+        Ok(SavedState {
+            original: fs::read(&path)?,
+            path,
+        })
+    }
+
+    /// Starts from the original each time.
+    fn edit(&self, edit: impl FnOnce(&mut Value)) -> Result<()> {
+        let mut state: Value = serde_json::from_slice(&self.original)?;
+        edit(&mut state);
+        Ok(fs::write(&self.path, state.to_string())?)
+    }
+
+    fn put_back(self) -> Result<()> {
+        Ok(fs::write(self.path, self.original)?)
+    }
+}
+
 pub async fn a_save_outlasts_its_hosts_kernel(
     fixture: &Fixture,
     machine: Machine,
     chain: &[PathBuf],
 ) -> Result<()> {
-    let path = chain.last().context("no version")?.join("devices.state");
-    let original = fs::read(&path)?;
+    let saved = SavedState::of(chain)?;
     let write_edited = |edit: fn(&mut Value)| {
-        let mut state: Value = serde_json::from_slice(&original)?;
-        let vcpus = state["vcpus"].as_array_mut().context("no vCPUs")?;
-        vcpus.iter_mut().for_each(edit);
-        anyhow::Ok(fs::write(&path, state.to_string())?)
+        saved.edit(|state| {
+            state["vcpus"]
+                .as_array_mut()
+                .unwrap()
+                .iter_mut()
+                .for_each(edit)
+        })
     };
 
     // As on Intel before Linux 6.13.
@@ -48,7 +77,7 @@ pub async fn a_save_outlasts_its_hosts_kernel(
         Err(Error::Incompatible(why)) if !can_scale => ensure!(why.contains("TSC"), "{why}"),
         other => anyhow::bail!("{other:?}"),
     }
-    Ok(fs::write(path, original)?)
+    saved.put_back()
 }
 
 /// Linux 6.1 drops a value that is within a second of a new vCPU's own.
@@ -57,12 +86,11 @@ pub async fn a_young_guests_tsc_never_goes_back(
     machine: Machine,
     chain: &[PathBuf],
 ) -> Result<()> {
-    let path = chain.last().context("no version")?.join("devices.state");
-    let original = fs::read(&path)?;
-    let mut state: Value = serde_json::from_slice(&original)?;
-    let young = state["vcpus"][0]["tsc_khz"].as_u64().context("no rate")? * 950;
-    counters(&mut state).for_each(|counter| *counter = json!(young));
-    fs::write(&path, state.to_string())?;
+    let (saved, mut young) = (SavedState::of(chain)?, 0);
+    saved.edit(|state| {
+        young = state["vcpus"][0]["tsc_khz"].as_u64().unwrap() * 950;
+        counters(state).for_each(|counter| *counter = json!(young));
+    })?;
 
     let vm = Vm::launch(fixture.request(machine, chain, Start::Restore)?).await?;
     vm.pause().await?;
@@ -74,7 +102,7 @@ pub async fn a_young_guests_tsc_never_goes_back(
         read.len() == machine.cpus as usize && read.iter().all(|it| *it >= Some(young)),
         "{read:?} after {young}"
     );
-    Ok(fs::write(path, original)?)
+    saved.put_back()
 }
 
 fn counters(state: &mut Value) -> impl Iterator<Item = &mut Value> {

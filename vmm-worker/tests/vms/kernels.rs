@@ -4,7 +4,7 @@ use std::fs;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Result, ensure};
-use postern_harness::lab::Lab;
+use postern_harness::lab::{Host, Lab};
 use postern_vmm_worker::{Keep, Machine, Platform, Start, WorkerKind};
 
 use crate::fixture::Fixture;
@@ -19,9 +19,9 @@ const MACHINE: Machine = Machine {
 pub fn run() -> Result<()> {
     let kept = tempfile::tempdir()?;
     let folder = kept.path().to_string_lossy();
-    for has_old_kernel in [false, true, false] {
+    for host in [Host::Any, Host::OldKernel, Host::Any] {
         let lab = Lab {
-            has_old_kernel,
+            host,
             kept: Some(kept.path()),
         };
         let output = lab.run(std::env::current_exe()?, &[ARGUMENT, &folder], &[], &[])?;

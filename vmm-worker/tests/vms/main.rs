@@ -8,6 +8,7 @@ mod fixture;
 mod guest;
 mod hosts;
 mod inside;
+mod intel;
 mod jail;
 mod kernels;
 mod life;
@@ -50,6 +51,7 @@ fn main() -> Result<()> {
         trial("emulated", || life::run(WorkerKind::Emulated)),
         trial("kvm", on_kvm),
         trial("memory_resumes_under_another_kernel", kernels::run).with_ignored_flag(true),
+        trial(intel::NAME, intel::run).with_ignored_flag(true),
         trial("bad_launches_are_refused", life::bad_launches_are_refused),
         trial("auto_matches_the_host", auto_matches_the_host),
     ];

@@ -1,6 +1,9 @@
-# Process 1 of the lab. If it fails the kernel panics, which ends QEMU without a status.
+# Process 1 of the lab. If it fails the kernel panics, which ends the emulator without a status.
+# $1 is a pattern for the ports that lead out, but for their numbers.
 set -eu
 export PATH=/usr/sbin:/usr/bin HOME=/root
+pattern=$1
+port() { compgen -G "$pattern$1"; }
 
 mount -t sysfs sys /sys
 mount -t cgroup2 cgroup2 /sys/fs/cgroup
@@ -13,7 +16,7 @@ ln -s fd/1 /dev/stdout
 ln -s fd/2 /dev/stderr
 touch /etc/hosts /etc/resolv.conf
 ip link set lo up
-modprobe -a kvm-amd tun virtio_console
+modprobe tun
 fallocate -l 256M /swap
 chmod 600 /swap
 mkswap -q /swap
@@ -47,14 +50,14 @@ fi
 touch /lab/stdout /lab/stderr
 bash /lab/command </dev/null >>/lab/stdout 2>>/lab/stderr &
 command=$!
-tail -c +1 -f --pid=$command /lab/stdout >/dev/vport*p1 &
-tail -c +1 -f --pid=$command /lab/stderr >/dev/vport*p2 &
+tail -c +1 -f --pid=$command /lab/stdout >"$(port 1)" &
+tail -c +1 -f --pid=$command /lab/stderr >"$(port 2)" &
 status=0
 wait $command || status=$?
 wait
 if [[ -e /lab/kept ]]; then
-    tar --sparse -cf - -C "$(</lab/kept)" . >/dev/vport*p4
+    tar --sparse -cf - -C "$(</lab/kept)" . >"$(port 4)"
 fi
-echo $status >/dev/vport*p3
+echo $status >"$(port 3)"
 
 echo b >/proc/sysrq-trigger

@@ -22,8 +22,10 @@
 //! # anyhow::Ok(())
 //! ```
 
+mod bochs;
 mod image;
 mod job;
+mod qemu;
 
 use std::fs::{self, File};
 use std::io::{self, Read, Write};
@@ -41,17 +43,23 @@ pub use job::shared_libraries;
 const INSIDE: &str = "POSTERN_IN_LAB";
 const TIME_LIMIT: Duration = Duration::from_secs(30 * 60);
 
-/// Unpacks the job from the second disk and hands over to its script.
-const FIRST_COMMAND: &str = "mount -t proc proc /proc; mount -t devtmpfs dev /dev; \
-    /sbin/modprobe -a virtio_pci virtio_blk; tar -xmf /dev/vda --keep-directory-symlink -C /; exec bash /lab/init";
-
 /// How a job differs from the usual.
 #[derive(Clone, Copy, Default)]
 pub struct Lab<'a> {
-    /// Debian 12's Linux 6.1 in place of the base image's, and so under QEMU on any host.
-    pub has_old_kernel: bool,
+    pub host: Host,
     /// A folder that goes in with the job, and comes back as the job has left it.
     pub kept: Option<&'a Path>,
+}
+
+#[derive(Clone, Copy, Default, PartialEq)]
+pub enum Host {
+    /// This machine if its KVM works, or else the base image's kernel under QEMU.
+    #[default]
+    Any,
+    /// Debian 12's Linux 6.1 under QEMU.
+    OldKernel,
+    /// Bochs's emulation of VT-x, with one CPU and 2 GiB. It is far slower, and keeps no folder.
+    Intel,
 }
 
 /// Whether this process was started by [`run`], on the host or under QEMU.
@@ -89,7 +97,7 @@ impl Lab<'_> {
         let at = |name: &str| scratch.path().join(name);
         let (stdout, stderr) = (File::create(at("stdout"))?, File::create(at("stderr"))?);
 
-        if host_has_kvm() && !self.has_old_kernel {
+        if host_has_kvm() && self.host == Host::Any {
             let mut command = Command::new(program);
             command
                 .args(args)
@@ -100,8 +108,12 @@ impl Lab<'_> {
 
         job::pack(&program, args, env, files, self.kept, scratch.path())?;
         let (kernel, modules) = self.kernel()?;
-        let mut qemu = qemu(&kernel, &image::ensure(modules.as_deref())?);
-        let mut output = follow(qemu.current_dir(scratch.path()), scratch.path());
+        let root_disk = image::ensure(modules.as_deref())?;
+        let mut emulator = match self.host {
+            Host::Intel => bochs::command(&kernel, &root_disk, scratch.path())?,
+            _ => qemu::command(&kernel, &root_disk),
+        };
+        let mut output = follow(emulator.current_dir(scratch.path()), scratch.path());
         // Races between the emulator's threads can still bring down the lab's own kernel.
         let console = fs::read(at("console")).unwrap_or_default();
         let has_status = fs::metadata(at("status")).is_ok_and(|file| file.len() > 0);
@@ -110,7 +122,7 @@ impl Lab<'_> {
             for name in ["stdout", "stderr"] {
                 File::create(at(name))?;
             }
-            output = follow(&mut qemu, scratch.path());
+            output = follow(&mut emulator, scratch.path());
         }
         let status = fs::read_to_string(at("status")).unwrap_or_default();
         if let Some(kept) = self.kept.filter(|_| !status.is_empty()) {
@@ -139,7 +151,7 @@ impl Lab<'_> {
 
     /// Also its modules, unless the base image has them.
     fn kernel(self) -> Result<(PathBuf, Option<PathBuf>)> {
-        if !self.has_old_kernel {
+        if self.host != Host::OldKernel {
             return Ok((base_image()?.join("vmlinuz"), None));
         }
         let package = support::tool("old-kernel");
@@ -157,48 +169,6 @@ fn host_has_kvm() -> bool {
         .any(|flag| matches!(flag, "vmx" | "svm"))
         && !Path::new("/sys/module/kvm_pvm").exists()
         && File::options().write(true).open("/dev/kvm").is_ok()
-}
-
-/// To be run in the scratch folder.
-fn qemu(kernel: &Path, root_disk: &Path) -> Command {
-    let mut qemu = Command::new("qemu-system-x86_64");
-    let options = "-nodefaults -no-user-config -no-reboot -display none -serial file:console \
-                   -machine pc -accel tcg,thread=multi -cpu max,la57=off -smp 3 -m 6G \
-                   -device nvme,drive=root,serial=root -device virtio-serial-pci \
-                   -drive file=job.tar,format=raw,if=virtio,readonly=on";
-    qemu.args(options.split(' '));
-    // NVMe is the one disk driver that is built into the kernel, so no initramfs is needed.
-    let root_disk = root_disk.display().to_string().replace(',', ",,");
-    let root_disk = format!("id=root,if=none,format=raw,snapshot=on,file={root_disk}");
-    qemu.args(["-drive", &root_disk]);
-    for (number, name) in (1..).zip(["stdout", "stderr", "status", "kept"]) {
-        qemu.args(["-chardev", &format!("file,id={name},path={name},append=on")]);
-        qemu.args([
-            "-device",
-            &format!("virtserialport,chardev={name},nr={number}"),
-        ]);
-    }
-    // A busy host must not make the kernel doubt its timers. CPU 0 stays idle: whenever another
-    // CPU loads FPU state, QEMU rewrites CPU 0's `hflags2` without a lock, and that word also says
-    // whether a nested guest is running.
-    let tsc_khz = tsc_khz();
-    let kernel_arguments = format!(
-        "console=ttyS0 quiet panic=-1 mitigations=off no_timer_check tsc=reliable nowatchdog \
-         tsc_early_khz={tsc_khz} isolcpus=0 \
-         root=/dev/nvme0n1 rootwait rw init=/bin/bash -- -c \"{FIRST_COMMAND}\""
-    );
-    qemu.arg("-kernel").arg(kernel);
-    qemu.args(["-append", &kernel_arguments]);
-    qemu
-}
-
-/// The lab shares the host's cycle counter, and on a busy host misjudges its rate severalfold.
-fn tsc_khz() -> u64 {
-    // SAFETY: every x86-64 has the instruction.
-    let cycles = || unsafe { std::arch::x86_64::_rdtsc() };
-    let (began, first) = (Instant::now(), cycles());
-    std::thread::sleep(Duration::from_secs(1));
-    (cycles() - first) * 1000 / began.elapsed().as_micros() as u64
 }
 
 /// Runs `command`, showing what arrives in the files `stdout` and `stderr` of `scratch`.
