@@ -164,6 +164,23 @@ fn a_gateway_that_cannot_start_says_why_and_loses_nothing() {
     assert_contains(&gateway.run("secret ls"), "kept");
 }
 
+/// It takes Debian's archive, and so happens outside a world.
+#[test]
+#[ignore = "slow: make test-full"]
+fn the_image_builds_with_the_keys_of_ubuntu_22_04_in_a_cache_without_devices() {
+    let cache = tempfile::tempdir().unwrap();
+    let script = r#"cd /usr/share/keyrings
+        mount --bind debian-archive-bullseye-automatic.gpg debian-archive-keyring.gpg
+        mount -t tmpfs -o nodev none "$POSTERN_CACHE"
+        "$0" prepare >&2
+        ls "$POSTERN_CACHE/base/""#;
+    let mut prepare = std::process::Command::new("unshare");
+    prepare.args(["--mount", "sh", "-ec", script]).arg(binary());
+    let built = prepare.env("POSTERN_CACHE", cache.path()).output().unwrap();
+    assert!(built.status.success(), "{built:?}");
+    assert_contains(&String::from_utf8_lossy(&built.stdout), "disk.raw");
+}
+
 #[test]
 fn doctor_tries_the_host_and_names_what_is_missing() {
     let world = World::start().unwrap();
@@ -189,7 +206,7 @@ fn doctor_tries_the_host_and_names_what_is_missing() {
             "QEMU 6.2 is too old",
         ),
     ] {
-        gateway.write("old", "Debian Archive Automatic Signing Key (11/bullseye)");
+        gateway.write("old", "Debian Archive Automatic Signing Key (10/buster)");
         gateway.write("old-qemu", "#!/bin/sh\necho QEMU emulator version 6.2.0");
         let script = format!("mkdir -p cache; {obstacle}; exec \"$0\" doctor");
         let mut doctor = world.host().command("unshare");

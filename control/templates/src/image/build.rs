@@ -3,7 +3,7 @@
 use std::fs::{self, File};
 use std::io::Read;
 use std::os::unix::fs::PermissionsExt;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::time::Instant;
 
 use nix::sys::statvfs::{FsFlags, statvfs};
@@ -29,6 +29,11 @@ const SIGNERS: [&str; 2] = [
     "Archive Automatic Signing Key (12/bookworm)",
     "Archive Automatic Signing Key (13/trixie)",
 ];
+/// Ubuntu 22.04 has only this release's key, and this release's packages have the next one's.
+const EARLIER_SUITE: &str = "bullseye";
+const EARLIER_SIGNER: &str = "Archive Automatic Signing Key (11/bullseye)";
+const UNPACK_KEYRING: &str =
+    r#"dpkg-deb --extract "$0"/var/cache/apt/archives/debian-archive-keyring_*.deb "$0""#;
 pub(super) const DISK_BYTES: u64 = (crate::definition::DEFAULT_DISK_MIB as u64) << 20;
 const SCRIPT: &str = include_str!("recipe.sh");
 /// Runs the script `$1` in the image `$0`, with the host's own device files, since a user namespace
@@ -66,10 +71,7 @@ const BOOTSTRAP_REMEDY: &str = "\nCheck that this machine reaches Debian's archi
 /// `cache` is where the image is to be built.
 pub(super) fn check_host(cache: &Path) -> Result<(), ImageError> {
     check_packages()?;
-    let keys = fs::read(KEYRING).map_err(cannot("read", Path::new(KEYRING)))?;
-    // A key's name stands in the file as text.
-    let keys = String::from_utf8_lossy(&keys);
-    if !SIGNERS.iter().any(|name| keys.contains(name)) {
+    if !has_key_of(&SIGNERS)? && !has_key_of(&[EARLIER_SIGNER])? {
         return Err(ImageError::OldKeyring);
     }
     let volume = cache.ancestors().find_map(|folder| statvfs(folder).ok());
@@ -77,6 +79,13 @@ pub(super) fn check_host(cache: &Path) -> Result<(), ImageError> {
         return Err(ImageError::NoExec(cache.into()));
     }
     Ok(())
+}
+
+fn has_key_of(signers: &[&str]) -> Result<bool, ImageError> {
+    let keys = fs::read(KEYRING).map_err(cannot("read", Path::new(KEYRING)))?;
+    // A key's name stands in the file as text.
+    let keys = String::from_utf8_lossy(&keys);
+    Ok(signers.iter().any(|name| keys.contains(name)))
 }
 
 fn check_packages() -> Result<(), ImageError> {
@@ -106,7 +115,10 @@ pub(super) fn build(
     progress("Building the base image. This happens once and takes a few minutes");
 
     progress("[1/4] Installing a minimal Debian 13");
-    bootstrap(&root)?;
+    configure_dpkg(&root)?;
+    debootstrap(&find_keyring(scratch)?)
+        .args([SUITE.as_ref(), root.as_path()])
+        .run("debootstrap", BOOTSTRAP_REMEDY)?;
 
     progress("[2/4] Installing Python, Node, git and other tools");
     recipe(&root, "packages").run("installing packages", DOWNLOAD_REMEDY)?;
@@ -124,15 +136,31 @@ pub(super) fn build(
     identify(&into.join(DISK), RECIPE)
 }
 
-fn bootstrap(root: &Path) -> Result<(), ImageError> {
-    configure_dpkg(root)?;
+/// One that verifies the suite: the host's, or else a later one that the host's verifies.
+fn find_keyring(scratch: &Path) -> Result<PathBuf, ImageError> {
+    if has_key_of(&SIGNERS)? {
+        return Ok(KEYRING.into());
+    }
+    const STEP: &str = "fetching Debian's newer keys";
+    let folder = scratch.join("keys");
+    debootstrap(Path::new(KEYRING))
+        .args(["--download-only", EARLIER_SUITE])
+        .args([&folder])
+        .run(STEP, BOOTSTRAP_REMEDY)?;
+    Tool::new("sh")
+        .args(["-ec", UNPACK_KEYRING])
+        .args([&folder])
+        .run(STEP, "")?;
+    Ok(folder.join(KEYRING.trim_start_matches('/')))
+}
+
+fn debootstrap(keyring: &Path) -> Tool {
     // Without a named keyring, debootstrap goes on unverified when it finds none.
     // As in a container, it mounts the host's device files if it may not make its own.
     Tool::new("env")
         .args(["container=lxc", "debootstrap"])
-        .args(["--variant=minbase", "--arch=amd64", "--keyring", KEYRING])
-        .args([SUITE.as_ref(), root])
-        .run("debootstrap", BOOTSTRAP_REMEDY)
+        .args(["--variant=minbase", "--arch=amd64", "--keyring"])
+        .args([keyring])
 }
 
 /// For the length of the build.

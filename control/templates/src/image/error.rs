@@ -8,8 +8,8 @@ pub enum ImageError {
     #[error("building an image needs {missing}; install with `sudo apt-get install {packages}`")]
     Missing { missing: String, packages: String },
     #[error(
-        "this host's debian-archive-keyring is too old to verify Debian 13, as Ubuntu 22.04's is; \
-         install that package from Debian 12 or Ubuntu 24.04"
+        "this host's debian-archive-keyring is too old to verify Debian's archive; install that \
+         package from Debian 12 or Ubuntu 24.04"
     )]
     OldKeyring,
     #[error(
