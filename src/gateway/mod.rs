@@ -150,23 +150,25 @@ pub async fn run(options: Options) -> Result<()> {
     };
     let mut _commands_wait = None;
     tokio::select! {
-        lock = unused => {
-            _commands_wait = Some(lock?);
-            tracing::info!("ending, since nothing uses this gateway");
-            drop(listener);
+            lock = unused => {
+                _commands_wait = Some(lock?);
+                tracing::info!("ending, since nothing uses this gateway");
+                drop(listener);
+            }
+            error = lease_lost => {
+                tokio::time::sleep(HALT_GRACE).await;
+                return Err(error.into());
+            }
+            () = stop() => drop(listener),
+            true = async { upgrade::predecessor_was_to_stop() } => drop(listener),
+            () = upgrade_asked => {
+                hand_on(&api, ingress).await;
+                telemetry.close().await;
+                // The successor would not know to reap it.
+    drop(api.host.take_spare_worker());
+    return successor.exec(&listener, stop().now_or_never().is_some());
+            }
         }
-        error = lease_lost => {
-            tokio::time::sleep(HALT_GRACE).await;
-            return Err(error.into());
-        }
-        () = stop() => drop(listener),
-        true = async { upgrade::predecessor_was_to_stop() } => drop(listener),
-        () = upgrade_asked => {
-            hand_on(&api, ingress).await;
-            telemetry.close().await;
-            return successor.exec(&listener, stop().now_or_never().is_some());
-        }
-    }
     systemd::notify(systemd::STOPPING);
     tracing::info!("freezing the running sandboxes; signal again to leave them running");
     let frozen = tokio::select! {

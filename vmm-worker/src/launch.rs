@@ -4,8 +4,6 @@ use std::fs::File;
 use std::os::fd::OwnedFd;
 use std::path::{Path, PathBuf};
 
-use nix::poll::PollTimeout;
-
 use crate::console::Console;
 use crate::disk::{DiskRates, qcow2};
 use crate::error::{Result, Step};
@@ -39,6 +37,8 @@ pub struct Launch {
     /// Opened with `IFF_TAP | IFF_NO_PI | IFF_VNET_HDR`, non-blocking.
     pub tap: OwnedFd,
     pub mac: [u8; 6],
+    /// A process that was started ahead, which shortens the launch.
+    pub spare: Option<PendingWorker>,
 }
 
 /// A worker that is ended if it is dropped before someone takes charge of it.
@@ -53,8 +53,7 @@ impl Unclaimed {
 impl Drop for Unclaimed {
     fn drop(&mut self) {
         if let Some((record, process)) = &self.0 {
-            process.kill();
-            process.wait(PollTimeout::NONE);
+            process.end();
             record.cgroup.remove();
         }
     }
@@ -89,7 +88,7 @@ impl Launch {
     fn validate(&self) -> Result<()> {
         self.machine.validate()?;
         let allowed = |c: char| c.is_ascii_alphanumeric() || c == '-' || c == '_';
-        if !(1..=64).contains(&self.name.len()) || !self.name.chars().all(allowed) {
+        if !(1..=jail::MAX_NAME).contains(&self.name.len()) || !self.name.chars().all(allowed) {
             return Err(Error::Invalid(
                 "a VM's name takes 1 to 64 letters, digits, - and _".into(),
             ));
@@ -105,6 +104,12 @@ impl Launch {
     }
 
     fn start_worker(self, chain: &Chain, console: File) -> Result<Unclaimed> {
+        // First, so that it loads while the rest is prepared.
+        let spare = self.spare.and_then(PendingWorker::if_usable);
+        let pending = spare
+            .map_or_else(PendingWorker::spawn, Ok)
+            .step("start the worker")?;
+        let pid = pending.pid;
         let run_dir = &std::path::absolute(&self.run_dir).step_on("find", &self.run_dir)?;
         let live_path = run_dir.join(LIVE_DISK);
         let restored = matches!(self.start, Start::Restore);
@@ -133,11 +138,7 @@ impl Launch {
             }
         };
 
-        let mut pending = PendingWorker::spawn(&self.name, console).step("start the worker")?;
-        let pid = pending.child.id();
-        let (identity, process, cgroup) = identify(&self.name, pid).inspect_err(|_| {
-            let _ = pending.child.kill().and_then(|()| pending.child.wait());
-        })?;
+        let (identity, process, cgroup) = identify(&self.name, pid)?;
         let mut worker = Unclaimed(None);
         let record = Record {
             format: record::FORMAT,
@@ -161,8 +162,14 @@ impl Launch {
             max_file_size: chain.disk_size() + chain.disk_size() / 64 + jail::MAX_STATE_BYTES,
             contents,
         };
+        let setup = Setup {
+            name: self.name,
+            console: descriptors.add(console),
+            jail,
+            program,
+        };
         pending
-            .release(descriptors, &Setup { jail, program })
+            .release(descriptors, &setup)
             .step("set up the worker")?;
         let mut guest: Guest = match self.kind {
             WorkerKind::Kvm => kvm::start(run_dir)?,

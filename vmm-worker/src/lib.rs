@@ -35,7 +35,7 @@ pub use console::read_serial_log;
 pub use disk::{DiskRates, data_ranges};
 pub use emulated::accelerator;
 pub use error::Error;
-pub use jail::{WORKER_ARGUMENT, drop_capabilities, has_cgroups, worker_main};
+pub use jail::{PendingWorker, WORKER_ARGUMENT, drop_capabilities, has_cgroups, worker_main};
 pub use launch::Launch;
 pub use machine::{Machine, WorkerKind};
 pub use memory::HOT_FILE;

@@ -36,6 +36,7 @@ impl Identity {
     }
 }
 
+#[derive(Debug)]
 pub struct Process(OwnedFd);
 
 impl Process {
@@ -66,6 +67,12 @@ impl Process {
         let (fd, no_info) = (self.as_raw_fd(), std::ptr::null::<libc::siginfo_t>());
         // SAFETY: a null `info` is allowed. The call fails only if the process is gone already.
         unsafe { libc::syscall(libc::SYS_pidfd_send_signal, fd, libc::SIGKILL, no_info, 0) };
+    }
+
+    /// Kills it, and blocks until it has gone.
+    pub fn end(&self) {
+        self.kill();
+        self.wait(PollTimeout::NONE);
     }
 
     /// Whether the process has ended within `timeout`. Reaps it if it is our child.

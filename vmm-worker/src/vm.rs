@@ -81,8 +81,7 @@ impl Vm {
                         Err(error) => tracing::warn!(%error, "ending a worker that cannot resume"),
                     }
                 }
-                process.kill();
-                process.wait(PollTimeout::NONE);
+                process.end();
             }
             record.cgroup.remove();
             Ok(None)

@@ -6,24 +6,32 @@
 use std::fs::File;
 use std::os::fd::AsRawFd;
 use std::path::PathBuf;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
-const WHILE_WRITING: Duration = Duration::from_millis(20);
+/// Linux sends about a MiB a request, which the default rate admits every 12 ms.
+const WHILE_WRITING: Duration = Duration::from_millis(4);
+/// How long after a write the next is expected.
+const WRITING_LASTS: Duration = Duration::from_millis(100);
 const WHILE_QUIET: Duration = Duration::from_millis(250);
 
 /// Never returns.
 pub async fn follow(live_disk: PathBuf) {
     let modified = || live_disk.metadata().and_then(|it| it.modified()).ok();
     let mut written = modified();
-    let mut pause = WHILE_QUIET;
+    let mut expects_more_until = Instant::now();
     loop {
-        tokio::time::sleep(pause).await;
+        let is_writing = Instant::now() < expects_more_until;
+        tokio::time::sleep(if is_writing {
+            WHILE_WRITING
+        } else {
+            WHILE_QUIET
+        })
+        .await;
         let before = std::mem::replace(&mut written, modified());
         if before == written {
-            pause = WHILE_QUIET;
             continue;
         }
-        pause = WHILE_WRITING;
+        expects_more_until = Instant::now() + WRITING_LASTS;
         let path = live_disk.clone();
         let _ = tokio::task::spawn_blocking(move || File::open(path).map(|it| start_writing(&it)))
             .await;

@@ -5,9 +5,10 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
 
 use nix::sys::statvfs::statvfs;
+use parking_lot::Mutex;
 use postern_common::{Context, Error, Result};
 use postern_versions::remove_folder;
-use postern_vmm_worker::{Machine, WorkerKind};
+use postern_vmm_worker::{Machine, PendingWorker, WorkerKind};
 use tempfile::TempDir;
 use tokio::sync::watch;
 
@@ -36,6 +37,7 @@ pub struct Host {
     home: PathBuf,
     /// For the VMs that are starting, whose memory the kernel does not count yet.
     reserved: AtomicU64,
+    spare_worker: Mutex<Option<PendingWorker>>,
 }
 
 /// Held until its VM has started.
@@ -72,11 +74,25 @@ impl Host {
             worker,
             home,
             reserved: AtomicU64::new(0),
+            spare_worker: Mutex::default(),
         })
     }
 
     pub fn worker(&self) -> Result<WorkerKind> {
         self.worker.clone().map_err(Error::Failed)
+    }
+
+    /// For the next VM. A failure only costs that its head start.
+    pub(crate) fn start_spare_worker(&self) {
+        if self.spare_worker.lock().is_none() {
+            let started = PendingWorker::spawn().ok();
+            let _surplus = std::mem::replace(&mut *self.spare_worker.lock(), started);
+        }
+    }
+
+    /// Dropping it ends it.
+    pub fn take_spare_worker(&self) -> Option<PendingWorker> {
+        self.spare_worker.lock().take()
     }
 
     /// The folder of a running VM.

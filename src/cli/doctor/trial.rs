@@ -117,6 +117,7 @@ impl Trial {
             namespace: network.namespace().as_fd().try_clone_to_owned()?,
             tap: network.take_tap().context("its network has no tap")?,
             mac: GUEST_MAC,
+            spare: None,
         })
         .await?;
         let working = async {

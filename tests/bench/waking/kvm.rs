@@ -267,6 +267,7 @@ impl Saved {
             namespace: wire.namespace.as_fd().try_clone_to_owned().unwrap(),
             tap: wire.tap(),
             mac: GUEST_MAC,
+            spare: None,
         };
         let vm = self.runtime.block_on(Vm::launch(launch)).unwrap();
         Running::Postern(&self.runtime, vm, run_dir)

@@ -179,7 +179,9 @@ impl CommandLine<'_> {
         }
         // A guest drops the data of a write that fails. QEMU repeats it when it is resumed.
         let errors = "werror=stop,rerror=report";
-        let device = format!("virtio-blk-device,id={DISK},drive=layer{shared},{errors}");
+        // Merged requests would pass the rate limit in bursts, behind which neighbours' syncs wait.
+        let device =
+            format!("virtio-blk-device,id={DISK},drive=layer{shared},{errors},request-merging=off");
         self.add("-device", device);
         Ok(())
     }

@@ -13,7 +13,7 @@ use serde::{Deserialize, Serialize};
 
 pub use cgroup::{Cgroup, has_cgroups};
 pub use enter::drop_capabilities;
-pub use spawn::{PendingWorker, Program, Setup, WORKER_ARGUMENT, worker_main};
+pub use spawn::{MAX_NAME, PendingWorker, Program, Setup, WORKER_ARGUMENT, worker_main};
 
 use crate::error::Result;
 

@@ -71,7 +71,13 @@ pub fn open() -> Result<Kvm> {
 
 /// The call gives up at any pending signal, even one that only stops the process.
 pub fn create_vm(kvm: &Kvm) -> Result<VmFd, kvm_ioctls::Error> {
-    let mut attempts = std::iter::repeat_with(|| kvm.create_vm()).take(MAX_INTERRUPTIONS);
+    despite_signals(|| kvm.create_vm())
+}
+
+fn despite_signals<T>(
+    call: impl FnMut() -> Result<T, kvm_ioctls::Error>,
+) -> Result<T, kvm_ioctls::Error> {
+    let mut attempts = std::iter::repeat_with(call).take(MAX_INTERRUPTIONS);
     let interrupted = kvm_ioctls::Error::new(libc::EINTR);
     let settled = attempts.find(|it| it.as_ref().err() != Some(&interrupted));
     settled.unwrap_or(Err(interrupted))
@@ -94,4 +100,20 @@ fn hardware_extension() -> Option<&'static str> {
         return Some("VT-x");
     }
     (__cpuid(0x8000_0001).ecx & (1 << 2) != 0).then_some("AMD-V")
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_an_interrupted_call_is_repeated_and_not_for_ever() {
+        let outcome = |errors: &[i32]| {
+            let mut errors = errors.iter().map(|it| kvm_ioctls::Error::new(*it));
+            despite_signals(|| errors.next().map_or(Ok(()), Err)).map_err(|error| error.errno())
+        };
+        assert_eq!(outcome(&[libc::EINTR; 3]), Ok(()));
+        assert_eq!(outcome(&[libc::EINTR, libc::EBUSY]), Err(libc::EBUSY));
+        assert_eq!(outcome(&[libc::EINTR; 100]), Err(libc::EINTR));
+    }
 }

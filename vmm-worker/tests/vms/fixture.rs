@@ -85,6 +85,7 @@ impl Fixture {
             namespace: namespace.as_fd().try_clone_to_owned()?,
             tap,
             mac: [2, 0, 0, 0, 0, 2],
+            spare: None,
         })
     }
 

@@ -159,6 +159,7 @@ impl Run {
                 namespace: namespace.context("cannot share the namespace")?,
                 tap: network.take_tap().ok_or_else(no_tap)?,
                 mac: GUEST_MAC,
+                spare: services.host.take_spare_worker(),
             };
             match Vm::launch(launch).await {
                 Err(postern_vmm_worker::Error::Incompatible(why)) => Err(Error::Incompatible(why)),
@@ -340,6 +341,10 @@ impl Run {
             vm.kill().await;
         }
         self.detach().await;
+        if self.vm.is_some() && !self.services.closing.is_cancelled() {
+            let host = self.services.host.clone();
+            tokio::task::spawn_blocking(move || host.start_spare_worker());
+        }
     }
 
     /// Closes the network and leaves the worker as it is.
