@@ -11,6 +11,7 @@ import { hostsPage } from "./pages/hosts.js";
 import { keysPage } from "./pages/keys.js";
 import { networkPage } from "./pages/network.js";
 import { nodesPage } from "./pages/nodes.js";
+import { peersPage } from "./pages/peers.js";
 import { policiesPage, policyPage } from "./pages/policies.js";
 import { requestsPage } from "./pages/requests.js";
 import { sandboxPage } from "./pages/sandbox.js";
@@ -19,6 +20,7 @@ import { secretsPage } from "./pages/secrets.js";
 import { signInPage } from "./pages/sign-in.js";
 import { templatesPage } from "./pages/templates.js";
 import { usagePage } from "./pages/usage.js";
+import { volumesPage } from "./pages/volumes.js";
 import { forgetDrafts } from "./policy/editor.js";
 import { closeDialogs } from "./ui/dialog.js";
 import { clearToasts } from "./ui/toast.js";
@@ -32,12 +34,14 @@ const PAGES = {
   hosts: hostsPage,
   keys: keysPage,
   nodes: nodesPage,
+  peers: peersPage,
   policies: policiesPage,
   requests: requestsPage,
   sandboxes: sandboxesPage,
   secrets: secretsPage,
   templates: templatesPage,
   usage: usagePage,
+  volumes: volumesPage,
 };
 const RETRY_MS = 2000;
 

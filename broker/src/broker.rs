@@ -2,16 +2,21 @@
 
 use std::net::SocketAddr;
 use std::path::PathBuf;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
+use futures_util::future::BoxFuture;
 use postern_common::Shards;
-use postern_netpolicy::Services;
+use postern_netpolicy::{Peers, Services};
+use tokio::net::TcpStream;
 
 use crate::credentials::Tokens;
 use crate::secrets::VaultCache;
 use crate::tls::{Leaves, Origins};
 use crate::{Authority, BrokerError, Secrets, UpstreamProxy};
+
+/// Serves the connection of a mount, given the id of the sandbox whose network it came from.
+pub type VolumeServer = Box<dyn Fn(&str, TcpStream) -> BoxFuture<'static, ()> + Send + Sync>;
 
 pub struct BrokerConfig {
     pub authority: Authority,
@@ -37,6 +42,7 @@ pub struct Broker {
     pub(crate) tokens: Tokens,
     pub(crate) vault_cache: VaultCache,
     pub(crate) shards: Shards,
+    pub(crate) volumes: OnceLock<VolumeServer>,
     trusted_pem: String,
 }
 
@@ -58,7 +64,14 @@ impl Broker {
             tokens: Tokens::default(),
             vault_cache: VaultCache::default(),
             shards: Shards::start("egress"),
+            volumes: OnceLock::new(),
         }))
+    }
+
+    /// Until then, guests reach no peer and no volume.
+    pub fn serve_shared(&self, peers: Arc<dyn Peers>, volumes: VolumeServer) {
+        let _ = self.services.peers.set(peers);
+        let _ = self.volumes.set(volumes);
     }
 
     /// What guests must trust besides the public roots: our authority and the upstream CAs.

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use futures_util::StreamExt;
 use futures_util::stream::FuturesUnordered;
-use postern_netpolicy::{Destination, Hostname};
+use postern_netpolicy::{Destination, Hostname, ResolveError, is_stand_in};
 use tokio::net::TcpStream;
 use tokio::time::{sleep, timeout};
 
@@ -18,6 +18,8 @@ use crate::{Broker, UpstreamProxy};
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(15);
 /// How long one address has before the next is tried beside it (RFC 8305).
 const HEAD_START: Duration = Duration::from_millis(250);
+/// A peer may have to wake first, or find a new node.
+const PEER_TIMEOUT: Duration = Duration::from_secs(120);
 const MAX_ADDRESSES: usize = 8;
 
 /// Why traffic did not go through, or stopped.
@@ -81,17 +83,21 @@ pub(crate) async fn candidates(
         provenance: Provenance::Followed,
         ..claim.clone()
     };
-    let resolver = &sandbox.broker.services.resolver;
+    let look_up = async |name: &Hostname| match name.peer() {
+        Some(_) if is_stand_in(claim.address.ip) => Ok(vec![claim.address.ip]),
+        Some(_) => Err(ResolveError::NotFound),
+        None => sandbox.broker.services.resolver.lookup(name).await,
+    };
     let claims = match route {
         Route::Address => vec![followed()],
         Route::Name(name) => {
-            let found = resolver.lookup(name).await.map_err(io::Error::other)?;
+            let found = look_up(name).await.map_err(io::Error::other)?;
             let resolved = |address| resolved_claim(sandbox, claim, name, address);
             let ordered = order(found, claim.address.ip);
             ordered.into_iter().map(resolved).collect()
         }
         Route::AddressThenName(name) => {
-            let found = resolver.lookup(name).await.unwrap_or_default();
+            let found = look_up(name).await.unwrap_or_default();
             let others = order(found, claim.address.ip).into_iter();
             let others = others.filter(|address| *address != claim.address.ip);
             let others = others.map(|address| resolved_claim(sandbox, claim, name, address));
@@ -147,7 +153,19 @@ async fn attempt(
 ) -> Result<(Pass, Socket), Failure> {
     let pass = sandbox.gate.admit(claim)?;
     let (broker, claim) = (&sandbox.broker, pass.claim());
+    let time_limit = claim.peer().map_or(CONNECT_TIMEOUT, |_| PEER_TIMEOUT);
     let connecting = async {
+        if let Some(peer) = claim.peer() {
+            let peers = broker
+                .services
+                .peers
+                .get()
+                .ok_or(io::ErrorKind::NotConnected)?;
+            return peers
+                .connect(&sandbox.id, peer, claim.port())
+                .await
+                .map(Socket::of_peer);
+        }
         match broker.forwarder_for(claim).filter(|_| is_plain_http) {
             Some(proxy) => proxy.open().await,
             None => {
@@ -159,7 +177,7 @@ async fn attempt(
     let socket = tokio::select! {
         biased;
         refusal = pass.revoked() => return Err(refusal.into()),
-        connected = timeout(CONNECT_TIMEOUT, connecting) => connected.map_err(io::Error::from)??,
+        connected = timeout(time_limit, connecting) => connected.map_err(io::Error::from)??,
     };
     Ok((pass, socket))
 }
@@ -183,7 +201,8 @@ impl Broker {
     /// to an address, so such a claim needs a tunnel.
     pub(crate) fn forwarder_for(&self, claim: &Claim) -> Option<&UpstreamProxy> {
         let fits_a_url = claim.target.name().is_none() || claim.dialled_name().is_some();
-        self.proxy_for(claim.address).filter(|_| fits_a_url)
+        self.proxy_for(claim.address)
+            .filter(|_| fits_a_url && claim.peer().is_none())
     }
 
     /// Through a proxy, an internal address would mean some other machine than was judged.

@@ -33,7 +33,7 @@ mod upstream_proxy;
 
 pub use self::http::Content;
 pub use asking::{Answer, Approver, Question, Submitted};
-pub use broker::{Broker, BrokerConfig};
+pub use broker::{Broker, BrokerConfig, VolumeServer};
 pub use egress::{Egress, EgressState};
 pub use error::BrokerError;
 pub use secrets::{

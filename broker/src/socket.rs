@@ -6,6 +6,7 @@ use std::task::{Context, Poll};
 use std::time::Duration;
 
 use bytes::Bytes;
+use postern_netpolicy::PeerConnection;
 use socket2::{SockRef, TcpKeepalive};
 use tokio::io::{self, AsyncRead, AsyncWrite, AsyncWriteExt, ReadBuf};
 use tokio::net::TcpStream;
@@ -26,6 +27,7 @@ pub(crate) struct Socket {
     handle: SocketHandle,
     reset_on_drop: bool,
     slot: Option<Slot>,
+    _peer: Option<DropGuard>,
     // Last, so that it fires once the descriptor is closed.
     _closed: DropGuard,
 }
@@ -55,9 +57,16 @@ impl Socket {
             unread: Bytes::new(),
             reset_on_drop: false,
             slot: None,
+            _peer: None,
             _closed: handle.closed.clone().drop_guard(),
             handle,
         }
+    }
+
+    pub fn of_peer(PeerConnection { stream, in_use }: PeerConnection) -> Socket {
+        let mut socket = Socket::new(stream);
+        socket._peer = Some(in_use);
+        socket
     }
 
     pub fn handle(&self) -> SocketHandle {

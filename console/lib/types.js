@@ -25,6 +25,8 @@
  * @property {string | null} waiting
  * @property {number | null} idleTimeout
  * @property {Record<string, string>} [metadata]
+ * @property {{name: string, path: string, readOnly: boolean}[]} volumeMounts
+ * @property {string[]} networks
  * @property {Whereabouts} [cluster]
  */
 

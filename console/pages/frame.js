@@ -15,6 +15,8 @@ const SECTIONS = [
   ["policies", "Policies", "shield"],
   ["secrets", "Secrets", "lock"],
   ["templates", "Templates", "layers"],
+  ["volumes", "Volumes", "disk"],
+  ["peers", "Private networks", "link"],
   ["keys", "Keys", "key"],
   ["audit", "Audit", "list"],
   ["usage", "Usage", "gauge"],
@@ -27,7 +29,7 @@ const THEMES = ["system", "light", "dark"];
 export function unavailable(section) {
   if (["audit", "keys", "nodes"].includes(section)) return lacks("admin");
   if (section === "secrets") return lacks("secrets");
-  const limit = ["policies", "templates", "usage"].includes(section) ? limitedToSandboxes() : null;
+  const limit = ["peers", "policies", "templates", "usage", "volumes"].includes(section) ? limitedToSandboxes() : null;
   return (section === "requests" && !lacks("approve") ? null : lacks("read")) ?? limit;
 }
 

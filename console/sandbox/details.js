@@ -47,12 +47,17 @@ function whereabouts(sandbox) {
   ];
 }
 
+/** @param {Sandbox["volumeMounts"][number]} mount */
+function mountLine({ name, path: place, readOnly }) {
+  return h("div", {}, h("a", { href: "#/volumes" }, name), " at ", h("code", { class: "target" }, place), readOnly && ", read-only");
+}
+
 /** @param {import("../pages/sandbox.js").Watched} watched @param {AbortSignal} signal */
 export function detailsCard(watched, signal) {
   const body = h("div", { class: "padded" });
   const draw = async () => {
     const sandbox = watched.current;
-    const { startedAt, idleTimeout, savedBytes } = sandbox;
+    const { startedAt, idleTimeout, savedBytes, volumeMounts, networks } = sandbox;
     const [created, isVm, all] = [relative(startedAt), !isGuard(sandbox), labels(sandbox)];
     const ends = endsOf(sandbox);
     update(body, [sandbox, created, ends], () =>
@@ -65,6 +70,8 @@ export function detailsCard(watched, signal) {
         ["Worker", isVm && sandbox.worker],
         ...whereabouts(sandbox),
         ["Disk", isVm && `${bytes((sandbox.diskSizeMB ?? 0) * MIB)}, ${bytes(savedBytes)} in versions`],
+        ["Volumes", volumeMounts.length > 0 && h("div", {}, volumeMounts.map(mountLine))],
+        ["Private networks", networks.length > 0 && h("a", { href: "#/peers" }, networks.join(", "))],
         ["Labels", all.length > 0 && h("div", { class: "labels" }, all)],
       ]),
     );

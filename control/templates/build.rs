@@ -35,6 +35,7 @@ fn main() -> Result<(), Box<dyn Error>> {
     }
     for input in [
         "guest/archive/src",
+        "guest/mount/src",
         "guest/protocol/src",
         "guest/trust/src",
         "Cargo.lock",

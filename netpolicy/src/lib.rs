@@ -36,7 +36,8 @@ pub use log::{
 };
 pub use network::{
     GATEWAY_MAC, GATEWAY_V4, GATEWAY_V6, GUEST_MAC, GUEST_V4, GUEST_V6, HostAddresses, Link,
-    Namespace, Network, NetworkError, SavedNames, Services, Spares,
+    Namespace, Network, NetworkError, PeerConnection, Peers, SavedNames, Services, Spares,
+    VOLUME_PORT, peer_host,
 };
 pub use operation::{Call, CallKind, Dialect, InvalidCall, Operation};
 pub use record::{Attribution, Layer, Record, Verdict};

@@ -108,6 +108,16 @@ impl Client {
         self.endpoint.send(request).await
     }
 
+    pub async fn put_stream(
+        &self,
+        path: &str,
+        stream: postern_protocol::client::Body,
+    ) -> Result<Reply> {
+        let request = self.request(Method::PUT, path)?.body(Body::wrap(stream));
+        let response = self.endpoint.send(request).await?;
+        response.bytes().await.map(Reply).map_err(root_cause)
+    }
+
     pub async fn websocket(&self, path: &str) -> Result<WebSocketStream<Upgraded>> {
         let request = self
             .request(Method::GET, path)?

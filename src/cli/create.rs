@@ -7,7 +7,7 @@ use postern_api::wire::{self, Limit, OnTimeout};
 use postern_common::text::one_line;
 
 use super::client::Client;
-use super::{output, policy_source};
+use super::{output, policy_source, volumes};
 use crate::units;
 
 const POLL_INTERVAL: Duration = Duration::from_millis(500);
@@ -83,6 +83,12 @@ pub struct Common {
     /// A label for `ls` and `kill` to select by; repeatable
     #[arg(long, value_name = "K=V", value_parser = units::pair)]
     label: Vec<(String, String)>,
+    /// Mount a volume, with :ro read-only; repeatable
+    #[arg(long, value_name = "NAME:PATH[:ro]", value_parser = volumes::parse_mount)]
+    pub volume: Vec<wire::VolumeMount>,
+    /// Join a private network, whose members reach each other as SB.postern.internal; repeatable
+    #[arg(long, value_name = "NAME")]
+    network: Vec<String>,
 }
 
 impl Create {
@@ -133,6 +139,8 @@ impl Common {
             name: self.name,
             policy: policy_source::optional_for_api(self.policy.as_deref())?,
             metadata: Some(self.label.into_iter().collect()),
+            volume_mounts: Some(self.volume).filter(|it| !it.is_empty()),
+            networks: (!self.network.is_empty()).then(|| self.network.into_iter().collect()),
             network: Some(wire::Network {
                 allow_public_traffic: Some(self.public),
                 ..wire::Network::default()

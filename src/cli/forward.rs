@@ -5,7 +5,9 @@ use std::future::{pending, ready};
 use std::io::{self, ErrorKind};
 use std::net::{Ipv4Addr, Ipv6Addr};
 use std::os::fd::AsFd;
+use std::pin::Pin;
 use std::sync::Arc;
+use std::task::{self, Poll};
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
@@ -14,6 +16,7 @@ use http::StatusCode;
 use postern_api::tunnel::parse_port;
 use postern_api::tunnel::relay::{self, Cut, Frame, Socket};
 use postern_common::text::multi_line;
+use tokio::io::AsyncWrite;
 use tokio::net::{TcpListener, TcpStream};
 use tokio::task::JoinSet;
 use tokio_tungstenite::tungstenite::protocol::CloseFrame;
@@ -63,7 +66,7 @@ impl Forward {
             port: remote,
         };
         if self.stdio {
-            return target.carry_stdio().await;
+            return carry_stdio(&target.client, &target.path()).await;
         }
         // Its name could pass to another sandbox while we listen.
         if let Some(id) = target.look_up().await? {
@@ -138,7 +141,9 @@ impl Target {
         local.set_nodelay(true)?;
         // A failure resets the connection: a cut stream must not look complete.
         let reset = |local: &TcpStream| drop(local.set_zero_linger());
-        let mut socket = self.open().await.inspect_err(|_| reset(&local))?;
+        let mut socket = open(&self.client, &self.path())
+            .await
+            .inspect_err(|_| reset(&local))?;
         let (reader, writer) = local.split();
         let outcome = relay::relay(&mut socket, reader, writer).await;
         if outcome.is_err() {
@@ -153,39 +158,43 @@ impl Target {
         }
     }
 
-    async fn carry_stdio(&self) -> Result<()> {
-        let mut socket = self.open().await?;
-        let outcome = relay::relay(&mut socket, tokio::io::stdin(), take_stdout()?).await;
-        relay::close(socket, &outcome).await;
-        outcome.map_err(|(Cut::Here(reason) | Cut::There(reason))| anyhow!(reason))
+    fn path(&self) -> String {
+        sandbox_path(&self.sandbox, &format!("/ports/{}/tunnel", self.port))
     }
+}
 
-    async fn open(&self) -> Result<impl Socket + use<>> {
-        let path = sandbox_path(&self.sandbox, &format!("/ports/{}/tunnel", self.port));
-        let socket = self.client.websocket(&path).await?;
-        let socket = socket.map(|message| match message {
-            Ok(Message::Binary(bytes)) => Frame::Binary(bytes),
-            Ok(Message::Text(text)) => Frame::Text(text.to_string()),
-            Ok(Message::Ping(_) | Message::Pong(_) | Message::Frame(_)) => Frame::Ping,
-            Ok(Message::Close(Some(close))) => {
-                Frame::Close(close.code.into(), close.reason.to_string())
-            }
-            Ok(Message::Close(None)) => Frame::plain_close(),
-            Err(error) => Frame::Failure(error.to_string()),
-        });
-        Ok(socket.with(|frame| {
-            ready(Ok::<_, tungstenite::Error>(match frame {
-                Frame::Binary(bytes) => Message::Binary(bytes),
-                Frame::Text(text) => Message::text(text),
-                Frame::Ping => Message::Ping(Default::default()),
-                Frame::Close(code, reason) => Message::Close(Some(CloseFrame {
-                    code: code.into(),
-                    reason: reason.into(),
-                })),
-                Frame::Failure(_) => Message::Close(None),
-            }))
+/// Joins stdin and stdout to the tunnel that the API has at `path`.
+pub async fn carry_stdio(client: &Client, path: &str) -> Result<()> {
+    let mut socket = open(client, path).await?;
+    let outcome = relay::relay(&mut socket, tokio::io::stdin(), Stdout::open()?).await;
+    relay::close(socket, &outcome).await;
+    outcome.map_err(|(Cut::Here(reason) | Cut::There(reason))| anyhow!(reason))
+}
+
+async fn open(client: &Client, path: &str) -> Result<impl Socket + use<>> {
+    let socket = client.websocket(path).await?;
+    let socket = socket.map(|message| match message {
+        Ok(Message::Binary(bytes)) => Frame::Binary(bytes),
+        Ok(Message::Text(text)) => Frame::Text(text.to_string()),
+        Ok(Message::Ping(_) | Message::Pong(_) | Message::Frame(_)) => Frame::Ping,
+        Ok(Message::Close(Some(close))) => {
+            Frame::Close(close.code.into(), close.reason.to_string())
+        }
+        Ok(Message::Close(None)) => Frame::plain_close(),
+        Err(error) => Frame::Failure(error.to_string()),
+    });
+    Ok(socket.with(|frame| {
+        ready(Ok::<_, tungstenite::Error>(match frame {
+            Frame::Binary(bytes) => Message::Binary(bytes),
+            Frame::Text(text) => Message::text(text),
+            Frame::Ping => Message::Ping(Default::default()),
+            Frame::Close(code, reason) => Message::Close(Some(CloseFrame {
+                code: code.into(),
+                reason: reason.into(),
+            })),
+            Frame::Failure(_) => Message::Close(None),
         }))
-    }
+    }))
 }
 
 fn parse_ports(text: &str) -> Result<Ports, String> {
@@ -221,9 +230,41 @@ fn is_final(error: &anyhow::Error) -> bool {
     )
 }
 
-/// The only handle on stdout, so that dropping it gives the reader its end of file.
-fn take_stdout() -> Result<tokio::fs::File> {
-    let stdout = File::from(io::stdout().as_fd().try_clone_to_owned()?);
-    nix::unistd::dup2_stdout(File::options().write(true).open("/dev/null")?)?;
-    Ok(stdout.into())
+/// Its reader gets the end of file at a shutdown. After a cut that waits until this process has said
+/// why, since ssh ends it then.
+struct Stdout(tokio::fs::File);
+
+impl Stdout {
+    fn open() -> io::Result<Stdout> {
+        Ok(Stdout(
+            File::from(io::stdout().as_fd().try_clone_to_owned()?).into(),
+        ))
+    }
+}
+
+impl AsyncWrite for Stdout {
+    fn poll_write(
+        mut self: Pin<&mut Self>,
+        context: &mut task::Context<'_>,
+        bytes: &[u8],
+    ) -> Poll<io::Result<usize>> {
+        Pin::new(&mut self.0).poll_write(context, bytes)
+    }
+
+    fn poll_flush(
+        mut self: Pin<&mut Self>,
+        context: &mut task::Context<'_>,
+    ) -> Poll<io::Result<()>> {
+        Pin::new(&mut self.0).poll_flush(context)
+    }
+
+    fn poll_shutdown(
+        self: Pin<&mut Self>,
+        context: &mut task::Context<'_>,
+    ) -> Poll<io::Result<()>> {
+        task::ready!(self.poll_flush(context))?;
+        Poll::Ready(Ok(nix::unistd::dup2_stdout(
+            File::options().write(true).open("/dev/null")?,
+        )?))
+    }
 }

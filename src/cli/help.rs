@@ -4,7 +4,7 @@ use std::fmt::Write;
 
 use clap::Command;
 
-const GROUPS: [(&str, &[&str]); 8] = [
+const GROUPS: [(&str, &[&str]); 9] = [
     ("On this machine", &["run", "runs", "guard"]),
     (
         "Sandboxes",
@@ -13,9 +13,20 @@ const GROUPS: [(&str, &[&str]); 8] = [
     (
         "Working in a sandbox",
         &[
-            "exec", "shell", "jobs", "attach", "cp", "run-code", "url", "token", "forward",
+            "exec",
+            "shell",
+            "ssh",
+            "ssh-config",
+            "jobs",
+            "attach",
+            "cp",
+            "run-code",
+            "url",
+            "token",
+            "forward",
         ],
     ),
+    ("Working together", &["volume", "networks"]),
     (
         "Policy and credentials",
         &["policy", "requests", "approve", "reject", "secret", "log"],

@@ -15,6 +15,7 @@ mod forward;
 mod guard;
 mod help;
 mod log;
+mod networks;
 mod nodes;
 mod output;
 mod owners;
@@ -33,9 +34,11 @@ mod setup;
 mod shell_trust;
 mod signals;
 mod skill;
+mod ssh;
 mod sudo;
 mod templates;
 mod versions;
+mod volumes;
 
 use std::io::Write;
 use std::process::ExitCode;
@@ -51,7 +54,7 @@ use crate::home::Home;
 use crate::rootless;
 
 /// These pass on their command's code, so even a usage error exits with `OWN_FAILURE`.
-const RUN_A_COMMAND: [&str; 5] = ["attach", "exec", "guard", "run", "shell"];
+const RUN_A_COMMAND: [&str; 6] = ["attach", "exec", "guard", "run", "shell", "ssh"];
 
 /// A self-hosted gateway for AI-agent sandboxes
 #[derive(Parser)]
@@ -88,7 +91,11 @@ enum Command {
     Attach(exec::jobs::Attach),
     /// Open a terminal in a sandbox
     Shell(exec::shell::Shell),
-    /// Copy a file or a folder to or from a sandbox
+    /// Log in to a sandbox with OpenSSH; it needs no server and no SSH key
+    Ssh(ssh::Ssh),
+    /// Print the settings that make `ssh SB.postern` work, also for scp, rsync and editors
+    SshConfig,
+    /// Copy a file or a folder to or from a sandbox or a volume
     Cp(cp::Cp),
     /// Run code from stdin in a sandbox's interpreter, which keeps its variables
     RunCode(run_code::RunCode),
@@ -100,6 +107,11 @@ enum Command {
     Sandbox(sandboxes::Command),
     #[command(flatten)]
     Version(versions::Command),
+    /// Manage the volumes that sandboxes share, and that outlive them
+    #[command(subcommand)]
+    Volume(volumes::Command),
+    /// List private networks and their members
+    Networks(owners::ListOptions),
     /// Build and manage the images that sandboxes start from
     #[command(subcommand)]
     Template(templates::Command),
@@ -218,6 +230,10 @@ async fn run(command: Command, entered: Result<()>) -> Result<ExitCode> {
         Command::Jobs(jobs) => jobs.run().await?,
         Command::Attach(attach) => return attach.run().await,
         Command::Shell(shell) => return shell.run().await,
+        Command::Ssh(ssh) => ssh.run().await?,
+        Command::SshConfig => ssh::print_config()?,
+        Command::Volume(command) => command.run().await?,
+        Command::Networks(options) => networks::list(options).await?,
         Command::Cp(cp) => return cp.run().await,
         Command::RunCode(command) => return command.run().await,
         Command::Forward(forward) => forward.run().await?,

@@ -121,6 +121,9 @@ struct SandboxView {
     deadline: Option<DateTime<Utc>>,
     on_timeout: Option<OnTimeout>,
     labels: BTreeMap<String, String>,
+    /// As `--volume` takes them.
+    volumes: Vec<String>,
+    networks: Vec<String>,
     created: DateTime<Utc>,
     #[serde(flatten)]
     cluster: Option<Placement>,
@@ -323,6 +326,8 @@ fn inspect(sandbox: SandboxView, format: Format) -> Result<()> {
     let optional = burst
         .into_iter()
         .chain(waiting)
+        .chain(sandbox.volumes.into_iter().map(|it| ("volume", it)))
+        .chain(sandbox.networks.into_iter().map(|it| ("network", it)))
         .chain(placement.unwrap_or_default());
     for (field, value) in fields.into_iter().chain(optional).chain(labels) {
         output::print(format!("{field:10}{}", one_line(&value)))?;
@@ -368,6 +373,12 @@ impl From<wire::Sandbox> for SandboxView {
             deadline: sandbox.deadline,
             on_timeout: sandbox.on_timeout,
             labels: sandbox.metadata,
+            volumes: sandbox
+                .volume_mounts
+                .iter()
+                .map(super::volumes::show_mount)
+                .collect(),
+            networks: sandbox.networks.into_iter().collect(),
             created: sandbox.started_at,
             cluster: sandbox.cluster.map(Placement::from),
         }

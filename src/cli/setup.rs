@@ -16,6 +16,7 @@ pub async fn print_environment(trust: bool) -> Result<()> {
         ("POSTERN_API_KEY", client.key()),
         ("E2B_API_URL", &gateway.api_url),
         ("E2B_SANDBOX_URL", &gateway.api_url),
+        ("E2B_VOLUME_API_URL", &gateway.api_url),
         ("E2B_API_KEY", client.key()),
         ("E2B_DOMAIN", &gateway.domain),
     ];
@@ -41,7 +42,7 @@ pub async fn print_environment(trust: bool) -> Result<()> {
 }
 
 /// The output is meant for `eval`, so a value is quoted unless it is plainly safe.
-fn quoted(value: &str) -> String {
+pub(super) fn quoted(value: &str) -> String {
     let is_plain = |byte: u8| byte.is_ascii_alphanumeric() || b"_-./:".contains(&byte);
     if value.bytes().all(is_plain) {
         return value.to_owned();

@@ -277,9 +277,10 @@ fn list_backups(backups: Vec<Backup>, format: Format) -> Result<()> {
             None if backup.encrypted => "encrypted",
             None => "plaintext",
         };
+        let kind = if backup.volume { "volume:" } else { "" };
         [
             backup.id,
-            backup.name.unwrap_or(backup.sandbox),
+            format!("{kind}{}", backup.name.unwrap_or(backup.sandbox)),
             output::time(backup.created_at),
             show_bytes(backup.uploaded_bytes),
             state.into(),

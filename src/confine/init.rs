@@ -24,7 +24,7 @@ use super::protection::Protection;
 use super::restrict::Restrictions;
 use super::spec::Spec;
 use super::trust::{self, Roots};
-use super::{sockets, view};
+use super::{sockets, view, volumes};
 use crate::exit::{CANNOT_RUN, NOT_FOUND};
 use crate::git::Survey;
 
@@ -45,6 +45,7 @@ pub fn run(
     }
     unshare(CloneFlags::CLONE_NEWNS | CloneFlags::CLONE_NEWIPC)
         .context("cannot make a mount namespace")?;
+    let devices = volumes::open_devices(spec)?;
     let account = &spec.account;
     if let Some(groups) = &account.groups {
         // Paths and links that the user chose must not be followed with root's rights.
@@ -73,6 +74,7 @@ pub fn run(
     for problem in roots?.arrange(&account.home, &mut protection)? {
         channel.send(Report::Notice(problem));
     }
+    volumes::mount(spec, devices, &mut restrictions)?;
     std::env::set_current_dir(&spec.folder)
         .with_context(|| format!("cannot enter {}", spec.folder.display()))?;
     let mut command = Command::new(&spec.command[0]);
@@ -132,6 +134,7 @@ fn confine(
     if !restrictions.stop_sockets() {
         sockets::cover(spec, &survey, hosts_sockets)?;
     }
+    volumes::make_mount_points(spec)?;
     view::seal()?;
     Ok((survey, restrictions, protection))
 }

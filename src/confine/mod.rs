@@ -18,6 +18,7 @@ mod spec;
 mod tools;
 mod trust;
 mod view;
+mod volumes;
 
 use std::collections::BTreeMap;
 use std::os::unix::net::UnixStream;

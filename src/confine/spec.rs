@@ -9,6 +9,7 @@ use std::path::{Path, PathBuf};
 use anyhow::Result;
 use nix::unistd::{Gid, Uid, User, getegid, geteuid, getgrouplist};
 use postern_netpolicy::Namespace;
+use postern_protocol::volumes::VolumeMount;
 
 use super::tools;
 use crate::git::{Lister, Listing, Reader};
@@ -64,6 +65,7 @@ pub struct Spec {
     pub folder: PathBuf,
     /// A later one covers an earlier one at the same place.
     pub shares: Vec<Share>,
+    pub volumes: Vec<VolumeMount>,
     /// Read-only even within a writable share, as is whatever git would run there.
     pub protected: Vec<PathBuf>,
     /// The gateway's variables are added to these.
@@ -205,6 +207,7 @@ impl Spec {
             account,
             folder,
             shares,
+            volumes: Vec::new(),
             protected: Vec::new(),
             env,
             own_env: BTreeMap::new(),

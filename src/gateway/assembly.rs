@@ -10,7 +10,7 @@ use postern_cluster::{Cluster, Mirror};
 use postern_common::Clock;
 use postern_common::names::new_id;
 use postern_netpolicy::{DecisionLog, HostAddresses, LogConfig, Resolver};
-use postern_sandboxes::{Builds, Elsewhere, Host, Metrics, Sandboxes, SoleOwner};
+use postern_sandboxes::{Builds, Elsewhere, Host, Metrics, Sandboxes, SharedVolumes, SoleOwner};
 use postern_templates::Templates;
 use postern_tenants::{Accounts, ApiKeys, Policies, Secrets};
 use postern_versions::{Sharing, Versions, set_aside_in};
@@ -22,7 +22,7 @@ use super::config::Config;
 use super::node::Joined;
 use super::policy_files::PolicySources;
 use super::worker::{self, choose};
-use super::{backups, database, webhook};
+use super::{backups, database, volumes, webhook};
 use crate::home::{self, Home};
 use crate::rootless;
 
@@ -57,6 +57,7 @@ pub async fn assemble(
         log: log.clone(),
         host: Arc::new(HostAddresses::new().context("cannot read the host's addresses")?),
         spares: Default::default(),
+        peers: Default::default(),
     };
     let addresses = config.addresses(bound);
     let info = wire::Gateway {
@@ -108,6 +109,9 @@ pub async fn assemble(
     let policies = Arc::new(Policies::load(store.clone(), default_policy, ceiling).await?);
     let accounts = Arc::new(Accounts::load(store.clone()).await?);
 
+    let volumes = volumes::open(config, home, &store, node.is_some()).await?;
+    let volumes = Arc::new(SharedVolumes::new(volumes, accounts.clone()));
+
     let lease = node.as_ref().map(|node| &node.lease);
     let (new_requests, announced) = broadcast::channel(webhook::BACKLOG);
     let services = Arc::new(postern_sandboxes::Services {
@@ -117,6 +121,7 @@ pub async fn assemble(
         accounts: accounts.clone(),
         versions: versions.clone(),
         broker: broker.clone(),
+        volumes: volumes.clone(),
         log: log.clone(),
         host: host.clone(),
         ownership: lease.map_or(Arc::new(SoleOwner), |it| it.ownership()),
@@ -159,6 +164,7 @@ pub async fn assemble(
         backups,
         host,
         sandboxes,
+        volumes,
         builds,
         log,
         metrics,
@@ -173,6 +179,8 @@ pub async fn assemble(
     if let Some(mirror) = mirror {
         api.cluster = Some(Cluster::start(mirror, api.log.clone(), &api.metrics).await?);
     }
+    let nodes = api.cluster.clone().map(|it| it as _);
+    api.sandboxes.start_sharing(nodes).await;
     let api = Arc::new(api);
     sources.audit_ceiling(&api).await;
     webhook::start(config, home, &api, announced).await?;

@@ -43,6 +43,7 @@ pub struct Config {
     pub approval_webhook: Option<reqwest::Url>,
     pub database: Option<String>,
     pub backup_store: Option<String>,
+    pub volume_dir: Option<PathBuf>,
     pub retention: Retention,
     pub reserves: Reserves,
     pub disk_rates: DiskRates,
@@ -120,6 +121,7 @@ impl Options {
                 .transpose()?,
             database: options.database,
             backup_store: options.backup_store,
+            volume_dir: options.volume_dir.map(PathBuf::from),
             retention: Retention {
                 count: options.keep_versions.unwrap_or(10),
                 age: period("--keep-for", options.keep_for, "30d")?,

@@ -16,6 +16,7 @@ pub mod policy_files;
 mod systemd;
 mod telemetry;
 mod upgrade;
+mod volumes;
 mod webhook;
 pub mod worker;
 

@@ -111,6 +111,9 @@ pub struct Options {
     #[arg(long, env = "POSTERN_BACKUP_STORE", value_name = "URL")]
     #[serde(alias = "backup_store")]
     pub(super) backup_store: Option<String>,
+    /// Where volumes live; in a cluster, a filesystem that all nodes mount [default: in the home]
+    #[arg(long, env = "POSTERN_VOLUME_DIR", value_name = "DIR")]
+    pub(super) volume_dir: Option<String>,
     /// In a cluster, where the other nodes reach this one [default: from --listen]
     #[arg(long, env = "POSTERN_ADVERTISE", value_name = "HOST[:PORT]")]
     pub(super) advertise: Option<String>,
@@ -316,6 +319,7 @@ impl Options {
         for file in policy_files
             .chain(&mut options.upstream_ca)
             .chain(&mut options.log_file)
+            .chain(&mut options.volume_dir)
             .chain(&mut options.tls_cert)
             .chain(&mut options.tls_key)
             .chain(&mut options.acme_tsig_key)

@@ -20,6 +20,7 @@ fn main() -> Result<()> {
             log: DecisionLog::open(world.dir(), LogConfig::default(), &Default::default())?,
             host: Arc::new(HostAddresses::new()?),
             spares: Default::default(),
+            peers: Default::default(),
         };
         println!("address rules  saved addresses     start     apply     close  (medians)");
         for (ranges, saved, rounds) in [(10, 10, 41), (10, 4096, 5), (100_000, 10, 3)] {

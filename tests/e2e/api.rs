@@ -46,7 +46,7 @@ fn bad_requests_are_refused_as_json_that_names_the_cause() {
     let world = World::start().unwrap();
     let gateway = Gateway::start_with(&world, &["--require-private"]);
     let creates = [
-        (r#"{"volumeMounts": [{"name": "a"}]}"#, 400, "volumeMounts"),
+        (r#"{"volumeMounts": [{"name": "a"}]}"#, 400, "path"),
         (r#"{"network": {"deny_otu": []}}"#, 400, "deny_otu"),
         (
             r#"{"network": {"allowOut": ["https://a.test"]}}"#,

@@ -15,7 +15,7 @@ use postern_vmm_worker::WorkerKind;
 use serde_json::Value;
 
 use crate::support::{
-    Counter, Gateway, Run, Site, Volume, assert_contains, make_bucket, start_s3, use_s3, wait_until,
+    Counter, Disk, Gateway, Run, Site, assert_contains, make_bucket, start_s3, use_s3, wait_until,
 };
 
 const SECRET: &str = "made-up-key-b71e03c9";
@@ -227,7 +227,7 @@ fn a_store_that_is_missing_or_unmounted_is_refused_and_never_written() {
     assert_start_is_refused(|| up(&gateway), "mount its share");
     assert!(!store.exists() && !gateway.home().exists());
 
-    let share = Volume::mount(&store, 8);
+    let share = Disk::mount(&store, 8);
     gateway.up_as(up(&gateway));
     gateway.run("backups prune");
     up(&gateway).arg("--check").succeed();
@@ -329,7 +329,7 @@ fn a_start_that_is_refused_for_a_missing_master_key_writes_nothing() {
 fn the_check_before_an_upgrade_passes_on_a_full_disk() {
     let world = World::start().unwrap();
     let mut gateway = Gateway::stopped(&world, &[]);
-    let disk = Volume::mount(&gateway.home(), 256);
+    let disk = Disk::mount(&gateway.home(), 256);
     gateway.up();
     gateway.stop();
     disk.fill();

@@ -11,7 +11,7 @@ use postern_harness::World;
 use postern_netpolicy::{Attribution, DecisionLog, Layer, LogConfig, LogQuery, Record};
 use serde_json::{Value, json};
 
-use crate::support::{Gateway, Guarded, Run, Site, Volume, assert_contains, kib_of, wait_until};
+use crate::support::{Disk, Gateway, Guarded, Run, Site, assert_contains, kib_of, wait_until};
 
 const MIB: usize = 1 << 20;
 const READ_TIMEOUT: Duration = Duration::from_secs(120);
@@ -329,8 +329,8 @@ fn decisions_wait_for_room_on_a_full_disk() {
     let world = World::start().unwrap();
     let mut gateway = Gateway::start(&world);
     gateway.stop();
-    let volume = Volume::mount(&gateway.home().join("log"), 128);
-    volume.fill();
+    let disk = Disk::mount(&gateway.home().join("log"), 128);
+    disk.fill();
     let mut up = gateway.up_command();
     up.args(["--log-file", "home/log/siem/decisions.jsonl"]);
     gateway.up_as(up);
@@ -340,7 +340,7 @@ fn decisions_wait_for_room_on_a_full_disk() {
     assert_eq!(waiting[0]["target"], "denied.example.test");
     assert_contains(&gateway.output(), "wait in memory: No space left");
 
-    volume.empty();
+    disk.empty();
     let lines_in = |folder: &str| -> usize {
         let files = fs::read_dir(gateway.home().join("log").join(folder));
         let paths = files.into_iter().flatten().map(|file| file.unwrap().path());
@@ -360,14 +360,14 @@ fn decisions_wait_for_room_on_a_full_disk() {
 fn on_a_full_disk_a_flood_displaces_only_its_own_waiting_records() {
     let world = World::start().unwrap();
     let scratch = tempfile::tempdir().unwrap();
-    let disk = scratch.path().join("disk");
-    let volume = Volume::mount(&disk, 16);
-    volume.fill();
+    let folder = scratch.path().join("disk");
+    let disk = Disk::mount(&folder, 16);
+    disk.fill();
     let config = LogConfig {
         backlog_bytes: 256 << 10,
         ..LogConfig::default()
     };
-    let log = DecisionLog::open(&disk.join("log"), config, &Default::default()).unwrap();
+    let log = DecisionLog::open(&folder.join("log"), config, &Default::default()).unwrap();
     let count = |sandboxes| {
         let query = LogQuery {
             sandboxes,
@@ -390,9 +390,9 @@ fn on_a_full_disk_a_flood_displaces_only_its_own_waiting_records() {
     let kept = count(None);
     assert!((300..500).contains(&kept), "{kept}");
 
-    volume.empty();
+    disk.empty();
     world.run(log.flush());
-    assert!(disk.join("log/neighbour").exists());
+    assert!(folder.join("log/neighbour").exists());
     assert_eq!(count(Some(["neighbour".into()].into())), 100);
     assert_eq!(count(None), kept);
 }

@@ -119,6 +119,12 @@ fn a_vm_is_watched_used_forked_and_rolled_back_in_the_browser() {
 }
 
 #[test]
+fn volumes_and_private_networks_are_shown_in_the_browser() {
+    let world = World::start().unwrap();
+    browse(&world, &Gateway::start(&world), "shared.js");
+}
+
+#[test]
 fn a_review_judges_under_the_ceiling_reads_no_file_and_changes_nothing() {
     let world = World::start().unwrap();
     let mut gateway = Gateway::stopped(&world, &["--ceiling", "ceiling.yaml"]);

@@ -62,6 +62,13 @@ fn freed_memory_and_files_are_reused_on_the_kvm_worker() {
     expect_passes(on_kvm(&binary(), &tests), 1);
 }
 
+#[test]
+#[ignore = "slow: make test-full"]
+fn volumes_on_the_kvm_worker() {
+    let tests = ["forks_write_to_one_volume", "random_file_operations"];
+    expect_passes(on_kvm(&binary(), &tests), tests.len());
+}
+
 /// The lab's kernel is also one that cannot itself refuse a confined command the host's sockets.
 #[test]
 #[ignore = "slow: make test-full"]

@@ -202,7 +202,7 @@ fn a_dead_worker_leaves_its_disk() {
 }
 
 #[test]
-fn a_freeze_onto_a_full_volume_fails_and_the_guest_serves_on() {
+fn a_freeze_onto_a_full_disk_fails_and_the_guest_serves_on() {
     let world = World::start().unwrap();
     let mut gateway = Gateway::stopped(&world, &[]);
     let mut up = gateway.up_command();

@@ -7,19 +7,19 @@ use std::time::Duration;
 use postern_harness::{Postgres, World};
 use serde_json::Value;
 
-use crate::support::{Gateway, Run, Site, Volume, assert_contains, meanwhile, wait_until};
+use crate::support::{Disk, Gateway, Run, Site, assert_contains, meanwhile, wait_until};
 
 /// Runs `work` while another program takes every block that is freed.
-fn on_a_full_disk(gateway: &mut Gateway, volume: &Volume, work: impl FnOnce(&mut Gateway)) {
+fn on_a_full_disk(gateway: &mut Gateway, disk: &Disk, work: impl FnOnce(&mut Gateway)) {
     let mut hog = File::create(gateway.home().join("hog")).unwrap();
-    volume.fill();
+    disk.fill();
     let take_all = move || {
         while hog.write_all(&[1; 1024]).is_ok() {}
         std::thread::sleep(Duration::from_millis(2));
     };
     meanwhile(take_all, || work(gateway));
     fs::remove_file(gateway.home().join("hog")).unwrap();
-    volume.empty();
+    disk.empty();
 }
 
 /// Revoking, killing and starting work on a full disk, whatever a tenant has stored meanwhile.
@@ -27,7 +27,7 @@ fn on_a_full_disk(gateway: &mut Gateway, volume: &Volume, work: impl FnOnce(&mut
 fn a_full_disk_stops_neither_revoking_nor_starting() {
     let world = World::start().unwrap();
     let mut gateway = Gateway::stopped(&world, &[]);
-    let volume = Volume::mount(&gateway.home(), 4096);
+    let disk = Disk::mount(&gateway.home(), 4096);
     gateway.up();
     gateway.run("create --name web");
     gateway.set_secret("api", "api.example.test", "made-up-value");
@@ -52,7 +52,7 @@ fn a_full_disk_stops_neither_revoking_nor_starting() {
         gateway.run_as(&tenant, &format!("policy set small{n} open.yaml"));
     }
 
-    on_a_full_disk(&mut gateway, &volume, |gateway| {
+    on_a_full_disk(&mut gateway, &disk, |gateway| {
         gateway.run("policy set new strict.yaml");
         for (name, file) in [("new", "large.yaml"), ("small", "medium.yaml")] {
             let attempt = |n| gateway.attempt_as(&tenant, &format!("policy set {name}{n} {file}"));
@@ -63,12 +63,12 @@ fn a_full_disk_stops_neither_revoking_nor_starting() {
         gateway.run(&format!("key rm {}", leaked["id"].as_str().unwrap()));
         gateway.run("policy set team strict.yaml");
         gateway.run("kill web");
-        volume.fill();
+        disk.fill();
         gateway.crash();
         gateway.up();
         gateway.run("secret rm api");
         gateway.stop();
-        volume.fill();
+        disk.fill();
         gateway.up();
         gateway.run("policy set new open.yaml");
         assert_contains(&gateway.run("policy show team"), "b.example.test");

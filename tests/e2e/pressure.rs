@@ -7,10 +7,10 @@ use std::time::{Duration, Instant};
 use postern_harness::World;
 use serde_json::json;
 
-use crate::support::{Counter, Gateway, Meminfo, Run, Volume, assert_contains, wait_until};
+use crate::support::{Counter, Disk, Gateway, Meminfo, Run, assert_contains, wait_until};
 
 /// Holds the base image and a few sandboxes.
-const VOLUME_MIB: u64 = 4096;
+const DISK_MIB: u64 = 4096;
 /// Not zeros, which a freeze does not store.
 const FLOOD: &str = "yes | dd of=flood bs=1M count=600 iflag=fullblock oflag=direct && touch done";
 
@@ -23,7 +23,7 @@ fn waiting(gateway: &Gateway, sandbox: &str) -> String {
 fn a_guest_that_floods_its_disk_is_stopped_and_its_neighbour_notices_nothing() {
     let world = World::start().unwrap();
     let mut gateway = Gateway::stopped(&world, &["--reserve-disk", "100M"]);
-    let volume = Volume::mount(&gateway.home(), VOLUME_MIB);
+    let disk = Disk::mount(&gateway.home(), DISK_MIB);
     gateway.up();
     let key = gateway.run("key create --owner team --scope read,create,exec");
     gateway.run("create --name neighbour");
@@ -35,30 +35,30 @@ fn a_guest_that_floods_its_disk_is_stopped_and_its_neighbour_notices_nothing() {
     // Its owner's cap stops it.
     let capped = gateway.run_as(&key, "create");
     gateway.run("limit team --stored 20M");
-    volume.leave_mib(1000);
+    disk.leave_mib(1000);
     gateway.detach(&capped, &["sh", "-c", FLOOD]);
     wait_until("it is frozen", || gateway.state(&capped) == "frozen");
     assert_contains(&waiting(&gateway, &capped), "cap on stored bytes");
-    assert!(volume.free_mib() > 800, "{} MiB", volume.free_mib());
+    assert!(disk.free_mib() > 800, "{} MiB", disk.free_mib());
     gateway.refuses(&format!("wake {capped}"), "stored bytes of disks");
     neighbour_writes("first");
 
     // Without a cap, the reserve does.
     gateway.run("limit team --stored none");
-    volume.leave_mib(400);
+    disk.leave_mib(400);
     gateway.run(&format!("wake {capped}"));
     wait_until("it waits", || {
         waiting(&gateway, &capped).contains("--reserve-disk")
     });
     neighbour_writes("second");
-    assert!(volume.free_mib() >= 100, "{} MiB", volume.free_mib());
+    assert!(disk.free_mib() >= 100, "{} MiB", disk.free_mib());
     assert_eq!(waiting(&gateway, "neighbour"), "");
     assert_eq!(gateway.get("localhost", "/health", &[]).status, 200);
     let used = gateway.api_as(&key, "GET", "/limits", "").json()["current"]["storedBytes"].as_u64();
     assert!(used > Some(100 << 20), "the live disk counts: {used:?}");
     gateway.refuses(&format!("reset {capped}"), "only its memory has");
 
-    volume.empty();
+    disk.empty();
     let finished = "until test -e done; do sleep 1; done; stat -c %s flood";
     assert_eq!(
         gateway.shell(&capped, finished).succeed(),
@@ -70,7 +70,7 @@ fn a_guest_that_floods_its_disk_is_stopped_and_its_neighbour_notices_nothing() {
 fn a_freeze_at_the_stored_cap_that_fails_is_tried_again() {
     let world = World::start().unwrap();
     let mut gateway = Gateway::stopped(&world, &["--reserve-disk", "100M"]);
-    let _volume = Volume::mount(&gateway.home(), VOLUME_MIB);
+    let _disk = Disk::mount(&gateway.home(), DISK_MIB);
     gateway.up();
     let key = gateway.run("key create --owner team --scope read,create,exec");
     let capped = gateway.run_as(&key, "create");
@@ -94,7 +94,7 @@ fn a_freeze_at_the_stored_cap_that_fails_is_tried_again() {
 fn guests_wait_out_a_disk_that_something_else_has_filled() {
     let world = World::start().unwrap();
     let mut gateway = Gateway::stopped(&world, &["--reserve-disk", "100M"]);
-    let volume = Volume::mount(&gateway.home(), VOLUME_MIB);
+    let disk = Disk::mount(&gateway.home(), DISK_MIB);
     gateway.up();
     let id = gateway.run("create --name box");
     let content = "every line counts\n".repeat(100_000);
@@ -105,7 +105,7 @@ fn guests_wait_out_a_disk_that_something_else_has_filled() {
     assert_eq!(gateway.api("POST", &path, &body).status, 204);
     let deadline = Instant::now() + timeout;
 
-    volume.fill();
+    disk.fill();
     gateway.run("cp sent box:sent");
     let mut syncing = gateway.shell("box", "sync sent").start();
     wait_until("it waits", || waiting(&gateway, "box").contains("disk"));
@@ -121,7 +121,7 @@ fn guests_wait_out_a_disk_that_something_else_has_filled() {
     std::thread::sleep(deadline.saturating_duration_since(Instant::now()));
     assert!(syncing.is_running());
 
-    volume.empty();
+    disk.empty();
     syncing.finish().expect_code(0);
     let lifted = gateway.api("POST", &path, r#"{"timeout": "never"}"#);
     assert_eq!(lifted.status, 204);

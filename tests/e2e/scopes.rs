@@ -63,6 +63,7 @@ GET    /sandboxes/{id}/jobs/{job}/output            exec+grant
 POST   /sandboxes/{id}/jobs/{job}/stop              exec+grant
 GET    /sandboxes/{id}/terminal                     exec+grant
 GET    /sandboxes/{id}/ports/{port}/tunnel          exec+grant
+GET    /sandboxes/{id}/ssh                          exec+grant
 PUT    /sandboxes/{id}/policy                       policy+grant   "none"
 PUT    /sandboxes/{id}/network                      policy+grant
 GET    /sandboxes/{id}/grants                       read|approve+grant
@@ -113,9 +114,21 @@ GET    /build-cache                                 read
 DELETE /build-cache                                 admin
 DELETE /owners/{owner}/build-cache                  create
 GET    /volumes                                     read
-POST   /volumes                                     create
+POST   /volumes                                     create         {"name":"alice/kept"}
 GET    /volumes/{id}                                read
 DELETE /volumes/{id}                                create
+POST   /volumes/{id}/backups                        admin
+POST   /backups/{id}/volume                         admin
+GET    /volumecontent/{id}/path                     exec
+PATCH  /volumecontent/{id}/path                     exec
+DELETE /volumecontent/{id}/path                     exec
+GET    /volumecontent/{id}/dir                      exec
+POST   /volumecontent/{id}/dir                      exec
+GET    /volumecontent/{id}/file                     exec
+PUT    /volumecontent/{id}/file                     exec
+GET    /volumecontent/{id}/tree                     exec
+PUT    /volumecontent/{id}/tree                     exec
+GET    /networks                                    read
 GET    /gateway/damage                              admin
 GET    /keys                                        admin
 POST   /keys                                        admin          {"scopes":["admin"]}
@@ -251,7 +264,8 @@ fn no_route_shows_or_changes_what_another_owner_has() {
         ))
     };
     let alice = key_of("alice");
-    let id = gateway.run_as(&alice, "create --name kept --policy none");
+    gateway.run_as(&alice, "volume create kept");
+    let id = gateway.run_as(&alice, "create --name kept --policy none --network kept");
     gateway.attempt_as(&alice, "exec kept -- getent hosts only-alice.example.test");
     gateway.run_as(&alice, "freeze kept");
     let version = gateway.run_as(&alice, "snapshot kept --name kept");
@@ -296,10 +310,7 @@ fn no_route_shows_or_changes_what_another_owner_has() {
             "/policy-reviews",
         ]
         .contains(&route.path);
-        route.needs != [OPEN]
-            && !is_about_gateway
-            && !route.path.contains("/volumes")
-            && !route.path.contains("/files/")
+        route.needs != [OPEN] && !is_about_gateway && !route.path.contains("/files/")
     };
     let reads = Vec::from_iter(routes().into_iter().filter(|route| {
         is_about_things(route)
@@ -309,16 +320,26 @@ fn no_route_shows_or_changes_what_another_owner_has() {
     }));
     let as_alice_sees_it = || {
         let answers = reads.iter().map(|route| {
+            let id = if route.path.starts_with("/volumes") {
+                "kept"
+            } else {
+                &id
+            };
             (
                 route.path,
-                gateway.api_as(&alice, "GET", &route.at(&values(&id, "kept")), ""),
+                gateway.api_as(&alice, "GET", &route.at(&values(id, "kept")), ""),
             )
         });
         Vec::from_iter(
             answers
                 .inspect(|(path, answer)| assert_eq!(answer.status, 200, "{path}"))
-                // A tally ends in the time at which it was made.
-                .map(|(_, answer)| answer.body.split("\"until\":\"").next().unwrap().to_owned()),
+                // A tally ends in the time at which it was made, and a volume in a new token.
+                .map(|(_, answer)| {
+                    let cut = |text: String, end| text.split(end).next().unwrap().to_owned();
+                    ["\"until\":\"", "\"token\":"]
+                        .into_iter()
+                        .fold(answer.body, cut)
+                }),
         )
     };
     let before = as_alice_sees_it();
@@ -369,6 +390,7 @@ fn no_route_shows_or_changes_what_another_owner_has() {
                     ),
                     400 => assert!(
                         route.method == "PATCH"
+                            || route.path == "/volumes"
                             || route.path.ends_with("/terminal")
                             || route.path.ends_with("/tunnel"),
                         "{context}"

@@ -18,7 +18,7 @@ use std::time::{Duration, Instant};
 
 use postern_harness::World;
 
-use crate::support::{Gateway, Run, Volume};
+use crate::support::{Disk, Gateway, Run};
 use clock::FakeClock;
 use greedy::Greedy;
 use leftovers::Baseline;
@@ -29,7 +29,7 @@ use tenant::Tenant;
 const TENANTS: u64 = 3;
 const USUAL_MINUTES: u64 = 3;
 const MAX_MINUTES: u64 = 24 * 60;
-const VOLUME_MIB: u64 = 8 << 10;
+const DISK_MIB: u64 = 8 << 10;
 /// For what a busy machine has not got round to when the faults end.
 const OVERTIME: Duration = Duration::from_secs(600);
 
@@ -37,7 +37,7 @@ type Step<'a> = Box<dyn FnMut() + Send + 'a>;
 
 struct Soak<'world> {
     /// Holds the home. First, so that it is unmounted before the gateway's folder is removed.
-    volume: Volume,
+    disk: Disk,
     /// Taken for writing only to restart it.
     gateway: RwLock<Gateway<'world>>,
     clock: FakeClock,
@@ -83,7 +83,7 @@ impl<'world> Soak<'world> {
     }
 }
 
-/// The workers' records vanish with the volume.
+/// The workers' records vanish with the disk.
 impl Drop for Soak<'_> {
     fn drop(&mut self) {
         self.gateway.clear_poison();
@@ -120,12 +120,12 @@ fn nothing_is_lost_leaked_or_let_through_while_things_fail() {
     let seed = setting("POSTERN_TEST_SEED").unwrap_or(1);
     let world = World::start().unwrap();
     let mut gateway = Gateway::stopped(&world, &["--keep-versions", "3", "--wake-rate", "0"]);
-    let volume = Volume::mount(&gateway.home(), VOLUME_MIB);
+    let disk = Disk::mount(&gateway.home(), DISK_MIB);
     let clock = FakeClock::new(&gateway);
     let up = gateway.up_command();
     clock.start(&mut gateway, up);
     let soak = Soak {
-        volume,
+        disk,
         clock,
         faults: faults::History::default(),
         neighbour: OnceLock::new(),

@@ -83,6 +83,13 @@ impl Claim {
         }
     }
 
+    /// The sandbox for which the claim's address stands in.
+    pub fn peer(&self) -> Option<&str> {
+        self.dialled_name()?
+            .peer()
+            .filter(|_| is_stand_in(self.address.ip))
+    }
+
     /// The connection that carries this claim's request.
     pub fn carrier(&self) -> Claim {
         let source = match self.target {

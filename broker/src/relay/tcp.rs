@@ -5,9 +5,10 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
-use postern_netpolicy::{GATEWAY_V4, Host, Hostname, Layer, Protocol};
+use postern_netpolicy::{GATEWAY_V4, Host, Hostname, Layer, Protocol, VOLUME_PORT};
 use tokio::io::AsyncReadExt;
 use tokio::net::TcpStream;
+use tokio::sync::Semaphore;
 use tokio::time::{Instant, sleep, timeout, timeout_at};
 
 use super::RETRY_PAUSE;
@@ -28,26 +29,52 @@ const REFUSAL_TIMEOUT: Duration = Duration::from_millis(500);
 /// How long a client has to say a name that would admit it.
 const NAME_TIMEOUT: Duration = Duration::from_secs(30);
 const OVERFLOW_LIFETIME: Duration = Duration::from_secs(5);
+/// A mount has one, and for a moment the one before it.
+const MAX_MOUNT_CONNECTIONS: usize = 32;
 
 pub(crate) async fn serve_tcp(sandbox: Arc<Sandbox>) {
+    let mounts = Arc::new(Semaphore::new(MAX_MOUNT_CONNECTIONS));
     loop {
         let accepted = sandbox.network.accept().await;
-        if let Err(error) = accepted.and_then(|(stream, to)| hand_over(&sandbox, stream, to)) {
+        if let Err(error) =
+            accepted.and_then(|(stream, to)| hand_over(&sandbox, &mounts, stream, to))
+        {
             tracing::debug!(sandbox = sandbox.id, %error, "cannot accept a connection");
             sleep(RETRY_PAUSE).await;
         }
     }
 }
 
-fn hand_over(sandbox: &Arc<Sandbox>, stream: TcpStream, dialled: SocketAddr) -> io::Result<()> {
+fn hand_over(
+    sandbox: &Arc<Sandbox>,
+    mounts: &Arc<Semaphore>,
+    stream: TcpStream,
+    dialled: SocketAddr,
+) -> io::Result<()> {
     let _shard = sandbox.broker.shards.pick().enter();
     let stream = TcpStream::from_std(stream.into_std()?)?;
-    let arrival = Arrival {
-        sandbox: sandbox.clone(),
-        dialled: SocketAddr::new(dialled.ip().to_canonical(), dialled.port()),
-    };
-    arrival.start(Socket::new(stream));
+    let dialled = SocketAddr::new(dialled.ip().to_canonical(), dialled.port());
+    if dialled == (GATEWAY_V4, VOLUME_PORT).into() {
+        serve_mount(sandbox, mounts, stream);
+    } else {
+        let sandbox = sandbox.clone();
+        Arrival { sandbox, dialled }.start(Socket::new(stream));
+    }
     Ok(())
+}
+
+/// It takes no slot, since a mount must not keep its sandbox awake.
+fn serve_mount(sandbox: &Sandbox, mounts: &Arc<Semaphore>, stream: TcpStream) {
+    if let (Some(serve), Ok(turn)) = (
+        sandbox.broker.volumes.get(),
+        mounts.clone().try_acquire_owned(),
+    ) {
+        let serving = serve(&sandbox.id, stream);
+        sandbox.tasks.spawn(async move {
+            serving.await;
+            drop(turn);
+        });
+    }
 }
 
 struct Arrival {

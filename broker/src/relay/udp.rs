@@ -175,6 +175,9 @@ impl Flow {
 }
 
 async fn open(pass: &Pass) -> io::Result<UdpSocket> {
+    if pass.claim().peer().is_some() {
+        return Err(io::Error::other("a private network carries only TCP"));
+    }
     if is_stand_in(pass.address().ip()) {
         return Err(io::Error::other(
             "only the upstream proxy can resolve this name, and it carries no UDP",

@@ -80,6 +80,7 @@ fn in_trial(test: impl AsyncFnOnce(&mut Trial<'_>) -> Result<()>) -> Result<()> 
             )?,
             host: Arc::new(HostAddresses::new()?),
             spares: Default::default(),
+            peers: Default::default(),
         };
         let broker = Broker::new(BrokerConfig {
             authority: Authority::open(&world.dir().join("ca"))?,

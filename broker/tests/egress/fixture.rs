@@ -95,6 +95,7 @@ impl Fixture {
                     log: log.clone(),
                     host: Arc::new(HostAddresses::new()?),
                     spares: Default::default(),
+                    peers: Default::default(),
                 },
                 own_listeners: vec![([0; 4], GATEWAY_PORT).into()],
                 approval_wait: std::time::Duration::from_secs(90),

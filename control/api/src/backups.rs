@@ -73,7 +73,7 @@ async fn prune(api: Shared) -> Reply<Json<BackupRemoval>> {
 }
 
 impl Api {
-    fn backups(&self) -> Reply<&Backups> {
+    pub(crate) fn backups(&self) -> Reply<&Backups> {
         let missing = "this gateway has no backup store; start it with --backup-store s3://BUCKET or file:///FOLDER";
         let backups = self.backups.as_ref();
         backups.ok_or_else(|| ApiError::conflict(missing))

@@ -16,6 +16,7 @@ use postern_store::KeyHolder;
 use postern_tenants::{ADMIN_KEY, ApiKeys, Key};
 use tokio_util::task::AbortOnDropHandle;
 
+use crate::volumes::{CONTENT_PATH, token_purpose};
 use crate::{Api, ApiError, Reply, Scope};
 
 const KEY_HINT: &str = "`sudo postern env` on its host prints the key";
@@ -154,22 +155,37 @@ impl FromRequestParts<Arc<Api>> for PathSandbox {
 }
 
 impl Api {
-    pub(crate) async fn identify(&self, headers: &HeaderMap) -> Reply<Caller> {
+    pub(crate) async fn identify(&self, path: &str, headers: &HeaderMap) -> Reply<Caller> {
         let Some(presented) = presented_key(headers) else {
             let why = format!("this route needs an API key in X-API-Key; {KEY_HINT}");
             return Err(ApiError::new(StatusCode::UNAUTHORIZED, why));
         };
+        if let Some((volume, _)) = path
+            .strip_prefix(CONTENT_PATH)
+            .and_then(|it| it.split_once('/'))
+            && let Ok(token) = str::from_utf8(presented)
+            && let holder @ Some(_) = self
+                .store
+                .token_holder(token, &token_purpose(volume))
+                .await?
+        {
+            return self.caller_of(holder);
+        }
         self.identify_key(presented).await
     }
 
     pub(crate) async fn identify_key(&self, presented: &[u8]) -> Reply<Caller> {
-        let refusal = |why: &str| ApiError::new(StatusCode::UNAUTHORIZED, why);
         let mut holder = self.store.key_holder(presented).await;
         if holder.is_err() && self.outlasts_outage().await {
             holder = self.store.key_holder(presented).await;
         }
+        self.caller_of(holder?)
+    }
+
+    fn caller_of(&self, holder: Option<KeyHolder>) -> Reply<Caller> {
+        let refusal = |why: &str| ApiError::new(StatusCode::UNAUTHORIZED, why);
         let unknown = || format!("the API key is not valid for this gateway; {KEY_HINT}");
-        let key = match holder?.ok_or_else(|| refusal(&unknown()))? {
+        let key = match holder.ok_or_else(|| refusal(&unknown()))? {
             KeyHolder::Admin => Some(Key::admin()),
             KeyHolder::Scoped((id, details)) => self.keys.decode(&id, &details),
         };
@@ -280,7 +296,7 @@ impl Api {
 
 /// Prometheus and most HTTP clients find a bearer token easier than a header of our own, and a
 /// browser's WebSocket can send neither.
-fn presented_key(headers: &HeaderMap) -> Option<&[u8]> {
+pub(crate) fn presented_key(headers: &HeaderMap) -> Option<&[u8]> {
     let value = |name| Some(headers.get::<header::HeaderName>(name)?.as_bytes());
     let bearer = || value(header::AUTHORIZATION)?.strip_prefix(b"Bearer ");
     let subprotocol = || {

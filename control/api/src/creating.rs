@@ -19,7 +19,9 @@ use crate::connection::HungUp;
 use crate::error::parse_body;
 use crate::policies::AskedPolicy;
 use crate::wire::{self, Limit};
-use crate::{Api, ApiError, Caller, Reply, Route, RouteTarget, Scope, Shared, tokens};
+use crate::{
+    Api, ApiError, Caller, Reply, Route, RouteTarget, Scope, Shared, private_networks, tokens,
+};
 pub(crate) use copies::CopyKind;
 
 const DEFAULT_IDLE: Limit = Limit::Seconds(600);
@@ -219,6 +221,8 @@ impl Api {
         settings.narrowing.binding.clone_from(&caller.policy);
         self.set_network(caller, request, &mut settings)?;
         set_lifecycle(request, &mut settings)?;
+        self.set_mounts(caller, request, &mut settings).await?;
+        private_networks::join(caller, request, &mut settings)?;
         settings.idle = request.idle_timeout.map_or(settings.idle, Limit::duration);
         if let Some(period) = request.snapshot_every {
             // `None` would take the gateway's default.
@@ -253,9 +257,7 @@ fn refuse_unsupported(request: &wire::CreateSandbox) -> Reply<()> {
         let remedy = "give the sandbox a secret through network.rules or a policy";
         return refuse("iam", remedy);
     }
-    if asks(&request.volume_mounts) {
-        return refuse("volumeMounts", "keep files in a sandbox or a snapshot");
-    }
+
     if request.secure == Some(false) {
         return refuse("secure: false", "the agent always needs its access token");
     }

@@ -18,9 +18,7 @@ pub(crate) fn routes() -> Vec<Route> {
     static DOCUMENT: LazyLock<String> =
         LazyLock::new(|| openapi::document(&all_routes()).to_string());
     let document = async || ([(header::CONTENT_TYPE, JSON)], DOCUMENT.as_str());
-    let volumes =
-        async || ApiError::unsupported("a volume", "keep files in a sandbox or a snapshot");
-    const VOLUMES: &str = "Refused: there are no volumes";
+
     vec![
         Route::open("/health", health)
             .about("Check that the gateway answers")
@@ -38,18 +36,6 @@ pub(crate) fn routes() -> Vec<Route> {
         Route::get("/metrics", Scope::Read, metrics)
             .about("Prometheus metrics of the whole gateway")
             .reply_as(200, "text/plain"),
-        Route::get("/volumes", Scope::Read, volumes)
-            .about(VOLUMES)
-            .reply::<wire::Failure>(400),
-        Route::post("/volumes", Scope::Create, volumes)
-            .about(VOLUMES)
-            .reply::<wire::Failure>(400),
-        Route::get("/volumes/{id}", Scope::Read, volumes)
-            .about(VOLUMES)
-            .reply::<wire::Failure>(400),
-        Route::delete("/volumes/{id}", Scope::Create, volumes)
-            .about(VOLUMES)
-            .reply::<wire::Failure>(400),
     ]
 }
 

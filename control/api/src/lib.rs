@@ -25,6 +25,7 @@ mod openapi;
 mod paging;
 mod policies;
 mod ports;
+mod private_networks;
 mod revisions;
 mod route_target;
 mod routes;
@@ -37,6 +38,7 @@ mod tokens;
 pub mod tunnel;
 mod uploads;
 mod versions;
+mod volumes;
 mod who_can;
 pub mod wire;
 
@@ -48,7 +50,7 @@ use axum::{Extension, Router, middleware};
 use postern_broker::Broker;
 use postern_cluster::Cluster;
 use postern_netpolicy::{DecisionLog, Policy};
-use postern_sandboxes::{Builds, Change, Host, Sandboxes, Settings};
+use postern_sandboxes::{Builds, Change, Host, Sandboxes, Settings, SharedVolumes};
 use postern_store::Store;
 use postern_templates::Templates;
 use postern_tenants::{Accounts, ApiKeys, Creations, Policies, Quotas, Secrets};
@@ -82,6 +84,7 @@ pub struct Api {
     pub backups: Option<Backups>,
     pub host: Arc<Host>,
     pub sandboxes: Arc<Sandboxes>,
+    pub volumes: Arc<SharedVolumes>,
     pub builds: Arc<Builds>,
     pub templates: Arc<Templates>,
     /// `None` for a gateway on its own.
@@ -122,6 +125,8 @@ fn all_routes() -> Vec<Route> {
         approvals::routes(),
         versions::routes(),
         snapshots::routes(),
+        volumes::routes(),
+        private_networks::routes(),
         backups::routes(),
         templates::routes(),
         builds::routes(),

@@ -304,7 +304,9 @@ impl Gate {
         mut request: Request,
         next: Next,
     ) -> Reply<Response> {
-        let caller = api.identify(request.headers()).await?;
+        let caller = api
+            .identify(request.uri().path(), request.headers())
+            .await?;
         // Held here too, so that a handler whose caller has hung up still counts.
         let connection = request.extensions_mut().remove::<Arc<Connection>>();
         let connection = connection.unwrap_or_default();

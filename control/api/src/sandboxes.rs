@@ -200,6 +200,8 @@ impl Api {
             idle_timeout: settings.idle.map(|idle| idle.as_secs()),
             allow_internet_access: settings.narrowing.allow_internet,
             metadata: settings.labels,
+            volume_mounts: settings.volumes,
+            networks: settings.networks,
             scheme: self.info.scheme.clone(),
             domain: self.info.domain.clone(),
             cluster: self.placement(sandbox),

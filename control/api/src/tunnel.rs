@@ -1,9 +1,10 @@
-//! Raw TCP to a sandbox's port, as a WebSocket so that it passes load balancers and TLS.
+//! Raw TCP to a sandbox's port or its SSH server, as a WebSocket so that it passes load balancers and TLS.
 
 pub mod relay;
 
 use std::future::ready;
 use std::io::ErrorKind;
+use std::sync::Arc;
 use std::time::Duration;
 
 use axum::extract::ws::{CloseFrame, Message, WebSocket, WebSocketUpgrade};
@@ -12,20 +13,31 @@ use axum::http::StatusCode;
 use axum::response::Response;
 use futures_util::{SinkExt, StreamExt};
 use postern_protocol::AGENT_PORT;
-use postern_sandboxes::Lease;
+use postern_sandboxes::{Lease, Sandbox};
 use tokio::net::TcpStream;
 
 use crate::error::ApiError;
-use crate::{Caller, Reply, Route, Scope, Shared};
+use crate::{Api, Caller, PathSandbox, Reply, Route, Scope, Shared};
 use relay::{Cut, Frame, Socket};
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(30);
 const MAX_MESSAGE: usize = 1024 * 1024;
 
+#[derive(Clone, Copy)]
+enum End {
+    Port(u16),
+    Ssh,
+}
+
 pub(crate) fn routes() -> Vec<Route> {
     vec![
         Route::get("/sandboxes/{id}/ports/{port}/tunnel", Scope::Exec, open)
             .about("Open a WebSocket that carries one TCP connection to a port")
+            .wakes()
+            .reply::<()>(101)
+            .audited(),
+        Route::get("/sandboxes/{id}/ssh", Scope::Exec, open_ssh)
+            .about("Open a WebSocket that carries one SSH connection")
             .wakes()
             .reply::<()>(101)
             .audited(),
@@ -52,9 +64,33 @@ async fn open(
 ) -> Reply<Response> {
     let sandbox = api.sandbox(&caller, &id)?;
     let port = parse_port(&port).map_err(ApiError::invalid)?;
+    join(api, caller, sandbox, End::Port(port), upgrade).await
+}
+
+async fn open_ssh(
+    State(api): Shared,
+    caller: Caller,
+    PathSandbox(sandbox): PathSandbox,
+    upgrade: WebSocketUpgrade,
+) -> Reply<Response> {
+    if sandbox.settings().vm.is_none() {
+        return Err(ApiError::conflict(
+            "a guarded command has no VM to log in to",
+        ));
+    }
+    join(api, caller, sandbox, End::Ssh, upgrade).await
+}
+
+async fn join(
+    api: Arc<Api>,
+    caller: Caller,
+    sandbox: Arc<Sandbox>,
+    end: End,
+    upgrade: WebSocketUpgrade,
+) -> Reply<Response> {
     let lease = sandbox.lease().await?;
     // Before the upgrade, so that a failure is an ordinary error reply.
-    let mut guest = connect(&lease, port).await?;
+    let mut guest = connect(&lease, end).await?;
     let upgrade = upgrade
         .protocols(["postern"])
         .max_message_size(MAX_MESSAGE)
@@ -80,19 +116,28 @@ async fn open(
     }))
 }
 
-async fn connect(lease: &Lease, port: u16) -> Reply<TcpStream> {
+async fn connect(lease: &Lease, end: End) -> Reply<TcpStream> {
     let ended = lease.ended();
-    let connecting = tokio::time::timeout(CONNECT_TIMEOUT, lease.connect(port));
+    let connecting = tokio::time::timeout(CONNECT_TIMEOUT, async {
+        match end {
+            End::Port(port) => lease.connect(port).await,
+            End::Ssh => lease.connect_to_ssh().await,
+        }
+    });
+    let place = match end {
+        End::Port(port) => format!("port {port}"),
+        End::Ssh => "SSH".into(),
+    };
     let failure = match ended.run_until_cancelled(connecting).await {
         Some(Ok(Ok(stream))) => {
             let _ = stream.set_nodelay(true);
             return Ok(stream);
         }
         Some(Ok(Err(error))) if error.kind() == ErrorKind::ConnectionRefused => {
-            format!("nothing listens on port {port} in the sandbox")
+            format!("nothing listens on {place} in the sandbox")
         }
-        Some(Ok(Err(error))) => format!("cannot connect to port {port} in the sandbox: {error}"),
-        Some(Err(_)) => format!("port {port} in the sandbox does not answer"),
+        Some(Ok(Err(error))) => format!("cannot connect to {place} in the sandbox: {error}"),
+        Some(Err(_)) => format!("{place} in the sandbox does not answer"),
         None => "the sandbox was frozen or killed".into(),
     };
     Err(ApiError::new(StatusCode::BAD_GATEWAY, failure))

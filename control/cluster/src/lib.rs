@@ -6,6 +6,7 @@
 //! | `mirror` | Copy what the others change, and claim sandboxes |
 //! | `link`, `calls` | Carry streams and questions between nodes |
 //! | `routing`, `ingress` | Find the node for a request |
+//! | `peers` | Join a sandbox to its peer on another node |
 //! | `placement`, `moves` | Choose a node for a sandbox, and get it there |
 //! | `log` | Read the decision logs of all nodes |
 //! | `nodes` | What `postern node` does |
@@ -21,6 +22,7 @@ mod metrics;
 mod mirror;
 mod moves;
 mod nodes;
+mod peers;
 mod placement;
 mod roster;
 mod routing;

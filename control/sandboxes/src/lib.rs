@@ -17,6 +17,7 @@ mod samples;
 mod sandbox;
 mod services;
 mod settings;
+mod shared;
 mod state;
 mod waiting;
 
@@ -33,5 +34,6 @@ pub use samples::Sample;
 pub use sandbox::{Change, Location, Sandbox};
 pub use services::{Retention, Services};
 pub use settings::{Deadline, Defaults, Lifecycle, OnTimeout, Pausing, Settings, VmSettings};
+pub use shared::{Nodes, SharedVolumes, connect_to_peer};
 pub use state::State;
 pub use waiting::{WaitCause, Waiting};

@@ -264,6 +264,7 @@ impl Sandbox {
             rules: settings.rules(&services.policies, &self.policy()).await?,
             egress,
             env: &settings.env,
+            volumes: &settings.volumes,
             defaults: settings.vm.as_ref().map_or(&NO_DEFAULTS, |vm| &vm.defaults),
         })
     }

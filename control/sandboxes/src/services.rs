@@ -17,6 +17,7 @@ use tokio_util::sync::CancellationToken;
 use crate::host::Host;
 use crate::metrics::Metrics;
 use crate::ownership::Ownership;
+use crate::shared::SharedVolumes;
 
 pub struct Services {
     pub store: Arc<Store>,
@@ -24,6 +25,7 @@ pub struct Services {
     pub accounts: Arc<Accounts>,
     pub versions: Arc<Versions>,
     pub broker: Arc<Broker>,
+    pub volumes: Arc<SharedVolumes>,
     pub log: Arc<DecisionLog>,
     pub host: Arc<Host>,
     pub ownership: Arc<dyn Ownership>,

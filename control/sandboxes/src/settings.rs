@@ -1,6 +1,6 @@
 //! What a sandbox was created with. Stored as JSON under the database's schema version.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -8,6 +8,7 @@ use chrono::{DateTime, TimeDelta, Utc};
 use postern_common::names::{DEFAULT_OWNER, TemplateRef, check_name};
 use postern_common::{Clock, Error, Ingress, Result, Token};
 use postern_netpolicy::Rules;
+use postern_protocol::volumes::VolumeMount;
 use postern_tenants::{Approvals, MAX_ENTRIES, Narrowing, Policies, PolicyChoice, check_entries};
 use postern_vmm_worker::Machine;
 use serde::{Deserialize, Serialize};
@@ -42,6 +43,12 @@ pub struct Settings {
     pub snapshot_every: Option<Duration>,
     pub labels: BTreeMap<String, String>,
     pub env: BTreeMap<String, String>,
+    /// Its owner's.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub volumes: Vec<VolumeMount>,
+    /// The private networks that it is a member of, which are its owner's.
+    #[serde(skip_serializing_if = "BTreeSet::is_empty")]
+    pub networks: BTreeSet<String>,
 }
 
 #[derive(Clone, Serialize, Deserialize)]
@@ -120,6 +127,8 @@ impl Default for Settings {
             snapshot_every: None,
             labels: BTreeMap::new(),
             env: BTreeMap::new(),
+            volumes: Vec::new(),
+            networks: BTreeSet::new(),
         }
     }
 }

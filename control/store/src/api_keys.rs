@@ -45,13 +45,29 @@ impl Store {
     }
 
     pub async fn key_holder(&self, presented: &[u8]) -> Result<Option<KeyHolder>> {
+        self.holder_of_hash(&hash(presented)).await
+    }
+
+    /// A token that stands for `key` in one `purpose`, for as long as that key lasts.
+    pub fn token_for_key(&self, key: &[u8], purpose: &str) -> String {
+        self.master_key.seal(purpose, hash(key).as_bytes())
+    }
+
+    pub async fn token_holder(&self, token: &str, purpose: &str) -> Result<Option<KeyHolder>> {
+        match self.master_key.open(purpose, token) {
+            Ok(hash) => self.holder_of_hash(&String::from_utf8_lossy(&hash)).await,
+            Err(_) => Ok(None),
+        }
+    }
+
+    async fn holder_of_hash(&self, hash: &str) -> Result<Option<KeyHolder>> {
         let query = format!(
             "SELECT CAST(CASE WHEN id IS NULL AND details IS NULL THEN 1 ELSE 0 END AS BIGINT), {}, {}
              FROM api_keys WHERE hash = $1",
             self.as_bytes("id"),
             self.as_bytes("details")
         );
-        let query = sqlx::query_as(AssertSqlSafe(query)).bind(hash(presented));
+        let query = sqlx::query_as(AssertSqlSafe(query)).bind(hash);
         let row: Option<(i64, _, _)> = query.fetch_optional(&self.pool).await?;
         // A scoped key that has lost one column must not become the admin's.
         Ok(row.map(|(is_admin, id, details)| match is_admin {

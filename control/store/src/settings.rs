@@ -12,6 +12,7 @@ pub(crate) const MASTER_KEY_CHECK: &str = "master key check";
 pub(crate) const HOME: &str = "home";
 pub(crate) const MOVED: &str = "moved";
 pub(crate) const CLUSTER: &str = "cluster";
+const VOLUME_DIR: &str = "volume dir";
 /// Takes a name and its value.
 pub(crate) const PUT: &str = "INSERT INTO settings (name, value) VALUES ($1, $2) ON CONFLICT (name) DO UPDATE SET value = $2";
 
@@ -28,6 +29,14 @@ impl Store {
         let fresh = self.master_key.seal(purpose, &random_bytes::<32>());
         self.master_key
             .open(purpose, &self.set_once(purpose, &fresh).await?)
+    }
+
+    /// The id that marks the folder of this database's volumes. The first `proposal` becomes it.
+    pub async fn volume_dir_id(&self, proposal: Option<&str>) -> Result<Option<String>> {
+        match proposal {
+            Some(id) => self.set_once(VOLUME_DIR, id).await.map(Some),
+            None => get(&self.pool, VOLUME_DIR).await,
+        }
     }
 
     /// Refuses a wrong key at start-up, before anything is sealed under it.

@@ -19,6 +19,8 @@ mod observe;
 mod process;
 mod rpc;
 mod server;
+mod sftp;
+mod ssh;
 mod state;
 mod tunnel;
 mod users;
@@ -43,6 +45,12 @@ pub use wake::Kernel;
 /// that immunity on to the commands.
 pub fn run_as_init() -> ! {
     if std::process::id() != 1 {
+        if std::env::args_os()
+            .nth(1)
+            .is_some_and(|it| it == sftp::NAME)
+        {
+            std::process::exit(sftp::serve_stdio().is_err().into());
+        }
         log("this program only runs as PID 1 of a sandbox");
         std::process::exit(2);
     }

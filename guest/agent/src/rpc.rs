@@ -29,7 +29,7 @@ const MAX_MESSAGE_BYTES: usize = 16 << 20;
 #[derive(Clone, Serialize)]
 pub(crate) struct Error {
     code: Code,
-    message: String,
+    pub message: String,
 }
 
 impl Error {

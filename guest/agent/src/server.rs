@@ -70,7 +70,7 @@ pub async fn serve(listener: TcpListener, config: Config) -> io::Result<Infallib
     }
 }
 
-async fn serve_connection(mut stream: TcpStream, id: ConnectionId, agent: &Agent) {
+async fn serve_connection(mut stream: TcpStream, id: ConnectionId, agent: &Arc<Agent>) {
     let _ = stream.set_nodelay(true);
     let _ = setsockopt(&stream, sockopt::KeepAlive, &true);
     let _ = setsockopt(&stream, sockopt::TcpKeepIdle, &30);
@@ -85,7 +85,7 @@ async fn serve_connection(mut stream: TcpStream, id: ConnectionId, agent: &Agent
     let _ = stream.set_zero_linger();
 }
 
-async fn serve_http(stream: &mut TcpStream, id: ConnectionId, agent: &Agent) {
+async fn serve_http(stream: &mut TcpStream, id: ConnectionId, agent: &Arc<Agent>) {
     let tunnel = Tunnel::default();
     let service = service_fn(|request| async {
         let response = route(agent, id, &tunnel, request).await;
@@ -97,7 +97,7 @@ async fn serve_http(stream: &mut TcpStream, id: ConnectionId, agent: &Agent) {
     // On an error the peer went away or sent invalid HTTP, so there is nobody to answer.
     if (&mut connection).await.is_ok() {
         let http1::Parts { io, read_buf, .. } = connection.into_parts();
-        let _ = tunnel.carry(io.into_inner(), read_buf).await;
+        let _ = tunnel.carry(agent, io.into_inner(), read_buf).await;
     }
 }
 
@@ -111,10 +111,11 @@ async fn route(
     match (method, path) {
         ("GET", "/health") => Ok(rpc::no_content()),
         ("GET", "/envs") => Ok(rpc::unary(agent.settings.lock().environment())),
+        ("GET", "/volumes") => Ok(rpc::unary(agent.settings.lock().volumes.mounted())),
         ("GET", "/metrics") => agent.meter.lock().read().map(rpc::unary),
         ("GET", "/ports") => Ok(rpc::unary(observe::listening_ports(agent.address).await?)),
-        ("GET", _) if let Some(port) = path.strip_prefix("/tunnel/") => {
-            tunnel.open(port, request.headers()).await
+        ("GET", _) if let Some(end) = path.strip_prefix("/tunnel/") => {
+            tunnel.open(end, request.headers()).await
         }
         ("GET" | "HEAD", "/files") => Ok(download(agent, request).await),
         ("POST", "/files") => Ok(upload(agent, request).await),

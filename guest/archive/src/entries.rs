@@ -8,7 +8,7 @@ use tar::{Archive, Entry};
 /// `tar` holds an entry's long names and extended headers in memory, whatever their size.
 const MAX_HEADERS: u64 = 1 << 20;
 
-pub(crate) struct Bounded<'a, R> {
+pub struct Bounded<'a, R> {
     stream: R,
     position: u64,
     end: &'a Cell<u64>,

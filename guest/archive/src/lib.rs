@@ -4,6 +4,7 @@
 //! point; on the host, call all but [`tree`] only inside [`confined`].
 
 mod entries;
+mod link;
 mod pack;
 pub mod tree;
 mod unpack;
@@ -13,6 +14,7 @@ use std::path::Path;
 
 use nix::sched::{CloneFlags, unshare};
 
+pub use link::append_symlink;
 pub use pack::{Summary, pack, summarise};
 pub use unpack::{MOUNT_STAGING, Mount, Placement, unpack, unpack_layer};
 

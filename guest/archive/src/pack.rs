@@ -81,7 +81,12 @@ impl<W: Write> Packer<W> {
         header.set_metadata(&metadata);
         if metadata.is_symlink() {
             let target = fs::read_link(source)?;
-            return self.builder.append_link(&mut header, name, target);
+            return crate::append_symlink(
+                &mut self.builder,
+                &mut header,
+                name,
+                target.as_os_str().as_encoded_bytes(),
+            );
         }
         if metadata.is_file() {
             let identity = (metadata.dev(), metadata.ino());

@@ -6,6 +6,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::connect::Base64;
 use crate::process::Environment;
+use crate::volumes::VolumeMount;
 
 /// `POST /init`, before a booted or restored guest serves anyone.
 #[derive(Serialize, Deserialize)]
@@ -25,6 +26,9 @@ pub struct Init {
     /// The far ends of all open connections are gone, as after a wake.
     #[serde(default)]
     pub drop_connections: bool,
+    /// Any other is unmounted.
+    #[serde(default)]
+    pub volumes: Vec<VolumeMount>,
 }
 
 /// `POST /settle`: the guest writes what it has cached to its disk.

@@ -179,7 +179,22 @@ impl Filter {
         if permit.is_none() || !is_allowed() {
             return Err(ResolveError::Failed("the policy changed meanwhile".into()));
         }
-        self.services.resolver.query(name, kind).await
+        match name.peer() {
+            Some(peer) => self.find_peer(peer).await,
+            None => self.services.resolver.query(name, kind).await,
+        }
+    }
+
+    /// A peer has no address of its own, and gets a stand-in.
+    async fn find_peer(&self, peer: &str) -> Result<Found, ResolveError> {
+        let starting = || ResolveError::Failed("the gateway is starting".into());
+        let peers = self.services.peers.get().ok_or_else(starting)?;
+        let found = Found {
+            records: Vec::new(),
+            ttl: STAND_IN_TTL,
+        };
+        let exists = peers.exists(&self.sandbox, peer).await;
+        exists.then_some(found).ok_or(ResolveError::NotFound)
     }
 
     /// Judges the name again, then each address, and opens the firewall before the guest knows.
@@ -195,7 +210,7 @@ impl Filter {
         let permit = match rules.decide(&Target::Lookup(name.clone()), now) {
             Ok(permit) => permit,
             Err(denial) if denial.is_question() => {
-                return question.reply(self.stand_in(&mut admission, question, name, denial));
+                return question.reply(self.stand_in(&mut admission, question, name, Err(denial)));
             }
             Err(denial) => return question.reply(self.refuse(question, name, denial)),
         };
@@ -203,6 +218,10 @@ impl Filter {
             Ok(found) => found,
             Err(error) => return question.reply(self.fail(question, name, permit, error)),
         };
+
+        if name.peer().is_some() {
+            return question.reply(self.stand_in(&mut admission, question, name, Ok(permit)));
+        }
 
         let mut withheld = None;
         let mut may_have = |address: IpAddr| {
@@ -258,13 +277,13 @@ impl Filter {
         Some(reply)
     }
 
-    /// The relay asks once the guest connects there, and looks the name up only after a yes.
+    /// The relay finds the host once the guest connects there, after a yes if the rules ask.
     fn stand_in(
         &self,
         admission: &mut Admission<'_>,
         question: &Question,
         name: &Hostname,
-        denial: Denial,
+        decision: Result<Permit, Denial>,
     ) -> Answer {
         let mut records = Vec::new();
         if question.is_ordinary() && question.kind() == RecordType::A {
@@ -273,7 +292,7 @@ impl Filter {
                 Err(_) => return Answer::empty(ResponseCode::ServFail),
             }
         }
-        let record = self.record(question, name, Err(denial), "not sent upstream");
+        let record = self.record(question, name, decision, "not sent upstream");
         self.services.log.record(record);
         Answer::with_records(records, STAND_IN_TTL)
     }

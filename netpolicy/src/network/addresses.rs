@@ -20,6 +20,8 @@ pub(super) const LINK_V6: IpNet = IpNet::V6(Ipv6Net::new_assert(GATEWAY_V6, 64))
 
 pub(super) const DNS_PORT: u16 = 53;
 pub(super) const INFO_PORT: u16 = 80;
+/// Where a guest's mounts reach its volumes.
+pub const VOLUME_PORT: u16 = 7049;
 
 /// Where tproxy delivers, on loopback, which the guest cannot address. The port is privileged so
 /// that a worker cannot take it while the gateway is down.

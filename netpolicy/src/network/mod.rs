@@ -14,6 +14,7 @@ mod netlink;
 mod nft;
 mod openings;
 mod packet;
+mod peers;
 mod ranges;
 mod refusals;
 mod ruleset;
@@ -37,7 +38,7 @@ use tokio::net::{TcpSocket, TcpStream, UdpSocket};
 use tokio_util::sync::CancellationToken;
 
 pub use self::addresses::{
-    GATEWAY_MAC, GATEWAY_V4, GATEWAY_V6, GUEST_MAC, GUEST_V4, GUEST_V6, INFO_HOST,
+    GATEWAY_MAC, GATEWAY_V4, GATEWAY_V6, GUEST_MAC, GUEST_V4, GUEST_V6, INFO_HOST, VOLUME_PORT,
 };
 pub use self::error::NetworkError;
 use self::error::cannot;
@@ -46,6 +47,7 @@ pub use self::host::HostAddresses;
 pub use self::names::SavedNames;
 pub use self::namespace::Namespace;
 pub use self::packet::{Attempt, parse_packet};
+pub use self::peers::{PeerConnection, Peers, peer_host};
 use self::refusals::Recorder;
 pub(crate) use self::ruleset::is_deliverable;
 pub use self::services::Services;

@@ -15,7 +15,7 @@ use nftables::schema::{
 use nftables::stmt::{self, Log, Reject, RejectType, SetOp, Statement, TProxy};
 use nftables::types::{NfChainPolicy, NfChainType, NfFamily, NfHook, RejectCode};
 
-use super::addresses::{DNS_PORT, Family, GATEWAY_V4, INFO_PORT, RELAY_PORT};
+use super::addresses::{DNS_PORT, Family, GATEWAY_V4, INFO_PORT, RELAY_PORT, VOLUME_PORT};
 use super::link::DEVICE;
 use super::nft::{
     ACCEPT, DROP, Step, TABLE, Value, any_of, between, destination, field, goto, is, is_not,
@@ -144,6 +144,7 @@ impl Builder {
         add(&[to_gateway(), to_port("udp", DNS_PORT), ACCEPT]);
         add(&[to_gateway(), to_port("tcp", DNS_PORT), ACCEPT]);
         add(&[to_gateway(), to_port("tcp", INFO_PORT), goto(RELAY)]);
+        add(&[to_gateway(), to_port("tcp", VOLUME_PORT), goto(RELAY)]);
         for family in Family::BOTH {
             add(&[is(destination(family), prefix(family.link())), goto(REFUSE)]);
         }

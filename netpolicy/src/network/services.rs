@@ -1,8 +1,9 @@
 //! The gateway's services that each sandbox's network uses.
 
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use super::host::HostAddresses;
+use super::peers::Peers;
 use super::spare::Spares;
 use crate::dns::Resolver;
 use crate::log::DecisionLog;
@@ -14,4 +15,6 @@ pub struct Services {
     pub log: Arc<DecisionLog>,
     pub host: Arc<HostAddresses>,
     pub spares: Arc<Spares>,
+    /// Set once the gateway knows its sandboxes.
+    pub peers: Arc<OnceLock<Arc<dyn Peers>>>,
 }

@@ -43,6 +43,7 @@ pub fn services(world: &World, upstream: SocketAddr, registry: &Registry) -> Res
         log: DecisionLog::open(&dir, LogConfig::default(), registry)?,
         host: Arc::new(HostAddresses::new()?),
         spares: Default::default(),
+        peers: Default::default(),
     })
 }
 

@@ -1,17 +1,17 @@
 //! This host's end of a copy. The files are handled on a thread, beside the network.
 
 use std::ffi::OsString;
-use std::io::{self, BufWriter, Write};
+use std::io;
 use std::path::{Path, PathBuf};
 
 use anyhow::Result;
-use bytes::Bytes;
-use http_body_util::{BodyExt, StreamBody};
-use hyper::body::Frame;
+
+use http_body_util::BodyExt;
+
 use nix::sys::stat::{Mode, umask};
 use postern_archive::tree::{self, Receiver};
 use postern_common::text::one_line;
-use postern_protocol::client::Body;
+use postern_protocol::client::{Body, body_of_writer};
 use postern_protocol::files::ChunkReader;
 use tokio::sync::mpsc;
 use tokio::task::{JoinHandle, spawn_blocking};
@@ -19,7 +19,6 @@ use tokio::task::{JoinHandle, spawn_blocking};
 use super::git::GitFilter;
 use crate::cli::sudo::sudo_user;
 
-const PIECE_BYTES: usize = 256 << 10;
 const WAITING_PIECES: usize = 4;
 const MAX_LEFT_OUT: usize = 100;
 
@@ -49,14 +48,8 @@ impl LeftOut {
 
 /// The stream, and how the reading ended.
 pub fn read(source: PathBuf) -> (Body, JoinHandle<io::Result<()>>) {
-    let (pieces, mut waiting) = mpsc::channel(WAITING_PIECES);
-    let writer = BufWriter::with_capacity(PIECE_BYTES, Outgoing(pieces));
-    let reading = spawn_blocking(move || tree::send(&source, writer));
-    let frames = futures_util::stream::poll_fn(move |context| {
-        let piece = waiting.poll_recv(context);
-        piece.map(|piece| Some(Ok(Frame::data(piece?))))
-    });
-    (BodyExt::boxed(StreamBody::new(frames)), reading)
+    let (writer, body) = body_of_writer();
+    (body, spawn_blocking(move || tree::send(&source, writer)))
 }
 
 /// Returns what was left out. Once `stop` resolves, it clears up and fails.
@@ -110,19 +103,5 @@ pub async fn write(
 fn note(paths: &mut Vec<PathBuf>, path: &Path) {
     if paths.len() < MAX_LEFT_OUT {
         paths.push(path.to_owned());
-    }
-}
-
-struct Outgoing(mpsc::Sender<Bytes>);
-
-impl Write for Outgoing {
-    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
-        let sent = self.0.blocking_send(Bytes::copy_from_slice(bytes));
-        sent.map_err(|_| io::ErrorKind::BrokenPipe)?;
-        Ok(bytes.len())
-    }
-
-    fn flush(&mut self) -> io::Result<()> {
-        Ok(())
     }
 }

@@ -4,13 +4,14 @@ mod git;
 mod local;
 mod operand;
 mod progress;
+mod volume;
 
 use std::ffi::OsString;
 use std::io::ErrorKind;
 use std::path::PathBuf;
 use std::process::ExitCode;
 
-use anyhow::{Context, Result, anyhow, bail};
+use anyhow::{Context, Result, bail};
 use postern_archive::tree;
 use postern_protocol::client::Body;
 use postern_protocol::files::SendTree;
@@ -25,6 +26,7 @@ use progress::Progress;
 #[derive(clap::Args)]
 #[command(
     after_help = "SB:PATH is a path in a sandbox; a relative one starts at the user's home.
+volume:NAME:PATH is a path in a volume.
 If DST is a folder or ends in a slash, SRC is copied into it. SRC/. is a folder's content."
 )]
 pub struct Cp {
@@ -51,7 +53,9 @@ impl Cp {
         let destination = Operand::parse(&self.destination)?;
         if let Operand::Local(path) = &source {
             if matches!(destination, Operand::Local(_)) {
-                bail!("one side must be in a sandbox; write it as SB:PATH");
+                bail!(
+                    "one side must be in a sandbox or a volume; write it as SB:PATH or volume:NAME:PATH"
+                );
             }
             path.metadata()
                 .with_context(|| format!("cannot read {}", path.display()))?;
@@ -63,6 +67,12 @@ impl Cp {
         {
             // The copy could land in the folder that is still being read.
             bail!("to copy within a sandbox, use `postern exec {from} -- cp -a SRC DST`");
+        }
+        if let (Operand::Volume { name: from, .. }, Operand::Volume { name: to, .. }) =
+            (&source, &destination)
+            && from == to
+        {
+            bail!("to copy within a volume, use `cp -a` in a sandbox that mounts it");
         }
         let shows_progress = !self.quiet && Progress::is_shown();
         let (stream, total, reading) = match &source {
@@ -81,6 +91,7 @@ impl Cp {
                 let (stream, total) = opened.with_context(|| format!("in {sandbox}"))?;
                 (stream, total, None)
             }
+            Operand::Volume { name, path } => (volume::read(client, name, path).await?, None, None),
         };
 
         let (stream, progress) = Progress::count(stream, total);
@@ -117,21 +128,27 @@ impl Cp {
         name: Option<OsString>,
         stop: impl Future,
     ) -> Result<LeftOut> {
-        let (sandbox, path) = match destination {
-            Operand::Local(path) => {
-                return local::write(stream, path, name, self.trust, stop).await;
-            }
-            Operand::Guest { sandbox, path } => (sandbox, path),
-        };
+        if let Operand::Local(path) = destination {
+            return local::write(stream, path, name, self.trust, stop).await;
+        }
+        let name = name.unwrap_or_default();
+        let name = name.to_str().context("the source's name is not UTF-8")?;
         let upload = async {
-            let agent = Agent::of(client, &sandbox, self.user.as_deref()).await?;
-            let mut agent = agent.client();
-            let written = match name.unwrap_or_default().to_str() {
-                Some(name) => agent.write_tree(stream, &path, name).await.map_err(explain),
-                None => Err(anyhow!("the source's name is not UTF-8")),
+            let special = match &destination {
+                Operand::Guest { sandbox, path } => {
+                    let agent = Agent::of(client, sandbox, self.user.as_deref()).await?;
+                    let written = agent.client().write_tree(stream, path, name).await;
+                    written
+                        .map_err(explain)
+                        .with_context(|| format!("in {sandbox}"))?
+                }
+                Operand::Volume { name: volume, path } => {
+                    volume::write(client, stream, volume, path, name).await?
+                }
+                Operand::Local(_) => unreachable!("handled above"),
             };
             Ok(LeftOut {
-                special: written.with_context(|| format!("in {sandbox}"))?,
+                special,
                 run_by_git: Vec::new(),
             })
         };

@@ -10,6 +10,7 @@ use anyhow::{Context, Result};
 pub enum Operand {
     Local(PathBuf),
     Guest { sandbox: String, path: String },
+    Volume { name: String, path: String },
 }
 
 impl Operand {
@@ -20,6 +21,18 @@ impl Operand {
         match bytes.iter().position(|byte| matches!(byte, b':' | b'/')) {
             Some(colon @ 1..) if bytes[colon] == b':' && bytes[0] != b'.' => {
                 let text = text.to_str().context("a sandbox's path must be UTF-8")?;
+                // A sandbox named `volume` keeps its paths, but for those that start with a name and a colon.
+                let within = text
+                    .strip_prefix("volume:")
+                    .and_then(|it| it.split_once(':'));
+                if let Some((name, path)) =
+                    within.filter(|(name, _)| name.starts_with(char::is_alphanumeric))
+                {
+                    return Ok(Operand::Volume {
+                        name: name.into(),
+                        path: path.into(),
+                    });
+                }
                 Ok(Operand::Guest {
                     sandbox: text[..colon].into(),
                     // The agent would take an empty path for the template's working folder.
@@ -38,7 +51,7 @@ impl Operand {
         let path = match self {
             Operand::Local(path) => path.as_os_str().as_bytes(),
             Operand::Guest { path, .. } if path.trim_end_matches('/') == "~" => return None,
-            Operand::Guest { path, .. } => path.as_bytes(),
+            Operand::Guest { path, .. } | Operand::Volume { path, .. } => path.as_bytes(),
         };
         match path
             .rsplit(|byte| *byte == b'/')
@@ -62,7 +75,10 @@ mod tests {
         }
         let (sandbox, path) = ("box".into(), "/a:b".into());
         assert_eq!(parse("box:/a:b"), Operand::Guest { sandbox, path });
-        for named in ["a", "d/a/", "box:a", "box:~/a//"] {
+        let (name, path) = ("data".into(), "/a:b".into());
+        assert_eq!(parse("volume:data:/a:b"), Operand::Volume { name, path });
+        assert!(matches!(parse("volume:/a:b"), Operand::Guest { .. }));
+        for named in ["volume:data:a", "a", "d/a/", "box:a", "box:~/a//"] {
             assert_eq!(parse(named).name().unwrap(), "a");
         }
         for content in [".", "d/.", "/", "box:", "box:~/", "box:d/.."] {

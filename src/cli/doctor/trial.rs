@@ -36,6 +36,7 @@ pub async fn closed_network(folder: &Path, link: Link) -> Result<Network> {
         log: DecisionLog::open(folder, LogConfig::default(), &Default::default())?,
         host: Arc::new(HostAddresses::new()?),
         spares: Default::default(),
+        peers: Default::default(),
     };
     let rules = Arc::new(Rules::from(Policy::parse("doctor", b"allow: []")?));
     Ok(Network::start("doctor", link, rules, SavedNames::default(), services).await?)

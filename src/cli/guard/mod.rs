@@ -77,6 +77,7 @@ impl Guard {
             ));
         }
         let mut spec = Spec::new(self.command.clone(), account, folder, shares);
+        spec.volumes.clone_from(&self.common.volume);
         // Or the command could widen its own next run.
         let policy = self.common.policy().filter(|it| looks_like_a_path(it));
         spec.protected

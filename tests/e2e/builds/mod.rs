@@ -13,7 +13,7 @@ use http::Response;
 use postern_harness::{Origin, World, body};
 use serde_json::{Value, json};
 
-use crate::support::{Gateway, Run, Site, Started, Volume, assert_contains, wait_until};
+use crate::support::{Disk, Gateway, Run, Site, Started, assert_contains, wait_until};
 
 const SENDS_A_SECRET: &str = "allow: [{host: api.example.test, credential: api}]
 credentials: {api: {secret: key, as: bearer}}";
@@ -390,7 +390,7 @@ fn an_upload_belongs_to_the_key_that_sent_it() {
 fn uploads_are_counted_before_they_are_spooled() {
     let world = World::start().unwrap();
     let mut gateway = Gateway::stopped(&world, &["--reserve-disk", "50M"]);
-    let volume = Volume::mount(&gateway.home(), 512);
+    let disk = Disk::mount(&gateway.home(), 512);
     gateway.up();
     let key = gateway.run(&format!("key create --owner team {SCOPES}"));
     let announce = |mib: u64| {
@@ -419,7 +419,7 @@ fn uploads_are_counted_before_they_are_spooled() {
 
     assert_eq!(status(announce(600)), "503");
     assert_eq!(status(announce(17 << 10)), "400");
-    let most = (volume.free_mib() - 50) * 2 / 3;
+    let most = (disk.free_mib() - 50) * 2 / 3;
     let first = announce(most);
     wait_until("it counts", || stored_bytes(&gateway, &key) == most << 20);
     assert_eq!(status(announce(most)), "503");

@@ -15,7 +15,7 @@ use postern_harness::{Outage, World};
 use serde_json::Value;
 
 use super::Soak;
-use crate::support::{Visitor, Volume, wait_until};
+use crate::support::{Disk, Visitor, wait_until};
 
 pub const GATEWAY: &str = "killed gateways";
 const WORKER: &str = "killed workers";
@@ -105,7 +105,7 @@ pub fn inflict(
 
 fn fill_disk(soak: &Soak) {
     /// Gives the room back after a panic too, or the guests would wait for good.
-    struct Filled<'a>(&'a Volume);
+    struct Filled<'a>(&'a Disk);
     impl Drop for Filled<'_> {
         fn drop(&mut self) {
             self.0.empty();
@@ -113,8 +113,8 @@ fn fill_disk(soak: &Soak) {
     }
 
     let api = Visitor::of_api(&soak.gateway());
-    let filled = Filled(&soak.volume);
-    soak.volume.fill();
+    let filled = Filled(&soak.disk);
+    soak.disk.fill();
     wait_until("/health names the disk", || {
         let health = api.get("/health").unwrap();
         health.status == 503 && health.body.contains("disk")

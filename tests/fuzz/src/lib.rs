@@ -1,6 +1,7 @@
 //! Fuzz targets for the parsers that read a guest's bytes. Each panics if a property breaks.
 
 mod ingress;
+mod volume;
 mod worker;
 
 use std::sync::LazyLock;
@@ -27,7 +28,7 @@ deny: [{host: a.test, paths: '/open/secret/**'}]";
         .into()
 });
 
-pub fn targets() -> [Target; 10] {
+pub fn targets() -> [Target; 11] {
     let id = "a".repeat(40);
     let command = format!("{id} {id} refs/heads/agent/x\0 report-status side-band-64k");
     let tls = [
@@ -102,7 +103,7 @@ pub fn targets() -> [Target; 10] {
         },
         ingress::target(),
         worker::virtio(),
-        worker::version(),
+        worker::version(), volume::target(),
     ]
 }
 

@@ -98,6 +98,10 @@ impl Postgres {
         Ok(pooler)
     }
 
+    pub fn programs(&self) -> &Path {
+        &self.programs
+    }
+
     /// Holds its socket and, under `data`, its files.
     pub fn folder(&self) -> &Path {
         self.folder.path()

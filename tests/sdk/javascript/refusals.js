@@ -2,7 +2,7 @@
 import assert from 'node:assert/strict'
 import { test } from 'node:test'
 import { FileNotFoundError } from 'e2b'
-import { Sandbox, Secret, Template, Volume } from './sdk.js'
+import { Sandbox, Secret, Template } from './sdk.js'
 import { API, items, setting, shared, unique } from './stage.js'
 
 const IMAGE = 'images.example.test/acme/tiny:1'
@@ -18,7 +18,6 @@ test('create refuses and makes nothing', async () => {
   for (const [field, options] of [
     ['mcp', { mcp: { time: {} } }],
     ['iam', { iam: { tokens: { cloud } } }],
-    ['volumeMounts', { volumeMounts: { '/data': 'data' } }],
     ...EGRESS.map(([name, network]) => [name, { network }]),
   ]) {
     await assert.rejects(Sandbox.create({ metadata, ...options }), RegExp(`SandboxError: 400.*${field}`))
@@ -31,11 +30,6 @@ test('a running sandbox refuses, and has no MCP gateway', async () => {
   for (const [field, network] of EGRESS) await assert.rejects(sandbox.updateNetwork(network), RegExp(`400.*${field}`))
   assert.equal(sandbox.getMcpUrl(), `https://${sandbox.getHost(50005)}/mcp`)
   await assert.rejects(sandbox.getMcpToken(), FileNotFoundError)
-})
-
-test('volumes are refused', async () => {
-  for (const method of ['create', 'connect', 'getInfo', 'destroy']) await assert.rejects(Volume[method]('data'), /400.*volume/)
-  await assert.rejects(Volume.list(), /400.*volume/)
 })
 
 test('builds from what is not here are refused', async () => {

@@ -25,7 +25,5 @@ test('every public method is in the table', () => {
 
 test('every method did what the table says', () => {
   const evidence = { Works: returned, Shorthand: returned, Refused: called }
-  // No volume can be made, so there is none to call a method on.
-  const callable = [...offered].filter((method) => !method.startsWith('Volume.'))
-  assert.deepEqual(callable.filter((method) => !evidence[statuses.get(plain(method))]?.has(method)), [])
+  assert.deepEqual([...offered].filter((method) => !evidence[statuses.get(plain(method))]?.has(method)), [])
 })

@@ -18,7 +18,6 @@ def test_create_refuses_and_makes_nothing(client):
     for field, options in [
         ("mcp", {"mcp": {"time": {}}}),
         ("iam", {"iam": {"tokens": {"cloud": token}}}),
-        ("volumeMounts", {"volume_mounts": {"/data": "data"}}),
         *((field, {"network": network}) for field, network in EGRESS),
     ]:
         with pytest.raises(e2b.SandboxException, match=f"400.*{field}"):
@@ -39,15 +38,6 @@ def test_no_mcp_gateway_runs(sandbox):
     assert sandbox.get_mcp_url() == f"https://{sandbox.get_host(50005)}/mcp"
     with pytest.raises(e2b.FileNotFoundException):
         sandbox.get_mcp_token()
-
-
-def test_volumes_are_refused(client):
-    volumes = client.Volume
-    for method in [volumes.create, volumes.connect, volumes.get_info, volumes.destroy]:
-        with pytest.raises(e2b.VolumeException, match="400.*volume"):
-            method("data")
-    with pytest.raises(e2b.VolumeException, match="400.*volume"):
-        volumes.list()
 
 
 def test_builds_from_what_is_not_here_are_refused(client):

@@ -14,6 +14,5 @@ def test_every_public_method_is_in_the_table(client):
 def test_every_method_did_what_the_table_says(client):
     statuses = surface.documented()
     evidence = {"Works": client.returned, "Shorthand": client.returned, "Refused": client.called}
-    # No volume can be made, so there is none to call a method on.
-    callable_ = {m for m in offered_by(client) if m[0] != "Volume" or m[2]}
-    assert {m for m in callable_ if m not in evidence.get(statuses.get(m[:2]), ())} == set()
+    offered = offered_by(client)
+    assert {m for m in offered if m not in evidence.get(statuses.get(m[:2]), ())} == set()

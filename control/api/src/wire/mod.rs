@@ -4,6 +4,7 @@ mod approvals;
 mod keys;
 mod nodes;
 mod sandboxes;
+mod shared;
 
 use std::collections::BTreeMap;
 
@@ -16,10 +17,12 @@ pub use approvals::*;
 pub use keys::{Action, Key, MadeKey, NewKey, Scope};
 pub use nodes::{MISSING_NODES, Node, Placement, Recovery};
 pub use postern_broker::{SecretSource, VaultSource};
+pub use postern_protocol::volumes::VolumeMount;
 pub use postern_sandboxes::OnTimeout;
 pub use postern_tenants::{Amounts, Statement};
 pub use postern_versions::VersionKind;
 pub use sandboxes::*;
+pub use shared::*;
 
 #[derive(Clone, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]

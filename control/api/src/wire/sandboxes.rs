@@ -1,6 +1,6 @@
 //! Sandboxes and what can be asked of them.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use chrono::{DateTime, Utc};
@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::Value;
 use serde_json::value::RawValue;
 
-use super::OnTimeout;
+use super::{OnTimeout, VolumeMount};
 
 /// A field that is not listed is refused by name, since ignoring it could drop a protection.
 #[derive(Default, Serialize, Deserialize, JsonSchema)]
@@ -54,8 +54,11 @@ pub struct CreateSandbox {
     pub mcp: Option<Value>,
     /// Refused.
     pub iam: Option<Value>,
-    /// Refused.
-    pub volume_mounts: Option<Value>,
+    /// A fork has its source's unless given, as with `networks`.
+    pub volume_mounts: Option<Vec<VolumeMount>>,
+    /// The private networks to join.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub networks: Option<BTreeSet<String>>,
 }
 
 #[derive(Serialize, Deserialize, JsonSchema)]
@@ -186,6 +189,10 @@ pub struct Sandbox {
     pub allow_internet_access: Option<bool>,
     pub idle_timeout: Option<u64>,
     pub metadata: BTreeMap<String, String>,
+    #[serde(default)]
+    pub volume_mounts: Vec<VolumeMount>,
+    #[serde(default)]
+    pub networks: BTreeSet<String>,
     /// Port URLs are `SCHEME://PORT-ID.DOMAIN`.
     pub scheme: String,
     pub domain: String,

@@ -66,20 +66,23 @@ impl Cluster {
                 }
             };
             match self.admit(request, response, is_closing) {
-                Some((Purpose::Ingress(arrival), tunnel)) => {
+                Some((Purpose::Ingress(arrival), tunnel, _)) => {
                     let entrance = entrance.clone();
                     visits.spawn(async move { entrance.admit(Box::new(tunnel), arrival).await });
                 }
-                Some((Purpose::Api, tunnel)) => {
+                Some((Purpose::Api, tunnel, _)) => {
                     let _on_main_runtime = self.runtime.enter();
                     if let Some(serve) = self.api.get() {
                         serve(tunnel);
                     }
                 }
-                Some((Purpose::Call, tunnel)) => {
+                Some((Purpose::Call, tunnel, _)) => {
                     drop(self.runtime.spawn(self.clone().take_call(tunnel)))
                 }
-                None => {}
+                Some((Purpose::Peer(port), tunnel, Some(id))) => {
+                    drop(self.runtime.spawn(self.clone().take_peer(id, port, tunnel)))
+                }
+                _ => {}
             }
         }
     }
@@ -89,7 +92,7 @@ impl Cluster {
         request: Request<RecvStream>,
         mut response: SendResponse<Bytes>,
         is_closing: bool,
-    ) -> Option<(Purpose, Tunnel)> {
+    ) -> Option<(Purpose, Tunnel, Option<String>)> {
         let header = request.headers().get(OPENING);
         let opening = header.and_then(|it| serde_json::from_slice(it.as_bytes()).ok());
         let opening =
@@ -99,7 +102,10 @@ impl Cluster {
             *head.status_mut() = StatusCode::MISDIRECTED_REQUEST;
         }
         let outgoing = response.send_response(head, opening.is_none()).ok()?;
-        Some((opening?.purpose, Tunnel::new(outgoing, request.into_body())))
+        let Opening {
+            purpose, sandbox, ..
+        } = opening?;
+        Some((purpose, Tunnel::new(outgoing, request.into_body()), sandbox))
     }
 
     fn takes(&self, opening: &Opening) -> bool {

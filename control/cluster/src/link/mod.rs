@@ -52,6 +52,8 @@ pub(crate) enum Purpose {
     Ingress(Arrival),
     Api,
     Call,
+    /// A connection to this port of the sandbox, from a peer.
+    Peer(u16),
 }
 
 type Slot = Arc<tokio::sync::Mutex<Option<Link>>>;

@@ -26,6 +26,11 @@ impl Tunnel {
         }
     }
 
+    /// So that the other side does not take a part for the whole.
+    pub(crate) fn reset(mut self) {
+        self.outgoing.send_reset(Reason::CANCEL);
+    }
+
     /// It fails only if the other side is gone, which then needs no telling.
     fn shut(&mut self) {
         if !std::mem::replace(&mut self.is_shut, true) {

@@ -107,6 +107,7 @@ impl Build {
             rules,
             egress: EgressState::default(),
             env: &NO_VARIABLES,
+            volumes: &[],
             defaults,
         }
     }

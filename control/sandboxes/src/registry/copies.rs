@@ -16,6 +16,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::value::{RawValue, to_raw_value};
 
 use crate::sandbox::Request;
+use crate::shared::is_of_volume;
 use crate::{NewSandbox, Sandbox, Sandboxes, Settings};
 
 pub const MAX_FORKS: usize = 100;
@@ -127,7 +128,15 @@ impl Sandboxes {
     }
 
     pub async fn list_backups(&self, backups: &Backups) -> Result<Vec<Backup>> {
-        backups.list(|json| Portable::parse(json).map(drop)).await
+        backups
+            .list(|json| {
+                if is_of_volume(json) {
+                    Ok(())
+                } else {
+                    Portable::parse(json).map(drop)
+                }
+            })
+            .await
     }
 
     /// `name` replaces the sandbox's own, which is dropped if it is taken. Nothing is left of a
@@ -140,6 +149,11 @@ impl Sandboxes {
         must_be_private: bool,
         key: &str,
     ) -> Result<Arc<Sandbox>> {
+        if is_of_volume(&backup.sandbox) {
+            return Err(Error::Invalid(
+                "that is a volume's backup; use `postern volume restore`".into(),
+            ));
+        }
         let mut portable = Portable::parse(&backup.sandbox)?;
         let settings = &mut portable.settings;
         let is_free = |own: &String| {

@@ -82,6 +82,7 @@ impl Sandboxes {
         let listed = self.list_as(identity, new)?;
         let sandbox = listed.0.clone();
         let start = async {
+            self.services.volumes.check_mounts_of(&sandbox).await?;
             let plan = sandbox.plan(&settings, &self.services, egress).await?;
             self.services.ownership.check()?;
             let run = Run::guarded(&self.services, &plan, Link::Command(namespace)).await?;

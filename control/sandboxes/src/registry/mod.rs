@@ -25,7 +25,7 @@ use crate::directory::{Direction, Directory, Position, name_taken};
 use crate::metrics::Transition;
 use crate::ownership::shutting_down;
 use crate::sandbox::{ActorHandle, Location, QUEUE_LENGTH, Request, Status};
-use crate::{Sandbox, Services, Settings, State};
+use crate::{Sandbox, Services, Settings, State, shared};
 pub use copies::MAX_FORKS;
 pub use guards::Guarded;
 pub use rows::Elsewhere;
@@ -34,7 +34,7 @@ pub use rows::Elsewhere;
 const AT_ONCE: usize = 8;
 
 pub struct Sandboxes {
-    services: Arc<Services>,
+    pub(crate) services: Arc<Services>,
     builds: Arc<Builds>,
     directory: Arc<Directory>,
 }
@@ -93,6 +93,7 @@ impl Sandboxes {
         if let Some(name) = new.policy.as_ref().and_then(PolicyChoice::name) {
             self.services.policies.named(name)?;
         }
+        shared::check(new)?;
         new.settings.validate()
     }
 
@@ -115,7 +116,11 @@ impl Sandboxes {
         let sandbox_quota = accounts.of(&new.settings.owner).new_sandbox_quota()?;
         let listed = self.list_as(Identity::new(id), new)?;
         let sandbox = listed.0.clone();
-        if let Err(error) = self.insert_row(&sandbox, &version, &egress).await {
+        let stored = async {
+            self.services.volumes.check_mounts_of(&sandbox).await?;
+            self.insert_row(&sandbox, &version, &egress).await
+        };
+        if let Err(error) = stored.await {
             self.directory.remove(&sandbox);
             return Err(error);
         }

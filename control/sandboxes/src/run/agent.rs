@@ -75,6 +75,7 @@ impl Run {
                 workdir: plan.defaults.workdir.clone(),
                 trusted_pem: self.services.broker.trusted_pem().into(),
                 drop_connections,
+                volumes: plan.volumes.into(),
             };
             match agent.init(&init).await {
                 Err(cause) if is_about_a_file(&cause) => tracing::warn!(
@@ -82,6 +83,9 @@ impl Run {
                      {cause}; `postern reset {id}` mends that"
                 ),
                 answer => answer?,
+            }
+            if !plan.volumes.is_empty() && is_earlier_release(&mut agent).await {
+                return Err(Error::Conflict("its saved memory holds an agent from before volumes; start from a version that was saved after `postern reset`".into()));
             }
             Ok(())
         };
@@ -113,6 +117,14 @@ impl Run {
     pub async fn metrics(&self) -> Result<Metrics> {
         report(async { self.agent().await?.metrics().await }).await
     }
+}
+
+/// Whether the agent, which may be in saved memory, is from before volumes and SSH.
+pub(super) async fn is_earlier_release(agent: &mut Client) -> bool {
+    matches!(
+        agent.volumes().await,
+        Err(client::Error::Refused { .. } | client::Error::Failed(_))
+    )
 }
 
 async fn report<T>(asking: impl Future<Output = client::Result<T>>) -> Result<T> {

@@ -6,14 +6,15 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use postern_netpolicy::{GUEST_V6, Namespace};
-use postern_protocol::AGENT_PORT;
 use postern_protocol::client::{self, Client, Connection, tunnel};
 use postern_protocol::machine::Listener;
+use postern_protocol::{AGENT_PORT, SSH_TUNNEL};
 use tokio::net::{TcpSocket, TcpStream};
 use tokio::time::timeout;
 use tokio_util::sync::CancellationToken;
 
 use super::Run;
+use super::agent::is_earlier_release;
 use super::listening::listeners_within;
 
 const INNER_ADDRESSES: [IpAddr; 3] = [
@@ -68,7 +69,28 @@ impl Lease {
         if let Some(namespace) = self.run.egress.network().guest_namespace() {
             return connect_within(namespace, port).await;
         }
-        let opening = async { tunnel(self.connect_from_outside(AGENT_PORT).await?, port).await };
+        self.tunnel(&port.to_string()).await
+    }
+
+    /// A connection to the SSH server in a VM's agent, which asks for no key.
+    pub async fn connect_to_ssh(&self) -> io::Result<TcpStream> {
+        match self.tunnel(SSH_TUNNEL).await {
+            Err(_) if self.has_earlier_agent().await => Err(io::Error::other(
+                "its memory holds an agent from before SSH; `postern reset` boots it with the new one",
+            )),
+            outcome => outcome,
+        }
+    }
+
+    async fn has_earlier_agent(&self) -> bool {
+        let Ok(mut agent) = self.agent().await else {
+            return false;
+        };
+        is_earlier_release(&mut agent).await
+    }
+
+    async fn tunnel(&self, end: &str) -> io::Result<TcpStream> {
+        let opening = async { tunnel(self.connect_from_outside(AGENT_PORT).await?, end).await };
         timeout(TUNNEL_TIMEOUT, opening).await?
     }
 

@@ -27,6 +27,7 @@ use postern_common::names::{SandboxId, VersionId};
 use postern_common::{Context, Error, Result};
 use postern_netpolicy::{Attribution, GUEST_MAC, Link, Namespace, Rules};
 use postern_protocol::process::{self, ProcessConfig};
+use postern_protocol::volumes::VolumeMount;
 use postern_tenants::VmQuota;
 use postern_vmm_worker::{Launch, Start, Vm};
 use tokio::sync::Notify;
@@ -59,6 +60,7 @@ pub(crate) struct Plan<'a> {
     pub egress: EgressState,
     pub env: &'a BTreeMap<String, String>,
     pub defaults: &'a Defaults,
+    pub volumes: &'a [VolumeMount],
 }
 
 pub(crate) struct Run {

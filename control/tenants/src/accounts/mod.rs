@@ -154,6 +154,15 @@ impl Accounts {
         self.of(owner).charge(amounts, 0)
     }
 
+    /// Meters bytes that no sandbox holds, for the time that they were stored.
+    pub fn meter_stored(&self, owner: &str, bytes: u64, time: Duration) {
+        let stored_gib_hours = bytes as f64 / GIB * time.as_secs_f64() / 3600.0;
+        self.of(owner).ledger().charge(Usage {
+            stored_gib_hours,
+            ..Usage::default()
+        });
+    }
+
     /// Edits the limits as they are at this moment.
     pub async fn change_limits(
         &self,

@@ -27,10 +27,11 @@ use std::sync::Arc;
 
 use chrono::{DateTime, Utc};
 use futures_util::{StreamExt, stream};
-use postern_common::names::{SandboxId, check_name, new_id};
+use postern_common::names::{check_name, new_id};
 use postern_common::{Error, Result};
 use postern_store::MasterKey;
 use schemars::JsonSchema;
+use serde::de::IgnoredAny;
 use serde::{Deserialize, Serialize};
 use serde_json::value::RawValue;
 
@@ -64,9 +65,12 @@ pub struct Backups {
 #[serde(rename_all = "camelCase")]
 pub struct Backup {
     pub id: String,
-    /// Empty if the backup cannot be read.
+    /// Or the volume's id. Empty if the backup cannot be read.
     pub sandbox: String,
     pub name: Option<String>,
+    /// Whether it is a volume's.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub volume: bool,
     pub created_at: DateTime<Utc>,
     /// Compressed, and only of the chunks that the store lacked.
     pub uploaded_bytes: u64,
@@ -122,10 +126,11 @@ impl Backups {
         Ok(())
     }
 
-    /// `sandbox` describes it, with its `name`. Each layer comes with the folder of its files.
+    /// `sandbox` describes it, with its `name`, and with `volume` if it is one. Each layer comes with
+    /// the folder of its files.
     pub async fn save(
         &self,
-        source: &SandboxId,
+        source: &str,
         sandbox: Box<RawValue>,
         layers: &[(&Layer, &Path)],
     ) -> Result<Backup> {
@@ -270,12 +275,14 @@ impl Manifest {
         #[derive(Deserialize)]
         struct Named {
             name: Option<String>,
+            volume: Option<IgnoredAny>,
         }
-        let named = serde_json::from_str::<Named>(self.sandbox.get());
+        let named = serde_json::from_str::<Named>(self.sandbox.get()).ok();
         Backup {
             id,
             sandbox: self.source,
-            name: named.ok().and_then(|it| it.name),
+            volume: named.as_ref().is_some_and(|it| it.volume.is_some()),
+            name: named.and_then(|it| it.name),
             created_at: self.created_at,
             uploaded_bytes: self.uploaded_bytes,
             encrypted,
@@ -295,6 +302,7 @@ async fn describe(repository: &Repository, record: Entry, check: SandboxCheck) -
             id: record.name,
             sandbox: String::new(),
             name: None,
+            volume: false,
             created_at: record.modified.unwrap_or_default(),
             uploaded_bytes: 0,
             encrypted,

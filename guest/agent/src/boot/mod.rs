@@ -157,11 +157,15 @@ fn fill_disk() -> io::Result<()> {
 }
 
 fn mount_at(from: &str, kind: &str, target: &str, flags: MsFlags, options: &str) -> io::Result<()> {
+    make_mount_point(target)?;
+    mount(Some(from), target, Some(kind), flags, Some(options))
+        .step(format_args!("mount {from} on {target} as {kind}"))
+}
+
+pub(crate) fn make_mount_point(target: &str) -> io::Result<()> {
     if fs::symlink_metadata(target).is_ok() && !Path::new(target).is_dir() {
         let aside = format!("{target}.postern-old");
         fs::rename(target, &aside).step(format_args!("move {target} to {aside}"))?;
     }
-    fs::create_dir_all(target).step(format_args!("create {target}"))?;
-    mount(Some(from), target, Some(kind), flags, Some(options))
-        .step(format_args!("mount {from} on {target} as {kind}"))
+    fs::create_dir_all(target).step(format_args!("create {target}"))
 }

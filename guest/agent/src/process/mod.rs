@@ -3,8 +3,8 @@
 pub(crate) mod calls;
 mod events;
 mod output;
-mod pipe;
+pub(crate) mod pipe;
 pub(crate) mod reaper;
 pub(crate) mod running;
-mod spawn;
+pub(crate) mod spawn;
 mod stream;

@@ -18,10 +18,10 @@ use crate::jobs::{Recorder, Stream};
 /// process substitution soon does and a background server never does.
 const DRAIN_TIMEOUT: Duration = Duration::from_millis(100);
 
-pub(super) struct Source {
+pub(crate) struct Source {
     /// Its name in a data event.
     field: &'static str,
-    pipe: Arc<Pipe>,
+    pub pipe: Arc<Pipe>,
 }
 
 impl Source {

@@ -14,10 +14,10 @@ const CHUNK_BYTES: usize = 32 << 10;
 /// More than the kernel buffers for a terminal.
 const TERMINAL_BYTES: usize = 128 << 10;
 
-pub(super) struct Pipe(AsyncFd<File>);
+pub(crate) struct Pipe(AsyncFd<File>);
 
 impl Pipe {
-    pub(super) fn new(end: impl Into<OwnedFd>) -> io::Result<Pipe> {
+    pub(crate) fn new(end: impl Into<OwnedFd>) -> io::Result<Pipe> {
         let file = File::from(end.into());
         fcntl(&file, FcntlArg::F_SETFL(OFlag::O_NONBLOCK))?;
         // SAFETY: the file owns its descriptor, and is never replaced or handed out.
@@ -25,7 +25,7 @@ impl Pipe {
     }
 
     /// The next chunk; empty at the end.
-    pub(super) fn poll_read(&self, context: &mut Context) -> Poll<Vec<u8>> {
+    pub(crate) fn poll_read(&self, context: &mut Context) -> Poll<Vec<u8>> {
         loop {
             let Ok(mut readiness) = ready!(self.0.poll_read_ready(context)) else {
                 return Poll::Ready(Vec::new());
@@ -40,7 +40,7 @@ impl Pipe {
     }
 
     /// As `poll_read`, but asks the kernel directly: `None` means that nothing is buffered.
-    pub(super) fn read_now(&self) -> Option<Vec<u8>> {
+    pub(crate) fn read_now(&self) -> Option<Vec<u8>> {
         let mut chunk = vec![0; CHUNK_BYTES];
         let length = match self.0.get_ref().read(&mut chunk) {
             Err(error) if error.kind() == io::ErrorKind::WouldBlock => return None,
@@ -52,11 +52,11 @@ impl Pipe {
     }
 
     /// The most output that can be waiting to be read.
-    pub(super) fn capacity(&self) -> usize {
+    pub(crate) fn capacity(&self) -> usize {
         fcntl(&self.0, FcntlArg::F_GETPIPE_SZ).map_or(TERMINAL_BYTES, |bytes| bytes as usize)
     }
 
-    pub(super) async fn write_all(&self, mut bytes: &[u8]) -> io::Result<()> {
+    pub(crate) async fn write_all(&self, mut bytes: &[u8]) -> io::Result<()> {
         while !bytes.is_empty() {
             let mut readiness = self.0.writable().await?;
             let ready = readiness.ready();
@@ -69,7 +69,7 @@ impl Pipe {
         Ok(())
     }
 
-    pub(super) fn resize(&self, size: Size) -> io::Result<()> {
+    pub(crate) fn resize(&self, size: Size) -> io::Result<()> {
         let or = |given, default| if given == 0 { default } else { given };
         let size = libc::winsize {
             ws_col: or(size.cols, 80),

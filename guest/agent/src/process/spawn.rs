@@ -29,21 +29,21 @@ use crate::users::User;
 
 const PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
 
-pub(super) struct Child {
+pub(crate) struct Child {
     pub pid: u32,
     pub exit: oneshot::Receiver<ExitStatus>,
     pub ends: Ends,
 }
 
 /// The agent's ends of a command's standard streams.
-pub(super) struct Ends {
+pub(crate) struct Ends {
     pub input: Option<Arc<Pipe>>,
     pub terminal: Option<Arc<Pipe>>,
     pub output: Vec<Source>,
 }
 
 /// The command gets none of `taken_pids`, which are in ascending order.
-pub(super) fn spawn(
+pub(crate) fn spawn(
     request: &Start,
     user: &User,
     shared: Environment,

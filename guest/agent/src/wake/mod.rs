@@ -10,6 +10,7 @@ mod kernel;
 mod published;
 mod sockets;
 mod trust;
+mod volumes;
 
 use std::path::Path;
 use std::time::Duration;
@@ -23,6 +24,7 @@ pub(crate) use kernel::Linux;
 use crate::console::log;
 use crate::rpc::{Error, check_environment};
 use trust::Trust;
+use volumes::Volumes;
 
 const ENTROPY_BYTES: std::ops::RangeInclusive<usize> = 32..=4096;
 
@@ -40,6 +42,7 @@ pub(crate) struct Settings {
     has_host_files: bool,
     trust: Option<Trust>,
     pub defaults: Defaults,
+    pub volumes: Volumes,
     env: Environment,
     /// The variables in the file, and its owner.
     published: Option<(Environment, Option<String>)>,
@@ -89,7 +92,8 @@ impl Settings {
             let written = published::write(root, &current.0, current.1.as_deref());
             self.published = written.map_err(log).ok().map(|()| current);
         }
-        Ok(())
+        // This fails the call, since programs would write to the disk in place of the volume.
+        self.volumes.apply(init.volumes).map_err(Error::invalid)
     }
 
     /// The variables that every command gets.

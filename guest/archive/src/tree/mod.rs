@@ -8,7 +8,7 @@ mod receive;
 mod send;
 
 pub use draft::DraftKind;
-pub use receive::{EntryKind, Owner, Receiver, make_folders};
+pub use receive::{EntryKind, Owner, Receiver, make_folders, plain_name, read_entries};
 pub use send::{measure, send};
 
 /// The type of a last entry whose content says why the sender gave up.

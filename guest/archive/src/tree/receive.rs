@@ -19,7 +19,7 @@ use tar::{Entry, EntryType, Header};
 
 use super::{DraftKind, FAILURE, MAX_DEPTH, PERMISSIONS, too_deep};
 use crate::at;
-use crate::entries::for_each_entry;
+use crate::entries::{Bounded, for_each_entry};
 
 const MAX_FAILURE: u64 = 8192;
 /// With folders, for which the rename has its own error.
@@ -70,17 +70,11 @@ struct Attributes {
 
 impl Receiver<'_> {
     /// Files that were already there are replaced one by one, each only when it has arrived whole.
-    pub fn receive(mut self, mut stream: impl Read) -> io::Result<()> {
+    pub fn receive(mut self, stream: impl Read) -> io::Result<()> {
         let mut top: Option<PathBuf> = None;
         let mut open: Vec<Folder> = Vec::new();
         let mut skipped: Option<PathBuf> = None;
-        for_each_entry(&mut stream, |mut entry| {
-            if entry.header().entry_type() == EntryType::new(FAILURE) {
-                let mut reason = Vec::new();
-                entry.take(MAX_FAILURE).read_to_end(&mut reason)?;
-                return Err(io::Error::other(String::from_utf8_lossy(&reason)));
-            }
-            let name = plain_name(&entry.path()?)?;
+        read_entries(stream, |name, mut entry| {
             let Some(top) = &top else {
                 let (path, folder) = self.write_top_entry(&mut entry, &name)?;
                 if folder.is_none() && entry.header().entry_type().is_dir() {
@@ -112,8 +106,7 @@ impl Receiver<'_> {
             }
             Ok(())
         })?;
-        // `tar` takes any end between two entries for the proper one, which is two empty blocks.
-        stream.read_exact(&mut [0; 512]).map_err(|_| cut_off())?;
+
         let top = top.ok_or_else(cut_off)?;
         let mut deepest_first = open.into_iter().rev();
         deepest_first.try_for_each(Folder::finish).map_err(at(&top))
@@ -282,6 +275,24 @@ impl Attributes {
     }
 }
 
+/// Visits each entry of a stream with its name, which is relative and has no `..`. Fails unless the
+/// stream is whole.
+pub fn read_entries<R: Read>(
+    mut stream: R,
+    mut visit: impl FnMut(PathBuf, Entry<'_, Bounded<'_, &mut R>>) -> io::Result<()>,
+) -> io::Result<()> {
+    for_each_entry(&mut stream, |entry| {
+        if entry.header().entry_type() == EntryType::new(FAILURE) {
+            let mut reason = Vec::new();
+            entry.take(MAX_FAILURE).read_to_end(&mut reason)?;
+            return Err(io::Error::other(String::from_utf8_lossy(&reason)));
+        }
+        visit(plain_name(&entry.path()?)?, entry)
+    })?;
+    // `tar` takes any end between two entries for the proper one, which is two empty blocks.
+    stream.read_exact(&mut [0; 512]).map_err(|_| cut_off())
+}
+
 /// As `mkdir -p`, with the folders that it makes going to `owner`.
 pub fn make_folders(path: &Path, owner: Option<Owner>) -> io::Result<()> {
     let is_missing = |folder: &&Path| *folder != "" && !folder.is_dir();
@@ -300,7 +311,8 @@ pub fn make_folders(path: &Path, owner: Option<Owner>) -> io::Result<()> {
     Ok(())
 }
 
-fn plain_name(name: &Path) -> io::Result<PathBuf> {
+/// Without `.`. Fails if it is absolute or has `..`.
+pub fn plain_name(name: &Path) -> io::Result<PathBuf> {
     let parts = name.components().filter(|part| *part != Component::CurDir);
     let checked = parts.map(|part| match part {
         Component::Normal(part) => Ok(part),

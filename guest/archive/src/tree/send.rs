@@ -91,7 +91,8 @@ fn append(
     let mut header = Header::new_gnu();
     header.set_metadata(metadata);
     if metadata.is_symlink() {
-        return builder.append_link(&mut header, name, fs::read_link(path)?);
+        let target = fs::read_link(path)?.into_os_string();
+        return crate::append_symlink(builder, &mut header, name, target.as_encoded_bytes());
     }
     if !metadata.is_file() {
         if !metadata.is_dir() {

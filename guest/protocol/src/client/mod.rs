@@ -24,9 +24,10 @@ use crate::machine::{ClockCorrection, ClockReading, Flush, Init, Listener, Metri
 use crate::process::{
     Event, Input, Pty, ReadOutput, Select, SendInput, SendSignal, Size, Start, Update,
 };
+use crate::volumes::VolumeMount;
 pub use error::{Error, Result};
 pub use streams::{Events, Lines};
-pub use transport::{Body, Connection, Transport, body_of, body_of_file, tunnel};
+pub use transport::{Body, Connection, Transport, body_of, body_of_file, body_of_writer, tunnel};
 
 /// Of a refusal, or of one job or line.
 const MAX_MESSAGE_BYTES: usize = 64 << 10;
@@ -61,6 +62,11 @@ impl Client {
 
     pub async fn flush(&mut self, end_processes: bool) -> Result<()> {
         self.call("/settle", &Flush { end_processes }).await
+    }
+
+    /// An agent from before volumes refuses this, and ignores those of an [`Init`].
+    pub async fn volumes(&mut self) -> Result<Vec<VolumeMount>> {
+        self.get("/volumes", MAX_REPORT_BYTES).await
     }
 
     pub async fn clock(&mut self) -> Result<ClockReading> {

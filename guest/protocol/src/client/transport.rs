@@ -12,11 +12,13 @@ use hyper::client::conn::http1::{Builder, SendRequest};
 use hyper_util::rt::TokioIo;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::TcpStream;
+use tokio::sync::mpsc;
 
 use super::error::{Error, Result};
 
 const PIECE_BYTES: usize = 256 << 10;
 const MAX_BUFFER_BYTES: usize = 64 << 10;
+const WAITING_PIECES: usize = 4;
 const MAX_TUNNEL_HEAD: usize = 1024;
 
 pub type Body = BoxBody<Bytes, io::Error>;
@@ -71,10 +73,37 @@ pub fn body_of_file(file: std::fs::File) -> Body {
     StreamBody::new(pieces).boxed()
 }
 
-/// Makes a connection to the agent one to this port on the guest's loopback.
-pub async fn tunnel(mut stream: TcpStream, port: u16) -> io::Result<TcpStream> {
+/// A body, and the writer with which a thread fills it. The body ends when that is dropped.
+pub fn body_of_writer() -> (impl io::Write + Send, Body) {
+    let (pieces, mut waiting) = mpsc::channel(WAITING_PIECES);
+    let frames = futures_util::stream::poll_fn(move |context| {
+        let piece = waiting.poll_recv(context);
+        piece.map(|piece| Some(Ok(Frame::data(piece?))))
+    });
+    (
+        io::BufWriter::with_capacity(PIECE_BYTES, Outgoing(pieces)),
+        StreamBody::new(frames).boxed(),
+    )
+}
+
+struct Outgoing(mpsc::Sender<Bytes>);
+
+impl io::Write for Outgoing {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        let sent = self.0.blocking_send(Bytes::copy_from_slice(bytes));
+        sent.map(|()| bytes.len())
+            .map_err(|_| ErrorKind::BrokenPipe.into())
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
+    }
+}
+
+/// Makes a connection to the agent one to a port on the guest's loopback, or to [`crate::SSH_TUNNEL`].
+pub async fn tunnel(mut stream: TcpStream, end: &str) -> io::Result<TcpStream> {
     let request = format!(
-        "GET /tunnel/{port} HTTP/1.1\r\nHost: guest\r\nConnection: upgrade\r\nUpgrade: tcp\r\n\r\n"
+        "GET /tunnel/{end} HTTP/1.1\r\nHost: guest\r\nConnection: upgrade\r\nUpgrade: tcp\r\n\r\n"
     );
     stream.write_all(request.as_bytes()).await?;
     // Byte by byte, since what follows the head is the server's.

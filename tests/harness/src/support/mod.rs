@@ -2,30 +2,32 @@
 
 mod counter;
 mod developer;
+mod disk;
 mod gateway;
 mod guarded;
 mod http;
 mod meminfo;
+mod programs;
 mod registries;
 mod run;
 mod s3;
 mod site;
 mod visitor;
-mod volume;
 
 pub use counter::{COUNTER, Counter};
 pub use developer::Developer;
+pub use disk::{Disk, enter_own_mounts};
 pub use gateway::Gateway;
 pub(crate) use gateway::cache;
 pub use guarded::Guarded;
 pub use http::Answer;
 pub use meminfo::Meminfo;
+pub use programs::bundle;
 pub use registries::Registries;
 pub use run::{Finished, Run, Started};
 pub use s3::{make_bucket, start_s3, use_s3};
 pub use site::{NODES, Site};
 pub use visitor::Visitor;
-pub use volume::{Volume, enter_own_mounts};
 
 use std::path::{Path, PathBuf};
 

@@ -1,4 +1,4 @@
-//! What the nodes of a cluster share: PostgreSQL, a backup store and a master key.
+//! What the nodes of a cluster share: PostgreSQL, a backup store, a folder for volumes and a master key.
 
 use std::path::PathBuf;
 use std::process::Command;
@@ -89,6 +89,7 @@ impl<'world> Site<'world> {
         let mut up = node.up_command();
         up.env("POSTERN_DATABASE", self.database_url());
         up.env("POSTERN_MASTER_KEY", Site::master_key());
+        up.env("POSTERN_VOLUME_DIR", self.world.dir().join("volumes"));
         match self.s3 {
             Some(_) => use_s3(self.world, &mut up, S3_SECRET, "layers"),
             None => drop(up.env(

@@ -20,10 +20,10 @@ pub fn enter_own_mounts() {
 }
 
 /// An ext4 on a loop device, among the test's [own mounts](enter_own_mounts).
-pub struct Volume(PathBuf);
+pub struct Disk(PathBuf);
 
-impl Volume {
-    pub fn mount(folder: &Path, mib: u64) -> Volume {
+impl Disk {
+    pub fn mount(folder: &Path, mib: u64) -> Disk {
         enter_own_mounts();
         fs::create_dir_all(folder).unwrap();
         let image = tempfile::NamedTempFile::new_in(folder.parent().unwrap()).unwrap();
@@ -32,12 +32,12 @@ impl Volume {
         let mut shell = Command::new("sh");
         shell.args(["-c", script]).args([image.path(), folder]);
         assert!(shell.status().unwrap().success());
-        Volume(folder.to_owned())
+        Disk(folder.to_owned())
     }
 
     pub fn free_mib(&self) -> u64 {
-        let volume = statvfs(&self.0).unwrap();
-        (volume.blocks_available() * volume.fragment_size()) >> 20
+        let disk = statvfs(&self.0).unwrap();
+        (disk.blocks_available() * disk.fragment_size()) >> 20
     }
 
     /// Takes all but this much, as another program would.
@@ -82,7 +82,7 @@ impl Volume {
     }
 }
 
-impl Drop for Volume {
+impl Drop for Disk {
     fn drop(&mut self) {
         // If it is a home, nothing can find its VMs afterwards.
         super::gateway::kill_workers(&self.0);
