@@ -13,7 +13,7 @@ use tokio::net::TcpStream;
 use crate::credentials::Tokens;
 use crate::secrets::VaultCache;
 use crate::tls::{Leaves, Origins};
-use crate::{Authority, BrokerError, Secrets, UpstreamProxy};
+use crate::{Authority, BrokerError, Issuer, Secrets, UpstreamProxy};
 
 /// Serves the connection of a mount, given the id of the sandbox whose network it came from.
 pub type VolumeServer = Box<dyn Fn(&str, TcpStream) -> BoxFuture<'static, ()> + Send + Sync>;
@@ -24,6 +24,7 @@ pub struct BrokerConfig {
     pub upstream_ca: Vec<PathBuf>,
     pub upstream_proxy: Option<UpstreamProxy>,
     pub secrets: Arc<dyn Secrets>,
+    pub issuer: Arc<dyn Issuer>,
     pub services: Services,
     /// Where the gateway listens. No policy opens these.
     pub own_listeners: Vec<SocketAddr>,
@@ -36,6 +37,7 @@ pub struct Broker {
     pub(crate) origins: Origins,
     pub(crate) upstream_proxy: Option<UpstreamProxy>,
     pub(crate) secrets: Arc<dyn Secrets>,
+    pub(crate) issuer: Arc<dyn Issuer>,
     pub(crate) services: Services,
     pub(crate) own_listeners: Vec<SocketAddr>,
     pub(crate) approval_wait: Duration,
@@ -58,6 +60,7 @@ impl Broker {
             origins,
             upstream_proxy: config.upstream_proxy,
             secrets: config.secrets,
+            issuer: config.issuer,
             services: config.services,
             own_listeners: config.own_listeners,
             approval_wait: config.approval_wait,

@@ -48,13 +48,27 @@ impl Broker {
         source: UrlSource,
         may_dial: MayDial<'_>,
     ) -> io::Result<(StatusCode, Value)> {
+        let request = request.header(ACCEPT, "application/json");
+        let (status, reply) = self.call_for_bytes(request, body, source, may_dial).await?;
+        Ok((
+            status,
+            serde_json::from_slice(reply.expose()).unwrap_or_default(),
+        ))
+    }
+
+    pub(crate) async fn call_for_bytes(
+        &self,
+        request: request::Builder,
+        body: Secret,
+        source: UrlSource,
+        may_dial: MayDial<'_>,
+    ) -> io::Result<(StatusCode, Secret)> {
         let calling = async {
-            let request = request.header(ACCEPT, "application/json");
             let response = self.send(request, body, source, may_dial).await?;
             let status = response.status();
             let body = Limited::new(response.into_body(), MAX_REPLY);
             let body = body.collect().await.map_err(io::Error::other)?.to_bytes();
-            Ok((status, serde_json::from_slice(&body).unwrap_or_default()))
+            Ok((status, Secret::of(body)))
         };
         timeout(DEADLINE, calling).await?
     }

@@ -69,6 +69,8 @@ impl Broker {
             gate,
             approver,
             event_streams: Default::default(),
+            tokens: Default::default(),
+            sessions: Default::default(),
             broker: self.clone(),
             memory_budget: MemoryBudget::default(),
             tasks: Tasks::default(),

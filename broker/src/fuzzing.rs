@@ -12,6 +12,7 @@ use crate::http::framing::Framing;
 use crate::http::git::commands::Reader;
 use crate::http::mcp::{Events, without_tools};
 use crate::http::{calls, head};
+use crate::postgres::Packet;
 use crate::sniff::{MAX_OPENING, Opening, Watch, WatchVerdict, classify, quic};
 
 /// The first bytes of a connection or flow, arriving in two parts.
@@ -30,6 +31,20 @@ pub fn opening(bytes: &[u8], cut: usize) {
     if let Some(reply) = quic::refusal(bytes) {
         assert!(reply.len() < bytes.len());
     }
+}
+
+/// A PostgreSQL client's first packet, without its length.
+pub fn postgres(bytes: &[u8]) {
+    let Some(Packet::Startup(startup)) = Packet::parse(bytes) else {
+        return;
+    };
+    std::hint::black_box((startup.summary(), startup.stays_in_database()));
+    let sent = startup.encode();
+    let names = || sent[8..].split(|byte| *byte == 0).step_by(2);
+    for name in [&b"user"[..], b"database"] {
+        assert_eq!(names().filter(|it| *it == name).count(), 1);
+    }
+    assert!(matches!(Packet::parse(&sent[4..]), Some(Packet::Startup(read)) if read == startup));
 }
 
 /// The start of a git push, arriving in two parts.

@@ -10,7 +10,7 @@ use std::time::Duration;
 use chrono::{DateTime, Utc};
 use http::{HeaderMap, StatusCode};
 use parking_lot::Mutex;
-use postern_netpolicy::{DecisionLog, Layer, Permit, Record, Target, Verdict};
+use postern_netpolicy::{Credential, DecisionLog, Layer, Permit, Record, Target, Verdict};
 use tokio::time::sleep;
 
 use crate::dial::Failure;
@@ -68,22 +68,27 @@ impl Entry {
     pub fn admitted(&self, admission: &Admission) {
         let record = &mut self.draft.lock().record;
         let decision = Ok(admission.permit.clone());
+        let decided = Record::of(&record.sandbox, record.layer, &admission.target, &decision);
         *record = Record {
+            operation: (decided.operation.clone()).or(record.login().map(Into::into)),
             // Set once it really is added.
             credential: None,
             secret: None,
             traceparent: record.traceparent.take(),
             outcome: record.outcome.take(),
-            ..Record::of(&record.sandbox, record.layer, &admission.target, &decision)
+            ..decided
         };
+    }
+
+    /// Notes what the guest asks of a connection, such as a login.
+    pub fn performs(&self, operation: &str) {
+        self.draft.lock().record.operation = Some(operation.into());
     }
 
     pub fn injected(&self, permit: &Permit) {
         let name = permit.credential().map(|credential| &credential.name);
         let rule = || permit.headers().map(|_| "header rule".to_owned());
-        let of_credential = permit
-            .credential()
-            .map(|credential| credential.secret.as_str());
+        let of_credential = permit.credential().and_then(Credential::secret);
         let of_headers = permit.headers().into_iter().flat_map(|rule| rule.secrets());
         let secrets = BTreeSet::from_iter(of_headers.chain(of_credential));
         let record = &mut self.draft.lock().record;
@@ -158,7 +163,9 @@ impl Entry {
             // A request stays a request, even if its connection is what was refused.
             if record.layer != Layer::Http || target.operation().is_some() {
                 record.target = target.to_string();
-                record.operation = target.operation().map(ToString::to_string);
+            }
+            if let Some(operation) = target.operation() {
+                record.operation = Some(operation.to_string());
             }
             record.address = target.destination().map(|destination| destination.ip);
             if let Reason::Policy(denial)

@@ -7,7 +7,7 @@
 //! 2. `gate` judges it and issues a pass, which a later policy can revoke. Where the policy says
 //!    so, `asking` first holds it until a person answers.
 //! 3. `dial` opens the upstream socket, to the address on the pass and no other.
-//! 4. `relay` copies the bytes, or `tls` and `http` judge each request.
+//! 4. `relay` copies the bytes, or `tls` and `http` judge each request, or `postgres` logs in.
 //! 5. `credentials` adds a secret to a request, and `mask` keeps it out of the response.
 
 mod asking;
@@ -21,8 +21,10 @@ mod error;
 pub mod fuzzing;
 mod gate;
 mod http;
+mod identity;
 mod journal;
 mod mask;
+mod postgres;
 mod relay;
 mod sandbox;
 mod secrets;
@@ -36,6 +38,7 @@ pub use asking::{Answer, Approver, Question, Submitted};
 pub use broker::{Broker, BrokerConfig, VolumeServer};
 pub use egress::{Egress, EgressState};
 pub use error::BrokerError;
+pub use identity::{Issuer, SigningKey};
 pub use secrets::{
     Secret, SecretError, SecretSource, Secrets, StoredSecret, StoredTokens, VaultSource,
 };

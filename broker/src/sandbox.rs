@@ -8,8 +8,10 @@ use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
+use crate::credentials::Tokens;
 use crate::gate::{Claim, Gate, Provenance, Visibility, connection_to};
 use crate::http::mcp::EventStreams;
+use crate::postgres::Sessions;
 use crate::{Approver, Broker};
 
 pub(crate) struct Sandbox {
@@ -19,6 +21,9 @@ pub(crate) struct Sandbox {
     pub gate: Arc<Gate>,
     pub approver: Option<Arc<dyn Approver>>,
     pub event_streams: EventStreams,
+    /// Those that name this sandbox, and so serve no other.
+    pub tokens: Tokens,
+    pub sessions: Sessions,
     pub tasks: Tasks,
     pub memory_budget: MemoryBudget,
 }

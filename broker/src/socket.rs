@@ -89,6 +89,12 @@ impl Socket {
         (Reader { half, unread }, writer)
     }
 
+    /// The first byte of a socket that nothing was put back on.
+    pub async fn peek(&self) -> io::Result<u8> {
+        let mut byte = [0];
+        self.stream.peek(&mut byte).await.map(|_| byte[0])
+    }
+
     /// Returns if the peer closes before it sends anything more.
     pub async fn hung_up(&self) {
         if let Ok(1..) = self.stream.peek(&mut [0]).await {

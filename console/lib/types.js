@@ -76,6 +76,7 @@
  * @property {Verdict} verdict
  * @property {string} rule
  * @property {string} [credential]
+ * @property {string} [operation]
  * @property {string} [suggestion]
  * @property {string} [outcome]
  * @property {number} [status]

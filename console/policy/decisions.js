@@ -157,11 +157,12 @@ function showDetails(entry) {
 }
 
 /** @param {Decision} decision @param {number} count */
-function describe({ target, layer, rule, credential, status, outcome, verdict }, count) {
+function describe({ target, layer, rule, credential, operation, status, outcome, verdict }, count) {
   const isRoutine = ROUTINE.test(outcome ?? "") || (verdict === "deny" && rule === "default");
   const parts = [
     rule === "default" ? (verdict === "allow" ? "by default" : "no rule allows it") : `rule: ${rule}`,
     credential && `credential: ${credential}`,
+    layer === "tcp" && operation && `login: ${operation}`,
     status && `status ${status}`,
     !isRoutine && outcome,
     count > 1 && counted(count, "time"),

@@ -21,14 +21,15 @@ mod tools;
 pub use address::{is_internal, is_stand_in};
 pub use decision::{
     Approval, Denial, Depth, HeaderRule, HeaderRules, HeaderTemplate, KernelPlan, Limits, Permit,
-    Piece, Rules, UploadLimit,
+    Piece, Rules, UploadLimit, Workload,
 };
 pub use dns::{ResolveError, Resolver};
 pub use git::{InvalidRef, RECEIVE_PACK, RefUpdate};
 pub use host::{Host, HostError, Hostname};
 pub use language::{
-    Aws, Credential, CredentialKind, GrantEntry, GrantType, NamePattern, OAuth2, Origin,
-    PLACEHOLDER, Policy, PolicyError, Position, SECRET_SLOT, TokenUrl,
+    Aws, AwsRole, Credential, CredentialKind, Gcp, GitHubApp, GrantEntry, GrantType, Login,
+    NamePattern, OAuth2, Origin, PLACEHOLDER, Policy, PolicyError, Position, Proof, SECRET_SLOT,
+    TokenUrl,
 };
 pub use log::{
     DecisionLog, Grouping, LogConfig, LogCursor, LogFormat, LogQuery, Sums, Tallies, Tally,

@@ -33,7 +33,7 @@ pub struct Record {
     /// The secrets that went out, by their names in the store, with commas between.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub secret: Option<String>,
-    /// The text form of an [`Operation`](crate::Operation).
+    /// The text form of an [`Operation`](crate::Operation), or a database login as `USER@DATABASE`.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub operation: Option<String>,
     /// The `allow` entry that would admit the target, where one can.
@@ -139,11 +139,15 @@ impl Record {
                 .as_ref()
                 .ok()
                 .and_then(Permit::credential)
-                .map(|it| it.secret.clone()),
+                .and_then(|it| it.secret().map(str::to_owned)),
             operation: target.operation().map(ToString::to_string),
             suggestion,
             ..Record::denial(sandbox, layer, target.to_string(), rule)
         }
+    }
+
+    pub fn login(&self) -> Option<&str> {
+        (self.operation.as_deref()).filter(|_| self.layer == Layer::Tcp)
     }
 
     /// Also of traffic that no rule can name.

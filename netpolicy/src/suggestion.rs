@@ -27,6 +27,7 @@ impl Denial {
             | Denial::Ask { .. }
             | Denial::Unread { .. }
             | Denial::NotHttp { .. }
+            | Denial::NotPostgres { .. }
             | Denial::Malformed { .. }
             | Denial::Damaged { .. }
             | Denial::Ceiling { .. }

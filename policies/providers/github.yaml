@@ -7,6 +7,9 @@ parameters:
   repo_ids: [] # their numbers, which the `Link` header of a long list has in place of the name
   push: [] # branches of `repos`; also opens pull requests, comments and LFS uploads
   graphql: [] # with `repos`, the root fields that may be queried. Most lead on to other repositories
+  app_id: [] # with `installation_id` and `repos`: `secret` is this GitHub App's private key
+  installation_id: []
+  permissions: [] # of the app's tokens, such as contents:read, in place of the usual ones
 
 allow:
   # Without `repos`: whatever the token can read.
@@ -148,8 +151,39 @@ allow:
   - {host: "productionresultssa19.blob.core.windows.net:443", methods: [GET, HEAD]}
 
 credentials:
-  github: {secret: "${secret}", as: bearer, env: [GH_TOKEN, GITHUB_TOKEN]}
-  github-git: {secret: "${secret}", as: basic, username: x-access-token}
+  github:
+    - {without: app_id, secret: "${secret}", as: bearer, env: [GH_TOKEN, GITHUB_TOKEN]}
+    - &app-as-told
+      with: permissions
+      secret: "${secret}"
+      as: github-app
+      app_id: "${app_id}"
+      installation_id: "${installation_id}"
+      repositories: ["${repos}"]
+      permissions: ["${permissions}"]
+      env: [GH_TOKEN, GITHUB_TOKEN]
+    - &app-that-pushes
+      with: push
+      secret: "${secret}"
+      as: github-app
+      app_id: "${app_id}"
+      installation_id: "${installation_id}"
+      repositories: ["${repos}"]
+      permissions: {contents: write, issues: write, pull_requests: write}
+      env: [GH_TOKEN, GITHUB_TOKEN]
+    - &app-that-reads
+      secret: "${secret}"
+      as: github-app
+      app_id: "${app_id}"
+      installation_id: "${installation_id}"
+      repositories: ["${repos}"]
+      permissions: {contents: read, issues: read, pull_requests: read}
+      env: [GH_TOKEN, GITHUB_TOKEN]
+  github-git:
+    - {without: app_id, secret: "${secret}", as: basic, username: x-access-token}
+    - *app-as-told
+    - *app-that-pushes
+    - *app-that-reads
 
 tests:
   - {allow: "GET https://api.github.com/repos/acme/app/issues", credential: github}

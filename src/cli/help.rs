@@ -38,7 +38,7 @@ const GROUPS: [(&str, &[&str]); 9] = [
             "restore",
         ],
     ),
-    ("Access", &["key", "limit", "usage", "audit"]),
+    ("Access", &["key", "identity", "limit", "usage", "audit"]),
     (
         "The gateway",
         &[

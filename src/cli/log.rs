@@ -169,6 +169,7 @@ fn describe(record: &Record) -> String {
     let details = [
         Some(format!("rule: {}", record.rule)),
         credential.map(|name| format!("credential: {name}")),
+        record.login().map(|login| format!("login: {login}")),
         record.status.map(|status| format!("status {status}")),
         traffic,
         record.outcome.clone(),

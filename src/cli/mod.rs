@@ -14,6 +14,7 @@ mod exec;
 mod forward;
 mod guard;
 mod help;
+mod identity;
 mod log;
 mod networks;
 mod nodes;
@@ -132,6 +133,8 @@ enum Command {
     /// Move the gateway's database, as from SQLite to PostgreSQL
     #[command(subcommand)]
     Database(database::Command),
+    /// Show the issuer of sandboxes' identity tokens, and rotate its keys
+    Identity(identity::Command),
     /// List and drain the nodes of a cluster
     #[command(subcommand)]
     Node(nodes::Command),
@@ -248,6 +251,7 @@ async fn run(command: Command, entered: Result<()>) -> Result<ExitCode> {
         Command::Log(log) => log.run().await?,
         Command::Prepare(prepare) => entered.and_then(|()| prepare.run())?,
         Command::Database(command) => command.run().await?,
+        Command::Identity(command) => command.run().await?,
         Command::Node(command) => command.run().await?,
         Command::Doctor(options) => return doctor::run(options, entered).await,
         Command::Skill(skill) => skill.run()?,

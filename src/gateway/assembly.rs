@@ -12,7 +12,7 @@ use postern_common::names::new_id;
 use postern_netpolicy::{DecisionLog, HostAddresses, LogConfig, Resolver};
 use postern_sandboxes::{Builds, Elsewhere, Host, Metrics, Sandboxes, SharedVolumes, SoleOwner};
 use postern_templates::Templates;
-use postern_tenants::{Accounts, ApiKeys, Policies, Secrets};
+use postern_tenants::{Accounts, ApiKeys, Issuer, Policies, Secrets};
 use postern_versions::{Sharing, Versions, set_aside_in};
 use prometheus::Registry;
 use tokio::sync::broadcast;
@@ -86,12 +86,15 @@ pub async fn assemble(
     database::set_admin_key(&store, home).await?;
 
     let secrets = Arc::new(Secrets::load(store.clone()).await?);
+    let issuer_url = config.issuer.as_ref().unwrap_or(&info.api_url);
+    let issuer = Arc::new(Issuer::new(store.clone(), issuer_url.clone()));
     let authority = Authority::open(&home.path().join("ca"));
     let broker = Broker::new(BrokerConfig {
         authority: authority.context("cannot open the certificate authority")?,
         upstream_ca: config.upstream_ca.clone(),
         upstream_proxy: config.upstream_proxy.clone(),
         secrets: secrets.clone(),
+        issuer: issuer.clone(),
         services: network_services,
         own_listeners: vec![bound],
         approval_wait: config.approval_wait,
@@ -159,6 +162,7 @@ pub async fn assemble(
         accounts,
         policies,
         secrets,
+        issuer,
         broker,
         versions,
         backups,

@@ -30,6 +30,7 @@ pub struct Config {
     pub worker: Option<WorkerKind>,
     pub(super) public_url: Option<Uri>,
     pub(super) api_url: Option<Uri>,
+    pub issuer: Option<String>,
     pub require_private: bool,
     pub resolvers: Vec<SocketAddr>,
     pub upstream_ca: Vec<PathBuf>,
@@ -100,6 +101,7 @@ impl Options {
             worker: worker(options.worker.as_deref())?,
             public_url,
             api_url: url(options.api_url).context("--api-url")?,
+            issuer: options.issuer.as_deref().map(issuer).transpose()?,
             require_private: options.require_private == Some(true),
             resolvers: resolvers.collect::<Result<_>>()?,
             upstream_ca: options.upstream_ca.into_iter().map(PathBuf::from).collect(),
@@ -214,6 +216,17 @@ fn log_format(given: Option<&str>, has_file: bool) -> Result<LogFormat> {
         Some("ocsf") => Err(anyhow!("--log-format is that of --log-file; give that too")),
         Some(other) => Err(anyhow!("--log-format takes postern or ocsf, not {other:?}")),
     }
+}
+
+/// Verifiers compare it letter by letter, so it stays as it was written.
+fn issuer(text: &str) -> Result<String> {
+    let is_fit =
+        |url: Uri| matches!(url.scheme_str(), Some("https" | "http")) && url.host().is_some();
+    ensure!(
+        text.parse().is_ok_and(is_fit) && !text.contains(['?', '#', '@']),
+        "--issuer takes a URL with no user or query, like https://id.example.com/postern"
+    );
+    Ok(text.trim_end_matches('/').into())
 }
 
 fn approval_wait(given: Option<&str>) -> Result<Duration> {

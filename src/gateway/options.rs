@@ -37,6 +37,9 @@ pub struct Options {
     #[arg(long, env = "POSTERN_API_URL", value_name = "URL")]
     #[serde(alias = "api_url")]
     pub(super) api_url: Option<String>,
+    /// Where others discover the keys of identity tokens [default: the API's URL]
+    #[arg(long, env = "POSTERN_ISSUER", value_name = "URL")]
+    pub(super) issuer: Option<String>,
     /// Make every sandbox's port URLs need a token
     #[arg(long, env = "POSTERN_REQUIRE_PRIVATE", value_name = "BOOL", num_args = 0..=1,
           require_equals = true, default_missing_value = "true",

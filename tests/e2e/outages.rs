@@ -115,7 +115,10 @@ fn addresses(node: &Gateway) -> Vec<String> {
 fn nodes_find_each_other_behind_pgbouncer() {
     let world = World::start().unwrap();
     let site = Site::with_folder(&world, "30s");
-    let _pooler = site.postgres.start_pgbouncer(Site::DATABASE).unwrap();
+    let _pooler = site
+        .postgres
+        .start_pgbouncer(world.internet(), Site::DATABASE)
+        .unwrap();
     let pooled = format!("{}:6432", Site::DATABASE);
     let [(ash, first), (birch, second)] = ["ash", "birch"].map(|name| {
         let (host, address) = world.add_host().unwrap();

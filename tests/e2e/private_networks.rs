@@ -319,3 +319,26 @@ fn only_members_that_may_reach_a_peer_or_learn_of_it() {
         );
     }
 }
+
+#[test]
+fn a_connection_ends_when_its_peer_leaves_the_caller_s_binding() {
+    let world = World::start().unwrap();
+    let gateway = Gateway::start(&world);
+    gateway.write("team.yaml", "allow: ['*.postern.internal:9000']");
+    gateway.run("policy set team team.yaml");
+    let peer = Guarded::start(&gateway, "--name peer --network shop --policy team");
+    let listener = peer.listen("0.0.0.0:9000");
+    let talk = "python3 -c 'import socket
+link = socket.create_connection((\"peer.postern.internal\", 9000)); print(link.recv(1), flush=True); link.recv(1)'";
+    let mut caller = gateway.guard("--network shop", talk);
+    let bound = gateway.run("key create --scope read,create,exec --policy team");
+    let caller = caller.env("POSTERN_API_KEY", bound).start();
+    let (mut link, _) = listener.accept().unwrap();
+    link.write_all(b"x").unwrap();
+    wait_until("it is connected", || caller.stdout_so_far().contains('x'));
+    gateway.run("policy apply peer open");
+    assert_contains(
+        &caller.finish().expect_code(1).stderr,
+        "ConnectionResetError",
+    );
+}

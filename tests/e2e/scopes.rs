@@ -20,6 +20,10 @@ GET    /console/                                    open
 GET    /console/{file}                              open
 GET    /health                                      open
 GET    /openapi.json                                open
+GET    /.well-known/openid-configuration            open
+GET    /.well-known/jwks.json                       open
+GET    /identity                                    read
+POST   /identity/rotate                             admin
 PUT    /uploads/{token}                             open
 GET    /gateway                                     any+grant
 GET    /key                                         any+grant

@@ -43,6 +43,13 @@ fn set_from_vault(gateway: &Gateway, flags: &str, token: &str) -> crate::support
     command.start_with(token.as_bytes()).finish()
 }
 
+/// In no file of the gateway, the versions of guests' memory and disks included.
+pub fn assert_nowhere_saved(gateway: &Gateway, text: &str) {
+    let mut grep = Command::new("grep");
+    grep.args(["-rlF", "--exclude=disk.raw", "--", text]);
+    grep.arg(gateway.home()).finish().expect_code(1);
+}
+
 #[test]
 fn a_change_reaches_a_frozen_sandbox_and_no_value_shows_anywhere() {
     let world = World::start().unwrap();
@@ -72,10 +79,7 @@ fn a_change_reaches_a_frozen_sandbox_and_no_value_shows_anywhere() {
     let mut shown = Vec::from(routes.map(|route| gateway.api("GET", route, "").body));
     shown.extend([refused.body, gateway.run("secret ls"), gateway.output()]);
     assert!(!shown.concat().contains("made-up"), "{shown:?}");
-    let mut grep = Command::new("grep");
-    grep.args(["-rlF", "--exclude=disk.raw", "made-up-"])
-        .arg(gateway.home());
-    grep.finish().expect_code(1);
+    assert_nowhere_saved(&gateway, "made-up-");
 
     gateway.run("secret rm key");
     assert_contains(

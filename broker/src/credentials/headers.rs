@@ -6,21 +6,23 @@ use zeroize::Zeroizing;
 
 use super::fields::{remove_lookalikes, sensitive};
 use super::lookup::{has_lines, unavailable};
-use crate::Broker;
+use super::mint;
 use crate::gate::Reason;
 use crate::http::head::has_override;
 use crate::mask::Needles;
+use crate::sandbox::Sandbox;
 
 /// A header without a value is only removed.
 pub(super) struct Filled(Vec<(HeaderName, Option<HeaderValue>)>);
 
 pub(super) async fn fill(
-    broker: &Broker,
+    sandbox: &Sandbox,
     rule: &HeaderRule,
     host: &Hostname,
     sent: &HeaderMap,
     needles: &mut Needles,
 ) -> Result<Filled, Reason> {
+    let broker = &sandbox.broker;
     let unfit = || Reason::Malformed("a header rule's value fits no header");
     let mut filled = Vec::new();
     for template in &rule.0 {
@@ -34,6 +36,12 @@ pub(super) async fn fill(
                 Piece::Text(text) => {
                     before = text;
                     text.clone().into_bytes()
+                }
+                Piece::Identity(audience) => {
+                    let token = mint::header_token(sandbox, audience).await?;
+                    token.mask_predecessor(needles);
+                    needles.add(token.value.expose());
+                    token.value.expose().to_vec()
                 }
                 Piece::Secret(secret) => {
                     let read = async {

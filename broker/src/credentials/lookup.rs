@@ -5,7 +5,7 @@ use postern_netpolicy::Hostname;
 use crate::gate::Reason;
 use crate::{Broker, Secret, SecretError};
 
-pub(super) async fn secret_for(
+pub(crate) async fn secret_for(
     broker: &Broker,
     name: &str,
     host: &Hostname,

@@ -4,13 +4,12 @@ mod aws;
 mod fields;
 mod filter;
 mod form;
+mod google_keys;
 mod headers;
 mod lookup;
-mod oauth;
+mod mint;
 mod other_keys;
 mod query;
-mod token_cache;
-mod token_record;
 
 use std::sync::Arc;
 
@@ -31,10 +30,11 @@ pub(crate) use fields::sensitive;
 use fields::{basic, remove_lookalikes};
 pub(crate) use filter::RequestFilter;
 use form::{BodyKind, FormWatch};
-use lookup::{has_lines, secret_for};
+use lookup::has_lines;
+pub(crate) use lookup::secret_for;
+pub(crate) use mint::Tokens;
 use other_keys::OtherKeys;
 pub(crate) use other_keys::holds_key;
-pub(crate) use token_cache::Tokens;
 
 /// A credential and the headers of a rule, with their secrets, ready for one request.
 #[derive(Default)]
@@ -43,7 +43,7 @@ pub(crate) struct Injection {
     rule: Option<(Arc<HeaderRule>, headers::Filled)>,
     /// Every form in which the origin learns something that the guest must not.
     pub needles: Option<Arc<Needles>>,
-    token: Option<Arc<token_cache::Token>>,
+    token: Option<Arc<mint::Token>>,
     other_keys: Option<Arc<OtherKeys>>,
     /// The credential's `form_field` and the secret for it, if the body can have that field.
     form_field: Option<(String, Secret)>,
@@ -77,9 +77,9 @@ impl Injection {
                 return Err(Reason::Trace);
             }
             let (mut injection, mut needles) = (Injection::default(), Needles::default());
-            let has_secret = |rule: &Arc<HeaderRule>| rule.secrets().next().is_some();
+
             let is_secret =
-                permit.credential().is_some() || permit.headers().is_some_and(has_secret);
+                permit.credential().is_some() || permit.headers().is_some_and(|it| it.is_secret());
             if let Some(credential) = permit.credential() {
                 injection
                     .add(sandbox, credential, host, head, &mut needles)
@@ -87,7 +87,7 @@ impl Injection {
             }
             if let Some(rule) = permit.headers() {
                 let filled =
-                    headers::fill(&sandbox.broker, rule, host, &head.headers, &mut needles).await?;
+                    headers::fill(sandbox, rule, host, &head.headers, &mut needles).await?;
                 if (is_secret || permit.restricts_requests()) && filled.overrides_request() {
                     return Err(Reason::Malformed(
                         "a header rule cannot override the method or path on this host",
@@ -120,15 +120,18 @@ impl Injection {
         needles: &mut Needles,
     ) -> Result<(), Reason> {
         let broker = &*sandbox.broker;
-        let token = match &credential.kind {
-            CredentialKind::OAuth2(oauth) => {
-                Some(Box::pin(oauth::token(sandbox, credential, oauth, host)).await?)
-            }
-            _ => None,
-        };
+        if matches!(credential.kind, CredentialKind::Gcp(_)) && google_keys::issues_key(host, head)
+        {
+            return Err(Reason::IssuesGoogleKey);
+        }
+        let token = mint::token(sandbox, credential, host).await?;
+        let name = credential.secret().unwrap_or_default();
         let secret = match &token {
-            Some(token) => Secret::of(token.value.expose()),
-            None => secret_for(broker, &credential.secret, host).await?,
+            Some(token) => {
+                token.mask_predecessor(needles);
+                Secret::of(token.value.expose())
+            }
+            None => secret_for(broker, name, host).await?,
         };
         needles.add_credential(&credential.kind, &secret);
         let body_kind = BodyKind::of(&head.headers)?;
@@ -142,23 +145,30 @@ impl Injection {
             form::check_uncompressed(&head.headers)?;
         }
         self.other_keys = Some(Arc::new(OtherKeys::new(credential, host)));
-        let in_header = |name: &str, parts: &[&[u8]]| {
-            let header = name.parse().ok().zip(sensitive(parts));
-            let (name, value) = header.ok_or_else(|| has_lines(&credential.secret))?;
-            Ok::<_, Reason>(KeyLocation::Header(name, value))
+        let in_header = |header: &str, parts: &[&[u8]]| {
+            let header = header.parse().ok().zip(sensitive(parts));
+            let (header, value) = header.ok_or_else(|| has_lines(name))?;
+            Ok::<_, Reason>(KeyLocation::Header(header, value))
+        };
+        let mut as_basic = |user: &[u8], password: &[u8]| {
+            let pair = basic(user, password);
+            needles.add(pair.trim_end_matches('=').as_bytes());
+            in_header(AUTHORIZATION.as_str(), &[b"Basic ", pair.as_bytes()])
         };
         let location = match &credential.kind {
-            CredentialKind::Bearer | CredentialKind::OAuth2(_) => {
+            CredentialKind::GitHubApp(app) if mint::takes_basic(app, host, head.uri.path()) => {
+                as_basic(b"x-access-token", secret.expose())?
+            }
+            CredentialKind::Bearer
+            | CredentialKind::OAuth2(_)
+            | CredentialKind::GitHubApp(_)
+            | CredentialKind::Gcp(_) => {
                 in_header(AUTHORIZATION.as_str(), &[b"Bearer ", secret.expose()])?
             }
-            CredentialKind::Basic { username } => {
-                let pair = match username.as_str() {
-                    SECRET_SLOT => basic(secret.expose(), b""),
-                    name => basic(name.as_bytes(), secret.expose()),
-                };
-                needles.add(pair.trim_end_matches('=').as_bytes());
-                in_header(AUTHORIZATION.as_str(), &[b"Basic ", pair.as_bytes()])?
+            CredentialKind::Basic { username } if username == SECRET_SLOT => {
+                as_basic(secret.expose(), b"")?
             }
+            CredentialKind::Basic { username } => as_basic(username.as_bytes(), secret.expose())?,
             CredentialKind::Header { header, value } => {
                 let (before, after) = value.split_once(SECRET_SLOT).unwrap_or_default();
                 let parts = [before.as_bytes(), secret.expose(), after.as_bytes()];
@@ -173,14 +183,23 @@ impl Injection {
                 value: secret,
             },
             CredentialKind::Aws(aws) => {
-                let mut session_token = None;
-                if let Some(name) = &aws.session_token {
-                    let value = secret_for(broker, name, host).await?;
-                    needles.add_in_header("x-amz-security-token", "", session_token.insert(value));
+                let keys = match (&token, &aws.session_token) {
+                    (Some(_), _) => mint::session_keys(&secret),
+                    (None, name) => aws::Keys {
+                        id: aws.access_key_id.clone().unwrap_or_default(),
+                        secret,
+                        session_token: match name {
+                            Some(name) => Some(secret_for(broker, name, host).await?),
+                            None => None,
+                        },
+                    },
+                };
+                if let Some(token) = &keys.session_token {
+                    needles.add_in_header("x-amz-security-token", "", token);
                 }
-                let signer = aws::Signer::new(aws, secret, session_token, host.as_str(), head)?;
-                KeyLocation::Signature(signer)
+                KeyLocation::Signature(aws::Signer::new(aws, keys, host.as_str(), head)?)
             }
+            CredentialKind::Postgres(_) => return Err(Reason::NeedsLogin),
         };
         self.credential = Some((credential.clone(), location));
         self.token = token;
@@ -278,13 +297,12 @@ pub(crate) fn rewrite_every_way(mut head: request::Parts, authority: &str) {
         assert!(keys.map(|(_, value)| value).eq(["ours"]));
     }
     let _ = query::fill_path(&mut head.uri.clone(), "/a{secret}b/", &Secret::of("ours"));
-    let aws = postern_netpolicy::Aws {
-        access_key_id: "id".into(),
-        region: None,
-        service: None,
+    let keys = aws::Keys {
+        id: "id".into(),
+        secret: Secret::of("ours"),
         session_token: None,
     };
-    if let Ok(mut signer) = aws::Signer::new(&aws, Secret::of("ours"), None, authority, &head) {
+    if let Ok(mut signer) = aws::Signer::new(&Default::default(), keys, authority, &head) {
         signer.cover(b"");
         let _ = signer.sign(&mut head, authority);
     }

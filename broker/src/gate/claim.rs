@@ -5,8 +5,8 @@ use std::sync::Arc;
 
 use chrono::{DateTime, Utc};
 use postern_netpolicy::{
-    Approval, Denial, Destination, Hostname, NameSource, Operation, Permit, Protocol, Rules,
-    Target, is_stand_in,
+    Approval, Credential, Denial, Destination, Hostname, NameSource, Operation, Permit, Protocol,
+    Rules, Target, is_stand_in,
 };
 
 use super::{Reason, Refusal};
@@ -46,6 +46,8 @@ pub(crate) enum Visibility {
     Inspected,
     /// Bytes are copied unread.
     Opaque,
+    /// Likewise, after the gateway has logged in to a database.
+    Login,
 }
 
 #[derive(Clone)]
@@ -124,11 +126,10 @@ impl Claim {
         }
     }
 
-    pub(super) fn secret_under<'a>(&self, permit: &'a Permit) -> Option<&'a str> {
-        let Target::Request { tls: true, .. } = self.target else {
-            return None;
-        };
-        Some(&permit.credential()?.secret)
+    /// The credential that goes out with this traffic.
+    pub(super) fn credential_under<'a>(&self, permit: &'a Permit) -> Option<&'a Credential> {
+        let is_https = matches!(self.target, Target::Request { tls: true, .. });
+        (permit.credential()).filter(|_| is_https || self.visibility == Visibility::Login)
     }
 
     pub(super) fn judge(
@@ -315,7 +316,7 @@ impl Evaluation<'_> {
             let named = claim.connection(Some((name.clone(), NameSource::Sni)));
             let target = named.at(claim.address);
             match self.decide(&target) {
-                Ok(permit) if permit.needs_inspection() => {
+                Ok(permit) if permit.needs_inspection() || permit.login().is_some() => {
                     let reason = Reason::Unnamed(name.clone());
                     return Err(Refusal::under(&permit, reason).about(target));
                 }
@@ -328,8 +329,11 @@ impl Evaluation<'_> {
 
     fn admit(&self, target: Target, route: Route) -> Result<Admission, Refusal> {
         let permit = self.decide(&target)?;
-        if permit.needs_inspection() && self.claim.visibility == Visibility::Opaque {
+        if permit.needs_inspection() && self.claim.visibility != Visibility::Inspected {
             return Err(Refusal::under(&permit, Reason::NeedsInspection).about(target));
+        }
+        if permit.login().is_some() && self.claim.visibility != Visibility::Login {
+            return Err(Refusal::under(&permit, Reason::NeedsLogin).about(target));
         }
         Ok(Admission {
             permit,

@@ -15,7 +15,7 @@ use std::sync::{Arc, OnceLock};
 
 use chrono::{DateTime, Utc};
 use parking_lot::Mutex;
-use postern_netpolicy::{HeaderRule, Permit, Rules};
+use postern_netpolicy::{Credential, HeaderRule, Permit, Rules};
 use tokio::sync::watch;
 use tokio_util::sync::CancellationToken;
 
@@ -49,8 +49,8 @@ struct Registration {
     claim: Claim,
     /// From the latest judgement, so that a new `max_upload` binds open connections.
     permit: Mutex<Permit>,
-    /// The secret that went out with the request, if any.
-    secret: Option<String>,
+    /// What went out with the traffic, if anything.
+    credential: Option<Credential>,
     /// Likewise.
     headers: Option<Arc<HeaderRule>>,
     refusal: OnceLock<Refusal>,
@@ -124,7 +124,7 @@ impl Gate {
         let mut state = self.state.lock();
         let admission = claim.judge(&state.rules, &self.own_listeners, Utc::now())?;
         let registration = Arc::new(Registration {
-            secret: claim.secret_under(&admission.permit).map(str::to_owned),
+            credential: claim.credential_under(&admission.permit).cloned(),
             headers: admission.permit.headers().cloned(),
             claim,
             permit: Mutex::new(admission.permit.clone()),
@@ -185,9 +185,12 @@ impl Registration {
         now: DateTime<Utc>,
     ) -> Result<(), Refusal> {
         let permit = self.claim.judge(rules, own_listeners, now)?.permit;
-        let lost_secret =
-            self.secret.is_some() && self.secret.as_deref() != self.claim.secret_under(&permit);
-        if lost_secret || (self.headers.is_some() && self.headers.as_ref() != permit.headers()) {
+        let granted = self.claim.credential_under(&permit);
+        let is_withdrawn = self
+            .credential
+            .as_ref()
+            .is_some_and(|sent| granted.is_none_or(|granted| !granted.grants_the_same_as(sent)));
+        if is_withdrawn || (self.headers.is_some() && self.headers.as_ref() != permit.headers()) {
             return Err(Refusal::under(&permit, Reason::CredentialWithdrawn));
         }
         *self.permit.lock() = permit;

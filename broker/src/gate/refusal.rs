@@ -4,7 +4,7 @@ use std::fmt;
 use std::sync::Arc;
 
 use http::StatusCode;
-use postern_netpolicy::{Denial, Hostname, Permit, Target};
+use postern_netpolicy::{Denial, Hostname, Login, Permit, Target};
 
 /// The rule named by refusals that no policy can lift.
 const GATEWAY_RULE: &str = "gateway";
@@ -25,6 +25,12 @@ pub(crate) enum Reason {
     Policy(Denial),
     #[error("this host has a credential or HTTP rules, so only HTTP and HTTPS can reach it")]
     NeedsInspection,
+    #[error(
+        "the gateway logs in to PostgreSQL on this port, so only its clients can reach it, by the host's name"
+    )]
+    NeedsLogin,
+    #[error("this rule logs in only as {:?} to the database {:?}", .0.username, .0.database)]
+    OtherLogin(Login),
     #[error("this address belongs to {0}, which has a credential or HTTP rules; use that name")]
     Unnamed(Hostname),
     #[error("the gateway's own listeners cannot be reached")]
@@ -51,6 +57,8 @@ pub(crate) enum Reason {
     Signing(&'static str),
     #[error("{0} answers with a key; to allow it, add `aws_actions: [\"{0}\"]` to the rule")]
     IssuesKey(String),
+    #[error("this call answers with a key or a signature, which a `gcp` credential never fetches")]
+    IssuesGoogleKey,
     #[error(
         "the body has a key of its own in the field {0:?}; the credential's `form_field` fills that \
          in, and its `keep` lets it pass"
@@ -72,7 +80,7 @@ pub(crate) enum Reason {
     Unanswered { id: String, question: Denial },
     #[error("it needs a person's approval, but {0}")]
     CannotAsk(String),
-    #[error("the credential that this request carried is no longer granted")]
+    #[error("the credential that it carried is no longer granted")]
     CredentialWithdrawn,
 }
 
@@ -151,7 +159,12 @@ impl Refusal {
             Some(Denial::Ask { .. }) => self.rule() != "default",
             denial => matches!(
                 denial,
-                Some(Denial::Rule { .. } | Denial::Narrowed { .. } | Denial::NotHttp { .. })
+                Some(
+                    Denial::Rule { .. }
+                        | Denial::Narrowed { .. }
+                        | Denial::NotHttp { .. }
+                        | Denial::NotPostgres { .. }
+                )
             ),
         }
     }
@@ -208,6 +221,9 @@ impl Refusal {
             | Reason::Connect
             | Reason::Trace
             | Reason::IssuesKey(_)
+            | Reason::IssuesGoogleKey
+            | Reason::NeedsLogin
+            | Reason::OtherLogin(_)
             | Reason::OtherKey(_)
             | Reason::OtherPath(_)
             | Reason::UnreadablePush(_)

@@ -15,6 +15,7 @@ use serde_json::{Value, json};
 use tokio::time::timeout;
 
 use super::answers::json_answer;
+use super::metadata::{self, FLAVOR};
 use super::server::http1_server;
 use super::source::Source;
 use crate::sandbox::Sandbox;
@@ -35,6 +36,16 @@ struct AskedAhead {
 
 pub(crate) async fn serve_info(sandbox: &Sandbox, guest: Socket) {
     let service = service_fn(|request: Request<Incoming>| async {
+        if request
+            .headers()
+            .get(FLAVOR.0)
+            .is_some_and(|it| it == FLAVOR.1)
+        {
+            return Ok(metadata::answer(
+                &sandbox.gate.rules(),
+                request.uri().path(),
+            ));
+        }
         let (status, document) = if request.method() == Method::POST {
             let asked = ask_ahead(sandbox, request).await;
             asked.unwrap_or_else(|(status, message)| (status, json!({"message": message})))

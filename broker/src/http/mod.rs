@@ -12,6 +12,7 @@ pub(crate) mod head;
 mod info;
 mod intercept;
 pub(crate) mod mcp;
+mod metadata;
 mod pool;
 mod prepare;
 mod refusing;

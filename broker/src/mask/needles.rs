@@ -50,11 +50,14 @@ impl Needles {
                 self.add_in_header(header, before, secret);
             }
             // A signing key is not sent, so it cannot come back.
-            CredentialKind::Aws(_) => {}
+            CredentialKind::Aws(_) | CredentialKind::Postgres(_) => {}
             _ if !secret.is_short() => self.add(value),
             // The encoded pair is added by itself.
             CredentialKind::Basic { .. } => {}
-            CredentialKind::Bearer | CredentialKind::OAuth2(_) => self.add_after("Bearer ", value),
+            CredentialKind::Bearer
+            | CredentialKind::OAuth2(_)
+            | CredentialKind::GitHubApp(_)
+            | CredentialKind::Gcp(_) => self.add_after("Bearer ", value),
             CredentialKind::Query { parameter } => {
                 for mark in ["?", "&", "&amp;", r"\u0026"] {
                     self.add_after(&format!("{mark}{parameter}="), value);

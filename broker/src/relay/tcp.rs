@@ -16,6 +16,7 @@ use super::splice::{refuse_tls, splice_nameless, splice_tls};
 use crate::gate::{Claim, Refusal, Visibility};
 use crate::http::{self, Version};
 use crate::journal::Entry;
+use crate::postgres;
 use crate::sandbox::Sandbox;
 use crate::sniff::{ClientHello, MAX_OPENING, Opening, classify};
 use crate::socket::Socket;
@@ -109,6 +110,9 @@ impl Arrival {
         if self.dialled.ip() == GATEWAY_V4 {
             http::serve_info(&self.sandbox, guest).await;
             return Ok(());
+        }
+        if let Some(caller) = postgres::Caller::at(&self.sandbox, self.dialled) {
+            return Box::pin(caller.serve(guest)).await;
         }
         let time_limit = match self.dialled.port() {
             80 | 443 => WEB_SERVER_FIRST_TIMEOUT,

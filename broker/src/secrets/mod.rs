@@ -42,14 +42,14 @@ pub trait Secrets: Send + Sync {
         self.get(name, host)
     }
 
-    /// Waits until no other node is renewing this secret's OAuth tokens. A guest reads the error.
+    /// Waits until no other node is renewing this secret's minted tokens. A guest reads the error.
     fn lock_tokens<'a>(
         &'a self,
         name: &'a str,
     ) -> BoxFuture<'a, Result<Box<dyn StoredTokens>, String>>;
 }
 
-/// What is stored of a secret's OAuth tokens. No other node renews them until this is dropped.
+/// What is stored of a secret's minted tokens. No other node renews them until this is dropped.
 pub trait StoredTokens: Send + Sync {
     fn content(&self) -> Option<&[u8]>;
 

@@ -87,6 +87,7 @@ fn in_trial(test: impl AsyncFnOnce(&mut Trial<'_>) -> Result<()>) -> Result<()> 
             upstream_ca: vec![world.ca().file().into()],
             upstream_proxy: None,
             secrets: Arc::new(AnySecret),
+            issuer: Arc::new(()),
             services: services.clone(),
             own_listeners: Vec::new(),
             approval_wait: std::time::Duration::from_secs(90),

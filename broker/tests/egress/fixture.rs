@@ -90,6 +90,7 @@ impl Fixture {
                 upstream_ca: vec![world.ca().file().into()],
                 upstream_proxy: None,
                 secrets: secrets.clone(),
+                issuer: Arc::new(()),
                 services: Services {
                     resolver: Resolver::new(&[world.dns().address()])?,
                     log: log.clone(),

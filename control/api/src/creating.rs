@@ -20,7 +20,8 @@ use crate::error::parse_body;
 use crate::policies::AskedPolicy;
 use crate::wire::{self, Limit};
 use crate::{
-    Api, ApiError, Caller, Reply, Route, RouteTarget, Scope, Shared, private_networks, tokens,
+    Api, ApiError, Caller, Reply, Route, RouteTarget, Scope, Shared, identity, private_networks,
+    tokens,
 };
 pub(crate) use copies::CopyKind;
 
@@ -219,6 +220,7 @@ impl Api {
             (policy, settings.narrowing.policy) = (Some(chosen.policy), chosen.narrowing);
         }
         settings.narrowing.binding.clone_from(&caller.policy);
+        identity::add_tokens(caller, request, &mut settings)?;
         self.set_network(caller, request, &mut settings)?;
         set_lifecycle(request, &mut settings)?;
         self.set_mounts(caller, request, &mut settings).await?;
@@ -252,10 +254,6 @@ fn refuse_unsupported(request: &wire::CreateSandbox) -> Reply<()> {
     if asks(&request.mcp) {
         let remedy = "install the MCP servers in a template, and start them there";
         return refuse("mcp", remedy);
-    }
-    if asks(&request.iam) {
-        let remedy = "give the sandbox a secret through network.rules or a policy";
-        return refuse("iam", remedy);
     }
 
     if request.secure == Some(false) {

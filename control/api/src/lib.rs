@@ -15,6 +15,7 @@ mod creating;
 mod error;
 mod gateway;
 pub mod guard;
+mod identity;
 mod jobs;
 mod keys;
 mod lifecycle;
@@ -53,7 +54,7 @@ use postern_netpolicy::{DecisionLog, Policy};
 use postern_sandboxes::{Builds, Change, Host, Sandboxes, Settings, SharedVolumes};
 use postern_store::Store;
 use postern_templates::Templates;
-use postern_tenants::{Accounts, ApiKeys, Creations, Policies, Quotas, Secrets};
+use postern_tenants::{Accounts, ApiKeys, Creations, Issuer, Policies, Quotas, Secrets};
 use postern_versions::Versions;
 use postern_versions::backup::Backups;
 use tokio::net::UnixStream;
@@ -79,6 +80,7 @@ pub struct Api {
     pub accounts: Arc<Accounts>,
     pub policies: Arc<Policies>,
     pub secrets: Arc<Secrets>,
+    pub issuer: Arc<Issuer>,
     pub broker: Arc<Broker>,
     pub versions: Arc<Versions>,
     pub backups: Option<Backups>,
@@ -133,6 +135,7 @@ fn all_routes() -> Vec<Route> {
         uploads::routes(),
         tags::routes(),
         secrets::routes(),
+        identity::routes(),
         log::routes(),
         keys::routes(),
         accounts::routes(),

@@ -36,7 +36,7 @@ async fn update(
             "allowPublicTraffic, exposeLocalhostPorts, maskRequestHost and httpsPorts can only be set at creation",
         ));
     }
-    let narrowing = api.narrowing(&caller, &sandbox.owner, &asked, None)?;
+    let narrowing = api.narrowing(&caller, &sandbox.settings(), &asked, None)?;
     let replace = edit(move |settings| {
         settings.narrowing.set_lists(&narrowing);
         settings.narrowing.headers = narrowing.headers;
@@ -87,7 +87,7 @@ impl Api {
             ingress.https_ports.clone_from(ports);
         }
         let allow_internet = request.allow_internet_access;
-        let narrowing = self.narrowing(caller, &settings.owner, asked, allow_internet)?;
+        let narrowing = self.narrowing(caller, settings, asked, allow_internet)?;
         if asked.allow_out.is_some()
             || asked.deny_out.is_some()
             || asked.rules.is_some()
@@ -102,7 +102,7 @@ impl Api {
     fn narrowing(
         &self,
         caller: &Caller,
-        owner: &str,
+        settings: &Settings,
         asked: &wire::Network,
         allow_internet: Option<bool>,
     ) -> Reply<Narrowing> {
@@ -122,7 +122,9 @@ impl Api {
             let headers = rules.iter().flat_map(|rule| rule.transform.headers.clone());
             (host.clone(), headers.collect())
         });
-        let (headers, name_secrets) = self.policies.seal_headers(owner, &rules.collect())?;
+        let (headers, name_secrets) =
+            self.policies
+                .seal_headers(&settings.owner, &rules.collect(), &settings.narrowing)?;
         if name_secrets {
             caller.require(Scope::Secrets, "naming a secret in network.rules")?;
         }

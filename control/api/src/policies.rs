@@ -421,7 +421,7 @@ fn summary(policy: &Policy) -> Detail {
     Detail(json!({
         "default": policy.stated_default(),
         "rules": policy.rule_count(),
-        "secrets": Vec::from_iter(policy.credentials().map(|credential| &credential.secret).take(100)),
+        "secrets": Vec::from_iter(policy.credentials().filter_map(|credential| credential.secret()).take(100)),
         "internal": policy.has_internal_rules(),
     }))
 }

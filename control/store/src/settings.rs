@@ -13,6 +13,7 @@ pub(crate) const HOME: &str = "home";
 pub(crate) const MOVED: &str = "moved";
 pub(crate) const CLUSTER: &str = "cluster";
 const VOLUME_DIR: &str = "volume dir";
+const IDENTITY_KEYS: &str = "identity keys";
 /// Takes a name and its value.
 pub(crate) const PUT: &str = "INSERT INTO settings (name, value) VALUES ($1, $2) ON CONFLICT (name) DO UPDATE SET value = $2";
 
@@ -37,6 +38,19 @@ impl Store {
             Some(id) => self.set_once(VOLUME_DIR, id).await.map(Some),
             None => get(&self.pool, VOLUME_DIR).await,
         }
+    }
+
+    /// Sealed. The document belongs to the `tenants` crate.
+    pub async fn identity_keys(&self) -> Result<Option<String>> {
+        get(&self.pool, IDENTITY_KEYS).await
+    }
+
+    /// False, with no change, if they are no longer `before`.
+    pub async fn replace_identity_keys(&self, before: Option<&str>, sealed: &str) -> Result<bool> {
+        let sql = "INSERT INTO settings (name, value) VALUES ($1, $2)
+             ON CONFLICT (name) DO UPDATE SET value = $2 WHERE settings.value = $3";
+        let before = before.unwrap_or_default();
+        Ok(execute(&self.pool, sql, &[&IDENTITY_KEYS, &sealed, &before]).await? > 0)
     }
 
     /// Refuses a wrong key at start-up, before anything is sealed under it.

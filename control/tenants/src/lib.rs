@@ -4,6 +4,7 @@ mod accounts;
 mod approvals;
 mod entries;
 mod idempotency;
+mod issuer;
 mod keys;
 mod narrowing;
 mod policies;
@@ -16,6 +17,7 @@ pub use accounts::{
 pub use approvals::{ApprovalRequest, Approvals, Grant};
 pub use entries::{MAX_ENTRIES, check_entries};
 pub use idempotency::Creations;
+pub use issuer::{Issuer, KeyRing, Rotation};
 pub use keys::{ADMIN_KEY, ApiKeys, Key, Scope};
 pub use narrowing::{HeaderSettings, Narrowing, Restrictions};
 pub use policies::{

@@ -6,12 +6,12 @@ use std::io::{self, ErrorKind, Write};
 use std::os::unix::fs::DirBuilderExt;
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Weak};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use chrono::{DateTime, Utc};
 use parking_lot::Mutex;
-use postern_common::names::{Qualified, check_name, new_id};
-use postern_common::{Context, Error, Result};
+use postern_common::names::{Qualified, SandboxId, check_name, new_id};
+use postern_common::{Context, Error, KeyedRateLimiter, Result};
 use rustix::fs::FileType;
 use serde::{Deserialize, Serialize};
 
@@ -25,6 +25,8 @@ const RECORD: &str = "volume.json";
 /// No volume's name starts with a dot.
 const DRAFT_PREFIX: &str = ".draft-";
 const REMOVED_PREFIX: &str = ".removed-";
+/// What a quiet sandbox may write at once.
+const BURST: Duration = Duration::from_millis(100);
 /// A draft that has been still for this long was left by a crash.
 const DRAFT_TIMEOUT: Duration = Duration::from_secs(24 * 3600);
 
@@ -54,8 +56,9 @@ pub struct Volumes {
     location: Location,
     /// What must stay free of the filesystem.
     reserve: u64,
-    /// Bytes a second, for each mount.
-    pub(crate) write_rate: u64,
+    /// Bytes a second, for each sandbox.
+    write_rate: u64,
+    writes: Mutex<KeyedRateLimiter<SandboxId>>,
     /// By id.
     open: Mutex<HashMap<String, Weak<Files>>>,
     /// Those whose bytes this process has counted, since a crash can leave a ledger wrong.
@@ -82,10 +85,21 @@ impl Volumes {
             location,
             reserve,
             write_rate,
+            writes: KeyedRateLimiter::new(BURST).into(),
+
             open: Mutex::default(),
             counted: Mutex::default(),
             replies: Arc::default(),
         }
+    }
+
+    /// How long a request of this length must wait, however many connections its sandbox has.
+    pub(crate) fn pace(&self, sandbox: &SandboxId, bytes: usize) -> Option<Duration> {
+        let cost = Duration::from_secs(bytes as u64).div_f64(self.write_rate.max(1) as f64);
+        let (mut writes, now) = (self.writes.lock(), Instant::now());
+        let wait = writes.wait(sandbox, Duration::ZERO, now);
+        writes.spend(sandbox.clone(), cost, now);
+        wait
     }
 
     /// It appears only once `fill` has succeeded.

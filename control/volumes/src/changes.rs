@@ -109,7 +109,9 @@ impl Changes<'_> {
         )?);
         file.write_all(content)?;
         Attributes::new(kind, ownership).store(&file)?;
-        renameat(&files.folder, DRAFT, &parent.file, name)?;
+        self.within(&[parent], || {
+            renameat(&files.folder, DRAFT, &parent.file, name)
+        })?;
         self.counts.used += bytes;
         let entry = Entry::new(file, path)?;
         self.note(&entry, None, Some((parent, name)));
@@ -122,13 +124,10 @@ impl Changes<'_> {
             return Err(Errno::MLINK.into());
         }
         self.admit(name_cost(parent))?;
-        linkat(
-            &self.files.folder,
-            &entry.path,
-            &parent.file,
-            name,
-            AtFlags::empty(),
-        )?;
+        let top = &self.files.folder;
+        self.within(&[parent], || {
+            linkat(top, &entry.path, &parent.file, name, AtFlags::empty())
+        })?;
         self.counts.used += name_cost(parent);
         self.note(entry, None, Some((parent, name)));
         Ok(())
@@ -141,7 +140,9 @@ impl Changes<'_> {
         } else {
             AtFlags::empty()
         };
-        self.drop_name(entry, parent, name, || unlinkat(&parent.file, name, flags))
+        self.drop_name(entry, &[parent], name, || {
+            unlinkat(&parent.file, name, flags)
+        })
     }
 
     pub fn rename(
@@ -165,13 +166,14 @@ impl Changes<'_> {
             })?;
         }
         let rename = || renameat(&from.0.file, from.1, &to.0.file, to.1);
+        let folders = &[to.0, from.0][..if to.0.node() == from.0.node() { 1 } else { 2 }];
         match files.child_if_any(to.0, to.1)? {
             Some(_) if !may_replace => return Err(Errno::EXIST.into()),
             Some(other) if other.node() == entry.node() => return Ok(()),
-            Some(other) => self.drop_name(other, to.0, to.1, rename)?,
+            Some(other) => self.drop_name(other, folders, to.1, rename)?,
             None => {
                 self.admit(name_cost(to.0).saturating_sub(name_cost(from.0)))?;
-                rename()?;
+                self.within(folders, rename)?;
             }
         }
         self.counts.used = (self.counts.used + name_cost(to.0)).saturating_sub(name_cost(from.0));
@@ -184,6 +186,8 @@ impl Changes<'_> {
         let length = file.metadata()?.len();
         let offset = offset.unwrap_or(length);
         let end = offset.saturating_add(data.len() as u64);
+        // A hole has been charged to the volume, but takes the host's blocks only now.
+        self.check_host_has(data.len() as u64)?;
         self.resize(file, length, end, || file.write_all_at(data, offset))
     }
 
@@ -211,19 +215,22 @@ impl Changes<'_> {
         changed
     }
 
-    /// `unlink` takes the name away from `entry`.
+    /// `unlink` takes the name in the first of `folders` away from `entry`.
     fn drop_name(
         &mut self,
         entry: Entry,
-        parent: &Entry,
+        folders: &[&Entry],
         name: &OsStr,
         unlink: impl FnOnce() -> rustix::io::Result<()>,
     ) -> io::Result<()> {
         let is_last = entry.metadata.is_file() && entry.metadata.nlink() == 1;
         let is_freed = is_last && (entry.is_held() || !self.hold(&entry)?);
-        unlink()?;
+        self.within(folders, unlink)?;
+        let parent = folders[0];
         let content = if is_freed {
             in_blocks(entry.metadata.len())
+        } else if entry.metadata.is_dir() {
+            folder_cost(entry.metadata.len())
         } else {
             0
         };
@@ -236,11 +243,35 @@ impl Changes<'_> {
         if bytes == 0 {
             return Ok(());
         }
-        let host = fstatvfs(&self.files.folder)?;
-        let spare = (host.f_bavail * host.f_frsize).saturating_sub(self.files.reserve);
-        if bytes > spare.min(self.files.size.saturating_sub(self.counts.used)) {
+        if bytes > self.files.size.saturating_sub(self.counts.used) {
             return Err(Errno::NOSPC.into());
         }
+        self.check_host_has(bytes)
+    }
+
+    fn check_host_has(&self, bytes: u64) -> io::Result<()> {
+        let host = fstatvfs(&self.files.folder)?;
+        if bytes > (host.f_bavail * host.f_frsize).saturating_sub(self.files.reserve) {
+            return Err(Errno::NOSPC.into());
+        }
+        Ok(())
+    }
+
+    /// Charges `folders` for what `change` makes them grow by.
+    fn within(
+        &mut self,
+        folders: &[&Entry],
+        change: impl FnOnce() -> rustix::io::Result<()>,
+    ) -> io::Result<()> {
+        let cost = || -> io::Result<u64> {
+            let charged = folders.iter().filter(|it| !it.is_held());
+            charged
+                .map(|it| Ok(folder_cost(it.file.metadata()?.len())))
+                .sum()
+        };
+        let before = cost()?;
+        change()?;
+        self.counts.used = (self.counts.used + cost()?).saturating_sub(before);
         Ok(())
     }
 
@@ -278,6 +309,11 @@ impl Drop for Changes<'_> {
 /// Nothing for what is only held, so that a full volume can delete a file that is open.
 pub(crate) fn name_cost(parent: &Entry) -> u64 {
     if parent.is_held() { 0 } else { BLOCK }
+}
+
+/// Beyond the block of its name. On ext4 a folder that is emptied keeps its length.
+pub(crate) fn folder_cost(length: u64) -> u64 {
+    in_blocks(length).saturating_sub(BLOCK)
 }
 
 pub(crate) fn in_blocks(length: u64) -> u64 {

@@ -8,7 +8,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use parking_lot::Mutex;
-use rustix::fs::{Dir, Mode, OFlags, ResolveFlags, openat2};
+use rustix::fs::{AtFlags, Dir, DirEntry, Mode, OFlags, ResolveFlags, openat2, statat};
 use rustix::io::Errno;
 use tokio::sync::Semaphore;
 
@@ -82,7 +82,7 @@ impl Files {
         visit: &mut dyn FnMut(&Entry, &Entry) -> io::Result<bool>,
     ) -> io::Result<()> {
         for name in names_in(top)? {
-            if let Some(child) = self.child_if_any(top, &name)?
+            if let Some(child) = self.child_if_any(top, &name?)?
                 && visit(top, &child)?
                 && child.metadata.is_dir()
             {
@@ -93,16 +93,20 @@ impl Files {
     }
 }
 
-pub(crate) fn names_in(folder: &Entry) -> io::Result<Vec<OsString>> {
-    let mut names = Vec::new();
-    for entry in Dir::read_from(&folder.file)? {
-        let entry = entry?;
-        let name = entry.file_name().to_bytes();
-        names.extend((!is_dots(name)).then(|| OsStr::from_bytes(name).to_owned()));
-    }
-    // `postern cp` must know a repository for one before its settings come.
-    names.sort_by(|a, b| (a != "HEAD", a).cmp(&(b != "HEAD", b)));
-    Ok(names)
+/// As they are read, since a folder may have millions. `HEAD` comes first:
+/// `postern cp` must know a repository for one before its settings come.
+pub(crate) fn names_in(
+    folder: &Entry,
+) -> io::Result<impl Iterator<Item = io::Result<OsString>> + use<>> {
+    let has_head = statat(&folder.file, "HEAD", AtFlags::SYMLINK_NOFOLLOW).is_ok();
+    let name = |entry: DirEntry| OsStr::from_bytes(entry.file_name().to_bytes()).to_owned();
+    let names = Dir::read_from(&folder.file)?.map(move |entry| Ok(name(entry?)));
+    let is_other = |name: &OsString| name != "HEAD" && !is_dots(name.as_bytes());
+    let others = names.filter(move |name| name.as_ref().map_or(true, is_other));
+    Ok(has_head
+        .then(|| Ok("HEAD".into()))
+        .into_iter()
+        .chain(others))
 }
 
 pub(crate) fn is_dots(name: &[u8]) -> bool {

@@ -33,9 +33,9 @@ impl Files {
     /// Returns the connection's number. A fork gets links of its own to what its source holds.
     pub(crate) fn add_holder(&self, sandbox: &SandboxId, open: HashSet<u64>) -> io::Result<u64> {
         let held = self.at(HELD)?;
-        if !names_in(&held)?.is_empty() {
+        if names_in(&held)?.next().is_some() {
             let mut changes = self.change()?;
-            for name in names_in(&held)? {
+            for name in names_in(&held)?.collect::<io::Result<Vec<_>>>()? {
                 let Some((holder, Ok(node))) =
                     parts(&name).map(|(holder, node)| (holder, node.parse()))
                 else {

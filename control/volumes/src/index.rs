@@ -9,17 +9,17 @@ use std::ffi::OsStr;
 use std::io;
 use std::os::unix::fs::MetadataExt;
 use std::path::PathBuf;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use rustix::fs::OFlags;
 use rustix::io::Errno;
 
-use crate::changes::{Changes, in_blocks, name_cost};
+use crate::changes::{Changes, folder_cost, in_blocks, name_cost};
 use crate::entry::{CONTENT, Entry, HELD, HELD_NODE, ROOT_NODE};
 use crate::files::Files;
 
 /// Some 40 MiB.
-const MAX_NAMES: usize = 250_000;
+const MAX_NAMES: usize = if cfg!(test) { 1000 } else { 250_000 };
 /// Beyond any real path. Names that are out of date can form a circle.
 const MAX_STEPS: usize = 256;
 /// After a scan, in units of what that took.
@@ -90,9 +90,19 @@ impl Index {
 
 impl Files {
     pub(crate) fn find(&self, node: u64) -> io::Result<Entry> {
-        match self.indexed(node)? {
-            Some(entry) => Ok(entry),
-            None => self.change()?.find(node),
+        loop {
+            if let Some(entry) = self.indexed(node)? {
+                return Ok(entry);
+            }
+            let mut changes = self.change()?;
+            match changes.rest_before_scan() {
+                None | Some(Duration::ZERO) => return changes.find(node),
+                // Without the lock, so that a reader does not hold writers up for this too.
+                Some(rest) => {
+                    drop(changes);
+                    std::thread::sleep(rest);
+                }
+            }
         }
     }
 
@@ -114,15 +124,17 @@ impl Changes<'_> {
         if let Some(entry) = self.files.indexed(node)? {
             return Ok(entry);
         }
-        if self.files.index.lock().complete_at != Some(self.counts.changes) {
-            std::thread::sleep(
-                self.ledger
-                    .next_scan
-                    .saturating_duration_since(Instant::now()),
-            );
+        if let Some(rest) = self.rest_before_scan() {
+            std::thread::sleep(rest);
             self.scan(Some(node))?;
         }
         self.files.indexed(node)?.ok_or(Errno::STALE.into())
+    }
+
+    /// `None` if the index has every name.
+    fn rest_before_scan(&self) -> Option<Duration> {
+        (self.files.index.lock().complete_at != Some(self.counts.changes))
+            .then(|| (self.ledger.next_scan).saturating_duration_since(Instant::now()))
     }
 
     pub fn find_for_writing(&mut self, node: u64) -> io::Result<Entry> {
@@ -137,35 +149,50 @@ impl Changes<'_> {
             complete_at: Some(self.counts.changes),
             ..Index::default()
         };
-        let (mut used, mut linked, mut found) = (0_u64, HashSet::new(), None);
+        let (mut used, mut linked, mut found) = (
+            folder_cost(files.at(CONTENT)?.metadata.len()),
+            HashSet::new(),
+            None,
+        );
         for top in [HELD, CONTENT] {
             files.walk(&files.at(top)?, &mut |parent, entry| {
                 let Entry { metadata, path, .. } = entry;
                 let is_new =
                     metadata.is_file() && (metadata.nlink() == 1 || linked.insert(metadata.ino()));
-                let content = if is_new { in_blocks(metadata.len()) } else { 0 };
+                let content = if metadata.is_dir() {
+                    folder_cost(metadata.len())
+                } else if is_new {
+                    in_blocks(metadata.len())
+                } else {
+                    0
+                };
                 used = used.saturating_add(name_cost(parent) + content);
                 if index.count < MAX_NAMES / 2 {
                     index.insert(entry, parent.node(), path.file_name().unwrap_or_default());
                 } else {
                     index.complete_at = None;
-                    found = found
-                        .take()
-                        .or((Some(entry.node()) == wanted).then(|| path.clone()));
+                }
+                if Some(entry.node()) == wanted {
+                    found = Some(path.clone());
                 }
                 Ok(true)
             })?;
         }
+        let mut known = files.index.lock();
+        // Where it cannot have every name, it keeps those that are in use.
+        if index.complete_at.is_some() || known.count > MAX_NAMES - MAX_STEPS {
+            *known = index;
+        }
         for path in found.iter().flat_map(|path| path.ancestors()) {
             if let Some(parent) = path.parent().filter(|it| *it != "") {
-                index.insert(
+                known.insert(
                     &files.at(path)?,
                     files.at(parent)?.node(),
                     path.file_name().unwrap_or_default(),
                 );
             }
         }
-        *files.index.lock() = index;
+
         self.counts.used = used;
         self.ledger.next_scan = Instant::now() + REST * began.elapsed();
         Ok(())

@@ -139,7 +139,7 @@ impl Files {
             .into_iter()
             .flatten()
         {
-            match self.remove(&path.join(name.as_ref())) {
+            match self.remove(&path.join(name?.as_ref())) {
                 Err(error) if error.kind() == ErrorKind::NotFound => {}
                 removed => removed?,
             }

@@ -220,3 +220,56 @@ fn a_backup_keeps_owners_and_links_and_a_cut_one_is_refused() {
     );
     assert_eq!(used(&copy), used(&files));
 }
+
+/// On the filesystem of the tests' temporary folders, with this much of it kept free.
+fn roomy(folder: &tempfile::TempDir, reserve: u64) -> std::sync::Arc<Files> {
+    open_volume(folder.path());
+    Files::open(&folder.path().join("owner/own"), 1 << 40, reserve)
+        .unwrap()
+        .into()
+}
+
+#[test]
+fn filling_a_hole_keeps_the_host_s_reserve() {
+    let folder = tempfile::tempdir().unwrap();
+    let node = put(&roomy(&folder, 0), "file", &[0; 8192]).unwrap();
+    let guest = session(&roomy(&folder, u64::MAX), "guest", false, &[]);
+    let write: [&[u8]; 4] = [&[0; 16], &1_u32.to_le_bytes(), &[0; 20], b"x"];
+    assert_eq!(ask(&guest, opcode::WRITE, node, &write), Err(Errno::NOSPC));
+}
+
+#[test]
+fn an_emptied_folder_is_charged_for_what_it_keeps() {
+    let folder = tempfile::tempdir().unwrap();
+    let files = roomy(&folder, 0);
+    let paths = Vec::from_iter((0..200).map(|number| format!("a/{number:0250}")));
+    let host_length = || files.entry(&VolumePath::new("a")).unwrap().metadata.len();
+    for path in &paths {
+        put(&files, path, b"").unwrap();
+    }
+    for path in &paths {
+        files.remove(&VolumePath::new(path)).unwrap();
+    }
+    let counted = used(&files);
+    assert_eq!(counted, host_length().max(4096));
+    files.change().unwrap().scan(None).unwrap();
+    assert_eq!(used(&files), counted);
+    files.remove(&VolumePath::new("a")).unwrap();
+    assert_eq!(used(&files), 0);
+}
+
+#[test]
+fn files_beyond_what_the_index_holds_are_searched_for_once() {
+    let folder = tempfile::tempdir().unwrap();
+    let first = roomy(&folder, 0);
+    let nodes =
+        Vec::from_iter((0..700).map(|number| put(&first, &number.to_string(), b"").unwrap()));
+    let files = roomy(&folder, 0);
+    let find_some = || {
+        for node in nodes.iter().step_by(50) {
+            files.find(*node).unwrap();
+        }
+        files.ledger.lock().next_scan
+    };
+    assert_eq!(find_some(), find_some());
+}

@@ -1,6 +1,7 @@
 //! Mounts a volume in a VM or for a guarded command, and carries its requests to the gateway.
 
 mod relay;
+mod reply;
 
 use std::fs::File;
 use std::io;

@@ -18,6 +18,7 @@ use postern_protocol::volumes::{
 };
 
 use crate::Connect;
+use crate::reply::Reply;
 
 const FIRST_PAUSE: Duration = Duration::from_millis(10);
 const MAX_PAUSE: Duration = Duration::from_millis(500);
@@ -31,8 +32,8 @@ pub struct Relay {
     volume: String,
     /// Held from noting a request to sending it, so that each connection carries it once.
     gateway: Mutex<Link>,
-    /// By their numbers, which rise.
-    unanswered: Mutex<BTreeMap<u64, Arc<[u8]>>>,
+    /// By their numbers, which rise. Each is as it would be sent now.
+    unanswered: Mutex<BTreeMap<u64, Vec<u8>>>,
     /// How often each node is open, or being opened.
     open: Mutex<HashMap<u64, u32>>,
     is_unmounted: AtomicBool,
@@ -98,7 +99,9 @@ impl Relay {
         if let Link::Refused = *link {
             return self.answer(header.unique, -(Errno::EACCES as i32), &[]);
         }
-        self.unanswered.lock().insert(header.unique, request.into());
+        let mut kept = request.to_vec();
+        kept[REPEATED_AT] = matches!(*link, Link::Open(_)).into();
+        self.unanswered.lock().insert(header.unique, kept);
         if let Link::Open(gateway) = &*link {
             // The other thread notices a failure too.
             let _ = (&*gateway).write_all(request);
@@ -173,40 +176,36 @@ impl Relay {
 
     fn resume(&self, mut gateway: &TcpStream) {
         let mut link = self.gateway.lock();
-        let unanswered = Vec::from_iter(self.unanswered.lock().values().cloned());
-        let resent = unanswered.iter().try_for_each(|request| {
-            let mut request = request.to_vec();
+        let unanswered = Vec::from_iter(self.unanswered.lock().values_mut().map(|request| {
+            let sent = request.clone();
             request[REPEATED_AT] = 1;
-            gateway.write_all(&request)
-        });
+            sent
+        }));
+        let resent = unanswered.iter().try_for_each(|it| gateway.write_all(it));
         match resent.and_then(|()| gateway.try_clone()) {
             Ok(gateway) if !self.is_unmounted.load(Relaxed) => *link = Link::Open(gateway),
             _ => drop(gateway.shutdown(Shutdown::Both)),
         }
     }
 
-    fn pass_replies(&self, mut gateway: &TcpStream) -> io::Result<()> {
-        let mut buffer = vec![0; MAX_MESSAGE_BYTES];
+    fn pass_replies(&self, gateway: &TcpStream) -> io::Result<()> {
+        let mut reply = Reply::new();
         loop {
-            gateway.read_exact(&mut buffer[..REPLY_HEADER_BYTES])?;
-            let length = number_at(&buffer, 0) as u32 as usize;
-            let body = buffer.get_mut(REPLY_HEADER_BYTES..length);
-            gateway.read_exact(body.ok_or(io::ErrorKind::InvalidData)?)?;
-            let has_failed = number_at(&buffer, 0) >> 32 != 0;
-            let request = self.unanswered.lock().remove(&number_at(&buffer, 8));
+            reply.receive(gateway)?;
+            let has_failed = number_at(&reply.bytes, 0) >> 32 != 0;
+            let request = self.unanswered.lock().remove(&number_at(&reply.bytes, 8));
             match request.and_then(|it| Header::of(&it)) {
                 Some(it) if it.opcode == opcode::OPEN && has_failed => _ = self.close(it.node),
                 Some(it) if it.opcode == opcode::CREATE && !has_failed => {
                     *self
                         .open
                         .lock()
-                        .entry(number_at(&buffer, REPLY_HEADER_BYTES))
+                        .entry(number_at(&reply.bytes, REPLY_HEADER_BYTES))
                         .or_default() += 1;
                 }
                 _ => {}
             }
-            // The kernel may have given the request up.
-            let _ = (&self.device).write(&buffer[..length]);
+            reply.deliver(&self.device);
         }
     }
 

@@ -1,6 +1,6 @@
 //! Headers that are set on HTTPS requests to a host. Unlike a credential's rule, they admit nothing.
 
-use std::collections::HashMap;
+use std::collections::{BTreeMap, HashMap};
 use std::fmt;
 use std::sync::Arc;
 
@@ -14,6 +14,7 @@ const MAX_HEADERS: usize = 32;
 const MAX_VALUE: usize = 8192;
 const PLACEHOLDER: &str = "${e2b.";
 const SECRET: &str = "secrets.";
+const IDENTITY: &str = "identity.tokens.";
 /// Leads the name of a secret that is known only by a random placeholder.
 const RANDOMIZED: &str = "v2.";
 
@@ -38,15 +39,19 @@ pub enum Piece {
     Text(String),
     /// By its name in the store.
     Secret(String),
+    /// An identity token for this audience.
+    Identity(String),
 }
 
 impl HeaderRules {
     /// Sets `name` for `host`, which may start with `*.`. No error quotes `value`.
+    /// `audiences` are those of the sandbox's identity tokens, by their names.
     pub fn add(
         &mut self,
         host: &str,
         name: &str,
         value: &str,
+        audiences: &BTreeMap<String, String>,
         stored_as: impl Fn(&str) -> String,
     ) -> Result<(), String> {
         let (dot, bare) = host
@@ -57,7 +62,7 @@ impl HeaderRules {
                 "{host:?} is not a host name; write it like api.example.com or *.example.com"
             ));
         };
-        let template = HeaderTemplate::parse(name, value, stored_as)?;
+        let template = HeaderTemplate::parse(name, value, audiences, stored_as)?;
         let rule = self.0.entry(format!("{dot}{bare}")).or_default();
         let Some(HeaderRule(headers)) = Arc::get_mut(rule) else {
             return Err("the rules are already in use".into());
@@ -73,7 +78,7 @@ impl HeaderRules {
     }
 
     pub fn name_secrets(&self) -> bool {
-        self.0.values().any(|rule| rule.secrets().next().is_some())
+        self.0.values().any(|rule| rule.is_secret())
     }
 
     /// The rule for the exact name, else for its longest suffix.
@@ -101,11 +106,17 @@ impl HeaderRules {
 }
 
 impl HeaderRule {
+    /// Whether it holds what the guest must not learn.
+    pub fn is_secret(&self) -> bool {
+        let mut pieces = self.0.iter().flat_map(|header| &header.pieces);
+        pieces.any(|piece| !matches!(piece, Piece::Text(_)))
+    }
+
     pub fn secrets(&self) -> impl Iterator<Item = &str> {
         let pieces = self.0.iter().flat_map(|header| &header.pieces);
         pieces.filter_map(|piece| match piece {
             Piece::Secret(name) => Some(name.as_str()),
-            Piece::Text(_) => None,
+            Piece::Text(_) | Piece::Identity(_) => None,
         })
     }
 }
@@ -114,6 +125,7 @@ impl HeaderTemplate {
     fn parse(
         name: &str,
         value: &str,
+        audiences: &BTreeMap<String, String>,
         stored_as: impl Fn(&str) -> String,
     ) -> Result<HeaderTemplate, String> {
         let is_plain = |text: &str| {
@@ -136,17 +148,21 @@ impl HeaderTemplate {
         }
         let (mut pieces, mut rest, mut only_replacing) = (Vec::new(), value, None);
         while let Some((text, placeholder)) = rest.split_once(PLACEHOLDER) {
-            if placeholder.starts_with("identity.") {
-                return Err(format!(
-                    "{name} asks for ${{e2b.identity…}}, but this gateway issues no identity tokens; use a secret"
-                ));
+            let identity = placeholder.strip_prefix(IDENTITY);
+            if let Some((token, after)) = identity.and_then(|it| it.split_once('}')) {
+                let audience = audiences.get(token).ok_or_else(|| {
+                    format!("{name} asks for an identity token that `iam.tokens` did not name when the sandbox was created")
+                })?;
+                pieces.extend([Piece::Text(text.into()), Piece::Identity(audience.clone())]);
+                rest = after;
+                continue;
             }
             let secret = placeholder
                 .strip_prefix(SECRET)
                 .and_then(|secret| secret.split_once('}'));
             let Some((secret, after)) = secret.filter(|(secret, _)| is_plain(secret)) else {
                 return Err(format!(
-                    "the placeholder in {name} must read ${{e2b.secrets.NAME}}"
+                    "the placeholder in {name} must read ${{e2b.secrets.NAME}} or ${{e2b.identity.tokens.NAME}}"
                 ));
             };
             if secret.starts_with(RANDOMIZED) {

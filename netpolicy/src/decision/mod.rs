@@ -23,7 +23,7 @@ pub use outcome::{Approval, Denial, Depth, Permit, UploadLimit};
 
 use crate::address::is_link_local;
 use crate::host::{Host, Hostname};
-use crate::language::{Credential, GrantEntry, OAuth2, Policy, Readings};
+use crate::language::{Credential, GrantEntry, Policy, Ports, Readings, TokenUrl};
 use crate::operation::Dialect;
 use crate::target::{Destination, Protocol, Target};
 
@@ -44,6 +44,17 @@ pub struct Rules {
     headers: Arc<HeaderRules>,
     /// Replace the policy's credentials of the same name.
     credentials: BTreeMap<String, Arc<Credential>>,
+    workload: Option<Arc<Workload>>,
+}
+
+/// What an identity token says of a sandbox, besides its id.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Workload {
+    pub owner: String,
+    /// As `OWNER/NAME`, if it is a stored one.
+    pub policy: Option<String>,
+    /// Of the policy's document.
+    pub policy_digest: Option<String>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
@@ -64,7 +75,17 @@ impl Rules {
             grants: None,
             headers: Arc::default(),
             credentials: BTreeMap::new(),
+            workload: None,
         }
+    }
+
+    pub fn identified_as(self, workload: Workload) -> Rules {
+        let workload = Some(Arc::new(workload));
+        Rules { workload, ..self }
+    }
+
+    pub fn workload(&self) -> Option<&Workload> {
+        self.workload.as_deref()
     }
 
     pub fn under(self, ceiling: Option<Arc<Policy>>) -> Rules {
@@ -143,6 +164,28 @@ impl Rules {
     /// Whether any of the policies speaks of this name.
     pub fn has_rule_for(&self, name: &Hostname) -> bool {
         (self.with_grants()).any(|policy| policy.index.for_name(name).next().is_some())
+    }
+
+    /// The ports on which the gateway answers in the place of a database of this name.
+    fn logins<'a>(
+        &'a self,
+        name: &'a Hostname,
+        now: DateTime<Utc>,
+    ) -> impl Iterator<Item = &'a Ports> {
+        let policy = &self.policy;
+        let named = policy.has_logins.then(|| policy.index.for_name(name));
+        let rules = policy.rules_in(named.into_iter().flatten());
+        let rules = rules.filter(move |rule| policy.logs_in(rule) && rule.is_live(now));
+        rules.map(|rule| &rule.ports)
+    }
+
+    pub fn has_login(&self, name: &Hostname, port: u16, now: DateTime<Utc>) -> bool {
+        self.logins(name, now).any(|ports| ports.contains(port))
+    }
+
+    /// A database's clients do not say which name they are after, and names may share an address.
+    pub(crate) fn needs_stand_in(&self, name: &Hostname, now: DateTime<Utc>) -> bool {
+        name.peer().is_some() || self.logins(name, now).next().is_some()
     }
 
     pub fn policy(&self) -> &Arc<Policy> {
@@ -285,12 +328,12 @@ impl Rules {
     /// Whether the gateway may ask for a token at this address. The guest need not be able to.
     pub fn opens_token_url(
         &self,
-        oauth: &OAuth2,
+        url: &TokenUrl,
         address: Destination,
         now: DateTime<Utc>,
     ) -> bool {
-        let host = Host::Name(oauth.token_url.host.clone());
-        self.opens_own_call(host, oauth.token_url.port, address, oauth.internal, now)
+        let host = Host::Name(url.host.clone());
+        self.opens_own_call(host, url.port, address, url.internal, now)
     }
 
     /// Whether the gateway may pull an image from this address for a build under these rules.

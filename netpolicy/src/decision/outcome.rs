@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use super::HeaderRule;
 use crate::host::Host;
-use crate::language::Credential;
+use crate::language::{Credential, Login};
 use crate::operation::Operation;
 use crate::target::Target;
 
@@ -95,6 +95,8 @@ pub enum Denial {
         "the rule `{rule}` needs HTTP requests on this port, and this traffic cannot be read as such"
     )]
     NotHttp { rule: Arc<str> },
+    #[error("the rule `{rule}` logs in to PostgreSQL on this port, so nothing else passes there")]
+    NotPostgres { rule: Arc<str> },
     #[error(
         "the traffic does not name its host by TLS or HTTP, and the rule `{rule}` names no port"
     )]
@@ -145,9 +147,14 @@ impl Permit {
         self.http_rules
     }
 
-    /// Only ever set for a request over TLS.
+    /// Only ever set for a request over TLS, or for a connection that needs a login.
     pub fn credential(&self) -> Option<&Credential> {
         self.credential.as_deref()
+    }
+
+    /// If it is set, the connection may be made only by logging in so.
+    pub fn login(&self) -> Option<&Login> {
+        self.credential()?.login()
     }
 
     /// Whether a rule names this action, such as `sts:AssumeRole`.
@@ -194,6 +201,7 @@ impl Denial {
             | Denial::Unread { rule }
             | Denial::Ask { rule, .. }
             | Denial::NotHttp { rule }
+            | Denial::NotPostgres { rule }
             | Denial::Ceiling { rule, .. }
             | Denial::Narrowing { rule, .. } => rule,
         }

@@ -79,6 +79,9 @@ impl Traffic<'_> {
         if let Some(rule) = label(&|rule| !rule.allows() && self.catches(rule)) {
             return Err(Denial::Rule { rule });
         }
+        if let Some(rule) = label(&|rule| self.is_request() && self.logs_in(rule)) {
+            return Err(Denial::NotPostgres { rule });
+        }
         let denial = match self.visibility {
             Visibility::Opaque => label(&|rule| self.needs_http(rule))
                 .or_else(|| label(&|rule| self.has_credential(rule)))
@@ -174,7 +177,10 @@ impl Traffic<'_> {
             .grants
             .iter()
             .filter(|grant| may_grant && self.applies(grant));
-        let would_use_secret = || self.permit(None).host_has_credential;
+        let would_use_secret = || {
+            let permit = self.permit(None);
+            permit.host_has_credential || permit.credential.is_some()
+        };
         let answering = grants.clone().filter(|grant| {
             grant.depth() >= depth
                 && self.admits(grant)
@@ -225,14 +231,19 @@ impl Traffic<'_> {
         };
         let is_withheld = self.rules.iter().any(withholds);
         for rule in self.rules.iter().filter(|rule| self.matches(rule)) {
-            if let Some(name) = rule.terms.credential.as_ref().filter(|_| !is_withheld) {
-                permit.host_has_credential = true;
-                if matches!(self.target, Target::Request { tls: true, .. }) {
-                    let defined = self.policy.credentials.get(name);
-                    permit.credential = defined.map(|(credential, _)| credential.clone());
-                    let actions = &rule.terms.aws_actions;
-                    permit.aws_actions.extend_from_slice(actions);
+            match self.policy.credential_of(rule).filter(|_| !is_withheld) {
+                Some(credential) if credential.login().is_some() => {
+                    permit.credential = Some(credential.clone());
                 }
+                Some(credential) => {
+                    permit.host_has_credential = true;
+                    if matches!(self.target, Target::Request { tls: true, .. }) {
+                        permit.credential = Some(credential.clone());
+                        let actions = &rule.terms.aws_actions;
+                        permit.aws_actions.extend_from_slice(actions);
+                    }
+                }
+                None => {}
             }
             if let Some(bytes) = rule.terms.max_upload.filter(|_| holds_throughout(rule)) {
                 let key = rule.terms.scope(usize::MAX);
@@ -288,7 +299,11 @@ impl Traffic<'_> {
     }
 
     fn has_credential(&self, rule: &Rule) -> bool {
-        rule.terms.credential.is_some() && self.matches(rule)
+        rule.terms.credential.is_some() && self.matches(rule) && !self.policy.logs_in(rule)
+    }
+
+    fn logs_in(&self, rule: &Rule) -> bool {
+        self.policy.logs_in(rule) && self.matches(rule)
     }
 
     /// Whether an allow rule, an ask rule or a grant is about this traffic.

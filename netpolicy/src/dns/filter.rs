@@ -219,7 +219,7 @@ impl Filter {
             Err(error) => return question.reply(self.fail(question, name, permit, error)),
         };
 
-        if name.peer().is_some() {
+        if rules.needs_stand_in(name, now) {
             return question.reply(self.stand_in(&mut admission, question, name, Ok(permit)));
         }
 

@@ -1,8 +1,9 @@
 //! The `credentials` section: which secret is added to a request, and how.
 
-use serde_json::{Value, json};
+use serde_json::json;
 
-use crate::host::Hostname;
+use super::minted::{AwsRole, Entries, Gcp, GitHubApp, GrantType, OAuth2, TokenUrl};
+use crate::network::INFO_HOST;
 
 /// Where the secret goes in a header's `value`. As a `username`, it leaves the password empty.
 pub const SECRET_SLOT: &str = "{secret}";
@@ -13,8 +14,7 @@ pub const PLACEHOLDER: &str = "postern-placeholder";
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Credential {
     pub name: String,
-    /// The name given to `postern secret set`.
-    pub secret: String,
+    pub proof: Proof,
     pub kind: CredentialKind,
     /// The variables that hold a placeholder in the guest, for tools that insist on a key.
     pub env: Vec<String>,
@@ -24,6 +24,15 @@ pub struct Credential {
     pub form_field: Option<String>,
     /// The headers and parameters, in lower case, in which the guest's own keys pass.
     pub keep: Vec<String>,
+}
+
+/// What the gateway shows, to the origin or to a token server.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Proof {
+    /// By the name given to `postern secret set`.
+    Secret(String),
+    /// A JWT that names the sandbox.
+    Identity { audience: String },
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -45,49 +54,91 @@ pub enum CredentialKind {
         prefix: String,
     },
     OAuth2(OAuth2),
+    GitHubApp(GitHubApp),
+    Gcp(Gcp),
     Aws(Aws),
+    Postgres(Login),
 }
 
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct OAuth2 {
-    pub token_url: TokenUrl,
-    pub client_id: String,
-    pub scopes: Vec<String>,
-    pub audience: Option<String>,
-    pub grant: GrantType,
-    /// Whether the client's id and secret go in the form, for servers that refuse Basic.
-    pub client_in_body: bool,
-    /// Whether the token URL may be at an internal address.
-    pub internal: bool,
-}
-
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct TokenUrl {
-    pub host: Hostname,
-    pub port: u16,
-    /// With the query, if any.
-    pub path: String,
-}
-
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub enum GrantType {
-    /// The credential's secret is the client's.
-    ClientCredentials,
-    /// The credential's secret is the refresh token. `client_secret` names another, if any.
-    RefreshToken { client_secret: Option<String> },
-}
-
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Aws {
-    pub access_key_id: String,
+    /// `None` where an identity token assumes the role.
+    pub access_key_id: Option<String>,
     /// If `None`, the one that the guest signed for, as with `service`.
     pub region: Option<String>,
     pub service: Option<String>,
     /// The name of another secret.
     pub session_token: Option<String>,
+    pub role: Option<AwsRole>,
+}
+
+/// Whom the gateway logs in as, and to what.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Login {
+    pub username: String,
+    pub database: String,
+}
+
+impl CredentialKind {
+    /// Where the proof buys a token, if it does.
+    pub fn token_url(&self) -> Option<&TokenUrl> {
+        match self {
+            CredentialKind::OAuth2(oauth) => Some(&oauth.token_url),
+            CredentialKind::GitHubApp(app) => Some(&app.api_url),
+            CredentialKind::Gcp(gcp) => Some(&gcp.token_url),
+            CredentialKind::Aws(aws) => Some(&aws.role.as_ref()?.token_url),
+            _ => None,
+        }
+    }
+
+    /// The name of a secret that goes with the credential's own.
+    pub fn second_secret(&self) -> Option<&str> {
+        match self {
+            CredentialKind::OAuth2(OAuth2 {
+                grant: GrantType::RefreshToken { client_secret },
+                ..
+            }) => client_secret.as_deref(),
+            CredentialKind::Aws(aws) => aws.session_token.as_deref(),
+            _ => None,
+        }
+    }
+
+    /// The audience that its token server expects of an identity token, unless told otherwise.
+    pub(super) fn usual_audience(&self) -> Option<String> {
+        match self {
+            CredentialKind::Aws(_) => Some("sts.amazonaws.com".into()),
+            CredentialKind::Gcp(gcp) => {
+                let provider = gcp.workload_provider.as_ref()?;
+                Some(format!("https://iam.googleapis.com/{provider}"))
+            }
+            other => other.token_url().map(TokenUrl::to_string),
+        }
+    }
 }
 
 impl Credential {
+    /// The name of its secret.
+    pub fn secret(&self) -> Option<&str> {
+        match &self.proof {
+            Proof::Secret(name) => Some(name),
+            Proof::Identity { .. } => None,
+        }
+    }
+
+    pub fn login(&self) -> Option<&Login> {
+        match &self.kind {
+            CredentialKind::Postgres(login) => Some(login),
+            _ => None,
+        }
+    }
+
+    /// Whether the other side would see the same caller, with the same rights.
+    pub fn grants_the_same_as(&self, other: &Credential) -> bool {
+        let kind_matters = |it: &Credential| it.kind.token_url().is_some() || it.login().is_some();
+        self.proof == other.proof
+            && (self.kind == other.kind || !(kind_matters(self) || kind_matters(other)))
+    }
+
     pub fn placeholder(&self) -> &str {
         self.placeholder.as_deref().unwrap_or(PLACEHOLDER)
     }
@@ -96,17 +147,34 @@ impl Credential {
     pub fn guest_variables(&self) -> Vec<(&str, &str)> {
         let placeholder = self.placeholder();
         let mut variables = Vec::from_iter(self.env.iter().map(|name| (&**name, placeholder)));
-        if let CredentialKind::Aws(aws) = &self.kind {
-            let keys = ["AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY"];
-            variables.extend(keys.map(|name| (name, placeholder)));
-            if let Some(region) = aws.region.as_deref() {
-                variables.extend([("AWS_REGION", region), ("AWS_DEFAULT_REGION", region)]);
+        match &self.kind {
+            CredentialKind::Aws(aws) => {
+                let keys = ["AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY"];
+                variables.extend(keys.map(|name| (name, placeholder)));
+                if let Some(region) = aws.region.as_deref() {
+                    variables.extend([("AWS_REGION", region), ("AWS_DEFAULT_REGION", region)]);
+                }
             }
+            // Google's libraries take no token from a variable, but they do from a metadata server.
+            CredentialKind::Gcp(gcp) => {
+                let servers = ["GCE_METADATA_HOST", "GCE_METADATA_IP", "GCE_METADATA_ROOT"];
+                variables.extend(servers.map(|name| (name, INFO_HOST)));
+                variables.push(("CLOUDSDK_AUTH_ACCESS_TOKEN", placeholder));
+                if let Some(project) = gcp.project.as_deref() {
+                    let names = ["GOOGLE_CLOUD_PROJECT", "CLOUDSDK_CORE_PROJECT"];
+                    variables.extend(names.map(|name| (name, project)));
+                }
+            }
+            _ => {}
         }
         variables
     }
 
     pub(crate) fn secrets_mut(&mut self) -> impl Iterator<Item = &mut String> {
+        let first = match &mut self.proof {
+            Proof::Secret(name) => Some(name),
+            Proof::Identity { .. } => None,
+        };
         let second = match &mut self.kind {
             CredentialKind::OAuth2(OAuth2 {
                 grant: GrantType::RefreshToken { client_secret },
@@ -115,36 +183,27 @@ impl Credential {
             CredentialKind::Aws(aws) => aws.session_token.as_mut(),
             _ => None,
         };
-        [&mut self.secret].into_iter().chain(second)
+        first.into_iter().chain(second)
     }
 
     pub(super) fn is_internal(&self) -> bool {
-        matches!(&self.kind, CredentialKind::OAuth2(oauth) if oauth.internal)
+        self.kind.token_url().is_some_and(|url| url.internal)
     }
 
     /// The keys that a file states for it, in the order that people write them.
-    pub(super) fn entries(&self) -> Vec<(&'static str, Value)> {
-        let (kind, own) = match &self.kind {
-            CredentialKind::Bearer => ("bearer", Vec::new()),
-            CredentialKind::Basic { username } => ("basic", vec![("username", json!(username))]),
-            CredentialKind::Header { header, value } => (
-                "header",
-                vec![("header", json!(header)), ("value", json!(value))],
-            ),
-            CredentialKind::Query { parameter } => ("query", vec![("parameter", json!(parameter))]),
-            CredentialKind::Path { prefix } => ("path", vec![("prefix", json!(prefix))]),
-            CredentialKind::OAuth2(oauth) => ("oauth2", oauth.entries()),
-            CredentialKind::Aws(aws) => (
-                "aws",
-                vec![
-                    ("access_key_id", json!(aws.access_key_id)),
-                    ("region", json!(aws.region)),
-                    ("service", json!(aws.service)),
-                    ("session_token", json!(aws.session_token)),
-                ],
-            ),
+    pub(super) fn entries(&self) -> Entries {
+        let (kind, own) = self.kind.entries();
+        let mut entries = match &self.proof {
+            Proof::Secret(name) => vec![("secret", json!(name)), ("as", json!(kind))],
+            Proof::Identity { audience } if self.kind.token_url().is_some() => vec![
+                ("as", json!(kind)),
+                ("identity", json!(true)),
+                ("identity_audience", json!(audience)),
+            ],
+            Proof::Identity { audience } => {
+                vec![("as", json!("identity")), ("audience", json!(audience))]
+            }
         };
-        let mut entries = vec![("secret", json!(self.secret)), ("as", json!(kind))];
         entries.extend(own);
         let env = match &self.env[..] {
             [only] => json!(only),
@@ -161,30 +220,35 @@ impl Credential {
     }
 }
 
-impl OAuth2 {
-    fn entries(&self) -> Vec<(&'static str, Value)> {
-        let (grant, client_secret) = match &self.grant {
-            GrantType::ClientCredentials => (None, &None),
-            GrantType::RefreshToken { client_secret } => (Some("refresh_token"), client_secret),
-        };
-        vec![
-            ("token_url", json!(self.token_url.to_string())),
-            ("client_id", json!(self.client_id)),
-            ("scopes", json!(self.scopes)),
-            ("audience", json!(self.audience)),
-            ("grant", json!(grant)),
-            ("client_secret", json!(client_secret)),
-            ("client_auth", json!(self.client_in_body.then_some("body"))),
-            ("internal", json!(self.internal.then_some(true))),
-        ]
-    }
-}
-
-impl std::fmt::Display for TokenUrl {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        match self.port {
-            443 => write!(f, "https://{}{}", self.host, self.path),
-            port => write!(f, "https://{}:{port}{}", self.host, self.path),
+impl CredentialKind {
+    /// With the word for `as`.
+    fn entries(&self) -> (&'static str, Entries) {
+        match self {
+            CredentialKind::Bearer => ("bearer", Vec::new()),
+            CredentialKind::Basic { username } => ("basic", vec![("username", json!(username))]),
+            CredentialKind::Header { header, value } => (
+                "header",
+                vec![("header", json!(header)), ("value", json!(value))],
+            ),
+            CredentialKind::Query { parameter } => ("query", vec![("parameter", json!(parameter))]),
+            CredentialKind::Path { prefix } => ("path", vec![("prefix", json!(prefix))]),
+            CredentialKind::OAuth2(oauth) => ("oauth2", oauth.entries()),
+            CredentialKind::GitHubApp(app) => ("github-app", app.entries()),
+            CredentialKind::Gcp(gcp) => ("gcp", gcp.entries()),
+            CredentialKind::Aws(aws) => {
+                let mut entries = vec![
+                    ("access_key_id", json!(aws.access_key_id)),
+                    ("region", json!(aws.region)),
+                    ("service", json!(aws.service)),
+                    ("session_token", json!(aws.session_token)),
+                ];
+                entries.extend(aws.role.iter().flat_map(AwsRole::entries));
+                ("aws", entries)
+            }
+            CredentialKind::Postgres(Login { username, database }) => (
+                "postgres",
+                vec![("username", json!(username)), ("database", json!(database))],
+            ),
         }
     }
 }

@@ -165,6 +165,7 @@ fn finish(mut loader: Loader, source: &Source<'_>, top: File) -> Result<Policy, 
     loader.drop_repeated_rules();
     loader.check_glob_count()?;
     loader.check_credential_names()?;
+    loader.check_logins()?;
     overlap::check(&loader.rules).map_err(|(rule, problem)| loader.error(&rule.origin, problem))?;
     let mode = top.mode.unwrap_or(Mode::Enforce);
     let overruled = |(_, theirs, their_mode): &(Origin, Option<Action>, Option<Mode>)| {
@@ -179,6 +180,10 @@ fn finish(mut loader: Loader, source: &Source<'_>, top: File) -> Result<Policy, 
         mode,
         index: Index::new(&loader.rules),
         rules: loader.rules,
+        has_logins: loader
+            .credentials
+            .values()
+            .any(|(it, _)| it.login().is_some()),
         credentials: loader.credentials,
         limits: loader.limits,
         tests: top.tests,
@@ -380,6 +385,21 @@ impl Loader {
             }
         }
         Ok(())
+    }
+
+    fn check_logins(&self) -> Result<(), PolicyError> {
+        let logs_in = |rule: &&Rule| {
+            let credential = rule.terms.credential.as_ref();
+            let defined = credential.and_then(|name| self.credentials.get(name));
+            defined.is_some_and(|(credential, _)| credential.login().is_some())
+        };
+        let mut logins = self.rules.iter().filter(logs_in);
+        let Some(rule) = logins.find(|rule| rule.is_http() || !rule.names_ports()) else {
+            return Ok(());
+        };
+        let problem = Problem::new("a rule with a `postgres` credential is for a host and a port")
+            .help("write `host: \"db.example.com:5432\"`, with no methods or paths");
+        Err(self.error(&rule.origin, problem))
     }
 
     fn error(&self, origin: &Origin, problem: Problem) -> PolicyError {

@@ -15,6 +15,7 @@ mod index;
 mod json;
 mod limits;
 mod loader;
+mod minted;
 mod name_glob;
 mod overlap;
 mod parameters;
@@ -24,6 +25,7 @@ mod ports;
 mod presets;
 mod quantity;
 mod read_credential;
+mod read_minted;
 mod read_rule;
 mod rule;
 mod stored;
@@ -31,9 +33,7 @@ mod write;
 mod yaml;
 
 pub(crate) use calls::Calls;
-pub use credential::{
-    Aws, Credential, CredentialKind, GrantType, OAuth2, PLACEHOLDER, SECRET_SLOT, TokenUrl,
-};
+pub use credential::{Aws, Credential, CredentialKind, Login, PLACEHOLDER, Proof, SECRET_SLOT};
 pub use endpoint::NamePattern;
 pub(crate) use endpoint::{Endpoint, HostPattern};
 pub use error::{Origin, PolicyError, Position};
@@ -42,6 +42,7 @@ pub(crate) use git_access::GitAccess;
 pub use grant::GrantEntry;
 pub(crate) use index::{Bucket, Index};
 pub(crate) use limits::MAX_LIST;
+pub use minted::{AwsRole, Gcp, GitHubApp, GrantType, OAuth2, TokenUrl};
 pub(crate) use path::{PathPattern, Readings};
 pub use policy::Policy;
 pub(crate) use ports::Ports;

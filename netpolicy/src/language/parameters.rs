@@ -128,12 +128,25 @@ impl Expander<'_> {
         Ok(list.with(Value::List(kept.into())))
     }
 
+    /// A list under a name has alternatives, of which the first that can be filled is taken.
     fn named_entries(&mut self, map: &Node) -> Result<Node, Problem> {
         let mut kept = Vec::new();
         for [name, entry] in map.pairs("entries by name")? {
-            let filled = self.fill_one(entry, 0)?;
-            self.end_entry(filled.is_some());
-            kept.extend(filled.into_iter().flat_map(|filled| [name.clone(), filled]));
+            let alternatives = match &entry.value {
+                Value::List(items) => items,
+                _ => std::slice::from_ref(entry),
+            };
+            for entry in alternatives {
+                let filled = match self.if_wanted(entry)? {
+                    Some(entry) => self.fill_one(&entry, 0)?,
+                    None => None,
+                };
+                self.end_entry(filled.is_some());
+                if let Some(filled) = filled {
+                    kept.extend([name.clone(), filled]);
+                    break;
+                }
+            }
         }
         Ok(map.with(Value::Map(kept.into())))
     }

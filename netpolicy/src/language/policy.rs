@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
 use std::sync::{Arc, OnceLock};
 
-use super::credential::{Credential, CredentialKind, GrantType};
+use super::credential::Credential;
 use super::error::{Origin, PolicyError, Problem};
 use super::file::{StatedLimits, Test};
 use super::index::{Bucket, Index};
@@ -19,6 +19,8 @@ pub struct Policy {
     pub(crate) rules: Vec<Rule>,
     pub(crate) index: Index,
     pub(crate) credentials: BTreeMap<String, (Arc<Credential>, Origin)>,
+    /// Whether one of those is a database's.
+    pub(crate) has_logins: bool,
     pub(crate) limits: StatedLimits,
     /// The top file's tests only: what a preset denies, its includer may well allow.
     pub(crate) tests: Vec<Test>,
@@ -39,24 +41,18 @@ impl Policy {
             known.insert(host.to_string());
         };
         for rule in &self.rules {
-            let name = rule.terms.credential.as_ref();
-            let Some((credential, _)) = name.and_then(|name| self.credentials.get(name)) else {
+            let Some(credential) = self.credential_of(rule) else {
                 continue;
             };
-            add(&credential.secret, rule.hosts());
-            match &credential.kind {
-                CredentialKind::OAuth2(oauth) => {
-                    add(&credential.secret, &oauth.token_url.host);
-                    if let GrantType::RefreshToken { client_secret } = &oauth.grant
-                        && let Some(name) = client_secret
-                    {
-                        add(name, &oauth.token_url.host);
-                    }
-                }
-                CredentialKind::Aws(aws) if let Some(name) = &aws.session_token => {
-                    add(name, rule.hosts())
-                }
-                _ => {}
+            let token_host = credential.kind.token_url().map(|url| &url.host);
+            if let Some(name) = credential.secret() {
+                add(name, rule.hosts());
+                token_host.inspect(|host| add(name, host));
+            }
+            match (credential.kind.second_secret(), token_host) {
+                (Some(name), Some(host)) => add(name, host),
+                (Some(name), None) => add(name, rule.hosts()),
+                (None, _) => {}
             }
         }
         hosts
@@ -66,6 +62,16 @@ impl Policy {
         self.credentials
             .values()
             .map(|(credential, _)| &**credential)
+    }
+
+    pub(crate) fn credential_of(&self, rule: &Rule) -> Option<&Arc<Credential>> {
+        let (credential, _) = self.credentials.get(rule.terms.credential.as_ref()?)?;
+        Some(credential)
+    }
+
+    /// Whether the gateway logs in to a database under this rule.
+    pub(crate) fn logs_in(&self, rule: &Rule) -> bool {
+        (self.credential_of(rule)).is_some_and(|credential| credential.login().is_some())
     }
 
     pub fn rule_count(&self) -> usize {

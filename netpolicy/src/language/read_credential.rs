@@ -2,42 +2,42 @@
 
 use postern_common::text::is_unprintable;
 
-use super::credential::{
-    Aws, Credential, CredentialKind, GrantType, OAuth2, SECRET_SLOT, TokenUrl,
-};
+use super::credential::{Credential, CredentialKind, Login, Proof, SECRET_SLOT};
 use super::error::Problem;
 use super::fields::Fields;
+use super::read_minted::{read_aws, read_gcp, read_github_app, read_oauth2};
 use super::yaml::Node;
-use crate::host::Host;
-use crate::target::Target;
 
 const MAX_NAME: usize = 128;
-const MAX_TEXT: usize = 1024;
+pub(super) const MAX_TEXT: usize = 1024;
+/// PostgreSQL cuts longer names off.
+const MAX_IDENTIFIER: usize = 63;
 
 type ReadKind = fn(&Fields<'_>) -> Result<CredentialKind, Problem>;
 
 /// Each kind's own keys, and its reader.
-const KINDS: [(&str, (&[&str], ReadKind)); 7] = [
-    ("bearer", (&[], |_| Ok(CredentialKind::Bearer))),
-    ("basic", (&["username"], read_basic)),
-    ("header", (&["header", "value"], read_header)),
-    ("query", (&["parameter"], read_query)),
-    ("path", (&["prefix"], read_path)),
-    ("oauth2", (&OAUTH2_KEYS, read_oauth2)),
-    ("aws", (&AWS_KEYS, read_aws)),
+const KINDS: [(&str, (&str, ReadKind)); 11] = [
+    ("bearer", ("", |_| Ok(CredentialKind::Bearer))),
+    ("basic", ("username", read_basic)),
+    ("header", ("header value", read_header)),
+    ("query", ("parameter", read_query)),
+    ("path", ("prefix", read_path)),
+    ("oauth2", (OAUTH2_KEYS, read_oauth2)),
+    ("aws", (AWS_KEYS, read_aws)),
+    ("github-app", (GITHUB_APP_KEYS, read_github_app)),
+    ("gcp", (GCP_KEYS, read_gcp)),
+    ("identity", (IDENTITY_KEYS, read_identity)),
+    ("postgres", ("username database", read_postgres)),
 ];
-const COMMON_KEYS: [&str; 6] = ["secret", "as", "env", "placeholder", "form_field", "keep"];
-const OAUTH2_KEYS: [&str; 8] = [
-    "token_url",
-    "client_id",
-    "scopes",
-    "audience",
-    "grant",
-    "client_secret",
-    "client_auth",
-    "internal",
-];
-const AWS_KEYS: [&str; 4] = ["access_key_id", "region", "service", "session_token"];
+const COMMON_KEYS: &str = "secret as env placeholder form_field keep";
+const OAUTH2_KEYS: &str = "token_url client_id scopes audience grant client_secret client_auth \
+                           internal identity identity_audience";
+const AWS_KEYS: &str = "access_key_id region service session_token role_arn external_id token_url \
+                        internal identity identity_audience";
+const GITHUB_APP_KEYS: &str = "app_id installation_id repositories permissions api_url internal";
+const GCP_KEYS: &str = "scopes project workload_provider service_account token_url internal \
+                        identity identity_audience";
+const IDENTITY_KEYS: &str = "audience header value";
 
 /// A secret in one of these would change where a request goes, or how a message is read.
 pub(crate) const RESERVED_HEADERS: [&str; 14] = [
@@ -58,29 +58,87 @@ pub(crate) const RESERVED_HEADERS: [&str; 14] = [
 ];
 
 pub(super) fn read_credential(key: &Node, node: &Node) -> Result<Credential, Problem> {
-    let own_keys = KINDS.iter().flat_map(|(_, (keys, _))| *keys);
-    let all_keys: Vec<&str> = COMMON_KEYS.iter().chain(own_keys).copied().collect();
+    let mut all_keys = Vec::from_iter(COMMON_KEYS.split(' '));
+    let common = all_keys.len();
+    for name in KINDS
+        .iter()
+        .flat_map(|(_, (keys, _))| keys.split_whitespace())
+    {
+        if !all_keys.contains(&name) {
+            all_keys.push(name);
+        }
+    }
     let fields = node.fields("a credential", &all_keys)?;
     let kind = fields.require("as").map_err(|problem| {
-        problem.help("add `as: bearer`, or `basic`, `header`, `query`, `path`, `oauth2` or `aws`")
+        let others = Vec::from_iter(KINDS[1..].iter().map(|(kind, _)| format!("`{kind}`")));
+        problem.help(format!("add `as: bearer`, or {}", others.join(", ")))
     })?;
     let (keys, read_kind) = kind.choice(&KINDS)?;
-    for (other, (theirs, _)) in KINDS.iter().filter(|(_, (theirs, _))| *theirs != keys) {
-        fields.refuse(theirs, &format!("goes only with `as: {other}`"))?;
+    for name in &all_keys[common..] {
+        let is_among = |keys: &str| keys.split(' ').any(|key| key == *name);
+        if fields.get(name).is_some() && !is_among(keys) {
+            let takers = KINDS.iter().filter(|(_, (keys, _))| is_among(keys));
+            let takers = Vec::from_iter(takers.map(|(kind, _)| format!("`as: {kind}`")));
+            fields.refuse(&[name], &format!("goes only with {}", takers.join(" or ")))?;
+        }
     }
-    if keys == AWS_KEYS {
-        let reason = "would send the signing key, so it cannot go with `as: aws`";
-        fields.refuse(&["form_field"], reason)?;
-    }
+    let name = key.parse("a credential's name", parse_name)?;
+    let kind = read_kind(&fields)?;
     Ok(Credential {
-        name: key.parse("a credential's name", parse_name)?,
-        secret: (fields.require("secret")?).parse("a secret's name", parse_name)?,
-        kind: read_kind(&fields)?,
+        name,
+        proof: read_proof(&fields, &kind, keys == IDENTITY_KEYS)?,
+        kind,
         env: fields.list("env", parse_variable)?,
         placeholder: fields.parse("placeholder", parse_line)?,
         form_field: fields.parse("form_field", parse_line)?,
         keep: fields.list("keep", |text| Ok(parse_line(text)?.to_lowercase()))?,
     })
+}
+
+fn read_proof(
+    fields: &Fields<'_>,
+    kind: &CredentialKind,
+    is_sent_as_it_is: bool,
+) -> Result<Proof, Problem> {
+    if !is_sent_as_it_is && !fields.flag("identity")? {
+        fields.refuse(&["identity_audience"], "goes only with `identity: true`")?;
+        let name = (fields.require("secret")?).parse("a secret's name", parse_name)?;
+        return Ok(Proof::Secret(name));
+    }
+    fields.refuse(
+        &["secret"],
+        "is not needed: the identity token takes its place",
+    )?;
+    let stated = fields.parse("identity_audience", parse_line)?;
+    let audience = match stated.or_else(|| kind.usual_audience()) {
+        Some(audience) => audience,
+        None => (fields.require("audience")?).parse("an audience", parse_line)?,
+    };
+    Ok(Proof::Identity { audience })
+}
+
+fn read_identity(fields: &Fields<'_>) -> Result<CredentialKind, Problem> {
+    match fields.get("header").or(fields.get("value")) {
+        Some(_) => read_header(fields),
+        None => Ok(CredentialKind::Bearer),
+    }
+}
+
+fn read_postgres(fields: &Fields<'_>) -> Result<CredentialKind, Problem> {
+    fields.refuse(
+        &["form_field", "keep"],
+        "has no meaning with `as: postgres`",
+    )?;
+    let parse = |text: &str| match text.len() {
+        ..=MAX_IDENTIFIER => parse_line(text),
+        _ => Err(Problem::new(format!(
+            "PostgreSQL's names have at most {MAX_IDENTIFIER} bytes"
+        ))),
+    };
+    Ok(CredentialKind::Postgres(Login {
+        username: (fields.require("username")?).parse("a role's name", parse)?,
+        database: (fields.require("database")?).parse("a database's name", parse)?,
+    }))
 }
 
 fn read_basic(fields: &Fields<'_>) -> Result<CredentialKind, Problem> {
@@ -138,65 +196,10 @@ fn read_path(fields: &Fields<'_>) -> Result<CredentialKind, Problem> {
     Ok(CredentialKind::Path { prefix })
 }
 
-fn read_oauth2(fields: &Fields<'_>) -> Result<CredentialKind, Problem> {
-    let grants = [("client_credentials", false), ("refresh_token", true)];
-    let grant = if fields.choice("grant", &grants)? == Some(true) {
-        let client_secret = fields.parse("client_secret", parse_name)?;
-        GrantType::RefreshToken { client_secret }
-    } else {
-        let reason = "goes only with `grant: refresh_token`; here `secret` names the client's";
-        fields.refuse(&["client_secret"], reason)?;
-        GrantType::ClientCredentials
-    };
-    let client_auth = fields.choice("client_auth", &[("basic", false), ("body", true)])?;
-    Ok(CredentialKind::OAuth2(OAuth2 {
-        token_url: (fields.require("token_url")?).parse("a URL", parse_token_url)?,
-        client_id: (fields.require("client_id")?).parse("a client's id", parse_line)?,
-        scopes: fields.list("scopes", parse_line)?,
-        audience: fields.parse("audience", parse_line)?,
-        grant,
-        client_in_body: client_auth.unwrap_or(false),
-        internal: fields.flag("internal")?,
-    }))
-}
-
-fn read_aws(fields: &Fields<'_>) -> Result<CredentialKind, Problem> {
-    let complaint = "holds more than letters, digits, `-`, `_` and `.`";
-    let word = |text: &str| parse_name(text).map_err(|_| Problem::about(text, complaint));
-    Ok(CredentialKind::Aws(Aws {
-        access_key_id: (fields.require("access_key_id")?).parse("an access key's id", word)?,
-        region: fields.parse("region", word)?,
-        service: fields.parse("service", word)?,
-        session_token: fields.parse("session_token", parse_name)?,
-    }))
-}
-
 /// Without quotes, YAML reads `{secret}` as a mapping.
 fn template(node: &Node) -> Result<&Node, Problem> {
     let text = node.text("text").map(|_| node);
     text.map_err(|problem| problem.help("put `{secret}` in quotes, like \"{secret}\""))
-}
-
-fn parse_token_url(text: &str) -> Result<TokenUrl, Problem> {
-    let is_fit = |byte: u8| byte.is_ascii_graphic() && !b"#@\"<>\\`".contains(&byte);
-    let scheme = text.get(..8).unwrap_or_default();
-    let is_https = scheme.eq_ignore_ascii_case("https://");
-    match text.parse() {
-        Ok(Target::Request {
-            host: Host::Name(host),
-            port,
-            path,
-            ..
-        }) if is_https && text.len() <= MAX_TEXT && text.bytes().all(is_fit) => {
-            let query = text.find('?').map_or("", |start| &text[start..]);
-            let path = path + query;
-            Ok(TokenUrl { host, port, path })
-        }
-        _ => Err(
-            Problem::new("`token_url` needs `https://` and a host name, with no user")
-                .help("write it like \"https://id.example.com/token\""),
-        ),
-    }
 }
 
 fn parse_header(text: &str) -> Result<String, Problem> {
@@ -211,7 +214,7 @@ fn parse_header(text: &str) -> Result<String, Problem> {
     Ok(name)
 }
 
-fn parse_line(text: &str) -> Result<String, Problem> {
+pub(super) fn parse_line(text: &str) -> Result<String, Problem> {
     if text.len() > MAX_TEXT || text.contains(is_unprintable) {
         let message = format!("expected one line of at most {MAX_TEXT} bytes");
         return Err(Problem::new(message));
@@ -219,7 +222,7 @@ fn parse_line(text: &str) -> Result<String, Problem> {
     Ok(text.into())
 }
 
-fn parse_name(text: &str) -> Result<String, Problem> {
+pub(super) fn parse_name(text: &str) -> Result<String, Problem> {
     let fits = |byte: u8| byte.is_ascii_alphanumeric() || b"-_.".contains(&byte);
     if text.len() > MAX_NAME || !text.bytes().all(fits) {
         let message = format!("a name has up to {MAX_NAME} letters, digits, `-`, `_` and `.`");

@@ -10,10 +10,11 @@ use super::Ruling;
 use crate::address::HOST_ALIAS;
 use crate::decision::{DEFAULT_RULE, Denial, Depth, Permit, Rules};
 use crate::host::Host;
-use crate::language::{Origin, Rule, format_instant, format_size};
+use crate::language::{Login, Origin, Rule, format_instant, format_size};
 use crate::network::{GATEWAY_V4, INFO_HOST};
 use crate::record::Verdict;
 use crate::target::{Protocol, Target, TargetError};
+use crate::text::quoted;
 
 const MAX_LISTED_RULES: usize = 5;
 
@@ -231,7 +232,9 @@ fn deciding_rule<'a>(
         | Denial::Operation { rule: label, .. }
         | Denial::Unnamed { rule: label } => rule.allows() && rule.label == *label,
         Denial::Ask { rule: label, .. } => rule.asks() && rule.label == *label,
-        Denial::NotHttp { rule: label } | Denial::Unread { rule: label } => rule.label == *label,
+        Denial::NotHttp { rule: label }
+        | Denial::NotPostgres { rule: label }
+        | Denial::Unread { rule: label } => rule.label == *label,
         _ => false,
     })
 }
@@ -244,29 +247,54 @@ fn notes_on_permit(
 ) -> Vec<String> {
     let mut notes = Vec::new();
     match target {
-        Target::Lookup(_) => notes.push("This is the DNS lookup alone. Add a port, or give a URL, to judge traffic.".into()),
+        Target::Lookup(_) => notes.push(
+            "This is the DNS lookup alone. Add a port, or give a URL, to judge traffic.".into(),
+        ),
+        Target::Connection { .. } if let Some(Login { username, database }) = permit.login() => {
+            notes.push(format!(
+                "Only PostgreSQL passes. The gateway logs in as {} to {}.",
+                quoted(username),
+                quoted(database)
+            ));
+        }
         Target::Connection { port, .. } if permit.restricts_requests() => {
-            let http = rules.policies().flat_map(|policy| policy.rules_for_host(target));
-            let http = http.filter(|rule| rule.is_http() && rule.is_live(now) && rule.ports.contains(*port));
+            let http = rules
+                .policies()
+                .flat_map(|policy| policy.rules_for_host(target));
+            let http = http
+                .filter(|rule| rule.is_http() && rule.is_live(now) && rule.ports.contains(*port));
             let listed: Vec<_> = (http.take(MAX_LISTED_RULES))
                 .map(|rule| format!("{} `{}`", rule.terms.action, rule.terms.scope(3)))
                 .collect();
-            notes.push(format!("Only HTTP passes, and each request is judged by rules such as: {}.", listed.join(", ")));
+            notes.push(format!(
+                "Only HTTP passes, and each request is judged by rules such as: {}.",
+                listed.join(", ")
+            ));
         }
         Target::Connection { .. } if permit.needs_inspection() => {
             notes.push("Only HTTP passes, and TLS is intercepted to add a credential.".into());
         }
         Target::Connection { .. } => {
             if let Err(denial) = rules.decide(&target.clone().into_opaque(), now) {
-                notes.push(format!("Only TLS and HTTP pass. For other protocols, {denial}."));
+                notes.push(format!(
+                    "Only TLS and HTTP pass. For other protocols, {denial}."
+                ));
             }
         }
         Target::Request { tls: true, .. } => notes.push(match permit.credential() {
-            Some(credential) => format!(
-                "TLS is intercepted and the credential `{}` is added, if the secret `{}` was set for this host.",
-                credential.name, credential.secret
-            ),
-            None if permit.needs_inspection() => "TLS is intercepted. No credential is added.".into(),
+            Some(credential) => {
+                let terms = match credential.secret() {
+                    Some(secret) => format!("if the secret `{secret}` was set for this host"),
+                    None => "from the sandbox's identity".into(),
+                };
+                format!(
+                    "TLS is intercepted and the credential `{}` is added, {terms}.",
+                    credential.name
+                )
+            }
+            None if permit.needs_inspection() => {
+                "TLS is intercepted. No credential is added.".into()
+            }
             None => "TLS is not intercepted, so every method and path passes alike.".into(),
         }),
         Target::Request { .. } => {}

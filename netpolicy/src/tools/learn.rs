@@ -35,6 +35,8 @@ struct Usage {
     /// Requests were seen, if only denied ones, so `requests` is all that TLS carried.
     inspected: bool,
     internal: bool,
+    /// The credential with which the gateway logged in to a database.
+    login: Option<String>,
     /// The credential of each path and method.
     requests: BTreeMap<(String, &'static str), Option<String>>,
     /// The refs that were pushed, by path and credential.
@@ -135,7 +137,19 @@ impl Observations {
         let usage = self.usage.entry((host, protocol, port)).or_default();
         let is_named = target.name().is_some_and(|it| it.as_str() != HOST_ALIAS);
         usage.internal |= passed && is_named && record.address.is_some_and(is_internal);
+        let is_defined = |name: &String| {
+            current.is_some_and(|rules| rules.policy().credentials.contains_key(name))
+        };
         let Target::Request { method, path, .. } = &target else {
+            if let Some(name) = &record.credential {
+                if is_defined(name) {
+                    usage.login = Some(name.clone());
+                } else {
+                    let endpoint = target.endpoint().unwrap_or_default();
+                    self.lost_credentials
+                        .insert(format!("{} on {endpoint}", quoted(name)));
+                }
+            }
             let decision = current.map(|rules| rules.decide(&target, record.time));
             usage.inspected |= matches!(decision, Some(Ok(permit)) if permit.restricts_requests());
             usage.tls |= record.layer == Layer::Tls;
@@ -146,9 +160,6 @@ impl Observations {
         if !passed {
             return;
         }
-        let is_defined = |name: &String| {
-            current.is_some_and(|rules| rules.policy().credentials.contains_key(name))
-        };
         if record.target.len() > MAX_WHOLE_TARGET {
             usage.unread = true;
             return;
@@ -189,7 +200,15 @@ impl Observations {
         for ((host, protocol, port), usage) in &self.usage {
             // An HTTP rule would close UDP on its port too, to keep QUIC out.
             let udp = (host.clone(), Protocol::Udp, *port);
-            if usage.unread || self.usage.contains_key(&udp) || (usage.tls && !usage.inspected) {
+            if usage.login.is_some() {
+                rules.push(Terms {
+                    credential: usage.login.clone(),
+                    ..rule_for(host, *protocol, &[*port], usage.internal)
+                });
+            } else if usage.unread
+                || self.usage.contains_key(&udp)
+                || (usage.tls && !usage.inspected)
+            {
                 let key = (host, *protocol, usage.internal);
                 whole_ports.entry(key).or_default().push(*port);
                 let used = usage.requests.values().flatten();

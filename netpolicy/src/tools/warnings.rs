@@ -80,7 +80,8 @@ impl Policy {
             if rule.is_live(now) {
                 warn(WarningKind::Shadowed, origin, shadowed(rule, &neighbours));
                 warn(WarningKind::PublicSuffix, origin, public_suffix(rule));
-                warn(WarningKind::NoEffect, origin, mistaken(rule));
+                let mistake = mistaken(rule).filter(|_| !self.logs_in(rule));
+                warn(WarningKind::NoEffect, origin, mistake);
                 warn(WarningKind::NoEffect, origin, self.own_loopback(rule));
                 let undone = self.bypassed_git_rule(rule, now);
                 let undone = undone.or_else(|| self.bypassing_path_rule(rule, &neighbours, now));

@@ -89,7 +89,7 @@ fn a_token_url_is_closed_at_internal_addresses_like_any_host() {
             panic!("not OAuth 2");
         };
         rules.opens_token_url(
-            oauth,
+            &oauth.token_url,
             address.parse::<std::net::IpAddr>().unwrap().into(),
             now(),
         )

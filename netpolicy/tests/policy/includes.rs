@@ -36,7 +36,8 @@ fn includes_bring_rules_credentials_and_limits_but_no_default_or_mode() {
                 .unwrap()
                 .credential()
                 .unwrap()
-                .secret,
+                .secret()
+                .unwrap(),
             "s"
         );
         assert_eq!(rules.limits().connections, 5);

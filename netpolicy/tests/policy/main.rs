@@ -10,6 +10,7 @@ mod git;
 mod includes;
 mod limits;
 mod memory;
+mod minted;
 mod model;
 mod properties;
 mod providers;

@@ -50,7 +50,7 @@ fn parameters_narrow_a_provider_and_name_its_secret() {
         ],
     );
     let permit = decide(&rules, "https://api.github.com/repos/acme/app").unwrap();
-    assert_eq!(permit.credential().unwrap().secret, "bot");
+    assert_eq!(permit.credential().unwrap().secret(), Some("bot"));
 }
 
 #[test]

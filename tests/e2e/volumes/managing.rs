@@ -181,3 +181,13 @@ fn the_nodes_of_a_cluster_share_a_volume_dir() {
     birch.refuses("volume create data", "mount its share");
     assert_eq!(fs::read_dir(birch.path("empty")).unwrap().count(), 0);
 }
+
+#[test]
+fn a_bound_key_s_fork_gets_no_volume_that_the_key_cannot_see() {
+    let world = World::start().unwrap();
+    let gateway = Gateway::start(&world);
+    gateway.run("volume create data");
+    gateway.run("create --name source --policy none --volume data:/data");
+    let bound = gateway.run("key create --scope read,create,exec --policy none");
+    gateway.refuses_as(&bound, "fork source", "not found");
+}

@@ -28,7 +28,7 @@ deny: [{host: a.test, paths: '/open/secret/**'}]";
         .into()
 });
 
-pub fn targets() -> [Target; 11] {
+pub fn targets() -> [Target; 12] {
     let id = "a".repeat(40);
     let command = format!("{id} {id} refs/heads/agent/x\0 report-status side-band-64k");
     let tls = [
@@ -100,6 +100,14 @@ pub fn targets() -> [Target; 11] {
                 "mutation { ... on M @include(if: $a) { a(b: \"\"\"x\ny\"\"\") } __typename } subscription S { c }",
                 r#"[{"query":"{a}","variables":{},"operationName":null,"extensions":{"clientLibrary":{}}}]"#,
             ].map(Vec::from).into(),
+        },
+                Target {
+            name: "postgres",
+            run: broker::postgres,
+            seeds: vec![
+                b"\0\x03\0\0user\0app\0database\0shop\0options\0-c a=b\\ c --d=e\0\0".into(),
+                b"\x04\xd2\x16\x2e12345678".into(),
+            ],
         },
         ingress::target(),
         worker::virtio(),

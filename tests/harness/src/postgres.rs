@@ -80,19 +80,20 @@ impl Postgres {
         Ok(String::from_utf8(output.stdout)?.trim().into())
     }
 
-    /// PgBouncer with its default settings on port 6432, which reaches the server at `host`.
-    pub fn start_pgbouncer(&self, host: &str) -> Result<Process> {
+    /// PgBouncer with its default settings on port 6432 of `place`, which reaches the server at `host`.
+    pub fn start_pgbouncer(&self, place: &Namespace, host: &str) -> Result<Process> {
         let settings = format!(
             "[databases]\n* = host={host}\n\
              [pgbouncer]\nlisten_addr = *\nunix_socket_dir = {}\n\
-             auth_type = scram-sha-256\nauth_file = users\n",
+             auth_type = scram-sha-256\nauth_file = users\nserver_tls_sslmode = prefer\n",
             self.folder().display()
         );
         let users = format!("\"postgres\" \"{}\"\n", Postgres::PASSWORD);
         fs::write(self.folder().join("pgbouncer.ini"), settings)?;
         fs::write(self.folder().join("users"), users)?;
-        let pooler =
-            Process::spawn(&mut self.command("exec /usr/sbin/pgbouncer -q pgbouncer.ini"))?;
+        let pooler = Process::spawn(
+            &mut self.command_in(place, "exec /usr/sbin/pgbouncer -q pgbouncer.ini"),
+        )?;
         let socket = self.folder().join(".s.PGSQL.6432");
         wait_until_blocking("PgBouncer, from the package pgbouncer", || socket.exists())?;
         Ok(pooler)
@@ -114,7 +115,11 @@ impl Postgres {
     }
 
     fn command(&self, script: &str) -> Command {
-        let mut command = self.place.command("unshare");
+        self.command_in(&self.place, script)
+    }
+
+    fn command_in(&self, place: &Namespace, script: &str) -> Command {
+        let mut command = place.command("unshare");
         let as_postgres = "--ipc setpriv --reuid=postgres --regid=postgres --clear-groups \
                            --pdeathsig=KILL sh -c";
         command.args(as_postgres.split(' ')).arg(script);

@@ -9,12 +9,12 @@ const IMAGE = 'images.example.test/acme/tiny:1'
 const EGRESS = [
   ['egressProxy', { egressProxy: { address: 'proxy.example.test:1080' } }],
   ['dnsServers', { dnsServers: ['192.0.2.53'] }],
-  ['e2b.identity', { rules: setting(API, { 'X-Id': '${e2b.identity.tokens.cloud}' }) }],
+  ['iam.tokens', { rules: setting(API, { 'X-Id': '${e2b.identity.tokens.cloud}' }) }],
 ]
 
 test('create refuses and makes nothing', async () => {
   const metadata = { mark: unique('refused') }
-  const cloud = Secret.iamToken({ audience: 'cloud.example.test', tokenType: 'JWT-SVID' })
+  const cloud = Secret.iamToken({ audience: 'cloud.example.test', tokenType: 'X509-SVID' })
   for (const [field, options] of [
     ['mcp', { mcp: { time: {} } }],
     ['iam', { iam: { tokens: { cloud } } }],

@@ -31,3 +31,14 @@ test('a secret reaches its origin and never the guest', async (t) => {
   await Secret.update(name, 'made-up-anew')
   assert.equal((await exchange(sandbox, API))[0].authorization, 'Bearer made-up-anew')
 })
+
+test('an identity token reaches its origin and never the guest', async (t) => {
+  const cloud = Secret.iamToken({ audience: 'cloud.example.test', tokenType: 'JWT-SVID' })
+  const transform = ({ iam }) => ({ headers: { Authorization: `Bearer ${iam.tokens.cloud}` } })
+  const sandbox = await create(t, { iam: { tokens: { cloud } }, network: { rules: { [API]: [{ transform }] } } })
+  const [api, , echoed] = await exchange(sandbox, API, OTHER)
+  const [, payload, signature] = api.authorization.split('.')
+  const claims = JSON.parse(Buffer.from(payload, 'base64url'))
+  assert.partialDeepStrictEqual(claims, { aud: 'cloud.example.test', sandbox_id: sandbox.sandboxId })
+  assert.ok(!echoed.includes(signature), echoed)
+})

@@ -8,12 +8,12 @@ IMAGE = "images.example.test/acme/tiny:1"
 EGRESS = [
     ("egressProxy", {"egress_proxy": {"address": "proxy.example.test:1080"}}),
     ("dnsServers", {"dns_servers": ["192.0.2.53"]}),
-    ("e2b.identity", {"rules": setting(API, {"X-Id": "${e2b.identity.tokens.cloud}"})}),
+    ("iam.tokens", {"rules": setting(API, {"X-Id": "${e2b.identity.tokens.cloud}"})}),
 ]
 
 
 def test_create_refuses_and_makes_nothing(client):
-    token = client.Secret.iam_token(audience="cloud.example.test", token_type="JWT-SVID")
+    token = client.Secret.iam_token(audience="cloud.example.test", token_type="X509-SVID")
     mark = {"mark": unique("refused")}
     for field, options in [
         ("mcp", {"mcp": {"time": {}}}),

@@ -1,3 +1,6 @@
+import base64
+import json
+
 import e2b
 import pytest
 from stage import API, OTHER, exchange, output, pages, setting, unique
@@ -59,3 +62,15 @@ def test_a_randomized_placeholder_is_filled_only_where_the_guest_sends_it(client
     assert (api["authorization"], other["authorization"]) == (f"Bearer {value}", header)
     assert value not in echoed
     assert "authorization" not in exchange(sandbox, API, flags="-H 'Authorization: own'")[0]
+
+
+def test_an_identity_token_reaches_its_origin_and_never_the_guest(client, create):
+    token = client.Secret.iam_token(audience="cloud.example.test", token_type="JWT-SVID")
+    rules = setting(API, {"Authorization": "Bearer ${e2b.identity.tokens.cloud}"})
+    sandbox = create(iam={"tokens": {"cloud": token}}, network={"rules": rules})
+    api, other, echoed = exchange(sandbox, API, OTHER)
+    _, payload, signature = api["authorization"].split(".")
+    claims = json.loads(base64.urlsafe_b64decode(payload + "=="))
+    assert (claims["aud"], claims["sandbox_id"]) == ("cloud.example.test", sandbox.sandbox_id)
+    assert claims["sub"].startswith("spiffe://") and "policy" not in claims
+    assert "authorization" not in other and signature not in echoed

@@ -69,10 +69,14 @@ const SIGNATURE_PARAMETERS: [&str; 8] = [
 ];
 const VERSION_2_PARAMETERS: [&str; 3] = ["AWSAccessKeyId", "Expires", "Signature"];
 
+pub(super) struct Keys {
+    pub id: String,
+    pub secret: Secret,
+    pub session_token: Option<Secret>,
+}
+
 pub(super) struct Signer {
-    access_key_id: String,
-    secret: Secret,
-    session_token: Option<Secret>,
+    keys: Keys,
     region: String,
     service: String,
     /// A hash, or one of the words that stand for none. `None` until the body has been read.
@@ -80,13 +84,7 @@ pub(super) struct Signer {
 }
 
 impl Signer {
-    pub fn new(
-        aws: &Aws,
-        secret: Secret,
-        session_token: Option<Secret>,
-        host: &str,
-        head: &request::Parts,
-    ) -> Result<Signer, Reason> {
+    pub fn new(aws: &Aws, keys: Keys, host: &str, head: &request::Parts) -> Result<Signer, Reason> {
         let (signed_region, signed_service) = guests_scope(head).unzip();
         let service = aws.service.clone().or(signed_service);
         let is_global = host == "sts.amazonaws.com"
@@ -113,13 +111,33 @@ impl Signer {
             None => is_s3(&service).then_some(UNSIGNED),
         };
         Ok(Signer {
-            access_key_id: aws.access_key_id.clone(),
-            secret,
-            session_token,
+            keys,
             region,
             service,
             payload: payload.map(str::to_owned),
         })
+    }
+
+    /// For a request that the gateway makes for itself.
+    pub fn sign_own(
+        keys: Keys,
+        region: &str,
+        service: &str,
+        mut request: request::Builder,
+        body: &[u8],
+    ) -> Option<request::Builder> {
+        let signer = Signer {
+            keys,
+            region: region.into(),
+            service: service.into(),
+            payload: Some(hash(body)),
+        };
+        let url = request.uri_ref()?.clone();
+        let (mut head, ()) = http::Request::post(&url).body(()).ok()?.into_parts();
+        head.headers = request.headers_ref()?.clone();
+        signer.sign(&mut head, url.authority()?.as_str()).ok()?;
+        *request.headers_mut()? = head.headers;
+        Some(request)
     }
 
     pub fn needs_body(&self) -> bool {
@@ -184,7 +202,7 @@ impl Signer {
 
     fn chunk_signer(&self, seed: &str, now: SystemTime) -> ChunkSigner {
         let (region, service) = (&self.region, &self.service);
-        let secret = String::from_utf8_lossy(self.secret.expose());
+        let secret = String::from_utf8_lossy(self.keys.secret.expose());
         let key = generate_signing_key(&secret, now, region, service);
         let time = DateTime::<Utc>::from(now);
         let scope = format!("{}/{region}/{service}/aws4_request", time.format("%Y%m%d"));
@@ -200,9 +218,9 @@ impl Signer {
         now: SystemTime,
     ) -> Option<(http::HeaderMap, String)> {
         let text = |secret: &Secret| String::from_utf8_lossy(secret.expose()).into_owned();
-        let session_token = self.session_token.as_ref().map(text);
-        let key_id = &self.access_key_id;
-        let secret = text(&self.secret);
+        let session_token = self.keys.session_token.as_ref().map(text);
+        let key_id = &self.keys.id;
+        let secret = text(&self.keys.secret);
         let identity = Credentials::new(key_id, secret, session_token, None, "postern").into();
         let params = SigningParams::builder()
             .identity(&identity)

@@ -143,6 +143,7 @@ async fn list(content: Content) -> Reply<Json<Vec<VolumeEntry>>> {
             }
             describe(entry).map(|it| entries.push(it))
         })?;
+        entries.sort_by(|a, b| a.path.split('/').cmp(b.path.split('/')));
         Ok(entries)
     });
     listing.await.map(Json)

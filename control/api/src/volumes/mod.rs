@@ -133,12 +133,16 @@ impl Api {
         request: &wire::CreateSandbox,
         settings: &mut Settings,
     ) -> Reply<()> {
-        let Some(mounts) = &request.volume_mounts else {
-            return Ok(());
+        let inherited = match &request.volume_mounts {
+            Some(mounts) => std::mem::replace(&mut settings.volumes, mounts.clone()),
+            None => settings.volumes.clone(),
         };
-        let inherited = std::mem::replace(&mut settings.volumes, mounts.clone());
-        for mount in mounts.iter().filter(|it| !inherited.contains(it)) {
-            caller.require(Scope::Exec, "mounting a volume")?;
+        for mount in &settings.volumes {
+            if !inherited.contains(mount) {
+                caller.require(Scope::Exec, "mounting a volume")?;
+            } else if caller.policy.is_none() {
+                continue;
+            }
             let name = Qualified::new(&settings.owner, &mount.name);
             if !caller.sees_volume(&self.volumes.with(move |all| all.get(&name)).await?) {
                 return Err(no_volume(&mount.name).into());

@@ -1,6 +1,7 @@
 //! The JSON of requests and replies, shared with the CLI.
 
 mod approvals;
+mod identity;
 mod keys;
 mod nodes;
 mod sandboxes;
@@ -14,6 +15,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::value::RawValue;
 
 pub use approvals::*;
+pub use identity::*;
 pub use keys::{Action, Key, MadeKey, NewKey, Scope};
 pub use nodes::{MISSING_NODES, Node, Placement, Recovery};
 pub use postern_broker::{SecretSource, VaultSource};

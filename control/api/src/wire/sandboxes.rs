@@ -52,8 +52,7 @@ pub struct CreateSandbox {
     pub secure: Option<bool>,
     /// Refused.
     pub mcp: Option<Value>,
-    /// Refused.
-    pub iam: Option<Value>,
+    pub iam: Option<super::Iam>,
     /// A fork has its source's unless given, as with `networks`.
     pub volume_mounts: Option<Vec<VolumeMount>>,
     /// The private networks to join.

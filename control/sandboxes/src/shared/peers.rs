@@ -4,13 +4,14 @@ use std::collections::BTreeSet;
 use std::io::{self, ErrorKind};
 use std::os::fd::{AsFd, AsRawFd, OwnedFd};
 use std::sync::Arc;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use nix::libc;
-use postern_common::names::{Qualified, check_name};
+use postern_common::names::{Qualified, SandboxId, check_name};
 use postern_common::{Error, Result};
 use postern_netpolicy::{PeerConnection, Peers, peer_host};
 use postern_protocol::{AGENT_PORT, INTERPRETER_PORT};
+use tokio::net::TcpStream;
 use tokio_util::sync::CancellationToken;
 
 use super::Nodes;
@@ -19,6 +20,7 @@ use crate::{NewSandbox, Sandbox, Sandboxes};
 const MAX_NETWORKS: usize = 16;
 /// How often a peer may leave this node under one connection.
 const MAX_MOVES: usize = 4;
+const RECHECK_EVERY: Duration = Duration::from_secs(1);
 
 pub(super) struct PrivateNetworks {
     sandboxes: Arc<Sandboxes>,
@@ -41,8 +43,11 @@ impl Sandbox {
 
     /// A bound key could otherwise get out through a peer with a wider policy.
     fn shares_its_binding_with(&self, other: &Sandbox) -> bool {
-        let binding = self.status.lock().settings.narrowing.binding.clone();
-        binding.is_none_or(|it| other.is_bound_to(&it))
+        self.binding().is_none_or(|it| other.is_bound_to(&it))
+    }
+
+    fn binding(&self) -> Option<Qualified> {
+        self.status.lock().settings.narrowing.binding.clone()
     }
 }
 
@@ -84,8 +89,28 @@ impl Peers for PrivateNetworks {
     }
 
     async fn connect(&self, caller: &str, peer: &str, port: u16) -> io::Result<PeerConnection> {
-        let unknown = || io::Error::new(ErrorKind::NotFound, "no such peer");
-        let id = &self.find(caller, peer).await.ok_or_else(unknown)?.id;
+        let peer = self.find(caller, peer).await.ok_or_else(unknown)?;
+        let connection = self.reach(&peer.id, port).await?;
+        let caller = self.sandboxes.by_id(caller).ok_or_else(unknown)?;
+        if caller.binding().is_none() && peer.binding().is_none() {
+            return Ok(connection);
+        }
+        // Another policy can take either of them out of the other's binding.
+        let (all, ids) = (self.sandboxes.clone(), [caller.id.clone(), peer.id.clone()]);
+        reset_when(connection.stream, async move {
+            let _in_use = connection.in_use;
+            while let [Some(caller), Some(peer)] = ids.each_ref().map(|id| all.by_id(id))
+                && caller.is_peer_of(&peer)
+            {
+                drop((caller, peer));
+                tokio::time::sleep(RECHECK_EVERY).await;
+            }
+        })
+    }
+}
+
+impl PrivateNetworks {
+    async fn reach(&self, id: &SandboxId, port: u16) -> io::Result<PeerConnection> {
         for _ in 0..MAX_MOVES {
             if let Some(nodes) = self.nodes.clone()
                 && let Some(remote) = nodes.connect(id, port).await?
@@ -100,6 +125,10 @@ impl Peers for PrivateNetworks {
         }
         Err(ErrorKind::HostUnreachable.into())
     }
+}
+
+fn unknown() -> io::Error {
+    io::Error::new(ErrorKind::NotFound, "no such peer")
 }
 
 /// To a sandbox of this node. As on any network, a server that is bound to loopback stays out of reach.
@@ -117,18 +146,21 @@ pub async fn connect_to_peer(peer: &Sandbox, port: u16) -> io::Result<PeerConnec
         ))
     })?;
     let stream = lease.connect_from_outside(port).await?;
+    reset_when(stream, async move { lease.ended().cancelled().await })
+}
+
+/// `end` is dropped once the connection is no longer in use.
+fn reset_when(
+    stream: TcpStream,
+    end: impl Future<Output = ()> + Send + 'static,
+) -> io::Result<PeerConnection> {
     let socket = stream.as_fd().try_clone_to_owned()?;
     let unused = CancellationToken::new();
     let in_use = unused.clone().drop_guard();
     tokio::spawn(async move {
-        if unused
-            .run_until_cancelled(lease.ended().cancelled())
-            .await
-            .is_some()
-        {
+        if unused.run_until_cancelled(end).await.is_some() {
             reset(&socket);
         }
-        drop((socket, lease));
     });
     Ok(PeerConnection { stream, in_use })
 }

@@ -125,10 +125,9 @@ impl Sandboxes {
         let mut charges = volumes.charges.lock().await;
         let (owner, name) = (volume.name.owner(), volume.name.bare());
         let mut own = self.list().into_iter().filter(|it| it.owner == owner);
-        if let Some(user) = own.find(|it| it.mounts().iter().any(|mount| mount.name == name)) {
+        if own.any(|it| it.mounts().iter().any(|mount| mount.name == name)) {
             return Err(Error::Conflict(format!(
-                "volume {name:?} is mounted, by sandbox {} for one; kill those first",
-                user.id
+                "volume {name:?} is mounted; kill its sandboxes first, which `postern volume ls` names"
             )));
         }
         let remains = volumes.with(move |all| all.remove(&volume)).await?;

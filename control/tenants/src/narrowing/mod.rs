@@ -40,6 +40,9 @@ pub struct Narrowing {
     pub allow_internet: Option<bool>,
     /// [`HeaderSettings`], sealed because a value may be a key.
     pub headers: Option<String>,
+    /// Those of E2B's identity tokens, by the names that header rules use.
+    #[serde(skip_serializing_if = "BTreeMap::is_empty")]
+    pub audiences: BTreeMap<String, String>,
 }
 
 /// Values by header by host.
@@ -63,16 +66,18 @@ impl Policies {
         if let Some(policy) = narrowing.lists_as_policy()? {
             rules = rules.narrowed_by(Arc::new(policy));
         }
-        Ok(rules.setting(header_rules(owner, &self.open_headers(owner, narrowing)?)?))
+        let headers = self.open_headers(owner, narrowing)?;
+        Ok(rules.setting(header_rules(owner, &headers, narrowing)?))
     }
 
-    /// Also says whether they name a secret.
+    /// Also says whether they name a secret, or an identity token of `narrowing`.
     pub fn seal_headers(
         &self,
         owner: &str,
         headers: &HeaderSettings,
+        narrowing: &Narrowing,
     ) -> Result<(Option<String>, bool)> {
-        let name_secrets = header_rules(owner, headers)?.name_secrets();
+        let name_secrets = header_rules(owner, headers, narrowing)?.name_secrets();
         let plain =
             Zeroizing::new(serde_json::to_vec(headers).context("cannot encode the header rules")?);
         if plain.len() > MAX_HEADER_BYTES {
@@ -99,12 +104,16 @@ fn purpose(owner: &str) -> String {
     format!("header rules of {owner}")
 }
 
-fn header_rules(owner: &str, settings: &HeaderSettings) -> Result<HeaderRules> {
+fn header_rules(
+    owner: &str,
+    settings: &HeaderSettings,
+    narrowing: &Narrowing,
+) -> Result<HeaderRules> {
     let mut rules = HeaderRules::default();
     for (host, headers) in settings {
         for (name, value) in headers {
             let qualify = |secret: &str| Qualified::new(owner, secret).to_string();
-            let added = rules.add(host, name, value, qualify);
+            let added = rules.add(host, name, value, &narrowing.audiences, qualify);
             added.map_err(|problem| Error::Invalid(format!("network.rules: {problem}")))?;
         }
     }

@@ -13,8 +13,9 @@ use std::sync::Arc;
 use parking_lot::Mutex;
 use postern_common::names::{DEFAULT_OWNER, Qualified, check_name};
 use postern_common::{Error, Result};
-use postern_netpolicy::{Policy, Rules};
+use postern_netpolicy::{Policy, Rules, Workload};
 use postern_store::{Keys, NewPolicy, Revision, Store, StoreError};
+use ring::digest::{SHA256, digest};
 use serde::{Deserialize, Serialize};
 
 pub use quota::DocumentReservation;
@@ -231,7 +232,18 @@ impl Policies {
 
     /// The policy with its author's secrets, for something of `owner`. The ceiling is not in it.
     pub async fn rules(&self, choice: &PolicyChoice, owner: &str) -> Result<Rules> {
-        let rules = Rules::new(self.to_enforce(owner, choice).await?, None);
+        let policy = self.to_enforce(owner, choice).await?;
+        let has_identity = policy.credentials().any(|it| it.secret().is_none());
+        let hash = || hex::encode(digest(&SHA256, policy.text().as_bytes()));
+        let workload = Workload {
+            owner: owner.into(),
+            policy: choice
+                .name()
+                .map(|name| format!("{}/{}", name.owner(), name.bare())),
+            policy_digest: has_identity.then(|| format!("sha256:{}", hash())),
+        };
+        let rules = Rules::new(policy, None).identified_as(workload);
+
         Ok(rules.with_secrets(|secret| Qualified::new(choice.author(owner), secret).to_string()))
     }
 

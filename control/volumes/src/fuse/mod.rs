@@ -6,10 +6,10 @@ mod wire;
 
 use std::io::{self, ErrorKind};
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use postern_common::names::{Qualified, SandboxId};
-use postern_common::{Context, Error, RateLimiter, Result, blocking};
+use postern_common::{Context, Error, Result, blocking};
 use postern_protocol::volumes::{ACCEPTED, FORMAT, Hello, MAX_MESSAGE_BYTES, REFUSED};
 use tokio::io::{AsyncReadExt, AsyncWriteExt, BufReader};
 use tokio::net::TcpStream;
@@ -20,8 +20,6 @@ pub(crate) use session::Session;
 
 const HELLO_TIMEOUT: Duration = Duration::from_secs(60);
 const LENGTH_BYTES: usize = size_of::<u32>();
-/// What a quiet mount may write at once.
-const BURST: Duration = Duration::from_millis(100);
 
 /// A connection that has said which volume it wants. Its word decides nothing.
 pub struct Greeted {
@@ -58,7 +56,7 @@ impl Greeted {
         is_read_only: bool,
     ) -> Result<()> {
         let Greeted { mut stream, hello } = self;
-        let write_rate = volumes.write_rate;
+        let all = volumes.clone();
         let opening = blocking(move || {
             let files = volumes.open(&volumes.get(&name)?)?;
             Session::new(
@@ -71,7 +69,7 @@ impl Greeted {
             .context("cannot open the volume")
         });
         match opening.await? {
-            Ok(session) => drop(converse(stream, Arc::new(session), write_rate).await),
+            Ok(session) => drop(converse(stream, Arc::new(session), &all).await),
             Err(missing @ Error::NotFound(_)) => {
                 let _ = stream.write_u8(REFUSED).await;
                 return Err(missing);
@@ -86,19 +84,14 @@ impl Greeted {
 async fn converse(
     mut stream: BufReader<TcpStream>,
     session: Arc<Session>,
-    write_rate: u64,
+    volumes: &Volumes,
 ) -> io::Result<()> {
     stream.write_u8(ACCEPTED).await?;
-    let mut writes = RateLimiter::by_cost(BURST, Instant::now());
     loop {
-        if let Some(wait) = writes.wait(Duration::ZERO, Instant::now()) {
+        let request = read_message(&mut stream).await?;
+        if let Some(wait) = volumes.pace(&session.sandbox, request.len()) {
             tokio::time::sleep(wait).await;
         }
-        let request = read_message(&mut stream).await?;
-        writes.spend(
-            Duration::from_secs(request.len() as u64).div_f64(write_rate.max(1) as f64),
-            Instant::now(),
-        );
         let turn = session.files.turns.clone().acquire_owned().await;
         let session = session.clone();
         let answering = tokio::task::spawn_blocking(move || {

@@ -11,8 +11,6 @@ use postern_common::names::SandboxId;
 use postern_protocol::volumes::{REPEATED_AT, REQUEST_HEADER_BYTES};
 
 const KEPT: usize = 32;
-/// With the request's number and length, this much of it tells it from any other.
-const COMPARED_BYTES: usize = 512;
 
 /// Oldest first, each with its request's digest.
 type Replies = VecDeque<(u64, Vec<u8>)>;
@@ -25,8 +23,8 @@ pub(crate) struct RecentReplies {
 
 impl RecentReplies {
     /// `request` has a whole header.
-    pub fn find(&self, sandbox: &SandboxId, request: &[u8]) -> Option<Vec<u8>> {
-        let digest = (request[REPEATED_AT] != 0).then(|| self.digest(request))?;
+    pub fn find(&self, sandbox: &SandboxId, volume: &str, request: &[u8]) -> Option<Vec<u8>> {
+        let digest = (request[REPEATED_AT] != 0).then(|| self.digest(volume, request))?;
         let by_sandbox = self.by_sandbox.lock();
         let found = by_sandbox
             .get(sandbox)?
@@ -35,21 +33,22 @@ impl RecentReplies {
         found.map(|(_, reply)| reply.clone())
     }
 
-    pub fn keep(&self, sandbox: &SandboxId, request: &[u8], reply: &[u8]) {
+    pub fn keep(&self, sandbox: &SandboxId, volume: &str, request: &[u8], reply: &[u8]) {
         let mut by_sandbox = self.by_sandbox.lock();
         let replies = by_sandbox.entry(sandbox.clone()).or_default();
         if replies.len() == KEPT {
             replies.pop_front();
         }
-        replies.push_back((self.digest(request), reply.into()));
+        replies.push_back((self.digest(volume, request), reply.into()));
     }
 
     pub fn retain(&self, exists: &dyn Fn(&str) -> bool) {
         self.by_sandbox.lock().retain(|sandbox, _| exists(sandbox));
     }
 
-    fn digest(&self, request: &[u8]) -> u64 {
-        let body = &request[REQUEST_HEADER_BYTES..request.len().min(COMPARED_BYTES)];
-        self.hasher.hash_one((&request[..REPEATED_AT], body))
+    /// Of all of it, since a guest that is rolled back uses its requests' numbers again.
+    fn digest(&self, volume: &str, request: &[u8]) -> u64 {
+        let (head, body) = (&request[..REPEATED_AT], &request[REQUEST_HEADER_BYTES..]);
+        self.hasher.hash_one((volume, head, body))
     }
 }

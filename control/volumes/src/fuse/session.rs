@@ -7,7 +7,9 @@ use std::os::unix::ffi::OsStrExt;
 use std::sync::Arc;
 
 use postern_common::names::SandboxId;
-use postern_protocol::volumes::{Header, Hello, MAX_DATA_BYTES, REQUEST_HEADER_BYTES, opcode};
+use postern_protocol::volumes::{
+    Header, Hello, MAX_DATA_BYTES, REPLY_HEADER_BYTES, REQUEST_HEADER_BYTES, opcode,
+};
 use rustix::fs::{FileType, Mode, OFlags, RawDir, RenameFlags, futimens};
 use rustix::io::Errno;
 
@@ -37,7 +39,8 @@ const UNCACHED: u32 = 1;
 pub(crate) struct Session {
     pub files: Arc<Files>,
     replies: Arc<RecentReplies>,
-    sandbox: SandboxId,
+    pub sandbox: SandboxId,
+    volume: String,
     is_read_only: bool,
     sole_owner: Option<(u32, u32)>,
     holder: u64,
@@ -55,6 +58,7 @@ impl Session {
         Ok(Session {
             holder: files.add_holder(&sandbox, open)?,
             sole_owner: hello.sole_owner,
+            volume: hello.volume.clone(),
             files,
             replies,
             sandbox,
@@ -168,13 +172,19 @@ impl Session {
 
     fn change_once(&self, header: Header, fields: Fields, request: &[u8]) -> io::Result<Vec<u8>> {
         let mut changes = self.files.change()?;
-        if let Some(reply) = self.replies.find(&self.sandbox, request) {
+        if let Some(reply) = self.replies.find(&self.sandbox, &self.volume, request) {
+            // The guest did not know of the file when it said which it has open.
+            if header.opcode == opcode::CREATE {
+                let [node] = Fields(&reply[REPLY_HEADER_BYTES..]).longs()?;
+                self.files.note_open(self.holder, node)?;
+            }
             return Ok(reply);
         }
         let reply = self
             .change(&mut changes, header, fields)?
             .message(header.unique, 0);
-        self.replies.keep(&self.sandbox, request, &reply);
+        self.replies
+            .keep(&self.sandbox, &self.volume, request, &reply);
         Ok(reply)
     }
 

@@ -1,4 +1,4 @@
-//! What outlasts a restart of a secret's OAuth tokens, and what the nodes of a cluster share.
+//! What outlasts a restart of a secret's minted tokens, and what the nodes of a cluster share.
 
 use std::net::IpAddr;
 use std::time::Duration;
