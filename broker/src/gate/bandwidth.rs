@@ -41,7 +41,7 @@ impl Bandwidth {
     }
 
     pub async fn wait_for(&self, bytes: usize) {
-        loop {
+        while self.bytes_per_second.load(Ordering::Relaxed) != UNLIMITED {
             let changed = self.changed.notified();
             let Some(due) = self.reserve(bytes, Instant::now()) else {
                 return;
