@@ -277,6 +277,9 @@ impl FromStr for Target {
             return Ok(Target::request(tls, host, port, &method, path.into()));
         }
         match (scheme.as_str(), host, port) {
+            ("postgres" | "postgresql", host, port) if method.is_none() => {
+                Ok(Target::connection(Protocol::Tcp, host, port.unwrap_or(5432)).into_opaque())
+            }
             _ if method.is_some() || !path.is_empty() => Err(shape()),
             ("", Host::Name(name), None) => Ok(Target::Lookup(name)),
             ("", host, Some(port)) => Ok(Target::connection(Protocol::Tcp, host, port)),

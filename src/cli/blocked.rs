@@ -44,6 +44,10 @@ fn summarise(sandbox: &str, denials: &[Record]) -> Option<String> {
             "{} (to allow it, add `- {entry}` under `allow:`)",
             denial.target
         ),
+        // Its rule allows the host, and so would explain nothing.
+        None if let Some((_, cause)) = denial.login().zip(denial.outcome.as_ref()) => {
+            format!("{} ({cause})", denial.target)
+        }
         None => format!("{} (by rule {:?})", denial.target, denial.rule),
     };
     let mut named: Vec<_> = distinct.iter().take(MAX_NAMED).map(describe).collect();

@@ -29,6 +29,7 @@ const SETTINGS: [(&str, &str); 7] = [
 
 #[derive(clap::Args)]
 pub struct Ssh {
+    /// As with ssh, it may start with USER@
     #[arg(value_name = "SB")]
     sandbox: String,
     /// [default: the template's, in `base` user]
@@ -44,21 +45,25 @@ pub struct Ssh {
 
 impl Ssh {
     pub async fn run(self) -> Result<()> {
+        let (user, sandbox) = self
+            .sandbox
+            .rsplit_once('@')
+            .unwrap_or((DEFAULT_USER, &self.sandbox));
+        let sandbox = sandbox.strip_suffix(SUFFIX).unwrap_or(sandbox);
         if self.stdio {
-            let sandbox = self.sandbox.strip_suffix(SUFFIX).unwrap_or(&self.sandbox);
             return forward::carry_stdio(
                 &Client::from_environment()?,
                 &sandbox_path(sandbox, "/ssh"),
             )
             .await;
         }
-        let proxy = proxy_command(&for_ssh(&format!("{}{SUFFIX}", self.sandbox)))?;
+        let proxy = proxy_command(&for_ssh(&format!("{sandbox}{SUFFIX}")))?;
         let mut ssh = Command::new("ssh");
         ssh.args([
             "-F",
             "/dev/null",
             "-l",
-            self.user.as_deref().unwrap_or(DEFAULT_USER),
+            self.user.as_deref().unwrap_or(user),
         ]);
         let settings = SETTINGS.into_iter().chain([("ProxyCommand", &*proxy)]);
         ssh.args(settings.map(|(name, value)| format!("-o{name}={value}")));

@@ -149,7 +149,12 @@ fn only_the_rule_s_user_and_database_are_reached() {
         URL.replace("shop", "postgres"),
         URL.replace("/shop", ""),
     ] {
-        assert_contains(&refusal(&gateway, &other), only);
+        let said = refusal(&gateway, &other);
+        assert_contains(&said, only);
+        assert_contains(
+            &said,
+            "blocked db.example.test:5432 (this rule logs in only",
+        );
     }
     for parameter in [
         "replication=true",

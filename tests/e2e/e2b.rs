@@ -91,6 +91,7 @@ fn fuzz_the_api(phases: &str, examples: &str) {
     let gateway = Gateway::start(&world);
     gateway.run("create --name kept");
     gateway.run("freeze kept");
+    gateway.run("volume create kept --size 16M");
     gateway.run("snapshot kept --name kept");
     gateway.set_secret("kept", "a.example.test", "made-up");
     gateway.api("PUT", "/policies/kept", "allow: []");

@@ -39,6 +39,7 @@ fn openssh_runs_commands_copies_files_and_forwards_ports() {
         ["3145728\n", "hello user\n"]
     );
     assert_eq!(gateway.run("ssh Box --user root -- id -u"), "0");
+    assert_eq!(gateway.run("ssh root@Box.postern -- id -u"), "0");
     gateway.run("ssh Box -- curl -sSf https://api.example.test/");
     assert_eq!(origin.requests().len(), 1);
     assert_contains(

@@ -5,6 +5,8 @@ use std::io;
 use postern_common::text::bounded_line;
 use postern_netpolicy::{Host, Hostname};
 use postgres_protocol::authentication::sasl::{ChannelBinding, SCRAM_SHA_256, ScramSha256};
+use rustls::CertificateError;
+use rustls::Error::InvalidCertificate;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::task::spawn_blocking;
 use tokio_rustls::client::TlsStream;
@@ -52,9 +54,17 @@ pub(super) async fn secure(
     let name = Host::Name(host.clone());
     let secured = broker.origins.connect(&name, &[ALPN], origin).await;
     secured.map_err(|error| {
-        io::Error::other(format!(
-            "TLS to {host} failed: {error}; a private authority goes in the gateway's --upstream-ca"
-        ))
+        let remedy = match error.get_ref().and_then(|cause| cause.downcast_ref()) {
+            Some(InvalidCertificate(CertificateError::UnknownIssuer)) => {
+                "; a private authority goes in the gateway's --upstream-ca"
+            }
+            // As `openssl req -x509` and `openssl x509 -req` make them unless told otherwise.
+            Some(InvalidCertificate(CertificateError::Other(_))) => {
+                "; issue its certificate again with a subjectAltName and CA:FALSE, and give its signer to --upstream-ca"
+            }
+            _ => "",
+        };
+        io::Error::other(format!("TLS to {host} failed: {error}{remedy}"))
     })
 }
 
@@ -146,5 +156,7 @@ impl Dialogue<'_> {
 }
 
 fn no_scram() -> io::Error {
-    io::Error::other("the server does not ask for SCRAM; use `scram-sha-256` in its pg_hba.conf")
+    io::Error::other(
+        "the server does not ask for SCRAM; use `scram-sha-256` in its pg_hba.conf, and set a password that is stored as MD5 again",
+    )
 }

@@ -149,7 +149,16 @@ impl Caller<'_> {
         entry.admitted(&admission);
         startup.check(&admission.permit)?;
         self.sandbox.gate.uploads.check(&admission.permit, 1)?;
-        dial(self.sandbox, &claim, &admission.route, false).await
+        match dial(self.sandbox, &claim, &admission.route, false).await {
+            Err(Failure::Broken(error)) => {
+                let (name, port) = (&self.name, claim.port());
+                Err(
+                    io::Error::other(format!("the gateway cannot reach {name}:{port}: {error}"))
+                        .into(),
+                )
+            }
+            dialled => dialled,
+        }
     }
 
     async fn relay(

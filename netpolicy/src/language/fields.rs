@@ -97,7 +97,13 @@ impl Node {
 fn unknown_key(key: &Node, name: &str, what: &str, known: &[&str]) -> Problem {
     let stem = name.split(['_', '-']).next().unwrap_or(name);
     let meant = |word| did_you_mean(word, known.iter().copied());
-    let help = match meant(name).or_else(|| meant(stem)) {
+    let longer = known
+        .iter()
+        .find(|key| name.len() > 3 && key.starts_with(name));
+    let help = match meant(name)
+        .or_else(|| meant(stem))
+        .or_else(|| meant(longer?))
+    {
         Some(help) => help,
         None if name == "<<" => "YAML merge keys are not supported: write the keys out".into(),
         None => key_list(known),

@@ -74,6 +74,12 @@ pub(super) fn read_credential(key: &Node, node: &Node) -> Result<Credential, Pro
         problem.help(format!("add `as: bearer`, or {}", others.join(", ")))
     })?;
     let (keys, read_kind) = kind.choice(&KINDS)?;
+    if !keys.contains("internal") {
+        fields.refuse(
+            &["internal"],
+            "belongs in the rule, since this credential buys no token",
+        )?;
+    }
     for name in &all_keys[common..] {
         let is_among = |keys: &str| keys.split(' ').any(|key| key == *name);
         if fields.get(name).is_some() && !is_among(keys) {

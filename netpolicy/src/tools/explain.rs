@@ -10,7 +10,7 @@ use super::Ruling;
 use crate::address::HOST_ALIAS;
 use crate::decision::{DEFAULT_RULE, Denial, Depth, Permit, Rules};
 use crate::host::Host;
-use crate::language::{Login, Origin, Rule, format_instant, format_size};
+use crate::language::{Credential, Login, Origin, Rule, format_instant, format_size};
 use crate::network::{GATEWAY_V4, INFO_HOST};
 use crate::record::Verdict;
 use crate::target::{Protocol, Target, TargetError};
@@ -251,10 +251,13 @@ fn notes_on_permit(
             "This is the DNS lookup alone. Add a port, or give a URL, to judge traffic.".into(),
         ),
         Target::Connection { .. } if let Some(Login { username, database }) = permit.login() => {
+            let secret = permit
+                .credential()
+                .and_then(Credential::secret)
+                .unwrap_or_default();
             notes.push(format!(
-                "Only PostgreSQL passes. The gateway logs in as {} to {}.",
-                quoted(username),
-                quoted(database)
+                "Only PostgreSQL passes. The gateway logs in as {} to {}, if the secret `{secret}` was set for this host.",
+                quoted(username), quoted(database)
             ));
         }
         Target::Connection { port, .. } if permit.restricts_requests() => {
@@ -308,7 +311,12 @@ fn notes_on_permit(
     if let Some(until) = rule.and_then(|rule| rule.terms.until) {
         notes.push(format!("The rule expires at {}.", format_instant(until)));
     }
-    if target.port().is_some() && target.destination().is_none() {
+    if target.name().is_some_and(|name| name.peer().is_some()) {
+        notes.push(
+            "The name exists only while both share a network; `postern networks` lists them."
+                .into(),
+        );
+    } else if target.port().is_some() && target.destination().is_none() {
         let is_open = |rule: &Rule| rule.opens_internal_names() && rule.is_live(now);
         let mut policies = rules.policies();
         let internal = if policies.all(|policy| policy.rules_for_host(target).any(is_open)) {

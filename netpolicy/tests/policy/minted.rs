@@ -94,6 +94,8 @@ fn a_slip_gets_its_fix() {
             "`region` is missing",
         ),
         ("as: gcp", "`secret` is missing"),
+        ("as: postgres, user: app", "did you mean `username`"),
+        ("as: postgres, internal: true", "belongs in the rule"),
         ("as: gcp, identity: true", "`workload_provider` is missing"),
         (
             "as: bearer, identity: true",
@@ -167,7 +169,7 @@ fn the_github_provider_narrows_an_app_s_token_as_it_does_its_rules() {
 fn a_login_s_port_takes_nothing_else() {
     let text = format!(
         "allow: [db.test, {{host: 'db.test:5432', credential: db}}]\n{DATABASE}
-tests: [{{allow: 'tcp://db.test:5432', credential: db}}]"
+tests: [{{allow: 'postgres://app@db.test/shop', credential: db}}]"
     );
     assert_verdicts(
         &rules(&text),

@@ -97,7 +97,7 @@ pub(super) fn routes() -> Vec<Route> {
             .audited_as_use(),
         Route::put(&tree, Scope::Exec, unpack)
             .about("Write such a stream into a volume")
-            .body_as(TAR)
+            .body_as(BYTES)
             .reply::<serde_json::Value>(200)
             .audited_as_use(),
     ];
