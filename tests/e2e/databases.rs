@@ -279,7 +279,7 @@ with psycopg.connect(sys.argv[1], autocommit=True) as db, db.cursor() as cursor:
             "{option}"
         );
     }
-    let (node, agents) = (tool("node/bin/node"), tool("agents/node_modules"));
+    let (node, agents) = (tool("node"), tool("agents/node_modules"));
     let flags = format!(
         "--policy policy.yaml --read {} --read {}",
         node.display(),
@@ -287,7 +287,7 @@ with psycopg.connect(sys.argv[1], autocommit=True) as db, db.cursor() as cursor:
     );
     for option in ["", "sslmode=verify-full"] {
         let script = format!(
-            "NODE_PATH={} {} -e 'const pool = new (require(\"pg\").Pool)({{connectionString: process.argv[1]}})
+            "NODE_PATH={} {}/bin/node -e 'const pool = new (require(\"pg\").Pool)({{connectionString: process.argv[1]}})
 pool.query(\"SELECT current_user || $1 AS who\", [\"!\"]).then(it => console.log(it.rows[0].who)).then(() => pool.end())' '{URL}?{option}'",
             agents.display(),
             node.display()

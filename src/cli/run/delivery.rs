@@ -55,9 +55,8 @@ impl Delivery<'_> {
             left,
             pack,
         } = Export::of(self.place, part, &known).await?;
-        tips.retain(|tip| {
-            Some(&tip.commit) != part.start_commit.as_ref() && !self.has(&tip.commit)
-        });
+        tips.retain(|tip| self.is_new(tip, part));
+
         if !tips.is_empty() {
             self.import(pack, &tips, &known)
                 .context("its commits were refused")?;
@@ -109,14 +108,28 @@ impl Delivery<'_> {
         Ok(())
     }
 
-    /// Whether a branch holds it.
+    /// What is checked out gets its branch once, even if a branch of the user's holds it.
+    fn is_new(&self, tip: &Tip, part: &Part) -> bool {
+        let has_arrived = part
+            .delivered
+            .as_ref()
+            .is_some_and(|(_, commit)| *commit == tip.commit);
+        Some(&tip.commit) != part.start_commit.as_ref()
+            && (tip.name.is_none() && !has_arrived || !self.has(&tip.commit))
+    }
+
+    /// Whether a branch holds it. Another run's does not count: two runs that do the same in one
+    /// second make the same commit, and the user may delete either's branch.
     fn has(&self, commit: &str) -> bool {
-        let mut git = self
-            .repository
-            .git(["for-each-ref", "--count=1", "--contains", commit]);
-        git.args(["refs/heads", "refs/remotes"])
-            .output()
-            .is_ok_and(|it| !it.is_empty())
+        let mut git =
+            self.repository
+                .git(["for-each-ref", "--format=%(refname)", "--contains", commit]);
+        let holders = git.args(["refs/heads", "refs/remotes"]).text();
+        let prefix = format!("/{BRANCH_PREFIX}");
+        holders.unwrap_or_default().lines().any(|name| {
+            name.split_once(&prefix)
+                .is_none_or(|(_, run)| run.split('+').next() == Some(&self.folder.name))
+        })
     }
 
     fn import(&self, pack: File, tips: &[Tip], known: &[String]) -> Result<()> {

@@ -68,6 +68,37 @@ fn work_arrives_wherever_git_has_put_it() {
 }
 
 #[test]
+fn a_run_gets_its_branch_though_another_holds_the_same_commit() {
+    let world = World::start().unwrap();
+    let developer = Developer::with_repository(&world);
+    let same_second =
+        "export GIT_AUTHOR_DATE='@1700000000 +0000' GIT_COMMITTER_DATE='@1700000000 +0000'
+        touch mark; git add .; git commit -qm same";
+    for (name, work) in [
+        ("one", same_second),
+        ("two", same_second),
+        ("merged", "git merge -q --ff-only side"),
+    ] {
+        let (_, said) = run(&developer, &format!("--name {name}"), work);
+        assert_contains(&said, &format!("the work is on the branch postern/{name}"));
+        developer.run("git branch -f side postern/one");
+    }
+    let tips = "git rev-parse postern/one postern/two postern/merged | uniq | wc -l";
+    assert_eq!(developer.run(tips), "1");
+
+    for name in ["three", "four"] {
+        let work = format!("git switch -qc idea; touch idea; {same_second}; git switch -q -");
+        run(&developer, &format!("--name {name}"), &work);
+        developer.run(&format!("git show postern/{name}+idea:idea"));
+    }
+
+    developer.run("git branch -qD postern/two");
+
+    assert_contains(&run(&developer, "--name two", "true").1, "no new work");
+    assert_eq!(developer.run("git branch --list postern/two"), "");
+}
+
+#[test]
 fn work_that_cannot_arrive_is_deleted_only_on_request() {
     let world = World::start().unwrap();
     let developer = Developer::with_repository(&world);
