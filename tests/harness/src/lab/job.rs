@@ -6,7 +6,7 @@ use std::os::unix::fs::symlink;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 
 use super::{INSIDE, image, tool};
 
@@ -48,7 +48,15 @@ pub fn pack(
     let mut tar = Command::new("tar");
     tar.current_dir(scratch);
     tar.args(["--dereference", "--sparse", "-cf", "job.tar", "lab"]);
-    tool(tar.args(files)).map(drop)
+        let packed = tar.args(files).output().context("cannot run tar")?;
+    // Status 1 says that a file changed meanwhile, as the binary seems to when a test links it.
+    ensure!(
+        matches!(packed.status.code(), Some(0 | 1)),
+        "{tar:?} failed: {}",
+        String::from_utf8_lossy(&packed.stderr)
+    );
+    Ok(())
+
 }
 
 /// The libraries that `program` loads, and its loader. None if it is not dynamically linked.
