@@ -49,12 +49,11 @@ impl Baseline {
 
         let is_ours = |text: &str| ids.iter().any(|id| text.contains(id));
         let child = format!("PPid:\t{}\n", gateway.pid());
-                let mut children = Vec::new();
+        let mut children = Vec::new();
         for process in fs::read_dir("/proc").unwrap().flatten() {
-
             let read = |name| fs::read_to_string(process.path().join(name)).unwrap_or_default();
             let status = read("status");
-                        assert!(!is_ours(&read("cgroup")), "{status}");
+            assert!(!is_ours(&read("cgroup")), "{status}");
             children.extend(status.contains(&child).then(|| read("cmdline")));
         }
         // One process may be waiting for the next VM.

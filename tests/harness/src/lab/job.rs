@@ -48,7 +48,7 @@ pub fn pack(
     let mut tar = Command::new("tar");
     tar.current_dir(scratch);
     tar.args(["--dereference", "--sparse", "-cf", "job.tar", "lab"]);
-        let packed = tar.args(files).output().context("cannot run tar")?;
+    let packed = tar.args(files).output().context("cannot run tar")?;
     // Status 1 says that a file changed meanwhile, as the binary seems to when a test links it.
     ensure!(
         matches!(packed.status.code(), Some(0 | 1)),
@@ -56,7 +56,6 @@ pub fn pack(
         String::from_utf8_lossy(&packed.stderr)
     );
     Ok(())
-
 }
 
 /// The libraries that `program` loads, and its loader. None if it is not dynamically linked.
