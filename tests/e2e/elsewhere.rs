@@ -29,6 +29,16 @@ fn the_story_on_the_kvm_worker_under_linux_6_1() {
 
 #[test]
 #[ignore = "slow: make test-full"]
+fn the_story_on_the_kvm_worker_in_a_container() {
+    let lab = Lab {
+        host: Host::Container,
+        kept: None,
+    };
+    expect_passes(in_lab(lab, &binary(), &[STORY]), STORY_TESTS);
+}
+
+#[test]
+#[ignore = "slow: make test-full"]
 fn versions_on_the_kvm_worker() {
     let tests = [
         "random_histories",

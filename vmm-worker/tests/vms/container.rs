@@ -5,31 +5,19 @@ use std::path::Path;
 use std::process::Command;
 
 use anyhow::{Result, ensure};
+use postern_harness::lab::IN_CONTAINER;
 use postern_vmm_worker::{Machine, Vm, WorkerKind};
 
 use crate::fixture::Fixture;
 use crate::jail;
 
 pub const ARGUMENT: &str = "in-a-container";
-/// Runs `$0 $1` as a container's runtime would, and clears up after it.
-const RUNTIME: &str = r#"
-cd /sys/fs/cgroup
-echo +memory +cpu +pids >cgroup.subtree_control
-own=$PWD/container-$$
-mkdir "$own"
-trap 'find "$own" -depth -type d -delete' EXIT
-cd /
-sh -ec 'echo 0 >"$2/cgroup.procs"
-    exec unshare --cgroup --mount sh -ec "
-        umount /sys/fs/cgroup
-        mount -t cgroup2 cgroup2 /sys/fs/cgroup
-        $0 $1"' "$0" "$1" "$own""#;
 
 /// The lab has cgroup v2. A host with KVM of its own may not.
 pub fn run() -> Result<()> {
     if Path::new("/sys/fs/cgroup/cgroup.controllers").exists() {
-        let mut runtime = Command::new("sh");
-        runtime.args(["-ec", RUNTIME]).arg(std::env::current_exe()?);
+        let mut runtime = Command::new("env");
+        runtime.args(IN_CONTAINER).arg(std::env::current_exe()?);
         ensure!(
             runtime.arg(ARGUMENT).status()?.success(),
             "it failed in a container"

@@ -8,7 +8,7 @@ use std::process::Command;
 
 use anyhow::{Context, Result, ensure};
 
-use super::{INSIDE, image, tool};
+use super::{Host, IN_CONTAINER, INSIDE, Lab, image, tool};
 
 /// Writes `job.tar` in `scratch`.
 pub fn pack(
@@ -16,7 +16,7 @@ pub fn pack(
     args: &[&str],
     env: &[(&str, &str)],
     files: &[&Path],
-    kept: Option<&Path>,
+    Lab { host, kept }: Lab,
     scratch: &Path,
 ) -> Result<()> {
     let files = files
@@ -29,7 +29,7 @@ pub fn pack(
     let lab = scratch.join("lab");
     fs::create_dir_all(lab.join("libraries"))?;
     fs::write(lab.join("init"), include_str!("init.sh"))?;
-    fs::write(lab.join("command"), script(program, args, env)?)?;
+    fs::write(lab.join("command"), script(host, program, args, env)?)?;
     if let Some(kept) = kept {
         fs::write(lab.join("kept"), kept.as_os_str().as_encoded_bytes())?;
     }
@@ -68,14 +68,15 @@ pub fn shared_libraries(program: &Path) -> Result<Vec<PathBuf>> {
     Ok(paths.map(PathBuf::from).collect())
 }
 
-fn script(program: &Path, args: &[&str], env: &[(&str, &str)]) -> Result<String> {
+fn script(host: Host, program: &Path, args: &[&str], env: &[(&str, &str)]) -> Result<String> {
     let quote = |word: &str| format!("'{}'", word.replace('\'', r"'\''"));
     let variables = env.iter().copied();
     let variables = variables.chain([(INSIDE, "1"), ("POSTERN_CACHE", image::CACHE)]);
     let variables = variables.map(|(name, value)| quote(&format!("{name}={value}")));
     let command = [&*program.to_string_lossy()].map(quote).into_iter();
     let command = command.chain(args.iter().copied().map(quote));
-    let words = variables.chain(command).collect::<Vec<_>>().join(" ");
+    let runtime = IN_CONTAINER.into_iter().filter(|_| host == Host::Container);
+    let words = Vec::from_iter(variables.chain(runtime.map(quote)).chain(command)).join(" ");
     let folder = quote(&std::env::current_dir()?.to_string_lossy());
     Ok(format!(
         "mkdir -p {folder} && cd {folder} && exec env {words}\n"

@@ -41,6 +41,8 @@ use crate::support::{self, cache};
 pub use job::shared_libraries;
 
 const INSIDE: &str = "POSTERN_IN_LAB";
+/// Runs the command that follows in a container, whose top cgroup is no root and holds processes.
+pub const IN_CONTAINER: [&str; 4] = ["sh", "-c", include_str!("container.sh"), "runtime"];
 const TIME_LIMIT: Duration = Duration::from_secs(30 * 60);
 
 /// How a job differs from the usual.
@@ -56,6 +58,8 @@ pub enum Host {
     /// This machine if its KVM works, or else the base image's kernel under QEMU.
     #[default]
     Any,
+    /// A container on cgroup v2, on the base image's kernel under QEMU.
+    Container,
     /// Debian 12's Linux 6.1 under QEMU.
     OldKernel,
     /// Bochs's emulation of VT-x, with one CPU and 2 GiB. It is far slower, and keeps no folder.
@@ -106,7 +110,7 @@ impl Lab<'_> {
             return follow(command.stdout(stdout).stderr(stderr), scratch.path());
         }
 
-        job::pack(&program, args, env, files, self.kept, scratch.path())?;
+        job::pack(&program, args, env, files, self, scratch.path())?;
         let (kernel, modules) = self.kernel()?;
         let root_disk = image::ensure(modules.as_deref())?;
         let mut emulator = match self.host {
