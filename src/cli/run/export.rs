@@ -4,7 +4,7 @@ use std::fmt::Write;
 use std::fs::File;
 use std::io::{BufRead, BufReader, Read, Seek, SeekFrom};
 
-use anyhow::{Result, bail, ensure};
+use anyhow::{Context, Result, bail, ensure};
 
 use super::place::Place;
 use super::record::Part;
@@ -12,6 +12,7 @@ use crate::git::file_of;
 
 const SCRIPT: &str = include_str!("export.sh");
 const MESSAGE: &str = "Add what was left uncommitted";
+const NOT_GIT: &str = "its git does not answer as git does";
 const MAX_TIPS: usize = 100;
 const MAX_HEADER_BYTES: u64 = 256 << 10;
 const MAX_NAME_CHARS: usize = 60;
@@ -59,15 +60,17 @@ impl Export {
 
     fn parse(mut pack: File) -> Result<Export> {
         let (mut tips, mut left, mut length) = (Vec::new(), Vec::new(), 0);
-        for line in BufReader::new((&pack).take(MAX_HEADER_BYTES)).split(b'\n') {
-            let line = line?;
+        let mut lines = BufReader::new((&pack).take(MAX_HEADER_BYTES)).split(b'\n');
+        loop {
+            // An answer that is cut off must not pass for one without work.
+            let line = lines.next().context(NOT_GIT)??;
             length += line.len() as u64 + 1;
             let line = String::from_utf8_lossy(&line);
             match line.split_once(' ') {
                 None if line.is_empty() => break,
                 Some(("left", path)) => left.push(path.into()),
                 Some(("tip", rest)) if let Some(tip) = Tip::parse(rest) => tips.push(tip),
-                _ => bail!("its git does not answer as git does"),
+                _ => bail!(NOT_GIT),
             }
         }
         ensure!(
@@ -91,5 +94,18 @@ impl Tip {
             commit: commit.into(),
             name: Some(name).filter(|name| name != "HEAD"),
         })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_a_whole_header_counts() {
+        let parse = |text: &str| Export::parse(file_of(text.as_bytes()).unwrap());
+        assert!(parse("\n").unwrap().tips.is_empty());
+        assert!(parse("").is_err());
+        assert!(parse("left lib\n").is_err());
     }
 }

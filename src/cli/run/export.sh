@@ -10,7 +10,7 @@ set -eu
 start_commit=$2 start_tree=$3 message=$4
 if [ ! -e "./$1/.git" ]; then
     # A submodule may have been removed, which its parent's export tells.
-    [ -z "$1" ] || exit 0
+    [ -z "$1" ] || exec echo
     echo "its .git is gone" >&2
     exit 1
 fi
