@@ -8,7 +8,7 @@ use postern_harness::World;
 
 use super::pty::Terminal;
 use super::random_bytes;
-use crate::support::{Gateway, Run, assert_contains, binary, wait_until};
+use crate::support::{Gateway, Run, assert_contains, install_binary, wait_until};
 
 const UNPRIVILEGED: u32 = 61_000;
 const DESCRIBE: &str = "find . -type l -printf '%p %l\\n' -o ! -type p -printf '%p %M %Ts\\n' \
@@ -51,12 +51,9 @@ pub fn a_copy_needs_no_root(world: &World, gateway: &Gateway) {
     let folder = gateway.path("unprivileged");
     fs::create_dir(&folder).unwrap();
     chown(&folder, Some(UNPRIVILEGED), None).unwrap();
-    // The build's own folder may be closed to others.
+
     let program = gateway.path("postern");
-    let linked = fs::hard_link(binary(), &program);
-    linked
-        .or_else(|_| fs::copy(binary(), &program).map(drop))
-        .unwrap();
+    install_binary(&program);
     let cp = |source, destination| {
         let mut command = world.host().command("setpriv");
         command.args([

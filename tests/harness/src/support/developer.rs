@@ -16,7 +16,7 @@ use nix::unistd::{Gid, Pid, Uid, setgid, setgroups, setuid};
 use tempfile::TempDir;
 
 use super::gateway::{cache, kill_workers};
-use super::{Finished, Run, binary, enter_own_mounts, wait_until, worker};
+use super::{Finished, Run, enter_own_mounts, install_binary, wait_until, worker};
 use crate::{World, lab};
 
 const ID: u32 = 4242;
@@ -51,11 +51,7 @@ impl<'world> Developer<'world> {
             fs::create_dir(folder).unwrap();
         }
         chown(&home, Some(ID), Some(ID)).unwrap();
-        let installed = bin.join("postern");
-        let linked = fs::hard_link(binary(), &installed);
-        linked
-            .or_else(|_| fs::copy(binary(), &installed).map(drop))
-            .unwrap();
+        install_binary(&bin.join("postern"));
         fs::write(&authority, fs::read(world.ca().file()).unwrap()).unwrap();
 
         let accounts = fs::read_to_string("/etc/passwd").unwrap();

@@ -44,6 +44,14 @@ pub fn binary() -> PathBuf {
     chosen.map_or_else(built, PathBuf::from)
 }
 
+/// For a user to whom the build's own folder may be closed.
+pub fn install_binary(path: &Path) {
+    let linked = std::fs::hard_link(binary(), path);
+    linked
+        .or_else(|_| std::fs::copy(binary(), path).map(drop))
+        .unwrap();
+}
+
 pub fn worker() -> String {
     std::env::var("POSTERN_TEST_WORKER").unwrap_or("emulated".into())
 }
