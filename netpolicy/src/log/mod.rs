@@ -7,6 +7,7 @@ mod config;
 mod damage;
 mod deletions;
 mod export;
+mod feeds;
 mod intake;
 mod line;
 mod metrics;
@@ -22,7 +23,7 @@ mod writer;
 use std::hash::RandomState;
 use std::io;
 use std::path::Path;
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 use std::thread::JoinHandle;
 
 use chrono::{DateTime, Utc};
@@ -34,6 +35,8 @@ use self::backlog::Backlog;
 pub use self::config::{LogConfig, LogFormat};
 use self::damage::Damage;
 use self::export::Export;
+pub(crate) use self::feeds::Feed;
+use self::feeds::Feeds;
 use self::intake::{Intake, Request};
 pub(crate) use self::metrics::Loss;
 use self::metrics::Metrics;
@@ -50,6 +53,7 @@ const FOLLOWER_BACKLOG: usize = 16_384;
 
 pub struct DecisionLog {
     intake: Arc<Intake>,
+    feeds: Feeds,
     hasher: RandomState,
     metrics: Metrics,
     damage: Damage,
@@ -77,6 +81,7 @@ impl DecisionLog {
         let writer = thread.spawn(move || writer.run(&writer_intake))?;
         Ok(Arc::new(DecisionLog {
             intake,
+            feeds: Feeds::default(),
             hasher: RandomState::new(),
             metrics,
             damage,
@@ -88,6 +93,11 @@ impl DecisionLog {
     /// Holds for the sandbox's records for as long as the caller keeps `attribution`.
     pub fn attribute(&self, sandbox: &str, attribution: &Arc<Attribution>) {
         self.intake.attribute(sandbox, attribution);
+    }
+
+    /// The feed is asked before the sandbox's records are read, for as long as it exists.
+    pub(crate) fn add_feed(&self, sandbox: &str, feed: Weak<dyn Feed>) {
+        self.feeds.add(sandbox, feed);
     }
 
     /// Never waits for the disk. What does not fit the sandbox's own queue is counted as lost.
@@ -115,14 +125,14 @@ impl DecisionLog {
         }
     }
 
-    /// Sees whatever was recorded before the call.
+    /// Sees whatever was decided before the call.
     pub async fn search(&self, query: LogQuery) -> io::Result<LogCursor> {
         let query = Arc::new(query);
         let (sources, damage) = (self.sources(query.clone()).await?, self.damage.clone());
         tokio::task::spawn_blocking(move || LogCursor::open(sources, &query, damage)).await?
     }
 
-    /// Counts whatever was recorded before the call.
+    /// Counts whatever was decided before the call.
     pub async fn tally(&self, asked: TallyQuery) -> io::Result<Tallies> {
         let sources = self.sources(Arc::new(asked.query.clone())).await?;
         let damage = self.damage.clone();
@@ -130,6 +140,14 @@ impl DecisionLog {
     }
 
     async fn sources(&self, query: Arc<LogQuery>) -> io::Result<Vec<Source>> {
+        match &query.sandboxes {
+            Some(listed) => listed.iter().for_each(|it| self.feeds.catch_up(it)),
+            None => self
+                .feeds
+                .sandboxes()
+                .iter()
+                .for_each(|it| self.feeds.catch_up(it)),
+        }
         let (reply, sources) = oneshot::channel();
         self.intake.request(Request::Sources(query, reply));
         sources
@@ -159,11 +177,13 @@ impl DecisionLog {
 
     /// Whether the sandbox has had a record lately.
     pub fn has_records(&self, sandbox: &str) -> bool {
+        self.feeds.catch_up(sandbox);
         self.intake.has_records(sandbox)
     }
 
     /// The last few targets denied to a sandbox, each once, oldest first.
     pub fn recent_denials(&self, sandbox: &str) -> Vec<Record> {
+        self.feeds.catch_up(sandbox);
         self.intake.recent_denials(sandbox)
     }
 

@@ -30,10 +30,10 @@ use std::sync::Arc;
 
 use arc_swap::ArcSwapOption;
 use chrono::Utc;
-use netlink_sys::Socket;
+
 use parking_lot::Mutex;
 use socket2::Type;
-use tokio::io::unix::AsyncFd;
+
 use tokio::net::{TcpSocket, TcpStream, UdpSocket};
 use tokio_util::sync::CancellationToken;
 
@@ -56,6 +56,7 @@ use self::sockets::RelaySockets;
 use self::spare::SpareKind;
 pub use self::spare::Spares;
 use crate::dns::{Filter, serve};
+use crate::log::Feed;
 use crate::tasks::Tasks;
 use crate::{Hostname, Rules};
 
@@ -78,8 +79,8 @@ pub struct Network {
     firewall: Arc<Firewall>,
     relay: ArcSwapOption<RelaySockets>,
     tasks: Tasks,
-    /// Taken by the teardown, which closes them where it may block.
-    refusals: Mutex<Option<Vec<Arc<AsyncFd<Socket>>>>>,
+    /// Taken by the teardown, which closes their sockets where it may block.
+    recorders: Mutex<Option<Vec<Arc<Recorder>>>>,
     torn_down: CancellationToken,
     is_commands: bool,
     /// What its teardown refills.
@@ -140,7 +141,7 @@ impl Network {
             firewall: Arc::new(firewall),
             relay: ArcSwapOption::empty(),
             tasks: Tasks::default(),
-            refusals: Mutex::new(Some(Vec::new())),
+            recorders: Mutex::new(Some(Vec::new())),
             torn_down: CancellationToken::new(),
             is_commands,
             spares,
@@ -234,18 +235,13 @@ impl Network {
         serve(filter, tcp, udp, &self.tasks);
 
         for socket in descriptors.refusals {
-            // SAFETY: the socket owns its descriptor, and keeps it open until it is dropped.
-            let socket = Arc::new(unsafe { AsyncFd::register(socket) }?);
-            self.refusals
+            let recorder =
+                Recorder::register(sandbox, socket, self.firewall.clone(), services.clone())?;
+            self.recorders
                 .lock()
                 .get_or_insert_default()
-                .push(socket.clone());
-            let recorder = Recorder {
-                sandbox: sandbox.to_owned(),
-                firewall: self.firewall.clone(),
-                services: services.clone(),
-            };
-            self.tasks.spawn(async move { recorder.run(&socket).await });
+                .push(recorder.clone());
+            self.tasks.spawn(recorder.run());
         }
         Ok(())
     }
@@ -256,7 +252,7 @@ impl Network {
 
     /// Closing a tap or a netfilter socket blocks for tens of milliseconds.
     fn start_teardown(&self) {
-        let Some(refusals) = self.refusals.lock().take() else {
+        let Some(recorders) = self.recorders.lock().take() else {
             return;
         };
         self.tasks.stop();
@@ -266,9 +262,10 @@ impl Network {
         let (is_commands, spares) = (self.is_commands, self.spares.clone());
         let started = self.namespace.run_detached(move || {
             tasks.wait_blocking();
+            recorders.iter().for_each(|recorder| recorder.catch_up());
             let done = (!is_commands).then_some(done);
             firewall.close();
-            drop((refusals, tap));
+            drop((recorders, tap));
             link::hasten_teardown()?;
             drop(done);
             if let Some((spares, kind)) = spares {

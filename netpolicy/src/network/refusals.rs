@@ -4,6 +4,7 @@ use std::io;
 use std::net::IpAddr;
 use std::os::fd::AsRawFd;
 use std::sync::Arc;
+use std::time::{Duration, Instant};
 
 use chrono::Utc;
 use netlink_packet_core::{NetlinkMessage, NetlinkPayload};
@@ -14,6 +15,7 @@ use netlink_packet_netfilter::{NetfilterMessage, NetfilterMessageInner, Netfilte
 use netlink_sys::Socket;
 use netlink_sys::protocols::NETLINK_NETFILTER;
 use nix::sys::socket::{setsockopt, sockopt};
+use parking_lot::Mutex;
 use postern_common::RateLimiter;
 use tokio::io::Interest;
 use tokio::io::unix::AsyncFd;
@@ -21,7 +23,7 @@ use tokio::io::unix::AsyncFd;
 use super::firewall::Firewall;
 use super::packet::{Attempt, parse_packet};
 use super::{Services, netlink};
-use crate::log::Loss;
+use crate::log::{Feed, Loss};
 use crate::{Layer, NameSource, Protocol, Record, Target};
 
 /// Enough of a packet for its headers.
@@ -52,33 +54,76 @@ pub(super) fn subscribe(group: u16) -> io::Result<Socket> {
     Ok(socket)
 }
 
+/// What comes faster than the quota overflows the socket's buffer, and is counted as lost.
 pub(super) struct Recorder {
-    pub sandbox: String,
-    pub firewall: Arc<Firewall>,
-    pub services: Services,
+    sandbox: String,
+    firewall: Arc<Firewall>,
+    services: Services,
+    socket: AsyncFd<Socket>,
+    /// Held from reading a packet until it is recorded, so that catching up misses none.
+    reading: Mutex<Reading>,
+}
+
+struct Reading {
+    quota: RateLimiter,
+    /// How many of the kernel's drops have been counted.
+    counted: u32,
 }
 
 impl Recorder {
-    /// What comes faster than the quota overflows the socket's buffer, and is counted as lost.
-    pub async fn run(&self, socket: &AsyncFd<Socket>) {
-        let mut rate_limiter = RateLimiter::new(RECORDS_PER_SECOND, RECORD_BURST);
-        let mut counted = 0;
+    pub fn register(
+        sandbox: &str,
+        socket: Socket,
+        firewall: Arc<Firewall>,
+        services: Services,
+    ) -> io::Result<Arc<Recorder>> {
+        let recorder = Arc::new(Recorder {
+            sandbox: sandbox.to_owned(),
+            firewall,
+            services,
+            // SAFETY: the socket owns its descriptor, and keeps it open until it is dropped.
+            socket: unsafe { AsyncFd::register(socket) }?,
+            reading: Mutex::new(Reading {
+                quota: RateLimiter::new(RECORDS_PER_SECOND, RECORD_BURST),
+                counted: 0,
+            }),
+        });
+        let feed = Arc::downgrade(&recorder);
+        recorder.services.log.add_feed(sandbox, feed);
+        Ok(recorder)
+    }
+
+    pub async fn run(self: Arc<Self>) {
         loop {
-            rate_limiter.take().await;
-            let received = socket.async_io(Interest::READABLE, |socket| {
-                let mut message = Vec::with_capacity(MESSAGE_BYTES);
-                socket.recv(&mut message, 0).map(|_| message)
-            });
-            match received.await {
-                Ok(message) => self.record(&message),
+            let recording = self
+                .socket
+                .async_io(Interest::READABLE, |_| self.record_next());
+            match recording.await {
+                Ok(true) => continue,
+                Ok(false) => {}
                 Err(error) => tracing::warn!(self.sandbox, "cannot read refused packets: {error}"),
             }
-            if let Ok(overflowed) = overflowed(socket.get_ref()) {
-                let lost = overflowed.wrapping_sub(counted);
-                self.services.log.count_lost(Loss::Kernel, lost.into());
-                counted = overflowed;
-            }
+            tokio::time::sleep(Duration::from_secs(1) / RECORDS_PER_SECOND).await;
         }
+    }
+
+    /// False if the quota is used up.
+    fn record_next(&self) -> io::Result<bool> {
+        let (socket, mut reading, now) =
+            (self.socket.get_ref(), self.reading.lock(), Instant::now());
+        if reading.quota.spare(now) == 0 {
+            return Ok(false);
+        }
+        let mut message = Vec::with_capacity(MESSAGE_BYTES);
+        socket.recv(&mut message, 0)?;
+        reading.quota.try_take(now);
+        self.record(&message);
+        if let Ok(overflowed) = overflowed(socket) {
+            let lost = overflowed.wrapping_sub(reading.counted);
+            self.services.log.count_lost(Loss::Kernel, lost.into());
+            reading.counted = overflowed;
+        }
+        Ok(true)
     }
 
     fn record(&self, message: &[u8]) {
@@ -124,6 +169,16 @@ impl Recorder {
             address: Some(address),
             outcome: Some("only TCP and UDP leave a sandbox".into()),
             ..Record::denial(&self.sandbox, Layer::Kernel, target, BUILT_IN)
+        }
+    }
+}
+
+impl Feed for Recorder {
+    fn catch_up(&self) {
+        for _ in 0..RECORD_BURST {
+            if !self.record_next().unwrap_or(false) {
+                break;
+            }
         }
     }
 }

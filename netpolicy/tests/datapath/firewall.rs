@@ -5,12 +5,15 @@ use std::io::ErrorKind;
 use std::net::{Ipv6Addr, SocketAddr};
 
 use anyhow::Result;
-use postern_harness::{HOST_V4, HOST_V6, wait_until};
-use postern_netpolicy::{GATEWAY_V4, GUEST_V4, HostAddresses, Layer, SavedNames, Verdict};
+use postern_harness::{HOST_V4, HOST_V6, World, wait_until};
+use postern_netpolicy::{
+    GATEWAY_V4, GUEST_V4, HostAddresses, Layer, LogQuery, SavedNames, Verdict,
+};
 use prometheus::Registry;
 use socket2::{Domain, Protocol, Socket, Type};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::TcpSocket;
+use tokio::runtime::Builder;
 
 use crate::sandbox::{ID, Sandbox, counted, in_world, ip, services};
 
@@ -245,6 +248,34 @@ fn refusals_are_logged_with_their_rule_and_name() -> Result<()> {
         );
         Ok(())
     })
+}
+
+#[test]
+fn a_refusal_is_in_the_log_once_the_guest_knows_of_it() -> Result<()> {
+    // With one thread, which the guest blocks, no task has a turn to record it.
+    let runtime = Builder::new_current_thread().enable_all().build()?;
+    let world = World::start()?;
+    let sandbox = world
+        .host()
+        .enter(|| runtime.block_on(Sandbox::start(&world, "allow: []")))?;
+    let refuse = |target: &str| {
+        let target: SocketAddr = target.parse().unwrap();
+        let dialled = sandbox
+            .guest
+            .run_blocking(move || std::net::TcpStream::connect(target));
+        assert_eq!(dialled.unwrap_err().kind(), ErrorKind::ConnectionRefused);
+    };
+    let log = &sandbox.services.log;
+    refuse("192.0.2.1:1");
+    assert!(log.has_records(ID));
+    refuse("192.0.2.1:2");
+    assert_eq!(log.recent_denials(ID).len(), 2);
+    refuse("192.0.2.1:3");
+    assert_eq!(runtime.block_on(log.query(&LogQuery::default()))?.len(), 3);
+    refuse("192.0.2.1:4");
+    runtime.block_on(sandbox.network.close());
+    assert_eq!(log.recent_denials(ID).len(), 4);
+    Ok(())
 }
 
 #[test]
