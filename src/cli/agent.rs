@@ -4,6 +4,7 @@ use std::io;
 use std::sync::Arc;
 
 use anyhow::{Result, anyhow, ensure};
+use chrono::{DateTime, Utc};
 use http::{Request, Response};
 use http_body_util::BodyExt;
 use postern_api::wire;
@@ -19,13 +20,15 @@ use crate::exit::{NOT_FOUND, Stopped, TIMED_OUT};
 #[derive(Clone)]
 pub struct Agent {
     pub sandbox: Arc<wire::Sandbox>,
+    /// When it was looked up, by the gateway's clock.
+    pub found_at: DateTime<Utc>,
     endpoint: Endpoint,
     user: Option<String>,
 }
 
 impl Agent {
     pub async fn of(client: &Client, reference: &str, user: Option<&str>) -> Result<Agent> {
-        let sandbox = client.sandbox(reference).await?;
+        let (sandbox, found_at) = client.sandbox_and_time(reference).await?;
         ensure!(
             sandbox.template.is_some(),
             "{reference} is a guarded command, which has no VM to run another in or to hold files"
@@ -36,6 +39,7 @@ impl Agent {
         );
         Ok(Agent {
             sandbox: sandbox.into(),
+            found_at,
             endpoint: client.endpoint.clone(),
             user: user.map(str::to_owned),
         })

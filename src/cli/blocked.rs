@@ -1,27 +1,29 @@
 //! The line that ends `exec`, `guard` and `run` when the policy blocked something.
 
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
+use chrono::{DateTime, SecondsFormat, Utc};
 use postern_netpolicy::Record;
 
+use super::agent::Agent;
 use super::client::Client;
 use super::log;
 use crate::terminal::notify;
 
 const MAX_NAMED: usize = 3;
 const MAX_READ: usize = 500;
-const TIMEOUT: Duration = Duration::from_secs(5);
+const TIMEOUT: Duration = Duration::from_secs(10);
 
-pub async fn report(client: &Client, sandbox: &str, started: Instant) {
-    summary(client, sandbox, started)
-        .await
-        .inspect(|it| notify(it));
+pub async fn report(client: &Client, agent: &Agent) {
+    let line = summary(client, &agent.sandbox.id, agent.found_at).await;
+    line.inspect(|it| notify(it));
 }
 
 /// Only a hint, so a gateway that cannot tell changes nothing about the command's outcome.
-pub async fn summary(client: &Client, sandbox: &str, started: Instant) -> Option<String> {
-    let within = started.elapsed().as_millis();
-    let query = format!("sandbox={sandbox}&denied=true&withinMs={within}&limit={MAX_READ}");
+/// `since` is by the gateway's clock: a time before now would shift by the request's delay.
+pub async fn summary(client: &Client, sandbox: &str, since: DateTime<Utc>) -> Option<String> {
+    let since = since.to_rfc3339_opts(SecondsFormat::Nanos, true);
+    let query = format!("sandbox={sandbox}&denied=true&since={since}&limit={MAX_READ}");
     let denials = tokio::time::timeout(TIMEOUT, log::fetch(client, &query)).await;
     summarise(sandbox, &denials.ok()?.ok()?)
 }

@@ -4,6 +4,7 @@ use std::io::ErrorKind;
 
 use anyhow::{Context, Result, anyhow};
 use bytes::Bytes;
+use chrono::{DateTime, Utc};
 use futures_util::future::BoxFuture;
 use http::{Method, Uri, header};
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, PercentEncode, utf8_percent_encode};
@@ -76,6 +77,18 @@ impl Client {
 
     pub async fn sandbox(&self, reference: &str) -> Result<wire::Sandbox> {
         self.get(&sandbox_path(reference, "")).await
+    }
+
+    /// With the time by its gateway's clock, which may differ from this host's.
+    pub async fn sandbox_and_time(
+        &self,
+        reference: &str,
+    ) -> Result<(wire::Sandbox, DateTime<Utc>)> {
+        let response = self.stream(&sandbox_path(reference, "")).await?;
+        let time = response.headers().get(wire::TIME);
+        let time = time.and_then(|it| it.to_str().ok()?.parse().ok());
+        let reply = response.bytes().await.map(Reply).map_err(root_cause)?;
+        Ok((reply.json()?, time.unwrap_or_else(Utc::now)))
     }
 
     /// For an action that takes no body.

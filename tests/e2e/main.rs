@@ -9,6 +9,7 @@ mod api;
 mod approvals;
 mod attribution;
 mod backups;
+mod blocked;
 mod bounds;
 mod browser;
 mod browser_trust;

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use axum::Json;
 use axum::extract::Query;
-use axum::response::Response;
+use axum::response::{IntoResponse, Response};
 use chrono::{DateTime, Utc};
 use percent_encoding::percent_decode_str;
 use postern_common::names::{DEFAULT_TAG, TemplateRef};
@@ -118,8 +118,9 @@ pub(crate) fn is_template(stored: &TemplateRef, wanted: &str) -> bool {
         || (tag == DEFAULT_TAG && postern_templates::builtin_named(wanted) == Some(name))
 }
 
-async fn show(api: Shared, caller: Caller, sandbox: PathSandbox) -> Reply<Json<wire::Sandbox>> {
-    Ok(Json(api.detail(&caller, &sandbox).await?))
+async fn show(api: Shared, caller: Caller, sandbox: PathSandbox) -> Reply<impl IntoResponse> {
+    let detail = api.detail(&caller, &sandbox).await?;
+    Ok(([(wire::TIME, Utc::now().to_rfc3339())], Json(detail)))
 }
 
 async fn metrics(period: Query<Period>, sandbox: PathSandbox) -> Reply<Json<Vec<wire::Metric>>> {

@@ -7,7 +7,7 @@ pub mod shell;
 
 use std::io::{IsTerminal, stdin};
 use std::process::ExitCode;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use anyhow::{Context, Result};
 use postern_protocol::connect::Base64;
@@ -45,7 +45,7 @@ pub struct Exec {
 impl Exec {
     pub async fn run(self) -> Result<ExitCode> {
         let client = &Client::from_environment()?;
-        let started = Instant::now();
+
         let agent = Agent::of(client, &self.sandbox, self.options.user.as_deref()).await?;
         let process = self.options.config(&self.command);
         if self.detach {
@@ -60,7 +60,7 @@ impl Exec {
             return Ok(ExitCode::SUCCESS);
         }
         let code = follow(&agent, process, self.timeout).await;
-        blocked::report(client, &agent.sandbox.id, started).await;
+        blocked::report(client, &agent).await;
         code
     }
 }

@@ -2,7 +2,6 @@
 
 use std::io::{IsTerminal, Write, stdin};
 use std::process::ExitCode;
-use std::time::Instant;
 
 use anyhow::{Context, Result, bail};
 use postern_protocol::connect::Base64;
@@ -62,10 +61,10 @@ impl Shell {
             return self.without_terminal().run().await;
         }
         let client = &Client::from_environment()?;
-        let started = Instant::now();
+
         let agent = Agent::of(client, &self.sandbox, self.options.user.as_deref()).await?;
         let code = on_terminal(&agent, self.options.config(&self.command)).await;
-        blocked::report(client, &agent.sandbox.id, started).await;
+        blocked::report(client, &agent).await;
         code
     }
 

@@ -10,6 +10,7 @@ use std::process::ExitCode;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail, ensure};
+use chrono::DateTime;
 use postern_api::wire::CreateSandbox;
 
 use super::sudo::sudo_user;
@@ -151,7 +152,7 @@ pub async fn run_confined(
         return Ok((code, None));
     }
     // First, since a key that is bound to a policy cannot read the log of a sandbox that is gone.
-    let denied = blocked::summary(&gateway.client, &id, started).await;
+    let denied = blocked::summary(&gateway.client, &id, DateTime::UNIX_EPOCH).await;
     session.release().await;
     Ok((code, denied))
 }

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::fs::File;
 use std::io::{IsTerminal, Read, Seek, Write, stdin, stdout};
 use std::path::Path;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use http::{Method, StatusCode};
@@ -124,7 +124,7 @@ impl<'a> Vm<'a> {
     }
 
     pub async fn attend(&self, launch: &Launch, sandbox: CreateSandbox) -> Result<Outcome> {
-        let started = Instant::now();
+        let (_, started) = self.client.sandbox_and_time(&self.record.id).await?;
         self.client
             .submit(Method::PUT, &self.path("/policy"), &sandbox.policy)
             .await?;
