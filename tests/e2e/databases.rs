@@ -198,7 +198,7 @@ fn only_the_rule_s_user_and_database_are_reached() {
     gateway.set_secret("db", HOST, "made-up-and-wrong");
     assert_contains(
         &refusal(&gateway, URL),
-        "password authentication failed for user \"app\"",
+        "password authentication failed for user \"app\"; check the secret `db`",
     );
     gateway.set_secret("db", "other.example.test", PASSWORD);
     assert_contains(

@@ -19,6 +19,8 @@ use crate::{Broker, Secret};
 
 /// For all that a server says before it is ready.
 const MAX_WELCOME: usize = 256 << 10;
+/// An error's field with this SQLSTATE.
+const INVALID_PASSWORD: &[u8] = b"C28P01";
 const MAX_COMPLAINT: usize = 300;
 const OK: u32 = 0;
 const SASL: u32 = 10;
@@ -38,6 +40,8 @@ struct Dialogue<'a> {
     origin: &'a mut Origin,
     welcome: Welcome,
     password: Needles,
+    /// The name of the secret that holds it.
+    secret: &'a str,
 }
 
 pub(super) async fn secure(
@@ -71,12 +75,14 @@ pub(super) async fn secure(
 pub(super) async fn log_in(
     origin: &mut Origin,
     startup: &Startup,
+    secret: &str,
     password: Secret,
 ) -> io::Result<Welcome> {
     let mut server = Dialogue {
         origin,
         welcome: Welcome::default(),
         password: Needles::default(),
+        secret,
     };
     server.password.add(password.expose());
     server.say(&startup.encode()).await?;
@@ -141,12 +147,17 @@ impl Dialogue<'_> {
                 (tag @ (b'v' | b'N'), body) => self.welcome.messages.extend(message(tag, &body)),
                 (b'E', fields) => {
                     let mut fields = fields.split(|byte| *byte == 0);
+                    let is_password = fields.clone().any(|field| field == INVALID_PASSWORD);
                     let said = fields.find_map(|field| field.strip_prefix(b"M"));
                     let said = self.password.blank(said.unwrap_or_default());
                     let said =
                         bounded_line(String::from_utf8_lossy(&said).into_owned(), MAX_COMPLAINT);
+                    let remedy = match is_password {
+                        true => format!("; check the secret `{}`", self.secret),
+                        false => String::new(),
+                    };
                     return Err(io::Error::other(format!(
-                        "the server refused the login: {said}"
+                        "the server refused the login: {said}{remedy}"
                     )));
                 }
                 _ => return Err(io::Error::other("the server does not speak PostgreSQL")),

@@ -182,7 +182,7 @@ impl Caller<'_> {
         let logging_in = async {
             let mut origin = login::secure(broker, host, origin).await?;
             entry.injected(permit);
-            let welcome = login::log_in(&mut origin, startup, password).await?;
+            let welcome = login::log_in(&mut origin, startup, secret, password).await?;
             Ok::<_, io::Error>((origin, welcome))
         };
         let logged_in = timeout(LOGIN_TIMEOUT, logging_in).await;
