@@ -82,7 +82,7 @@ impl Cp {
                 (stream, total, Some(reading))
             }
             Operand::Guest { sandbox, path } => {
-                let agent = Agent::of(client, sandbox, self.user.as_deref()).await?;
+                let agent = self.agent(client, sandbox).await?;
                 let tree = SendTree {
                     path: path.clone(),
                     measure: shows_progress,
@@ -120,6 +120,14 @@ impl Cp {
         Ok(ExitCode::SUCCESS)
     }
 
+    async fn agent(&self, client: &Client, sandbox: &str) -> Result<Agent> {
+        let found = Agent::of(client, sandbox, self.user.as_deref()).await;
+        match sandbox {
+            "volume" => found.context("a path in a volume is written volume:NAME:PATH"),
+            _ => found,
+        }
+    }
+
     async fn write(
         &self,
         client: &Client,
@@ -136,7 +144,7 @@ impl Cp {
         let upload = async {
             let special = match &destination {
                 Operand::Guest { sandbox, path } => {
-                    let agent = Agent::of(client, sandbox, self.user.as_deref()).await?;
+                    let agent = self.agent(client, sandbox).await?;
                     let written = agent.client().write_tree(stream, path, name).await;
                     written
                         .map_err(explain)

@@ -33,6 +33,7 @@ fn cp_and_backups_carry_a_volumes_files() {
         .succeed();
     assert_eq!(content(&gateway, "data", "new/deep/file"), "one\n");
     gateway.refuses("cp volume:data:absent .", "not found in the volume");
+    gateway.refuses("cp tree volume:data", "volume:NAME:PATH");
     gateway.refuses("cp tree volume:absent:", "postern volume ls");
     gateway.write("large", &"x".repeat(5 << 20));
     gateway.refuses("cp large volume:data:renamed", "is full");
