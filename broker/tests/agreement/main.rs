@@ -101,7 +101,10 @@ fn in_trial(test: impl AsyncFnOnce(&mut Trial<'_>) -> Result<()>) -> Result<()> 
             stopped: Vec::new(),
             tally: BTreeMap::new(),
         };
-        test(&mut trial).await
+        let outcome = test(&mut trial).await;
+        // A record that came later would make the world's folder again.
+        trial.log.flush().await;
+        outcome
     })
 }
 

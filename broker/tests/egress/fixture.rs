@@ -36,6 +36,14 @@ pub struct Fixture {
     pub world: World,
 }
 
+impl Drop for Fixture {
+    /// A record that came later would make the world's folder again.
+    fn drop(&mut self) {
+        let _ = self.block_on(self.egress.close());
+        let _ = self.block_on(self.log.flush());
+    }
+}
+
 /// The one secret, `token`, by the host that it is set for.
 #[derive(Default)]
 pub struct Vault(pub Mutex<HashMap<String, String>>);

@@ -7,8 +7,9 @@ use std::os::unix::net::UnixStream;
 use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
 use std::process::Command;
+use std::sync::Mutex;
 
-use nix::mount::{MsFlags, mount};
+use nix::mount::{MntFlags, MsFlags, mount, umount2};
 use nix::sys::signal::{Signal, kill};
 use nix::sys::socket::{getsockopt, sockopt::PeerCredentials};
 use nix::sys::stat::{Mode, SFlag, makedev, mknod};
@@ -31,6 +32,8 @@ pub struct Developer<'world> {
     world: &'world World,
     folder: TempDir,
     env: Vec<(String, String)>,
+    /// A file that a later mount covers cannot be deleted, so these are undone first.
+    mounts: Mutex<Vec<String>>,
 }
 
 impl<'world> Developer<'world> {
@@ -45,6 +48,7 @@ impl<'world> Developer<'world> {
             world,
             folder: folder.tempdir_in(cache()).unwrap(),
             env: Vec::new(),
+            mounts: Mutex::default(),
         };
         let [home, bin, authority] = ["home", "bin", "ca.pem"].map(|it| developer.outside(it));
         for folder in [&home, &bin] {
@@ -115,7 +119,7 @@ impl<'world> Developer<'world> {
             .unwrap();
         fs::write(&file, content).unwrap();
         fs::set_permissions(&file, Permissions::from_mode(0o644)).unwrap();
-        mount(Some(&file), path, NONE, MsFlags::MS_BIND, NONE).unwrap();
+        self.show(&file, path);
     }
 
     /// Shows a node of the test's own for a miscellaneous device, if the machine has that.
@@ -124,7 +128,7 @@ impl<'world> Developer<'world> {
         mknod(&node, SFlag::S_IFCHR, Mode::empty(), makedev(10, minor)).unwrap();
         fs::set_permissions(&node, Permissions::from_mode(mode)).unwrap();
         if Path::new(path).exists() {
-            mount(Some(&node), path, NONE, MsFlags::MS_BIND, NONE).unwrap();
+            self.show(&node, path);
         }
     }
 
@@ -208,6 +212,11 @@ impl<'world> Developer<'world> {
         wait_until("the gateway ends", || self.gateway_pid() != Some(pid));
     }
 
+    fn show(&self, file: &Path, path: &str) {
+        mount(Some(file), path, NONE, MsFlags::MS_BIND, NONE).unwrap();
+        self.mounts.lock().unwrap().push(path.into());
+    }
+
     fn become_user(&self, command: &mut Command) {
         let folder = Some(self.path("app")).filter(|it| it.exists());
         command.current_dir(folder.unwrap_or(self.path("")));
@@ -230,5 +239,8 @@ impl Drop for Developer<'_> {
         }
         self.crash_gateway();
         kill_workers(&self.gateway_home());
+        for path in self.mounts.lock().unwrap().iter() {
+            let _ = umount2(path.as_str(), MntFlags::MNT_DETACH);
+        }
     }
 }
