@@ -54,8 +54,12 @@ pub struct Roots {
 
 impl Roots {
     pub fn new(public: Option<File>, trusted_pem: String) -> io::Result<Roots> {
-        let public = public.map(io::read_to_string).transpose()?;
-        let bundle = format!("{}\n{trusted_pem}", public.unwrap_or_default());
+        let mut bundle = public
+            .map(io::read_to_string)
+            .transpose()?
+            .unwrap_or_default();
+        bundle.reserve_exact(1 + trusted_pem.len());
+        bundle.extend(["\n", &trusted_pem]);
         Ok(Roots {
             keystore: java_keystore(&bundle),
             bundle,

@@ -105,12 +105,15 @@ impl Reader {
         let home = self.user.as_ref().map(|user| user.dir.clone());
         let home = home.or_else(std::env::home_dir).unwrap_or_default();
         let fields = Vec::from_iter(listing.split(|byte| *byte == 0));
+        let mut files = BTreeSet::new();
         for [scope, origin, setting] in fields.as_chunks().0 {
             let Some(file) = origin.strip_prefix(b"file:") else {
                 continue;
             };
             let file = root.join(path_of(file));
-            executed.add(&file);
+            if files.insert(file.clone()) {
+                executed.add(&file);
+            }
             let setting = String::from_utf8_lossy(setting);
             let Some((key, value)) = setting.split_once('\n') else {
                 continue;

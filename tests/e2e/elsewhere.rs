@@ -112,8 +112,8 @@ fn cargo_install_gives_a_binary_that_needs_no_checkout() {
         let root = scratch.path().join(source[0].trim_start_matches('-'));
         let mut install = Command::new("cargo");
         install.arg("install").args(source).arg("--root").arg(&root);
-        // Shared, so that the dependencies are compiled once.
-        install.env("CARGO_TARGET_DIR", &built);
+        // So that the dependencies are compiled once: only `--path` reads the checkout's flags.
+        install.env("CARGO_TARGET_DIR", &built).env("RUSTFLAGS", "");
         succeed(install.current_dir(scratch.path()));
         root.join("bin/postern")
     });

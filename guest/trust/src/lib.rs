@@ -52,19 +52,23 @@ pub fn java_keystore(bundle: &str) -> Vec<u8> {
     const VERSION: u32 = 2;
     const TRUSTED_CERTIFICATE: u32 = 2;
     const CREATED_AT: u64 = 0;
+    const COUNT_AT: std::ops::Range<usize> = 8..12;
 
-    let certificates: Vec<Vec<u8>> = certificates(bundle).collect();
-    let count = certificates.len() as u32;
-    let mut store = [MAGIC, VERSION, count].map(u32::to_be_bytes).concat();
+    // Each confined command waits for this, so it fills one buffer and keeps no other.
+    let mut store = Vec::with_capacity(bundle.len());
+    store.extend([MAGIC, VERSION, 0].map(u32::to_be_bytes).concat());
+    let mut count = 0u32;
     let text = |text: &str| [&(text.len() as u16).to_be_bytes(), text.as_bytes()].concat();
-    for (index, der) in certificates.iter().enumerate() {
+    for der in certificates(bundle) {
         store.extend(TRUSTED_CERTIFICATE.to_be_bytes());
-        store.extend(text(&format!("root-{index}")));
+        store.extend(text(&format!("root-{count}")));
         store.extend(CREATED_AT.to_be_bytes());
         store.extend(text("X.509"));
         store.extend((der.len() as u32).to_be_bytes());
         store.extend(der);
+        count += 1;
     }
+    store[COUNT_AT].copy_from_slice(&count.to_be_bytes());
     let password = "changeit".encode_utf16().flat_map(u16::to_be_bytes);
     let mut seal = sha1_smol::Sha1::from(Vec::from_iter(password));
     // The format's fixed salt.
