@@ -53,7 +53,7 @@ const FOLLOWER_BACKLOG: usize = 16_384;
 
 pub struct DecisionLog {
     intake: Arc<Intake>,
-    feeds: Feeds,
+    feeds: Arc<Feeds>,
     hasher: RandomState,
     metrics: Metrics,
     damage: Damage,
@@ -81,7 +81,7 @@ impl DecisionLog {
         let writer = thread.spawn(move || writer.run(&writer_intake))?;
         Ok(Arc::new(DecisionLog {
             intake,
-            feeds: Feeds::default(),
+            feeds: Arc::default(),
             hasher: RandomState::new(),
             metrics,
             damage,
@@ -125,14 +125,14 @@ impl DecisionLog {
         }
     }
 
-    /// Sees whatever was decided before the call.
+    /// Sees whatever was decided before the call, short of a flood of refusals.
     pub async fn search(&self, query: LogQuery) -> io::Result<LogCursor> {
         let query = Arc::new(query);
         let (sources, damage) = (self.sources(query.clone()).await?, self.damage.clone());
         tokio::task::spawn_blocking(move || LogCursor::open(sources, &query, damage)).await?
     }
 
-    /// Counts whatever was decided before the call.
+    /// Counts what [`DecisionLog::search`] would see.
     pub async fn tally(&self, asked: TallyQuery) -> io::Result<Tallies> {
         let sources = self.sources(Arc::new(asked.query.clone())).await?;
         let damage = self.damage.clone();
@@ -140,14 +140,12 @@ impl DecisionLog {
     }
 
     async fn sources(&self, query: Arc<LogQuery>) -> io::Result<Vec<Source>> {
-        match &query.sandboxes {
-            Some(listed) => listed.iter().for_each(|it| self.feeds.catch_up(it)),
-            None => self
-                .feeds
-                .sandboxes()
-                .iter()
-                .for_each(|it| self.feeds.catch_up(it)),
-        }
+        let (feeds, wanted) = (self.feeds.clone(), query.clone());
+        tokio::task::spawn_blocking(move || match &wanted.sandboxes {
+            Some(listed) => listed.iter().for_each(|it| feeds.catch_up(it)),
+            None => feeds.sandboxes().iter().for_each(|it| feeds.catch_up(it)),
+        })
+        .await?;
         let (reply, sources) = oneshot::channel();
         self.intake.request(Request::Sources(query, reply));
         sources

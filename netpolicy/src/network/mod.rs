@@ -265,7 +265,8 @@ impl Network {
             recorders.iter().for_each(|recorder| recorder.catch_up());
             let done = (!is_commands).then_some(done);
             firewall.close();
-            drop((recorders, tap));
+            recorders.into_iter().for_each(Recorder::close);
+            drop(tap);
             link::hasten_teardown()?;
             drop(done);
             if let Some((spares, kind)) = spares {

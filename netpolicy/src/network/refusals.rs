@@ -15,6 +15,7 @@ use netlink_packet_netfilter::{NetfilterMessage, NetfilterMessageInner, Netfilte
 use netlink_sys::Socket;
 use netlink_sys::protocols::NETLINK_NETFILTER;
 use nix::sys::socket::{setsockopt, sockopt};
+use nix::time::ClockId;
 use parking_lot::Mutex;
 use postern_common::RateLimiter;
 use tokio::io::Interest;
@@ -32,6 +33,10 @@ const MESSAGE_BYTES: usize = 1024;
 const BUFFER_BYTES: usize = 1 << 20;
 const RECORDS_PER_SECOND: u32 = 500;
 const RECORD_BURST: u32 = 2000;
+/// Catching up blocks its caller, and a large policy decides slowly. So it may take a twentieth of
+/// a core, and 100 ms at once.
+const CATCH_UP_COST: u32 = 20;
+const CATCH_UP_BURST: Duration = Duration::from_secs(2);
 
 /// The rule named for traffic that no policy can open: other protocols, and the link itself.
 const BUILT_IN: &str = "built-in";
@@ -62,6 +67,7 @@ pub(super) struct Recorder {
     socket: AsyncFd<Socket>,
     /// Held from reading a packet until it is recorded, so that catching up misses none.
     reading: Mutex<Reading>,
+    catching_up: Mutex<RateLimiter>,
 }
 
 struct Reading {
@@ -87,6 +93,7 @@ impl Recorder {
                 quota: RateLimiter::new(RECORDS_PER_SECOND, RECORD_BURST),
                 counted: 0,
             }),
+            catching_up: Mutex::new(RateLimiter::by_cost(CATCH_UP_BURST, Instant::now())),
         });
         let feed = Arc::downgrade(&recorder);
         recorder.services.log.add_feed(sandbox, feed);
@@ -104,6 +111,14 @@ impl Recorder {
                 Err(error) => tracing::warn!(self.sandbox, "cannot read refused packets: {error}"),
             }
             tokio::time::sleep(Duration::from_secs(1) / RECORDS_PER_SECOND).await;
+        }
+    }
+
+    /// Once its task has ended. It blocks, so that no reader of the log is left to close the socket.
+    pub fn close(mut self: Arc<Self>) {
+        while let Err(shared) = Arc::try_unwrap(self) {
+            self = shared;
+            std::thread::sleep(Duration::from_millis(1));
         }
     }
 
@@ -175,12 +190,26 @@ impl Recorder {
 
 impl Feed for Recorder {
     fn catch_up(&self) {
-        for _ in 0..RECORD_BURST {
-            if !self.record_next().unwrap_or(false) {
-                break;
+        loop {
+            let now = Instant::now();
+            if self.catching_up.lock().wait(Duration::ZERO, now).is_some() {
+                return;
+            }
+            let before = cpu_time();
+            let recorded = self.record_next();
+            let cost = cpu_time().saturating_sub(before) * CATCH_UP_COST;
+            self.catching_up.lock().spend(cost, now);
+            if !recorded.unwrap_or(false) {
+                return;
             }
         }
     }
+}
+
+/// Of this thread, so that a busy host uses up nobody's share.
+fn cpu_time() -> Duration {
+    let time = ClockId::CLOCK_THREAD_CPUTIME_ID.now();
+    time.map(Duration::from).unwrap_or_default()
 }
 
 /// The guest's packet, out of the kernel's message.

@@ -279,6 +279,33 @@ fn a_refusal_is_in_the_log_once_the_guest_knows_of_it() -> Result<()> {
 }
 
 #[test]
+fn a_flood_under_a_policy_that_decides_slowly_does_not_hold_the_logs_reader() -> Result<()> {
+    const FLOOD: u64 = 300;
+    let runtime = Builder::new_current_thread().enable_all().build()?;
+    let (world, registry) = (World::start()?, Registry::new());
+    // No index finds a rule with many ports.
+    let mut policy = String::from("allow:\n");
+    for last in 2000..62_000 {
+        writeln!(policy, "- 'udp://192.0.2.1:1000-{last}'")?;
+    }
+    let sandbox = world.host().enter(|| {
+        runtime.block_on(async {
+            let services = services(&world, world.dns().address(), &registry)?;
+            Sandbox::with(services, &policy, SavedNames::default()).await
+        })
+    })?;
+    sandbox.guest.run_blocking(|| {
+        let socket = std::net::UdpSocket::bind((GUEST_V4, 0))?;
+        (0..FLOOD).try_for_each(|_| socket.send_to(b"x", "192.0.2.1:9").map(drop))
+    })?;
+    assert!(sandbox.services.log.has_records(ID));
+    let count = |metric| counted(&registry, metric, "kernel");
+    let handled = count("postern_decisions_total") + count("postern_decision_log_dropped_total");
+    assert!(handled < FLOOD, "{handled}");
+    Ok(())
+}
+
+#[test]
 fn ping_is_refused_rather_than_answered_by_the_gateway() -> Result<()> {
     in_world(async |world| {
         let sandbox = Sandbox::start(world, "default: allow").await?;
