@@ -11,7 +11,8 @@ use nix::sys::signal::Signal;
 use postern_harness::{TIMEOUT, World};
 
 use crate::support::{
-    Counter, Gateway, Run, Visitor, assert_contains, binary, meanwhile, send, wait_until,
+    Counter, Gateway, Run, Visitor, assert_contains, binary, copy_binary, meanwhile, send,
+    wait_until,
 };
 
 const UPGRADES: usize = 3;
@@ -62,7 +63,7 @@ fn an_upgrade_under_load_keeps_the_vms_and_fails_no_request() {
             send(gateway.pid(), Signal::SIGUSR2);
             wait_until(reason, || gateway.output().contains(reason));
         }
-        fs::copy(binary(), gateway.path("next")).unwrap();
+        copy_binary(&gateway.path("next"));
         install(&gateway.path("next"));
         gateway.write("postern.toml", "require-private = true");
         for _ in 0..UPGRADES {

@@ -46,10 +46,18 @@ pub fn binary() -> PathBuf {
 
 /// For a user to whom the build's own folder may be closed.
 pub fn install_binary(path: &Path) {
-    let linked = std::fs::hard_link(binary(), path);
-    linked
-        .or_else(|_| std::fs::copy(binary(), path).map(drop))
-        .unwrap();
+    if std::fs::hard_link(binary(), path).is_err() {
+        copy_binary(path);
+    }
+}
+
+/// By another process: a child that another test forks meanwhile would hold the copy open for
+/// writing, and so keep it from being run.
+pub fn copy_binary(path: &Path) {
+    std::process::Command::new("cp")
+        .arg(binary())
+        .arg(path)
+        .succeed();
 }
 
 pub fn worker() -> String {
