@@ -1,7 +1,10 @@
 //! A sandbox's network, seen from both of its ends.
 
+use std::fs::File;
 use std::io::ErrorKind;
 use std::net::{IpAddr, Ipv6Addr, SocketAddr};
+use std::os::fd::IntoRawFd;
+use std::path::PathBuf;
 use std::process::Output;
 use std::sync::Arc;
 use std::time::Duration;
@@ -37,7 +40,9 @@ pub fn in_world(body: impl AsyncFnOnce(&World) -> Result<()>) -> Result<()> {
 }
 
 pub fn services(world: &World, upstream: SocketAddr, registry: &Registry) -> Result<Services> {
-    let dir = tempfile::tempdir_in(world.dir())?.keep();
+    // By a descriptor, so that a record that comes after the test cannot make the folder again.
+    let dir = File::open(tempfile::tempdir_in(world.dir())?.keep())?.into_raw_fd();
+    let dir = PathBuf::from(format!("/proc/self/fd/{dir}"));
     Ok(Services {
         resolver: Resolver::new(&[upstream])?,
         log: DecisionLog::open(&dir, LogConfig::default(), registry)?,
