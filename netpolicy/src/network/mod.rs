@@ -30,10 +30,8 @@ use std::sync::Arc;
 
 use arc_swap::ArcSwapOption;
 use chrono::Utc;
-
 use parking_lot::Mutex;
 use socket2::Type;
-
 use tokio::net::{TcpSocket, TcpStream, UdpSocket};
 use tokio_util::sync::CancellationToken;
 

@@ -23,11 +23,11 @@ pub use postern_protocol::volumes::VolumeMount;
 pub use postern_sandboxes::OnTimeout;
 pub use postern_tenants::{Amounts, Statement};
 pub use postern_versions::VersionKind;
+pub use sandboxes::*;
+pub use shared::*;
 
 /// A header of a sandbox that is shown: the clock that its decisions are timed by, in RFC 3339.
 pub const TIME: &str = "postern-time";
-pub use sandboxes::*;
-pub use shared::*;
 
 #[derive(Clone, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
