@@ -44,6 +44,7 @@ test-full: lint test-setup
 
 bench: build
 	tools/packages bench
+	tools/lab-qemu
 	test -x $(PEERS)/bin/mitmdump || { python3 -m venv $(PEERS) && $(PEERS)/bin/pip install -q mitmproxy; }
 	$(AS_ROOT) target/release/postern prepare
 	$(RUNNER) cargo bench --locked --bench '$(BENCH)'
@@ -58,6 +59,7 @@ fixtures: test-setup
 
 test-setup:
 	tools/packages build run test
+	tools/lab-qemu
 	tools/test-clients
 	$(CARGO_TEST) --no-run
 	$(AS_ROOT) target/debug/postern prepare base code-interpreter

@@ -55,10 +55,8 @@ pub fn run(kind: WorkerKind) -> Result<()> {
         survives_merges(&fixture, &chain, &hashes).await?;
         foreign_saves_are_refused(&fixture, &template).await?;
         the_jail_holds_from_inside(&fixture, &template).await?;
-        // Only a software CPU keeps translations that can go stale.
-        if kind == WorkerKind::Emulated {
-            the_kernel_survives_patching_itself(&fixture, &template).await?;
-        } else {
+        the_kernel_survives_patching_itself(&fixture, &template).await?;
+        if kind == WorkerKind::Kvm {
             hosts::a_save_outlasts_its_hosts_kernel(&fixture, LARGE, &template).await?;
             precopy::misses_no_write(&fixture, LARGE, &template).await?;
         }

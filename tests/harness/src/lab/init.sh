@@ -22,8 +22,8 @@ chmod 600 /swap
 mkswap -q /swap
 swapon /swap
 
-# The first VM and the last make the kernel patch its scheduler, and QEMU's other threads now and
-# then run a half-patched copy. One VM that stays spares them that.
+# The first VM and the last make the kernel patch its scheduler, which an emulator must then
+# translate anew. So one VM stays, as on a host in use.
 python3 -c '
 import fcntl, os, signal
 CREATE_VM, CREATE_IRQCHIP, CREATE_VCPU = 0xAE01, 0xAE60, 0xAE41

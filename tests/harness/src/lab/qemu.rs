@@ -4,6 +4,8 @@ use std::path::Path;
 use std::process::Command;
 use std::time::{Duration, Instant};
 
+use crate::support;
+
 /// Unpacks the job from the second disk and hands over to its script.
 const FIRST_COMMAND: &str = "mount -t proc proc /proc; mount -t devtmpfs dev /dev; \
     /sbin/modprobe -a virtio_pci virtio_blk virtio_console kvm-amd; \
@@ -11,7 +13,7 @@ const FIRST_COMMAND: &str = "mount -t proc proc /proc; mount -t devtmpfs dev /de
 
 /// To be run in the scratch folder.
 pub fn command(kernel: &Path, root_disk: &Path) -> Command {
-    let mut qemu = Command::new("qemu-system-x86_64");
+    let mut qemu = Command::new(support::tool("lab/qemu-system-x86_64"));
     let options = "-nodefaults -no-user-config -no-reboot -display none -serial file:console \
                    -machine pc -accel tcg,thread=multi -cpu max,la57=off -smp 3 -m 6G \
                    -device nvme,drive=root,serial=root -device virtio-serial-pci \

@@ -64,7 +64,7 @@ pub fn worker() -> String {
     std::env::var("POSTERN_TEST_WORKER").unwrap_or("emulated".into())
 }
 
-/// A program that `tools/test-tools` installs.
+/// A program that a script in `tools/` installs.
 pub fn tool(path: &str) -> PathBuf {
     let tool = Path::new(env!("CARGO_MANIFEST_DIR"))
         .ancestors()
@@ -72,7 +72,10 @@ pub fn tool(path: &str) -> PathBuf {
         .unwrap()
         .join("target")
         .join(path);
-    assert!(tool.exists(), "{path} is missing; run tools/test-tools");
+    assert!(
+        tool.exists(),
+        "{path} is missing; run `make test-setup` and tools/test-tools"
+    );
     tool
 }
 
