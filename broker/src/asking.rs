@@ -117,8 +117,11 @@ impl Sandbox {
                 ..question
             });
             let too_slow = Err("the gateway was too busy to list it".into());
-            let (id, mut answer) = match timeout_at(deadline, submitting).await.unwrap_or(too_slow)
-            {
+            // At each wait the client may give up, or the sandbox stop.
+            let if_dropped = scopeguard::guard(&refusal, |it| entry.refused(it));
+            let submitted = timeout_at(deadline, submitting).await.unwrap_or(too_slow);
+            ScopeGuard::into_inner(if_dropped);
+            let (id, mut answer) = match submitted {
                 Ok(Submitted::Listed(id, answer)) => (id, answer),
                 Ok(Submitted::Approved(id)) => {
                     let earlier = claim.approvals.iter().cloned();
@@ -137,7 +140,6 @@ impl Sandbox {
                 id: id.clone(),
                 question: denial,
             });
-            // The client may give up first, or the sandbox stop.
             let if_dropped = scopeguard::guard(unanswered, |it| entry.refused(&it));
             let is_same = |it: Refusal| it.is_question() && it.target() == Some(&target);
             let ending = loop {

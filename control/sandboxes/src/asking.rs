@@ -12,7 +12,7 @@ use tokio::sync::{broadcast, oneshot};
 
 use crate::{Sandbox, Settings};
 
-/// How often a request may be answered between being listed and being waited for.
+/// How often a listed request may be answered between being found and being waited for.
 const MAX_TRIES: usize = 4;
 
 /// The traffic of one sandbox that waits, by its request's id.
@@ -57,15 +57,18 @@ impl SandboxApprover {
                 // In a task, so that it is announced even if its client gives up meanwhile.
                 let adding = tokio::spawn(async move {
                     let _turn = turn;
-                    let id = sandbox
-                        .change_approvals(|it| it.add_request(question))
-                        .await?;
+                    let asker = sandbox.clone();
+                    // Waited for before anyone can see it, so that no answer comes too soon.
+                    let add = move |approvals: &mut Approvals| {
+                        let id = approvals.add_request(question)?;
+                        Ok((asker.waiters.add(&id), id))
+                    };
+                    let (answer, id) = sandbox.change_approvals(add).await?;
                     // Nobody may be listening.
-                    let _ = new_requests.send((sandbox.id.clone(), id));
-                    Result::Ok(())
+                    let _ = new_requests.send((sandbox.id.clone(), id.clone()));
+                    Ok(Submitted::Listed(id, answer))
                 });
-                adding.await.map_err(|_| Error::Moved)??;
-                continue;
+                return adding.await.map_err(|_| Error::Moved)?;
             };
             let id = request.id.clone();
             if request.approval.is_none() {
