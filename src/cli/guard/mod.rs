@@ -129,7 +129,9 @@ pub async fn run_confined(
     let started = Instant::now();
     let socket = gateway.connect().await?;
     spec.gateway = gateway.to_join(&socket)?;
-    let is_named = sandbox.name.is_some();
+    // The user's next command may reuse or remove these.
+    let holds_something =
+        sandbox.name.is_some() || sandbox.policy.is_some() || sandbox.volume_mounts.is_some();
     let (mut session, mut confined);
     if gateway.is_own() {
         session = Session::start(socket, None, sandbox).await?;
@@ -147,8 +149,8 @@ pub async fn run_confined(
         code = running => code?,
         never = session.maintain(gateway) => match never {},
     };
-    // There is nothing to report, no log to complete and no name to free.
-    if !is_named && started.elapsed() < BRIEF && session.is_unused().await {
+    // There is nothing to report, no log to complete and nothing to free.
+    if !holds_something && started.elapsed() < BRIEF && session.is_unused().await {
         return Ok((code, None));
     }
     // First, since a key that is bound to a policy cannot read the log of a sandbox that is gone.

@@ -79,7 +79,7 @@ impl Session {
         std::future::pending().await
     }
 
-    /// Waiting for the teardown frees the name for the next command, and completes the log.
+    /// Waiting for the teardown frees what the sandbox holds, and completes the log.
     pub async fn release(&mut self) {
         if let Some(mut gateway) = self.gateway.take()
             && gateway.shutdown().await.is_ok()

@@ -8,7 +8,7 @@ use nix::sys::signal::Signal;
 use postern_harness::World;
 
 use crate::support::{
-    COUNTER, Gateway, Run, Started, assert_contains, enter_own_mounts, send, wait_until,
+    COUNTER, Gateway, Run, Site, Started, assert_contains, enter_own_mounts, send, wait_until,
 };
 
 const BACK: &str = "the gateway is back";
@@ -196,4 +196,22 @@ fn it_keeps_dns_and_trust_when_the_host_replaces_their_files() {
     replace(bundle, &updated);
     recovers();
     assert_eq!(guard.stderr_so_far(), "");
+}
+
+#[test]
+fn what_a_command_used_can_be_removed_as_soon_as_it_has_ended() {
+    let world = World::start().unwrap();
+    let site = Site::with_folder(&world, "30s");
+    let [node] = site.nodes();
+    node.write("policy.yaml", "default: deny");
+    node.run("policy set team policy.yaml");
+    node.run("volume create data");
+    let slow_teardown = "CREATE FUNCTION slow() RETURNS trigger LANGUAGE plpgsql
+                             AS 'BEGIN PERFORM pg_sleep(1); RETURN NULL; END';
+                         CREATE TRIGGER slow AFTER DELETE ON guards EXECUTE FUNCTION slow()";
+    site.postgres.sql(slow_teardown).unwrap();
+    node.run("guard --volume data:/data -- true");
+    node.run("volume rm data");
+    node.run("guard --policy team -- true");
+    node.run("policy rm team");
 }
