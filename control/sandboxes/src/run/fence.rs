@@ -77,15 +77,15 @@ impl Run {
         let Some(vm) = self.vm.as_ref().filter(|_| !*is_saved && !self.is_halted()) else {
             return;
         };
+        match cause {
+            Some(cause) => tracing::warn!("sandbox {}: paused, since {cause}", self.id),
+            None => tracing::info!("sandbox {}: there is room again, and it goes on", self.id),
+        }
         let outcome = match cause {
             Some(_) if before.is_some() => Ok(()),
             Some(_) => vm.pause().await,
             None => vm.resume().await,
         };
-        match cause {
-            Some(cause) => tracing::warn!("sandbox {}: paused, since {cause}", self.id),
-            None => tracing::info!("sandbox {}: there is room again, and it goes on", self.id),
-        }
         // On a full disk the guest is paused all the same, and only the flush fails.
         if let Err(error) = outcome {
             tracing::warn!("sandbox {}: {error}", self.id);
