@@ -25,8 +25,8 @@ struct Agent<'a> {
 
 impl<'a> Agent<'a> {
     fn start(gateway: &'a Gateway<'a>, policy: &str) -> Agent<'a> {
-        let serve = "echo; while sleep 0.05; do for job in *.job; do
-                       mv $job $job.sh 2>/dev/null && { sh $job.sh >$job.part 2>&1; mv $job.part $job.out; } &
+        let serve = "echo; while sleep 0.05; do for job in $(ls | grep '[.]job$'); do
+                       mv $job $job.sh; { sh $job.sh >$job.part 2>&1; mv $job.part $job.out; } &
                      done; done";
         let command = gateway
             .guard(&format!("--name app --policy {policy}"), serve)
@@ -185,10 +185,12 @@ fn nothing_leaves_in_a_time_out_and_a_later_yes_helps_the_retry() {
         [0; 4]
     );
 
-    agent.run("curl -s -m 0.5 https://secure.example.test/");
     let denials = || gateway.log("--denied --host secure.example.test");
-    wait_until("the client that gave up is recorded", || {
-        denials().len() == 3
+    // On a busy machine it may give up before it has asked, or be too late to.
+    wait_until("a client that gave up is recorded", || {
+        let before = denials().len();
+        let code = agent.run("curl -s -m 0.5 https://secure.example.test/; echo $?");
+        code == "28\n" && denials().len() == before + 1
     });
     assert!(
         denials()

@@ -58,7 +58,7 @@ fn one_command_says_who_used_a_secret_and_for_what() {
     gateway.stop();
     gateway.up();
 
-    let uses = gateway.log("--secret github --since 7d");
+    let uses = gateway.ended("--secret github --since 7d");
     let facts = |it: &Value| {
         json!([
             it["owner"],
@@ -78,7 +78,7 @@ fn one_command_says_who_used_a_secret_and_for_what() {
     );
     for filter in ["--owner bob", &format!("--key {bob}"), "--label team=bobs"] {
         assert_eq!(
-            gateway.log(&format!("--secret github {filter}")),
+            gateway.ended(&format!("--secret github {filter}")),
             uses[1..],
             "{filter}"
         );

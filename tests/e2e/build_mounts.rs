@@ -35,6 +35,7 @@ RUN test -z "$TOKEN$(ls -A /dev/shm)" && test ! -e /run/secrets
 "#;
 
 #[test]
+#[ignore = "slow: make test-full"]
 fn a_step_sees_its_mounts_and_the_template_keeps_nothing_of_them() {
     let world = World::start().unwrap();
     let gateway = Gateway::start(&world);

@@ -28,16 +28,24 @@ fn guests_mib(gateway: &Gateway, sandbox: &str, field: &str) -> u64 {
 
 /// The memory that its owner is charged for, over two seconds.
 fn metered_mib(gateway: &Gateway) -> f64 {
-    let used = || {
-        let limits = gateway.api("GET", "/limits", "").json();
-        limits["usage"]["memoryGibSeconds"].as_f64().unwrap()
+    // Of several readings the quickest, whose time is known best.
+    let read = || {
+        let readings = (0..5).map(|_| {
+            let asked = Instant::now();
+            let limits = gateway.api("GET", "/limits", "").json();
+            let used = limits["usage"]["memoryGibSeconds"].as_f64().unwrap();
+            (asked.elapsed(), asked, used)
+        });
+        readings.min_by_key(|it| it.0).unwrap()
     };
-    let (before, began) = (used(), Instant::now());
+    let (_, began, before) = read();
     std::thread::sleep(Duration::from_secs(2));
-    (used() - before) * 1024.0 / began.elapsed().as_secs_f64()
+    let (_, ended, after) = read();
+    (after - before) * 1024.0 / (ended - began).as_secs_f64()
 }
 
 #[test]
+#[ignore = "slow: make test-full"]
 fn a_burst_is_admitted_at_its_base_metered_for_its_use_and_gives_way_first() {
     let world = World::start().unwrap();
     let mut gateway = Gateway::stopped(&world, &[]);
@@ -105,7 +113,7 @@ fn a_burst_is_admitted_at_its_base_metered_for_its_use_and_gives_way_first() {
         )
         .succeed();
     meminfo.set_available(400);
-    wait_until("both are frozen", || gateway.state("steady") == "frozen");
+    gateway.says(&format!("sandbox {steady}: frozen"));
     let frozen = |id: &str| {
         gateway
             .output()

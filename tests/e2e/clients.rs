@@ -63,6 +63,7 @@ pub fn guarded(gateway: &Gateway, script: &str) -> Command {
 }
 
 #[test]
+#[ignore = "slow: make test-full"]
 fn curl_git_python_pip_node_and_npm_in_a_vm() {
     let world = World::start().unwrap();
     let (_greeters, _registries) = (greeters(&world), Registries::start(&world, Some(KEY)));

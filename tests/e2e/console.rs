@@ -113,6 +113,7 @@ fn requests_are_answered_in_the_browser() {
 }
 
 #[test]
+#[ignore = "slow: make test-full"]
 fn a_vm_is_watched_used_forked_and_rolled_back_in_the_browser() {
     let world = World::start().unwrap();
     browse(&world, &Gateway::start(&world), "machines.js");

@@ -137,6 +137,7 @@ fn the_worker_is_killed_at_each_step_of_a_freeze() {
 }
 
 #[test]
+#[ignore = "slow: make test-full"]
 fn a_vm_that_dies_while_it_wakes_gets_a_second_try() {
     let world = World::start().unwrap();
     let gateway = Gateway::start(&world);

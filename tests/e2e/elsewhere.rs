@@ -68,8 +68,7 @@ fn the_kvm_worker_gives_back_what_its_guest_frees() {
 #[test]
 #[ignore = "slow: make test-full"]
 fn freed_memory_and_files_are_reused_on_the_kvm_worker() {
-    let tests = ["--include-ignored", "histories_that_free_and_reuse"];
-    expect_passes(on_kvm(&binary(), &tests), 1);
+    expect_passes(on_kvm(&binary(), &["histories_that_free_and_reuse"]), 1);
 }
 
 #[test]
@@ -83,12 +82,8 @@ fn volumes_on_the_kvm_worker() {
 #[test]
 #[ignore = "slow: make test-full"]
 fn an_ordinary_user_on_the_kvm_worker() {
-    let tests = [
-        "--include-ignored",
-        "a_users_vm_runs",
-        "a_hostile_command_reaches",
-    ];
-    expect_passes(on_kvm(&binary(), &tests), 2);
+    let tests = ["a_users_vm_runs", "a_hostile_command_reaches"];
+    expect_passes(on_kvm(&binary(), &tests), tests.len());
 }
 
 #[test]
@@ -140,7 +135,7 @@ fn in_lab(lab: Lab, binary: &Path, tests: &[&str]) -> Output {
         ("POSTERN_TEST_WORKER", "kvm"),
         ("POSTERN_TEST_BINARY", binary.to_str().unwrap()),
     ];
-    let arguments = [tests, &IN_TURN].concat();
+    let arguments = [tests, &IN_TURN, &["--include-ignored"]].concat();
     lab.run(
         std::env::current_exe().unwrap(),
         &arguments,

@@ -162,7 +162,8 @@ fn failures_are_explained_and_a_kill_ends_it() {
     gateway.refuses("forward box 80 --stdio", "nothing listens on port 80");
 
     let forwarder = forward(&world, &gateway, "0:9000");
-    assert_reset(&forwarder.connect());
+    let read = forwarder.try_connect().and_then(|mut it| it.read(&mut [0]));
+    assert_eq!(read.unwrap_err().kind(), ErrorKind::ConnectionReset);
     forwarder.says("nothing listens on port 9000");
     let server = sandbox.listen("0.0.0.0:9000");
     let (mut client, mut guest) = forwarder.join(&server);
@@ -196,7 +197,9 @@ while True:
     gateway.run("create --name box --idle 2s");
     gateway.detach("box", &["python3", "-c", ECHO]);
     let forwarder = forward(&world, &gateway, "0:9000");
-    wait_until("the server listens", || echoes(&forwarder.connect()));
+    wait_until("the server listens", || {
+        forwarder.try_connect().is_ok_and(|it| echoes(&it))
+    });
     wait_until("the idle freeze", || gateway.state("box") == "frozen");
 
     let client = forwarder.connect();

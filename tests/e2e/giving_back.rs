@@ -32,6 +32,7 @@ fn mib_in(folder: &Path) -> u64 {
 }
 
 #[test]
+#[ignore = "slow: make test-full"]
 fn what_a_guest_frees_leaves_its_worker_and_its_versions() {
     let world = World::start().unwrap();
     let gateway = Gateway::start_with(&world, &["--keep-versions", "2"]);

@@ -36,6 +36,7 @@ fn the_server_behaves_on_loopback() {
 
 /// One test, because a gateway's first `code-interpreter` sandbox takes long under emulation.
 #[test]
+#[ignore = "slow: make test-full"]
 fn a_table_that_was_loaded_once_is_plotted_from_a_fork_and_the_sdks_work() {
     let world = World::start().unwrap();
     let gateway = Gateway::start(&world);

@@ -187,6 +187,7 @@ fn a_boot_keeps_what_ended_and_interrupts_the_rest(gateway: &Gateway, ended: &st
 /// A guest whose root has filled its disk and `/run`, or wrecked the files that the agent writes,
 /// still boots, wakes and forks, and runs the commands that mend it.
 #[test]
+#[ignore = "slow: make test-full"]
 fn a_full_or_wrecked_guest_boots_and_wakes_so_that_it_can_be_mended() {
     let world = World::start().unwrap();
     let gateway = Gateway::start(&world);

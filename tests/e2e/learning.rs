@@ -5,6 +5,7 @@ use postern_harness::World;
 use crate::support::{Gateway, Registries, Run, assert_contains};
 
 #[test]
+#[ignore = "slow: make test-full"]
 fn a_learned_policy_lets_the_same_run_pass_and_nothing_else() {
     let world = World::start().unwrap();
     let registries = Registries::start(&world, None);

@@ -49,8 +49,8 @@ fn caps_refuse_more_and_an_empty_budget_freezes_but_loses_nothing() {
     gateway.refuses("limit team --cpu-price none", "not accepted");
 
     // CPU time alone drains it.
-    gateway.run("limit team --stored none --budget 2 --memory-price 0 --stored-price 0");
     let before = used(&gateway, "cpuSeconds");
+    gateway.run("limit team --stored none --budget 2 --memory-price 0 --stored-price 0");
     gateway.run_as(&key, "exec first -d -- timeout 20 sha1sum /dev/zero");
     wait_until("both freeze", || {
         limits(&gateway)["current"]["running"] == 0 && gateway.state(&id) == "frozen"

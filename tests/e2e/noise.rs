@@ -16,6 +16,7 @@ const FILL_THE_DISK: &str = "fallocate -l $(($(df --output=avail . | tail -1) - 
 const FORK_BOMB: &str = "bomb() { bomb | bomb & }; bomb";
 
 #[test]
+#[ignore = "slow: make test-full"]
 fn floods_and_a_fork_bomb_fail_none_of_the_neighbour_s_requests() {
     let world = World::start().unwrap();
     let _api = world.https("api.example.test").start().unwrap();

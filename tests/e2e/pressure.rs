@@ -20,6 +20,7 @@ fn waiting(gateway: &Gateway, sandbox: &str) -> String {
 }
 
 #[test]
+#[ignore = "slow: make test-full"]
 fn a_guest_that_floods_its_disk_is_stopped_and_its_neighbour_notices_nothing() {
     let world = World::start().unwrap();
     let mut gateway = Gateway::stopped(&world, &["--reserve-disk", "100M"]);
@@ -80,17 +81,21 @@ fn a_freeze_at_the_stored_cap_that_fails_is_tried_again() {
 
     chattr("+i");
     gateway.detach(&capped, &["sh", "-c", FLOOD]);
-    wait_until("its freeze has failed", || {
-        gateway
-            .output()
-            .contains("cannot freeze at its owner's cap")
-    });
+    gateway.says("cannot freeze at its owner's cap");
     chattr("-i");
-    wait_until("it is frozen", || gateway.state(&capped) == "frozen");
+    let is_frozen = || gateway.state(&capped) == "frozen";
+    let was_too_soon = || gateway.output().contains("cannot act on its timer");
+    wait_until("it is tried again", || is_frozen() || was_too_soon());
+    if was_too_soon() {
+        // The timer's back-off.
+        std::thread::sleep(Duration::from_secs(60));
+    }
+    wait_until("it is frozen", is_frozen);
     assert_contains(&waiting(&gateway, &capped), "cap on stored bytes");
 }
 
 #[test]
+#[ignore = "slow: make test-full"]
 fn guests_wait_out_a_disk_that_something_else_has_filled() {
     let world = World::start().unwrap();
     let mut gateway = Gateway::stopped(&world, &["--reserve-disk", "100M"]);
@@ -112,7 +117,7 @@ fn guests_wait_out_a_disk_that_something_else_has_filled() {
     let health = gateway.get("localhost", "/health", &[]);
     assert_eq!(health.status, 503);
     assert_contains(&health.body, "disk is full");
-    assert_contains(&gateway.output(), "paused, since the host's disk");
+    gateway.says("paused, since the host's disk");
     let gauges = [
         r#"postern_host_shortage{resource="disk"}"#,
         r#"postern_sandboxes_waiting{cause="host_disk"}"#,
@@ -152,7 +157,8 @@ fn a_host_that_runs_out_of_memory_freezes_the_idlest_first() {
     });
     let position = |id: &str, what: &str| {
         let line = format!("sandbox {id}: {what}, since the host ran short of memory");
-        gateway.output().find(&line).expect(&line)
+        gateway.says(&line);
+        gateway.output().find(&line)
     };
     assert!(position(&idle, "frozen") < position(&used, "frozen"));
     assert!(position(&used, "paused") < position(&idle, "frozen"));
@@ -175,6 +181,7 @@ fn a_host_that_runs_out_of_memory_freezes_the_idlest_first() {
 }
 
 #[test]
+#[ignore = "slow: make test-full"]
 fn the_deadline_of_a_sandbox_that_is_frozen_for_its_budget_waits() {
     let world = World::start().unwrap();
     let mut gateway = Gateway::start(&world);
@@ -194,6 +201,7 @@ fn the_deadline_of_a_sandbox_that_is_frozen_for_its_budget_waits() {
 }
 
 #[test]
+#[ignore = "slow: make test-full"]
 fn a_guest_that_computes_is_not_idle_and_one_that_sleeps_is() {
     let world = World::start().unwrap();
     let gateway = Gateway::start(&world);

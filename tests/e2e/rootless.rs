@@ -65,11 +65,12 @@ fn commands_start_a_gateway_that_ends_when_unused_and_keeps_what_it_was_given() 
 
     let guard = start(developer.confined(
         "guard --policy policy.yaml",
-        &format!("{CALL}; echo ready; sleep 3"),
+        &format!("{CALL}; echo ready; until [ -e go ]; do sleep 0.05; done"),
     ));
     let gateway = developer.gateway_pid();
     std::thread::sleep(std::time::Duration::from_secs(2));
     assert_eq!(developer.gateway_pid(), gateway);
+    developer.run("touch go");
     assert_eq!(guard.finish().expect_code(0).stderr, "");
     wait_until("it ends again", || developer.gateway_pid().is_none());
     assert_contains(&developer.run("postern log"), "api.example.test");

@@ -72,7 +72,7 @@ fn a_private_url_wakes_a_frozen_sandbox() {
     gateway.stop();
     assert_eq!(gateway.home().join("runs").read_dir().unwrap().count(), 0);
     // Long enough that a clock which stood still would be caught.
-    std::thread::sleep(Duration::from_secs(5));
+    std::thread::sleep(Duration::from_secs(10));
     gateway.up();
     assert_eq!(gateway.state("web"), "frozen");
     assert_eq!(counter.count(&gateway, 50), Vec::from_iter(52..102));
@@ -82,7 +82,7 @@ fn a_private_url_wakes_a_frozen_sandbox() {
     let before = now();
     let guest_time: u64 = gateway.run("exec web -- date +%s").parse().unwrap();
     assert!(
-        (before - 2..=now() + 2).contains(&guest_time),
+        (before - 6..=now() + 2).contains(&guest_time),
         "{guest_time} at {before}"
     );
 

@@ -295,7 +295,7 @@ fn old_versions_and_old_memory_are_let_go() {
             .iter()
             .all(|it| it["memory"] == (it["id"] == *asked_for))
     });
-    assert_eq!(gateway.state("box"), "stopped");
+    wait_until("it is stopped", || gateway.state("box") == "stopped");
     let state = gateway
         .shell("box", "cat file; pgrep -c sleep || true")
         .succeed();

@@ -159,6 +159,7 @@ fn random_file_operations_of_two_guests_match_a_local_filesystem() {
 }
 
 #[test]
+#[ignore = "slow: make test-full"]
 fn git_and_npm_work_on_a_volume() {
     let world = World::start().unwrap();
     let _registries = Registries::start(&world, None);

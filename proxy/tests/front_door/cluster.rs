@@ -10,7 +10,7 @@ use tokio::io::AsyncWriteExt;
 use tokio::net::{TcpListener, TcpStream};
 
 use crate::fake::Fleet;
-use crate::support::{Fixture, next_request, read_head};
+use crate::support::{Fixture, next_request, read_head, read_through};
 
 /// Serves only `own`, and learns on catching up that `first` was killed.
 struct Behind {
@@ -85,9 +85,16 @@ async fn a_tunnel_is_kept_only_for_requests_that_can_be_sent_again() -> Result<(
     let ingress = Fixture::in_cluster(|_| Arc::new(Beside(address))).await?;
     ingress.sandbox.freeze();
     let visit = async {
-        for (method, path) in [("GET", "/1"), ("GET", "/2"), ("POST", "/3"), ("GET", "/4")] {
-            let response = ingress.fetch(ingress.request(path).method(method)).await?;
-            assert_eq!(response.body(), "ok", "{path}");
+        // One connection, whose task gives the tunnel back before it reads the next request.
+        let mut client = ingress.send_raw("").await?;
+        for path in ["/1", "/2", "/4"] {
+            if path == "/4" {
+                let post = ingress.request("/3").method("POST");
+                assert_eq!(ingress.fetch(post).await?.body(), "ok");
+            }
+            let request = ingress.raw_request(&format!("GET {path} HTTP/1.1"), "\r\n");
+            client.write_all(request.as_bytes()).await?;
+            read_through(&mut client, "\r\n\r\nok").await?;
         }
         anyhow::Ok(())
     };

@@ -37,7 +37,7 @@ await browse(async (page) => {
     assert.equal(await page.evaluate(embed, ["script", `${api}app.js?`]), "loaded");
     const seen = JSON.parse((await page.evaluate(call, [`${api}seen`])).text);
     assert.equal(seen.filter((path) => path === "/unlinked").length, Number(sandbox === "public"), "only a public server's own preflight");
-    assert.deepEqual(seen.slice(-3), ["/logo.svg?size=9", "/app.js?", "/seen"]);
+    assert.deepEqual(seen.filter((path) => path !== "/favicon.ico").slice(-3), ["/logo.svg?size=9", "/app.js?", "/seen"]);
     apis.push(api);
   }
 });

@@ -4,6 +4,7 @@ use super::*;
 
 /// Each size that a tenant tries is charged to it and listed, and goes by its cap, by age, or by `prune`.
 #[test]
+#[ignore = "slow: make test-full"]
 fn cached_boots_are_charged_listed_and_collected() {
     let world = World::start().unwrap();
     let mut gateway = Gateway::start(&world);
@@ -79,6 +80,7 @@ fn cached_boots_are_charged_listed_and_collected() {
 
 /// After an upgrade of the VMM, or damage, the same `create` succeeds. A snapshot's memory is kept.
 #[test]
+#[ignore = "slow: make test-full"]
 fn a_template_boots_again_when_its_cached_boot_cannot_resume() {
     const BOOT: &str = "name = 'base' AND variant <> ''";
     let world = World::start().unwrap();

@@ -150,7 +150,11 @@ fn policies_secrets_and_the_log_cover_every_node() {
         follower.stdout_so_far().contains("\"deny\"")
     });
     let followed = follower.stdout_so_far();
-    assert_eq!(followed.matches("\"credential\"").count(), 2, "{followed}");
+    let ended = followed
+        .lines()
+        .filter(|it| !it.contains(r#""outcome":"open""#));
+    let credited = ended.filter(|it| it.contains(r#""credential""#));
+    assert_eq!(credited.count(), 2, "{followed}");
     assert_eq!(ash.log("caller"), birch.log("caller"));
     let hosts = ash.api("GET", "/log/hosts?secret=api", "").json();
     assert_eq!(hosts["groups"][0]["count"], 2, "{hosts}");

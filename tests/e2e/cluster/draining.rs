@@ -29,6 +29,7 @@ fn draining_the_owner_under_load_fails_no_request() {
 }
 
 #[test]
+#[ignore = "slow: make test-full"]
 fn a_sandbox_outlasts_a_drain_and_a_stop_and_its_layers_are_collected() {
     let world = World::start().unwrap();
     let site = Site::with_folder(&world, "15s");
@@ -158,7 +159,7 @@ fn drain_under_load(world: &World, nodes: &[Gateway]) -> (Counter, u32) {
     assert_eq!(origin.requests().len(), 2);
     let credited = |record: &&serde_json::Value| record["credential"] == "api";
     wait_until("both nodes' decisions are in one log", || {
-        first.log("web").iter().filter(credited).count() == 2
+        first.ended("web").iter().filter(credited).count() == 2
     });
     let usage = first.api("GET", "/limits", "").json();
     assert_eq!(usage["current"]["running"], 1, "{usage}");

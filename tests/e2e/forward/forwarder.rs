@@ -29,12 +29,13 @@ impl<'world> Forwarder<'world> {
     }
 
     pub fn connect(&self) -> TcpStream {
-        bounded(
-            self.world
-                .host()
-                .enter(|| TcpStream::connect(self.address))
-                .unwrap(),
-        )
+        self.try_connect().unwrap()
+    }
+
+    /// A reset can come before `connect` has returned.
+    pub fn try_connect(&self) -> std::io::Result<TcpStream> {
+        let host = self.world.host();
+        host.enter(|| TcpStream::connect(self.address)).map(bounded)
     }
 
     /// The client's end and the server's.

@@ -235,7 +235,11 @@ print("tried", "typing")"#;
         "postern guard --env PS1='in''side> ' -- sh\n",
         &["inside> "],
     );
-    enter("tty; stty size; sleep 600\n", &["/dev/console", "30 100"]);
+    // One job, since the shell may lose a Ctrl-C between two.
+    enter(
+        "sh -c 'tty; stty size; exec sleep 600'\n",
+        &["/dev/console", "30 100"],
+    );
     enter("\x03", &["inside> "]);
     enter("stty -echo; exit 7\n", &["host> "]);
     enter("echo code $?\n", &["code 7"]);

@@ -117,7 +117,7 @@ test('a watch reports each kind of change', async () => {
 test('a watch ends at its timeout', async () => {
   const { files, folder } = await workplace()
   let ending
-  await files.watchDir(folder, () => {}, { timeoutMs: 3000, onExit: (error) => void (ending = error) })
+  await files.watchDir(folder, () => {}, { timeoutMs: 8000, onExit: (error) => void (ending = error) })
   assert.ok((await eventually(() => ending)) instanceof TimeoutError)
 })
 

@@ -49,7 +49,7 @@ fn main() -> Result<()> {
     }
     let trials = vec![
         trial("emulated", || life::run(WorkerKind::Emulated)),
-        trial("kvm", on_kvm),
+        trial("kvm", on_kvm).with_ignored_flag(true),
         trial("memory_resumes_under_another_kernel", kernels::run).with_ignored_flag(true),
         trial(intel::NAME, intel::run).with_ignored_flag(true),
         trial("bad_launches_are_refused", life::bad_launches_are_refused),
@@ -64,7 +64,8 @@ fn on_kvm() -> Result<()> {
         container::run()?;
         return life::run(WorkerKind::Kvm);
     }
-    let output = lab::run(std::env::current_exe()?, &["--exact", "kvm"], &[], &[])?;
+    let arguments = ["--ignored", "--exact", "kvm"];
+    let output = lab::run(std::env::current_exe()?, &arguments, &[], &[])?;
     ensure!(output.status.success(), "the test failed in the lab");
     ensure!(String::from_utf8(output.stdout)?.contains("1 passed"));
     Ok(())

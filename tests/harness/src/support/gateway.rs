@@ -125,6 +125,12 @@ impl<'world> Gateway<'world> {
         self.running.as_ref().unwrap().stderr_so_far()
     }
 
+    /// Waits for it, since a state can show before its line is written.
+    #[track_caller]
+    pub fn says(&self, text: &str) {
+        wait_until(text, || self.output().contains(text));
+    }
+
     pub fn home(&self) -> PathBuf {
         self.path("home")
     }
@@ -230,6 +236,13 @@ impl<'world> Gateway<'world> {
             .lines()
             .map(|line| serde_json::from_str(line).unwrap())
             .collect()
+    }
+
+    /// The log without the second record that slow traffic has, of its being open.
+    pub fn ended(&self, arguments: &str) -> Vec<Value> {
+        let mut records = self.log(arguments);
+        records.retain(|it| it["outcome"] != "open");
+        records
     }
 
     /// The `Host` of a port URL.
