@@ -13,7 +13,7 @@ use tokio::net::{TcpListener, TcpSocket, UdpSocket};
 use tokio::runtime::Runtime;
 use tokio::task::AbortHandle;
 
-use crate::{DnsServer, Namespace, TestCa, process};
+use crate::{DnsServer, Namespace, TestCa, process, wait_until_blocking};
 
 /// The host's own IPv4 address.
 pub const HOST_V4: Ipv4Addr = Ipv4Addr::new(203, 0, 113, 254);
@@ -198,7 +198,15 @@ fn join(host: &Namespace, internet: &Namespace) -> Result<()> {
         far += &format!("\nroute add local {range} dev lo");
     }
     host.ip(&near)?;
-    internet.ip(&far)
+    internet.ip(&far)?;
+    // Even without DAD, a worker of the kernel routes an IPv6 address only a moment later.
+    let mut route = host.command("ip");
+    route.args(["route", "get", &HOST_V6.to_string()]);
+    wait_until_blocking("the host's IPv6 address", || {
+        route
+            .output()
+            .is_ok_and(|it| it.stdout.starts_with(b"local"))
+    })
 }
 
 /// The internet namespace and the threads that serve its mocks.
