@@ -13,6 +13,8 @@ const HYPERVISOR: u32 = 1 << 31;
 const TSC_DEADLINE: u32 = 1 << 24;
 const MULTIPLE_CORES: u32 = 1 << 28;
 const WAITPKG: u32 = 1 << 5;
+/// CMPCCXADD, and three hints about the speed of string instructions.
+const UNKNOWN_TO_LINUX_6_1: u32 = 1 << 7 | 0b111 << 10;
 const TOPOLOGY_LEAVES: [u32; 2] = [0xb, 0x1f];
 
 #[derive(Clone, Copy, Debug)]
@@ -92,13 +94,16 @@ pub fn offered(kvm: &Kvm) -> Result<CpuId> {
     Ok(cpu)
 }
 
-/// `offered` without WAITPKG, with which an idle guest would hold its host's core. One that has
-/// booted with it can still resume.
+/// `offered`, less what a new guest is better without. One that has booted with it can still resume.
 pub fn for_boot(kvm: &Kvm) -> Result<CpuId> {
     let mut cpu = offered(kvm)?;
     for entry in cpu.as_mut_slice() {
-        if (entry.function, entry.index) == (7, 0) {
-            entry.ecx &= !WAITPKG;
+        match (entry.function, entry.index) {
+            // An idle guest would hold its host's core.
+            (7, 0) => entry.ecx &= !WAITPKG,
+            // A guest gains little by them, and could not resume under an older kernel.
+            (7, 1) => entry.eax &= !UNKNOWN_TO_LINUX_6_1,
+            _ => {}
         }
     }
     Ok(cpu)

@@ -65,7 +65,7 @@ impl Vmm {
 
         // SAFETY: the descriptor is /dev/kvm, and its ownership moves.
         let kvm = unsafe { Kvm::from_raw_fd(config.kvm.take::<OwnedFd>().into_raw_fd()) };
-        let guest = Guest {
+        let mut guest = Guest {
             memory_address: ram.address(),
             platform: host::platform(&kvm)?,
         };
@@ -108,6 +108,7 @@ impl Vmm {
                 (cpu, state.hides_counters, fds, Some(state.devices))
             }
         };
+        guest.platform.cpu_features = cpuid::features(&cpu);
         let devices = Arc::new(Devices::new(&vm, &memory, config.devices, saved_devices)?);
 
         // A thread makes system calls as it starts that it must not make later.
