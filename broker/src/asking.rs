@@ -6,7 +6,7 @@ use postern_netpolicy::{Approval, Denial, Layer, Record, Target};
 
 use scopeguard::ScopeGuard;
 use serde::{Deserialize, Serialize};
-use tokio::sync::oneshot;
+use tokio::sync::{oneshot, watch};
 use tokio::time::{Instant, sleep_until, timeout_at};
 
 use crate::gate::{Admission, Claim, Reason, Refusal};
@@ -16,8 +16,13 @@ use crate::sandbox::Sandbox;
 
 /// Puts one sandbox's questions to people.
 pub trait Approver: Send + Sync {
-    /// Lists the question, unless it is listed already. The guest reads the error.
-    fn submit(&self, question: Question) -> BoxFuture<'_, Result<Submitted, String>>;
+    /// Lists the question, unless it is listed already or the rules that asked it have changed.
+    /// The guest reads the error.
+    fn submit(
+        &self,
+        question: Question,
+        changes: watch::Receiver<()>,
+    ) -> BoxFuture<'_, Result<Submitted, String>>;
 }
 
 /// What a person is shown. All its text is the guest's, and printable.
@@ -41,6 +46,8 @@ pub enum Submitted {
     Approved(String),
     /// With the request's id.
     Listed(String, oneshot::Receiver<Answer>),
+    /// The new rules may not ask it.
+    Outdated,
 }
 
 #[derive(Clone)]
@@ -100,8 +107,8 @@ impl Sandbox {
         content: Option<Content>,
     ) -> Result<Admission, Refusal> {
         let deadline = Instant::now() + self.broker.approval_wait;
-        let mut changes = self.gate.changes();
         loop {
+            let mut changes = self.gate.changes();
             let refusal = match self.gate.judge(claim) {
                 Err(refusal) if refusal.is_question() => refusal,
                 verdict => return verdict,
@@ -112,10 +119,14 @@ impl Sandbox {
                 return Err(refusal);
             };
             let question = Question::of(&target, &denial).ok_or(refusal.clone())?;
-            let submitting = self.submit(Question {
-                content: content.clone(),
-                ..question
-            });
+            let content = content.clone();
+            let submitting = self.submit(
+                Question {
+                    content,
+                    ..question
+                },
+                changes.clone(),
+            );
             let too_slow = Err("the gateway was too busy to list it".into());
             // At each wait the client may give up, or the sandbox stop.
             let if_dropped = scopeguard::guard(&refusal, |it| entry.refused(it));
@@ -128,6 +139,7 @@ impl Sandbox {
                     claim.approvals = earlier.chain([Approval::new(&id, &target)]).collect();
                     continue;
                 }
+                Ok(Submitted::Outdated) => continue,
                 Err(cause) => return Err(refusal.because(Reason::CannotAsk(cause))),
             };
             self.log_question(
@@ -163,12 +175,17 @@ impl Sandbox {
         }
     }
 
-    pub async fn submit(&self, question: Question) -> Result<Submitted, String> {
+    /// `changes` is the gate's, from before the question was judged.
+    pub async fn submit(
+        &self,
+        question: Question,
+        changes: watch::Receiver<()>,
+    ) -> Result<Submitted, String> {
         let approver = self
             .approver
             .as_ref()
             .ok_or("a build cannot ask for that")?;
-        approver.submit(question).await
+        approver.submit(question, changes).await
     }
 
     pub fn log_question(&self, layer: Layer, target: &Target, denial: Denial, outcome: String) {

@@ -95,37 +95,38 @@ async fn ask_ahead(
     };
     let target: Target = target.map_err(|error| invalid(&error))?;
 
-    let allowed = json!({"target": target.to_string(), "state": "allowed"});
-    let Err(denial) = outcome_of(&sandbox.gate.rules(), &target, Utc::now()) else {
-        return Ok((StatusCode::OK, allowed));
-    };
-    let Some(question) = Question::of(&target, &denial) else {
-        return Err((
-            StatusCode::FORBIDDEN,
-            format!("nobody is asked about {target}: {denial}"),
-        ));
-    };
     let reason = asked.reason.unwrap_or_else(|| "(none given)".into());
-    let reason = Some(bounded_line(reason, MAX_REASON));
-    match sandbox.submit(Question { reason, ..question }).await {
-        Ok(Submitted::Approved(_)) => Ok((StatusCode::OK, allowed)),
-        Ok(Submitted::Listed(id, _)) => {
-            let layer = if matches!(target, Target::Request { .. }) {
-                Layer::Http
-            } else {
-                Layer::Tcp
-            };
-            sandbox.log_question(
-                layer,
-                &target,
-                denial,
-                format!("asked ahead as request {id}"),
-            );
-            Ok((
-                StatusCode::ACCEPTED,
-                json!({"id": id, "target": target.to_string(), "state": "waiting"}),
-            ))
+    let reason = bounded_line(reason, MAX_REASON);
+
+    let allowed = json!({"target": target.to_string(), "state": "allowed"});
+    let (id, denial) = loop {
+        let changes = sandbox.gate.changes();
+        let Err(denial) = outcome_of(&sandbox.gate.rules(), &target, Utc::now()) else {
+            return Ok((StatusCode::OK, allowed));
+        };
+        let Some(mut question) = Question::of(&target, &denial) else {
+            return Err((
+                StatusCode::FORBIDDEN,
+                format!("nobody is asked about {target}: {denial}"),
+            ));
+        };
+        question.reason = Some(reason.clone());
+        match sandbox.submit(question, changes).await {
+            Ok(Submitted::Listed(id, _)) => break (id, denial),
+            Ok(Submitted::Approved(_)) => return Ok((StatusCode::OK, allowed)),
+            Ok(Submitted::Outdated) => {}
+            Err(cause) => return Err((StatusCode::TOO_MANY_REQUESTS, cause)),
         }
-        Err(cause) => Err((StatusCode::TOO_MANY_REQUESTS, cause)),
-    }
+    };
+    let layer = if matches!(target, Target::Request { .. }) {
+        Layer::Http
+    } else {
+        Layer::Tcp
+    };
+    let outcome = format!("asked ahead as request {id}");
+    sandbox.log_question(layer, &target, denial, outcome);
+    Ok((
+        StatusCode::ACCEPTED,
+        json!({"id": id, "target": target.to_string(), "state": "waiting"}),
+    ))
 }

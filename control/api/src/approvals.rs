@@ -14,7 +14,7 @@ use postern_cluster::Need;
 use postern_common::Error;
 use postern_common::text::bounded_line;
 use postern_netpolicy::{GrantEntry, Rules, Target, grant_obstacle, outcome_of};
-use postern_sandboxes::{Sandbox, Settings};
+use postern_sandboxes::Sandbox;
 use postern_tenants::{ApprovalRequest, Approvals, Grant};
 use schemars::JsonSchema;
 use serde::Deserialize;
@@ -209,12 +209,9 @@ async fn revoke(
 ) -> Reply<impl IntoResponse> {
     let grants = wire::Grant::all_of(&sandbox.approvals());
     let detail = json!({"grant": grants.iter().find(|it| it.id == id)});
-    let remove = move |settings: &mut Settings| {
-        Arc::make_mut(&mut settings.approvals)
-            .remove_grant(&id)
-            .map(drop)
-    };
-    sandbox.narrow(Box::new(remove)).await?;
+    sandbox
+        .change_grants(move |it| it.remove_grant(&id))
+        .await?;
     Ok((StatusCode::NO_CONTENT, Extension(Detail(detail))))
 }
 
@@ -279,30 +276,19 @@ impl Api {
         let lasts = seconds.map(|it| TimeDelta::seconds(it.get().into()));
         let grant = Grant::new(entry.to_string(), &caller.id, lasts);
         let rules = rules.granting([(&*grant.id, entry, None)]);
-        let is_admitted = |it: &&ApprovalRequest| {
-            it.question
-                .target
-                .parse()
-                .is_ok_and(|target| outcome_of(&rules, &target, now).is_ok())
-        };
-        let approvals = sandbox.approvals();
-        let admitted = approvals
-            .unanswered()
-            .filter(is_admitted)
-            .map(|it| it.id.clone());
-        let answered = Vec::from_iter(admitted.chain(request.clone()));
-
-        let (added, removed) = (grant.clone(), answered.clone());
-        let add = move |settings: &mut Settings| {
-            let approvals = Arc::make_mut(&mut settings.approvals);
+        let added = grant.clone();
+        let add = move |approvals: &mut Approvals| {
             request
                 .iter()
                 .try_for_each(|id| approvals.remove_request(id))?;
-            approvals.remove_requests(&removed);
-            approvals.add_grant(added)
+            let admitted = approvals.remove_requests(|question| {
+                let target = question.target.parse();
+                target.is_ok_and(|target| outcome_of(&rules, &target, now).is_ok())
+            });
+            approvals.add_grant(added)?;
+            Ok(request.into_iter().chain(admitted))
         };
-        sandbox.narrow(Box::new(add)).await?;
-        for id in answered {
+        for id in sandbox.change_grants(add).await? {
             sandbox.answer(&id, &Answer::Approved);
         }
         Ok(grant)

@@ -8,8 +8,9 @@ use postern_broker::{Answer, Approver, Question, Submitted};
 use postern_common::names::SandboxId;
 use postern_common::{Error, Result};
 use postern_tenants::Approvals;
-use tokio::sync::{broadcast, oneshot};
+use tokio::sync::{broadcast, oneshot, watch};
 
+use crate::sandbox::Change;
 use crate::{Sandbox, Settings};
 
 /// How often a listed request may be answered between being found and being waited for.
@@ -30,22 +31,28 @@ pub(crate) struct SandboxApprover {
 }
 
 impl Approver for SandboxApprover {
-    fn submit(&self, question: Question) -> BoxFuture<'_, std::result::Result<Submitted, String>> {
+    fn submit(
+        &self,
+        question: Question,
+        changes: watch::Receiver<()>,
+    ) -> BoxFuture<'_, std::result::Result<Submitted, String>> {
         Box::pin(async move {
-            self.list(question).await.map_err(|error| match error {
-                Error::CapReached(cause) => cause,
-                // The cause may name the database, which a guest should not see.
-                error => {
-                    tracing::warn!("cannot list a request: {error}");
-                    "the gateway cannot list the request now".into()
-                }
-            })
+            self.list(question, changes)
+                .await
+                .map_err(|error| match error {
+                    Error::CapReached(cause) => cause,
+                    // The cause may name the database, which a guest should not see.
+                    error => {
+                        tracing::warn!("cannot list a request: {error}");
+                        "the gateway cannot list the request now".into()
+                    }
+                })
         })
     }
 }
 
 impl SandboxApprover {
-    async fn list(&self, question: Question) -> Result<Submitted> {
+    async fn list(&self, question: Question, changes: watch::Receiver<()>) -> Result<Submitted> {
         let sandbox = self.sandbox.upgrade().ok_or(Error::Moved)?;
         let turn = Arc::new(sandbox.waiters.turn.clone().lock_owned().await);
         for _ in 0..MAX_TRIES {
@@ -58,12 +65,18 @@ impl SandboxApprover {
                 let adding = tokio::spawn(async move {
                     let _turn = turn;
                     let asker = sandbox.clone();
-                    // Waited for before anyone can see it, so that no answer comes too soon.
                     let add = move |approvals: &mut Approvals| {
+                        // Checked by the actor, since a grant may be ahead in its queue.
+                        if changes.has_changed().unwrap_or(false) {
+                            return Ok(None);
+                        }
                         let id = approvals.add_request(question)?;
-                        Ok((asker.waiters.add(&id), id))
+                        // Waited for before anyone can see it, so that no answer comes too soon.
+                        Ok(Some((asker.waiters.add(&id), id)))
                     };
-                    let (answer, id) = sandbox.change_approvals(add).await?;
+                    let Some((answer, id)) = sandbox.change_approvals(add).await? else {
+                        return Ok(Submitted::Outdated);
+                    };
                     // Nobody may be listening.
                     let _ = new_requests.send((sandbox.id.clone(), id.clone()));
                     Ok(Submitted::Listed(id, answer))
@@ -104,12 +117,18 @@ impl Sandbox {
         &self,
         change: impl FnOnce(&mut Approvals) -> Result<T> + Send + 'static,
     ) -> Result<T> {
-        let (sender, outcome) = oneshot::channel();
-        let change = |settings: &mut Settings| {
-            let _ = sender.send(change(Arc::make_mut(&mut settings.approvals))?);
-            Ok(())
-        };
-        self.change(Box::new(change)).await?;
+        let (change, outcome) = of_settings(change);
+        self.change(change).await?;
+        outcome.await.map_err(|_| Error::Moved)
+    }
+
+    /// Returns once the change is enforced.
+    pub async fn change_grants<T: Send + 'static>(
+        &self,
+        change: impl FnOnce(&mut Approvals) -> Result<T> + Send + 'static,
+    ) -> Result<T> {
+        let (change, outcome) = of_settings(change);
+        self.narrow(change).await?;
         outcome.await.map_err(|_| Error::Moved)
     }
 
@@ -134,4 +153,15 @@ impl Sandbox {
         self.change_approvals(move |it| Ok(it.remove_grant(&id).is_ok()))
             .await
     }
+}
+
+fn of_settings<T: Send + 'static>(
+    change: impl FnOnce(&mut Approvals) -> Result<T> + Send + 'static,
+) -> (Change, oneshot::Receiver<T>) {
+    let (sender, outcome) = oneshot::channel();
+    let change = |settings: &mut Settings| {
+        let _ = sender.send(change(Arc::make_mut(&mut settings.approvals))?);
+        Ok(())
+    };
+    (Box::new(change), outcome)
 }

@@ -139,9 +139,11 @@ impl Approvals {
         Ok(())
     }
 
-    pub fn remove_requests(&mut self, ids: &[String]) {
-        self.requests
-            .retain(|it| it.approval.is_some() || !ids.contains(&it.id));
+    /// Of the unanswered ones. Returns their ids.
+    pub fn remove_requests(&mut self, is_settled: impl Fn(&Question) -> bool) -> Vec<String> {
+        let is_removed =
+            |it: &mut ApprovalRequest| it.approval.is_none() && is_settled(&it.question);
+        Vec::from_iter(self.requests.extract_if(.., is_removed).map(|it| it.id))
     }
 
     pub fn approve_once(&mut self, id: &str, key: &str) -> Result<Grant> {

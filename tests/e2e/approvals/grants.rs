@@ -1,10 +1,14 @@
 //! How long a grant lasts, and who may give one.
 
+use std::process::Command;
+use std::thread::sleep;
+use std::time::Duration;
+
 use postern_harness::World;
 use serde_json::Value;
 
-use super::{Agent, request_for, start};
-use crate::support::{Site, assert_contains, wait_until};
+use super::{Agent, request_for, requests, start};
+use crate::support::{Run, Site, assert_contains, wait_until};
 
 #[test]
 fn a_grant_lies_on_top_of_the_teams_policy_until_it_ends() {
@@ -41,6 +45,34 @@ fn a_grant_lies_on_top_of_the_teams_policy_until_it_ends() {
     let audit = gateway.run("audit");
     assert_eq!(audit.matches("/grants").count(), 6, "{audit}");
     assert_contains(&audit, "10.9.0.0/24");
+}
+
+#[test]
+fn nobody_is_asked_about_what_a_grant_admits_at_that_moment() {
+    const LOCK: &str = "import sqlite3, sys, time
+db = sqlite3.connect(sys.argv[1])
+db.execute('BEGIN IMMEDIATE')
+print(flush=True)
+time.sleep(2)";
+    let world = World::start().unwrap();
+    let gateway = start(&world, &[]);
+    let agent = Agent::start(&gateway, "team");
+    for (name, [grant_delay, curl_delay]) in [("docs", [0, 1]), ("paste", [1, 0])] {
+        let host = format!("{name}.example.test");
+        let _origin = world.https(&host).start().unwrap();
+        // The first of the two waits for the database, and the second for the first.
+        let mut lock = Command::new("python3");
+        let lock = lock
+            .args(["-c", LOCK])
+            .arg(gateway.home().join("postern.db"))
+            .start();
+        wait_until("it is locked", || !lock.stdout_so_far().is_empty());
+        let fetched = agent.begin(&format!("sleep {curl_delay}; curl -s https://{host}/"));
+        sleep(Duration::from_secs(grant_delay));
+        gateway.run(&format!("policy allow app {host}"));
+        assert_eq!(fetched(), format!("hello from {host}"));
+        assert_eq!(requests(&gateway), [] as [Value; 0], "{name}");
+    }
 }
 
 #[test]
