@@ -181,10 +181,7 @@ impl Flat {
         );
         let memory = format!("mem-path={folder}/memory.pages,share=off,merge=off");
         let mut qemu = wire.qemu(MACHINE, &memory, &disk);
-        qemu.args([
-            "-accel",
-            postern_vmm_worker::accelerator(MACHINE.cpus).unwrap(),
-        ]);
+        qemu.args(["-accel", postern_vmm_worker::accelerator(MACHINE.cpus)]);
         qemu.args(["-cpu", "max,la57=off,svm=off"]);
         let mut _running: Option<Process> = None;
         time(|| {

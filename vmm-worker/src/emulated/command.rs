@@ -121,7 +121,7 @@ impl CommandLine<'_> {
 
     fn add_machine(&mut self, inputs: &WorkerInputs) -> Result<()> {
         self.add("-machine", MACHINE);
-        self.add("-accel", accelerator(inputs.machine.cpus)?);
+        self.add("-accel", accelerator(inputs.machine.cpus));
         self.add("-cpu", CPU_MODEL);
         self.add("-smp", inputs.machine.cpus);
         self.add("-m", format!("{}M", inputs.machine.memory_mib));

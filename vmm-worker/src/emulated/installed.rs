@@ -1,17 +1,13 @@
-//! The host's QEMU: where it is, and what its release can do.
+//! The host's QEMU: where it is, its release, and how it runs vCPUs.
 
 use std::os::unix::fs::PermissionsExt;
 use std::path::PathBuf;
 use std::process::Command;
-use std::sync::OnceLock;
 
 use crate::Error;
 use crate::error::{Result, Step};
 
 const QEMU: &str = "qemu-system-x86_64";
-/// Before it, one vCPU's thread can translate code while another's rewrites it, and keep the stale
-/// translation. Linux patches its own code as it runs, and then dies with `Oops: int3`.
-const FIRST_WITH_SAFE_THREADS: (u64, u64) = (8, 1);
 
 pub fn find_qemu() -> Result<PathBuf> {
     let path = std::env::var_os("PATH").unwrap_or_default();
@@ -44,20 +40,12 @@ pub(super) fn release() -> Result<(u64, u64)> {
 }
 
 /// The value of QEMU's `-accel`. Saved state does not depend on it.
-pub fn accelerator(cpus: u32) -> Result<&'static str> {
-    if cpus == 1 || has_safe_threads()? {
-        Ok("tcg,thread=multi,tb-size=128")
-    } else {
-        Ok("tcg,thread=single,tb-size=128")
+///
+/// Several vCPUs take turns on one thread. Otherwise one can translate code while another rewrites
+/// it, and keep the stale translation: Linux then dies with `Oops: int3` as it patches itself.
+pub fn accelerator(cpus: u32) -> &'static str {
+    match cpus {
+        1 => "tcg,thread=multi,tb-size=128",
+        _ => "tcg,thread=single,tb-size=128",
     }
-}
-
-/// Asked once, since asking starts QEMU. A later upgrade leaves the answer safe.
-fn has_safe_threads() -> Result<bool> {
-    static ANSWER: OnceLock<bool> = OnceLock::new();
-    if let Some(&answer) = ANSWER.get() {
-        return Ok(answer);
-    }
-    let answer = release()? >= FIRST_WITH_SAFE_THREADS;
-    Ok(*ANSWER.get_or_init(|| answer))
 }
