@@ -10,6 +10,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail};
 use nix::sys::socket::{getsockopt, sockopt::PeerCredentials};
+use postern_common::once_released;
 use zeroize::Zeroizing;
 
 use crate::rootless;
@@ -132,7 +133,7 @@ impl Home {
     pub fn claim(&self) -> Result<File> {
         self.create()?;
         let lock = self.lock_file(LOCK).context(LOCK)?;
-        match lock.try_lock() {
+        match once_released(|| lock.try_lock()) {
             Ok(()) => Ok(lock),
             Err(TryLockError::WouldBlock) => {
                 let process = self.connect().and_then(|socket| gateway_pid(&socket));

@@ -105,7 +105,7 @@ pub(super) fn listen(address: SocketAddr) -> io::Result<TcpListener> {
         SocketAddr::V6(_) => TcpSocket::new_v6()?,
     };
     socket.set_reuseaddr(true)?;
-    socket.bind(address)?;
+    postern_common::once_released(|| socket.bind(address))?;
     socket.listen(BACKLOG)?.into_std()
 }
 

@@ -6,6 +6,7 @@ use std::os::unix::net::UnixDatagram;
 use std::path::Path;
 use std::process::Command;
 use std::sync::Mutex;
+use std::time::Duration;
 
 use nix::sys::signal::Signal;
 use postern_harness::{TIMEOUT, World};
@@ -95,6 +96,26 @@ fn an_upgrade_under_load_keeps_the_vms_and_fails_no_request() {
     gateway.stop();
     assert_eq!([next_state(), next_state()], ["READY=1", "STOPPING=1"]);
     assert!(!Path::new(&format!("/proc/{worker}")).exists());
+}
+
+/// As a child does that the former gateway had forked, and that has yet to execute its program.
+#[test]
+fn a_start_waits_for_a_home_and_a_port_that_are_held_for_a_moment() {
+    let world = World::start().unwrap();
+    let mut gateway = Gateway::start(&world);
+    gateway.crash();
+    let lock = fs::File::open(gateway.home().join("gateway.lock")).unwrap();
+    lock.lock().unwrap();
+    let bind = || std::net::TcpListener::bind("127.0.0.1:7070");
+    let port = postern_common::once_released(|| world.host().enter(bind)).unwrap();
+    std::thread::spawn(move || {
+        std::thread::sleep(Duration::from_millis(500));
+        drop(lock);
+        std::thread::sleep(Duration::from_millis(500));
+        drop(port);
+    });
+    gateway.up();
+    assert_eq!(gateway.run("ls --json"), "[]");
 }
 
 #[test]

@@ -6,6 +6,7 @@ use std::sync::Arc;
 use std::thread;
 
 use netlink_sys::Socket;
+use postern_common::once_released;
 
 use super::addresses::{DNS_PORT, Family, GATEWAY_V4};
 use super::error::{NetworkError, cannot};
@@ -45,7 +46,7 @@ pub(super) fn fill(
     if let Device::Existing = device {
         link::check_adoptable().map_err(cannot("adopt the network namespace"))?;
         // The sockets come first: they fail if another gateway still serves this guest.
-        let descriptors = open_descriptors(device)?;
+        let descriptors = once_released(|| open_descriptors(Device::Existing))?;
         return Ok((descriptors, Firewall::install(rules, plan, names)?));
     }
     // No guest is attached yet, so `nft` can run meanwhile. Its thread inherits the namespace.

@@ -1,8 +1,10 @@
 //! Starting, losing and adopting a network.
 
 use std::io::{ErrorKind, Write};
+use std::net::SocketAddr;
 use std::process::Stdio;
 use std::sync::Arc;
+use std::time::Duration;
 
 use anyhow::Result;
 use postern_harness::{Process, wait_until};
@@ -46,6 +48,16 @@ fn hold_table(namespace: &Namespace, commands: &str) -> Result<Process> {
     Ok(nft)
 }
 
+/// A child that another test is starting has copies of the closed sockets, until it executes.
+async fn wait_until_refused(sandbox: &Sandbox, target: SocketAddr) -> Result<()> {
+    wait_until("the connection is refused", || {
+        let dial = || std::net::TcpStream::connect(target);
+        let dialled = sandbox.guest.run_blocking(dial);
+        dialled.is_err_and(|error| error.kind() == ErrorKind::ConnectionRefused)
+    })
+    .await
+}
+
 #[test]
 fn nothing_passes_without_a_gateway_until_one_adopts_the_namespace() -> Result<()> {
     in_world(async |world| {
@@ -69,14 +81,14 @@ fn nothing_passes_without_a_gateway_until_one_adopts_the_namespace() -> Result<(
             (GATEWAY_V4, 53).into(),
             (GATEWAY_V4, 80).into(),
         ] {
-            assert_eq!(
-                sandbox.dial(target).await.unwrap_err().kind(),
-                ErrorKind::ConnectionRefused
-            );
+            wait_until_refused(&sandbox, target).await?;
         }
-        let socket = sandbox.udp_to(udp.address()).await?;
-        socket.send(b"ping").await?;
-        socket.ready(tokio::io::Interest::ERROR).await?;
+        let socket = sandbox.udp_to(udp.address()).await?.into_std()?;
+        wait_until("a datagram is refused", || {
+            let sent = socket.send(b"ping");
+            sent.is_err_and(|error| error.kind() == ErrorKind::ConnectionRefused)
+        })
+        .await?;
         assert_eq!((tcp.connections(), udp.datagrams().len()), (0, 0));
 
         sandbox.network = adopt(&sandbox, &namespace, "allow: [a.example.test:22]").await?;
@@ -89,6 +101,21 @@ fn nothing_passes_without_a_gateway_until_one_adopts_the_namespace() -> Result<(
             "default"
         );
         Ok(())
+    })
+}
+
+#[test]
+fn adoption_waits_for_sockets_that_are_about_to_close() -> Result<()> {
+    in_world(async |world| {
+        let mut sandbox = Sandbox::start(world, "{}").await?;
+        let namespace = sandbox.network.namespace().clone();
+        let close_soon = async {
+            tokio::time::sleep(Duration::from_millis(200)).await;
+            sandbox.network.close().await;
+        };
+        let (adopted, ()) = tokio::join!(adopt(&sandbox, &namespace, "default: allow"), close_soon);
+        sandbox.network = adopted?;
+        sandbox.expect(&["192.0.2.10:22"], &[]).await
     })
 }
 
@@ -129,9 +156,7 @@ fn rules_that_the_kernel_refuses_fail_a_reload_and_a_start() -> Result<()> {
         sandbox.network.close().await;
         let start = adopt(&sandbox, &namespace, "default: allow").await;
         assert!(matches!(start, Err(NetworkError::RulesRefused(_))));
-        let dns = sandbox.dial((GATEWAY_V4, 53).into()).await;
-        assert_eq!(dns.unwrap_err().kind(), ErrorKind::ConnectionRefused);
-        Ok(())
+        wait_until_refused(&sandbox, (GATEWAY_V4, 53).into()).await
     })
 }
 
