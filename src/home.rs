@@ -9,7 +9,10 @@ use std::os::unix::net::UnixStream;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail};
+use nix::errno::Errno;
+use nix::sys::signal::kill;
 use nix::sys::socket::{getsockopt, sockopt::PeerCredentials};
+use nix::unistd::Pid;
 use postern_common::once_released;
 use zeroize::Zeroizing;
 
@@ -133,10 +136,16 @@ impl Home {
     pub fn claim(&self) -> Result<File> {
         self.create()?;
         let lock = self.lock_file(LOCK).context(LOCK)?;
-        match once_released(|| lock.try_lock()) {
+        // Waiting for one that answers could take the home from it as it upgrades.
+        let running = self.running_gateway();
+        let locked = match running {
+            Some(_) => lock.try_lock(),
+            None => once_released(|| lock.try_lock()),
+        };
+        match locked {
             Ok(()) => Ok(lock),
             Err(TryLockError::WouldBlock) => {
-                let process = self.connect().and_then(|socket| gateway_pid(&socket));
+                let process = running.or_else(|| self.running_gateway());
                 let process = process.map(|pid| format!(" as process {pid}"));
                 bail!(
                     "another gateway is running in {}{}; stop it, or set another POSTERN_HOME",
@@ -146,6 +155,13 @@ impl Home {
             }
             Err(TryLockError::Error(error)) => Err(error).context(LOCK),
         }
+    }
+
+    /// The socket alone proves nothing: a child can hold it past its gateway's crash or `exec`.
+    fn running_gateway(&self) -> Option<u32> {
+        let pid = gateway_pid(&self.connect().ok()?).ok()?;
+        let has_ended = kill(Pid::from_raw(pid.cast_signed()), None) == Err(Errno::ESRCH);
+        (pid != std::process::id() && !has_ended).then_some(pid)
     }
 
     pub fn lock_file(&self, name: &str) -> io::Result<File> {

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::Result;
-use postern_harness::{Process, wait_until};
+use postern_harness::{Process, TIMEOUT, wait_until};
 use postern_netpolicy::{GATEWAY_V4, Link, Namespace, Network, NetworkError, SavedNames};
 
 use crate::sandbox::{ID, Sandbox, in_world, ip, rules};
@@ -51,7 +51,7 @@ fn hold_table(namespace: &Namespace, commands: &str) -> Result<Process> {
 /// A child that another test is starting has copies of the closed sockets, until it executes.
 async fn wait_until_refused(sandbox: &Sandbox, target: SocketAddr) -> Result<()> {
     wait_until("the connection is refused", || {
-        let dial = || std::net::TcpStream::connect(target);
+        let dial = || std::net::TcpStream::connect_timeout(&target, TIMEOUT);
         let dialled = sandbox.guest.run_blocking(dial);
         dialled.is_err_and(|error| error.kind() == ErrorKind::ConnectionRefused)
     })
