@@ -76,7 +76,7 @@ impl Client {
     }
 
     pub async fn sandbox(&self, reference: &str) -> Result<wire::Sandbox> {
-        self.get(&sandbox_path(reference, "")).await
+        Ok(self.sandbox_and_time(reference).await?.0)
     }
 
     /// With the time by its gateway's clock, which may differ from this host's.

@@ -132,6 +132,7 @@ pub async fn run_confined(
     // The user's next command may reuse or remove these.
     let holds_something =
         sandbox.name.is_some() || sandbox.policy.is_some() || sandbox.volume_mounts.is_some();
+    let has_peers = sandbox.networks.is_some();
     let (mut session, mut confined);
     if gateway.is_own() {
         session = Session::start(socket, None, sandbox).await?;
@@ -154,7 +155,7 @@ pub async fn run_confined(
         return Ok((code, None));
     }
     // First, since a key that is bound to a policy cannot read the log of a sandbox that is gone.
-    let denied = blocked::summary(&gateway.client, &id, DateTime::UNIX_EPOCH).await;
+    let denied = blocked::summary(&gateway.client, &id, has_peers, DateTime::UNIX_EPOCH).await;
     session.release().await;
     Ok((code, denied))
 }

@@ -140,7 +140,7 @@ impl<'a> Vm<'a> {
         };
         Ok((
             code,
-            blocked::summary(self.client, &self.record.id, started).await,
+            blocked::summary(self.client, &self.record.id, false, started).await,
         ))
     }
 
