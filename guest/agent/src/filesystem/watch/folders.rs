@@ -3,6 +3,7 @@
 use std::collections::HashMap;
 use std::fs::{self, DirEntry};
 use std::path::{Path, PathBuf};
+use std::time::{Duration, Instant};
 
 use nix::errno::Errno;
 use nix::sys::inotify::{AddWatchFlags as Flags, InitFlags, Inotify, WatchDescriptor};
@@ -12,6 +13,8 @@ use crate::filesystem::error::failed;
 use crate::rpc::Error;
 
 const MAX_FOLDERS: usize = 65_536;
+/// A rename's two events are queued one by one, and its process can be held up in between.
+const ARRIVAL_WAIT: Duration = Duration::from_secs(1);
 /// Without it, files that are deleted but still open go on being reported.
 const EXCLUDE_UNLINKED: Flags = Flags::from_bits_retain(libc::IN_EXCL_UNLINK);
 const EVENTS: Flags = Flags::IN_CREATE
@@ -31,7 +34,7 @@ pub(super) struct Folders {
     /// Relative to the root.
     pub names: HashMap<WatchDescriptor, PathBuf>,
     /// Moved, and so far not seen to arrive within the root.
-    departed: Vec<WatchDescriptor>,
+    departed: Vec<(WatchDescriptor, Instant)>,
 }
 
 impl Folders {
@@ -81,13 +84,16 @@ impl Folders {
     }
 
     /// The kernel keeps watching, so that nothing is missed if the folder was only renamed.
-    pub(super) fn depart(&mut self, top: &Path) {
+    pub(super) fn depart(&mut self, top: &Path, now: Instant) {
         let moved = self.names.extract_if(|_, name| name.starts_with(top));
-        self.departed.extend(moved.map(|(watch, _)| watch));
+        self.departed.extend(moved.map(|(watch, _)| (watch, now)));
     }
 
-    pub(super) fn release_departed(&mut self) {
-        for watch in self.departed.drain(..) {
+    pub(super) fn release_departed(&mut self, now: Instant) {
+        let overdue = self
+            .departed
+            .partition_point(|(_, since)| now >= *since + ARRIVAL_WAIT);
+        for (watch, _) in self.departed.drain(..overdue) {
             if !self.names.contains_key(&watch) {
                 let _ = self.inotify.rm_watch(watch);
             }
@@ -103,4 +109,26 @@ fn refused(error: Errno, path: &Path) -> Error {
     };
     let message = format!("cannot watch {}: {reason}", path.display());
     Error::new(Code::ResourceExhausted, message)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_departed_folder_is_watched_until_it_is_overdue() {
+        let folder = nix::unistd::mkdtemp(&std::env::temp_dir().join("postern-XXXXXX")).unwrap();
+        let (name, now) = (Path::new(folder.file_name().unwrap()), Instant::now());
+        let mut folders = Folders::new(std::env::temp_dir()).ok().unwrap();
+        let _ = folders.add(name);
+        folders.depart(name, now);
+        let was_watched = [(now, "a"), (now + ARRIVAL_WAIT, "b")].map(|(time, file)| {
+            folders.release_departed(time);
+            fs::write(folder.join(file), "").unwrap();
+            let events = folders.inotify.read_events().unwrap_or_default();
+            events.iter().any(|it| it.mask.contains(Flags::IN_CREATE))
+        });
+        fs::remove_dir_all(&folder).unwrap();
+        assert_eq!(was_watched, [true, false]);
+    }
 }

@@ -4,6 +4,7 @@ use std::collections::{HashSet, VecDeque};
 use std::io;
 use std::os::fd::{AsFd, OwnedFd};
 use std::path::{Path, PathBuf};
+use std::time::Instant;
 
 use nix::errno::Errno;
 use nix::sys::inotify::{AddWatchFlags as Flags, InotifyEvent};
@@ -131,7 +132,7 @@ impl Watcher {
                 Ok(events) => events.into_iter().try_for_each(|event| self.handle(event)),
                 Err(Errno::EAGAIN) => {
                     self.announced = HashSet::new();
-                    self.folders.release_departed();
+                    self.folders.release_departed(Instant::now());
                     break;
                 }
                 Err(error) => Err(failed("watch", &self.folders.root)(error.into())),
@@ -184,7 +185,7 @@ impl Watcher {
                 self.folders.add_tree(&name, |_, _| Ok(()))?
             }
             Kind::Create if !is_announced => self.adopt(&name)?,
-            Kind::Rename => self.folders.depart(&name),
+            Kind::Rename => self.folders.depart(&name, Instant::now()),
             _ => {}
         }
         Ok(())
