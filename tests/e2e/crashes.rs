@@ -104,6 +104,7 @@ fn the_worker_is_killed_at_each_step_of_a_freeze() {
     let id = gateway.run("create --name box");
     let counter = Counter::start(&gateway, "box");
     let acknowledged = gateway.run("snapshot box");
+    assert_eq!(counter.count(&gateway, 1), [1]);
     let mut workers = Vec::new();
     for (round, step) in STEPS.into_iter().enumerate() {
         gateway

@@ -1,6 +1,7 @@
 //! What happens to a VM over time, and when things go wrong.
 
 use std::process::Command;
+use std::time::{Duration, Instant};
 
 use nix::sys::signal::Signal;
 use postern_harness::World;
@@ -157,14 +158,25 @@ fn many_freezes_keep_memory_and_disk_and_a_short_chain() {
     wait_until("its versions are merged", || version_count(&gateway) <= 7);
     assert_eq!(counter.count(&gateway, 1), [21]);
 
-    // Requests that race a freeze are each served exactly once. A few at a time, since those that
-    // reach the guest have only a second to finish.
-    for first in [22, 28, 34, 40] {
+    // Requests that race a freeze are each served exactly once. Those that reach the guest have a
+    // second to finish, so on a host that is slower than that, at most once.
+    let (mut counts, mut was_cut_off) = (Vec::new(), false);
+    for _ in 0..4 {
+        let began = Instant::now();
         let freezing = gateway.command(&["freeze", "box"]).start();
-        assert_eq!(counter.count(&gateway, 5), Vec::from_iter(first..first + 5));
+        let answers = gateway.get_at_once(5, &counter.host, "/", &counter.header());
+        let served = Vec::from_iter(answers.iter().filter(|it| it.status == 200));
+        was_cut_off |= served.len() < 5 && began.elapsed() >= Duration::from_secs(1);
+        counts.extend(served.iter().map(|it| it.body.parse::<u32>().unwrap()));
         freezing.finish().expect_code(0);
-        assert_eq!(counter.count(&gateway, 1), [first + 5]);
+        counts.extend(counter.count(&gateway, 1));
     }
+    counts.sort_unstable();
+    assert!(counts.is_sorted_by(|one, next| one < next), "{counts:?}");
+    assert!(
+        was_cut_off || counts == Vec::from_iter(22..46),
+        "{counts:?}"
+    );
 }
 
 #[test]

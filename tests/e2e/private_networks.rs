@@ -20,6 +20,8 @@ class Row(http.server.BaseHTTPRequestHandler):
 http.server.ThreadingHTTPServer(("", 8000), Row).serve_forever()
 "#;
 const ROW: &str = "a row from the other sandbox";
+/// The browser prints the first page that it gets, however slow the wake.
+const NO_WAITING_PAGE: [&str; 2] = ["--wake-page-after", "never"];
 
 /// Puts PostgreSQL, with a database that has [`ROW`], in the volume `pg`.
 fn store_postgres(gateway: &Gateway) {
@@ -103,7 +105,7 @@ fn expect_a_visit_to_wake_both(gateway: &Gateway) {
 #[test]
 fn one_visit_wakes_an_app_and_its_database() {
     let world = World::start().unwrap();
-    let gateway = Gateway::start(&world);
+    let gateway = Gateway::start_with(&world, &NO_WAITING_PAGE);
     store_postgres(&gateway);
     start_database(&gateway);
     start_app(&gateway);
@@ -137,7 +139,10 @@ link.send(bytes.fromhex('0000000804d2162f')); print(link.recv(1), flush=True); l
 fn one_visit_wakes_both_on_two_nodes() {
     let world = World::start().unwrap();
     let site = Site::with_folder(&world, "60s");
-    let [ash] = site.nodes();
+    let mut ash = site.stopped("ash").on(world.add_host().unwrap().0);
+    let mut up = site.up_command(&ash);
+    up.args(NO_WAITING_PAGE);
+    ash.up_as(up);
     store_postgres(&ash);
     start_database(&ash);
     start_app(&ash);
@@ -283,7 +288,10 @@ fn only_members_that_may_reach_a_peer_or_learn_of_it() {
             "000",
         ),
     ] {
-        assert_eq!(curl(flags, rest), status, "{flags} {rest}");
+        // A client that is slow to speak is not known for HTTP, and is reset without a status.
+        let mut tries = (0..3).map(|_| curl(flags, rest));
+        let given = tries.find(|given| given != "000").unwrap_or("000".into());
+        assert_eq!(given, status, "{flags} {rest}");
     }
 
     let key = |flags: &str| gateway.run(&format!("key create --scope {flags}"));
@@ -318,6 +326,23 @@ fn only_members_that_may_reach_a_peer_or_learn_of_it() {
             "a host's name",
         );
     }
+}
+
+#[test]
+fn a_short_name_is_answered_with_the_peer_s_full_one() {
+    let world = World::start().unwrap();
+    let gateway = Gateway::start(&world);
+    let hint = |flags: &str, name: &str| {
+        let flags = format!("--policy none {flags}");
+        let script = format!("curl -s {name}:8000");
+        gateway.guard(flags.trim(), &script).finish().stderr
+    };
+    assert_contains(
+        &hint("--network shop", "db"),
+        "db (a peer's name would be db.postern.internal)",
+    );
+    assert_contains(&hint("--network shop", "db.example.test"), "to allow it");
+    assert_contains(&hint("", "db"), "to allow it");
 }
 
 #[test]

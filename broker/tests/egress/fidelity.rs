@@ -281,8 +281,10 @@ fn a_post_after_the_origins_goodbye_takes_a_new_connection() -> Result<()> {
             let stream = hyper_util::rt::TokioIo::new(accepting.await?);
             let mut connection = std::pin::pin!(server.serve_connection(stream, service));
             tokio::select! {
-                _ = connection.as_mut() => return Ok(()),
+                // So that GOAWAY leaves before the answer, and the next request knows of it.
+                biased;
                 () = served.notified() => connection.as_mut().graceful_shutdown(),
+                _ = connection.as_mut() => return Ok(()),
             }
             Ok(connection.await?)
         }

@@ -138,8 +138,9 @@ fn other_addresses_and_the_other_family_are_tried() -> Result<()> {
         .http("a.example.test")
         .address(working)
         .start()?;
-    assert_eq!(fixture.status("-4 http://a.example.test")?, 200);
+    // First, since the relay waits only briefly for an IPv6 answer that is not cached.
     assert_eq!(fixture.status("-6 http://a.example.test")?, 200);
+    assert_eq!(fixture.status("-4 http://a.example.test")?, 200);
     let record = fixture.record("GET http://a.example.test/", "completed")?;
     assert_eq!(record.address, Some(working.into()));
     Ok(())

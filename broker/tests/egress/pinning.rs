@@ -68,7 +68,9 @@ fn a_rule_for_the_hosts_alias_reaches_one_port_of_its_loopback() -> Result<()> {
     let serving = std::thread::spawn(move || -> Result<()> {
         for greets in [false, true] {
             let (mut client, _) = server.accept()?;
-            if !greets {
+            // For a client that is slow to speak the relay dials twice.
+            if !greets && !client.read(&mut [0; 1024]).is_ok_and(|length| length > 0) {
+                (client, _) = server.accept()?;
                 assert!(client.read(&mut [0; 1024])? > 0);
             }
             client.write_all(b"HTTP/1.1 200 OK\r\nContent-Length: 5\r\n\r\nmodel")?;

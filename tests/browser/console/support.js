@@ -9,6 +9,7 @@ import { createInterface } from "node:readline";
 import { setTimeout as sleep } from "node:timers/promises";
 import { promisify } from "node:util";
 import { chromium } from "playwright-core";
+import { outlastReloads } from "../navigation.js";
 
 export const ORIGIN = "http://127.0.0.1:7070";
 export const ADMIN_KEY = readFileSync(join(process.env.POSTERN_HOME, "admin.key"), "utf8").trim();
@@ -28,7 +29,7 @@ let latestPage;
 export async function newPage(options = {}) {
   const context = await browser.newContext({ viewport: { width: 1280, height: 800 }, ...options });
   context.setDefaultTimeout(TIMEOUT_MS);
-  const page = await context.newPage();
+  const page = outlastReloads(await context.newPage());
   const expectOurs = (url) => new URL(url).host === new URL(ORIGIN).host || mishaps.push(`a request to ${url}`);
   page.on("request", (request) => expectOurs(request.url()));
   page.on("websocket", (socket) => expectOurs(socket.url()));

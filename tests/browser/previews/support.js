@@ -6,6 +6,7 @@ import { mkdirSync, mkdtempSync, readFileSync, writeFileSync } from "node:fs";
 import { join, resolve } from "node:path";
 import { promisify } from "node:util";
 import { chromium, firefox } from "playwright-core";
+import { outlastReloads } from "../navigation.js";
 
 export const TIMEOUT = 180_000;
 export const IS_FIREFOX = process.env.TEST_BROWSER === "firefox";
@@ -21,7 +22,7 @@ export async function browse(scenario, { blocksAllCookies = false } = {}) {
   const context = await launch(mkdtempSync(resolve("profile-")), blocksAllCookies);
   context.setDefaultTimeout(TIMEOUT);
   try {
-    await scenario(context.pages()[0] ?? (await context.newPage()), context);
+    await scenario(outlastReloads(context.pages()[0] ?? (await context.newPage())), context);
   } catch (error) {
     for (const page of context.pages()) console.error(page.url(), await page.locator("body").innerText({ timeout: 5000 }).catch(String));
     throw error;
@@ -68,17 +69,6 @@ function launchFirefox(folder, blocksAllCookies) {
       "network.cookie.cookieBehavior": blocksAllCookies ? 2 : 5,
     },
   });
-}
-
-/** As `page.goto`, but outlasts the requests that Chromium drops when it reloads its own settings. */
-export async function visit(page, url) {
-  try {
-    return await page.goto(url, { waitUntil: "commit" });
-  } catch (error) {
-    if (!/ERR_(CERT_VERIFIER|CERT_DATABASE|NETWORK)_CHANGED/.test(error.message)) throw error;
-    await page.waitForTimeout(1000);
-    return page.goto(url, { waitUntil: "commit" });
-  }
 }
 
 /** Waits for app.js's page, with its script and image, in a page or frame. */

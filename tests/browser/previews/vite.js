@@ -1,9 +1,10 @@
 // Vite, unconfigured, in the sandbox `dev`.
 
 import assert from "node:assert/strict";
-import { browse, postern, screenshot, visit } from "./support.js";
+import { browse, postern, screenshot } from "./support.js";
 
 const state = async () => JSON.parse(await postern("inspect", "dev", "--json")).state;
+const visit = (page, url) => page.goto(url, { waitUntil: "commit" });
 const text = `Edited at ${Date.now()}`;
 
 await browse(async (page) => {

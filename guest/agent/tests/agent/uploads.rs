@@ -168,7 +168,10 @@ fn a_full_disk_is_507_and_gets_its_space_back() {
         agent.write("home/a", "precious");
         assert_eq!(agent.upload("path=a", &[RAW], &noise(8 << 20)).status, 507);
         assert_eq!(agent.read("home/a"), "precious");
-        assert_eq!(agent.upload("path=b", &[RAW], &noise(900_000)).status, 200);
+        // A child that another test is starting may still have the draft open.
+        wait_until("the space is back", || {
+            agent.upload("path=b", &[RAW], &noise(900_000)).status == 200
+        });
         umount2(&agent.home, MntFlags::MNT_DETACH).unwrap();
     };
     // The mount exists only for this thread and those that it starts.
