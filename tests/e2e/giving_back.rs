@@ -79,7 +79,9 @@ fn what_a_guest_frees_leaves_its_worker_and_its_versions() {
         // Linux reports free pages over half a minute, a part every two seconds.
         gateway.run(&format!("exec {id} -- sleep 3"));
         freeze_and_wake();
-        shown_mib() < ALLOWANCE_MIB
+        let shown = shown_mib();
+        println!("they take {shown} MiB");
+        shown < ALLOWANCE_MIB
     });
     wait_until("the layers are deleted", is_shown_truly);
     println!("and fell to {} MiB", shown_mib());

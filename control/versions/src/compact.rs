@@ -23,6 +23,10 @@ const MAX_COPIED_PER_FORK: u64 = 4 << 20;
 
 /// Less is not worth rewriting a sandbox's layers for.
 const MIN_FREED: u64 = 32 << 20;
+/// Linux reports a large release in parts, so a merge can leave a rest. This much of it is worth
+/// another, if the layers hold no more than `CHEAP_TO_MERGE`.
+const MIN_FREED_REST: u64 = 8 << 20;
+const CHEAP_TO_MERGE: u64 = 128 << 20;
 
 /// The layers from `from` up become one.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -183,7 +187,7 @@ impl Chain {
     }
 }
 
-/// Whether a quarter of a sandbox's layers, given from the top down, is of no more use. What the
+/// Whether enough of a sandbox's layers, given from the top down, is of no more use. What the
 /// lowest has freed is not the sandbox's to delete.
 fn is_much_freed(own: &[&Layer], room: u64) -> bool {
     let freed: u64 = own
@@ -193,7 +197,12 @@ fn is_much_freed(own: &[&Layer], room: u64) -> bool {
         .map(|layer| layer.freed_bytes)
         .sum();
     let stored: u64 = own.iter().map(|layer| layer.bytes()).sum();
-    freed >= MIN_FREED.max(stored / 4) && stored.saturating_sub(freed) <= room
+    let follows_release = own.last().is_some_and(|it| it.freed_bytes >= MIN_FREED);
+    let enough = match stored {
+        ..=CHEAP_TO_MERGE if follows_release => MIN_FREED_REST,
+        _ => MIN_FREED.max(stored / 4),
+    };
+    freed >= enough && stored.saturating_sub(freed) <= room
 }
 
 /// How many of the top layers to merge, given their sizes from the top down. A layer joins only
@@ -215,6 +224,22 @@ fn layers_to_merge(sizes: &[u64]) -> usize {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn the_rest_of_a_large_release_is_merged_away_while_that_is_cheap() {
+        let layer = |stored: u64, freed: u64| Layer {
+            folder: String::new(),
+            worker: None,
+            is_memory_base: false,
+            memory_bytes: stored << 20,
+            disk_bytes: 0,
+            freed_bytes: freed << 20,
+            files: Default::default(),
+        };
+        let is_due = |lowest| is_much_freed(&[&layer(4, 24), &lowest], u64::MAX);
+        assert!(is_due(layer(100, 750)));
+        assert!(!is_due(layer(100, 0)) && !is_due(layer(1000, 750)));
+    }
 
     #[test]
     fn chains_stay_short_and_a_large_layer_is_left_alone() {
